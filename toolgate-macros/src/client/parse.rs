@@ -1,0 +1,103 @@
+//! Reads and checks the options of `#[trusted_http]`.
+
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::parse::ParseStream;
+use syn::{Error, LitInt, LitStr, Result, Token, parenthesized};
+
+use crate::options;
+
+const OPTIONS: &[&str] = &[
+    "endpoints",
+    "base_url",
+    "timeout",
+    "connect_timeout",
+    "headers",
+    "bearer_env",
+    "key_header",
+    "key_env",
+    "secret_fields",
+    "root_certificates",
+    "max_response_bytes",
+];
+
+#[derive(Default)]
+pub(super) struct Client {
+    pub(super) endpoints: Vec<LitStr>,
+    /// Calls on the runtime's `ClientConfig`.
+    pub(super) settings: Vec<TokenStream>,
+}
+
+impl Client {
+    pub(super) fn parse(tokens: TokenStream) -> Result<Self> {
+        let mut client = Self::default();
+        let (mut bearer, mut key_header, mut key_env): (Option<LitStr>, Option<LitStr>, Option<LitStr>) =
+            (None, None, None);
+        options::parse(tokens, OPTIONS, |name, given| {
+            let method = quote::format_ident!("{name}");
+            let mut set = |value: TokenStream| client.settings.push(quote!(.#method(#value)));
+            match name {
+                "endpoints" => {
+                    client.endpoints = given.strings("[\"GET https://api.example.com/v1/items\"]")?;
+                    if client.endpoints.is_empty() {
+                        return Err(given.error("a client without endpoints may reach the whole index; list some, or leave the option out to mean that"));
+                    }
+                }
+                "base_url" => {
+                    let url: LitStr = given.value("\"https://api.example.com\"")?;
+                    if !["https://", "http://"].iter().any(|scheme| url.value().starts_with(scheme)) {
+                        return Err(Error::new(url.span(), "a base URL starts with https:// or http://"));
+                    }
+                    set(quote!(#url));
+                }
+                "timeout" | "connect_timeout" => set(given.duration()?),
+                "headers" => {
+                    let headers = given.list("[(\"Accept\", \"text/csv\")]", header)?;
+                    client.settings.extend(headers.iter().map(|(name, value)| quote!(.header(#name, #value))));
+                }
+                "bearer_env" => bearer = Some(variable(given.value("\"API_TOKEN\"")?)?),
+                "key_env" => key_env = Some(variable(given.value("\"API_KEY\"")?)?),
+                "key_header" => key_header = Some(given.value("\"X-Api-Key\"")?),
+                "secret_fields" => {
+                    given.strings("[\"card_number\"]").map(|names| set(quote!([#(#names),*].map(|name: &str| name))))?
+                }
+                "root_certificates" => given.value("\"ca.pem\"").map(|path: LitStr| set(quote!(#path)))?,
+                _ => given.value("1_000_000").map(|limit: LitInt| set(quote!(#limit)))?,
+            }
+            Ok(())
+        })?;
+        client.settings.extend(match (bearer, key_header, key_env) {
+            (None, None, None) => None,
+            (Some(variable), None, None) => Some(quote!(.bearer_env(#variable))),
+            (None, Some(header), Some(variable)) => Some(quote!(.key_env(#header, #variable))),
+            (Some(variable), ..) => {
+                return Err(Error::new(variable.span(), "a client has one credential; keep `bearer_env` or `key_env`"));
+            }
+            (_, Some(lone), _) | (.., Some(lone)) => {
+                return Err(Error::new(
+                    lone.span(),
+                    "a key needs both options; write `key_header = \"X-Api-Key\", key_env = \"API_KEY\"`",
+                ));
+            }
+        });
+        Ok(client)
+    }
+}
+
+fn header(input: ParseStream<'_>) -> Result<(LitStr, LitStr)> {
+    let pair;
+    parenthesized!(pair in input);
+    let (name, _, value): (_, Token![,], _) = (pair.parse()?, pair.parse()?, pair.parse()?);
+    Ok((name, value))
+}
+
+/// A key pasted in place of its variable's name would end up in error messages.
+fn variable(name: LitStr) -> Result<LitStr> {
+    if name.value().is_empty() || !name.value().chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        return Err(Error::new(
+            name.span(),
+            "give the name of an environment variable, such as \"API_TOKEN\", not the key itself",
+        ));
+    }
+    Ok(name)
+}

@@ -1,0 +1,186 @@
+//! What a tool's attribute and signature say.
+
+use proc_macro2::{Span, TokenStream};
+use syn::ext::IdentExt as _;
+use syn::{
+    Attribute, Error, Expr, ExprLit, FnArg, GenericArgument, Ident, ItemFn, Lit, LitStr, PathArguments, Result, Type,
+    parse_quote,
+};
+
+use super::valid;
+use crate::options;
+
+const OPTIONS: &[&str] = &["side_effects", "name", "description", "timeout", "idempotent", "trusted_output"];
+
+pub(super) struct Tool {
+    pub(super) name: LitStr,
+    pub(super) description: String,
+    pub(super) side_effects: Vec<LitStr>,
+    pub(super) timeout: Option<TokenStream>,
+    pub(super) idempotent: bool,
+    pub(super) trusted_output: Trust,
+    pub(super) parameters: Vec<Parameter>,
+}
+
+pub(super) enum Trust {
+    Whole(bool),
+    Paths(Vec<LitStr>),
+}
+
+pub(super) enum Parameter {
+    Injected(Type),
+    Argument(Argument),
+}
+
+/// A parameter that the model writes.
+pub(super) struct Argument {
+    pub(super) ident: Ident,
+    /// Its name in the schema.
+    pub(super) name: String,
+    /// The type that is decoded, which owns what the function borrows.
+    pub(super) owned: Type,
+    pub(super) passing: Passing,
+    pub(super) is_destination: bool,
+    pub(super) description: String,
+    /// Its serde and schemars attributes.
+    pub(super) attributes: Vec<Attribute>,
+    pub(super) is_renamed: bool,
+}
+
+pub(super) enum Passing {
+    Value,
+    Reference,
+    OptionalReference,
+}
+
+impl Tool {
+    pub(super) fn parse(tokens: TokenStream, function: &ItemFn) -> Result<Self> {
+        let ident = &function.sig.ident;
+        let mut side_effects = None;
+        let mut tool = Self {
+            name: LitStr::new(&ident.unraw().to_string(), ident.span()),
+            description: documentation(&function.attrs),
+            side_effects: Vec::new(),
+            timeout: None,
+            idempotent: false,
+            trusted_output: Trust::Whole(false),
+            parameters: Vec::new(),
+        };
+        options::parse(tokens, OPTIONS, |name, given| {
+            match name {
+                "side_effects" => side_effects = Some(given.strings("[\"data_deletion\"]")?),
+                "name" => tool.name = given.value("\"delete_file\"")?,
+                "description" => tool.description = given.value::<LitStr>("\"Delete a file.\"")?.value(),
+                "timeout" => tool.timeout = Some(given.duration()?),
+                "idempotent" => tool.idempotent = given.flag()?,
+                _ if given.is_list() => {
+                    tool.trusted_output = Trust::Paths(given.strings("[\"$.id\"]").and_then(valid::paths)?)
+                }
+                _ => tool.trusted_output = Trust::Whole(given.flag()?),
+            }
+            Ok(())
+        })?;
+        let missing = "`side_effects` is required: list what the tool changes, or write `side_effects = []` for a tool that only reads";
+        tool.side_effects = side_effects.ok_or_else(|| Error::new(Span::call_site(), missing))?;
+        tool.parameters = function.sig.inputs.iter().map(Parameter::parse).collect::<Result<_>>()?;
+        Ok(tool)
+    }
+
+    pub(super) fn arguments(&self) -> impl Iterator<Item = &Argument> + Clone {
+        self.parameters.iter().filter_map(|parameter| match parameter {
+            Parameter::Argument(argument) => Some(argument),
+            Parameter::Injected(_) => None,
+        })
+    }
+}
+
+impl Parameter {
+    fn parse(input: &FnArg) -> Result<Self> {
+        let FnArg::Typed(typed) = input else { return Err(valid::receiver(input)) };
+        let marker = |name: &str| typed.attrs.iter().find(|attribute| attribute.path().is_ident(name));
+        if marker("inject").is_some() {
+            return match marker("destination") {
+                Some(mark) => Err(Error::new_spanned(
+                    mark,
+                    "a destination is something that the model chooses; remove this or `#[inject]`",
+                )),
+                None => valid::injected(&typed.ty).map(|()| Self::Injected((*typed.ty).clone())),
+            };
+        }
+        let ident = valid::argument(typed)?.clone();
+        let attributes: Vec<_> = typed
+            .attrs
+            .iter()
+            .filter(|attribute| is_one_of(attribute, &["serde", "schemars", "validate"]))
+            .cloned()
+            .collect();
+        let renamed = valid::serde_name(&attributes)?;
+        let (owned, passing) = match (referent(&typed.ty), optional(&typed.ty).and_then(referent)) {
+            (Some(owned), _) => (owned, Passing::Reference),
+            (_, Some(owned)) => (parse_quote!(::core::option::Option<#owned>), Passing::OptionalReference),
+            _ => ((*typed.ty).clone(), Passing::Value),
+        };
+        valid::owned(&owned)?;
+        Ok(Self::Argument(Argument {
+            is_renamed: renamed.is_some(),
+            // An underscore only says that the function has no use for it.
+            name: renamed.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
+            is_destination: marker("destination").is_some(),
+            description: documentation(&typed.attrs),
+            ident,
+            owned,
+            passing,
+            attributes,
+        }))
+    }
+}
+
+pub(super) fn is_one_of(attribute: &Attribute, names: &[&str]) -> bool {
+    names.iter().any(|name| attribute.path().is_ident(name))
+}
+
+/// The owned type that a reference can be borrowed from.
+fn referent(ty: &Type) -> Option<Type> {
+    match ty {
+        Type::Group(group) => referent(&group.elem),
+        Type::Reference(reference) if reference.mutability.is_none() && reference.lifetime.is_none() => {
+            let borrowed = &reference.elem;
+            Some(parse_quote!(<#borrowed as ::std::borrow::ToOwned>::Owned))
+                .filter(|_| is_unsized(borrowed))
+                .or_else(|| Some((**borrowed).clone()))
+        }
+        _ => None,
+    }
+}
+
+fn is_unsized(ty: &Type) -> bool {
+    matches!(ty, Type::Slice(_)) || last_segment(ty).is_some_and(|last| last.ident == "str" || last.ident == "Path")
+}
+
+pub(super) fn last_segment(ty: &Type) -> Option<&syn::PathSegment> {
+    match ty {
+        Type::Group(group) => last_segment(&group.elem),
+        Type::Path(path) => path.path.segments.last(),
+        _ => None,
+    }
+}
+
+fn optional(ty: &Type) -> Option<&Type> {
+    match &last_segment(ty).filter(|last| last.ident == "Option")?.arguments {
+        PathArguments::AngleBracketed(generics) if let Some(GenericArgument::Type(inner)) = generics.args.first() => {
+            Some(inner)
+        }
+        _ => None,
+    }
+}
+
+fn documentation(attributes: &[Attribute]) -> String {
+    let lines = attributes.iter().filter(|attribute| attribute.path().is_ident("doc")).filter_map(|attribute| {
+        let Expr::Lit(ExprLit { lit: Lit::Str(line), .. }) = &attribute.meta.require_name_value().ok()?.value else {
+            return None;
+        };
+        let line = line.value();
+        Some(line.strip_prefix(' ').unwrap_or(&line).trim_end().to_owned())
+    });
+    lines.collect::<Vec<_>>().join("\n").trim().to_owned()
+}

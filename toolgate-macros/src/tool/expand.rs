@@ -1,0 +1,175 @@
+//! Emits a tool: the function as it was, a struct of the same name, and a thin bridge to the runtime.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{format_ident, quote, quote_spanned};
+use syn::spanned::Spanned as _;
+use syn::{Error, FnArg, ItemFn, ReturnType};
+
+use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
+use crate::runtime::Runtime;
+
+pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
+    let (runtime, ident) = (Runtime::find(), &function.sig.ident);
+    let toolgate = runtime.path();
+    let Tool { name, description, side_effects, idempotent, .. } = tool;
+    let checks =
+        side_effects.iter().map(|label| runtime.check("check_label", label)).chain([runtime.check("check_name", name)]);
+    let destinations = tool.arguments().filter(|argument| argument.is_destination).map(|argument| &argument.name);
+    let trust = match &tool.trusted_output {
+        Trust::Whole(whole) => quote!(Whole(#whole)),
+        Trust::Paths(paths) => quote!(Paths(::std::vec![#(#paths.into()),*])),
+    };
+    let timeout = tool.timeout.iter();
+    let (arguments, arguments_type, parameters) = arguments(&runtime, tool);
+    let (needs, entry) = entry(&runtime, tool, function, &arguments_type);
+    // The call is spanned so that the location which it records is the function's.
+    let at_function = runtime.at(ident.span());
+    let assemble = quote_spanned!(ident.span()=> #at_function::Tool::from_function);
+    let assemble = quote_spanned!(ident.span()=> #assemble(__spec, __parameters, __needs, #entry));
+    let body = quote! {
+        static TOOL: ::std::sync::OnceLock<::core::result::Result<#toolgate::Tool, #toolgate::InvalidTool>> = ::std::sync::OnceLock::new();
+        #arguments
+        ::core::clone::Clone::clone(TOOL.get_or_init(|| {
+            let mut __spec = #toolgate::ToolSpec::new(#name, #description, #toolgate::serde_json::Value::Null, &[#(#side_effects),*]);
+            __spec.destinations = ::std::vec![#(#destinations.into()),*];
+            __spec.trusted_output = #toolgate::__private::Trust::#trust;
+            __spec.idempotent = #idempotent;
+            let __parameters = #parameters;
+            #needs
+            #assemble #(.map(|tool| tool.timeout(#timeout)))*
+        }))
+    };
+    let item = item(&runtime, function, &body);
+    quote! {
+        #item
+        #(#checks)*
+        #toolgate::__private::inventory::submit!(#toolgate::__private::Registration(<#ident as #toolgate::__private::ToolFn>::tool));
+    }
+}
+
+/// After an error the function and its struct are still there, so that their uses add no errors of their own.
+pub(super) fn fallback(error: Error, function: &ItemFn) -> TokenStream {
+    let item = match function.sig.receiver() {
+        Some(_) => plain(function),
+        None => item(&Runtime::find(), function, &quote!(::core::unreachable!())),
+    };
+    [error.into_compile_error(), item].into_iter().collect()
+}
+
+fn item(runtime: &Runtime, function: &ItemFn, body: &TokenStream) -> TokenStream {
+    let (toolgate, ident, visibility, plain) = (runtime.path(), &function.sig.ident, &function.vis, plain(function));
+    quote! {
+        #plain
+
+        #[doc(hidden)]
+        #[allow(non_camel_case_types, dead_code)]
+        #visibility struct #ident {}
+
+        #[automatically_derived]
+        impl #toolgate::__private::ToolFn for #ident {
+            fn tool() -> ::core::result::Result<#toolgate::Tool, #toolgate::InvalidTool> {
+                #body
+            }
+        }
+    }
+}
+
+/// The function without the attributes that Rust does not allow on parameters.
+fn plain(function: &ItemFn) -> TokenStream {
+    let mut function = function.clone();
+    for input in &mut function.sig.inputs {
+        if let FnArg::Typed(typed) = input {
+            typed.attrs.retain(|attribute| {
+                !is_one_of(attribute, &["doc", "serde", "schemars", "validate", "inject", "destination"])
+            });
+        }
+    }
+    quote!(#function)
+}
+
+/// The struct of the model's arguments, its type, and an expression for its `Parameters`.
+///
+/// A field without attributes is generic, and gets its type in one place. A type that has no schema then gives one
+/// error there, instead of one from each line that the derives write.
+fn arguments(runtime: &Runtime, tool: &Tool) -> (TokenStream, TokenStream, TokenStream) {
+    let (toolgate, derive) = (runtime.path(), runtime.derive(&["Deserialize"]));
+    let (mut fields, mut generics, mut types) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, Argument { ident, name, owned, description, attributes, is_renamed, .. }) in
+        tool.arguments().enumerate()
+    {
+        let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
+        let description = (!description.is_empty()).then(|| quote!(#[doc = #description]));
+        let ty = if attributes.is_empty() {
+            let generic = format_ident!("__T{index}");
+            generics.push(generic.clone());
+            types.push(owned);
+            quote!(#generic)
+        } else {
+            quote!(#owned)
+        };
+        fields.push(quote!(#description #rename #(#attributes)* #ident: #ty));
+    }
+    let definition = quote! {
+        #derive
+        struct __Arguments<#(#generics),*> { #(#fields),* }
+
+        fn __describe<#(#generics: #toolgate::__private::Parameter),*>() -> #toolgate::__private::Parameters<__Arguments<#(#generics),*>> {
+            ::core::default::Default::default()
+        }
+    };
+    (definition, quote!(__Arguments<#(#types),*>), quote!(__describe::<#(#types),*>()))
+}
+
+/// Statements that gather what the tool injects, and the closure that spends a permit on the function.
+fn entry(
+    runtime: &Runtime,
+    tool: &Tool,
+    function: &ItemFn,
+    arguments_type: &TokenStream,
+) -> (TokenStream, TokenStream) {
+    let (toolgate, ident) = (runtime.path(), &function.sig.ident);
+    let (mut declared, mut injected, mut passed) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, parameter) in tool.parameters.iter().enumerate() {
+        passed.push(match parameter {
+            Parameter::Injected(ty) => {
+                let local = format_ident!("__injected{index}");
+                declared.push(quote!(__needs.add::<#ty>();));
+                injected.push(quote!(let #local = __context.take::<#ty>()?;));
+                quote!(#local)
+            }
+            Parameter::Argument(Argument { ident, passing: Passing::Value, .. }) => quote!(__arguments.#ident),
+            Parameter::Argument(Argument { ident, passing: Passing::Reference, .. }) => quote!(&__arguments.#ident),
+            Parameter::Argument(Argument { ident, passing: Passing::OptionalReference, .. }) => {
+                quote!(__arguments.#ident.as_ref().map(::std::borrow::Borrow::borrow))
+            }
+        });
+    }
+    let returns = match &function.sig.output {
+        ReturnType::Type(_, ty) => ty.span(),
+        ReturnType::Default => Span::call_site(),
+    };
+    let at_return = runtime.at(returns);
+    let output = quote_spanned! {returns=>
+        #[allow(unused_imports)]
+        use #at_return::__private::{FallibleKind as _, PlainKind as _};
+        let __kind = (&__returned).toolgate_kind();
+        #at_return::__private::Returned::output(__returned, __kind)
+    };
+    let run = match function.sig.asyncness {
+        Some(_) => quote!(let __returned = #ident(#(#passed),*).await; #output),
+        None => {
+            quote!(#toolgate::__private::blocking(move || { let __returned = #ident(#(#passed),*); #output }).await)
+        }
+    };
+    let future = quote!(async move {
+        let (__arguments, __context) = __permit.open::<#arguments_type>()?;
+        #(#injected)*
+        #run
+    });
+    let at_function = runtime.at(ident.span());
+    let entry = quote_spanned!(ident.span()=> |__permit| #at_function::__private::tool_must_be_send(#future));
+    (
+        quote!(#[allow(unused_mut)] let mut __needs = <#toolgate::__private::Needs as ::core::default::Default>::default(); #(#declared)*),
+        entry,
+    )
+}

@@ -1,0 +1,121 @@
+//! What a tool's signature may not have. Each error names the fix.
+
+use proc_macro2::{TokenStream, TokenTree};
+use quote::ToTokens as _;
+use syn::punctuated::Punctuated;
+use syn::{
+    Attribute, Error, Expr, ExprLit, FnArg, Ident, Lit, LitStr, Meta, Pat, PatType, Result, Safety, Signature, Token,
+    Type,
+};
+
+use super::ast::last_segment;
+
+pub(super) fn signature(signature: &Signature) -> Result<()> {
+    if let Some(first @ FnArg::Receiver(_)) = signature.inputs.first() {
+        return Err(receiver(first));
+    }
+    if let Some(generic) = signature.generics.params.first() {
+        return Err(Error::new_spanned(
+            generic,
+            "a tool has one schema, so it cannot be generic; use concrete types, and leave lifetimes out",
+        ));
+    }
+    if let Safety::Unsafe(token) = &signature.safety {
+        return Err(Error::new_spanned(
+            token,
+            "a model cannot uphold a safety contract; wrap this function in a safe one",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn receiver(input: &FnArg) -> Error {
+    Error::new_spanned(
+        input,
+        "a tool is a free function, so it cannot take `self`; take `#[inject] this: State<YourType>` instead",
+    )
+}
+
+pub(super) fn injected(ty: &Type) -> Result<()> {
+    match ty {
+        Type::Reference(reference) => {
+            Err(Error::new_spanned(reference.and_token, "an injected parameter is taken by value; remove the `&`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The name of a parameter that the model writes.
+pub(super) fn argument(typed: &PatType) -> Result<&Ident> {
+    let comes_from_runner = |last: &&syn::PathSegment| {
+        last.ident == "CallInfo" || (last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty()
+    };
+    if let Some(last) = last_segment(&typed.ty).filter(comes_from_runner) {
+        return Err(Error::new_spanned(
+            &typed.ty,
+            format!(
+                "`{}` comes from the runner, not from the model; put `#[inject]` before this parameter",
+                last.ident
+            ),
+        ));
+    }
+    match &*typed.pat {
+        Pat::Ident(plain) if plain.by_ref.is_none() && plain.subpat.is_none() => Ok(&plain.ident),
+        pattern => Err(Error::new_spanned(
+            pattern,
+            "the model knows a parameter by its name; write `name: Type`, and take it apart in the body",
+        )),
+    }
+}
+
+/// Checks a type that arguments are decoded into.
+pub(super) fn owned(ty: &Type) -> Result<()> {
+    fn offender(tokens: TokenStream) -> Option<Error> {
+        tokens.into_iter().find_map(|token| match &token {
+            TokenTree::Group(group) => offender(group.stream()),
+            TokenTree::Ident(word) if word == "impl" || word == "dyn" => {
+                Some(Error::new(word.span(), "a tool has one schema; name a concrete type here"))
+            }
+            TokenTree::Punct(mark) if mark.as_char() == '&' => Some(Error::new(
+                mark.span(),
+                "a tool can borrow only as `&T` or `Option<&T>`; use an owned type here, such as `String`",
+            )),
+            _ => None,
+        })
+    }
+    offender(ty.to_token_stream()).map_or(Ok(()), Err)
+}
+
+/// The name that `#[serde(rename)]` gives a parameter. Options that would hide it from gates are refused.
+pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
+    let mut name = None;
+    for attribute in attributes {
+        let is_serde = attribute.path().is_ident("serde");
+        for option in attribute.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated)? {
+            match &option {
+                Meta::NameValue(pair)
+                    if is_serde
+                        && pair.path.is_ident("rename")
+                        && let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = &pair.value =>
+                {
+                    name = Some(text.value());
+                }
+                _ if option.path().is_ident("alias") || option.path().is_ident("rename") => {
+                    return Err(Error::new_spanned(
+                        option,
+                        "gates and the tool must know a parameter by one name; use only `#[serde(rename = \"..\")]`",
+                    ));
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(name)
+}
+
+pub(super) fn paths(paths: Vec<LitStr>) -> Result<Vec<LitStr>> {
+    match paths.iter().find(|path| !path.value().starts_with('$')) {
+        Some(path) => Err(Error::new(path.span(), "a JSON path starts with `$`, as in \"$.items[*].id\"")),
+        None => Ok(paths),
+    }
+}

@@ -1,0 +1,382 @@
+//! The one fold over a run's events. Live runs, resume, sessions and policy replay all take their state from it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::{
+    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement, Message,
+    PendingCall, PendingKind, Reply, RunStatus, Start, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
+};
+
+/// All that a run's events add up to.
+#[derive(Debug, Default)]
+pub(crate) struct RunState {
+    pub(crate) start: Option<Arc<Start>>,
+    pub(crate) started_at: Timestamp,
+    pub(crate) status: RunStatus,
+    /// The calls that have no result yet.
+    pub(crate) open: BTreeMap<CallId, OpenCall>,
+    pub(crate) history: History,
+    pub(crate) counts: Counts,
+    pub(crate) usage: Usage,
+    pub(crate) output: Option<Json>,
+    /// The error or the canceller, once the run has ended that way.
+    pub(crate) ending: Option<String>,
+    pub(crate) evaluation: Option<Evaluation>,
+    /// A policy file has governed the run, so the built-in rules may not.
+    pub(crate) had_policy_file: bool,
+    next_call: Option<CallId>,
+    root: Conversation,
+    children: HashMap<CallId, Conversation>,
+}
+
+#[derive(Debug, Default, Clone)]
+pub(crate) struct Counts {
+    pub(crate) turns: u32,
+    pub(crate) calls: u32,
+    pub(crate) denials: u32,
+    /// The latest call that was denied.
+    pub(crate) last_denied: Option<Arc<Judgement>>,
+}
+
+/// One agent's side of a run.
+#[derive(Debug, Default)]
+pub(crate) struct Conversation {
+    pub(crate) agent: Arc<str>,
+    pub(crate) instructions: Arc<str>,
+    /// Shared with a model request while that is under way, and changed in place otherwise.
+    pub(crate) messages: Arc<Vec<Message>>,
+    /// Where this run's messages start, after those of the session's earlier runs.
+    pub(crate) own_from: usize,
+    pub(crate) turns: u32,
+    pub(crate) corrections: u32,
+    /// The model's last turn, if it asked for nothing and so is its answer.
+    pub(crate) answer: Option<Arc<Reply>>,
+    pub(crate) form_only: bool,
+    /// Turns in a row in which every call was invalid, and what was wrong with the last.
+    pub(crate) invalid_turns: u32,
+    pub(crate) last_invalid: String,
+    /// The call that has failed most recently, and how many times in a row.
+    pub(crate) repeated_failure: Option<(ToolCall, u32)>,
+    /// The last turn's results, held back until all are in so that the model gets them in its own order.
+    awaited: BTreeMap<CallId, Option<ToolResult>>,
+    any_valid: bool,
+    cites_calls: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct OpenCall {
+    pub(crate) thread: Thread,
+    pub(crate) request: ToolCall,
+    pub(crate) stage: Stage,
+    pub(crate) grant: Option<Grant>,
+    /// The latest ALLOW.
+    pub(crate) allowed: Option<Arc<Judgement>>,
+    /// How many times its effect was started.
+    pub(crate) attempts: u32,
+    counted: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Stage {
+    Proposed,
+    Waiting(Arc<PendingCall>),
+    Allowed,
+    Running,
+    Lost(String),
+}
+
+/// An approval, with the question that it answered.
+#[derive(Debug, Clone)]
+pub(crate) struct Grant {
+    pub(crate) asked: Arc<PendingCall>,
+    pub(crate) answer: Answer,
+}
+
+impl RunState {
+    /// Applies one event. If that settles a call, returns what its caller is told.
+    pub(crate) fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
+        match &entry.event {
+            Event::Started(start) => self.begin(start, entry.at),
+            Event::Briefed { thread, agent, instructions, cites_calls } => {
+                self.history.read_instructions(instructions);
+                let conversation = self.conversation_mut(*thread);
+                (conversation.agent, conversation.instructions) = (agent.clone(), instructions.clone());
+                conversation.cites_calls = *cites_calls;
+            }
+            Event::Prompted { thread, messages } => {
+                // A sub-agent's prompt is its parent's text, which vouches for nothing.
+                if thread.is_none() {
+                    messages.iter().for_each(|message| self.history.read_input(message));
+                }
+                messages.iter().for_each(|message| self.conversation_mut(*thread).push(message.clone()));
+            }
+            Event::Replied { thread, reply } => self.reply(*thread, reply),
+            Event::Corrected { thread, text, form_only } => {
+                let conversation = self.conversation_mut(*thread);
+                conversation.corrections += 1;
+                conversation.push(Message::user(text));
+                conversation.form_only = *form_only;
+            }
+            Event::Requested(request) => {
+                self.history.show_results();
+                self.propose(None, request);
+            }
+            Event::Decided(judgement) => return self.decide(judgement),
+            Event::Asked(pending) => {
+                self.stage(pending.call, Stage::Waiting(pending.clone()));
+                self.count(pending.call, pending.kind == PendingKind::UnknownOutcome);
+            }
+            Event::Answered { call, answer, .. } => return self.answer(*call, answer),
+            Event::Began { call } => {
+                self.stage(*call, Stage::Running);
+                self.open.get_mut(call)?.attempts += 1;
+            }
+            Event::Lost { call, cause } => self.stage(*call, Stage::Lost(cause.clone())),
+            Event::Retried { call } => self.reopen(*call),
+            Event::Returned { call, result } => return self.finish_call(*call, result),
+            Event::Exchanged(_) => {}
+            Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
+            Event::Paused => self.status = RunStatus::Paused,
+            Event::Resumed { policy, .. } => {
+                self.had_policy_file |= !policy.is_builtin();
+                self.resume();
+            }
+            Event::Finished { output } => (self.status, self.output) = (RunStatus::Finished, Some(output.clone())),
+            Event::Failed { resumable: true, .. } => self.status = RunStatus::Stopped,
+            Event::Failed { error, .. } => self.abandon(RunStatus::Failed, error),
+            Event::Cancelled { by } => self.abandon(RunStatus::Cancelled, by),
+        }
+        None
+    }
+
+    pub(crate) fn conversation(&self, thread: Thread) -> Option<&Conversation> {
+        thread.map_or(Some(&self.root), |call| self.children.get(&call))
+    }
+
+    pub(crate) fn messages(&self) -> Arc<Vec<Message>> {
+        self.root.messages.clone()
+    }
+
+    pub(crate) fn next_call(&self) -> CallId {
+        self.next_call.unwrap_or(CallId::FIRST)
+    }
+
+    pub(crate) fn pending(&self) -> impl Iterator<Item = &Arc<PendingCall>> {
+        self.open.values().filter_map(|call| match &call.stage {
+            Stage::Waiting(pending) => Some(pending),
+            _ => None,
+        })
+    }
+
+    /// Starts a run. What came before is its session, of which the conversation and the history carry over.
+    fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
+        let mut history = std::mem::take(&mut self.history);
+        history.start_run();
+        let messages = std::mem::take(&mut self.root.messages);
+        *self = Self {
+            start: Some(start.clone()),
+            started_at: at,
+            had_policy_file: !start.policy.is_builtin(),
+            next_call: Some(start.first_call),
+            root: Conversation { own_from: messages.len(), messages, ..Conversation::default() },
+            history,
+            ..Self::default()
+        };
+    }
+
+    fn conversation_mut(&mut self, thread: Thread) -> &mut Conversation {
+        match thread {
+            None => &mut self.root,
+            Some(call) => self.children.entry(call).or_default(),
+        }
+    }
+
+    fn reply(&mut self, thread: Thread, reply: &Arc<Reply>) {
+        self.history.show_results();
+        self.usage += reply.usage;
+        self.counts.turns += 1;
+        for request in &reply.calls {
+            let call = self.propose(thread, request);
+            self.conversation_mut(thread).awaited.insert(call, None);
+        }
+        let conversation = self.conversation_mut(thread);
+        conversation.turns += 1;
+        conversation.push(Message::Assistant(reply.clone()));
+        conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
+    }
+
+    fn propose(&mut self, thread: Thread, request: &ToolCall) -> CallId {
+        let id = self.next_call();
+        self.next_call = Some(id.next());
+        self.counts.calls += 1;
+        let (request, stage) = (request.clone(), Stage::Proposed);
+        self.open
+            .insert(id, OpenCall { thread, request, stage, grant: None, allowed: None, attempts: 0, counted: false });
+        id
+    }
+
+    fn stage(&mut self, call: CallId, stage: Stage) {
+        if let Some(open) = self.open.get_mut(&call) {
+            open.stage = stage;
+        }
+    }
+
+    /// Puts an allowed call into the history, or takes it out so that it is not judged against itself.
+    fn count(&mut self, call: CallId, counted: bool) {
+        if let Some(open) = self.open.get_mut(&call).filter(|open| open.counted != counted)
+            && let Some(allowed) = &open.allowed
+        {
+            open.counted = counted;
+            self.history.count(allowed, counted);
+        }
+    }
+
+    fn reopen(&mut self, call: CallId) {
+        self.count(call, false);
+        self.stage(call, Stage::Proposed);
+    }
+
+    fn decide(&mut self, judgement: &Arc<Judgement>) -> Option<ToolResult> {
+        let (call, ruling) = (judgement.call, &judgement.ruling);
+        let open = self.open.get_mut(&call)?;
+        match ruling.verdict {
+            Verdict::Allow => {
+                (open.stage, open.allowed) = (Stage::Allowed, Some(judgement.clone()));
+                self.count(call, true);
+            }
+            // A retry that is refused leaves the first attempt's outcome as unknown as it was.
+            _ if open.attempts > 0 => {
+                open.stage = Stage::Lost(format!("it left no result, and may not be retried: {}", ruling.reason()));
+                self.count(call, true);
+            }
+            Verdict::Defer => {}
+            Verdict::Deny => {
+                self.counts.denials += 1;
+                self.counts.last_denied = Some(judgement.clone());
+                return match ruling.deciding().filter(|_| ruling.is_fault()) {
+                    // The cause is for the operator. It may quote a third party, which would taint the run.
+                    Some(fault) => self.refuse(
+                        call,
+                        &format!("DENY: not run, because gate `{}` could not check the call.", fault.gate),
+                    ),
+                    None => self.refuse(
+                        call,
+                        &format!("DENY: this call is not permitted and was not run. {}", ruling.reason()),
+                    ),
+                };
+            }
+        }
+        None
+    }
+
+    fn answer(&mut self, call: CallId, answer: &Answer) -> Option<ToolResult> {
+        let open = self.open.get_mut(&call)?;
+        let Stage::Waiting(asked) = &open.stage else { return None };
+        let text = match answer.choice {
+            Choice::Approved => {
+                open.grant = Some(Grant { asked: asked.clone(), answer: answer.clone() });
+                open.stage = Stage::Proposed;
+                return None;
+            }
+            Choice::Rejected => "A person rejected this call, so it was not run.",
+            Choice::Expired => "Nobody approved this call in time, so it was not run.",
+            Choice::Happened => {
+                "The call was interrupted and its output is lost, but a person confirmed that it took effect. Do not repeat it."
+            }
+            Choice::DidNotHappen => "The call was interrupted, and a person confirmed that it took no effect.",
+        };
+        let text = answer.note.as_ref().map_or_else(|| text.to_owned(), |note| format!("{text} Their note: {note}"));
+        self.settle(call, text.as_str().into(), Vec::new(), answer.choice != Choice::Happened, true)
+    }
+
+    fn finish_call(&mut self, call: CallId, result: &CallResult) -> Option<ToolResult> {
+        let open = self.open.get(&call)?;
+        self.history.read_result(open.allowed.as_deref(), result);
+        let conversation = open.thread.and_then(|parent| self.children.get_mut(&parent)).unwrap_or(&mut self.root);
+        let repeated = &mut conversation.repeated_failure;
+        *repeated = matches!(result, CallResult::Error(_)).then(|| {
+            let same = |last: &ToolCall| last.name == open.request.name && last.arguments == open.request.arguments;
+            (open.request.clone(), repeated.take().filter(|(last, _)| same(last)).map_or(1, |(_, times)| times + 1))
+        });
+        match result {
+            CallResult::Output { value, images, .. } => self.settle(call, value.clone(), images.clone(), false, true),
+            CallResult::Delegated(value) => self.settle(call, value.clone(), Vec::new(), false, true),
+            CallResult::Error(error) => self.refuse(call, &format!("Error: {error}")),
+            CallResult::Invalid(problem) => {
+                conversation.last_invalid.clone_from(problem);
+                self.settle(call, format!("Error: {problem}").as_str().into(), Vec::new(), true, false)
+            }
+        }
+    }
+
+    fn refuse(&mut self, call: CallId, text: &str) -> Option<ToolResult> {
+        self.settle(call, text.into(), Vec::new(), true, true)
+    }
+
+    fn settle(
+        &mut self,
+        call: CallId,
+        content: Json,
+        images: Vec<Image>,
+        failed: bool,
+        valid: bool,
+    ) -> Option<ToolResult> {
+        let open = self.open.remove(&call)?;
+        self.children.remove(&call);
+        let result = ToolResult { id: open.request.id, call: Some(call), content, images, failed };
+        self.conversation_mut(open.thread).receive(call, &result, valid);
+        Some(result)
+    }
+
+    /// A new worker starts nothing on the strength of an old ALLOW, and knows nothing of an effect that was running.
+    fn resume(&mut self) {
+        self.status = RunStatus::Running;
+        for conversation in self.children.values_mut().chain([&mut self.root]) {
+            (conversation.invalid_turns, conversation.repeated_failure) = (0, None);
+        }
+        for (call, stage) in self.open.iter().map(|(id, open)| (*id, open.stage.clone())).collect::<Vec<_>>() {
+            match stage {
+                Stage::Allowed => self.reopen(call),
+                Stage::Running => self.stage(call, Stage::Lost("its worker stopped while it ran".into())),
+                Stage::Proposed | Stage::Waiting(_) | Stage::Lost(_) => {}
+            }
+        }
+    }
+
+    /// Ends the run, and answers each open call so that a session can go on from the conversation.
+    fn abandon(&mut self, status: RunStatus, why: &str) {
+        (self.status, self.ending) = (status, Some(why.to_owned()));
+        while let Some((&call, open)) = self.open.last_key_value() {
+            self.refuse(
+                call,
+                match open.attempts {
+                    0 => "The run ended before this call had a result.",
+                    _ => "The run ended while this call ran. It may or may not have taken effect.",
+                },
+            );
+        }
+    }
+}
+
+impl Conversation {
+    fn push(&mut self, message: Message) {
+        (self.answer, self.form_only) = (None, false);
+        Arc::make_mut(&mut self.messages).push(message);
+    }
+
+    fn receive(&mut self, call: CallId, result: &ToolResult, valid: bool) {
+        let Some(place) = self.awaited.get_mut(&call) else { return };
+        let shown = place.insert(result.clone());
+        if self.cites_calls {
+            shown.content = format!("[{call}] {}", result.content.to_text()).as_str().into();
+        }
+        self.any_valid |= valid;
+        if self.awaited.values().all(Option::is_some) {
+            self.invalid_turns = if std::mem::take(&mut self.any_valid) { 0 } else { self.invalid_turns + 1 };
+            for result in std::mem::take(&mut self.awaited).into_values().flatten() {
+                self.push(Message::Tool(result));
+            }
+        }
+    }
+}

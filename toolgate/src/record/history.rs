@@ -1,0 +1,167 @@
+//! What policies know of a run and its session, indexed so that no question costs more as they grow.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::vouch::Vouched;
+use super::{CallResult, Judgement, Leaf, Message, for_each_leaf};
+
+/// How many tool names [`History::recent_tools`] keeps.
+const RECENT: usize = 10;
+
+/// How far back a question looks.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Span {
+    Run,
+    Session,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    run: HashMap<Arc<str>, Tally>,
+    earlier_runs: HashMap<Arc<str>, Tally>,
+    /// Keyed at random, so that nobody can aim for a collision between the hashes that stand in for values.
+    hasher: RandomState,
+    recent: VecDeque<Arc<str>>,
+    tainted: bool,
+    /// Untrusted output is on its way to the model. Calls that it proposed before seeing it are not tainted.
+    taint_ahead: bool,
+    vouched: Vouched,
+}
+
+/// The allowed calls of one tool.
+#[derive(Debug, Default)]
+struct Tally {
+    calls: i64,
+    /// Both maps are keyed by a hash of the argument's dotted name, in the second case with a value.
+    sums: HashMap<u64, f64>,
+    given: HashMap<u64, i32>,
+}
+
+impl History {
+    pub(crate) fn tainted(&self) -> bool {
+        self.tainted
+    }
+
+    /// Whether the user, the application or trusted output named `value`. `nouns` say what kind of thing it is.
+    pub(crate) fn vouches(&self, value: &str, nouns: &[String]) -> bool {
+        self.vouched.contains(value, nouns)
+    }
+
+    pub(crate) fn recent_tools(&self) -> Vec<Arc<str>> {
+        self.recent.iter().cloned().collect()
+    }
+
+    pub(crate) fn calls(&self, span: Span, tools: &str) -> i64 {
+        self.tallies(span, tools).map(|tally| tally.calls).sum()
+    }
+
+    pub(crate) fn sum(&self, span: Span, tools: &str, argument: &str) -> f64 {
+        let key = self.argument_key(argument);
+        self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key)).fold(0.0, |sum, part| add(sum, *part))
+    }
+
+    pub(crate) fn called_with(&self, span: Span, tools: &str, argument: &str, value: &str) -> bool {
+        let key = self.hasher.hash_one((self.argument_key(argument), value));
+        self.tallies(span, tools).any(|tally| tally.given.get(&key).is_some_and(|times| *times > 0))
+    }
+
+    fn argument_key(&self, dotted: &str) -> u64 {
+        dotted.split('.').fold(0, |parent, name| self.hasher.hash_one((parent, name)))
+    }
+
+    fn tallies<'a>(&'a self, span: Span, tools: &'a str) -> impl Iterator<Item = &'a Tally> {
+        let glob = tools.contains(['*', '?']).then(|| wildmatch::WildMatch::new(tools));
+        let maps = [Some(&self.run), (span == Span::Session).then_some(&self.earlier_runs)];
+        maps.into_iter().flatten().flat_map(move |map| {
+            let matching = glob.clone().map(|glob| map.iter().filter(move |(name, _)| glob.matches(name)));
+            map.get(tools).into_iter().chain(matching.into_iter().flatten().map(|(_, tally)| tally))
+        })
+    }
+
+    pub(super) fn start_run(&mut self) {
+        for (tool, tally) in self.run.drain() {
+            let earlier = self.earlier_runs.entry(tool).or_default();
+            earlier.calls += tally.calls;
+            for (key, sum) in tally.sums {
+                earlier.sums.entry(key).and_modify(|total| *total = add(*total, sum)).or_insert(sum);
+            }
+            tally.given.into_iter().for_each(|(key, times)| *earlier.given.entry(key).or_default() += times);
+        }
+    }
+
+    /// Adds an allowed call, or takes it out again.
+    pub(super) fn count(&mut self, call: &Judgement, counted: bool) {
+        let tally = self.run.entry(call.tool.clone()).or_default();
+        let step = if counted { 1 } else { -1 };
+        tally.calls += i64::from(step);
+        tally.add(&self.hasher, 0, &call.args, step);
+        if counted {
+            if self.recent.len() == RECENT {
+                self.recent.pop_front();
+            }
+            self.recent.push_back(call.tool.clone());
+            if call.effect && self.tainted {
+                self.vouched.distrust(&call.args);
+            }
+        }
+    }
+
+    pub(super) fn read_instructions(&mut self, text: &Arc<str>) {
+        self.vouched.add_prose(text.clone());
+    }
+
+    pub(super) fn read_input(&mut self, message: &Message) {
+        match message {
+            Message::User { text, .. } => self.vouched.add_prose(text.as_str().into()),
+            Message::Tool(_) => self.taint_ahead = true,
+            Message::Assistant(_) => {}
+        }
+    }
+
+    pub(super) fn read_result(&mut self, call: Option<&Judgement>, result: &CallResult) {
+        self.taint_ahead |= match (result, call) {
+            (CallResult::Output { value, images, trust }, Some(call)) => {
+                !self.vouched.add_output(call, value, trust) || !images.is_empty()
+            }
+            (CallResult::Output { .. } | CallResult::Error(_), _) => true,
+            (CallResult::Delegated(_) | CallResult::Invalid(_), _) => false,
+        };
+    }
+
+    /// The model has now seen every result so far.
+    pub(super) fn show_results(&mut self) {
+        self.tainted |= self.taint_ahead;
+    }
+}
+
+impl Tally {
+    fn add(&mut self, hasher: &RandomState, key: u64, value: &Value, step: i32) {
+        match value {
+            Value::Object(fields) => {
+                fields.iter().for_each(|(name, field)| self.add(hasher, hasher.hash_one((key, name)), field, step));
+            }
+            Value::Array(items) => items.iter().for_each(|item| self.add(hasher, key, item, step)),
+            scalar => for_each_leaf(scalar, &mut |leaf| {
+                let text = leaf.text();
+                *self.given.entry(hasher.hash_one((key, &*text))).or_default() += step;
+                // Decimal types arrive as strings, and must not slip past a total.
+                if let (Leaf::Number(_) | Leaf::Text(_), Ok(number)) = (leaf, text.parse::<f64>())
+                    && number.is_finite()
+                {
+                    let sum = self.sums.entry(key).or_default();
+                    *sum = add(*sum, number * f64::from(step));
+                }
+            }),
+        }
+    }
+}
+
+/// Adds to nine decimal places, so that 0.1 and 0.2 make 0.3 and do not pass a limit of 0.3.
+fn add(left: f64, right: f64) -> f64 {
+    let sum = left + right;
+    if sum.abs() < 1e6 { (sum * 1e9).round() / 1e9 } else { sum }
+}

@@ -1,0 +1,34 @@
+//! Plain data: ids, messages, decisions and events, and the fold that turns a run's events into its state.
+
+mod approval;
+mod claim;
+mod decision;
+mod endpoint;
+mod event;
+mod fold;
+mod history;
+mod ids;
+mod intercept;
+mod json;
+mod message;
+mod time;
+mod vouch;
+
+pub use approval::{Answer, Choice, PendingCall, PendingKind, Reason};
+pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, VerificationMode};
+pub use decision::{Decision, Fault, GateAnswer, Issue, Opinion, RuleMatch, Ruling, Verdict};
+pub use endpoint::{Endpoint, InvalidEndpoint};
+pub use event::{
+    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start, Thread, Trust,
+};
+pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
+pub use intercept::{Body, Content, Ending, Intercept};
+pub use json::Json;
+pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
+pub use time::Timestamp;
+
+pub(crate) use endpoint::{HostPattern, Segment, check_endpoint};
+pub(crate) use fold::{Grant, RunState, Stage};
+pub(crate) use history::{History, Span};
+pub(crate) use ids::Hasher;
+pub(crate) use json::{Leaf, for_each_leaf};

@@ -1,0 +1,53 @@
+//! The TLS settings and HTTP client defaults that every outgoing connection starts from.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::pki_types::CertificateDer;
+use rustls::{ClientConfig, RootCertStore};
+
+static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots
+});
+
+/// Trusts the system's roots and `extra_roots`. A program that installs its own rustls provider gets that one.
+pub(crate) fn config(extra_roots: &[CertificateDer<'static>]) -> ClientConfig {
+    let mut roots = SYSTEM_ROOTS.clone();
+    roots.add_parsable_certificates(extra_roots.iter().cloned());
+    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is much quicker to build")]
+    let ring = || Arc::new(rustls::crypto::ring::default_provider());
+    ClientConfig::builder_with_provider(rustls::crypto::CryptoProvider::get_default().map_or_else(ring, Arc::clone))
+        .with_safe_default_protocol_versions()
+        .expect("a crypto provider supports the default protocol versions")
+        .with_root_certificates(roots)
+        .with_no_client_auth()
+}
+
+/// A client that follows no redirect and sends no `Referer`.
+pub(crate) fn client(extra_roots: &[CertificateDer<'static>]) -> reqwest::ClientBuilder {
+    let mut config = config(extra_roots);
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    reqwest::Client::builder()
+        .tls_backend_preconfigured(config)
+        .redirect(reqwest::redirect::Policy::none())
+        .referer(false)
+        .user_agent(concat!("toolgate/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Whether a URL names this machine.
+pub(crate) fn is_loopback(url: &url::Url) -> bool {
+    match url.host() {
+        Some(url::Host::Domain(name)) => name == "localhost",
+        Some(url::Host::Ipv4(address)) => address.is_loopback(),
+        Some(url::Host::Ipv6(address)) => address.is_loopback(),
+        None => false,
+    }
+}
+
+/// An error and its causes on one line, since reqwest keeps what matters at the bottom.
+pub(crate) fn describe(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,215 @@
+//! The outline of a schema: which fields, defaults and kinds of number stand where.
+//!
+//! It makes arguments say what serde will make of them before a gate sees them, and tells policies their types.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Map, Value};
+
+#[derive(Debug)]
+pub(super) struct Shape {
+    nodes: Vec<Node>,
+}
+
+#[derive(Debug, Default)]
+struct Node {
+    fields: BTreeMap<String, Field>,
+    /// The shape of a map's values.
+    other_fields: Option<usize>,
+    items: Option<usize>,
+    tuple: Vec<usize>,
+    /// Schemas that also apply here if the value fits them: references and the branches of a union.
+    branches: Vec<usize>,
+    kinds: Vec<String>,
+    constant: Option<Value>,
+}
+
+#[derive(Debug)]
+struct Field {
+    node: usize,
+    required: bool,
+    default: Option<Value>,
+}
+
+/// A position in a [`Shape`].
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place<'a> {
+    shape: &'a Shape,
+    node: usize,
+}
+
+impl Shape {
+    pub(super) fn of(schema: &Value) -> Self {
+        let mut builder = Builder { root: schema, nodes: Vec::new(), referenced: HashMap::new(), unbuilt: Vec::new() };
+        builder.reference("#");
+        while let Some((index, schema)) = builder.unbuilt.pop() {
+            builder.nodes[index] = builder.node(schema);
+        }
+        Self { nodes: builder.nodes }
+    }
+
+    pub(super) fn root(&self) -> Place<'_> {
+        Place { shape: self, node: 0 }
+    }
+}
+
+struct Builder<'a> {
+    root: &'a Value,
+    nodes: Vec<Node>,
+    referenced: HashMap<&'a str, usize>,
+    unbuilt: Vec<(usize, &'a Value)>,
+}
+
+impl<'a> Builder<'a> {
+    fn add(&mut self, schema: &'a Value) -> usize {
+        self.unbuilt.push((self.nodes.len(), schema));
+        self.nodes.push(Node::default());
+        self.nodes.len() - 1
+    }
+
+    fn reference(&mut self, target: &'a str) -> Option<usize> {
+        if !self.referenced.contains_key(target) {
+            let index = self.add(self.root.pointer(target.strip_prefix('#')?)?);
+            self.referenced.insert(target, index);
+        }
+        self.referenced.get(target).copied()
+    }
+
+    fn node(&mut self, schema: &'a Value) -> Node {
+        let list = |key| schema[key].as_array().into_iter().flatten();
+        let fields = schema["properties"].as_object().into_iter().flatten().map(|(name, field)| {
+            let (required, default) =
+                (list("required").any(|required| required == name), field.get("default").cloned());
+            (name.clone(), Field { node: self.add(field), required, default })
+        });
+        let fields = fields.collect();
+        let mut branches: Vec<_> =
+            list("allOf").chain(list("anyOf")).chain(list("oneOf")).map(|branch| self.add(branch)).collect();
+        branches.extend(schema["$ref"].as_str().and_then(|target| self.reference(target)));
+        Node {
+            fields,
+            branches,
+            other_fields: schema
+                .get("additionalProperties")
+                .filter(|other| **other != false)
+                .map(|other| self.add(other)),
+            items: schema.get("items").map(|items| self.add(items)),
+            tuple: list("prefixItems").map(|item| self.add(item)).collect(),
+            kinds: list("type").chain([&schema["type"]]).filter_map(Value::as_str).map(str::to_owned).collect(),
+            constant: schema.get("const").cloned(),
+        }
+    }
+}
+
+impl<'a> Place<'a> {
+    fn at(self, node: usize) -> Self {
+        Self { node, ..self }
+    }
+
+    /// The first thing that `find` finds in this node or in those that it branches to.
+    fn search<T>(self, fits: impl Fn(&Node) -> bool, mut find: impl FnMut(&'a Node) -> Option<T>) -> Option<T> {
+        let first = &self.shape.nodes[self.node];
+        if first.branches.is_empty() {
+            return find(first);
+        }
+        let (mut found, mut next) = (vec![self.node], 0);
+        while let Some(node) = found.get(next).map(|index| &self.shape.nodes[*index]) {
+            if let Some(result) = find(node) {
+                return Some(result);
+            }
+            for branch in &node.branches {
+                if !found.contains(branch) && fits(&self.shape.nodes[*branch]) {
+                    found.push(*branch);
+                }
+            }
+            next += 1;
+        }
+        None
+    }
+
+    fn find<T>(self, find: impl FnMut(&'a Node) -> Option<T>) -> Option<T> {
+        self.search(|_| true, find)
+    }
+
+    /// The place of a field that the schema names, or allows among others.
+    pub(crate) fn field(self, name: &str) -> Option<Self> {
+        let named = self.find(|node| node.fields.get(name).map(|field| field.node));
+        named.or_else(|| self.find(|node| node.other_fields)).map(|node| self.at(node))
+    }
+
+    pub(crate) fn field_names(self) -> Vec<&'a str> {
+        let mut names = Vec::new();
+        self.find(|node| {
+            names.extend(node.fields.keys().map(String::as_str));
+            None::<()>
+        });
+        names
+    }
+
+    pub(crate) fn item(self, index: usize) -> Option<Self> {
+        self.find(|node| node.tuple.get(index).copied().or(node.items)).map(|node| self.at(node))
+    }
+
+    /// Whether the schema names this JSON type here.
+    pub(crate) fn admits(self, kind: &str) -> bool {
+        self.find(|node| node.kinds.iter().find(|known| *known == kind)).is_some()
+    }
+
+    /// Fills in defaults, reads null as "left out" where only that is valid, and writes `5.0` as the integer `5`.
+    pub(super) fn normalise(self, value: &mut Value) {
+        match value {
+            Value::Number(number) if number.is_f64() && self.admits("integer") && !self.admits("number") => {
+                let whole = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 2f64.powi(53));
+                if let Some(whole) = whole {
+                    *value = (whole as i64).into();
+                }
+            }
+            Value::Array(items) => {
+                for (index, item) in items.iter_mut().enumerate() {
+                    self.item(index).inspect(|place| place.normalise(item));
+                }
+            }
+            Value::Object(fields) => self.normalise_fields(fields),
+            _ => {}
+        }
+    }
+
+    fn normalise_fields(self, fields: &mut Map<String, Value>) {
+        // As with serde, the first variant that fits is the one that counts.
+        let mut applying: Vec<&Node> = Vec::new();
+        self.search(
+            |node| node.fits(self.shape, fields),
+            |node| {
+                if !node.fields.is_empty() || node.other_fields.is_some() {
+                    applying.push(node);
+                }
+                (node.branches.is_empty() && !node.fields.is_empty()).then_some(())
+            },
+        );
+        for (name, field) in applying.iter().flat_map(|node| &node.fields).filter(|(_, field)| !field.required) {
+            if fields.get(name).is_some_and(Value::is_null) && !self.at(field.node).admits("null") {
+                fields.remove(name);
+            }
+            if let Some(default) =
+                field.default.as_ref().filter(|default| !default.is_null() && !fields.contains_key(name))
+            {
+                fields.insert(name.clone(), default.clone());
+            }
+        }
+        for (name, value) in fields {
+            let node =
+                applying.iter().find_map(|node| node.fields.get(name).map(|field| field.node).or(node.other_fields));
+            node.inspect(|node| self.at(*node).normalise(value));
+        }
+    }
+}
+
+impl Node {
+    /// Whether an object has this variant's required fields and tags.
+    fn fits(&self, shape: &Shape, given: &Map<String, Value>) -> bool {
+        self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node].constant) {
+            (None, _) => !field.required,
+            (Some(value), tag) => tag.as_ref().is_none_or(|tag| tag == value),
+        })
+    }
+}
