@@ -1,0 +1,134 @@
+//! A call as gates see it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::record::{Actor, Answer, CallId, Judgement, Ruling, RunId, RunState, Start, Timestamp};
+use crate::tool::{Definition, ToolSpec};
+
+/// A call that wants to run, with arguments that have been validated.
+#[derive(Debug, Clone)]
+pub struct Intent {
+    pub(crate) tool: Arc<Definition>,
+    pub(crate) args: Arc<Value>,
+    pub(crate) agent: Arc<str>,
+    pub(crate) actor: Option<Arc<Actor>>,
+    pub(crate) run: RunId,
+    pub(crate) call: CallId,
+    pub(crate) at: Timestamp,
+    pub(crate) approval: Option<Answer>,
+    pub(crate) progress: Progress,
+}
+
+/// How far the run has come.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Progress {
+    /// How many turns its models have taken.
+    pub turns: u32,
+    /// How many of its calls were denied.
+    pub denials: u32,
+    /// The time since it began.
+    pub elapsed: Duration,
+    /// The tools of its last ten allowed calls, oldest first.
+    pub recent_tools: Vec<Arc<str>>,
+    /// The model has seen output that a third party could have written.
+    pub tainted: bool,
+}
+
+impl Progress {
+    pub(crate) fn of(state: &RunState, now: Timestamp) -> Self {
+        Self {
+            turns: state.counts.turns,
+            denials: state.counts.denials,
+            elapsed: now.since(state.started_at),
+            recent_tools: state.history.recent_tools(),
+            tainted: state.history.tainted(),
+        }
+    }
+}
+
+impl Intent {
+    /// The first call of an imagined run, for asking a gate directly. The error says what is wrong with the arguments.
+    pub fn new(tool: &Arc<Definition>, args: &Value) -> Result<Self, String> {
+        let args = Arc::new(tool.schema().read(&args.to_string())?);
+        let (run, call, at) = (RunId::random(), CallId::FIRST, Timestamp::now());
+        Ok(Self {
+            tool: tool.clone(),
+            args,
+            agent: "".into(),
+            actor: None,
+            run,
+            call,
+            at,
+            approval: None,
+            progress: Progress::default(),
+        })
+    }
+
+    pub(crate) fn in_run(
+        start: &Start,
+        agent: &Arc<str>,
+        call: CallId,
+        tool: &Arc<Definition>,
+        args: Arc<Value>,
+        at: Timestamp,
+    ) -> Self {
+        let (tool, agent, actor) = (tool.clone(), agent.clone(), start.actor.clone());
+        Self { tool, args, agent, actor, run: start.run, call, at, approval: None, progress: Progress::default() }
+    }
+
+    pub(crate) fn judged(&self, ruling: Ruling) -> Arc<Judgement> {
+        Arc::new(Judgement {
+            call: self.call,
+            agent: self.agent.clone(),
+            tool: self.tool.name.clone(),
+            definition: self.tool.digest(),
+            effect: self.tool().has_effects(),
+            args: self.args.clone(),
+            ruling,
+        })
+    }
+
+    /// What the tool declares.
+    pub fn tool(&self) -> &ToolSpec {
+        self.tool.spec()
+    }
+
+    /// The arguments, exactly as the tool would get them.
+    pub fn args(&self) -> &Value {
+        &self.args
+    }
+
+    /// The name of the agent that asks.
+    pub fn agent(&self) -> &str {
+        &self.agent
+    }
+
+    /// Whom the run acts for.
+    pub fn actor(&self) -> Option<&Actor> {
+        self.actor.as_deref()
+    }
+
+    /// The run.
+    pub fn run_id(&self) -> RunId {
+        self.run
+    }
+
+    /// The call within the run.
+    pub fn call_id(&self) -> CallId {
+        self.call
+    }
+
+    /// The approval that a person gave this very call, when it is asked about again.
+    pub fn approval(&self) -> Option<&Answer> {
+        self.approval.as_ref()
+    }
+
+    /// How far the run has come.
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+}

@@ -1,0 +1,54 @@
+//! What decides whether a call may run: the embedded [`Policy`], the hosted [`Stage0`], and any [`Gate`] of yours.
+
+mod intent;
+mod panel;
+pub mod policy;
+pub mod stage0;
+
+use std::future::Future;
+
+pub use intent::{Intent, Progress};
+pub use policy::Policy;
+pub use stage0::Stage0;
+
+pub(crate) use panel::{Approved, Panel, Seat};
+
+use crate::record::{Decision, Fault};
+
+/// Something that every call is put to. Adding a gate never widens what may run.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// struct NoMondays;
+///
+/// impl Gate for NoMondays {
+///     async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
+///         Ok(match intent.args()["day"].as_str() {
+///             Some("monday") => Decision::deny("Nothing ships on a Monday."),
+///             _ => Decision::allow(),
+///         })
+///     }
+/// }
+///
+/// let runner = Runner::builder().gate(NoMondays);
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a gate",
+    note = "implement `Gate` with `async fn check(&self, intent: &Intent) -> Result<Decision, Fault>`"
+)]
+pub trait Gate: Send + Sync + 'static {
+    /// Decides on one call. A fault, a panic or a time-out stops the call, and no approval overrides that.
+    fn check(&self, intent: &Intent) -> impl Future<Output = Result<Decision, Fault>> + Send;
+
+    /// Its name in the journal and in a policy's `require_gates`. The default is the type's name.
+    fn name(&self) -> &str {
+        let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or(path)
+    }
+
+    /// Keys that it holds, which the runner keeps out of the journal.
+    fn secrets(&self) -> Vec<&str> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,176 @@
+//! Checks the names in a policy against the tools and gates that there are.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::PolicyError;
+use super::condition::Condition;
+use super::rules::{Rule, Rules, glob_matches};
+use crate::record::Verdict;
+use crate::tool::{Definition, REQUIRES_APPROVAL, nearest};
+
+const IF_ELSEWHERE: &str = "(If it is another program's, set `allow_unknown_tools = true`. \
+                            A tool made at run time must be made before the runner.)";
+
+/// The rules that reach one tool.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ToolCoverage {
+    /// The rules, by name.
+    pub rules: Vec<RuleSummary>,
+    /// The verdict on a call that none of them matches.
+    pub default: Verdict,
+}
+
+/// A rule, as lists show it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct RuleSummary {
+    /// Its name.
+    pub name: String,
+    /// Its verdict.
+    pub verdict: Verdict,
+    /// Its condition.
+    pub when: Option<String>,
+    /// Whether it carries a limit over time.
+    pub limited: bool,
+}
+
+impl Rules {
+    pub(super) fn coverage(&self, tool: &Definition) -> ToolCoverage {
+        let rules = self.rules.iter().filter(|rule| rule.reaches(tool)).map(|rule| RuleSummary {
+            name: rule.name.clone(),
+            verdict: rule.verdict,
+            when: rule.when.as_ref().map(|when| when.text.clone()),
+            limited: rule.limit.is_some(),
+        });
+        ToolCoverage { rules: rules.collect(), default: self.default }
+    }
+
+    pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
+        let is_there = |name: &str| name == "policy" || gates.iter().any(|gate| gate.eq_ignore_ascii_case(name));
+        let Some(missing) = self.require_gates.iter().find(|gate| !is_there(gate.get_ref())) else { return Ok(()) };
+        let name = missing.get_ref();
+        let fix = if name.eq_ignore_ascii_case("stage0") {
+            "set STAGE0_API_KEY"
+        } else {
+            "add it with `Runner::builder().gate(..)`"
+        };
+        Err(self.source.error(
+            missing.span().start,
+            format_args!("the policy requires the gate `{name}`, which this runner lacks; {fix}"),
+        ))
+    }
+
+    pub(super) fn check(&self, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+        for rule in &self.rules {
+            for pattern in rule.tools.iter().flatten() {
+                self.known_tool(pattern.get_ref(), tools)
+                    .map_err(|problem| self.source.error(pattern.span().start, problem))?;
+            }
+            self.check_labels(rule, tools)?;
+            for condition in rule.conditions() {
+                self.check_arguments(rule, condition, tools)?;
+                self.check_history(condition, tools)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn known_tool(&self, pattern: &str, tools: &[Arc<Definition>]) -> Result<(), String> {
+        if self.allow_unknown_tools || tools.iter().any(|tool| glob_matches(pattern, &tool.name)) {
+            return Ok(());
+        }
+        Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, tools.iter().map(|tool| &tool.name))))
+    }
+
+    fn check_labels(&self, rule: &Rule, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+        let known =
+            || tools.iter().flat_map(|tool| &tool.spec().side_effects).map(String::as_str).chain([REQUIRES_APPROVAL]);
+        match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
+            Some(label) if !self.allow_unknown_tools => {
+                let (at, label) = (label.span().start, label.get_ref());
+                Err(self.source.error(
+                    at,
+                    format_args!("no tool has the side effect `{label}`{} {IF_ELSEWHERE}", nearest(label, known())),
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Every tool that a rule reaches must have the arguments that it reads, unless it tells the tools apart itself.
+    fn check_arguments(
+        &self,
+        rule: &Rule,
+        condition: &Condition,
+        tools: &[Arc<Definition>],
+    ) -> Result<(), PolicyError> {
+        let reached: Vec<_> = tools.iter().filter(|tool| rule.reaches(tool)).collect();
+        for path in &condition.arguments {
+            let (having, lacking): (Vec<_>, Vec<_>) = reached.iter().partition(|tool| lacks(tool, path).is_none());
+            let is_guarded = condition.is_guarded(path) && (!having.is_empty() || self.allow_unknown_tools);
+            // Tools of one name in different modules are never in one agent, and the rule is for one of them.
+            let culprit = lacking.iter().find(|tool: &&&Arc<Definition>| {
+                !having.iter().any(|other: &&Arc<Definition>| other.name == tool.name)
+            });
+            if let Some(tool) = culprit.filter(|_| !is_guarded) {
+                let (name, problem) = (path.join("."), lacks(tool, path).unwrap_or_default());
+                let fix = if having.is_empty() {
+                    String::new()
+                } else {
+                    format!(" Narrow the rule, or write `has(args.{name}) && ..`.")
+                };
+                return Err(self.source.error_at_word(
+                    &condition.span,
+                    &name,
+                    format_args!("rule `{}`: {problem}{fix}", rule.name),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_history(&self, condition: &Condition, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+        for (pattern, argument) in &condition.history {
+            self.known_tool(pattern, tools)
+                .map_err(|problem| self.source.error_at_word(&condition.span, pattern, problem))?;
+            let Some(argument) = argument else { continue };
+            let path: Vec<_> = argument.split('.').map(str::to_owned).collect();
+            let problems = tools.iter().filter(|tool| glob_matches(pattern, &tool.name)).map(|tool| lacks(tool, &path));
+            if let Some(problem) = problems.collect::<Option<Vec<_>>>().and_then(|all| all.into_iter().next()) {
+                return Err(self.source.error_at_word(&condition.span, argument, problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Says so if a tool has no argument at this path.
+pub(super) fn lacks(tool: &Definition, path: &[String]) -> Option<String> {
+    let mut place = tool.schema().root();
+    for (depth, name) in path.iter().enumerate() {
+        place = place.item(0).unwrap_or(place);
+        let names = place.field_names();
+        place = match place.field(name) {
+            Some(inner) => inner,
+            // Below the top, a schema that names no fields leaves them open.
+            None if depth > 0
+                && names.is_empty()
+                && !["string", "number", "integer", "boolean"].iter().any(|kind| place.admits(kind)) =>
+            {
+                return None;
+            }
+            None => {
+                return Some(format!(
+                    "`{}` has no argument `{}`{}",
+                    tool.name,
+                    path[..=depth].join("."),
+                    nearest(name, names)
+                ));
+            }
+        };
+    }
+    None
+}

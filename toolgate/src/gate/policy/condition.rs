@@ -1,0 +1,289 @@
+//! Compiles a CEL condition: checks its names, and rewrites it so that facts are fetched only when they are read.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, ListExpr, LiteralValue, operators as op};
+use cel::{Deadline, Value};
+use toml::Spanned;
+
+use super::PolicyError;
+use super::check::lacks;
+use super::error::Source;
+use super::facts::{FIELDS, Facts, HISTORY, QUESTIONS};
+use super::functions::{ARITHMETIC, CONTEXT, ENV, HELPERS, OR_EMPTY};
+use crate::tool::{Definition, nearest};
+
+const MAX_BYTES: usize = 4096;
+const MAX_DEPTH: usize = 48;
+/// With the cap on iterations, the work budget of a condition that loops.
+const MAX_TIME: Duration = Duration::from_millis(500);
+const VARIABLES: &[&str] = &["args", "tool", "agent", "actor", "time", "call", "run", "session"];
+const TYPES: &[&str] = &["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
+const COMMON_FUNCTIONS: &[&str] =
+    &["size", "contains", "startsWith", "endsWith", "matches", "lowerAscii", "exists", "all", "has"];
+
+pub(super) struct Condition {
+    pub(super) text: String,
+    pub(super) span: Range<usize>,
+    expression: IdedExpr,
+    /// The paths below `args` that it reads.
+    pub(super) arguments: Vec<Vec<String>>,
+    /// The tools that it asks the history about, each with an argument's name if it gives one.
+    pub(super) history: Vec<(String, Option<String>)>,
+    /// The paths below `args` that it tests with `has`.
+    tested: Vec<Vec<String>>,
+    reads_tool: bool,
+    loops: bool,
+}
+
+/// A word of the condition, and what is wrong with it.
+type Problem = (String, String);
+
+impl Condition {
+    pub(super) fn compile(source: &Source, written: Spanned<String>) -> Result<Self, PolicyError> {
+        let (span, text) = (written.span(), written.into_inner());
+        if text.len() > MAX_BYTES {
+            return Err(source
+                .error(span.start, format_args!("a condition has at most {MAX_BYTES} bytes; split it over rules")));
+        }
+        let mut expression = ENV.parser().max_recursion_depth(MAX_DEPTH as u16 / 2).parse(&text).map_err(|errors| {
+            let problem = errors.errors.first().map_or("", |error| error.msg.as_str());
+            source.error(span.start, format_args!("the condition is not valid CEL: {problem}"))
+        })?;
+        let (arguments, history, tested) = Default::default();
+        let mut condition = Self {
+            text,
+            span,
+            expression: IdedExpr::default(),
+            arguments,
+            history,
+            tested,
+            reads_tool: false,
+            loops: false,
+        };
+        let rewritten = Rewriter { condition: &mut condition, locals: Vec::new(), depth: 0 }.visit(&mut expression);
+        rewritten.map_err(|(word, problem)| source.error_at_word(&condition.span, &word, problem))?;
+        Ok(Self { expression, ..condition })
+    }
+
+    pub(super) fn is_guarded(&self, path: &[String]) -> bool {
+        self.reads_tool || self.tested.iter().any(|tested| path.starts_with(tested))
+    }
+
+    pub(super) fn missing_argument(&self, tool: &Definition) -> Option<String> {
+        self.arguments.iter().filter(|path| !self.is_guarded(path)).find_map(|path| lacks(tool, path))
+    }
+
+    pub(super) fn holds(&self, facts: &Facts<'_>) -> Result<bool, String> {
+        match self.evaluate(facts)? {
+            Value::Bool(holds) => Ok(holds),
+            other => Err(format!("`{}` gave a {}, not true or false", self.text, other.type_of())),
+        }
+    }
+
+    pub(super) fn amount(&self, facts: &Facts<'_>) -> Result<f64, String> {
+        match self.evaluate(facts)? {
+            Value::Int(amount) if amount >= 0 => Ok(amount as f64),
+            Value::UInt(amount) => Ok(amount as f64),
+            Value::Float(amount) if (0.0..f64::INFINITY).contains(&amount) => Ok(amount),
+            // A negative amount would make room under the limit.
+            _ => Err(format!("`{}` did not give a number of zero or more", self.text)),
+        }
+    }
+
+    fn evaluate(&self, facts: &Facts<'_>) -> Result<Value, String> {
+        let deadline = self.loops.then(|| Deadline::after(MAX_TIME));
+        let mut scope = CONTEXT.new_inner_scope();
+        scope.set_variable_resolver(facts);
+        let value = match &deadline {
+            Some(deadline) => {
+                scope.set_interrupt(deadline);
+                Value::resolve(&self.expression, &scope)
+            }
+            None => Value::resolve_val(&self.expression, &scope).and_then(|value| value.as_ref().try_into()),
+        };
+        value.map_err(|error| {
+            format!("`{}` failed: {}", self.text, error.to_string().chars().take(200).collect::<String>())
+        })
+    }
+}
+
+struct Rewriter<'a> {
+    condition: &'a mut Condition,
+    /// The variables of the loops around the present node.
+    locals: Vec<String>,
+    depth: usize,
+}
+
+impl Rewriter<'_> {
+    fn visit(&mut self, node: &mut IdedExpr) -> Result<(), Problem> {
+        self.depth += 1;
+        if self.depth > MAX_DEPTH {
+            return Err((
+                String::new(),
+                format!("the condition is nested deeper than {MAX_DEPTH} levels; split it over rules"),
+            ));
+        }
+        match dotted(&node.expr) {
+            Some(path) if !self.locals.contains(&path[0]) => node.expr = self.variable(path)?,
+            _ => self.visit_parts(node)?,
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    fn visit_parts(&mut self, node: &mut IdedExpr) -> Result<(), Problem> {
+        match &mut node.expr {
+            Expr::Call(call) => node.expr = self.call(std::mem::take(call))?,
+            Expr::Select(select) => match dotted(&select.operand.expr) {
+                Some(path) if select.test && path[0] == "args" => node.expr = self.has_argument(path, &select.field)?,
+                _ => self.visit(&mut select.operand)?,
+            },
+            Expr::List(list) => list.elements.iter_mut().try_for_each(|element| self.visit(element))?,
+            Expr::Map(map) => {
+                for entry in &mut map.entries {
+                    let EntryExpr::MapEntry(entry) = &mut entry.expr else { return Err(unsupported()) };
+                    self.visit(&mut entry.key).and_then(|()| self.visit(&mut entry.value))?;
+                }
+            }
+            Expr::Comprehension(each) => {
+                self.condition.loops = true;
+                self.visit(&mut each.iter_range)?;
+                or_empty(&mut each.iter_range);
+                let outer = self.locals.len();
+                self.locals.extend([&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2).cloned());
+                [&mut each.accu_init, &mut each.loop_cond, &mut each.loop_step, &mut each.result]
+                    .into_iter()
+                    .try_for_each(|part| self.visit(part))?;
+                self.locals.truncate(outer);
+            }
+            Expr::Ident(_) | Expr::Literal(_) => {}
+            Expr::Struct(_) | Expr::Unspecified => return Err(unsupported()),
+        }
+        Ok(())
+    }
+
+    /// A variable and its first field become one name, which [`Facts`] resolves.
+    fn variable(&mut self, path: Vec<String>) -> Result<Expr, Problem> {
+        let root = path[0].as_str();
+        let name = path[..path.len().min(2)].join(".");
+        self.condition.reads_tool |= root == "tool";
+        match root {
+            "args" if path.len() > 1 => self.condition.arguments.push(path[1..].to_vec()),
+            "args" | "actor" => {}
+            _ if FIELDS.contains(&name.as_str()) || TYPES.contains(&name.as_str()) => {}
+            _ if VARIABLES.contains(&root) => {
+                let known = FIELDS.iter().filter(|field| field.starts_with(root));
+                return Err((name.clone(), format!("unknown name `{name}`{}", nearest(&name, known))));
+            }
+            _ => {
+                return Err((
+                    root.into(),
+                    format!("unknown name `{root}`{} (Text needs quotes.)", nearest(root, VARIABLES)),
+                ));
+            }
+        }
+        Ok(path.into_iter().skip(2).fold(Expr::Ident(name), |operand, field| select(operand, field, false)))
+    }
+
+    /// An argument that was left out reads as null, so `has` is true when it and all above it are not null.
+    fn has_argument(&mut self, mut path: Vec<String>, field: &str) -> Result<Expr, Problem> {
+        path.push(field.to_owned());
+        self.condition.tested.push(path[1..].to_vec());
+        let is_set = |value: Expr| function(op::NOT_EQUALS, [value, Expr::Literal(LiteralValue::Null)]);
+        let mut test = is_set(self.variable(path[..2].to_vec())?);
+        for end in 3..=path.len() {
+            let is_there = select(self.variable(path[..end - 1].to_vec())?, path[end - 1].clone(), true);
+            let is_set = is_set(self.variable(path[..end].to_vec())?);
+            test = function(op::LOGICAL_AND, [function(op::LOGICAL_AND, [test, is_there]), is_set]);
+        }
+        self.condition.tested.push(path[1..2].to_vec());
+        Ok(test)
+    }
+
+    fn call(&mut self, mut call: CallExpr) -> Result<Expr, Problem> {
+        let name = call.func_name.clone();
+        let target =
+            call.target.as_ref().and_then(|target| dotted(&target.expr)).filter(|path| !self.locals.contains(&path[0]));
+        if let Some([span]) = target.as_deref()
+            && matches!(span.as_str(), "run" | "session")
+        {
+            return self.question(span, call);
+        }
+        call.target.iter_mut().map(Box::as_mut).chain(&mut call.args).try_for_each(|part| self.visit(part))?;
+        let is_accumulator =
+            matches!(call.args.first(), Some(IdedExpr { expr: Expr::Ident(first), .. }) if first.starts_with('@'));
+        if ARITHMETIC.contains(&name.as_str()) && !is_accumulator {
+            call.func_name = format!("@{name}");
+        } else if HELPERS.contains(&name.as_str()) {
+            call.args.splice(..0, call.target.take().map(|target| *target));
+        } else if name == op::IN || name == "size" {
+            call.target.as_deref_mut().or(call.args.last_mut()).map(or_empty);
+        } else if name.starts_with(char::is_alphabetic) && ENV.function(&name).is_none() {
+            return Err((
+                name.clone(),
+                format!("unknown function `{name}`{}", nearest(&name, HELPERS.iter().chain(COMMON_FUNCTIONS))),
+            ));
+        }
+        Ok(Expr::Call(call))
+    }
+
+    /// A question to the history becomes an index into it, which unlike a function can borrow the run's state.
+    fn question(&mut self, span: &str, mut call: CallExpr) -> Result<Expr, Problem> {
+        let mut name = call.func_name;
+        let Some((_, counts, usage)) = QUESTIONS.iter().find(|(known, ..)| *known == name) else {
+            let hint = nearest(&name, QUESTIONS.iter().map(|(known, ..)| known));
+            return Err((name.clone(), format!("`{span}` has no function `{name}`{hint}")));
+        };
+        if !counts.contains(&call.args.len()) {
+            return Err((name, format!("wrong number of arguments; write `{span}.{usage}`")));
+        }
+        let literal = |index: usize| match call.args.get(index).map(|arg| &arg.expr) {
+            Some(Expr::Literal(LiteralValue::String(text))) => Some(text.inner().to_owned()),
+            _ => None,
+        };
+        if name != "vouches" {
+            self.condition.history.extend(literal(0).map(|tool| (tool, literal(1))));
+        } else if dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"]) {
+            (name, call.args) = ("vouches_destinations".into(), Vec::new());
+        }
+        call.args.iter_mut().try_for_each(|arg| self.visit(arg))?;
+        let words = [span.to_owned(), name]
+            .map(|word| IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::String(word.into())) });
+        let question = ListExpr::new(words.into_iter().chain(call.args).collect());
+        Ok(function(op::INDEX, [Expr::Ident(HISTORY.into()), Expr::List(question)]))
+    }
+}
+
+fn unsupported() -> Problem {
+    (String::new(), "a condition cannot build messages; use lists and maps".into())
+}
+
+/// The names in `a.b.c`.
+fn dotted(expression: &Expr) -> Option<Vec<String>> {
+    let (mut path, mut expression) = (Vec::new(), expression);
+    while let Expr::Select(select) = expression {
+        path.push(Some(select.field.clone()).filter(|_| !select.test)?);
+        expression = &select.operand.expr;
+    }
+    let Expr::Ident(root) = expression else { return None };
+    Some([root.clone()].into_iter().chain(path.into_iter().rev()).collect())
+}
+
+fn function<const N: usize>(name: &str, args: [Expr; N]) -> Expr {
+    Expr::Call(CallExpr {
+        func_name: name.into(),
+        target: None,
+        args: args.map(|expr| IdedExpr { id: 0, expr }).into(),
+    })
+}
+
+fn select(operand: Expr, field: String, test: bool) -> Expr {
+    Expr::Select(cel::common::ast::SelectExpr { operand: Box::new(IdedExpr { id: 0, expr: operand }), field, test })
+}
+
+/// Where a list is wanted, an optional one that was left out is empty.
+fn or_empty(node: &mut IdedExpr) {
+    node.expr = function(OR_EMPTY, [std::mem::take(&mut node.expr)]);
+}

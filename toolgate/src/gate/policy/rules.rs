@@ -1,0 +1,214 @@
+//! Matches rules against a call. The strictest matching rule wins.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use toml::Spanned;
+use wildmatch::WildMatch;
+
+use super::condition::Condition;
+use super::error::Source;
+use super::facts::Facts;
+use crate::gate::Intent;
+use crate::journal::{Charge, Store};
+use crate::record::{Decision, Digest, Fault, History, Reason, RuleMatch, Verdict};
+use crate::tool::{Definition, ToolSpec};
+
+/// The plans are forgotten past this many, in case a program makes tools without end.
+const MAX_PLANS: usize = 20_000;
+
+pub(super) struct Rules {
+    pub(super) source: Source,
+    pub(super) version: Arc<str>,
+    pub(super) default: Verdict,
+    pub(super) require_gates: Vec<Spanned<String>>,
+    pub(super) allow_unknown_tools: bool,
+    pub(super) forbid_self_approval: bool,
+    pub(super) rules: Vec<Rule>,
+    /// Made once for each tool, so that rules about other tools cost a call nothing.
+    pub(super) plans: RwLock<HashMap<Digest, Arc<Plan>>>,
+}
+
+pub(super) struct Rule {
+    pub(super) name: String,
+    pub(super) tools: Option<Vec<Spanned<String>>>,
+    pub(super) side_effects: Option<Vec<Spanned<String>>>,
+    pub(super) when: Option<Condition>,
+    pub(super) limit: Option<Limit>,
+    pub(super) verdict: Verdict,
+    pub(super) reason: String,
+}
+
+pub(super) struct Limit {
+    pub(super) max: f64,
+    pub(super) window: Duration,
+    /// What a call adds. Without it, calls are counted.
+    pub(super) sum: Option<Condition>,
+}
+
+/// The rules that reach one tool.
+pub(super) struct Plan {
+    rules: Vec<usize>,
+    /// The decision, if no call of the tool can get another.
+    fixed: Option<Arc<Decision>>,
+}
+
+pub(super) fn glob_matches(pattern: &str, name: &str) -> bool {
+    if pattern.contains(['*', '?']) { WildMatch::new(pattern).matches(name) } else { pattern == name }
+}
+
+impl Rule {
+    pub(super) fn reaches(&self, tool: &Definition) -> bool {
+        let spec = tool.spec();
+        self.tools.as_ref().is_none_or(|tools| tools.iter().any(|pattern| glob_matches(pattern.get_ref(), &spec.name)))
+            && self.side_effects.as_ref().is_none_or(|labels| self.covers(labels, tool))
+    }
+
+    fn covers(&self, labels: &[Spanned<String>], tool: &Definition) -> bool {
+        let effects = &tool.spec().side_effects;
+        let listed = |effect: &String| labels.iter().any(|label| label.get_ref() == effect);
+        match (self.verdict, labels.is_empty(), effects.is_empty()) {
+            (_, true, reads) => reads,
+            // Any list covers all of a read's effects, but a condition written for other tools has no sense for it.
+            (Verdict::Allow, _, true) => self.conditions().all(|condition| condition.missing_argument(tool).is_none()),
+            (Verdict::Allow, ..) => effects.iter().all(listed),
+            _ => effects.iter().any(listed),
+        }
+    }
+
+    pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        self.when.iter().chain(self.limit.iter().flat_map(|limit| &limit.sum))
+    }
+}
+
+impl Rules {
+    fn plan(&self, tool: &Definition) -> Arc<Plan> {
+        if let Some(plan) = self.plans.read().get(&tool.digest()) {
+            return plan.clone();
+        }
+        let rules: Vec<_> = (0..self.rules.len()).filter(|index| self.rules[*index].reaches(tool)).collect();
+        let is_fixed =
+            rules.iter().all(|index| self.rules[*index].when.is_none() && self.rules[*index].limit.is_none());
+        if rules.is_empty() && self.default == Verdict::Deny {
+            let name = &tool.name;
+            tracing::warn!(
+                "no policy rule reaches `{name}`, so it is denied. To let it run, add this to toolgate.toml:\n\
+                 [[rule]]\nname = \"{name}\"\ntools = [\"{name}\"]\nverdict = \"allow\"   # or \"defer\", to ask a person"
+            );
+        }
+        let plan = Arc::new(Plan { fixed: is_fixed.then(|| self.decision(&rules, tool.spec())), rules });
+        let mut plans = self.plans.write();
+        if plans.len() == MAX_PLANS {
+            plans.clear();
+        }
+        plans.insert(tool.digest(), plan.clone());
+        plan
+    }
+
+    fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {
+        let matched = matched.iter().map(|index| &self.rules[*index]);
+        let mut decision = match matched.clone().map(|rule| rule.verdict).max() {
+            None if self.default == Verdict::Allow => Decision::allow(),
+            None => Decision::new(self.default, format!("No policy rule allows this call of `{}`.", tool.name)),
+            Some(verdict) => {
+                let deciding = matched.filter(|rule| rule.verdict == verdict);
+                let rules: Vec<_> =
+                    deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();
+                let reasons: Vec<_> =
+                    rules.iter().map(|rule| rule.reason.as_str()).filter(|reason| !reason.is_empty()).collect();
+                let decision = Decision::new(verdict, reasons.join(" "));
+                Decision { rules, ..decision }
+            }
+        };
+        decision.policy_version = (*self.version).to_owned();
+        Arc::new(decision)
+    }
+}
+
+/// Which rules match a call.
+pub(crate) struct Review {
+    rules: Arc<Rules>,
+    found: Result<Found, Fault>,
+}
+
+enum Found {
+    Fixed(Arc<Decision>),
+    Matched {
+        rules: Vec<usize>,
+        /// Rules that match if the call passes their limit, each with what the call adds.
+        limits: Vec<(usize, Charge)>,
+    },
+}
+
+impl Review {
+    pub(super) fn new(rules: Arc<Rules>, intent: &Intent, history: &History) -> Self {
+        let plan = rules.plan(&intent.tool);
+        let found = match &plan.fixed {
+            Some(decision) => Ok(Found::Fixed(decision.clone())),
+            None => evaluate(&rules, &plan, &Facts::new(intent, history)),
+        };
+        Self { rules, found }
+    }
+
+    pub(crate) fn decision(&self, intent: &Intent) -> Result<Arc<Decision>, Fault> {
+        match &self.found {
+            Ok(Found::Fixed(decision)) => Ok(decision.clone()),
+            Ok(Found::Matched { rules, .. }) => Ok(self.rules.decision(rules, intent.tool())),
+            Err(fault) => Err(fault.clone()),
+        }
+    }
+
+    pub(crate) fn has_limits(&self) -> bool {
+        matches!(&self.found, Ok(Found::Matched { limits, .. }) if !limits.is_empty())
+    }
+
+    /// Looks the limits up, and books the call against them if `book` is set and none that is not `waived` stops it.
+    pub(crate) async fn apply_limits(
+        &mut self,
+        store: &Store,
+        intent: &Intent,
+        prefix: &str,
+        book: bool,
+        waived: impl Fn(&Reason) -> bool,
+    ) {
+        let Ok(Found::Matched { rules: matched, limits }) = &mut self.found else { return };
+        let charges = limits.iter().map(|(index, charge)| {
+            let rule = &self.rules.rules[*index];
+            let reason = Reason { gate: "policy".into(), rule: Some(rule.name.clone()), text: rule.reason.clone() };
+            let waived = waived(&reason) && (rule.verdict == Verdict::Defer || !prefix.is_empty());
+            Charge { rule: format!("{prefix}{}", charge.rule), waived, ..*charge }
+        });
+        let actor = intent.actor().map(|actor| actor.id.clone()).unwrap_or_default();
+        match store.charge(actor, format!("{}/{}", intent.run, intent.call), intent.at, charges.collect(), book).await {
+            Ok(passed) => {
+                matched.extend(limits.drain(..).zip(passed).filter(|(_, passed)| *passed).map(|((index, _), _)| index));
+                matched.sort_unstable();
+            }
+            Err(error) => self.found = Err(Fault::new(format_args!("a limit could not be looked up: {error}"))),
+        }
+    }
+}
+
+fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Fault> {
+    let (mut matched, mut limits) = (Vec::new(), Vec::new());
+    for &index in &plan.rules {
+        let rule = &rules.rules[index];
+        let fault = |problem: String| Fault::new(format_args!("rule `{}`: {problem}", rule.name));
+        if !rule.when.as_ref().map_or(Ok(true), |when| when.holds(facts)).map_err(fault)? {
+            continue;
+        }
+        match &rule.limit {
+            None => matched.push(index),
+            Some(Limit { max, window, sum }) => {
+                let amount = sum.as_ref().map_or(Ok(1.0), |sum| sum.amount(facts)).map_err(fault)?;
+                limits.push((
+                    index,
+                    Charge { rule: rule.name.clone(), amount, max: *max, window: *window, waived: false },
+                ));
+            }
+        }
+    }
+    Ok(Found::Matched { rules: matched, limits })
+}

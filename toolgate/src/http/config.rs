@@ -1,0 +1,224 @@
+//! What a client declares, and the checked form that requests are made from.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject as _;
+use secrecy::{ExposeSecret as _, SecretString};
+use url::Url;
+
+use super::pools::{CONNECT_TIMEOUT, Pools};
+use super::{EndpointIndex, Network};
+use crate::record::Endpoint;
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_RESPONSE: u64 = 32 << 20;
+
+/// A type that names an HTTP client. [`#[trusted_http]`](macro@crate::trusted_http) implements it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an HTTP client",
+    note = "put `#[trusted_http(endpoints = [..])]` on `{Self}`"
+)]
+pub trait TrustedHttp: 'static {
+    /// What the attribute declares.
+    fn config() -> ClientConfig;
+}
+
+/// A client's settings. The attribute sets them, and [`RunnerBuilder::client`](crate::RunnerBuilder::client) can
+/// change them at run time.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct ClientConfig {
+    endpoints: Vec<String>,
+    base_url: Option<String>,
+    timeout: Option<Duration>,
+    connect_timeout: Option<Duration>,
+    headers: Vec<(String, SecretString)>,
+    credential: Option<Credential>,
+    secret_fields: Vec<String>,
+    root_certificates: Option<PathBuf>,
+    max_response_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone)]
+struct Credential {
+    /// `None` for a bearer token.
+    header: Option<String>,
+    source: Source,
+}
+
+#[derive(Debug, Clone)]
+enum Source {
+    Variable(String),
+    Value(SecretString),
+}
+
+impl ClientConfig {
+    /// The only endpoints that the client may reach. With none, it may reach whatever the index holds.
+    pub fn endpoints(self, endpoints: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self { endpoints: endpoints.into_iter().map(|endpoint| endpoint.to_string()).collect(), ..self }
+    }
+
+    /// What goes before a URL that has no scheme.
+    pub fn base_url(self, url: impl Into<String>) -> Self {
+        Self { base_url: Some(url.into()), ..self }
+    }
+
+    /// How long a request may take, to the end of its body. The default is two minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How long connecting may take. The default is five seconds.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// A header for every request that does not set its own.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into().into()));
+        self
+    }
+
+    /// Sends the token in this environment variable as `Authorization: Bearer`.
+    pub fn bearer_env(self, variable: impl Into<String>) -> Self {
+        self.credential(None, Source::Variable(variable.into()))
+    }
+
+    /// Sends this token as `Authorization: Bearer`.
+    pub fn bearer(self, token: impl Into<String>) -> Self {
+        self.credential(None, Source::Value(token.into().into()))
+    }
+
+    /// Sends the key in this environment variable in a header.
+    pub fn key_env(self, header: impl Into<String>, variable: impl Into<String>) -> Self {
+        self.credential(Some(header.into()), Source::Variable(variable.into()))
+    }
+
+    /// Sends this key in a header.
+    pub fn key(self, header: impl Into<String>, key: impl Into<String>) -> Self {
+        self.credential(Some(header.into()), Source::Value(key.into().into()))
+    }
+
+    fn credential(self, header: Option<String>, source: Source) -> Self {
+        Self { credential: Some(Credential { header, source }), ..self }
+    }
+
+    /// Names query, form, JSON and header fields whose values are kept out of the record, beside the common ones.
+    pub fn secret_fields(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.secret_fields.extend(names.into_iter().map(Into::into));
+        self
+    }
+
+    /// Trusts the certificates in this PEM file, beside the system's.
+    pub fn root_certificates(self, path: impl Into<PathBuf>) -> Self {
+        Self { root_certificates: Some(path.into()), ..self }
+    }
+
+    /// The largest response, after decompression. The default is 32 MiB.
+    pub fn max_response_bytes(self, limit: u64) -> Self {
+        Self { max_response_bytes: Some(limit), ..self }
+    }
+}
+
+/// A client that is ready for use with one runner.
+pub(crate) struct Client {
+    pub(super) endpoints: Vec<Endpoint>,
+    /// The same endpoints, if there are any.
+    pub(super) declared: Option<EndpointIndex>,
+    pub(super) base_url: Option<Url>,
+    pub(super) timeout: Duration,
+    pub(super) headers: HeaderMap,
+    pub(super) secret_fields: Vec<String>,
+    pub(super) max_response: u64,
+    pub(super) pools: Arc<Pools>,
+}
+
+impl Client {
+    pub(super) fn new(config: ClientConfig, network: &Network) -> Result<Self, String> {
+        let endpoints: Vec<Endpoint> = config
+            .endpoints
+            .iter()
+            .map(|text| text.parse::<Endpoint>())
+            .collect::<Result<_, _>>()
+            .map_err(|error| error.to_string())?;
+        let base_url = config
+            .base_url
+            .as_deref()
+            .map(Url::parse)
+            .transpose()
+            .map_err(|error| format!("`base_url` is not a URL: {error}"))?;
+        let mut headers = HeaderMap::new();
+        for (name, value) in &config.headers {
+            let (name, mut value) = header(name, value.expose_secret())?;
+            value.set_sensitive(super::redact::is_secret_header(&name, &config.secret_fields));
+            headers.append(name, value);
+        }
+        // Canned responses go nowhere, so a test needs no real key.
+        if let Some(Credential { header: name, source }) =
+            config.credential.as_ref().filter(|_| network.canned.is_none())
+        {
+            let secret = match source {
+                Source::Variable(variable) => crate::required_env(variable).map_err(|error| error.to_string())?,
+                Source::Value(value) => value.expose_secret().trim().to_owned(),
+            };
+            let (name, mut value) = name.as_ref().map_or_else(
+                || header(AUTHORIZATION.as_str(), &format!("Bearer {secret}")),
+                |name| header(name, &secret),
+            )?;
+            value.set_sensitive(true);
+            headers.insert(name, value);
+        }
+        for value in headers.values().filter(|value| value.is_sensitive()) {
+            if endpoints.is_empty() && base_url.is_none() {
+                return Err(
+                    "its credential would go to any endpoint in the index; give it `endpoints` or a `base_url`".into(),
+                );
+            }
+            network.secrets.learn_header(value);
+        }
+        let pools = match (&config.root_certificates, config.connect_timeout) {
+            (None, None) => network.pools.clone(),
+            (roots, timeout) => {
+                let roots = roots.as_deref().map(read_roots).transpose()?.unwrap_or_default();
+                Arc::new(Pools::new(network.lookup.clone(), roots, timeout.unwrap_or(CONNECT_TIMEOUT)))
+            }
+        };
+        Ok(Self {
+            declared: (!endpoints.is_empty()).then(|| endpoints.iter().cloned().collect()),
+            endpoints,
+            base_url,
+            timeout: config.timeout.unwrap_or(TIMEOUT),
+            headers,
+            secret_fields: config.secret_fields,
+            max_response: config.max_response_bytes.unwrap_or(MAX_RESPONSE),
+            pools,
+        })
+    }
+
+    /// Whether its credentials are meant for this URL, which has passed its endpoints if it has any.
+    pub(super) fn owns(&self, url: &Url) -> bool {
+        self.declared.is_some() || self.base_url.as_ref().is_some_and(|base| base.origin() == url.origin())
+    }
+}
+
+fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
+    let parsed = name.parse().map_err(|_| format!("{name:?} is not a header's name"))?;
+    Ok((
+        parsed,
+        value
+            .parse()
+            .map_err(|_| format!("the value for the header `{name}` has a line break or a control character"))?,
+    ))
+}
+
+fn read_roots(path: &std::path::Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        Ok(roots) if !roots.is_empty() => Ok(roots),
+        Ok(_) => Err(format!("{} holds no PEM certificate", path.display())),
+        Err(error) => Err(format!("cannot read root certificates from {}: {error}", path.display())),
+    }
+}

@@ -1,0 +1,27 @@
+//! HTTP for tools and models. Each request is checked against the endpoint index before it leaves, and recorded.
+
+mod address;
+mod client;
+mod config;
+mod error;
+mod exchange;
+mod index;
+mod network;
+mod pools;
+mod redact;
+mod redirect;
+mod request;
+mod response;
+
+pub use client::Http;
+pub use config::{ClientConfig, TrustedHttp};
+pub use error::{Blocked, HttpError};
+pub use index::{Admission, EndpointIndex};
+pub use request::RequestBuilder;
+pub use reqwest::{Method, StatusCode, Url, header};
+pub use response::Response;
+
+pub(crate) use config::Client;
+pub(crate) use exchange::{Scope, ScopeGuard};
+pub(crate) use network::{Canned, Network, NetworkOptions};
+pub(crate) use redact::Secrets;

@@ -1,0 +1,131 @@
+//! A whole run in hand: read from a store, written to a file, or read back from one.
+
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::audit::Chain;
+use super::store::{Access, RunRow, for_each_line};
+use super::{FORMAT_VERSION, Store, StoreError, TrustedKeys};
+use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
+
+/// The first line of an exported run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    org: String,
+    run: RunId,
+    seal: Seal,
+}
+
+/// A run's events with their seal. Nothing in it is to be believed until [`RunRecord::verify`] passes.
+#[derive(Debug, Clone)]
+pub struct RunRecord {
+    header: Header,
+    /// The bytes that were hashed.
+    bodies: Vec<Vec<u8>>,
+    entries: Vec<Entry>,
+}
+
+impl Store {
+    /// Reads a run, whether or not it verifies.
+    pub async fn read_run(&self, id: RunId) -> Result<RunRecord, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            let (row, mut bodies) = (RunRow::get(sql, org, id)?, Vec::new());
+            for_each_line(sql, row.no, |_, _, body| {
+                bodies.push(body.to_vec());
+                Ok(())
+            })?;
+            RunRecord::new(Header { format: FORMAT_VERSION, org: org.to_owned(), run: id, seal: row.seal }, bodies)
+        })
+        .await
+    }
+}
+
+impl RunRecord {
+    fn new(header: Header, bodies: Vec<Vec<u8>>) -> Result<Self, StoreError> {
+        let chain = Chain::new(&header.org, header.run);
+        let entries = bodies.iter().map(|body| chain.parse(body)).collect::<Result<_, _>>()?;
+        Ok(Self { header, bodies, entries })
+    }
+
+    /// Reads what [`RunRecord::export`] wrote.
+    pub fn import(text: &str) -> Result<Self, StoreError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.is_empty());
+        let first = lines.next().unwrap_or_default();
+        let not_a_run =
+            |error| StoreError::Refused(format!("this is not a run from `toolgate audit export`: line 1: {error}"));
+        match serde_json::from_str(first).map_err(not_a_run)? {
+            Versioned { format } if format > FORMAT_VERSION => Err(StoreError::Newer { found: format.into() }),
+            _ => Self::new(
+                serde_json::from_str(first).map_err(not_a_run)?,
+                lines.map(|line| line.as_bytes().to_vec()).collect(),
+            ),
+        }
+    }
+
+    /// Writes it as JSON Lines: a header with the seal, then each event exactly as it was hashed.
+    pub fn export(&self, mut to: impl Write) -> io::Result<()> {
+        serde_json::to_writer(&mut to, &self.header)?;
+        for body in &self.bodies {
+            to.write_all(b"\n")?;
+            to.write_all(body)?;
+        }
+        to.write_all(b"\n")
+    }
+
+    /// Checks that these are the events that one of `keys` sealed.
+    pub fn verify(&self, keys: &TrustedKeys) -> Result<(), StoreError> {
+        let mut chain = Chain::new(&self.header.org, self.header.run);
+        self.bodies.iter().try_for_each(|body| chain.link(body))?;
+        chain.verify(&self.header.seal, keys)
+    }
+
+    /// The run's id.
+    pub fn id(&self) -> RunId {
+        self.header.run
+    }
+
+    /// Its organisation.
+    pub fn org(&self) -> &str {
+        &self.header.org
+    }
+
+    /// Its seal, which also gives its status.
+    pub fn seal(&self) -> &Seal {
+        &self.header.seal
+    }
+
+    /// Its events, in order.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// How it began.
+    pub fn start(&self) -> Option<&Start> {
+        match &self.entries.first()?.event {
+            Event::Started(start) => Some(start),
+            _ => None,
+        }
+    }
+
+    /// Its conversation, without that of a session's earlier runs.
+    pub fn messages(&self) -> Vec<Message> {
+        self.fold().messages().to_vec()
+    }
+
+    /// The tokens that it used.
+    pub fn usage(&self) -> Usage {
+        self.fold().usage
+    }
+
+    fn fold(&self) -> RunState {
+        let mut state = RunState::default();
+        self.entries.iter().for_each(|entry| drop(state.apply(entry)));
+        state
+    }
+}

@@ -1,0 +1,250 @@
+//! A worker's side of the journal: starting or taking up a run, and appending to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::audit::Chain;
+use super::store::{Access, Line, Mark, RunRow, Sql};
+use super::writer::{Slot, Tail, Writer};
+use super::{SigningKey, Store, StoreError, TrustedKeys};
+use crate::record::{Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, Seal, Start, Timestamp, ToolResult};
+
+/// A run waits for the store once this many of its bytes are unwritten.
+const MAX_UNWRITTEN: usize = 4 << 20;
+
+/// One worker's access to a store.
+pub(crate) struct Journal {
+    pub(crate) store: Store,
+    /// This worker's own key and any others that it was told to trust.
+    pub(crate) keys: TrustedKeys,
+    /// Whether it may take up a run whose seal it cannot check, and leave that to an audit.
+    accepts_strangers: bool,
+    lease: Duration,
+    writer: Writer,
+}
+
+/// A stored run, verified and folded, that nobody here holds yet.
+pub(crate) struct Loaded {
+    pub(crate) state: RunState,
+    row: RunRow,
+    unchecked_seal: Option<Seal>,
+    /// A worker had the lease when the run was read.
+    pub(crate) held: bool,
+}
+
+impl Loaded {
+    pub(crate) fn id(&self) -> RunId {
+        self.row.summary.id
+    }
+
+    pub(crate) fn cancelled_by(&self) -> Option<&str> {
+        self.row.cancelled_by.as_deref()
+    }
+}
+
+impl Journal {
+    pub(crate) fn new(
+        store: Store,
+        key: SigningKey,
+        mut keys: TrustedKeys,
+        lease: Duration,
+    ) -> Result<Arc<Self>, StoreError> {
+        let accepts_strangers = store.spans_machines() && keys.keys().is_empty();
+        keys.extend([key.public_key()]);
+        let writer = Writer::start(store.clone(), key, lease)?;
+        Ok(Arc::new(Self { store, keys, accepts_strangers, lease, writer }))
+    }
+
+    /// Starts a run on top of `session`, the state that earlier runs left. It is stored with its first commit.
+    pub(crate) fn begin(self: &Arc<Self>, start: Start, session: RunState) -> RunLog {
+        let start = Arc::new(start);
+        let log = self.hold(start.clone(), Tail::new(session));
+        log.append(Event::Started(start));
+        log
+    }
+
+    /// Waits until the store has all that this worker knows of a run.
+    pub(crate) async fn settle(&self, id: RunId) {
+        self.writer.settle(|start| start.run == id).await;
+    }
+
+    /// Reads a run, after its session's earlier ones.
+    pub(crate) async fn load(self: &Arc<Self>, id: RunId) -> Result<Loaded, StoreError> {
+        self.settle(id).await;
+        let journal = self.clone();
+        self.store
+            .run_in(Access::Read, move |sql, org| {
+                let row = RunRow::get(sql, org, id)?;
+                let mut rows = match &row.summary.session {
+                    Some(session) => RunRow::of_session(sql, org, session, u32::MAX)?,
+                    None => Vec::new(),
+                };
+                rows.retain(|earlier| earlier.no < row.no);
+                journal.fold(sql, org, rows, row)
+            })
+            .await
+    }
+
+    /// Reads the latest run of a session, after all its others.
+    pub(crate) async fn load_session(self: &Arc<Self>, session: &str) -> Result<Option<Loaded>, StoreError> {
+        self.writer.settle(|start| start.session.as_deref() == Some(session)).await;
+        let (journal, session) = (self.clone(), session.to_owned());
+        self.store
+            .run_in(Access::Read, move |sql, org| {
+                let mut rows = RunRow::of_session(sql, org, &session, u32::MAX)?;
+                rows.pop().map(|last| journal.fold(sql, org, rows, last)).transpose()
+            })
+            .await
+    }
+
+    fn fold(&self, sql: &mut dyn Sql, org: &str, earlier: Vec<RunRow>, row: RunRow) -> Result<Loaded, StoreError> {
+        let (mut state, mut unchecked_seal) = (RunState::default(), None);
+        for (position, row) in earlier.iter().chain([&row]).enumerate() {
+            let chain =
+                Chain::read(sql, org, row, |chain, body| chain.parse(body).map(|entry| drop(state.apply(&entry))))?;
+            chain.matches(&row.seal)?;
+            unchecked_seal =
+                (self.accepts_strangers && self.keys.signer_of(&row.seal).is_none()).then(|| row.seal.clone());
+            if unchecked_seal.is_none() {
+                chain.signed(&row.seal, &self.keys)?;
+            }
+            if state.start.as_ref().is_none_or(|start| start.position as usize != position) {
+                return Err(StoreError::Tampered {
+                    run: row.summary.id,
+                    problem: "an earlier run of its session is missing".into(),
+                });
+            }
+        }
+        Ok(Loaded { held: row.lease_until > sql.now()?, state, row, unchecked_seal })
+    }
+
+    /// Takes the lease of a run, unless another worker has it or has added to the run since it was loaded.
+    pub(crate) async fn take(self: &Arc<Self>, run: Loaded, policy: PolicyRef) -> Result<RunLog, StoreError> {
+        let busy = || StoreError::Busy(run.row.summary.id);
+        let start = run.state.start.clone().filter(|_| !run.held).ok_or_else(busy)?;
+        let taken = self.store.acquire(&run.row, self.lease).await?.ok_or_else(busy)?;
+        let mut tail = Tail::new(run.state);
+        (tail.events, tail.head) = (run.row.seal.events, run.row.seal.head);
+        (tail.lease, tail.cancelled_by) = (Some(taken.lease), taken.cancelled_by);
+        let log = self.hold(start, tail);
+        log.append(Event::Resumed { policy, unchecked_seal: run.unchecked_seal });
+        Ok(log)
+    }
+
+    fn hold(self: &Arc<Self>, start: Arc<Start>, tail: Tail) -> RunLog {
+        RunLog(Arc::new(Held { slot: self.writer.add(start, tail), journal: self.clone() }))
+    }
+
+    /// Waits until all that this worker has appended is on disk.
+    pub(crate) async fn flush(&self) -> Result<(), StoreError> {
+        self.writer.flush_all().await
+    }
+}
+
+/// A run that this worker holds. The lease ends with [`RunLog::close`], or when the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct RunLog(Arc<Held>);
+
+struct Held {
+    slot: Arc<Slot>,
+    journal: Arc<Journal>,
+}
+
+impl RunLog {
+    pub(crate) fn start(&self) -> &Arc<Start> {
+        &self.0.slot.start
+    }
+
+    pub(crate) fn id(&self) -> RunId {
+        self.start().run
+    }
+
+    /// Looks at the state. Appending waits meanwhile.
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&RunState) -> T) -> T {
+        read(&self.0.slot.tail.lock().state)
+    }
+
+    /// Adds an event, which reaches the disk a moment later. If it settles a call, returns what the caller is told.
+    pub(crate) fn append(&self, event: Event) -> Option<ToolResult> {
+        self.0.append(event)
+    }
+
+    /// Waits until every event so far is on disk. If that fails the run is over for this worker.
+    pub(crate) async fn flush(&self) -> Result<(), StoreError> {
+        self.0.journal.writer.flush(&self.0.slot, false).await
+    }
+
+    /// Has the events so far written within a few milliseconds, without waiting for that.
+    pub(crate) fn hurry(&self) {
+        self.0.journal.writer.hurry(&self.0.slot);
+    }
+
+    /// Flushes, and gives up the lease.
+    pub(crate) async fn close(&self) -> Result<(), StoreError> {
+        self.0.journal.writer.flush(&self.0.slot, true).await
+    }
+
+    /// Fails if this worker can no longer write the run, and waits if the store has fallen behind.
+    pub(crate) async fn ready(&self) -> Result<(), StoreError> {
+        let behind = {
+            let tail = self.0.slot.tail.lock();
+            tail.failure.clone().map_or(Ok(tail.unwritten_bytes > MAX_UNWRITTEN), Err)?
+        };
+        if behind { self.flush().await } else { Ok(()) }
+    }
+
+    /// Who has asked to cancel the run, as of its last commit.
+    pub(crate) fn cancelled_by(&self) -> Option<String> {
+        self.0.slot.tail.lock().cancelled_by.clone()
+    }
+
+    /// Waits until the run is cancelled, or this worker can no longer write it.
+    pub(crate) async fn interrupted(&self) {
+        self.0.slot.interrupted.cancelled().await;
+    }
+
+    /// Takes the state out of a closed run.
+    pub(crate) fn into_state(self) -> RunState {
+        std::mem::take(&mut self.0.slot.tail.lock().state)
+    }
+}
+
+impl Held {
+    fn append(&self, event: Event) -> Option<ToolResult> {
+        let mark = match &event {
+            Event::Asked(call) => Mark::Opens { id: call.id, created_at: call.created_at, expires_at: call.expires_at },
+            Event::Answered { approval, .. } => Mark::Closes(*approval),
+            Event::Cancelled { .. } | Event::Failed { resumable: false, .. } => Mark::ClosesAll,
+            Event::Began { .. } => Mark::StartsEffect,
+            _ => Mark::None,
+        };
+        let entry = Entry { at: Timestamp::now(), event };
+        let body = serde_json::to_string(&entry).expect("an event has only string keys, so it encodes");
+
+        let mut tail = self.slot.tail.lock();
+        if tail.closing {
+            return None;
+        }
+        if tail.failure.is_none() {
+            let (seq, hash) = (tail.events, tail.head.then(body.as_bytes()));
+            (tail.events, tail.head) = (seq + 1, hash);
+            tail.unwritten_bytes += body.len();
+            tail.unwritten.push(Line { seq, hash, body, mark });
+        }
+        let result = tail.state.apply(&entry);
+        if tail.failure.is_none() {
+            tail.status = tail.state.status;
+        }
+        result
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // An agent's run is left for another worker to resume. A direct one has nothing to resume.
+        if self.slot.start.kind == RunKind::Direct && !self.slot.tail.lock().status.is_final() {
+            self.append(Event::Finished { output: Json::default() });
+        }
+        self.journal.writer.release(&self.slot);
+    }
+}

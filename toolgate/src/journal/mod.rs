@@ -1,0 +1,23 @@
+//! Where runs are kept: the hash chain, seals, leases and the writer, over a SQLite or in-memory store.
+//!
+//! [`Store`] is also the operator's API. It lists runs, answers approvals, keeps the endpoint index and audits.
+
+mod audit;
+mod error;
+mod export;
+mod keys;
+mod log;
+mod store;
+mod writer;
+
+pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
+pub use error::StoreError;
+pub use export::RunRecord;
+pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
+pub use store::{ApprovalRecord, EndpointEntry, Location, RunFilter, RunSummary, Store};
+
+pub(crate) use log::{Journal, Loaded, RunLog};
+pub(crate) use store::Charge;
+
+/// The version of the stored format. A store with a higher one is refused.
+pub const FORMAT_VERSION: u32 = 1;

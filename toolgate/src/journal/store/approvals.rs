@@ -1,0 +1,124 @@
+//! The inbox of questions. An answer waits here, written without the lease, until a worker moves it into the run.
+
+use serde::Serialize;
+
+use super::Store;
+use super::sql::{Access, Param, Row, Sql, find_id, params};
+use crate::journal::StoreError;
+use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind};
+
+const MAX_NOTE: usize = 16 << 10;
+
+/// A question and what became of it.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ApprovalRecord {
+    /// The question.
+    #[serde(flatten)]
+    pub call: PendingCall,
+    /// The answer that stands.
+    pub answer: Option<Answer>,
+    /// The run has not yet acted on an answer, nor ended.
+    pub open: bool,
+}
+
+/// The question itself is read from the run's own event, so that the approver sees what the worker will check.
+fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<ApprovalRecord>, StoreError> {
+    let statement = format!(
+        "SELECT e.body, a.answer, a.open FROM toolgate_approvals a CROSS JOIN toolgate_events e
+         WHERE e.run = a.run AND e.seq = a.seq AND {condition}"
+    );
+    let read = |mut row: Row| match row.json::<Entry>()?.event {
+        Event::Asked(call) => {
+            Ok(ApprovalRecord { call: (*call).clone(), answer: row.optional(Row::json)?, open: row.int::<i64>()? == 1 })
+        }
+        _ => Err(StoreError::damaged("an approval points at another kind of event")),
+    };
+    sql.query(&statement, params)?.into_iter().map(read).collect()
+}
+
+fn get(sql: &mut dyn Sql, org: &str, id: ApprovalId) -> Result<ApprovalRecord, StoreError> {
+    let found = select(sql, "a.org = ?1 AND a.id = ?2", params![org, &id.to_string()])?.pop();
+    found
+        .filter(|found| found.call.id == id)
+        .ok_or_else(|| StoreError::NotFound { what: "approval", id: id.to_string() })
+}
+
+/// Stores an answer unless there is one, and returns the one that stands.
+fn put(sql: &mut dyn Sql, org: &str, id: ApprovalId, answer: &Answer) -> Result<ApprovalRecord, StoreError> {
+    sql.execute(
+        "UPDATE toolgate_approvals SET answer = ?1 WHERE org = ?2 AND id = ?3 AND answer IS NULL AND open = 1",
+        params![&serde_json::to_string(answer).map_err(StoreError::damaged)?, org, &id.to_string()],
+    )?;
+    get(sql, org, id)
+}
+
+impl Store {
+    /// The calls that wait for a person, oldest first.
+    pub async fn pending(&self) -> Result<Vec<PendingCall>, StoreError> {
+        self.run_in(Access::Read, |sql, org| {
+            let condition =
+                "a.org = ?1 AND a.open = 1 AND a.answer IS NULL AND (a.expires_at IS NULL OR a.expires_at > ?2)
+                             ORDER BY a.created_at, a.run, a.seq";
+            let now = sql.now()?;
+            Ok(select(sql, condition, params![org, now])?.into_iter().map(|record| record.call).collect())
+        })
+        .await
+    }
+
+    /// The question whose id starts with `prefix`.
+    pub async fn find_approval(&self, prefix: &str) -> Result<ApprovalId, StoreError> {
+        let prefix = prefix.to_owned();
+        self.run_in(Access::Read, move |sql, org| find_id(sql, org, "approval", &prefix)).await
+    }
+
+    /// One question, answered or not.
+    pub async fn approval(&self, id: ApprovalId) -> Result<ApprovalRecord, StoreError> {
+        self.run_in(Access::Read, move |sql, org| get(sql, org, id)).await
+    }
+
+    /// Answers a question. The first answer stands, and the run acts on it when it is next resumed.
+    pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
+        self.run_in(Access::Write, move |sql, org| {
+            sql.lock(&id.to_string())?;
+            let (record, now) = (get(sql, org, id)?, sql.now()?);
+            if let Some(first) = record.answer {
+                return Err(StoreError::Answered { id, answer: Box::new(first) });
+            }
+            let call = record.call;
+            let problem = match answer.choice {
+                _ if !record.open => "its run has ended or was cancelled".into(),
+                _ if call.is_expired(now) => "it has expired; resume the run, and the model may ask again".into(),
+                _ if answer.by.trim().is_empty() => "an answer must say who gives it".into(),
+                _ if answer.by.len() + answer.note.as_ref().map_or(0, String::len) > MAX_NOTE => {
+                    format!("the name and note are longer than the limit of {MAX_NOTE} bytes")
+                }
+                choice if choice.answers() != call.kind => match call.kind {
+                    PendingKind::Approval => "the call has not run; approve or reject it".into(),
+                    PendingKind::UnknownOutcome => {
+                        "the call has started already; say whether it happened with `toolgate runs resolve`".into()
+                    }
+                },
+                Choice::Approved if call.needs_other_person && call.is_actor(&answer.by) => {
+                    format!("the policy forbids {} to approve their own run; ask someone else", answer.by)
+                }
+                _ => return put(sql, org, id, &Answer { at: now, ..answer }).map(|record| record.call),
+            };
+            Err(StoreError::Refused(format!("cannot answer {id}: {problem}")))
+        })
+        .await
+    }
+
+    /// The answer that stands for a question, which is `Expired` once it has lapsed without one.
+    pub(crate) async fn standing_answer(&self, id: ApprovalId) -> Result<Option<Answer>, StoreError> {
+        let (record, now) = self.run_in(Access::Read, move |sql, org| Ok((get(sql, org, id)?, sql.now()?))).await?;
+        if record.answer.is_some() || !record.call.is_expired(now) {
+            return Ok(record.answer);
+        }
+        self.run_in(Access::WriteAhead, move |sql, org| {
+            sql.lock(&id.to_string())?;
+            Ok(put(sql, org, id, &Answer::new(Choice::Expired, "toolgate"))?.answer)
+        })
+        .await
+    }
+}

@@ -1,0 +1,93 @@
+//! The stored endpoint index. Entries are revoked, never deleted.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+
+use super::Store;
+use super::sql::{Access, Row, Sql, params};
+use crate::journal::StoreError;
+use crate::record::{Endpoint, Timestamp};
+
+/// An entry of the endpoint index, with its history.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct EndpointEntry {
+    /// What it matches.
+    pub endpoint: Endpoint,
+    /// When it was first stored.
+    pub added_at: Timestamp,
+    /// When it was revoked, if it is. It then blocks what it matches, whatever other entries say.
+    pub revoked_at: Option<Timestamp>,
+}
+
+impl Store {
+    /// Every entry, active and revoked.
+    pub async fn endpoints(&self) -> Result<Vec<EndpointEntry>, StoreError> {
+        self.run_in(Access::Read, entries).await
+    }
+
+    /// Adds an entry, or makes a revoked one active again.
+    pub async fn add_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
+        self.write_endpoints(vec![endpoint.to_string()], false, "UPDATE SET revoked_at = NULL, revision = ?5").await
+    }
+
+    /// Revokes an entry, whether or not it was added. Running processes obey within a second.
+    pub async fn revoke_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
+        self.write_endpoints(vec![endpoint.to_string()], true, "UPDATE SET revoked_at = ?4, revision = ?5").await
+    }
+
+    /// Adds the entries that the index has never had, as a runner does for those that its clients declare.
+    pub async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
+        let known = self.endpoints().await?;
+        let known: HashSet<_> = known.iter().map(|entry| &entry.endpoint).collect();
+        let new: Vec<_> =
+            endpoints.iter().filter(|endpoint| !known.contains(endpoint)).map(Endpoint::to_string).collect();
+        if new.is_empty() { Ok(()) } else { self.write_endpoints(new, false, "NOTHING").await }
+    }
+
+    async fn write_endpoints(
+        &self,
+        entries: Vec<String>,
+        revoke: bool,
+        if_known: &'static str,
+    ) -> Result<(), StoreError> {
+        self.run_in(Access::Write, move |sql, org| {
+            sql.lock("endpoints")?;
+            let (now, revision) = (sql.now()?, revision(sql, org)? + 1);
+            let statement = format!(
+                "INSERT INTO toolgate_endpoints (org, entry, added_at, revoked_at, revision) VALUES (?1, ?2, ?3, ?4, ?5)
+                 ON CONFLICT (org, entry) DO {if_known}"
+            );
+            let mut write = |entry| sql.execute(&statement, params![org, entry, now, revoke.then_some(now), revision]);
+            entries.iter().try_for_each(|entry| write(entry).map(drop))
+        })
+        .await
+    }
+
+    /// The index and its revision, unless that is still `known`.
+    pub(crate) async fn endpoints_since(&self, known: i64) -> Result<Option<(i64, Vec<EndpointEntry>)>, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            let revision = revision(sql, org)?;
+            (revision != known).then(|| Ok((revision, entries(sql, org)?))).transpose()
+        })
+        .await
+    }
+}
+
+fn revision(sql: &mut dyn Sql, org: &str) -> Result<i64, StoreError> {
+    let latest = sql
+        .first("SELECT revision FROM toolgate_endpoints WHERE org = ?1 ORDER BY revision DESC LIMIT 1", params![org])?;
+    latest.map_or(Ok(0), |mut row| row.int())
+}
+
+fn entries(sql: &mut dyn Sql, org: &str) -> Result<Vec<EndpointEntry>, StoreError> {
+    let rows = sql.query(
+        "SELECT entry, added_at, revoked_at FROM toolgate_endpoints WHERE org = ?1 ORDER BY entry",
+        params![org],
+    )?;
+    let read = |mut row: Row| {
+        Ok(EndpointEntry { endpoint: row.parsed()?, added_at: row.time()?, revoked_at: row.optional(Row::time)? })
+    };
+    rows.into_iter().map(read).collect()
+}

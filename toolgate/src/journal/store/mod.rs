@@ -1,0 +1,239 @@
+//! The store: every query is written once, over the small driver interface in `sql`.
+
+mod approvals;
+mod commit;
+mod endpoints;
+mod limits;
+mod runs;
+mod schema;
+mod sql;
+mod sqlite;
+mod tools;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+pub use approvals::ApprovalRecord;
+pub use endpoints::EndpointEntry;
+pub use runs::{RunFilter, RunSummary};
+
+pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
+pub(crate) use limits::Charge;
+pub(super) use runs::{RunRow, for_each_line};
+pub(super) use sql::{Access, Sql};
+
+use self::sql::Database;
+use super::{SigningKey, StoreError, TrustedKeys};
+
+const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
+const KEY_FILE: &str = "toolgate.key";
+const DEFAULT_ORG: &str = "default";
+
+/// Where a store is. It parses from what `TOOLGATE_STORE` holds.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Location {
+    /// In this process, and gone with it.
+    Memory,
+    /// In a SQLite file.
+    Sqlite(PathBuf),
+}
+
+impl Location {
+    /// The place that `TOOLGATE_STORE` names, by default `.toolgate/toolgate.db`.
+    pub fn from_env() -> Result<Self, StoreError> {
+        crate::env("TOOLGATE_STORE").map_or_else(|| Ok(Self::default()), |text| text.parse())
+    }
+}
+
+impl Default for Location {
+    fn default() -> Self {
+        Self::Sqlite(DEFAULT_PATH.into())
+    }
+}
+
+impl FromStr for Location {
+    type Err = StoreError;
+
+    fn from_str(text: &str) -> Result<Self, StoreError> {
+        match (text.trim(), text.split_once("://")) {
+            ("", _) => Ok(Self::default()),
+            (word, _) if word.trim_matches(':').eq_ignore_ascii_case("memory") => Ok(Self::Memory),
+            // Only the scheme is shown, since the rest may hold a password.
+            (_, Some((scheme, _))) => Err(StoreError::Location(format!(
+                "this build of toolgate has no store for {scheme}:// URLs; give a file path or `memory`"
+            ))),
+            (path, None) => Ok(Self::Sqlite(path.into())),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Memory => f.write_str("memory"),
+            Self::Sqlite(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// One organisation's runs, approvals, endpoint index and tool specs. It is cheap to clone.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let store = toolgate::Store::memory()?;
+/// store.add_endpoint(&"GET https://api.example.com/v1/{*rest}".parse()?).await?;
+/// assert_eq!(store.endpoints().await?.len(), 1);
+/// assert!(store.pending().await?.is_empty());
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Store {
+    database: Arc<dyn Database>,
+    location: Arc<Location>,
+    org: Arc<str>,
+}
+
+impl Store {
+    /// A store that lives and ends with this process, for tests and benchmarks.
+    pub fn memory() -> Result<Self, StoreError> {
+        Self::connect(Location::Memory, true)
+    }
+
+    /// Opens a SQLite file, and creates it if need be.
+    pub async fn sqlite(path: impl AsRef<Path>) -> Result<Self, StoreError> {
+        Self::open(Location::Sqlite(path.as_ref().to_owned())).await
+    }
+
+    /// Opens the store that `TOOLGATE_STORE` names, for the organisation in `TOOLGATE_ORG`.
+    pub async fn from_env() -> Result<Self, StoreError> {
+        let store = Self::open(Location::from_env()?).await?;
+        Ok(crate::env("TOOLGATE_ORG").map_or(store.clone(), |org| store.for_org(&org)))
+    }
+
+    /// Opens a store, and creates it if need be.
+    pub async fn open(location: Location) -> Result<Self, StoreError> {
+        blocking(move || Self::connect(location, true)).await
+    }
+
+    /// Opens a store that must be there already.
+    pub async fn open_existing(location: Location) -> Result<Self, StoreError> {
+        blocking(move || Self::connect(location, false)).await
+    }
+
+    fn connect(location: Location, create: bool) -> Result<Self, StoreError> {
+        let database: Arc<dyn Database> = match &location {
+            Location::Memory => Arc::new(sqlite::Sqlite::memory()?),
+            Location::Sqlite(path) if !create && !path.exists() => {
+                return Err(StoreError::Missing(location.to_string()));
+            }
+            Location::Sqlite(path) => Arc::new(sqlite::Sqlite::open(path)?),
+        };
+        let store = Self { database, location: Arc::new(location), org: DEFAULT_ORG.into() };
+        schema::migrate(&store, create)?;
+        Ok(store)
+    }
+
+    /// The same database as another organisation sees it. The first is `default`.
+    pub fn for_org(&self, org: &str) -> Self {
+        Self { org: org.into(), ..self.clone() }
+    }
+
+    /// The organisation.
+    pub fn org(&self) -> &str {
+        &self.org
+    }
+
+    /// Where it is.
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    /// How many commits this process has synced to disk.
+    pub fn syncs(&self) -> u64 {
+        self.database.syncs()
+    }
+
+    /// Whether workers on other machines, with keys of their own, may share it.
+    pub(super) fn spans_machines(&self) -> bool {
+        !matches!(*self.location, Location::Memory | Location::Sqlite(_))
+    }
+
+    /// The key of a runner that is given none: made once, in a private file beside the database.
+    pub(crate) async fn default_key(&self) -> Result<SigningKey, StoreError> {
+        let path = self.location.key_file();
+        blocking(move || Ok(path.map_or_else(SigningKey::generate, |path| SigningKey::read_or_create(&path))?)).await
+    }
+
+    /// Runs `work` in one transaction, and blocks until it is committed.
+    pub(super) fn transact<T>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&mut dyn Sql, &str) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        let (mut work, mut result) = (Some(work), None);
+        self.database.transact(access, &mut |sql| {
+            result = work.take().map(|work| work(sql, &self.org)).transpose()?;
+            Ok(())
+        })?;
+        result.ok_or_else(|| StoreError::damaged("a transaction did not run"))
+    }
+
+    /// [`Self::transact`], off the executor.
+    pub(super) async fn run_in<T: Send + 'static>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&mut dyn Sql, &str) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let store = self.clone();
+        blocking(move || store.transact(access, work)).await
+    }
+}
+
+impl Location {
+    fn key_file(&self) -> Option<PathBuf> {
+        match self {
+            Self::Memory => None,
+            Self::Sqlite(path) => Some(path.with_file_name(KEY_FILE)),
+        }
+    }
+
+    /// The keys that a runner here would trust: its own, from `TOOLGATE_SIGNING_KEY` or else the key file, and
+    /// those in `TOOLGATE_PUBLIC_KEYS`. It creates no key.
+    pub fn trusted_keys(&self) -> Result<TrustedKeys, StoreError> {
+        let own = match (SigningKey::from_env()?, self.key_file()) {
+            (None, Some(path)) => SigningKey::read(&path)?,
+            (key, _) => key,
+        };
+        let mut keys = TrustedKeys::from_env()?;
+        keys.extend(own.map(|key| key.public_key()));
+        Ok(keys)
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("location", &format_args!("{}", self.location)).field("org", &self.org).finish()
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, StoreError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::database(error, "try again"))?
+}
+
+/// Makes sure that the folder of `file` exists. One that is made here is private, and ignored by git.
+pub(super) fn create_private_folder(file: &Path) -> std::io::Result<&Path> {
+    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    if !folder.exists() {
+        let mut builder = std::fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        builder.recursive(true).create(folder)?;
+        std::fs::write(folder.join(".gitignore"), "*\n")?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,240 @@
+//! Finding, listing, reading and cancelling runs.
+
+use std::fmt::Write as _;
+
+use serde::Serialize;
+
+use super::Store;
+use super::commit::close_approvals;
+use super::sql::{Access, Param, Row, Sql, find_id, params};
+use crate::journal::StoreError;
+use crate::record::{RunId, RunStatus, Seal, Timestamp};
+
+const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by";
+/// How many events are read at a time.
+const PAGE: u32 = 256;
+
+/// A run as lists show it. It is read from an index; only its events are sealed.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct RunSummary {
+    /// The run's id.
+    pub id: RunId,
+    /// The agent that it began with.
+    pub agent: String,
+    /// The id of its actor.
+    pub actor: Option<String>,
+    /// Its session.
+    pub session: Option<String>,
+    /// Where it stands.
+    pub status: RunStatus,
+    /// When it began.
+    pub started_at: Timestamp,
+    /// When it was last written.
+    pub updated_at: Timestamp,
+    /// How many events it has.
+    pub events: u64,
+}
+
+/// Which runs to list. Every field that is set must match.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct RunFilter {
+    /// The agent that they began with.
+    pub agent: Option<String>,
+    /// The id of their actor.
+    pub actor: Option<String>,
+    /// Their session.
+    pub session: Option<String>,
+    /// Their status.
+    pub status: Option<RunStatus>,
+    /// The earliest start.
+    pub since: Option<Timestamp>,
+    /// Only those listed after this run, for the next page.
+    pub before: Option<RunId>,
+    /// How many at most; 50 if unset.
+    pub limit: Option<u32>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct RunRow {
+    pub(crate) no: i64,
+    pub(crate) summary: RunSummary,
+    pub(crate) seal: Seal,
+    pub(crate) lease_until: Timestamp,
+    pub(crate) cancelled_by: Option<String>,
+}
+
+impl RunRow {
+    fn read(mut row: Row) -> Result<Self, StoreError> {
+        let (no, id, agent) = (row.int()?, row.parsed()?, row.text()?);
+        let mut rest = || {
+            let (actor, session, started_at, updated_at) =
+                (row.optional(Row::text)?, row.optional(Row::text)?, row.time()?, row.time()?);
+            let seal = Seal {
+                status: row.parsed()?,
+                events: row.int()?,
+                head: row.parsed()?,
+                key: row.text()?,
+                signature: row.text()?,
+            };
+            let (lease_until, cancelled_by) = (row.time()?, row.optional(Row::text)?);
+            let status =
+                if cancelled_by.is_some() && !seal.status.is_final() { RunStatus::Cancelled } else { seal.status };
+            let summary = RunSummary {
+                id,
+                agent: agent.clone(),
+                actor,
+                session,
+                status,
+                started_at,
+                updated_at,
+                events: seal.events,
+            };
+            Ok(Self { no, summary, seal, lease_until, cancelled_by })
+        };
+        rest().map_err(|error: StoreError| StoreError::Tampered { run: id, problem: error.to_string() })
+    }
+
+    fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
+        let rows = sql.query(&format!("SELECT {COLUMNS} FROM toolgate_runs WHERE {condition}"), params)?;
+        rows.into_iter().map(Self::read).collect()
+    }
+
+    pub(crate) fn get(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
+        let id = id.to_string();
+        Self::select(sql, "org = ?1 AND id = ?2", params![org, &id])?
+            .pop()
+            .ok_or(StoreError::NotFound { what: "run", id })
+    }
+
+    /// The runs of a session from one position up to another, in order.
+    pub(crate) fn of_session(
+        sql: &mut dyn Sql,
+        org: &str,
+        session: &str,
+        before: u32,
+    ) -> Result<Vec<Self>, StoreError> {
+        Self::select(
+            sql,
+            "org = ?1 AND session = ?2 AND position < ?3 ORDER BY position",
+            params![org, session, before],
+        )
+    }
+
+    /// The next runs after number `after`, oldest first. One that does not read is an error of its own.
+    pub(crate) fn page(
+        sql: &mut dyn Sql,
+        org: &str,
+        after: &mut i64,
+    ) -> Result<Vec<Result<Self, StoreError>>, StoreError> {
+        // `||` keeps the planner on the primary key, where the index on the organisation would need a sort.
+        let statement =
+            format!("SELECT no, {COLUMNS} FROM toolgate_runs WHERE no > ?1 AND org || '' = ?2 ORDER BY no LIMIT ?3");
+        let rows = sql.query(&statement, params![*after, org, PAGE])?.into_iter().map(|mut row| {
+            *after = row.int()?;
+            Self::read(row)
+        });
+        Ok(rows.collect())
+    }
+}
+
+/// Visits the position, stored hash and body of each event of a run, in order and a page at a time.
+pub(crate) fn for_each_line(
+    sql: &mut dyn Sql,
+    run: i64,
+    mut visit: impl FnMut(i64, &[u8], &[u8]) -> Result<(), StoreError>,
+) -> Result<(), StoreError> {
+    let mut from = i64::MIN;
+    loop {
+        let statement =
+            "SELECT seq, hash, body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 ORDER BY seq LIMIT ?3";
+        let rows = sql.query(statement, params![run, from, PAGE])?;
+        let last_page = rows.len() < PAGE as usize;
+        for mut row in rows {
+            let seq: i64 = row.int()?;
+            visit(seq, &row.bytes()?, &row.bytes()?)?;
+            from = seq.saturating_add(1);
+        }
+        if last_page {
+            return Ok(());
+        }
+    }
+}
+
+impl Store {
+    /// The run whose id starts with `prefix`.
+    pub async fn find_run(&self, prefix: &str) -> Result<RunId, StoreError> {
+        let prefix = prefix.to_owned();
+        self.run_in(Access::Read, move |sql, org| find_id(sql, org, "run", &prefix)).await
+    }
+
+    /// One run's summary.
+    pub async fn run(&self, id: RunId) -> Result<RunSummary, StoreError> {
+        self.run_in(Access::Read, move |sql, org| Ok(RunRow::get(sql, org, id)?.summary)).await
+    }
+
+    /// Lists runs, the newest first.
+    pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            let before = filter.before.map(|id| RunRow::get(sql, org, id)).transpose()?.map(|row| row.no);
+            let status = "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END =";
+            let tests: [(&str, Param<'_>); 7] = [
+                (if filter.session.is_some() { "org =" } else { "org || '' =" }, org.into()),
+                ("agent =", filter.agent.as_ref().into()),
+                ("actor =", filter.actor.as_ref().into()),
+                ("session =", filter.session.as_ref().into()),
+                (status, filter.status.map(RunStatus::as_str).into()),
+                ("started_at >=", filter.since.into()),
+                ("no <", before.into()),
+            ];
+            let (mut condition, mut params) = (String::from("TRUE"), vec![filter.limit.unwrap_or(50).into()]);
+            for (test, param) in tests.into_iter().filter(|(_, param)| !matches!(param, Param::Null)) {
+                params.push(param);
+                let _ = write!(condition, " AND {test} ?{}", params.len());
+            }
+            let rows = RunRow::select(sql, &format!("{condition} ORDER BY no DESC LIMIT ?1"), &params)?;
+            Ok(rows.into_iter().map(|row| row.summary).collect())
+        })
+        .await
+    }
+
+    /// Cancels a run. Its pending calls are withdrawn, and its worker starts no further effect.
+    ///
+    /// The next runner to touch the run writes the cancellation into its journal.
+    pub async fn cancel(&self, id: RunId, by: &str) -> Result<(), StoreError> {
+        let by = by.to_owned();
+        self.run_in(Access::Write, move |sql, org| {
+            let row = RunRow::get(sql, org, id)?;
+            if row.seal.status.is_final() && row.seal.status != RunStatus::Cancelled {
+                return Err(StoreError::Refused(format!(
+                    "run {id} has {} already, so there is nothing to cancel",
+                    row.seal.status
+                )));
+            }
+            sql.execute(
+                "UPDATE toolgate_runs SET cancelled_by = ?1 WHERE no = ?2 AND cancelled_by IS NULL",
+                params![&by, row.no],
+            )?;
+            close_approvals(sql, org, row.no).map(drop)
+        })
+        .await
+    }
+
+    /// The runs that no worker holds and that can go on: their worker died, or a question has an answer or lapsed.
+    pub(crate) async fn due_runs(&self) -> Result<Vec<(RunId, String)>, StoreError> {
+        self.run_in(Access::Read, |sql, org| {
+            let now = sql.now()?;
+            let rows = sql.query(
+                "SELECT id, agent FROM toolgate_runs WHERE status = 'running' AND org || '' = ?1 AND lease_until <= ?2
+                 UNION
+                 SELECT r.id, r.agent FROM toolgate_approvals a CROSS JOIN toolgate_runs r
+                 WHERE a.org = ?1 AND a.open = 1 AND (a.answer IS NOT NULL OR a.expires_at <= ?2)
+                   AND r.no = a.run AND r.lease_until <= ?2",
+                params![org, now],
+            )?;
+            rows.into_iter().map(|mut row| Ok((row.parsed()?, row.text()?))).collect()
+        })
+        .await
+    }
+}

@@ -1,0 +1,114 @@
+//! The tables, and the migrations that bring a store up to this format version.
+
+use super::Store;
+use super::sql::{Access, Sql, params};
+use crate::journal::{FORMAT_VERSION, StoreError};
+
+/// Migration `n` takes a store from version `n` to `n + 1`. A released one never changes.
+const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
+    CREATE TABLE toolgate_format (version BIGINT NOT NULL);
+    INSERT INTO toolgate_format VALUES (0);
+
+    CREATE TABLE toolgate_runs (
+        no {key},
+        org TEXT NOT NULL,
+        id TEXT NOT NULL,
+        agent TEXT NOT NULL,
+        actor TEXT,
+        session TEXT,
+        position BIGINT NOT NULL,
+        started_at BIGINT NOT NULL,
+        updated_at BIGINT NOT NULL,
+        status TEXT NOT NULL,
+        events BIGINT NOT NULL,
+        head TEXT NOT NULL,
+        seal_key TEXT NOT NULL,
+        seal TEXT NOT NULL,
+        epoch BIGINT NOT NULL,
+        lease_until BIGINT NOT NULL,
+        cancelled_by TEXT,
+        UNIQUE (org, id)
+    );
+    CREATE UNIQUE INDEX toolgate_runs_by_session ON toolgate_runs (org, session, position) WHERE session IS NOT NULL;
+    CREATE INDEX toolgate_runs_running ON toolgate_runs (no) WHERE status = 'running';
+
+    CREATE TABLE toolgate_events (
+        run BIGINT NOT NULL,
+        seq BIGINT NOT NULL,
+        hash {bytes} NOT NULL,
+        body TEXT NOT NULL,
+        PRIMARY KEY (run, seq)
+    );
+
+    CREATE TABLE toolgate_approvals (
+        org TEXT NOT NULL,
+        id TEXT NOT NULL,
+        run BIGINT NOT NULL,
+        seq BIGINT NOT NULL,
+        created_at BIGINT NOT NULL,
+        expires_at BIGINT,
+        answer TEXT,
+        open BIGINT NOT NULL,
+        PRIMARY KEY (org, id)
+    );
+    CREATE INDEX toolgate_approvals_open ON toolgate_approvals (org, created_at) WHERE open = 1;
+
+    CREATE TABLE toolgate_endpoints (
+        org TEXT NOT NULL,
+        entry TEXT NOT NULL,
+        added_at BIGINT NOT NULL,
+        revoked_at BIGINT,
+        revision BIGINT NOT NULL,
+        PRIMARY KEY (org, entry)
+    );
+    CREATE INDEX toolgate_endpoints_by_revision ON toolgate_endpoints (org, revision);
+
+    CREATE TABLE toolgate_tools (
+        org TEXT NOT NULL,
+        name TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        spec TEXT NOT NULL,
+        seen_at BIGINT NOT NULL,
+        PRIMARY KEY (org, name, digest)
+    );
+
+    CREATE TABLE toolgate_charges (
+        org TEXT NOT NULL,
+        rule TEXT NOT NULL,
+        actor TEXT NOT NULL,
+        call TEXT NOT NULL,
+        at BIGINT NOT NULL,
+        amount DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (org, rule, call)
+    );
+    CREATE INDEX toolgate_charges_by_time ON toolgate_charges (org, rule, actor, at);
+"];
+
+pub(super) fn migrate(store: &Store, create: bool) -> Result<(), StoreError> {
+    // An up-to-date store is only read, so that opening it needs neither the write lock nor the right to write.
+    match store.transact(Access::Read, |sql, _| version(sql))? {
+        0 if !create && *store.location != super::Location::Memory => {
+            Err(StoreError::Missing(store.location.to_string()))
+        }
+        version if version == MIGRATIONS.len() => Ok(()),
+        _ => store.transact(Access::Write, |sql, _| {
+            sql.lock("migration")?;
+            for migration in &MIGRATIONS[version(sql)?..] {
+                sql.define(migration)?;
+            }
+            sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION]).map(drop)
+        }),
+    }
+}
+
+fn version(sql: &mut dyn Sql) -> Result<usize, StoreError> {
+    if !sql.has_table("toolgate_format")? {
+        return Ok(0);
+    }
+    let row = sql.first("SELECT version FROM toolgate_format", &[])?;
+    let found: u32 = row.ok_or_else(|| StoreError::damaged("its format version is missing"))?.int()?;
+    if found > FORMAT_VERSION {
+        return Err(StoreError::Newer { found: found.into() });
+    }
+    Ok(found as usize)
+}

@@ -1,0 +1,179 @@
+//! What a database driver provides. Statements number their parameters `?1`, `?2` and so on.
+
+use std::str::FromStr;
+
+use serde::de::DeserializeOwned;
+
+use crate::journal::StoreError;
+use crate::record::Timestamp;
+
+/// What a transaction may do.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// Read one consistent snapshot.
+    Read,
+    /// Write, and return once that is on disk.
+    Write,
+    /// Write, and leave the sync to the next [`Access::Write`].
+    WriteAhead,
+}
+
+/// A transaction's work, which a driver calls once.
+pub(super) type Work<'a> = &'a mut dyn FnMut(&mut dyn Sql) -> Result<(), StoreError>;
+
+pub(super) trait Database: Send + Sync {
+    /// Commits if `work` succeeds, and rolls back if not. It blocks.
+    fn transact(&self, access: Access, work: Work<'_>) -> Result<(), StoreError>;
+
+    /// How many [`Access::Write`] transactions it has committed to disk.
+    fn syncs(&self) -> u64;
+}
+
+/// An open transaction.
+pub(crate) trait Sql {
+    fn query(&mut self, statement: &str, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError>;
+
+    /// Returns how many rows changed.
+    fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError>;
+
+    /// Runs a migration, in which `{key}` is the type of a self-numbering primary key and `{bytes}` that of bytes.
+    fn define(&mut self, statements: &str) -> Result<(), StoreError>;
+
+    fn has_table(&mut self, name: &str) -> Result<bool, StoreError>;
+
+    /// The clock that leases and expiry go by.
+    fn now(&mut self) -> Result<Timestamp, StoreError>;
+
+    /// Keeps out every other writing transaction that locks this name, until this one ends.
+    fn lock(&mut self, name: &str) -> Result<(), StoreError>;
+
+    fn first(&mut self, statement: &str, params: &[Param<'_>]) -> Result<Option<Row>, StoreError> {
+        Ok(self.query(statement, params)?.into_iter().next())
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Param<'a> {
+    Null,
+    Int(i64),
+    Real(f64),
+    Text(&'a str),
+    Bytes(&'a [u8]),
+}
+
+/// A statement's parameters, from values of mixed types.
+macro_rules! params {
+    ($($value:expr),* $(,)?) => { &[$($crate::journal::store::sql::Param::from($value)),*] };
+}
+pub(super) use params;
+
+macro_rules! param_from {
+    ($($kind:ty => |$value:ident| $param:expr),* $(,)?) => {$(
+        impl<'a> From<$kind> for Param<'a> {
+            fn from($value: $kind) -> Self {
+                $param
+            }
+        }
+    )*};
+}
+
+param_from! {
+    i64 => |value| Self::Int(value),
+    u32 => |value| Self::Int(value.into()),
+    u64 => |value| Self::Int(value.try_into().unwrap_or(i64::MAX)),
+    f64 => |value| Self::Real(value),
+    Timestamp => |value| Self::Int(value.millis()),
+    &'a str => |value| Self::Text(value),
+    &'a String => |value| Self::Text(value),
+    &'a [u8; 32] => |value| Self::Bytes(value),
+}
+
+impl<'a, T: Into<Self>> From<Option<T>> for Param<'a> {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Cell {
+    Null,
+    Int(i64),
+    Real(f64),
+    /// Text too, which is checked only where it is needed as text.
+    Bytes(Vec<u8>),
+}
+
+/// One row, read from left to right.
+#[derive(Debug)]
+pub(crate) struct Row(std::vec::IntoIter<Cell>);
+
+impl Row {
+    pub(super) fn new(cells: Vec<Cell>) -> Self {
+        Self(cells.into_iter())
+    }
+
+    /// Reads the next column with `read`, unless it is null.
+    pub(crate) fn optional<T>(
+        &mut self,
+        read: fn(&mut Self) -> Result<T, StoreError>,
+    ) -> Result<Option<T>, StoreError> {
+        if let [Cell::Null, ..] = self.0.as_slice() {
+            self.0.next();
+            return Ok(None);
+        }
+        read(self).map(Some)
+    }
+
+    pub(crate) fn int<T: TryFrom<i64>>(&mut self) -> Result<T, StoreError> {
+        match self.0.next() {
+            Some(Cell::Int(value)) => value.try_into().map_err(|_| StoreError::damaged("a number is out of range")),
+            _ => Err(StoreError::damaged("a column does not hold a whole number")),
+        }
+    }
+
+    pub(crate) fn real(&mut self) -> Result<f64, StoreError> {
+        match self.0.next() {
+            Some(Cell::Real(value)) => Ok(value),
+            _ => Err(StoreError::damaged("a column does not hold a number")),
+        }
+    }
+
+    pub(crate) fn time(&mut self) -> Result<Timestamp, StoreError> {
+        self.int().map(Timestamp::from_millis)
+    }
+
+    pub(crate) fn bytes(&mut self) -> Result<Vec<u8>, StoreError> {
+        match self.0.next() {
+            Some(Cell::Bytes(value)) => Ok(value),
+            _ => Err(StoreError::damaged("a column does not hold text")),
+        }
+    }
+
+    pub(crate) fn text(&mut self) -> Result<String, StoreError> {
+        String::from_utf8(self.bytes()?).map_err(StoreError::damaged)
+    }
+
+    pub(crate) fn parsed<T: FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T, StoreError> {
+        self.text()?.parse().map_err(StoreError::damaged)
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&mut self) -> Result<T, StoreError> {
+        serde_json::from_slice(&self.bytes()?).map_err(StoreError::damaged)
+    }
+}
+
+/// The one id in `table` that starts with `prefix`.
+pub(super) fn find_id<T: FromStr<Err: std::fmt::Display>>(
+    sql: &mut dyn Sql,
+    org: &str,
+    what: &'static str,
+    prefix: &str,
+) -> Result<T, StoreError> {
+    let start = prefix.trim().to_ascii_lowercase();
+    let statement = format!("SELECT id FROM toolgate_{what}s WHERE org = ?1 AND id >= ?2 AND id < ?3 LIMIT 2");
+    match &mut sql.query(&statement, params![org, &start, &format!("{start}~")])?[..] {
+        [row] if !start.is_empty() => row.parsed(),
+        [] => Err(StoreError::NotFound { what, id: prefix.to_owned() }),
+        _ => Err(StoreError::Ambiguous { what, prefix: prefix.to_owned() }),
+    }
+}
