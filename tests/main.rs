@@ -1,0 +1,4 @@
+//! The integration tests, linked as one binary with a module for each area.
+
+mod runner;
+mod support;

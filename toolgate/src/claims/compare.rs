@@ -1,0 +1,210 @@
+//! Finds and compares JSON values as text, so that no number is rounded on the way.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+use serde_json_path::{JsonPath, PathElement};
+
+use crate::record::Json;
+
+const MAX_PATH: usize = 512;
+/// Limits on the parts of a path that multiply its work.
+const MAX_NESTING: usize = 4;
+const MAX_DESCENTS: usize = 2;
+const MAX_COMMAS: usize = 8;
+const MAX_DEPTH: usize = 128;
+
+/// An RFC 9535 path. The leading `$.` may be left out.
+pub(super) struct Path {
+    pub(super) text: String,
+    parsed: JsonPath,
+}
+
+impl Path {
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
+        let text = match text.trim() {
+            text if text.starts_with('$') => text.to_owned(),
+            text if text.is_empty() || text.starts_with(['[', '.']) => format!("${text}"),
+            text => format!("$.{text}"),
+        };
+        // Filters are counted whether or not they nest, since a bracket in a string would fool a count of depth.
+        let count = |part: &str| text.matches(part).count();
+        if text.len() > MAX_PATH
+            || count("?") + count("(") > MAX_NESTING
+            || count("..") > MAX_DESCENTS
+            || count(",") > MAX_COMMAS
+        {
+            return Err(format!(
+                "a json_path has at most {MAX_PATH} bytes, {MAX_NESTING} filters and parentheses, {MAX_DESCENTS} `..` and {MAX_COMMAS} commas"
+            ));
+        }
+        let parsed =
+            JsonPath::parse(&text).map_err(|error| format!("json_path {text:?} is not an RFC 9535 path: {error}"))?;
+        Ok(Self { text, parsed })
+    }
+
+    pub(super) fn is_root(&self) -> bool {
+        self.text == "$"
+    }
+
+    /// Whether it can match several values, so that one match may be claimed as a list of one.
+    pub(super) fn is_plural(&self) -> bool {
+        self.text.contains(['*', '?', ':', ',']) || self.text.contains("..")
+    }
+
+    /// The values that it matches.
+    pub(super) fn find<'a>(&self, record: &'a Json) -> Result<Vec<&'a str>, serde_json::Error> {
+        if self.is_root() {
+            return Ok(vec![record.get()]);
+        }
+        let (value, mut root): (Value, _) = (record.decode()?, Text::Whole(record.get()));
+        let matches = self.parsed.query_located(&value);
+        let found = matches
+            .locations()
+            .filter_map(|location| location.iter().try_fold(&mut root, Text::child).and_then(|text| text.whole()));
+        Ok(found.collect())
+    }
+}
+
+/// JSON text that is split into its children once, when one is first asked for.
+enum Text<'a> {
+    Whole(&'a str),
+    Object(&'a str, BTreeMap<String, Text<'a>>),
+    Array(&'a str, Vec<Text<'a>>),
+}
+
+impl<'a> Text<'a> {
+    fn whole(&self) -> Option<&'a str> {
+        let (Self::Whole(text) | Self::Object(text, _) | Self::Array(text, _)) = self;
+        Some(text)
+    }
+
+    fn child(&mut self, step: &PathElement<'_>) -> Option<&mut Self> {
+        if let Self::Whole(text) = *self {
+            *self = match step {
+                PathElement::Name(_) => Self::Object(
+                    text,
+                    fields(text)?.into_iter().map(|(key, field)| (key, Self::Whole(field.get()))).collect(),
+                ),
+                PathElement::Index(_) => {
+                    Self::Array(text, items(text)?.into_iter().map(|item| Self::Whole(item.get())).collect())
+                }
+            };
+        }
+        match (self, step) {
+            (Self::Object(_, fields), PathElement::Name(name)) => fields.get_mut(*name),
+            (Self::Array(_, items), PathElement::Index(index)) => items.get_mut(*index),
+            _ => None,
+        }
+    }
+}
+
+fn fields(text: &str) -> Option<BTreeMap<String, &RawValue>> {
+    serde_json::from_str(text).ok()
+}
+
+fn items(text: &str) -> Option<Vec<&RawValue>> {
+    serde_json::from_str(text).ok()
+}
+
+/// Whether two JSON texts are the same value: `12` is `12.0`, and is not `"12"`.
+pub(super) fn same(left: &str, right: &str) -> bool {
+    same_within(left, right, MAX_DEPTH)
+}
+
+fn same_within(left: &str, right: &str, depth: usize) -> bool {
+    let same = |left: &RawValue, right: &RawValue| depth > 0 && same_within(left.get(), right.get(), depth - 1);
+    match left.as_bytes().first() {
+        _ if left == right => true,
+        Some(b'{') => fields(left).zip(fields(right)).is_some_and(|(left, right)| {
+            left.keys().eq(right.keys()) && left.values().zip(right.values()).all(|(left, right)| same(left, right))
+        }),
+        Some(b'[') => items(left).zip(items(right)).is_some_and(|(left, right)| {
+            left.len() == right.len() && left.iter().zip(right).all(|(left, right)| same(left, right))
+        }),
+        Some(b'"') => serde_json::from_str::<String>(left)
+            .is_ok_and(|left| serde_json::from_str(right).is_ok_and(|right: String| left == right)),
+        _ => Decimal::parse(left).is_some_and(|left| Decimal::parse(right) == Some(left)),
+    }
+}
+
+/// A number of any size, as `sign × 0.digits × 10^exponent`, without leading or trailing zeros.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Decimal {
+    sign: i8,
+    exponent: i64,
+    digits: String,
+}
+
+impl Decimal {
+    fn parse(text: &str) -> Option<Self> {
+        let (sign, text) = text.strip_prefix('-').map_or((1, text), |text| (-1, text));
+        let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+        let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
+        let all = [whole, fraction].concat();
+        if whole.is_empty() || !all.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        let significant = all.trim_start_matches('0');
+        let exponent = i64::from(exponent.parse::<i32>().ok()?) + significant.len() as i64 - fraction.len() as i64;
+        Some(match significant.trim_end_matches('0') {
+            "" => Self { sign: 0, exponent: 0, digits: String::new() },
+            digits => Self { sign, exponent, digits: digits.to_owned() },
+        })
+    }
+
+    /// A JSON number, or a string that holds one, as APIs send amounts.
+    pub(super) fn read(json: &str) -> Option<Self> {
+        Self::parse(json).or_else(|| Self::parse(serde_json::from_str::<String>(json).ok()?.trim()))
+    }
+}
+
+impl Ord for Decimal {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let size = (self.exponent, &self.digits).cmp(&(other.exponent, &other.digits));
+        self.sign.cmp(&other.sign).then(if self.sign < 0 { size.reverse() } else { size })
+    }
+}
+
+impl PartialOrd for Decimal {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn values_are_compared_exactly_and_not_by_spelling() {
+        for (left, right) in
+            [("12", "12.0"), ("1.2e1", "12"), ("-0", "0.0"), (r#"{"a":[1],"b":"é"}"#, r#"{"b": "\u00e9", "a": [1.0]}"#)]
+        {
+            assert!(same(left, right), "{left} {right}");
+        }
+        for (left, right) in [
+            ("9007199254740993", "9007199254740992"),
+            ("1e30", "1000000000000000000000000000001"),
+            ("12", "\"12\""),
+            ("[1]", "[1,1]"),
+            ("null", "0"),
+        ] {
+            assert!(!same(left, right) && !same(right, left), "{left} {right}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn decimals_order_as_floats_do(left: f64, right: f64) {
+            let read = |number: f64| Decimal::read(&serde_json::to_string(&number).unwrap()).unwrap();
+            prop_assert_eq!(read(left).partial_cmp(&read(right)), left.partial_cmp(&right));
+        }
+    }
+}

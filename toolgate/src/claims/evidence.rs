@@ -1,0 +1,120 @@
+//! Where the record that claims are held against comes from.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::http::EndpointIndex;
+use crate::journal::{RunRecord, Store, StoreError, TrustedKeys};
+use crate::record::{CallId, CallResult, ClaimOutcome, Ending, Event, Intercept, Json, RunId, RunKind};
+
+/// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
+pub trait EvidenceSource: Sync {
+    /// The run's record, once it has been verified.
+    fn evidence(&self, run: RunId) -> impl Future<Output = Result<Evidence, NoEvidence>> + Send;
+}
+
+/// A run's verified exchanges and outputs.
+#[derive(Debug, Default)]
+pub struct Evidence {
+    pub(super) by_action: HashMap<Arc<str>, Vec<Action>>,
+    /// The index as it is now, if the source has one.
+    pub(super) index: Option<EndpointIndex>,
+}
+
+/// One call, or the requests of one client outside any tool.
+#[derive(Debug, Default)]
+pub(super) struct Action {
+    pub(super) call: Option<CallId>,
+    pub(super) intercepts: Vec<Intercept>,
+    pub(super) output: Option<Json>,
+}
+
+/// There is no authentic record: CAUGHT if it was altered, and ERROR if it is out of reach.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{problem}")]
+pub struct NoEvidence {
+    pub(super) outcome: ClaimOutcome,
+    pub(super) problem: String,
+}
+
+impl From<StoreError> for NoEvidence {
+    fn from(error: StoreError) -> Self {
+        let outcome =
+            if matches!(error, StoreError::Tampered { .. }) { ClaimOutcome::Caught } else { ClaimOutcome::Error };
+        Self { outcome, problem: error.to_string() }
+    }
+}
+
+impl Evidence {
+    fn of(record: &RunRecord, keys: &TrustedKeys) -> Result<Self, NoEvidence> {
+        if keys.keys().is_empty() {
+            let problem = format!(
+                "there is no key to verify the record with; give --public-key, or set {}",
+                TrustedKeys::VARIABLE
+            );
+            return Err(NoEvidence { outcome: ClaimOutcome::Error, problem });
+        }
+        record.verify(keys)?;
+        let is_direct = record.start().is_some_and(|start| start.kind == RunKind::Direct);
+        let mut actions = std::collections::BTreeMap::<Option<CallId>, (Arc<str>, Action)>::new();
+        for entry in record.entries() {
+            let mut action = |call, name: &Arc<str>| {
+                actions.entry(call).or_insert_with(|| (name.clone(), Action { call, ..Action::default() }));
+            };
+            match &entry.event {
+                Event::Decided(judged) => action(Some(judged.call), &judged.tool),
+                // In an agent's run, an exchange outside any call is the model's, and its words are no evidence.
+                Event::Exchanged(intercept)
+                    if (intercept.call.is_some() || is_direct) && intercept.ending != Ending::Redirected =>
+                {
+                    action(intercept.call, &intercept.action_name);
+                    actions
+                        .entry(intercept.call)
+                        .and_modify(|(_, action)| action.intercepts.push((**intercept).clone()));
+                }
+                Event::Returned { call, result: CallResult::Output { value, .. } } => {
+                    actions.entry(Some(*call)).and_modify(|(_, action)| action.output = Some(value.clone()));
+                }
+                _ => {}
+            }
+        }
+        let mut evidence = Self::default();
+        actions.into_values().for_each(|(name, action)| evidence.by_action.entry(name).or_default().push(action));
+        Ok(evidence)
+    }
+}
+
+/// The runs in a store. Evidence from an endpoint that its index no longer trusts is CAUGHT.
+#[derive(Debug, Clone, Copy)]
+pub struct Stored<'a> {
+    /// The store.
+    pub store: &'a Store,
+    /// The keys that may have sealed its runs.
+    pub keys: &'a TrustedKeys,
+}
+
+impl EvidenceSource for Stored<'_> {
+    async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
+        let evidence = Evidence::of(&self.store.read_run(run).await?, self.keys)?;
+        Ok(Evidence { index: Some(EndpointIndex::load(self.store).await?), ..evidence })
+    }
+}
+
+/// One exported run. Its endpoints count as trusted if they were when it ran.
+#[derive(Debug, Clone, Copy)]
+pub struct Exported<'a> {
+    /// The run.
+    pub run: &'a RunRecord,
+    /// The keys that may have sealed it.
+    pub keys: &'a TrustedKeys,
+}
+
+impl EvidenceSource for Exported<'_> {
+    async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
+        if self.run.id() != run {
+            let problem = format!("the claims are about run {run}, and the record is of run {}", self.run.id());
+            return Err(NoEvidence { outcome: ClaimOutcome::Caught, problem });
+        }
+        Evidence::of(self.run, self.keys)
+    }
+}

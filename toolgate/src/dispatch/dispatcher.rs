@@ -1,0 +1,136 @@
+//! What every call of one runner shares, and the questions that calls put to people.
+
+use std::collections::HashSet;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt as _;
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use super::{AnyApprover, Caller, Observer, States, Tool, Toolbox};
+use crate::ConfigError;
+use crate::gate::Panel;
+use crate::gate::policy::Destinations;
+use crate::http::{Client, Network, Secrets};
+use crate::journal::{Journal, RunLog, StoreError};
+use crate::record::{Answer, ApprovalId, Digest, Event, Judgement, PendingCall, PendingKind, Reason, Timestamp};
+
+pub(crate) type OnPending = Box<dyn Fn(&PendingCall) + Send + Sync>;
+
+pub(crate) struct Dispatcher {
+    pub(crate) panel: Panel,
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) network: Arc<Network>,
+    pub(crate) approver: Option<Box<dyn AnyApprover>>,
+    pub(crate) on_pending: Option<OnPending>,
+    pub(crate) approval_ttl: Duration,
+    /// The running effects. Once it is closed, no more start.
+    pub(crate) effects: TaskTracker,
+    /// The definitions whose specs are in the store.
+    pub(crate) recorded: Mutex<HashSet<Digest>>,
+}
+
+impl Dispatcher {
+    pub(crate) fn caller(&self, log: RunLog, states: States, observer: Option<Observer>) -> Arc<Caller> {
+        Arc::new(Caller::new(log, states, Secrets::for_run(&self.network.secrets), observer))
+    }
+
+    /// Fails if a tool needs a state that a run would not have.
+    pub(crate) fn check_states(tools: &Toolbox, states: &States) -> Result<(), ConfigError> {
+        for tool in tools.all() {
+            if let Some((_, kind)) = tool.0.needs.states.iter().find(|(id, _)| !states.has(*id)) {
+                let name = &tool.spec().name;
+                return Err(ConfigError::new(format!(
+                    "tool `{name}` injects State<{kind}>; give one to the runner or the run with `.state(..)`"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets ready to offer tools: makes their clients, and puts their endpoints and specs in the store.
+    pub(crate) async fn prepare(&self, tools: &Toolbox, mut clients: Vec<Arc<Client>>) -> Result<(), ConfigError> {
+        for make in tools.all().iter().flat_map(|tool| &tool.0.needs.clients) {
+            clients.push(make(&self.network)?);
+        }
+        self.network.declare(&clients).await?;
+        let definitions = tools.all().iter().map(Tool::definition);
+        let new: Vec<_> = definitions.filter(|tool| !self.recorded.lock().contains(&tool.digest())).cloned().collect();
+        if !new.is_empty() {
+            self.journal.store.record_tools(new.clone()).await?;
+            self.recorded.lock().extend(new.iter().map(|tool| tool.digest()));
+        }
+        Ok(())
+    }
+
+    /// Makes a call wait for a person: to approve it, or if it was `lost` for some cause, to say whether it happened.
+    pub(super) fn ask(&self, caller: &Caller, judged: &Judgement, tool: Option<&Tool>, lost: Option<&str>) {
+        let now = Timestamp::now();
+        let unvouched = tool.map(|tool| {
+            let destinations = Destinations::of(tool.spec(), &judged.args);
+            caller.log.read(|state| destinations.unvouched(&state.history, &tool.definition().nouns).cloned().collect())
+        });
+        let unknown =
+            |cause| Reason { gate: "toolgate".into(), rule: None, text: format!("The outcome is unknown: {cause}.") };
+        let decisions = judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision());
+        let pending = Arc::new(PendingCall {
+            id: ApprovalId::random(),
+            run_id: caller.log.id(),
+            call: judged.call,
+            kind: lost.map_or(PendingKind::Approval, |_| PendingKind::UnknownOutcome),
+            agent: judged.agent.clone(),
+            actor: caller.log.start().actor.clone(),
+            tool: judged.tool.clone(),
+            definition: judged.definition,
+            args: judged.args.clone(),
+            side_effects: tool.map(|tool| tool.spec().side_effects.clone()).unwrap_or_default(),
+            reasons: lost.map_or_else(|| judged.ruling.reasons_to_defer(), |cause| vec![unknown(cause)]),
+            questions: decisions.filter(|_| lost.is_none()).flat_map(|decision| decision.questions.clone()).collect(),
+            unvouched: unvouched.unwrap_or_default(),
+            needs_other_person: self.panel.policy.forbids_self_approval(),
+            created_at: now,
+            expires_at: lost.is_none().then(|| now.plus(self.approval_ttl)),
+        });
+        caller.unannounced.lock().push(pending.clone());
+        caller.record(Event::Asked(pending));
+    }
+
+    /// The answer that a question has, or that the in-process approver gives it now.
+    pub(super) async fn answer_to(&self, caller: &Caller, pending: &PendingCall) -> Result<Option<Answer>, StoreError> {
+        let store = &self.journal.store;
+        caller.log.flush().await?;
+        let mut answer = store.standing_answer(pending.id).await?;
+        if let (None, Some(approver)) = (&answer, &self.approver) {
+            // It goes through the store like any other, since someone elsewhere may be answering too.
+            if let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await {
+                match store.answer(pending.id, given).await {
+                    Ok(_) => {}
+                    Err(refusal @ (StoreError::Answered { .. } | StoreError::Refused(_))) => {
+                        tracing::warn!("{refusal}")
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            answer = store.standing_answer(pending.id).await?;
+        }
+        match answer {
+            Some(answer) if answer.choice.answers() != pending.kind => {
+                Err(StoreError::damaged("an answer does not fit its question"))
+            }
+            answer => Ok(answer),
+        }
+    }
+
+    /// Tells the application of the questions that are new and still open. They must be on disk by now.
+    pub(crate) fn announce(&self, caller: &Caller) {
+        for pending in std::mem::take(&mut *caller.unannounced.lock()) {
+            if let Some(on_pending) = &self.on_pending
+                && caller.log.read(|state| state.pending().any(|open| open.id == pending.id))
+            {
+                let _ = std::panic::catch_unwind(AssertUnwindSafe(|| on_pending(&pending)));
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! From a [`Permit`] to a recorded result.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt as _;
+use tracing::Instrument as _;
+use tracing::field::Empty;
+
+use super::{Caller, Dispatcher, Failure, Guardrail, Output, Permit, ToolReturn};
+use crate::http::{Scope, ScopeGuard};
+use crate::journal::StoreError;
+use crate::record::{CallResult, Event, ToolResult};
+
+const MAX_OUTPUT: usize = 32 << 20;
+
+type Guardrails = Arc<[Guardrail<ToolReturn>]>;
+
+impl Dispatcher {
+    /// Runs a permitted call. `None` means that the call is still open and must be admitted again, unless the runner
+    /// is shutting down.
+    pub(crate) async fn execute(
+        self: &Arc<Self>,
+        caller: &Arc<Caller>,
+        permit: Permit,
+        guardrails: &Guardrails,
+    ) -> Result<Option<ToolResult>, StoreError> {
+        if !permit.judged().effect {
+            return Ok(self.invoke(caller, permit, guardrails).await);
+        }
+        let turn = caller.effect.clone().lock_owned().await;
+        let (dispatcher, caller, guardrails) = (self.clone(), caller.clone(), guardrails.clone());
+        // The runner owns this task, so a caller that drops its future loses neither the effect nor its record.
+        let effect = async move {
+            let result = dispatcher.effect(&caller, permit, &guardrails).await;
+            drop((caller, turn));
+            result
+        };
+        let ended = self.effects.spawn(effect.in_current_span()).await;
+        ended.map_err(|error| StoreError::database(error, "the runtime is stopping; resume the run"))?
+    }
+
+    async fn effect(
+        &self,
+        caller: &Caller,
+        permit: Permit,
+        guardrails: &Guardrails,
+    ) -> Result<Option<ToolResult>, StoreError> {
+        let call = permit.judged().call;
+        if self.effects.is_closed() || permit.has_lapsed() {
+            return Ok(caller.record(Event::Retried { call }));
+        }
+        caller.record(Event::Began { call });
+        // This commit names the lease's epoch, so it fails for a worker that has lost the run.
+        caller.log.flush().await?;
+        if caller.log.cancelled_by().is_some() {
+            return Ok(caller.record(Event::Returned {
+                call,
+                result: CallResult::Error("the run was cancelled, so the call was not run".into()),
+            }));
+        }
+        let result = self.invoke(caller, permit, guardrails).await;
+        caller.log.hurry();
+        Ok(result)
+    }
+
+    async fn invoke(&self, caller: &Caller, permit: Permit, guardrails: &Guardrails) -> Option<ToolResult> {
+        let (tool, judged) = (permit.tool().clone(), permit.judged().clone());
+        let span = tracing::info_span!(
+            "tool_execution",
+            tool_name = &*judged.tool,
+            success = Empty,
+            otel.name = format_args!("execute_tool {}", judged.tool),
+            otel.status_code = Empty,
+            error.type = Empty,
+            gen_ai.operation.name = "execute_tool",
+            gen_ai.tool.name = &*judged.tool,
+            gen_ai.tool.call.id = %judged.call,
+            gen_ai.tool.type = "function",
+        );
+        let returned = self.enter(caller, permit).instrument(span.clone()).await;
+        span.record("success", returned.is_ok());
+        if let Err(failure) = &returned {
+            let kind = if matches!(failure, Failure::Lost(_)) { "no_result" } else { "tool_error" };
+            span.record("otel.status_code", "ERROR").record("error.type", kind);
+        }
+
+        let (call, secrets) = (judged.call, &caller.secrets);
+        let result = match returned {
+            Err(Failure::Lost(cause)) if judged.effect => {
+                return caller.record(Event::Lost { call, cause: secrets.scrub_text(cause) });
+            }
+            Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
+                CallResult::Error(secrets.scrub_text(error))
+            }
+            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => CallResult::Output {
+                value: secrets.scrub_json(value),
+                images,
+                trust: tool.spec().trusted_output.clone(),
+            },
+            _ => CallResult::Error(format!(
+                "the tool ran, but its output is larger than the limit of {MAX_OUTPUT} bytes"
+            )),
+        };
+        let seen = || ToolReturn {
+            tool: judged.tool.to_string(),
+            text: match &result {
+                CallResult::Output { value, .. } | CallResult::Delegated(value) => value.to_text().into_owned(),
+                CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
+            },
+        };
+        let result = match Guardrail::all_pass(guardrails, seen).await {
+            Ok(()) => result,
+            Err(objection) => {
+                CallResult::Error(format!("the tool ran, but a guardrail withheld its output: {objection}"))
+            }
+        };
+        caller.record(Event::Returned { call, result })
+    }
+
+    /// Hands the permit to the tool, whose HTTP clients work until this returns or is dropped.
+    async fn enter(&self, caller: &Caller, mut permit: Permit) -> Result<Output, Failure> {
+        let (tool, judged) = (permit.tool().clone(), permit.judged().clone());
+        let entry =
+            tool.0.entry.as_ref().ok_or_else(|| Failure::Error("only an agent's run can use this tool".into()))?;
+        let scope = tool.spec().http.then(|| {
+            let call = Some((judged.call, judged.args.clone()));
+            ScopeGuard(Scope::new(&self.network, &caller.secrets, &caller.log, &judged.agent, &judged.tool, call))
+        });
+        permit.context_mut().scope = scope.as_ref().map(|scope| scope.0.clone());
+        let running = AssertUnwindSafe(async { entry(permit).await }).catch_unwind();
+        match tokio::time::timeout(tool.0.timeout, running).await {
+            Ok(Ok(returned)) => returned,
+            Ok(Err(panic)) => Err(Failure::Lost(format!("the tool panicked: {}", panic_message(&*panic)))),
+            Err(_) => {
+                Err(Failure::Lost(format!("the tool timed out after {}", humantime::format_duration(tool.0.timeout))))
+            }
+        }
+    }
+}
+
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or_else(|| panic.downcast_ref::<&str>().copied())
+        .unwrap_or("no message")
+}

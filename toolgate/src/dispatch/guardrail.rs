@@ -1,0 +1,45 @@
+//! The application's own checks on text that passes through a run.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt as _;
+use futures_util::future::BoxFuture;
+
+/// What a tool returned, as a tool-result guardrail sees it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ToolReturn {
+    /// The tool's name.
+    pub tool: String,
+    /// The output or the error, as the model would read it.
+    pub text: String,
+}
+
+type Check<T> = dyn Fn(T) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) struct Guardrail<T>(Arc<Check<T>>);
+
+impl<T: Clone + Send> Guardrail<T> {
+    pub(crate) fn new<F>(check: impl Fn(T) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), String>> + Send + 'static,
+    {
+        Self(Arc::new(move |subject| Box::pin(check(subject))))
+    }
+
+    /// The first objection, if any. A guardrail that panics objects.
+    pub(crate) async fn all_pass(guardrails: &[Self], subject: impl FnOnce() -> T) -> Result<(), String> {
+        if guardrails.is_empty() {
+            return Ok(());
+        }
+        let subject = subject();
+        for guardrail in guardrails {
+            let subject = subject.clone();
+            let checked = AssertUnwindSafe(async move { guardrail.0(subject).await }).catch_unwind().await;
+            checked.unwrap_or_else(|_| Err("a guardrail panicked".into()))?;
+        }
+        Ok(())
+    }
+}

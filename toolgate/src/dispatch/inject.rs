@@ -1,0 +1,212 @@
+//! Parameters that come from the runner, never from the model.
+
+use std::any::{Any, TypeId, type_name};
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::Failure;
+use crate::ConfigError;
+use crate::http::{Client, Http, Network, Scope, TrustedHttp};
+use crate::record::{Actor, CallId, RunId};
+
+/// A type that an `#[inject]` parameter can have: [`Http<C>`], [`State<T>`] or [`CallInfo`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be injected",
+    note = "an `#[inject]` parameter is `Http<C>`, `State<T>` or `CallInfo`; for a value of your own, write `State<{Self}>`"
+)]
+pub trait Inject: Sized + Send + 'static {
+    /// Says what the runner must have before a run starts.
+    #[doc(hidden)]
+    fn declare(_needs: &mut Needs) {}
+
+    /// Makes the value for one call.
+    #[doc(hidden)]
+    fn inject(context: &CallContext) -> Result<Self, Failure>;
+}
+
+type MakeClient = fn(&Network) -> Result<Arc<Client>, ConfigError>;
+
+/// What a tool's injected parameters need of the runner.
+#[derive(Clone, Default)]
+pub struct Needs {
+    pub(super) states: Vec<(TypeId, &'static str)>,
+    pub(super) clients: Vec<MakeClient>,
+}
+
+impl Needs {
+    /// Adds those of one injected type.
+    pub fn add<I: Inject>(&mut self) {
+        I::declare(self);
+    }
+}
+
+/// The call that injected values belong to.
+pub struct CallContext {
+    pub(super) info: CallInfo,
+    pub(super) states: States,
+    pub(crate) scope: Option<Arc<Scope>>,
+}
+
+impl CallContext {
+    /// Makes one injected value.
+    pub fn take<I: Inject>(&self) -> Result<I, Failure> {
+        I::inject(self)
+    }
+}
+
+/// The application's values, by type.
+#[derive(Clone, Default)]
+pub(crate) struct States(Arc<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>);
+
+impl States {
+    pub(crate) fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+        Arc::make_mut(&mut self.0).insert(TypeId::of::<T>(), Arc::new(value));
+    }
+
+    pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<State<T>> {
+        self.0.get(&TypeId::of::<T>())?.clone().downcast().ok().map(State)
+    }
+
+    pub(super) fn has(&self, id: TypeId) -> bool {
+        self.0.contains_key(&id)
+    }
+}
+
+/// A value of the application's, given to the runner or to one run with `.state(value)`.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// struct Shop { name: String }
+///
+/// /// The shop's name.
+/// #[function_tool(side_effects = [])]
+/// fn shop_name(#[inject] shop: State<Shop>) -> String {
+///     shop.name.clone()
+/// }
+///
+/// assert_eq!(shop_name(State::new(Shop { name: "Bits".into() })), "Bits");
+/// ```
+#[derive(Debug)]
+pub struct State<T>(Arc<T>);
+
+impl<T> State<T> {
+    /// Wraps a value, for calling a tool directly in a test.
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(value))
+    }
+}
+
+impl<T> Clone for State<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Deref for State<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Which call a tool is serving.
+#[derive(Debug, Clone)]
+pub struct CallInfo {
+    pub(super) run: RunId,
+    pub(super) call: CallId,
+    pub(super) agent: Arc<str>,
+    pub(super) tool: Arc<str>,
+    pub(super) actor: Option<Arc<Actor>>,
+}
+
+impl CallInfo {
+    /// The first call of an imagined run, for calling a tool directly in a test.
+    pub fn for_test(actor: impl Into<Actor>) -> Self {
+        Self {
+            run: RunId::random(),
+            call: CallId::FIRST,
+            agent: "test".into(),
+            tool: "test".into(),
+            actor: Some(Arc::new(actor.into())),
+        }
+    }
+
+    /// The run.
+    pub fn run_id(&self) -> RunId {
+        self.run
+    }
+
+    /// The call within the run.
+    pub fn call_id(&self) -> CallId {
+        self.call
+    }
+
+    /// The name of the agent that made it.
+    pub fn agent(&self) -> &str {
+        &self.agent
+    }
+
+    /// The tool's name.
+    pub fn tool(&self) -> &str {
+        &self.tool
+    }
+
+    /// Whom the run acts for.
+    pub fn actor(&self) -> Option<&Actor> {
+        self.actor.as_deref()
+    }
+
+    /// A key that is the same for every attempt at this call, in any process, and for no other call.
+    pub fn idempotency_key(&self) -> String {
+        format!("{}-{}", self.run, self.call)
+    }
+}
+
+impl Inject for CallInfo {
+    fn inject(context: &CallContext) -> Result<Self, Failure> {
+        Ok(context.info.clone())
+    }
+}
+
+impl<T: Send + Sync + 'static> Inject for State<T> {
+    fn declare(needs: &mut Needs) {
+        needs.states.push((TypeId::of::<T>(), type_name::<T>()));
+    }
+
+    fn inject(context: &CallContext) -> Result<Self, Failure> {
+        context.states.get().ok_or_else(|| Failure::Error(format!("the runner has no State<{}>", type_name::<T>())))
+    }
+}
+
+impl<C: TrustedHttp> Inject for Http<C> {
+    fn declare(needs: &mut Needs) {
+        needs.clients.push(Network::client::<C>);
+    }
+
+    fn inject(context: &CallContext) -> Result<Self, Failure> {
+        let scope =
+            context.scope.clone().ok_or_else(|| Failure::Error("the tool did not declare its HTTP client".into()))?;
+        let client = scope.network.client::<C>().map_err(|error| Failure::Error(error.to_string()))?;
+        Ok(Self::new(scope, client, context.info.run))
+    }
+}
+
+macro_rules! inject_tuples {
+    ($(($($part:ident),*)),*) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($part: Inject),*> Inject for ($($part,)*) {
+            fn declare(_needs: &mut Needs) {
+                $($part::declare(_needs);)*
+            }
+
+            fn inject(_context: &CallContext) -> Result<Self, Failure> {
+                Ok(($($part::inject(_context)?,)*))
+            }
+        }
+    )*};
+}
+
+inject_tuples!((), (A, B), (A, B, C), (A, B, C, D));

@@ -1,0 +1,26 @@
+//! The way of one call, from a name and some JSON to a recorded result. There is no other way to run a tool.
+
+mod approver;
+mod caller;
+mod dispatcher;
+mod execute;
+mod guardrail;
+mod inject;
+mod permit;
+mod registry;
+mod tool;
+
+pub use approver::{Approver, TerminalApprover, visible};
+pub use guardrail::ToolReturn;
+pub use inject::{CallInfo, Inject, Needs, State};
+pub use permit::Permit;
+pub use registry::{Registration, ToolFn, Tools};
+pub use tool::{Failure, Output, Parameters, Tool};
+
+pub(crate) use approver::AnyApprover;
+pub(crate) use caller::{Caller, Observer};
+pub(crate) use dispatcher::{Dispatcher, OnPending};
+pub(crate) use guardrail::Guardrail;
+pub(crate) use inject::{CallContext, States};
+pub(crate) use permit::Step;
+pub(crate) use registry::Toolbox;

@@ -1,0 +1,191 @@
+//! From a proposed call to a [`Permit`]. Only this file can make one.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{CallContext, CallInfo, Caller, Dispatcher, Failure, Tool, Toolbox};
+use crate::gate::{Approved, Intent, Progress};
+use crate::journal::StoreError;
+use crate::record::{CallId, CallResult, Event, Grant, Judgement, Stage, Timestamp, ToolCall, ToolResult, Verdict};
+
+/// How many times an idempotent call is started before a person is asked.
+const MAX_ATTEMPTS: u32 = 3;
+/// How many tools' names a model that called an unknown one is reminded of.
+const NAMES_SHOWN: usize = 50;
+
+/// The right to run one call, once. It exists only after the call's ALLOW is recorded, names the tool, and owns the
+/// arguments that were judged. A tool's entry point cannot be called without one.
+pub struct Permit {
+    tool: Tool,
+    judged: Arc<Judgement>,
+    arguments: Box<dyn Any + Send>,
+    context: CallContext,
+    /// When the approval behind it lapses.
+    expires_at: Option<Timestamp>,
+}
+
+impl Permit {
+    /// Gives up the permit for the arguments.
+    #[doc(hidden)]
+    pub fn open<A: 'static>(self) -> Result<(A, CallContext), Failure> {
+        let arguments =
+            self.arguments.downcast().map_err(|_| Failure::Error("the permit is for another tool".into()))?;
+        Ok((*arguments, self.context))
+    }
+
+    pub(crate) fn tool(&self) -> &Tool {
+        &self.tool
+    }
+
+    pub(crate) fn judged(&self) -> &Arc<Judgement> {
+        &self.judged
+    }
+
+    pub(super) fn context_mut(&mut self) -> &mut CallContext {
+        &mut self.context
+    }
+
+    pub(super) fn has_lapsed(&self) -> bool {
+        self.expires_at.is_some_and(|expiry| expiry <= Timestamp::now())
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Permit({} for {})", self.judged.call, self.judged.tool)
+    }
+}
+
+/// Where a call stands once it has gone as far as it can without running.
+pub(crate) enum Step {
+    Permitted(Permit),
+    /// It will not run, and this is what its maker is told.
+    #[allow(dead_code)]
+    Settled(Option<ToolResult>),
+    Waiting,
+}
+
+type Arguments = (Arc<Value>, Box<dyn Any + Send>);
+
+impl Dispatcher {
+    /// Takes an open call from wherever the journal has it to a permit, a refusal or a wait.
+    pub(crate) async fn admit(
+        &self,
+        caller: &Caller,
+        agent: &Arc<str>,
+        tools: &Toolbox,
+        call: CallId,
+    ) -> Result<Step, StoreError> {
+        let (mut retried, mut just_asked) = (false, false);
+        loop {
+            caller.log.ready().await?;
+            let Some(open) = caller.log.read(|state| state.open.get(&call).cloned()) else {
+                return Ok(Step::Settled(None));
+            };
+            let tool = tools.get(&open.request.name);
+            let settled = match (open.stage, open.allowed) {
+                (Stage::Proposed, _) => match read_arguments(tools, &open.request) {
+                    Ok((tool, arguments)) => match self.judge(caller, agent, call, tool, arguments, open.grant).await {
+                        Ok(permit) => return Ok(Step::Permitted(permit)),
+                        Err((judged, settled)) => {
+                            if judged.ruling.verdict == Verdict::Defer && open.attempts == 0 {
+                                self.ask(caller, &judged, Some(tool), None);
+                                just_asked = true;
+                            }
+                            settled
+                        }
+                    },
+                    Err(cause) if open.attempts > 0 => caller.record(Event::Lost { call, cause }),
+                    Err(problem) => caller.record(Event::Returned { call, result: CallResult::Invalid(problem) }),
+                },
+                (Stage::Waiting(_), _) if just_asked && self.approver.is_none() => return Ok(Step::Waiting),
+                (Stage::Waiting(pending), _) => match Box::pin(self.answer_to(caller, &pending)).await? {
+                    Some(answer) => caller.record(Event::Answered { call, approval: pending.id, answer }),
+                    None => return Ok(Step::Waiting),
+                },
+                (Stage::Lost(cause), Some(judged)) => {
+                    let is_idempotent = tool
+                        .is_some_and(|tool| tool.spec().idempotent && tool.definition().digest() == judged.definition);
+                    if is_idempotent && open.attempts < MAX_ATTEMPTS && !std::mem::replace(&mut retried, true) {
+                        caller.record(Event::Retried { call })
+                    } else {
+                        self.ask(caller, &judged, tool, Some(&cause));
+                        just_asked = true;
+                        None
+                    }
+                }
+                // Its permit is out already.
+                (Stage::Allowed | Stage::Running | Stage::Lost(_), _) => return Ok(Step::Waiting),
+            };
+            if settled.is_some() {
+                return Ok(Step::Settled(settled));
+            }
+        }
+    }
+
+    /// Asks every gate and records the ruling. This is the one function that makes a permit.
+    async fn judge(
+        &self,
+        caller: &Caller,
+        agent: &Arc<str>,
+        call: CallId,
+        tool: &Tool,
+        (args, arguments): Arguments,
+        grant: Option<Grant>,
+    ) -> Result<Permit, (Arc<Judgement>, Option<ToolResult>)> {
+        let (start, now) = (caller.log.start(), Timestamp::now());
+        self.panel.refresh(now);
+        let mut intent = Intent::in_run(start, agent, call, tool.definition(), args, now);
+        let grant = grant.filter(|grant| self.covers(grant, &intent));
+        intent.approval = grant.as_ref().map(|grant| grant.answer.clone());
+        let reviews = caller.log.read(|state| {
+            if self.panel.wants_progress() {
+                intent.progress = Progress::of(state, now);
+            }
+            self.panel.review(&intent, &state.history)
+        });
+        let approved = grant.as_ref().map(|grant| Approved { id: grant.asked.id, reasons: &grant.asked.reasons });
+        let judged = intent.judged(self.panel.rule(&intent, reviews, approved).await);
+
+        let settled = caller.record(Event::Decided(judged.clone()));
+        if judged.ruling.verdict != Verdict::Allow {
+            return Err((judged, settled));
+        }
+        let info =
+            CallInfo { run: start.run, call, agent: intent.agent, tool: judged.tool.clone(), actor: intent.actor };
+        let context = CallContext { info, states: caller.states.clone(), scope: None };
+        Ok(Permit {
+            tool: tool.clone(),
+            judged,
+            arguments,
+            context,
+            expires_at: grant.and_then(|grant| grant.asked.expires_at),
+        })
+    }
+
+    /// An approval is for one tool definition and its arguments, for a limited time, from someone who may give it.
+    fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
+        let is_own =
+            (asked.needs_other_person || self.panel.policy.forbids_self_approval()) && asked.is_actor(&answer.by);
+        asked.definition == intent.tool.digest() && asked.args == intent.args && !asked.is_expired(intent.at) && !is_own
+    }
+}
+
+/// Parses and validates a call's arguments, once. The error is written for the model.
+fn read_arguments<'a>(tools: &'a Toolbox, request: &ToolCall) -> Result<(&'a Tool, Arguments), String> {
+    let tool = tools.get(&request.name).ok_or_else(|| {
+        let names: Vec<_> = tools.all().iter().take(NAMES_SHOWN).map(|tool| tool.spec().name.as_str()).collect();
+        format!(
+            "there is no tool named {:?}. Use one of: {}",
+            request.name.chars().take(100).collect::<String>(),
+            names.join(", ")
+        )
+    })?;
+    let read = tool.definition().schema().read(&request.arguments).and_then(|args| Ok(((tool.0.decode)(&args)?, args)));
+    let (decoded, args) =
+        read.map_err(|problem| format!("invalid arguments for `{}`, so it was not run: {problem}", request.name))?;
+    Ok((tool, (Arc::new(args), decoded)))
+}

@@ -1,0 +1,179 @@
+//! A tool that can be run: its definition and its entry point.
+
+use std::any::Any;
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Inject, Needs, Permit};
+use crate::record::{Image, Json};
+use crate::tool::{Definition, InvalidTool, Schema, ToolSpec};
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+type Decode = fn(&Value) -> Result<Box<dyn Any + Send>, String>;
+pub(crate) type Entry = Arc<dyn Fn(Permit) -> BoxFuture<'static, Result<Output, Failure>> + Send + Sync>;
+
+/// A tool that an agent can be given. `#[function_tool]` makes one from a function, and [`Tool::new`] at run time.
+#[derive(Clone)]
+pub struct Tool(pub(super) Arc<Parts>);
+
+#[derive(Clone)]
+pub(super) struct Parts {
+    pub(super) definition: Arc<Definition>,
+    pub(super) timeout: Duration,
+    pub(super) location: &'static Location<'static>,
+    pub(super) needs: Needs,
+    pub(super) decode: Decode,
+    /// `None` for a handoff or a sub-agent, whose permit the runner uses itself.
+    pub(super) entry: Option<Entry>,
+}
+
+/// What a tool returned.
+#[derive(Debug)]
+pub struct Output {
+    pub(crate) value: Json,
+    pub(crate) images: Vec<Image>,
+}
+
+impl Output {
+    /// Encodes a tool's return value.
+    pub fn of<T: Serialize, E: Display>(returned: Result<T, E>) -> Result<Self, Failure> {
+        // The alternate form makes anyhow print its causes.
+        let value = returned.map_err(|error| Failure::Error(format!("{error:#}")))?;
+        let value = Json::encode(&value)
+            .map_err(|error| Failure::Error(format!("the tool ran, but its output is not JSON: {error}")))?;
+        Ok(Self { value, images: Vec::new() })
+    }
+}
+
+/// Why a tool gave no output.
+#[derive(Debug)]
+pub enum Failure {
+    /// It said that it failed.
+    Error(String),
+    /// It never said how it went, so any effect may or may not have happened.
+    Lost(String),
+}
+
+/// How the arguments of type `A` are described and decoded.
+pub struct Parameters<A> {
+    schema: Value,
+    decode: Decode,
+    arguments: PhantomData<A>,
+}
+
+impl<A: DeserializeOwned + JsonSchema + Send + 'static> Default for Parameters<A> {
+    fn default() -> Self {
+        Self {
+            schema: Schema::generate::<A>(),
+            decode: |value| Ok(Box::new(Schema::decode::<A>(value)?)),
+            arguments: PhantomData,
+        }
+    }
+}
+
+impl Tool {
+    /// A tool from a spec and a closure. The closure gets arguments that fit the spec's schema and passed the gates.
+    ///
+    /// ```
+    /// use toolgate::prelude::*;
+    /// use toolgate::{Tool, ToolSpec};
+    ///
+    /// let schema = json!({"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]});
+    /// let shout = Tool::new(ToolSpec::new("shout", "Shout some text.", schema, &[]), |args| async move {
+    ///     args["text"].as_str().map(str::to_uppercase).ok_or("no text")
+    /// })?;
+    /// # anyhow::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn new<F, T, E>(spec: ToolSpec, run: impl Fn(Value) -> F + Send + Sync + 'static) -> Result<Self, InvalidTool>
+    where
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        T: Serialize,
+        E: Display,
+    {
+        Self::injecting(spec, move |args, ()| run(args))
+    }
+
+    /// Like [`Tool::new`], for a closure that also takes what `#[inject]` would give it, or a tuple of those.
+    #[track_caller]
+    pub fn injecting<I, F, T, E>(
+        spec: ToolSpec,
+        run: impl Fn(Value, I) -> F + Send + Sync + 'static,
+    ) -> Result<Self, InvalidTool>
+    where
+        I: Inject,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        T: Serialize,
+        E: Display,
+    {
+        let entry = move |permit: Permit| -> BoxFuture<'static, _> {
+            let started = permit.open::<Value>().and_then(|(args, context)| Ok(run(args, I::inject(&context)?)));
+            Box::pin(async move { Output::of(started?.await) })
+        };
+        let mut needs = Needs::default();
+        needs.add::<I>();
+        Self::untyped(spec, needs, Some(Arc::new(entry)))
+    }
+
+    /// A tool whose permit opens to a `Value`.
+    #[track_caller]
+    pub(crate) fn untyped(spec: ToolSpec, needs: Needs, entry: Option<Entry>) -> Result<Self, InvalidTool> {
+        Self::assemble(spec, needs, |value| Ok(Box::new(value.clone())), entry)
+    }
+
+    /// What `#[function_tool]` expands to.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn from_function<A>(
+        spec: ToolSpec,
+        parameters: Parameters<A>,
+        needs: Needs,
+        entry: fn(Permit) -> BoxFuture<'static, Result<Output, Failure>>,
+    ) -> Result<Self, InvalidTool> {
+        Self::assemble(
+            ToolSpec { parameters: parameters.schema, ..spec },
+            needs,
+            parameters.decode,
+            Some(Arc::new(entry)),
+        )
+    }
+
+    #[track_caller]
+    fn assemble(spec: ToolSpec, needs: Needs, decode: Decode, entry: Option<Entry>) -> Result<Self, InvalidTool> {
+        let definition = Definition::new(ToolSpec { http: spec.http || !needs.clients.is_empty(), ..spec })?;
+        Ok(Self(Arc::new(Parts { definition, timeout: TIMEOUT, location: Location::caller(), needs, decode, entry })))
+    }
+
+    /// How long a call may take. The default is ten minutes.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        Arc::make_mut(&mut self.0).timeout = timeout;
+        self
+    }
+
+    /// Its checked declaration.
+    pub fn definition(&self) -> &Arc<Definition> {
+        &self.0.definition
+    }
+
+    /// What it declares.
+    pub fn spec(&self) -> &ToolSpec {
+        self.0.definition.spec()
+    }
+}
+
+impl fmt::Debug for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tool({} at {})", self.spec().name, self.0.location)
+    }
+}

@@ -1,0 +1,82 @@
+//! An agent framework in which a model can act only with permission, and in which what it did and what it claims
+//! can be checked afterwards.
+//!
+//! ```
+//! use toolgate::prelude::*;
+//! use toolgate::testing::{self, ScriptedModel};
+//!
+//! /// Delete a file.
+//! #[function_tool(side_effects = ["data_deletion"])]
+//! fn delete_file(path: String) -> std::io::Result<()> {
+//!     std::fs::remove_file(path)
+//! }
+//!
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! let model = ScriptedModel::new().call("delete_file", json!({"path": "notes.txt"})).say("I may not.");
+//! let agent = Agent::builder("assistant").model(model).tools(tools![delete_file]).build()?;
+//! let runner = testing::runner().build().await?;
+//!
+//! let run = runner.run(&agent, "Delete my notes.").await?.finished()?;
+//! testing::decisions(&runner, run.id()).await?.assert_denied("delete_file");
+//! # Ok(()) }
+//! ```
+//!
+//! Start with [`function_tool`], [`Agent`] and [`Runner`]. [`gate`] decides what may run, [`http`] what may be
+//! reached, [`journal`] keeps the record, and [`claims`] checks answers against it.
+
+extern crate self as toolgate;
+
+pub mod claims;
+mod config;
+mod dispatch;
+pub mod gate;
+pub mod http;
+pub mod journal;
+pub mod model;
+pub mod record;
+mod runner;
+pub mod testing;
+mod tls;
+mod tool;
+
+#[doc(hidden)]
+#[path = "expansion.rs"]
+pub mod __private;
+
+pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
+pub use config::ConfigError;
+pub use dispatch::{Approver, CallInfo, Inject, Permit, State, TerminalApprover, Tool, ToolReturn, Tools, visible};
+pub use gate::{Gate, Intent, Policy, Stage0};
+pub use http::{Http, HttpError};
+pub use journal::Store;
+pub use model::{Anthropic, ChatCompletions, Model, Responses};
+pub use record::{Actor, Answer, ApprovalId, Decision, Endpoint, Fault, Message, PendingCall, RunId, Verdict};
+pub use runner::{
+    Agent, AgentBuilder, Denial, FinishedRun, Input, Outcome, PausedRun, Run, RunContext, RunError, RunErrorKind,
+    RunEvent, RunStream, Runner, RunnerBuilder, Worker,
+};
+pub use tool::{Definition, InvalidTool, Schema, ToolSpec};
+pub use toolgate_macros::{function_tool, tool_type, trusted_http};
+pub use {schemars, serde, serde_json};
+
+use config::{MIN_SECRET, REDACTED, env, required_env};
+
+/// What most programs need.
+pub mod prelude {
+    pub use serde_json::{Value, json};
+
+    pub use crate::claims::ClaimOutcome;
+    pub use crate::{
+        Actor, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo, ChatCompletions, Decision, Fault, Gate,
+        HandoffClaim, HandoffPayload, Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses,
+        RunError, RunErrorKind, RunEvent, RunId, Runner, Stage0, State, Store, TerminalApprover, Tools, Verdict,
+        evaluate_handoff, function_tool, tool_type, tools, trusted_http,
+    };
+}
+
+/// The settings of every property test: the same cases on every run, and no files left behind.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}

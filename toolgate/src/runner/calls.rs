@@ -1,0 +1,157 @@
+//! The calls of one turn: judged in order, then the reads together, then the rest one by one.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt as _, TryStreamExt as _};
+
+use super::agent::{Delegate, Role};
+use super::conversation::{Flow, Running, Strand};
+use super::{Denial, RunErrorKind, RunEvent};
+use crate::dispatch::{Permit, Step};
+use crate::record::{CallId, CallResult, Event, Message, PendingKind, Stage};
+
+const CONCURRENT_READS: usize = 64;
+
+impl Running {
+    /// Takes a turn's open calls as far as they can go, and says whether all are settled.
+    pub(super) async fn settle(
+        &self,
+        strand: Strand<'_>,
+        role: &Role,
+        calls: Vec<CallId>,
+    ) -> Result<bool, RunErrorKind> {
+        let (mut reads, mut ordered, mut handoffs) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut waiting, mut held) = (false, false);
+        for call in calls {
+            match self.admit(strand, role, call).await? {
+                Step::Settled(_) => {}
+                Step::Waiting => (waiting, held) = (true, held || self.holds_up_effects(role, call)),
+                Step::Permitted(permit) => match role.delegates.get(&permit.tool().spec().name) {
+                    Some(delegate) if delegate.is_handoff => handoffs.push((permit, delegate)),
+                    None if !permit.judged().effect => reads.push(permit),
+                    // It waits behind an earlier effect, and is judged again when the run is resumed.
+                    _ if held => {}
+                    delegate => ordered.push((permit, delegate)),
+                },
+            }
+        }
+
+        let strands = std::iter::successors(Some(&strand), |strand| strand.parent).map(|strand| strand.owner);
+        let roles = strands.chain(Some(role).filter(|role| !std::ptr::eq(*role, strand.owner)));
+        let guardrails: Arc<[_]> = roles.flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
+        let execute = |permit| self.runner.0.dispatcher.execute(&self.caller, permit, &guardrails);
+        if reads.len() > 1 {
+            let reads: Vec<_> = reads.into_iter().map(execute).collect();
+            futures_util::stream::iter(reads)
+                .buffer_unordered(CONCURRENT_READS)
+                .try_for_each(|_| std::future::ready(Ok(())))
+                .await?;
+        } else if let Some(read) = reads.pop() {
+            execute(read).await?;
+        }
+
+        for (mut permit, delegate) in ordered {
+            self.may_go_on().await?;
+            let call = permit.judged().call;
+            if let Some(delegate) = delegate {
+                match self.consult(strand, permit, delegate).await? {
+                    true => continue,
+                    false => return Ok(false),
+                }
+            }
+            while execute(permit).await?.is_none() {
+                self.may_go_on().await?;
+                permit = match self.admit(strand, role, call).await? {
+                    Step::Permitted(again) => again,
+                    Step::Settled(_) => break,
+                    Step::Waiting => return Ok(false),
+                };
+            }
+        }
+        if !waiting {
+            self.hand_over(strand, role, handoffs)?;
+        }
+        Ok(!waiting)
+    }
+
+    async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
+        let step = self.runner.0.dispatcher.admit(&self.caller, &role.name, &role.tools, call).await?;
+        if matches!(step, Step::Settled(_))
+            && [&*self.agent.role, strand.owner, role].iter().any(|role| role.limits.end_on_denial)
+        {
+            let denied =
+                self.caller.log.read(|state| state.counts.last_denied.clone()).filter(|denied| denied.call == call);
+            denied.map_or(Ok(()), |denied| Err(RunErrorKind::Denied(Denial::of(self.audience.run, &denied))))?;
+        }
+        Ok(step)
+    }
+
+    /// Whether a waiting call has, or may have had, an effect that later ones must not overtake.
+    fn holds_up_effects(&self, role: &Role, call: CallId) -> bool {
+        self.caller.log.read(|state| match state.open.get(&call).map(|open| &open.stage) {
+            Some(Stage::Waiting(pending)) => {
+                pending.kind == PendingKind::UnknownOutcome
+                    || !pending.side_effects.is_empty()
+                    || role.delegates.contains_key(&*pending.tool)
+            }
+            _ => true,
+        })
+    }
+
+    /// Runs a sub-agent within this run, from its start or from where it paused, and says whether it has answered.
+    async fn consult(&self, parent: Strand<'_>, permit: Permit, delegate: &Delegate) -> Result<bool, RunErrorKind> {
+        let (call, owner) = (permit.judged().call, &**self.agent.member(&delegate.agent)?);
+        let strand = Strand { thread: Some(call), owner, parent: Some(&parent) };
+        let refusal = if self.caller.log.read(|state| state.conversation(strand.thread).is_some()) {
+            None
+        } else if std::iter::successors(Some(&parent), |strand| strand.parent)
+            .any(|strand| std::ptr::eq(strand.owner, owner))
+        {
+            Some(format!("the agent `{}` is at work further up already", owner.name))
+        } else {
+            let input = permit.judged().args["input"].as_str().unwrap_or_default();
+            let verdict = crate::dispatch::Guardrail::all_pass(&owner.guardrails.input, || input.to_owned()).await;
+            verdict
+                .map(|()| self.prompt(strand, vec![Message::user(input)]))
+                .err()
+                .map(|objection| RunErrorKind::InputGuardrail(objection).to_string())
+        };
+        let result = match refusal {
+            Some(refusal) => CallResult::Error(refusal),
+            None => match self.converse(strand).await {
+                Ok(Flow::Paused) => return Ok(false),
+                Ok(Flow::Answered(answer)) => CallResult::Delegated(answer),
+                // What is the sub-agent's own failure is its parent's to deal with. The rest concerns the whole run.
+                Err(
+                    failure @ (RunErrorKind::MaxTurns(_)
+                    | RunErrorKind::InvalidCalls(_)
+                    | RunErrorKind::RepeatedFailure(_)
+                    | RunErrorKind::InvalidOutput(_)
+                    | RunErrorKind::ClaimsFailed(_)
+                    | RunErrorKind::OutputGuardrail(_)),
+                ) => CallResult::Error(failure.to_string()),
+                Err(other) => return Err(other),
+            },
+        };
+        self.caller.record(Event::Returned { call, result });
+        Ok(true)
+    }
+
+    /// The first handoff of a turn takes place, after its other calls.
+    fn hand_over(
+        &self,
+        strand: Strand<'_>,
+        from: &Role,
+        handoffs: Vec<(Permit, &Delegate)>,
+    ) -> Result<(), RunErrorKind> {
+        let Some((_, first)) = handoffs.first() else { return Ok(()) };
+        let to = self.agent.member(&first.agent)?;
+        for (permit, _) in &handoffs {
+            let result = CallResult::Delegated(format!("The conversation is now with `{}`.", to.name).as_str().into());
+            self.caller.record(Event::Returned { call: permit.judged().call, result });
+        }
+        self.brief(strand, to);
+        self.audience.tell(RunEvent::Handoff { from: from.name.clone(), to: to.name.clone() });
+        Ok(())
+    }
+}

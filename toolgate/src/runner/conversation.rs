@@ -1,0 +1,278 @@
+//! The one loop, for plain, streamed, resumed and delegated runs. Each step is read off the journal's state.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use futures_util::future::BoxFuture;
+use tracing::Instrument as _;
+use tracing::field::Empty;
+
+use super::agent::{Instructions, Role};
+use super::stream::Audience;
+use super::{Agent, Denial, RunContext, RunErrorKind, RunEvent, Runner};
+use crate::ConfigError;
+use crate::dispatch::Caller;
+use crate::http::{Http, Scope, ScopeGuard};
+use crate::model::{Encoded, Engine, ModelError, ModelRequest};
+use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread};
+
+static MODEL: LazyLock<Arc<str>> = LazyLock::new(|| "model".into());
+
+/// A run that this worker is driving.
+pub(super) struct Running {
+    pub(super) runner: Runner,
+    pub(super) agent: Agent<()>,
+    pub(super) caller: Arc<Caller>,
+    pub(super) audience: Audience,
+}
+
+pub(super) enum Flow {
+    Answered(Json),
+    Paused,
+}
+
+/// One conversation of a run.
+#[derive(Clone, Copy)]
+pub(super) struct Strand<'a> {
+    pub(super) thread: Thread,
+    /// The agent that began it, whose output type, guardrails and limits hold through any handoff.
+    pub(super) owner: &'a Role,
+    pub(super) parent: Option<&'a Strand<'a>>,
+}
+
+enum Next {
+    Settle(Vec<CallId>),
+    Check(Arc<Reply>),
+    Ask,
+}
+
+/// What an agent keeps from turn to turn, until another takes over.
+struct Speaker<'a> {
+    role: &'a Role,
+    http: Http<crate::model::ModelClient>,
+    encoded: Vec<Encoded>,
+    _scope: ScopeGuard,
+}
+
+impl Running {
+    /// Runs the root conversation, from its input or from where the journal has it. With `claim_first`, a key or a
+    /// place in a session is made this run's in the store before anything is done under it.
+    pub(super) async fn go_on(&self, input: Option<Vec<Message>>, claim_first: bool) -> Result<Flow, RunErrorKind> {
+        let strand = Strand { thread: None, owner: &self.agent.role, parent: None };
+        if let Some(messages) = input {
+            self.prompt(strand, messages);
+            if claim_first {
+                self.caller.log.flush().await?;
+            }
+        }
+        self.converse(strand).await
+    }
+
+    pub(super) fn prompt(&self, strand: Strand<'_>, mut messages: Vec<Message>) {
+        for message in &mut messages {
+            if let Message::User { text, .. } = message {
+                *text = self.caller.secrets.scrub_text(std::mem::take(text));
+            }
+        }
+        self.brief(strand, strand.owner);
+        self.caller.record(Event::Prompted { thread: strand.thread, messages });
+    }
+
+    pub(super) fn brief(&self, Strand { thread, owner, .. }: Strand<'_>, role: &Role) {
+        let own = match &role.instructions {
+            Instructions::Fixed(text) => text.to_string(),
+            Instructions::Computed(compute) => {
+                compute(&RunContext { start: self.caller.log.start(), states: &self.caller.states })
+            }
+        };
+        let text = if owner.contract.hint.is_empty() {
+            own
+        } else {
+            format!("{own}\n\n{}", owner.contract.hint).trim().to_owned()
+        };
+        let instructions = self.caller.secrets.scrub_text(text).into();
+        self.caller.record(Event::Briefed {
+            thread,
+            agent: role.name.clone(),
+            instructions,
+            cites_calls: owner.contract.claims,
+        });
+    }
+
+    /// Boxed, since a sub-agent's conversation runs inside its parent's.
+    pub(super) fn converse<'a>(&'a self, strand: Strand<'a>) -> BoxFuture<'a, Result<Flow, RunErrorKind>> {
+        Box::pin(async move {
+            let mut speaker: Option<Speaker<'_>> = None;
+            loop {
+                self.may_go_on().await?;
+                let (name, next) = self.caller.log.read(|state| self.next(strand, state))?;
+                let role = &**self.agent.member(&name)?;
+                match next {
+                    Next::Settle(calls) => {
+                        if !self.settle(strand, role, calls).await? {
+                            return Ok(Flow::Paused);
+                        }
+                    }
+                    Next::Check(reply) => {
+                        if let Some(answer) = Box::pin(self.accept(strand, role, &reply)).await? {
+                            return Ok(Flow::Answered(answer));
+                        }
+                    }
+                    Next::Ask => {
+                        let speaker = match &mut speaker {
+                            Some(known) if std::ptr::eq(known.role, role) => known,
+                            other => other.insert(self.speaker(role).await?),
+                        };
+                        let reply = Arc::new(self.ask(strand, speaker).await?);
+                        self.caller.record(Event::Replied { thread: strand.thread, reply });
+                    }
+                }
+            }
+        })
+    }
+
+    pub(super) async fn may_go_on(&self) -> Result<(), RunErrorKind> {
+        self.caller.log.ready().await?;
+        match self.caller.log.cancelled_by() {
+            Some(by) => Err(RunErrorKind::Cancelled(by)),
+            None if self.runner.0.dispatcher.effects.is_closed() => Err(RunErrorKind::ShuttingDown),
+            None => Ok(()),
+        }
+    }
+
+    /// The agent that has the conversation and what it needs next, unless a limit has been reached.
+    fn next(&self, strand: Strand<'_>, state: &RunState) -> Result<(Arc<str>, Next), RunErrorKind> {
+        let (run, own) = (&self.agent.role.limits, &strand.owner.limits);
+        let conversation = state
+            .conversation(strand.thread)
+            .filter(|conversation| conversation.messages.len() > conversation.own_from);
+        let conversation = conversation.ok_or_else(|| {
+            ConfigError::new("the run stopped before its input was recorded; cancel it and start another")
+        })?;
+        let open: Vec<_> =
+            state.open.iter().filter(|(_, call)| call.thread == strand.thread).map(|(id, _)| *id).collect();
+        let repeated = conversation.repeated_failure.as_ref().filter(|(_, times)| *times > own.retries);
+
+        let next = match (&conversation.answer, &state.counts.last_denied) {
+            _ if let Some(limit) = run.tool_calls.filter(|limit| state.counts.calls > *limit) => {
+                return Err(RunErrorKind::MaxToolCalls(limit));
+            }
+            _ if !open.is_empty() => Next::Settle(open),
+            (Some(reply), _) => Next::Check(reply.clone()),
+            (_, Some(last)) if state.counts.denials > run.denials => {
+                return Err(RunErrorKind::TooManyDenials {
+                    limit: run.denials,
+                    last: Denial::of(self.audience.run, last),
+                });
+            }
+            _ if conversation.invalid_turns > own.retries => {
+                return Err(RunErrorKind::InvalidCalls(conversation.last_invalid.clone()));
+            }
+            _ if let Some((call, _)) = repeated => return Err(RunErrorKind::RepeatedFailure(call.name.clone())),
+            _ if conversation.turns >= own.turns => return Err(RunErrorKind::MaxTurns(own.turns)),
+            _ if let Some(limit) = run.tokens.filter(|limit| state.usage.total_tokens() >= *limit) => {
+                return Err(RunErrorKind::MaxTokens(limit));
+            }
+            _ => Next::Ask,
+        };
+        Ok((conversation.agent.clone(), next))
+    }
+
+    async fn speaker<'a>(&self, role: &'a Role) -> Result<Speaker<'a>, ConfigError> {
+        let (dispatcher, caller) = (&self.runner.0.dispatcher, &self.caller);
+        let scope = Scope::new(&dispatcher.network, &caller.secrets, &caller.log, &role.name, &MODEL, None);
+        let http = Http::new(scope.clone(), role.client(dispatcher).await?, caller.log.id());
+        Ok(Speaker {
+            role,
+            http,
+            encoded: role.engines.iter().map(|_| Encoded::default()).collect(),
+            _scope: ScopeGuard(scope),
+        })
+    }
+
+    /// Gets one turn from the agent's model, or failing that from its fallbacks.
+    async fn ask(&self, strand: Strand<'_>, speaker: &mut Speaker<'_>) -> Result<Reply, ModelError> {
+        let Some((instructions, messages, own_from, first_turn, answer_only)) = self.caller.log.read(|state| {
+            let known = state.conversation(strand.thread)?;
+            Some((
+                known.instructions.clone(),
+                known.messages.clone(),
+                known.own_from,
+                known.turns == 0,
+                known.form_only,
+            ))
+        }) else {
+            return Err(ModelError::Incomplete);
+        };
+        let is_user = |at: &usize| matches!(messages[*at], Message::User { .. });
+        let from = strand
+            .owner
+            .limits
+            .history
+            .map_or(0, |kept| (own_from.saturating_sub(kept)..own_from).find(is_user).unwrap_or(own_from));
+        let last_turn = messages.iter().rposition(|message| matches!(message, Message::Assistant(_)));
+        let new_from = last_turn.filter(|_| !first_turn).map_or(own_from, |last| last + 1);
+
+        let spoke = AtomicBool::new(false);
+        // A sub-agent's words are for its parent, not for the reader.
+        let deltas = self.audience.outlet.as_ref().filter(|_| strand.thread.is_none()).map(|outlet| {
+            |text: &str| {
+                spoke.store(true, Ordering::Relaxed);
+                drop(outlet.send(RunEvent::TextDelta(text.to_owned())));
+            }
+        });
+        let mut result = Err(ModelError::Incomplete);
+        for (engine, encoded) in speaker.role.engines.iter().zip(&mut speaker.encoded) {
+            let request = ModelRequest {
+                agent: &speaker.role.name,
+                instructions: &instructions,
+                messages: &messages[from..],
+                new_from: new_from - from,
+                first_turn,
+                tools: &speaker.role.tools,
+                output: strand.owner.contract.schema.as_ref(),
+                answer_only,
+                http: &speaker.http,
+                deltas: deltas.as_ref().map(|emit| emit as _),
+                encoded,
+            };
+            result = traced(engine, request).await;
+            match &result {
+                Ok(_) | Err(ModelError::Refused(_) | ModelError::Truncated(_)) => break,
+                Err(_) if spoke.load(Ordering::Relaxed) => break,
+                Err(_) => {}
+            }
+        }
+        let reply = result?;
+        if let Some(emit) = deltas.filter(|_| !spoke.load(Ordering::Relaxed) && !reply.text.is_empty()) {
+            emit(&reply.text);
+        }
+        Ok(reply)
+    }
+}
+
+async fn traced(engine: &Engine, request: ModelRequest<'_>) -> Result<Reply, ModelError> {
+    let span = tracing::info_span!(
+        "model_request",
+        otel.name = format_args!("chat {}", engine.name),
+        otel.kind = "client",
+        otel.status_code = Empty,
+        error.type = Empty,
+        gen_ai.operation.name = "chat",
+        gen_ai.provider.name = engine.provider,
+        gen_ai.request.model = engine.name,
+        gen_ai.usage.input_tokens = Empty,
+        gen_ai.usage.output_tokens = Empty,
+    );
+    let result = engine.model.ask(request).instrument(span.clone()).await;
+    match &result {
+        Ok(Reply { usage, .. }) => span
+            .record("gen_ai.usage.input_tokens", usage.input_tokens)
+            .record("gen_ai.usage.output_tokens", usage.output_tokens),
+        Err(ModelError::Api { status: Some(status), .. }) => {
+            span.record("otel.status_code", "ERROR").record("error.type", status.to_string())
+        }
+        Err(_) => span.record("otel.status_code", "ERROR").record("error.type", "_OTHER"),
+    };
+    result
+}

@@ -1,0 +1,218 @@
+//! Why a run has no outcome.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ConfigError;
+use crate::journal::StoreError;
+use crate::model::ModelError;
+use crate::record::{ClaimOutcome, Evaluation, Judgement, Message, RunId, Usage, Verdict};
+
+/// A run stopped without an answer. All that it did so far is in the journal, and its conversation is here.
+pub struct RunError(pub(super) Box<Details>);
+
+pub(super) struct Details {
+    pub(super) kind: RunErrorKind,
+    pub(super) run: Option<RunId>,
+    pub(super) messages: Arc<Vec<Message>>,
+    pub(super) usage: Usage,
+}
+
+impl RunError {
+    /// What went wrong.
+    pub fn kind(&self) -> &RunErrorKind {
+        &self.0.kind
+    }
+
+    /// The run, unless it never began.
+    pub fn run_id(&self) -> Option<RunId> {
+        self.0.run
+    }
+
+    /// The conversation so far.
+    pub fn messages(&self) -> &[Message] {
+        &self.0.messages
+    }
+
+    /// The tokens used so far.
+    pub fn usage(&self) -> Usage {
+        self.0.usage
+    }
+
+    /// Whether [`Runner::resume`](crate::Runner::resume) can go on with the run once the cause is gone.
+    pub fn is_resumable(&self) -> bool {
+        self.0.run.is_some() && self.0.kind.is_resumable()
+    }
+}
+
+impl<K: Into<RunErrorKind>> From<K> for RunError {
+    fn from(kind: K) -> Self {
+        Self(Box::new(Details { kind: kind.into(), run: None, messages: Arc::default(), usage: Usage::default() }))
+    }
+}
+
+impl fmt::Display for RunError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.kind.fmt(f)
+    }
+}
+
+/// Prints the message, since that is what a `main` that returns this error shows.
+impl fmt::Debug for RunError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")?;
+        self.0.run.map_or(Ok(()), |run| write!(f, " (run {run})"))
+    }
+}
+
+impl std::error::Error for RunError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.kind.source()
+    }
+}
+
+/// The causes of a [`RunError`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RunErrorKind {
+    /// A call was denied, and the agent is set to end on that.
+    #[error("{0}")]
+    Denied(Box<Denial>),
+    /// More calls were denied than the agent allows.
+    #[error("more than {limit} calls were denied. The last: {last}")]
+    TooManyDenials {
+        /// The agent's `max_denials`.
+        limit: u32,
+        /// The last of them.
+        last: Box<Denial>,
+    },
+    /// The model used all its turns.
+    #[error("the model gave no answer in {0} turns; raise `max_turns` and resume the run")]
+    MaxTurns(u32),
+    /// The run asked for more calls than it may.
+    #[error("the run asked for more than {0} calls; raise `max_tool_calls` and resume it")]
+    MaxToolCalls(u32),
+    /// The run used all its tokens.
+    #[error("the run used its {0} tokens; raise `max_total_tokens` and resume it")]
+    MaxTokens(u64),
+    /// The run used all its time.
+    #[error("the run took longer than {}; resume it to go on", humantime::format_duration(*.0))]
+    MaxDuration(Duration),
+    /// The model kept making calls that are not valid.
+    #[error("the model kept making invalid calls. The last: {0}")]
+    InvalidCalls(String),
+    /// The model kept making one call that fails.
+    #[error("the model kept repeating a failing call of `{0}`")]
+    RepeatedFailure(String),
+    /// The model's answers did not fit the output type.
+    #[error("the model's answer does not fit the output type: {0}")]
+    InvalidOutput(String),
+    /// The model's claims did not pass.
+    #[error("the answer's claims gave {}: {}", .0.outcome, problems(.0))]
+    ClaimsFailed(Box<Evaluation>),
+    /// An input guardrail objected.
+    #[error("an input guardrail stopped the run: {0}")]
+    InputGuardrail(String),
+    /// An output guardrail objected.
+    #[error("an output guardrail stopped the run: {0}")]
+    OutputGuardrail(String),
+    /// The model gave no usable turn.
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    /// The store failed, or another worker has the run.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// The run cannot start or resume as it is set up.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The session has a run that is paused or under way.
+    #[error("the session's run {0} has not ended; resume or cancel it first")]
+    SessionBusy(RunId),
+    /// The run was cancelled.
+    #[error("the run was cancelled by {0}")]
+    Cancelled(String),
+    /// The run had failed for good before it was resumed.
+    #[error("the run has failed: {0}")]
+    Ended(String),
+    /// The runner is shutting down.
+    #[error("the runner is shutting down; resume the run elsewhere")]
+    ShuttingDown,
+}
+
+impl RunErrorKind {
+    pub(super) fn is_resumable(&self) -> bool {
+        use RunErrorKind::*;
+        !matches!(
+            self,
+            Denied(_)
+                | TooManyDenials { .. }
+                | InvalidOutput(_)
+                | ClaimsFailed(_)
+                | InputGuardrail(_)
+                | OutputGuardrail(_)
+                | Cancelled(_)
+                | Ended(_)
+        )
+    }
+}
+
+/// What is wrong with an answer's claims, for the model and for the user.
+pub(super) fn problems(evaluation: &Evaluation) -> String {
+    let failed = evaluation.per_claim.iter().filter(|claim| claim.result != ClaimOutcome::Pass).take(10).map(|claim| {
+        let claimed = claim.claimed.as_ref().map_or("", |claimed| claimed.get()).chars().take(200).collect::<String>();
+        let call = claim.call.map_or_else(|| claim.action_name.clone(), |call| call.to_string());
+        format!("{claimed} at {} of {call}: {}", claim.json_path, claim.detail.as_deref().unwrap_or_default())
+    });
+    evaluation.errors.iter().cloned().chain(failed).collect::<Vec<_>>().join("; ")
+}
+
+/// A call that the gates stopped.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Denial {
+    /// The tool's name.
+    pub tool_name: String,
+    /// The verdict.
+    pub verdict: Verdict,
+    /// Why.
+    pub reason: String,
+    /// The gate's id for the check, or else the run's and the call's.
+    pub request_id: String,
+    /// The version of the gate's policy.
+    pub policy_version: String,
+    /// The gate.
+    pub gate: String,
+    /// The gate did not decide against the call, but failed to decide.
+    pub fault: bool,
+}
+
+impl Denial {
+    pub(super) fn of(run: RunId, judged: &Judgement) -> Box<Self> {
+        let (ruling, opinion) = (&judged.ruling, judged.ruling.deciding());
+        let request_id = opinion.map(|opinion| opinion.request_id()).filter(|id| !id.is_empty());
+        Box::new(Self {
+            tool_name: judged.tool.to_string(),
+            verdict: ruling.verdict,
+            reason: ruling.reason().to_owned(),
+            request_id: request_id.map_or_else(|| format!("{run}/{}", judged.call), str::to_owned),
+            policy_version: opinion
+                .and_then(|opinion| opinion.decision())
+                .map(|decision| decision.policy_version.clone())
+                .unwrap_or_default(),
+            gate: opinion.map(|opinion| opinion.gate.to_string()).unwrap_or_default(),
+            fault: ruling.is_fault(),
+        })
+    }
+}
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tool_name, verdict, reason, request_id, policy_version, gate, fault } = self;
+        let fault = if *fault { " (fault)" } else { "" };
+        write!(
+            f,
+            "{gate} {verdict}{fault}: Tool '{tool_name}' blocked - {reason} (request_id: {request_id}, policy_version: {policy_version})"
+        )
+    }
+}

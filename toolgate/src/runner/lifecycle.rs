@@ -1,0 +1,239 @@
+//! A run from taking its lease to giving it up: starting or resuming, and recording how it stopped.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tracing::Instrument as _;
+use tracing::field::Empty;
+
+use super::conversation::{Flow, Running};
+use super::run::{Order, Origin};
+use super::stream::{Audience, Outlet};
+use super::{RunError, RunErrorKind};
+use crate::ConfigError;
+use crate::dispatch::Guardrail;
+use crate::journal::{Loaded, RunLog, StoreError};
+use crate::record::{Event, Message, RunId, RunKind, RunState, RunStatus, Start};
+
+const MAX_INPUT: usize = 32 << 20;
+/// For the ids of sessions and actors, which are indexed.
+const MAX_NAME: usize = 512;
+
+type Stopped = Result<(RunId, RunState), RunError>;
+
+enum Opened {
+    /// This worker holds it. A new run comes with its input.
+    Held(RunLog, Option<Vec<Message>>),
+    /// There is nothing to do, and this is how it stands.
+    Settled(RunId, Box<RunState>),
+}
+
+impl Order {
+    pub(super) fn carry_out(self, outlet: Option<Outlet>) -> BoxFuture<'static, Stopped> {
+        let name = self.agent.name();
+        let span = tracing::info_span!(
+            "agent_run",
+            run_id = Empty,
+            otel.name = format_args!("invoke_agent {name}"),
+            otel.status_code = Empty,
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.agent.name = name,
+            gen_ai.conversation.id = self.session.as_deref(),
+            gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.output_tokens = Empty,
+        );
+        Box::pin(async move {
+            let stopped = self.run(outlet, &span).instrument(span.clone()).await;
+            let usage = stopped.as_ref().map_or_else(RunError::usage, |(_, state)| state.usage);
+            span.record("gen_ai.usage.input_tokens", usage.input_tokens)
+                .record("gen_ai.usage.output_tokens", usage.output_tokens);
+            span.record("otel.status_code", stopped.is_err().then_some("ERROR"));
+            stopped
+        })
+    }
+
+    async fn run(mut self, outlet: Option<Outlet>, span: &tracing::Span) -> Stopped {
+        let shared = self.runner.0.clone();
+        let _under_way = shared.runs.token();
+        if shared.stopping.is_cancelled() {
+            return Err(RunErrorKind::ShuttingDown.into());
+        }
+        self.agent.prepare(&shared.dispatcher, &self.states).await?;
+        let (log, input) = match Box::pin(self.open()).await? {
+            Opened::Held(log, input) => (log, input),
+            Opened::Settled(id, state) => return Ok((id, *state)),
+        };
+        let id = log.id();
+        span.record("run_id", tracing::field::display(id));
+        let audience = Audience { run: id, hooks: shared.hooks.clone(), outlet };
+        let caller = shared.dispatcher.caller(log.clone(), self.states, audience.observer());
+        let running = Running { runner: self.runner, agent: self.agent, caller: caller.clone(), audience };
+
+        let limit = running.agent.role.limits.duration;
+        let flow = tokio::select! {
+            biased;
+            flow = running.go_on(input, self.id.is_some() || self.session.is_some()) => flow,
+            () = log.interrupted() => running.may_go_on().await.map(|()| Flow::Paused),
+            () = shared.stopping.cancelled() => Err(RunErrorKind::ShuttingDown),
+            Some(limit) = async { tokio::time::sleep(limit?).await; limit } => Err(RunErrorKind::MaxDuration(limit)),
+        };
+        caller.idle().await;
+
+        let (ending, failure) = match flow {
+            Ok(Flow::Answered(output)) => (Some(Event::Finished { output }), None),
+            Ok(Flow::Paused) => (Some(Event::Paused), None),
+            Err(RunErrorKind::Cancelled(by)) => (Some(Event::Cancelled { by }), None),
+            // Left as running, it is any worker's to take up.
+            Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => (None, Some(kind)),
+            Err(kind) => {
+                let error = caller.secrets.scrub_text(kind.to_string());
+                (Some(Event::Failed { error, resumable: kind.is_resumable() }), Some(kind))
+            }
+        };
+        ending.map(|event| caller.record(event));
+        let closed = log.close().await;
+        if closed.is_ok() {
+            shared.dispatcher.announce(&caller);
+        }
+        match closed.err().map(RunErrorKind::from).or(failure) {
+            Some(kind) => Err(log.read(|state| RunError::in_run(kind, id, state))),
+            None => Ok((id, log.into_state())),
+        }
+    }
+
+    async fn open(&mut self) -> Result<Opened, RunErrorKind> {
+        let journal = self.runner.0.dispatcher.journal.clone();
+        let input = match &mut self.origin {
+            Origin::Stored(id) => {
+                let id = *id;
+                return self.take_up(journal.load(id).await?).await;
+            }
+            Origin::Input(messages) => std::mem::take(messages),
+        };
+        if let Some(id) = self.id {
+            match journal.load(id).await {
+                Err(StoreError::NotFound { .. }) => {}
+                loaded => return self.take_up(loaded?).await,
+            }
+        }
+        self.check(&input)?;
+        let said = || {
+            input
+                .iter()
+                .filter_map(|message| if let Message::User { text, .. } = message { Some(text.as_str()) } else { None })
+        };
+        let verdict =
+            Guardrail::all_pass(&self.agent.role.guardrails.input, || said().collect::<Vec<_>>().join("\n")).await;
+
+        let mut start = Start::new(RunKind::Agent, self.agent.role.name.clone(), self.runner.policy().reference());
+        start.run = self.id.unwrap_or(start.run);
+        let earlier = self.earlier_runs().await?;
+        start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
+        (start.actor, start.session, start.first_call) =
+            (self.actor.clone().map(Arc::new), self.session.clone(), earlier.next_call());
+        let log = journal.begin(start, earlier);
+        if let Err(objection) = verdict {
+            let kind = RunErrorKind::InputGuardrail(objection);
+            log.append(Event::Failed { error: kind.to_string(), resumable: false });
+            return Err(log.close().await.map_or_else(Into::into, |()| kind));
+        }
+        Ok(Opened::Held(log, Some(input)))
+    }
+
+    fn check(&self, input: &[Message]) -> Result<(), ConfigError> {
+        let size = |message: &Message| match message {
+            Message::User { text, .. } => text.len(),
+            Message::Assistant(reply) => reply.text.len(),
+            Message::Tool(result) => result.content.get().len(),
+        };
+        let mut names = self.session.iter().chain(self.actor.iter().map(|actor| &actor.id));
+        let problem = if input.is_empty() {
+            "a run needs at least one message".into()
+        } else if input.iter().map(size).sum::<usize>() > MAX_INPUT {
+            format!("the input has more than the limit of {MAX_INPUT} bytes of text")
+        } else if names.any(|name| name.len() > MAX_NAME || name.contains('\0')) {
+            format!("the id of a session or an actor has at most {MAX_NAME} bytes, and no NUL")
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError::new(problem))
+    }
+
+    /// The state that the session's runs have left. A run that stopped half-way is ended first, since resuming it
+    /// later would judge its calls without those that came after.
+    async fn earlier_runs(&self) -> Result<RunState, RunErrorKind> {
+        let Some(session) = &self.session else { return Ok(RunState::default()) };
+        let Some(last) = self.runner.0.dispatcher.journal.load_session(session).await? else {
+            return Ok(RunState::default());
+        };
+        self.check_actor(&last, "session")?;
+        let (id, now) = (last.id(), crate::record::Timestamp::now());
+        if last.cancelled_by().is_none() && last.state.pending().any(|pending| !pending.is_expired(now)) {
+            return Err(RunErrorKind::SessionBusy(id));
+        }
+        self.runner.write_cancellation(last, "the session's next run").await.map_err(|error| match error {
+            StoreError::Busy(_) => RunErrorKind::SessionBusy(id),
+            other => other.into(),
+        })
+    }
+
+    fn check_actor(&self, run: &Loaded, what: &str) -> Result<(), ConfigError> {
+        let owner = run.state.start.as_ref().and_then(|start| start.actor.as_ref()).map(|actor| &actor.id);
+        if owner != self.actor.as_ref().map(|actor| &actor.id) {
+            return Err(ConfigError::new(format!(
+                "that {what} belongs to another actor; give the same `.actor(..)`, or use another id"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn take_up(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
+        let (dispatcher, id, policy) = (&self.runner.0.dispatcher, run.id(), self.runner.policy().reference());
+        if self.actor.is_some() || matches!(self.origin, Origin::Input(_)) {
+            self.check_actor(&run, "run")?;
+        }
+        if let Some(start) =
+            run.state.start.as_ref().filter(|start| start.kind != RunKind::Agent || start.agent != self.agent.role.name)
+        {
+            return Err(ConfigError::new(format!(
+                "run {id} belongs to `{}`, and cannot be resumed by `{}`",
+                start.agent,
+                self.agent.name()
+            ))
+            .into());
+        }
+        if run.state.status.is_final() || run.cancelled_by().is_some() {
+            return Ok(Opened::Settled(id, Box::new(self.runner.write_cancellation(run, "").await?)));
+        }
+        if run.state.had_policy_file && policy.is_builtin() {
+            let problem = format!(
+                "run {id} began under a policy file, and this runner has only the built-in rules; set TOOLGATE_POLICY"
+            );
+            return Err(ConfigError::new(problem).into());
+        }
+        if run.state.status == RunStatus::Paused
+            && dispatcher.approver.is_none()
+            && !run.held
+            && !self.has_news(&run.state).await?
+        {
+            return Ok(Opened::Settled(id, Box::new(run.state)));
+        }
+        match dispatcher.journal.take(run, policy).await {
+            // The worker that was ahead of this one may have finished by now.
+            Err(StoreError::Busy(_)) => match dispatcher.journal.load(id).await? {
+                ended if ended.state.status.is_final() => Ok(Opened::Settled(id, Box::new(ended.state))),
+                _ => Err(StoreError::Busy(id).into()),
+            },
+            taken => Ok(Opened::Held(taken?, None)),
+        }
+    }
+
+    async fn has_news(&self, state: &RunState) -> Result<bool, StoreError> {
+        for pending in state.pending() {
+            if self.runner.store().standing_answer(pending.id).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(state.pending().next().is_none())
+    }
+}

@@ -1,0 +1,194 @@
+//! Agents, and the runner that takes them from a prompt to an answer.
+
+mod agent;
+mod agent_builder;
+mod answer;
+mod builder;
+mod calls;
+mod conversation;
+mod error;
+mod lifecycle;
+mod outcome;
+mod output;
+mod run;
+mod stream;
+mod worker;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use agent::{Agent, RunContext};
+pub use agent_builder::AgentBuilder;
+pub use builder::RunnerBuilder;
+pub use error::{Denial, RunError, RunErrorKind};
+pub use outcome::{FinishedRun, Outcome, PausedRun};
+pub use run::{Input, Run};
+pub use stream::{RunEvent, RunStream};
+pub use worker::Worker;
+
+use self::stream::Hook;
+use crate::ConfigError;
+use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
+use crate::dispatch::{Dispatcher, States};
+use crate::gate::Policy;
+use crate::http::{Http, Scope, Secrets, TrustedHttp};
+use crate::journal::{Loaded, PublicKey, Store, StoreError, TrustedKeys};
+use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Start};
+
+/// Runs agents, and puts each of their calls to the gates. It is cheap to clone, so a service shares one.
+#[derive(Clone)]
+pub struct Runner(Arc<Shared>);
+
+struct Shared {
+    dispatcher: Arc<Dispatcher>,
+    states: States,
+    hooks: Arc<[Hook]>,
+    public_key: PublicKey,
+    /// Counts the runs under way, which shutting down waits for.
+    runs: tokio_util::task::TaskTracker,
+    stopping: tokio_util::sync::CancellationToken,
+}
+
+impl Runner {
+    /// A runner as the environment describes it. See [`RunnerBuilder::from_env`].
+    pub async fn from_env() -> Result<Self, ConfigError> {
+        RunnerBuilder::from_env().await?.build().await
+    }
+
+    /// A runner that reads no environment.
+    pub fn builder() -> RunnerBuilder {
+        RunnerBuilder::default()
+    }
+
+    /// Starts a run from a prompt or from earlier messages. Await it, or read it with [`Run::stream`].
+    pub fn run<O>(&self, agent: &Agent<O>, input: impl Into<Input>) -> Run<O> {
+        Run::new(self, agent, run::Origin::Input(input.into().0))
+    }
+
+    /// Goes on with a run from its journal, in this process or any other.
+    ///
+    /// A finished run gives its result again, and one that still waits gives [`Outcome::Paused`].
+    pub fn resume<O>(&self, agent: &Agent<O>, id: RunId) -> Run<O> {
+        Run::new(self, agent, run::Origin::Stored(id))
+    }
+
+    /// A loop that resumes runs as their answers arrive or their workers die.
+    pub fn worker(&self) -> Worker {
+        Worker::new(self)
+    }
+
+    /// The calls that wait for a person, oldest first.
+    pub async fn pending(&self) -> Result<Vec<PendingCall>, StoreError> {
+        self.store().pending().await
+    }
+
+    /// Answers a pending call. The first answer stands, and the run acts on it when it is resumed.
+    pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
+        self.store().answer(id, answer).await
+    }
+
+    /// Lets a pending call run, once. To add a note, use [`Runner::answer`].
+    pub async fn approve(&self, id: ApprovalId, by: impl Into<String>) -> Result<PendingCall, StoreError> {
+        self.answer(id, Answer::approve(by)).await
+    }
+
+    /// Refuses a pending call. The model reads the note.
+    pub async fn reject(
+        &self,
+        id: ApprovalId,
+        by: impl Into<String>,
+        note: impl Into<String>,
+    ) -> Result<PendingCall, StoreError> {
+        self.answer(id, Answer::reject(by).note(note)).await
+    }
+
+    /// Cancels a run. An effect that is under way finishes and is recorded, and no other starts.
+    pub async fn cancel(&self, id: RunId, by: &str) -> Result<(), StoreError> {
+        let journal = &self.0.dispatcher.journal;
+        // Loading first makes sure that a run which this worker has only just begun is in the store.
+        journal.load(id).await?;
+        self.store().cancel(id, by).await?;
+        match self.write_cancellation(journal.load(id).await?, by).await {
+            // Its worker sees the request within a second.
+            Err(StoreError::Busy(_)) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+
+    /// Ends a run that no worker holds, and returns its final state.
+    async fn write_cancellation(&self, run: Loaded, by: &str) -> Result<RunState, StoreError> {
+        if run.state.status.is_final() {
+            return Ok(run.state);
+        }
+        let by = run.cancelled_by().unwrap_or(by).to_owned();
+        let log = self.0.dispatcher.journal.take(run, self.policy().reference()).await?;
+        log.append(Event::Cancelled { by });
+        log.close().await?;
+        Ok(log.into_state())
+    }
+
+    /// Stops taking work, lets running effects finish, and writes everything out.
+    ///
+    /// Runs under way end with [`RunErrorKind::ShuttingDown`], and any worker can resume them.
+    pub async fn shutdown(&self) -> Result<(), StoreError> {
+        let Shared { dispatcher, runs, stopping, .. } = &*self.0;
+        dispatcher.effects.close();
+        stopping.cancel();
+        dispatcher.effects.wait().await;
+        runs.close();
+        // A run that its caller no longer polls never winds up. Its records are flushed all the same.
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), runs.wait()).await;
+        dispatcher.journal.flush().await
+    }
+
+    /// A client for use outside any tool. Its requests are recorded as a run of their own, under the action name
+    /// that is `C`'s own, and that run ends when the last clone is dropped.
+    pub async fn http<C: TrustedHttp>(&self) -> Result<Http<C>, ConfigError> {
+        let Dispatcher { network, journal, .. } = &*self.0.dispatcher;
+        let client = network.client::<C>()?;
+        network.declare(std::slice::from_ref(&client)).await?;
+        let name: Arc<str> = std::any::type_name::<C>().rsplit("::").next().unwrap_or_default().into();
+        let log = journal
+            .begin(Start::new(RunKind::Direct, "application".into(), self.policy().reference()), RunState::default());
+        let scope = Scope::new(network, &Secrets::for_run(&network.secrets), &log, &log.start().agent, &name, None);
+        Ok(Http::new(scope, client, log.id()))
+    }
+
+    /// Its store.
+    pub fn store(&self) -> &Store {
+        &self.0.dispatcher.journal.store
+    }
+
+    /// Its policy.
+    pub fn policy(&self) -> &Policy {
+        &self.0.dispatcher.panel.policy
+    }
+
+    /// The key that verifies its seals.
+    pub fn public_key(&self) -> PublicKey {
+        self.0.public_key
+    }
+
+    /// Its own key, and the others that it was told to trust.
+    pub fn trusted_keys(&self) -> &TrustedKeys {
+        &self.0.dispatcher.journal.keys
+    }
+
+    /// Waits until all that it has recorded so far is in the store.
+    pub async fn flush(&self) -> Result<(), StoreError> {
+        self.0.dispatcher.journal.flush().await
+    }
+}
+
+impl EvidenceSource for Runner {
+    async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
+        self.0.dispatcher.journal.settle(run).await;
+        Stored { store: self.store(), keys: self.trusted_keys() }.evidence(run).await
+    }
+}
+
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runner").field("store", self.store()).field("policy", self.policy()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,170 @@
+//! What a run comes to.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+
+use super::error::Details;
+use super::{RunError, RunErrorKind};
+use crate::claims::{HandoffClaim, HandoffPayload};
+use crate::record::{Evaluation, Json, Message, PendingCall, RunId, RunState, RunStatus, Usage};
+
+/// How a run stopped, short of an error.
+#[derive(Debug, Clone)]
+#[must_use = "the run may be paused, and waiting for a person"]
+pub enum Outcome<O = String> {
+    /// It has its answer.
+    Finished(FinishedRun<O>),
+    /// It waits for people, and holds no process meanwhile.
+    Paused(PausedRun),
+}
+
+impl<O> Outcome<O> {
+    /// The run's id.
+    pub fn id(&self) -> RunId {
+        match self {
+            Self::Finished(run) => run.id,
+            Self::Paused(run) => run.id,
+        }
+    }
+
+    /// The finished run. A paused one is the error, so that `?` works where no pause is expected.
+    pub fn finished(self) -> Result<FinishedRun<O>, PausedRun> {
+        match self {
+            Self::Finished(run) => Ok(run),
+            Self::Paused(run) => Err(run),
+        }
+    }
+
+    /// The paused run, if it is.
+    pub fn paused(self) -> Option<PausedRun> {
+        self.finished().err()
+    }
+}
+
+impl<O: DeserializeOwned> Outcome<O> {
+    /// Reads the outcome off a run's state, which is the same for a run that has just stopped and for a stored one.
+    pub(super) fn of(id: RunId, state: RunState) -> Result<Self, RunError> {
+        let ending = || state.ending.clone().unwrap_or_default();
+        let kind = match (state.status, &state.output) {
+            (RunStatus::Cancelled, _) => RunErrorKind::Cancelled(ending()),
+            (RunStatus::Failed, _) => RunErrorKind::Ended(ending()),
+            (_, None) => return Ok(Self::Paused(PausedRun::of(id, &state))),
+            (_, Some(json)) => match json.decode() {
+                Err(error) => RunErrorKind::InvalidOutput(error.to_string()),
+                Ok(output) => {
+                    let (json, messages, usage, turns) =
+                        (json.clone(), state.messages(), state.usage, state.counts.turns);
+                    return Ok(Self::Finished(FinishedRun {
+                        id,
+                        output,
+                        json,
+                        messages,
+                        usage,
+                        turns,
+                        evaluation: state.evaluation.map(Box::new),
+                    }));
+                }
+            },
+        };
+        Err(RunError::in_run(kind, id, &state))
+    }
+}
+
+impl RunError {
+    pub(super) fn in_run(kind: RunErrorKind, id: RunId, state: &RunState) -> Self {
+        Self(Box::new(Details { kind, run: Some(id), messages: state.messages(), usage: state.usage }))
+    }
+}
+
+/// A run that has its answer.
+#[derive(Debug, Clone)]
+pub struct FinishedRun<O = String> {
+    id: RunId,
+    output: O,
+    json: Json,
+    messages: Arc<Vec<Message>>,
+    usage: Usage,
+    turns: u32,
+    evaluation: Option<Box<Evaluation>>,
+}
+
+impl<O> FinishedRun<O> {
+    /// The run's id.
+    pub fn id(&self) -> RunId {
+        self.id
+    }
+
+    /// The answer.
+    pub fn output(&self) -> &O {
+        &self.output
+    }
+
+    /// The answer, by value.
+    pub fn into_output(self) -> O {
+        self.output
+    }
+
+    /// The conversation, after that of its session's earlier runs.
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+
+    /// The tokens that it used, those of sub-agents included.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    /// How many turns its models took.
+    pub fn turns(&self) -> u32 {
+        self.turns
+    }
+
+    /// The check of its claims, which passed, if the agent makes claims.
+    pub fn evaluation(&self) -> Option<&Evaluation> {
+        self.evaluation.as_deref()
+    }
+
+    /// The answer and its claims, for another process to check.
+    pub fn payload(&self) -> HandoffPayload {
+        let claims = self.evaluation.iter().flat_map(|evaluation| &evaluation.per_claim).map(|checked| HandoffClaim {
+            action_name: checked.action_name.clone(),
+            call: checked.call,
+            verification_mode: Some(checked.verification_mode),
+            json_path: checked.json_path.clone(),
+            claimed_value: checked.claimed.clone(),
+            ..HandoffClaim::default()
+        });
+        HandoffPayload { answer: self.json.to_text().into_owned(), ..HandoffPayload::new(self.id, claims) }
+    }
+}
+
+/// A run that waits for people.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("run {id} is paused with {} pending; see `toolgate approvals list`, then resume it", pending.len())]
+pub struct PausedRun {
+    id: RunId,
+    pending: Vec<PendingCall>,
+    usage: Usage,
+}
+
+impl PausedRun {
+    fn of(id: RunId, state: &RunState) -> Self {
+        Self { id, pending: state.pending().map(|pending| (**pending).clone()).collect(), usage: state.usage }
+    }
+
+    /// The run's id.
+    pub fn id(&self) -> RunId {
+        self.id
+    }
+
+    /// The calls that wait.
+    pub fn pending(&self) -> &[PendingCall] {
+        &self.pending
+    }
+
+    /// The tokens used so far.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+}

@@ -1,0 +1,125 @@
+//! A run that has not started yet: a builder that is also a future.
+
+use std::future::IntoFuture;
+
+use futures_util::future::BoxFuture;
+use serde::de::DeserializeOwned;
+
+use super::stream::Outlet;
+use super::{Agent, Outcome, RunError, RunStream, Runner};
+use crate::dispatch::States;
+use crate::record::{Actor, Message, RunId};
+
+/// What a run starts from: a prompt, a [`Message`], or the earlier messages of a conversation.
+#[derive(Debug, Clone)]
+pub struct Input(pub(super) Vec<Message>);
+
+macro_rules! input_from {
+    ($($kind:ty => |$input:ident| $messages:expr),* $(,)?) => {$(
+        impl From<$kind> for Input {
+            fn from($input: $kind) -> Self {
+                Self($messages)
+            }
+        }
+    )*};
+}
+
+input_from! {
+    &str => |text| vec![Message::user(text)],
+    &String => |text| vec![Message::user(text)],
+    String => |text| vec![Message::user(text)],
+    Message => |message| vec![message],
+    Vec<Message> => |messages| messages,
+    &[Message] => |messages| messages.to_vec(),
+}
+
+impl<const N: usize> From<[Message; N]> for Input {
+    fn from(messages: [Message; N]) -> Self {
+        Self(messages.into())
+    }
+}
+
+pub(super) enum Origin {
+    Input(Vec<Message>),
+    Stored(RunId),
+}
+
+/// All that is asked for, apart from the output type.
+pub(super) struct Order {
+    pub(super) runner: Runner,
+    pub(super) agent: Agent<()>,
+    pub(super) origin: Origin,
+    pub(super) actor: Option<Actor>,
+    pub(super) session: Option<String>,
+    pub(super) id: Option<RunId>,
+    pub(super) states: States,
+}
+
+/// A run to await, or to read with [`Run::stream`].
+#[must_use = "a run does nothing until it is awaited or streamed"]
+pub struct Run<O = String> {
+    order: Order,
+    output: std::marker::PhantomData<fn() -> O>,
+}
+
+impl<O> Run<O> {
+    pub(super) fn new(runner: &Runner, agent: &Agent<O>, origin: Origin) -> Self {
+        let states = runner.0.states.clone();
+        let order =
+            Order { runner: runner.clone(), agent: agent.cast(), origin, actor: None, session: None, id: None, states };
+        Self { order, output: agent.output }
+    }
+
+    /// Whom the run acts for. On a resume, it must be whom the run began for.
+    pub fn actor(mut self, actor: impl Into<Actor>) -> Self {
+        self.order.actor = Some(actor.into());
+        self
+    }
+
+    /// Continues a conversation, with its history and taint. A session belongs to the actor who began it.
+    pub fn session(mut self, id: impl Into<String>) -> Self {
+        self.order.session = Some(id.into());
+        self
+    }
+
+    /// A value for tools that inject `State<T>`, ahead of the runner's. It is not stored, so give it again on a resume.
+    pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.order.states.insert(value);
+        self
+    }
+
+    /// Makes starting idempotent: if a run has this key already, that run is resumed instead.
+    pub fn id(mut self, key: impl ToString) -> Self {
+        self.order.id = Some(RunId::from_key(&key.to_string()));
+        self
+    }
+}
+
+impl<O: DeserializeOwned + Send + 'static> Run<O> {
+    /// The run as a stream of events, of which the last is its outcome or its error.
+    ///
+    /// The run goes on only while the stream is polled, so a slow reader slows it down.
+    pub fn stream(self) -> RunStream<O> {
+        RunStream::new(|outlet| self.start(Some(outlet)))
+    }
+
+    fn start(self, outlet: Option<Outlet>) -> BoxFuture<'static, Result<Outcome<O>, RunError>> {
+        let stopped = self.order.carry_out(outlet);
+        Box::pin(async move { stopped.await.and_then(|(id, state)| Outcome::of(id, state)) })
+    }
+}
+
+impl<O: DeserializeOwned + Send + 'static> IntoFuture for Run<O> {
+    type Output = Result<Outcome<O>, RunError>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.start(None)
+    }
+}
+
+impl<O> std::fmt::Debug for Run<O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Run").field("agent", &self.order.agent.name()).finish_non_exhaustive()
+    }
+}

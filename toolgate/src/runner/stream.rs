@@ -1,0 +1,141 @@
+//! What a run shows of itself, to a stream's reader and to hooks.
+
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_util::Stream;
+use futures_util::future::BoxFuture;
+use tokio::sync::mpsc;
+
+use super::{Outcome, RunError};
+use crate::dispatch::Observer;
+use crate::record::{Event, Judgement, PendingCall, Reply, RunId, ToolResult};
+
+pub(super) type Hook = Arc<dyn Fn(RunId, &RunEvent) + Send + Sync>;
+/// It needs no bound: the run is not polled while an event waits in it.
+pub(super) type Outlet = mpsc::UnboundedSender<RunEvent>;
+
+/// Something that happened in a run.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum RunEvent<O = String> {
+    /// A piece of the model's text. No output guardrail or check of claims has seen it yet.
+    TextDelta(String),
+    /// A model finished a turn.
+    Reply(Arc<Reply>),
+    /// The gates judged a call.
+    Decision(Arc<Judgement>),
+    /// A call was settled, by its tool or by a refusal.
+    ToolResult {
+        /// The tool's name.
+        tool: String,
+        /// What the model is told.
+        result: ToolResult,
+    },
+    /// Another agent took over.
+    Handoff {
+        /// The agent that had the conversation.
+        from: Arc<str>,
+        /// The agent that has it now.
+        to: Arc<str>,
+    },
+    /// A call began to wait for a person.
+    Pending(Arc<PendingCall>),
+    /// The run paused. The outcome comes next.
+    Paused,
+    /// The last event of a stream.
+    Outcome(Outcome<O>),
+}
+
+/// Tells hooks and a stream's reader of a run's events.
+#[derive(Clone)]
+pub(super) struct Audience {
+    pub(super) run: RunId,
+    pub(super) hooks: Arc<[Hook]>,
+    pub(super) outlet: Option<Outlet>,
+}
+
+impl Audience {
+    pub(super) fn tell(&self, event: RunEvent) {
+        for hook in self.hooks.iter() {
+            let _ = std::panic::catch_unwind(AssertUnwindSafe(|| hook(self.run, &event)));
+        }
+        self.outlet.as_ref().map(|outlet| outlet.send(event));
+    }
+
+    pub(super) fn observer(&self) -> Option<Observer> {
+        let audience = (self.outlet.is_some() || !self.hooks.is_empty()).then(|| self.clone())?;
+        Some(Box::new(move |event, settled| {
+            match event {
+                Event::Replied { reply, .. } => audience.tell(RunEvent::Reply(reply.clone())),
+                Event::Decided(judged) => audience.tell(RunEvent::Decision(judged.clone())),
+                Event::Asked(pending) => audience.tell(RunEvent::Pending(pending.clone())),
+                Event::Paused => audience.tell(RunEvent::Paused),
+                _ => {}
+            }
+            if let Some((tool, result)) = settled {
+                audience.tell(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
+            }
+        }))
+    }
+}
+
+/// A run as a [`Stream`]. Dropping it leaves the run to be resumed.
+#[must_use = "a run does nothing until its stream is polled"]
+pub struct RunStream<O = String> {
+    events: mpsc::UnboundedReceiver<RunEvent>,
+    run: Option<BoxFuture<'static, Result<Outcome<O>, RunError>>>,
+    last: Option<Box<Result<Outcome<O>, RunError>>>,
+}
+
+impl<O> RunStream<O> {
+    pub(super) fn new(start: impl FnOnce(Outlet) -> BoxFuture<'static, Result<Outcome<O>, RunError>>) -> Self {
+        let (outlet, events) = mpsc::unbounded_channel();
+        Self { events, run: Some(start(outlet)), last: None }
+    }
+
+    /// The next event, with no need for `StreamExt`.
+    pub async fn next(&mut self) -> Option<Result<RunEvent<O>, RunError>> {
+        futures_util::StreamExt::next(self).await
+    }
+}
+
+impl<O> Stream for RunStream<O> {
+    type Item = Result<RunEvent<O>, RunError>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.events.is_empty()
+            && let Some(Poll::Ready(last)) = self.run.as_mut().map(|run| run.as_mut().poll(context))
+        {
+            (self.run, self.last) = (None, Some(Box::new(last)));
+        }
+        let event = match self.events.try_recv() {
+            Ok(event) => event,
+            Err(_) if self.run.is_none() => {
+                return Poll::Ready(self.last.take().map(|last| last.map(RunEvent::Outcome)));
+            }
+            // An effect's own task may have something to tell while the run waits.
+            Err(_) => match self.events.poll_recv(context) {
+                Poll::Ready(Some(event)) => event,
+                _ => return Poll::Pending,
+            },
+        };
+        Poll::Ready(Some(Ok(match event {
+            RunEvent::TextDelta(text) => RunEvent::TextDelta(text),
+            RunEvent::Reply(reply) => RunEvent::Reply(reply),
+            RunEvent::Decision(judged) => RunEvent::Decision(judged),
+            RunEvent::ToolResult { tool, result } => RunEvent::ToolResult { tool, result },
+            RunEvent::Handoff { from, to } => RunEvent::Handoff { from, to },
+            RunEvent::Pending(pending) => RunEvent::Pending(pending),
+            RunEvent::Paused | RunEvent::Outcome(_) => RunEvent::Paused,
+        })))
+    }
+}
+
+impl<O> std::fmt::Debug for RunStream<O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RunStream").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,18 @@
+//! Doubles and assertions for testing an agent with no model, no network and no environment.
+
+mod canned;
+mod decisions;
+mod scripted;
+
+pub use canned::{CannedHttp, CannedRequest};
+pub use decisions::{Decisions, decisions};
+pub use scripted::ScriptedModel;
+
+pub use crate::gate::policy::PolicyTest;
+
+use crate::RunnerBuilder;
+
+/// A runner with a memory store and the built-in rules, which reads no environment and writes no file.
+pub fn runner() -> RunnerBuilder {
+    RunnerBuilder::in_memory()
+}
