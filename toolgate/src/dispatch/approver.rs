@@ -41,6 +41,7 @@ impl Approver for TerminalApprover {
 }
 
 fn ask(call: &PendingCall) -> Option<Answer> {
+    type Give = fn(String) -> Answer;
     // Piped input is the program's data, and a line of it must never pass for a yes.
     let mut input = Some(std::io::stdin().lock()).filter(|input| input.is_terminal())?;
     let mut prompt = format!("\n{} calls {}({})\n", visible(&call.agent), call.tool, visible(&call.args.to_string()));
@@ -50,7 +51,7 @@ fn ask(call: &PendingCall) -> Option<Answer> {
         .chain(call.questions.iter().map(|text| ("question", text)))
         .chain(call.unvouched.iter().map(|text| ("not vouched for", text)));
     prompt.extend(lines.map(|(label, text)| format!("  {label}: {}\n", visible(text))));
-    let (question, yes, no): (_, fn(String) -> Answer, fn(String) -> Answer) = match call.kind {
+    let (question, yes, no): (_, Give, Give) = match call.kind {
         PendingKind::Approval => ("Approve?", Answer::approve, Answer::reject),
         PendingKind::UnknownOutcome => ("Did it happen?", Answer::happened, Answer::did_not_happen),
     };
