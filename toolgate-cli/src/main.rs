@@ -1,2 +1,62 @@
-//! x
-fn main() {}
+//! The `toolgate` command: approvals, audit, endpoints and policy tools for toolgate agents.
+
+mod commands;
+mod output;
+mod place;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::output::Output;
+use crate::place::Place;
+
+/// Answer approvals, audit runs, keep the endpoint index and test policies for toolgate agents.
+#[derive(Parser)]
+#[command(name = "toolgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten, next_help_heading = "Global options")]
+    place: Place,
+    #[command(flatten, next_help_heading = "Global options")]
+    output: Output,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the tools that runners have recorded
+    Tools,
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    async fn run(self) -> anyhow::Result<()> {
+        let Self { command, place, output } = self;
+        match command {
+            Command::Tools => commands::tools::run(&place, output).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "toolgate", &mut script);
+                output.verbatim(&script)
+            }
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    // The parser's own message quotes the line, which may hold a key.
+    if dotenvy::dotenv().is_err_and(|error| !error.not_found()) {
+        output::note("warning: .env cannot be read to its end; each line must be NAME=value");
+    }
+    output::trace_to_stderr();
+    match Cli::parse().run().await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::failure(&error);
+            ExitCode::FAILURE
+        }
+    }
+}

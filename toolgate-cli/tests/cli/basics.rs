@@ -1,0 +1,32 @@
+//! What holds for every command.
+
+use crate::support::{Project, Ran};
+
+#[test]
+fn reading_never_creates_a_store() {
+    let project = Project::new();
+    project.run(&["tools"]).fails_with("there is no store at");
+    assert!(!project.path(".toolgate").exists());
+}
+
+#[test]
+fn a_password_in_the_store_url_is_not_shown() {
+    let project = Project::new();
+    for args in [["tools", "--help"], ["tools", "--json"]] {
+        let ran = Ran::of(project.command(&args).env("TOOLGATE_STORE", "mysql://me:hunter2@localhost/db"));
+        assert!(!format!("{ran:?}").contains("hunter2"), "{ran:?}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ran = Ran::of(Project::new().command(&["completions", "bash"]).stdout(writer));
+    assert_eq!((ran.code, ran.stderr.as_str()), (Some(0), ""));
+}
+
+#[test]
+fn completions_know_the_subcommands() {
+    assert!(Project::new().run(&["completions", "zsh"]).ok().contains("tools"));
+}
