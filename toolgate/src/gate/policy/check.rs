@@ -45,7 +45,7 @@ impl Rules {
             when: rule.when.as_ref().map(|when| when.text.clone()),
             limited: rule.limit.is_some(),
         });
-        ToolCoverage { rules: rules.collect(), default: self.default }
+        ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()) }
     }
 
     pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
@@ -82,12 +82,23 @@ impl Rules {
         if self.allow_unknown_tools || tools.iter().any(|tool| glob_matches(pattern, &tool.name)) {
             return Ok(());
         }
-        Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, tools.iter().map(|tool| &tool.name))))
+        let labelled = self.mcp.names();
+        if labelled.values().any(|name| glob_matches(pattern, name)) {
+            return Ok(());
+        }
+        let names = tools.iter().map(|tool| &*tool.name).chain(labelled.values().map(String::as_str));
+        Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, names)))
     }
 
     fn check_labels(&self, rule: &Rule, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
-        let known =
-            || tools.iter().flat_map(|tool| &tool.spec().side_effects).map(String::as_str).chain([REQUIRES_APPROVAL]);
+        let known = || {
+            tools
+                .iter()
+                .flat_map(|tool| &tool.spec().side_effects)
+                .map(String::as_str)
+                .chain([REQUIRES_APPROVAL])
+                .chain(self.mcp.side_effects())
+        };
         match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
             Some(label) if !self.allow_unknown_tools => {
                 let (at, label) = (label.span().start, label.get_ref());

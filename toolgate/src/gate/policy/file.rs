@@ -1,6 +1,6 @@
 //! Reads a policy file into rules.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read as _;
 use std::path::Path;
 
@@ -10,6 +10,7 @@ use toml::Spanned;
 use super::PolicyError;
 use super::condition::Condition;
 use super::error::Source;
+use super::mcp::{McpServer, McpServers};
 use super::rules::{Limit, Rule, Rules};
 use crate::record::{Digest, Verdict};
 use crate::tool::{check_label, nearest};
@@ -28,6 +29,8 @@ struct File {
     forbid_self_approval: bool,
     #[serde(default)]
     rule: Vec<Spanned<WrittenRule>>,
+    #[serde(default)]
+    mcp: BTreeMap<Spanned<String>, McpServer>,
 }
 
 #[derive(Deserialize)]
@@ -89,9 +92,23 @@ pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
         allow_unknown_tools: file.allow_unknown_tools,
         forbid_self_approval: file.forbid_self_approval,
         rules,
+        mcp: servers(&source, file.mcp)?,
         source,
         plans: Default::default(),
     })
+}
+
+fn servers(source: &Source, tables: BTreeMap<Spanned<String>, McpServer>) -> Result<McpServers, PolicyError> {
+    let servers = McpServers(tables.iter().map(|(name, table)| (name.get_ref().clone(), table.clone())).collect());
+    let clash = servers.clash();
+    for (name, table) in &tables {
+        let error = |problem| source.error(name.span().start, format_args!("MCP server `{name}`: {problem}"));
+        table.check(name.get_ref()).map_err(error)?;
+        if let Some((_, tool)) = clash.as_ref().filter(|(server, _)| server == name.get_ref()) {
+            return Err(error(format!("two tools would be named `{tool}`; give one another `name`")));
+        }
+    }
+    Ok(servers)
 }
 
 /// Adds the nearest valid key to serde's list of them.

@@ -7,6 +7,7 @@ mod error;
 mod facts;
 mod file;
 mod functions;
+pub(crate) mod mcp;
 mod replay;
 mod rules;
 mod trial;
@@ -21,6 +22,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub use check::{RuleSummary, ToolCoverage};
 pub use error::PolicyError;
+pub use mcp::{McpLabels, McpServer, UNLABELLED};
 pub use replay::{Changed, Replay};
 pub use trial::{PolicyTest, TestCall, TestError, TestRun, Tested};
 

@@ -11,6 +11,7 @@ use wildmatch::WildMatch;
 use super::condition::Condition;
 use super::error::Source;
 use super::facts::Facts;
+use super::mcp::{McpServers, UNLABELLED};
 use crate::gate::Intent;
 use crate::journal::{Charge, Store};
 use crate::record::{Decision, Digest, Fault, History, Reason, RuleMatch, Verdict};
@@ -27,6 +28,7 @@ pub(super) struct Rules {
     pub(super) allow_unknown_tools: bool,
     pub(super) forbid_self_approval: bool,
     pub(super) rules: Vec<Rule>,
+    pub(super) mcp: McpServers,
     /// Made once for each tool, so that rules about other tools cost a call nothing.
     pub(super) plans: RwLock<HashMap<Digest, Arc<Plan>>>,
 }
@@ -84,6 +86,11 @@ impl Rule {
 }
 
 impl Rules {
+    /// The verdict on a call that no rule matches.
+    pub(super) fn default_for(&self, tool: &ToolSpec) -> Verdict {
+        if tool.side_effects == [UNLABELLED] { Verdict::Defer } else { self.default }
+    }
+
     fn plan(&self, tool: &Definition) -> Arc<Plan> {
         if let Some(plan) = self.plans.read().get(&tool.digest()) {
             return plan.clone();
@@ -91,7 +98,7 @@ impl Rules {
         let rules: Vec<_> = (0..self.rules.len()).filter(|index| self.rules[*index].reaches(tool)).collect();
         let is_fixed =
             rules.iter().all(|index| self.rules[*index].when.is_none() && self.rules[*index].limit.is_none());
-        if rules.is_empty() && self.default == Verdict::Deny {
+        if rules.is_empty() && self.default_for(tool.spec()) == Verdict::Deny {
             let name = &tool.name;
             tracing::warn!(
                 "no policy rule reaches `{name}`, so it is denied. To let it run, add this to toolgate.toml:\n\
@@ -110,8 +117,10 @@ impl Rules {
     fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {
         let matched = matched.iter().map(|index| &self.rules[*index]);
         let mut decision = match matched.clone().map(|rule| rule.verdict).max() {
-            None if self.default == Verdict::Allow => Decision::allow(),
-            None => Decision::new(self.default, format!("No policy rule allows this call of `{}`.", tool.name)),
+            None if self.default_for(tool) == Verdict::Allow => Decision::allow(),
+            None => {
+                Decision::new(self.default_for(tool), format!("No policy rule allows this call of `{}`.", tool.name))
+            }
             Some(verdict) => {
                 let deciding = matched.filter(|rule| rule.verdict == verdict);
                 let rules: Vec<_> =

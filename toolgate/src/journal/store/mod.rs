@@ -4,6 +4,7 @@ mod approvals;
 mod commit;
 mod endpoints;
 mod limits;
+mod pins;
 mod runs;
 mod schema;
 mod sql;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 pub use approvals::ApprovalRecord;
 pub use endpoints::EndpointEntry;
+pub use pins::{ChangedTool, PinnedTool};
 pub use runs::{RunFilter, RunSummary};
 
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};

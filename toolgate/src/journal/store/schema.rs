@@ -72,6 +72,18 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         PRIMARY KEY (org, name, digest)
     );
 
+    CREATE TABLE toolgate_pins (
+        org TEXT NOT NULL,
+        server TEXT NOT NULL,
+        tool TEXT NOT NULL,
+        pinned TEXT NOT NULL,
+        pinned_at BIGINT NOT NULL,
+        accepted_by TEXT,
+        changed TEXT,
+        changed_at BIGINT,
+        PRIMARY KEY (org, server, tool)
+    );
+
     CREATE TABLE toolgate_charges (
         org TEXT NOT NULL,
         rule TEXT NOT NULL,
