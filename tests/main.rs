@@ -1,4 +1,5 @@
 //! The integration tests, linked as one binary with a module for each area.
 
+mod durable;
 mod runner;
 mod support;

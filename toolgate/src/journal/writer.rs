@@ -133,9 +133,10 @@ impl Writer {
             let mut tail = slot.tail.lock();
             tail.closing |= close;
             match &tail.failure {
-                Some(failure) => return Err(failure.clone()),
+                Some(failure) if tail.done || close => return Err(failure.clone()),
                 None if tail.done => return Ok(()),
-                None => tail.waiters.push(waiter),
+                // After a failure this still waits for one more try, which may save the run's last events.
+                _ => tail.waiters.push(waiter),
             }
         }
         self.urge(slot);
