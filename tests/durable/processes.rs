@@ -14,7 +14,7 @@ use toolgate::record::{CallId, Choice, Event};
 
 const KEY: &str = "0101010101010101010101010101010101010101010101010101010101010101";
 /// How many dots a worker prints for a whole run.
-const STEPS: u32 = 25;
+const STEPS: u32 = 24;
 
 struct Worker {
     child: Child,
