@@ -20,6 +20,17 @@ pub struct Intent {
     pub(crate) at: Timestamp,
     pub(crate) approval: Option<Answer>,
     pub(crate) progress: Progress,
+    pub(crate) knowledge: Knowledge,
+}
+
+/// How much is known of a call. Of one that another program makes, the run's history never is.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Knowledge {
+    Full,
+    Arguments,
+    /// Arguments without a schema, which would say what one that is left out means.
+    LooseArguments,
+    NameOnly,
 }
 
 /// How far the run has come.
@@ -65,6 +76,7 @@ impl Intent {
             at,
             approval: None,
             progress: Progress::default(),
+            knowledge: Knowledge::Full,
         })
     }
 
@@ -77,7 +89,18 @@ impl Intent {
         at: Timestamp,
     ) -> Self {
         let (tool, agent, actor) = (tool.clone(), agent.clone(), start.actor.clone());
-        Self { tool, args, agent, actor, run: start.run, call, at, approval: None, progress: Progress::default() }
+        Self {
+            tool,
+            args,
+            agent,
+            actor,
+            run: start.run,
+            call,
+            at,
+            approval: None,
+            progress: Progress::default(),
+            knowledge: Knowledge::Full,
+        }
     }
 
     pub(crate) fn judged(&self, ruling: Ruling) -> Arc<Judgement> {

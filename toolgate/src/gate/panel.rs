@@ -79,6 +79,10 @@ impl Panel {
         Self { policy, shadow: None, seats: Vec::new(), patience: Duration::ZERO, store }
     }
 
+    pub(crate) fn shadowed(self, shadow: Option<Policy>) -> Self {
+        Self { shadow, ..self }
+    }
+
     pub(crate) fn new(
         policy: Policy,
         shadow: Option<Policy>,

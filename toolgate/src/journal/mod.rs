@@ -14,6 +14,7 @@ pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
+pub use store::{Activity, Disagreement, Ranked, Role, RunSearch, Token, VerdictCounts};
 pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, PinnedTool, RunFilter, RunSummary, Store};
 
 pub(crate) use log::{Journal, Loaded, RunLog};

@@ -104,6 +104,11 @@ impl Condition {
             None => Value::resolve_val(&self.expression, &scope).and_then(|value| value.as_ref().try_into()),
         };
         value.map_err(|error| {
+            if let cel::ExecutionError::UndeclaredReference(name) = &error
+                && let Some(needed) = facts.withheld(name)
+            {
+                return format!("`{}` needs {needed}", self.text);
+            }
             format!("`{}` failed: {}", self.text, error.to_string().chars().take(200).collect::<String>())
         })
     }

@@ -14,7 +14,7 @@ use cel::context::VariableResolver;
 use serde_json::Value;
 
 use super::Destinations;
-use crate::gate::Intent;
+use crate::gate::{Intent, Knowledge};
 use crate::record::{Actor, History, Span};
 use crate::tool::Place;
 
@@ -62,6 +62,23 @@ impl<'a> Facts<'a> {
 
     fn destinations(&self) -> &Destinations {
         self.destinations.get_or_init(|| Destinations::of(self.intent.tool(), self.intent.args()))
+    }
+
+    /// What a condition that reads this name needs, if that is not known of the call.
+    pub(super) fn withheld(&self, name: &str) -> Option<&'static str> {
+        let is_left_out = |name: &str| self.intent.args().get(name).is_none();
+        match (self.intent.knowledge, name) {
+            (Knowledge::Full, _) => None,
+            (_, HISTORY | "run.tainted" | "session.tainted") => Some("the run's history, which only its runner has"),
+            (Knowledge::NameOnly, _) if name.starts_with("args") || name == "call.destinations" => {
+                Some("arguments that the caller did not send")
+            }
+            (Knowledge::LooseArguments, "call.destinations") => Some("the tool's spec, which the store lacks"),
+            (Knowledge::LooseArguments, _) if name.strip_prefix("args.").is_some_and(is_left_out) => {
+                Some("an argument that the caller did not send")
+            }
+            _ => None,
+        }
     }
 
     fn fact(&self, name: &str) -> Option<Fact<'_>> {
@@ -196,6 +213,9 @@ fn map<'a>(entries: impl Iterator<Item = (&'a str, Fact<'a>)>) -> Fact<'a> {
 
 impl VariableResolver for Facts<'_> {
     fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
+        if self.withheld(name).is_some() {
+            return None;
+        }
         if name == HISTORY { Some(CowVal::Borrowed(self)) } else { self.fact(name).map(CowVal::Owned) }
     }
 }

@@ -77,6 +77,8 @@ struct Shared {
 struct Watch {
     /// The gates that `require_gates` may name. A shadow has no say in that.
     gates: Option<Vec<Arc<str>>>,
+    /// Whether the tools that the rules name must be among this process's.
+    owns_tools: bool,
     looked_at: AtomicI64,
     /// The text or the error last read, so that each edit is handled and logged once.
     seen: Mutex<Result<String, String>>,
@@ -164,9 +166,16 @@ impl Policy {
     /// The same policy for a runner with these gates: checked now against this process's tools, and after each edit.
     pub(crate) fn watched(&self, gates: Option<Vec<Arc<str>>>) -> Result<Self, PolicyError> {
         let rules = self.rules();
-        let watch = Watch { gates, looked_at: AtomicI64::new(0), seen: Mutex::new(Ok(rules.source.text.clone())) };
+        let watch = Watch { gates, owns_tools: true, ..Watch::of(&rules) };
         watch.accept(&rules)?;
         Ok(Self::new(rules, self.0.path.clone(), Some(watch)))
+    }
+
+    /// The same policy, following its file's edits, for a process that judges other programs' tools.
+    pub(crate) fn followed(&self) -> Self {
+        let rules = self.rules();
+        let watch = Watch::of(&rules);
+        Self::new(rules, self.0.path.clone(), Some(watch))
     }
 
     pub(crate) fn refresh(&self, now: Timestamp) {
@@ -203,9 +212,14 @@ impl Policy {
 }
 
 impl Watch {
+    fn of(rules: &Rules) -> Self {
+        let seen = Mutex::new(Ok(rules.source.text.clone()));
+        Self { gates: None, owns_tools: false, looked_at: AtomicI64::new(0), seen }
+    }
+
     fn accept(&self, rules: &Rules) -> Result<(), PolicyError> {
         self.gates.iter().try_for_each(|gates| rules.check_gates(gates))?;
-        rules.check(&Definition::all_alive())
+        if self.owns_tools { rules.check(&Definition::all_alive()) } else { Ok(()) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The store: every query is written once, over the small driver interface in `sql`.
 
+mod activity;
 mod approvals;
 mod commit;
 mod endpoints;
@@ -9,6 +10,7 @@ mod runs;
 mod schema;
 mod sql;
 mod sqlite;
+mod tokens;
 mod tools;
 
 use std::fmt;
@@ -16,10 +18,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use activity::{Activity, Disagreement, Ranked, RunSearch, VerdictCounts};
 pub use approvals::ApprovalRecord;
 pub use endpoints::EndpointEntry;
 pub use pins::{ChangedTool, PinnedTool};
 pub use runs::{RunFilter, RunSummary};
+pub use tokens::{Role, Token};
 
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
 pub(crate) use limits::Charge;

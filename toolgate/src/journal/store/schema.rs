@@ -84,6 +84,30 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         PRIMARY KEY (org, server, tool)
     );
 
+    CREATE TABLE toolgate_tokens (
+        org TEXT NOT NULL,
+        name TEXT NOT NULL,
+        role TEXT NOT NULL,
+        digest TEXT NOT NULL UNIQUE,
+        created_at BIGINT NOT NULL,
+        revoked_at BIGINT,
+        PRIMARY KEY (org, name)
+    );
+
+    CREATE TABLE toolgate_index_cursor (revision BIGINT NOT NULL, run BIGINT NOT NULL);
+    INSERT INTO toolgate_index_cursor VALUES (0, 0);
+    CREATE TABLE toolgate_index_watch (run BIGINT PRIMARY KEY, events BIGINT NOT NULL, since BIGINT NOT NULL);
+    CREATE TABLE toolgate_run_tags (org TEXT NOT NULL, tag TEXT NOT NULL, run BIGINT NOT NULL, PRIMARY KEY (org, tag, run));
+    CREATE TABLE toolgate_tallies (
+        org TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        hour BIGINT NOT NULL,
+        name TEXT NOT NULL,
+        total BIGINT NOT NULL,
+        run_id TEXT NOT NULL,
+        PRIMARY KEY (org, kind, hour, name)
+    );
+
     CREATE TABLE toolgate_charges (
         org TEXT NOT NULL,
         rule TEXT NOT NULL,

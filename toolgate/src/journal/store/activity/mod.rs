@@ -1,0 +1,47 @@
+//! What runs have done, in a form that is quick to ask: counts by the hour, and which runs had which verdicts.
+//!
+//! All of it is derived from the events by [`Store::index_activity`], outside the path on which runs commit. None of
+//! it is sealed.
+
+mod index;
+mod search;
+mod tallies;
+
+pub use search::RunSearch;
+pub use tallies::{Activity, Disagreement, Ranked, VerdictCounts};
+
+#[cfg(doc)]
+use super::Store;
+use crate::record::Verdict;
+
+/// Counts are kept for each hour, in milliseconds.
+const HOUR: i64 = 3_600_000;
+
+/// What a row of `toolgate_tallies` counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Tally {
+    /// Decisions, by verdict.
+    Verdict,
+    /// Denials, by tool.
+    Denied,
+    /// Requests that never left, by method and URL.
+    Blocked,
+    /// Calls on which the shadow policy differs, by tool and the two verdicts.
+    Shadow,
+}
+
+impl Tally {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Verdict => "verdict",
+            Self::Denied => "denied",
+            Self::Blocked => "blocked",
+            Self::Shadow => "shadow",
+        }
+    }
+}
+
+/// The mark of a run in which a call of `tool` got `verdict`. Either may be left open.
+fn tag(tool: Option<&str>, verdict: Option<Verdict>) -> String {
+    format!("{} {}", tool.unwrap_or_default(), verdict.map_or("", Verdict::as_str))
+}

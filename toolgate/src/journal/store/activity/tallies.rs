@@ -1,0 +1,136 @@
+//! Reads the counts.
+
+use std::collections::BTreeMap;
+
+use super::{HOUR, Tally};
+use crate::journal::store::sql::{Access, Row, Sql, params};
+use crate::journal::{Store, StoreError};
+use crate::record::{RunId, Timestamp, Verdict};
+
+/// How many names a ranking has.
+const RANKED: u32 = 10;
+
+/// What an organisation's runs have done since some time.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Activity {
+    /// The decisions of each hour that had any, by the hour's start.
+    pub hours: BTreeMap<Timestamp, VerdictCounts>,
+    /// The ten most denied tools.
+    pub denied: Vec<Ranked<String>>,
+    /// The ten most blocked requests, each as a method and a URL without its query.
+    pub blocked: Vec<Ranked<String>>,
+    /// How many requests were blocked in all.
+    pub blocked_total: u64,
+    /// The ten most common ways in which a shadow policy differs.
+    pub disagreements: Vec<Ranked<Disagreement>>,
+}
+
+impl Activity {
+    /// The decisions of all its hours.
+    pub fn verdicts(&self) -> VerdictCounts {
+        let mut all = VerdictCounts::default();
+        self.hours.values().for_each(|hour| all += *hour);
+        all
+    }
+}
+
+/// How many decisions had each verdict.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct VerdictCounts([u64; 3]);
+
+impl VerdictCounts {
+    /// How many had this verdict.
+    pub fn of(self, verdict: Verdict) -> u64 {
+        self.0[verdict as usize]
+    }
+
+    /// How many there were.
+    pub fn total(self) -> u64 {
+        self.0.iter().sum()
+    }
+}
+
+impl std::ops::AddAssign for VerdictCounts {
+    fn add_assign(&mut self, more: Self) {
+        self.0.iter_mut().zip(more.0).for_each(|(count, more)| *count += more);
+    }
+}
+
+/// Something that happened often.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Ranked<T> {
+    /// What it is.
+    pub what: T,
+    /// How often it happened.
+    pub count: u64,
+    /// A run in which it did.
+    pub example: RunId,
+}
+
+/// A way in which a shadow policy differs from the one in force.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Disagreement {
+    /// The tool's name.
+    pub tool: String,
+    /// What the policy in force said.
+    pub enforced: Verdict,
+    /// What the shadow would have said.
+    pub shadow: Verdict,
+}
+
+impl Disagreement {
+    fn read(row: &mut Row) -> Result<Self, StoreError> {
+        let verdict = |word: &str| word.parse().map_err(StoreError::damaged);
+        match row.text()?.split(' ').collect::<Vec<_>>()[..] {
+            [tool, enforced, shadow] => {
+                Ok(Self { tool: tool.to_owned(), enforced: verdict(enforced)?, shadow: verdict(shadow)? })
+            }
+            _ => Err(StoreError::damaged("a count of shadow verdicts does not read")),
+        }
+    }
+}
+
+impl Store {
+    /// Counts from the start of the hour that holds `since`, as far as [`Store::index_activity`] has come.
+    pub async fn activity(&self, since: Timestamp) -> Result<Activity, StoreError> {
+        let from = since.millis() / HOUR;
+        self.run_in(Access::Read, move |sql, org| {
+            let mut hours = BTreeMap::<_, VerdictCounts>::new();
+            let statement = format!("SELECT hour, name, total {TALLIES}");
+            for mut row in sql.query(&statement, params![org, Tally::Verdict.as_str(), from])? {
+                let hour = Timestamp::from_millis(row.int::<i64>()?.saturating_mul(HOUR));
+                let verdict: Verdict = row.parsed()?;
+                hours.entry(hour).or_default().0[verdict as usize] = row.int()?;
+            }
+            let statement = format!("SELECT CAST(COALESCE(SUM(total), 0) AS BIGINT) {TALLIES}");
+            let blocked_total = sql.first(&statement, params![org, Tally::Blocked.as_str(), from])?;
+            Ok(Activity {
+                hours,
+                blocked_total: blocked_total.map_or(Ok(0), |mut row| row.int())?,
+                denied: rank(sql, org, Tally::Denied, from, Row::text)?,
+                blocked: rank(sql, org, Tally::Blocked, from, Row::text)?,
+                disagreements: rank(sql, org, Tally::Shadow, from, Disagreement::read)?,
+            })
+        })
+        .await
+    }
+}
+
+const TALLIES: &str = "FROM toolgate_tallies WHERE org = ?1 AND kind = ?2 AND hour >= ?3";
+
+fn rank<T>(
+    sql: &mut dyn Sql,
+    org: &str,
+    kind: Tally,
+    from: i64,
+    read: fn(&mut Row) -> Result<T, StoreError>,
+) -> Result<Vec<Ranked<T>>, StoreError> {
+    let statement = format!(
+        "SELECT name, CAST(SUM(total) AS BIGINT), MAX(run_id) {TALLIES} GROUP BY name ORDER BY 2 DESC, 1 LIMIT ?4"
+    );
+    let rows = sql.query(&statement, params![org, kind.as_str(), from, RANKED])?.into_iter();
+    rows.map(|mut row| Ok(Ranked { what: read(&mut row)?, count: row.int()?, example: row.parsed()? })).collect()
+}
