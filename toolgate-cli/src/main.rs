@@ -1,6 +1,7 @@
 //! The `toolgate` command: approvals, audit, endpoints and policy tools for toolgate agents.
 
 mod commands;
+mod input;
 mod output;
 mod place;
 
@@ -25,6 +26,26 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a starter policy to toolgate.toml
+    Init,
+    /// List, approve and reject the calls that wait for a person
+    #[command(subcommand)]
+    Approvals(commands::approvals::Command),
+    /// List and show runs, settle unknown outcomes, and cancel
+    #[command(subcommand)]
+    Runs(commands::runs::Command),
+    /// Check, test, replay and draft policies
+    #[command(subcommand)]
+    Policy(commands::policy::Command),
+    /// Keep the index of endpoints that agents may reach
+    #[command(subcommand)]
+    Endpoints(commands::endpoints::Command),
+    /// Verify seals, make checkpoints and export runs
+    #[command(subcommand)]
+    Audit(commands::audit::Command),
+    /// Check an agent's claims against the record
+    #[command(subcommand)]
+    Claims(commands::claims::Command),
     /// List the tools that runners have recorded
     Tools,
     /// Print a completion script for a shell
@@ -35,6 +56,13 @@ impl Cli {
     async fn run(self) -> anyhow::Result<()> {
         let Self { command, place, output } = self;
         match command {
+            Command::Init => commands::init::run(output),
+            Command::Approvals(command) => command.run(&place, output).await,
+            Command::Runs(command) => command.run(&place, output).await,
+            Command::Policy(command) => command.run(&place, output).await,
+            Command::Endpoints(command) => command.run(&place, output).await,
+            Command::Audit(command) => command.run(&place, output).await,
+            Command::Claims(command) => command.run(&place, output).await,
             Command::Tools => commands::tools::run(&place, output).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

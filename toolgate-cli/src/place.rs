@@ -25,9 +25,14 @@ impl Place {
     }
 
     /// Opens the store, and creates it if need be: for commands that make sense before any agent has run.
-    #[allow(dead_code)]
     pub(crate) async fn open_or_create(&self) -> Result<Store, StoreError> {
         Ok(self.scope(Store::open(self.location()?).await?))
+    }
+
+    /// No store is named, and none is at the default place.
+    pub(crate) fn is_unused(&self) -> Result<bool, StoreError> {
+        let location = self.location()?;
+        Ok(location == Location::default() && matches!(&location, Location::Sqlite(file) if !file.exists()))
     }
 
     fn scope(&self, store: Store) -> Store {

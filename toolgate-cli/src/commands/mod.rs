@@ -1,3 +1,10 @@
 //! One module for each subcommand. A command that returns an error prints it and exits with 1.
 
+pub(crate) mod approvals;
+pub(crate) mod audit;
+pub(crate) mod claims;
+pub(crate) mod endpoints;
+pub(crate) mod init;
+pub(crate) mod policy;
+pub(crate) mod runs;
 pub(crate) mod tools;

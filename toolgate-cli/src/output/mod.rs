@@ -1,5 +1,4 @@
 //! Everything that the command prints. Text passes through [`visible`] here, so no caller has to remember it.
-#![allow(dead_code, unused_imports)]
 
 mod progress;
 mod table;
@@ -13,7 +12,7 @@ use toolgate::visible;
 use tracing_subscriber::EnvFilter;
 
 pub(crate) use progress::Progress;
-pub(crate) use table::Table;
+pub(crate) use table::{Table, fields, short};
 
 /// Standard output, for people or for scripts.
 #[derive(Clone, Copy, clap::Args)]

@@ -40,3 +40,14 @@ impl<const N: usize> IntoIterator for Table<N> {
         self.rows.iter().map(line).collect::<Vec<_>>().into_iter()
     }
 }
+
+/// Lines of a label and a value, with the values aligned.
+pub(crate) fn fields(fields: Vec<(&str, String)>) -> Vec<String> {
+    let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    fields.into_iter().map(|(label, value)| format!("{label:width$}  {value}")).collect()
+}
+
+/// The start of an id, which every command takes in place of the whole.
+pub(crate) fn short(id: impl Display) -> String {
+    format!("{id:.13}")
+}

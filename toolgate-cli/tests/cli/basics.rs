@@ -5,7 +5,12 @@ use crate::support::{Project, Ran};
 #[test]
 fn reading_never_creates_a_store() {
     let project = Project::new();
-    project.run(&["tools"]).fails_with("there is no store at");
+    project.write("empty.json", "{}");
+    let lists = ["tools", "runs list", "approvals list", "endpoints list", "endpoints check https://example.com"];
+    let checks = ["audit verify", "audit checkpoint", "audit export 1", "claims evaluate empty.json", "policy suggest"];
+    for line in lists.into_iter().chain(checks) {
+        project.run(&line.split(' ').collect::<Vec<_>>()).fails_with("there is no store at");
+    }
     assert!(!project.path(".toolgate").exists());
 }
 

@@ -1,4 +1,10 @@
 //! Tests of the real `toolgate` binary, with a module for each area.
 
+mod approvals;
+mod audit;
 mod basics;
+mod endpoints;
+mod policy;
+mod runs;
+mod shop;
 mod support;

@@ -1,5 +1,4 @@
 //! Runs the binary in a folder of its own, with nothing of the test's environment.
-#![allow(dead_code)]
 
 use std::path::PathBuf;
 use std::process::Command;

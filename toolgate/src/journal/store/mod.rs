@@ -209,13 +209,18 @@ impl Location {
     /// The keys that a runner here would trust: its own, from `TOOLGATE_SIGNING_KEY` or else the key file, and
     /// those in `TOOLGATE_PUBLIC_KEYS`. It creates no key.
     pub fn trusted_keys(&self) -> Result<TrustedKeys, StoreError> {
+        let mut keys = TrustedKeys::from_env()?;
+        keys.extend(self.public_key()?);
+        Ok(keys)
+    }
+
+    /// The public half of the key that a runner here would sign with, if there is one yet.
+    pub fn public_key(&self) -> Result<Option<super::PublicKey>, StoreError> {
         let own = match (SigningKey::from_env()?, self.key_file()) {
             (None, Some(path)) => SigningKey::read(&path)?,
             (key, _) => key,
         };
-        let mut keys = TrustedKeys::from_env()?;
-        keys.extend(own.map(|key| key.public_key()));
-        Ok(keys)
+        Ok(own.map(|key| key.public_key()))
     }
 }
 

@@ -1,0 +1,135 @@
+//! `toolgate audit`: seals, checkpoints and exports.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use toolgate::journal::{Checkpoint, PublicKey, RunRecord, StoreError, TrustedKeys};
+
+use crate::input;
+use crate::output::{Output, Progress};
+use crate::place::Place;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check that no run was changed, reordered or cut
+    Verify {
+        /// A file from `audit export`, to verify in place of the store
+        export: Option<PathBuf>,
+        /// A file from `audit checkpoint`, to also find runs that were deleted or rolled back
+        #[arg(long, value_name = "FILE", conflicts_with = "export")]
+        checkpoint: Option<PathBuf>,
+        #[command(flatten)]
+        keys: Keys,
+    },
+    /// Print how far every run has come; keep it where the database's writers cannot reach
+    Checkpoint(Target),
+    /// Write one run with its seal, as JSON Lines that verify without the store
+    Export {
+        /// The run's id, or a unique start of it
+        run: String,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Print the public key that runners here seal with
+    Key,
+}
+
+/// Whose seals count. A key in the database or in an export never does.
+#[derive(clap::Args)]
+pub(crate) struct Keys {
+    /// A key from `audit key`; repeat it for several [default: the keys that a runner here trusts]
+    #[arg(long, value_name = "HEX")]
+    public_key: Vec<PublicKey>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Target {
+    /// Write to this file [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Command {
+    pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
+        match self {
+            Self::Verify { export: Some(file), keys, .. } => verify_export(&file, &keys.trusted(place)?, output),
+            Self::Verify { checkpoint, keys, .. } => verify_store(place, checkpoint.as_deref(), &keys, output).await,
+            Self::Checkpoint(target) => {
+                let checkpoint = place.open_existing().await?.checkpoint().await?;
+                match target.output {
+                    Some(file) => write(&file, &serde_json::to_vec(&checkpoint)?),
+                    None => output.json(&checkpoint),
+                }
+            }
+            Self::Export { run, target } => {
+                let (store, mut lines) = (place.open_existing().await?, Vec::new());
+                store.read_run(store.find_run(&run).await?).await?.export(&mut lines)?;
+                if let Some(file) = target.output {
+                    return write(&file, &lines);
+                }
+                // These are the bytes that were hashed, so nothing in them can be escaped for display.
+                ensure!(!std::io::stdout().is_terminal(), "an export is not for a terminal; give --output FILE");
+                output.verbatim(&lines)
+            }
+            Self::Key => {
+                let key = place.location()?.public_key()?;
+                let key = key.context("there is no key yet; run an agent here, or set TOOLGATE_SIGNING_KEY")?;
+                output.show(&json!({"public_key": key.to_string()}), || [key])
+            }
+        }
+    }
+}
+
+impl Keys {
+    pub(crate) fn trusted(&self, place: &Place) -> anyhow::Result<TrustedKeys> {
+        let keys = match &self.public_key[..] {
+            [] => place.location()?.trusted_keys()?,
+            given => given.iter().cloned().collect(),
+        };
+        ensure!(
+            !keys.keys().is_empty(),
+            "there is no key to verify with; give --public-key, from `toolgate audit key`"
+        );
+        Ok(keys)
+    }
+}
+
+fn write(file: &Path, content: &[u8]) -> anyhow::Result<()> {
+    std::fs::write(file, content).with_context(|| format!("cannot write {}", file.display()))
+}
+
+async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, output: Output) -> anyhow::Result<()> {
+    let store = place.open_existing().await?;
+    let read = |file| input::json::<Checkpoint>(file, "a file from `toolgate audit checkpoint`");
+    let checkpoint = checkpoint.map(read).transpose()?;
+    if let Some(Checkpoint { org, .. }) = &checkpoint {
+        ensure!(org == store.org(), "the checkpoint is of the organisation {org:?}; name that with --org");
+    }
+    let mut progress = Progress::new("runs verified");
+    let audit = store.verify(&keys.trusted(place)?, checkpoint.as_ref(), |audit| progress.set(audit.runs)).await?;
+    drop(progress);
+    output.show(&audit, || {
+        let failures = audit.failures.iter().map(|failure| format!("FAILED run {}: {}", failure.run, failure.problem));
+        let intact = format!("Verified {} runs with {} events.", audit.runs, audit.events);
+        failures.chain(audit.is_intact().then_some(intact))
+    })?;
+    ensure!(audit.is_intact(), "runs that do not verify: {}", audit.failures.len());
+    Ok(())
+}
+
+fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Result<()> {
+    let record = RunRecord::import(&input::text(file)?);
+    let events = record.as_ref().map_or(0, |record| record.entries().len());
+    let report = |failures| json!({"runs": 1, "events": events, "failures": failures});
+    match record.and_then(|record| record.verify(keys).map(|()| record.id())) {
+        Ok(run) => output.show(&report(json!([])), || [format!("Verified run {run} with {events} events.")]),
+        Err(error) => {
+            if let (StoreError::Tampered { run, problem }, true) = (&error, output.is_json()) {
+                output.json(&report(json!([{"run": run, "problem": problem}])))?;
+            }
+            Err(error).context(file.display().to_string())
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! `toolgate endpoints`: the index of what agents may reach.
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use toolgate::http::{Admission, EndpointIndex, Method, Url};
+use toolgate::journal::EndpointEntry;
+use toolgate::{Endpoint, Store};
+
+use crate::output::{self, Output, Table};
+use crate::place::Place;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Add entries, or make revoked ones active again
+    Add(Entries),
+    /// List every entry, active and revoked
+    List,
+    /// Block what entries match; running agents obey within a second
+    Revoke(Entries),
+    /// Say whether the index lets a request out, without sending it
+    Check {
+        /// `[METHOD] URL`; the method is GET if left out
+        #[arg(required = true, num_args = 1..=2)]
+        request: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Entries {
+    /// `[METHOD] scheme://host[:port]/path`, with `{name}` for a segment and `{*rest}` for the remainder
+    #[arg(required = true, value_name = "ENTRY")]
+    words: Vec<String>,
+}
+
+impl Command {
+    pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
+        match self {
+            Self::Add(entries) => {
+                let (endpoints, store) = (entries.parse()?, place.open_or_create().await?);
+                for endpoint in &endpoints {
+                    store.add_endpoint(endpoint).await?;
+                }
+                list(&store, |entry| endpoints.contains(&entry.endpoint), output).await
+            }
+            Self::List => list(&place.open_existing().await?, |_| true, output).await,
+            Self::Revoke(entries) => {
+                let (endpoints, store) = (entries.parse()?, place.open_existing().await?);
+                let known = store.endpoints().await?;
+                for endpoint in &endpoints {
+                    store.revoke_endpoint(endpoint).await?;
+                    if !known.iter().any(|entry| entry.endpoint == *endpoint) {
+                        output::note(format_args!(
+                            "warning: {endpoint} was not an entry. What it matches is now blocked; check the spelling."
+                        ));
+                    }
+                }
+                list(&store, |entry| endpoints.contains(&entry.endpoint), output).await
+            }
+            Self::Check { request } => check(&place.open_existing().await?, &request.join(" "), output).await,
+        }
+    }
+}
+
+impl Entries {
+    /// A method may be an argument of its own, as it is when the entry is not quoted.
+    fn parse(&self) -> anyhow::Result<Vec<Endpoint>> {
+        let entries = self.words.split_inclusive(|word| word.contains("://"));
+        entries.map(|words| Ok(words.join(" ").parse()?)).collect()
+    }
+}
+
+async fn list(store: &Store, shown: impl Fn(&EndpointEntry) -> bool, output: Output) -> anyhow::Result<()> {
+    let mut entries = store.endpoints().await?;
+    entries.retain(shown);
+    output.show(&entries, || {
+        let mut table = Table::new(["STATUS", "SINCE", "ENDPOINT"], "The index is empty, so every request is blocked.");
+        for entry in &entries {
+            let (status, since) = entry.revoked_at.map_or(("active", entry.added_at), |at| ("revoked", at));
+            table.row([&status, &since, &entry.endpoint]);
+        }
+        table
+    })
+}
+
+async fn check(store: &Store, request: &str, output: Output) -> anyhow::Result<()> {
+    const FORM: &str = "a request is `[METHOD] URL`, such as GET https://api.example.com/users/7";
+    let (method, url) = request.trim().split_once(' ').unwrap_or(("GET", request));
+    let method: Method = method.to_ascii_uppercase().parse().context(FORM)?;
+    let url: Url = url.parse().context(FORM)?;
+    let index = EndpointIndex::load(store).await?;
+    let admission = index.check(method.as_str(), &url);
+    let (status, entry, line) = match admission {
+        Admission::Allowed(entry) => ("allowed", Some(entry), format!("ALLOWED by {entry}")),
+        Admission::Revoked(entry) => ("revoked", Some(entry), format!("BLOCKED by the revoked entry {entry}")),
+        Admission::Unlisted => ("unlisted", None, "BLOCKED, since no entry matches".into()),
+    };
+    output.show(&json!({"allowed": admission.is_allowed(), "status": status, "entry": entry}), || [line])?;
+    ensure!(admission.is_allowed(), "the index does not let this request out");
+    Ok(())
+}

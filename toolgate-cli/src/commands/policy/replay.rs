@@ -1,0 +1,23 @@
+//! `toolgate policy replay`.
+
+use toolgate::{Policy, Store};
+
+use crate::commands::runs::grounds;
+use crate::output::{Output, Progress, Table, short};
+
+pub(super) async fn run(policy: &Policy, store: &Store, output: Output) -> anyhow::Result<()> {
+    let mut progress = Progress::new("runs replayed");
+    let replay = policy.replay(store, |replay| progress.set(replay.runs)).await?;
+    drop(progress);
+    output.show(&replay, || {
+        let mut table = Table::new(["RUN", "CALL", "WAS", "NOW", "WHY", "TOOL"], "No decision would change.");
+        for changed in &replay.changed {
+            let (was, now) = (changed.was.verdict(), changed.now.verdict());
+            let call = format!("{}({})", changed.tool, changed.args);
+            table.row([&short(changed.run_id), &changed.call, &was, &now, &grounds(&changed.now), &call]);
+        }
+        let total = format!("{} of {} decisions in {} runs change.", replay.changed.len(), replay.calls, replay.runs);
+        let skipped = format!("{} calls were skipped, since the store lacks their tool's spec.", replay.skipped);
+        table.into_iter().chain([total]).chain((replay.skipped > 0).then_some(skipped))
+    })
+}

@@ -1,0 +1,165 @@
+//! `toolgate runs`: what agents did, and the two things that an operator can do to a run.
+
+mod timeline;
+
+use std::time::Duration;
+
+use anyhow::bail;
+use serde::Serialize;
+use toolgate::journal::{RunFilter, RunSummary, StoreError};
+use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Timestamp, Usage};
+use toolgate::{ApprovalId, Store};
+
+pub(super) use self::timeline::grounds;
+use super::approvals::{Person, Signed};
+use crate::output::{self, Output, Table, short};
+use crate::place::Place;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// List runs, the newest first
+    List(Filter),
+    /// Show a run's events, and whether its seal holds
+    Show {
+        /// The run's id, or a unique start of it
+        id: String,
+    },
+    /// Say whether a call that left no result took effect
+    #[command(group = clap::ArgGroup::new("outcome").required(true))]
+    Resolve {
+        /// The id of the run, or of the question in `approvals list`, or a unique start of either
+        id: String,
+        /// It took effect
+        #[arg(long, group = "outcome")]
+        happened: bool,
+        /// It took no effect
+        #[arg(long, group = "outcome")]
+        did_not_happen: bool,
+        #[command(flatten)]
+        signed: Signed,
+    },
+    /// End a run: its pending calls are withdrawn, and it starts no further effect
+    Cancel {
+        /// The run's id, or a unique start of it
+        id: String,
+        #[command(flatten)]
+        person: Person,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Filter {
+    /// Only runs that began with this agent
+    #[arg(long)]
+    agent: Option<String>,
+    /// Only runs for this actor
+    #[arg(long)]
+    actor: Option<String>,
+    /// Only runs of this session
+    #[arg(long)]
+    session: Option<String>,
+    /// running, paused, stopped, finished, failed or cancelled
+    #[arg(long)]
+    status: Option<RunStatus>,
+    /// Only runs that began within a span such as 2h or 7d
+    #[arg(long, value_name = "SPAN", value_parser = humantime::parse_duration)]
+    since: Option<Duration>,
+    /// Only runs older than this one, for the next page
+    #[arg(long, value_name = "RUN")]
+    before: Option<String>,
+    /// How many at most
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+}
+
+impl Command {
+    pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
+        let store = place.open_existing().await?;
+        match self {
+            Self::List(filter) => list(&store, filter, output).await,
+            Self::Show { id } => show(&store, &id, output).await,
+            Self::Resolve { id, happened, signed, .. } => {
+                let choice = if happened { Choice::Happened } else { Choice::DidNotHappen };
+                signed.answer(&store, unknown_outcome(&store, &id).await?, choice, output).await
+            }
+            Self::Cancel { id, person } => {
+                let id = store.find_run(&id).await?;
+                store.cancel(id, &person.name()?).await?;
+                output.show(&store.run(id).await?, || [format!("Run {id} is cancelled.")])
+            }
+        }
+    }
+}
+
+async fn list(store: &Store, wanted: Filter, output: Output) -> anyhow::Result<()> {
+    let mut filter = RunFilter::default();
+    (filter.agent, filter.actor, filter.session) = (wanted.agent, wanted.actor, wanted.session);
+    (filter.status, filter.limit) = (wanted.status, Some(wanted.limit.saturating_add(1)));
+    filter.since = wanted.since.map(|span| Timestamp::now().minus(span));
+    if let Some(before) = wanted.before {
+        filter.before = Some(store.find_run(&before).await?);
+    }
+    let mut runs = store.runs(filter).await?;
+    let has_more = runs.len() > wanted.limit as usize;
+    runs.truncate(wanted.limit as usize);
+    output.show(&runs, || {
+        let mut table = Table::new(["ID", "STARTED", "STATUS", "EVENTS", "AGENT", "ACTOR"], "No run matches.");
+        for run in &runs {
+            let actor = run.actor.as_deref().unwrap_or("-");
+            table.row([&short(run.id), &run.started_at, &run.status, &run.events, &run.agent, &actor]);
+        }
+        table
+    })?;
+    if let Some(last) = runs.last().filter(|_| has_more) {
+        output::note(format_args!("There are more; raise --limit, or go on with --before {}.", short(last.id)));
+    }
+    Ok(())
+}
+
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    summary: &'a RunSummary,
+    verified: bool,
+    /// Why it does not verify.
+    problem: Option<String>,
+    usage: Usage,
+    entries: &'a [Entry],
+}
+
+async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
+    let id = store.find_run(id).await?;
+    let (summary, record) = (store.run(id).await?, store.read_run(id).await?);
+    let problem = store.location().trusted_keys().and_then(|keys| record.verify(&keys)).err();
+    let (verified, problem) = (problem.is_none(), problem.map(|problem| problem.to_string()));
+    let shown = Shown { summary: &summary, verified, problem, usage: record.usage(), entries: record.entries() };
+    output.show(&shown, || {
+        let seal = shown.problem.as_ref().map_or("verified".into(), |problem| format!("NOT VERIFIED: {problem}"));
+        let mut fields = vec![
+            ("run", id.to_string()),
+            ("status", summary.status.to_string()),
+            ("seal", seal),
+            ("agent", summary.agent.clone()),
+        ];
+        fields.extend(summary.actor.clone().map(|actor| ("actor", actor)));
+        fields.extend(summary.session.clone().map(|session| ("session", session)));
+        fields.push(("tokens", format!("{} in, {} out", shown.usage.input_tokens, shown.usage.output_tokens)));
+        output::fields(fields).into_iter().chain([String::new()]).chain(timeline::table(shown.entries))
+    })
+}
+
+/// The question that `prefix` names, by its own id or its run's.
+async fn unknown_outcome(store: &Store, prefix: &str) -> anyhow::Result<ApprovalId> {
+    let run = match (store.find_run(prefix).await, store.find_approval(prefix).await) {
+        (Err(StoreError::NotFound { .. }), Ok(question)) => return Ok(question),
+        (Ok(_), Ok(_)) => bail!("both a run and a question have an id that starts with {prefix:?}; give more of it"),
+        (run, _) => run?,
+    };
+    let mut open = store.pending().await?;
+    open.retain(|call| call.run_id == run && call.kind == PendingKind::UnknownOutcome);
+    match &open[..] {
+        [call] => Ok(call.id),
+        [] => bail!("run {run} asks about no unknown outcome; if its worker died, resume it first"),
+        _ => bail!("run {run} has several unknown outcomes; name one by its id in `toolgate approvals list`"),
+    }
+}

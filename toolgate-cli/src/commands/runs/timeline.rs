@@ -1,0 +1,95 @@
+//! A run's events, a line for each.
+
+use toolgate::record::{CallResult, Ending, Entry, Event, Intercept, Judgement, Message, Opinion, ToolCall};
+
+use crate::output::Table;
+
+/// Longer text is cut. `--json` has all of it.
+const LONGEST: usize = 400;
+
+pub(super) fn table(entries: &[Entry]) -> Table<3> {
+    let mut table = Table::new(["TIME", "EVENT", "DETAIL"], "It has no events.");
+    for entry in entries {
+        let (name, mut detail) = describe(&entry.event);
+        if let Some((end, _)) = detail.char_indices().nth(LONGEST) {
+            detail.replace_range(end.., "… (cut; see --json)");
+        }
+        table.row([&entry.at, &name, &detail]);
+    }
+    table
+}
+
+fn describe(event: &Event) -> (&'static str, String) {
+    match event {
+        Event::Started(start) => ("started", format!("under policy {}", start.policy.version)),
+        Event::Briefed { agent, instructions, .. } => ("briefed", format!("{agent}: {instructions}")),
+        Event::Prompted { messages, .. } => ("prompted", messages.iter().map(said).collect::<Vec<_>>().join(" | ")),
+        Event::Replied { reply, .. } => ("replied", said(&Message::Assistant(reply.clone()))),
+        Event::Corrected { text, .. } => ("corrected", text.clone()),
+        Event::Requested(call) => ("requested", asked_for(call)),
+        Event::Decided(judged) => ("decided", ruled(judged)),
+        Event::Asked(pending) => ("asked", format!("{} {} waits as {}", pending.call, pending.tool, pending.id)),
+        Event::Answered { call, answer, .. } => {
+            let note = answer.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
+            ("answered", format!("{call} {} by {}{note}", answer.choice, answer.by))
+        }
+        Event::Began { call } => ("began", call.to_string()),
+        Event::Lost { call, cause } => ("lost", format!("{call} {cause}")),
+        Event::Retried { call } => ("retried", call.to_string()),
+        Event::Returned { call, result } => match result {
+            CallResult::Output { value, .. } | CallResult::Delegated(value) => ("returned", format!("{call} {value}")),
+            CallResult::Error(error) => ("erred", format!("{call} {error}")),
+            CallResult::Invalid(problem) => ("invalid", format!("{call} {problem}")),
+        },
+        Event::Exchanged(intercept) => ("http", exchanged(intercept)),
+        Event::Checked(evaluation) => ("checked", format!("claims: {}", evaluation.outcome)),
+        Event::Paused => ("paused", String::new()),
+        Event::Resumed { policy, .. } => ("resumed", format!("under policy {}", policy.version)),
+        Event::Finished { output } => ("finished", output.to_text().into_owned()),
+        Event::Failed { error, resumable } => (if *resumable { "stopped" } else { "failed" }, error.clone()),
+        Event::Cancelled { by } => ("cancelled", format!("by {by}")),
+        other => ("other", format!("{other:?}")),
+    }
+}
+
+fn said(message: &Message) -> String {
+    match message {
+        Message::User { text, .. } => text.clone(),
+        Message::Assistant(reply) => {
+            let text = Some(reply.text.clone()).filter(|text| !text.is_empty());
+            text.into_iter().chain(reply.calls.iter().map(asked_for)).collect::<Vec<_>>().join(" ")
+        }
+        Message::Tool(result) => result.content.to_text().into_owned(),
+    }
+}
+
+fn asked_for(call: &ToolCall) -> String {
+    format!("{}({})", call.name, call.arguments)
+}
+
+fn ruled(judged: &Judgement) -> String {
+    let ruling = &judged.ruling;
+    let why = match ruling.approval {
+        Some(approval) => format!("on approval {approval}"),
+        None => ruling.deciding().map(grounds).unwrap_or_default(),
+    };
+    let shadow = ruling.shadow.as_ref().map(|shadow| format!(" (shadow: {})", shadow.verdict())).unwrap_or_default();
+    let verdict = if ruling.is_fault() { "FAULT" } else { ruling.verdict.as_str() };
+    format!("{} {} {verdict}{shadow} {why}", judged.call, judged.tool)
+}
+
+/// The gate, the rules and the reason behind an opinion.
+pub(crate) fn grounds(opinion: &Opinion) -> String {
+    let rules = opinion.decision().into_iter().flat_map(|decision| &decision.rules).map(|rule| rule.name.as_str());
+    let names: Vec<_> = [&*opinion.gate].into_iter().chain(rules).collect();
+    format!("[{}] {}", names.join(", "), opinion.reason())
+}
+
+fn exchanged(intercept: &Intercept) -> String {
+    let outcome = match (&intercept.ending, intercept.status) {
+        (Ending::Blocked(reason), _) => format!("BLOCKED: {reason}"),
+        (Ending::Failed(reason), _) => format!("failed: {reason}"),
+        (_, status) => status.map_or_else(|| "no answer".into(), |status| status.to_string()),
+    };
+    format!("{} {} {} -> {outcome}", intercept.action_name, intercept.method, intercept.url)
+}

@@ -1,0 +1,54 @@
+//! `toolgate endpoints`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use toolgate::prelude::*;
+
+use crate::shop::Shop;
+use crate::support::Project;
+
+#[trusted_http]
+struct Indexed;
+
+#[test]
+fn entries_are_added_checked_revoked_and_added_again() {
+    const USERS: &str = "GET https://api.example.com/users/{id}";
+    let project = Project::new();
+    let check = |method, url| project.run(&["endpoints", "check", method, url]);
+    project.run(&["endpoints", "add", "api.example.com"]).fails_with("https://");
+    assert!(!project.database().exists());
+
+    project.run(&["endpoints", "add", USERS, "POST", "https://example.org/{*rest}"]).ok();
+    assert_eq!(project.run(&["endpoints", "list", "--json"]).json().as_array().unwrap().len(), 2);
+    assert!(check("get", "https://api.example.com/users/7?full=1").ok().contains(USERS));
+    check("DELETE", "https://api.example.com/users/7").fails_with("no entry matches");
+    check("GET", "https://api.example.com/users/..%2fadmin").fails_with("no entry matches");
+    project.run(&["endpoints", "check", "https://api.example.com/users/7", "--org", "other"]).fails_with("BLOCKED");
+
+    assert_eq!(project.run(&["endpoints", "revoke", USERS]).stderr, "");
+    check("GET", "https://api.example.com/users/7").fails_with("revoked entry");
+    assert!(project.run(&["endpoints", "list"]).ok().contains("revoked"));
+    project.run(&["endpoints", "add", USERS]).ok();
+    check("GET", "https://api.example.com/users/7").ok();
+    assert!(project.run(&["endpoints", "revoke", "https://exmaple.org/"]).stderr.contains("was not an entry"));
+}
+
+#[tokio::test]
+async fn a_revocation_reaches_a_running_process_within_a_second() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, hits) = (format!("http://{}/stock", listener.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
+    let counter = hits.clone();
+    let count = async move || counter.fetch_add(1, Ordering::SeqCst).to_string();
+    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(count)).into_future());
+
+    let shop = Shop::open().await;
+    let http = shop.runner.http::<Indexed>().await.unwrap();
+    for (command, is_sent) in [("add", true), ("revoke", false)] {
+        shop.cli(&format!("endpoints {command} GET {url}")).ok();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert_eq!(http.get(&url).send().await.is_ok(), is_sent);
+        assert_eq!(hits.load(Ordering::SeqCst), 1);
+    }
+}

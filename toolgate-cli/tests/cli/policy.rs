@@ -1,0 +1,121 @@
+//! `toolgate policy` and `toolgate init`.
+
+use toolgate::prelude::*;
+use toolgate::testing::ScriptedModel;
+
+use crate::shop::{POLICY, Shop};
+use crate::support::{Project, Ran};
+
+const RUNS: &str = r#"{"input": "A-1", "calls": [{"tool": "pay_back", "args": {"order": "A-1", "amount": 5}, "expect": "allow"}, {"tool": "close_shop"}]}
+{"input": "A-1", "actor": "ann", "calls": [{"tool": "pay_back", "args": {"order": "A-1", "amount": 500}, "expect": "defer"}]}
+"#;
+
+/// Runs `policy test` on files alone, in a folder with no store.
+async fn tester() -> impl Fn(&str, &str) -> Ran {
+    let (shop, project) = (Shop::open().await, Project::new());
+    shop.refund(5).await;
+    project.write("tools.json", format!("\u{feff}{}", shop.cli("tools --json").ok()));
+    move |policy, runs| {
+        project.write("p.toml", policy);
+        project.write("runs.jsonl", runs);
+        project.run(&["policy", "test", "--policy", "p.toml", "--tools", "tools.json", "--json", "runs.jsonl"])
+    }
+}
+
+#[tokio::test]
+async fn test_prints_a_line_of_verdicts_for_each_run_however_the_files_were_saved() {
+    let test = tester().await;
+    let verdicts = "{\"verdicts\":[\"ALLOW\",\"DENY\"]}\n{\"verdicts\":[\"DEFER\"]}\n";
+    assert_eq!(test(POLICY, RUNS).ok(), verdicts);
+    let resave = |text: &str| format!("\u{feff}\r\n{}", text.replace('\n', " \r\n\r\n").replace("allow", "ALLOW"));
+    assert_eq!(test(&resave(POLICY), &resave(RUNS)).ok(), verdicts);
+}
+
+#[tokio::test]
+async fn test_fails_on_bad_input_or_an_unmet_expectation() {
+    let test = tester().await;
+    let unmet = test(&POLICY.replace("100", "1000"), RUNS);
+    let unmet = unmet.fails_with("runs.jsonl:2: call 1 of `pay_back`: expected DEFER, got ALLOW");
+    assert_eq!(unmet.stdout.lines().count(), 2);
+    test(POLICY, &RUNS.replace("close_shop", "close_shp")).fails_with("runs.jsonl:1: unknown tool `close_shp`");
+    test(POLICY, &RUNS.replace("\"expect\": \"defer", "\"expected\": \"defer")).fails_with("runs.jsonl:2: unknown");
+    test(POLICY, "\n").fails_with("holds no run");
+    test(&POLICY.replace("amount", "amont"), RUNS).fails_with("p.toml:10: rule `large`");
+}
+
+#[tokio::test]
+async fn check_points_out_mistakes_and_tools_that_no_rule_names() {
+    let shop = Shop::open().await;
+    shop.refund(5).await;
+    shop.cli("policy check").fails_with("toolgate init");
+    shop.project.write("toolgate.toml", POLICY);
+    assert!(shop.cli("policy check").ok().contains("No rule names `close_shop`, so it gets DENY."));
+    assert_eq!(shop.cli("policy check --json").json()["unnamed"], json!(["close_shop"]));
+    shop.cli("policy check --store missing.db").fails_with("no store");
+    shop.project.write("toolgate.toml", POLICY.replace("\"ship\"", "\"shipp\""));
+    shop.cli("policy check").fails_with("toolgate.toml:4: unknown tool `shipp`; did you mean `ship`?");
+}
+
+#[tokio::test]
+async fn init_writes_a_starter_whose_examples_load_and_overwrites_nothing() {
+    let project = Project::new();
+    project.run(&["init"]).ok();
+    assert_eq!(project.run(&["policy", "check", "--json"]).json()["names_checked"], false);
+    assert!(!project.path(".toolgate").exists());
+
+    let starter = std::fs::read_to_string(project.path("toolgate.toml")).unwrap();
+    let is_example = |line: &&str| line.contains(" = ") || *line == "[[rule]]";
+    let lines = starter.lines().map(|line| line.strip_prefix("# ").filter(is_example).unwrap_or(line));
+    let edited = lines.collect::<Vec<_>>().join("\n");
+    project.write("toolgate.toml", &edited);
+    let parameters = json!({"type": "object", "properties": {"amount": {"type": "number"}}});
+    let tools = json!([{"name": "refund", "parameters": parameters, "side_effects": ["payment"]}]);
+    project.write("tools.json", tools.to_string());
+    let report = project.run(&["policy", "check", "--tools", "tools.json", "--json"]).json();
+    assert_eq!(report["tools"]["refund"]["rules"].as_array().unwrap().len(), 3);
+
+    project.run(&["init"]).fails_with("never overwritten");
+    assert_eq!(std::fs::read_to_string(project.path("toolgate.toml")).unwrap(), edited);
+}
+
+#[tokio::test]
+async fn replay_names_the_decisions_that_would_change() {
+    let shop = Shop::open().await;
+    let runs = [shop.refund(5).await, shop.refund(60).await, shop.refund(60).await, shop.refund(500).await];
+    let replay = |policy: &str| {
+        shop.project.write("new.toml", policy);
+        let changed = shop.cli("policy replay --policy new.toml --json").json()["changed"].take();
+        changed.as_array().unwrap().iter().map(|call| call["run_id"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert!(replay(POLICY).is_empty());
+    assert_eq!(replay(&POLICY.replace("> 100", "> 50 && run.tainted && run.called(\"find_order\")")), runs[1..3]);
+    assert!(shop.cli("policy replay --policy new.toml").ok().contains("ALLOW  DEFER  [policy, large] That is a lot."));
+    let limited =
+        POLICY.replace("when = 'args.amount > 100'", "limit = { sum = 'args.amount', max = 100, per = '1h' }");
+    assert_eq!(replay(&limited), runs[2..3]);
+}
+
+#[tokio::test]
+async fn a_suggested_policy_allows_what_ran_and_little_more() {
+    let shop = Shop::open().await;
+    shop.cli("policy suggest").fails_with("no run to draft from");
+    for amount in [5, 60, 500] {
+        shop.refund(amount).await;
+    }
+    shop.play(&ScriptedModel::new().call("close_shop", json!({})).say("No.")).await;
+    shop.project.write("toolgate.toml", shop.cli("policy suggest").ok());
+    assert_eq!(shop.cli("policy replay --json").json()["changed"], json!([]));
+
+    let refund = |order, amount| json!({"tool": "pay_back", "args": {"order": order, "amount": amount}});
+    let find = json!({"tool": "find_order", "args": {"order": "A-1"}});
+    for (calls, verdicts) in [
+        (json!([refund("A-1", 60), refund("A-1", 1)]), ["ALLOW", "DEFER"]),
+        (json!([find, refund("A-1", 61)]), ["ALLOW", "DEFER"]),
+        (json!([find, refund("A-1", -1)]), ["ALLOW", "DEFER"]),
+        (json!([find, refund("B-2", 5)]), ["ALLOW", "DEFER"]),
+        (json!([{"tool": "ship"}, {"tool": "close_shop"}]), ["DENY", "DENY"]),
+    ] {
+        shop.project.write("runs.jsonl", json!({"input": "See to A-1", "calls": calls}).to_string());
+        assert_eq!(shop.cli("policy test runs.jsonl --json").json()["verdicts"], json!(verdicts), "{calls}");
+    }
+}
