@@ -1,5 +1,7 @@
 //! The integration tests, linked as one binary with a module for each area.
 
+mod claims;
 mod durable;
+mod http;
 mod runner;
 mod support;

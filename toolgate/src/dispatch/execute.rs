@@ -131,6 +131,9 @@ impl Dispatcher {
         permit.context_mut().scope = scope.as_ref().map(|scope| scope.0.clone());
         let running = AssertUnwindSafe(async { entry(permit).await }).catch_unwind();
         match tokio::time::timeout(tool.0.timeout, running).await {
+            Ok(Ok(Ok(output))) if let Some(scope) = &scope => {
+                Ok(Output { value: scope.0.redact(output.value), ..output })
+            }
             Ok(Ok(returned)) => returned,
             Ok(Err(panic)) => Err(Failure::Lost(format!("the tool panicked: {}", panic_message(&*panic)))),
             Err(_) => {

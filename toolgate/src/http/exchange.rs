@@ -32,6 +32,8 @@ struct Open {
     log: RunLog,
     drafts: BTreeMap<u64, Draft>,
     next: u64,
+    /// The secret fields of the clients that were used.
+    named: Vec<String>,
 }
 
 /// Ends a scope when it is dropped.
@@ -53,7 +55,7 @@ impl Scope {
         action: &Arc<str>,
         call: Option<(CallId, Arc<Value>)>,
     ) -> Arc<Self> {
-        let open = Mutex::new(Some(Open { log: log.clone(), drafts: BTreeMap::new(), next: 0 }));
+        let open = Mutex::new(Some(Open { log: log.clone(), drafts: BTreeMap::new(), next: 0, named: Vec::new() }));
         Arc::new(Self {
             network: network.clone(),
             secrets: secrets.clone(),
@@ -62,6 +64,14 @@ impl Scope {
             call,
             open,
         })
+    }
+
+    /// Removes from a tool's output the fields that its clients name as secret.
+    pub(crate) fn redact(&self, output: Json) -> Json {
+        match self.open.lock().as_ref().filter(|open| !open.named.is_empty()) {
+            Some(Open { named, .. }) => Redactor { secrets: &self.secrets, named, args: None }.output(output),
+            None => output,
+        }
     }
 
     pub(super) fn log(&self) -> Result<RunLog, HttpError> {
@@ -134,6 +144,11 @@ impl Exchange {
         };
         let mut open = scope.open.lock();
         let open = open.as_mut().ok_or(HttpError::CallEnded)?;
+        for name in &client.secret_fields {
+            if !open.named.contains(name) {
+                open.named.push(name.clone());
+            }
+        }
         open.next += 1;
         open.drafts.insert(open.next, draft);
         Ok(Self { scope: scope.clone(), url, id: open.next })

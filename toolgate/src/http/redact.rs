@@ -75,13 +75,17 @@ impl Secrets {
         if !(MIN_SECRET..=MAX_SECRET).contains(&value.len()) || value == REDACTED || self.knows(value) {
             return;
         }
-        let quoted = Json::from(value);
-        let (in_json, in_form) = (
-            &quoted.get()[1..quoted.get().len() - 1],
-            form_urlencoded::byte_serialize(value.as_bytes()).collect::<String>(),
-        );
+        let escaped = |text: &str| {
+            let quoted = Json::from(text);
+            quoted.get()[1..quoted.get().len() - 1].to_owned()
+        };
+        let in_form: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
+        let (in_json, in_url) = (escaped(value), in_form.replace('+', "%20"));
+        let with_slashes = in_json.replace('/', "\\/");
         let mut spellings = self.spellings.write();
-        for spelling in [in_json, &in_json.replace('/', "\\/"), &in_form, &in_form.replace('+', "%20"), value] {
+        // A tool that returns a JSON body as text escapes it a second time.
+        for spelling in [&escaped(&with_slashes), &escaped(&in_json), &with_slashes, &in_json, &in_form, &in_url, value]
+        {
             if !spellings.iter().any(|known| known.needle() == spelling.as_bytes()) {
                 spellings.push_back(Finder::new(spelling).into_owned());
             }
@@ -195,10 +199,10 @@ impl Redactor<'_> {
                 }
             };
             let text = String::from_utf8_lossy(value.as_bytes());
-            text.split(';')
-                .take(cookies)
-                .filter_map(|cookie| cookie.split_once('='))
-                .for_each(|(_, value)| self.learn(value.trim()));
+            let values = text.split(';').take(cookies).filter_map(|cookie| Some(cookie.split_once('=')?.1.trim()));
+            // Servers also set cookies such as `city=Manchester`, and that word must not vanish from their answers.
+            let is_word = |value: &str| value.len() < 16 && !value.contains(|c: char| c.is_ascii_digit());
+            values.filter(|value| name == "cookie" || !is_word(value)).for_each(|value| self.learn(value));
         }
     }
 
@@ -257,6 +261,16 @@ impl Redactor<'_> {
         let mentions_one =
             || self.named.iter().any(|name| text.to_ascii_lowercase().contains(&name.to_ascii_lowercase()));
         is_pairs.then(|| self.pairs(&text)).flatten().or_else(|| (!is_form && mentions_one()).then(|| REDACTED.into()))
+    }
+
+    /// A tool's output without the named fields, in case it hands a body on, as a value or as text.
+    pub(super) fn output(&self, output: Json) -> Json {
+        let Ok(mut value) = serde_json::from_str(&output.to_text()) else { return output };
+        match (self.json(&mut value), output.is_string()) {
+            (false, _) => output,
+            (true, false) => Json::from(&value),
+            (true, true) => Json::from(value.to_string().as_str()),
+        }
     }
 
     fn json(&self, value: &mut Value) -> bool {
