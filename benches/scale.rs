@@ -1,0 +1,174 @@
+//! Each feature at a usual size and at ten times that. Work that grows with its input shows a ratio near 10.
+
+mod workload;
+
+use toolgate::prelude::*;
+use toolgate::record::ToolCall;
+use toolgate::testing::{CannedHttp, PolicyTest};
+use toolgate::{AgentBuilder, Tool, ToolSpec};
+use workload::{Repeater, agent, mebibytes, micros, read, run, runner};
+
+async fn row(name: &str, size: usize, measure: impl AsyncFn(usize) -> f64) {
+    let least = async |size| measure(size).await.min(measure(size).await);
+    let (usual, large) = (least(size).await, least(size * 10).await);
+    println!("| {name} | {size} | {:.2} | {:.2} | {:.1} |", usual / 1000.0, large / 1000.0, large / usual);
+}
+
+/// The CPU of one run on SQLite.
+async fn one_run(agent: Agent) -> f64 {
+    let folder = tempfile::tempdir().unwrap();
+    micros(run(&runner(Some(&folder)).await.build().await.unwrap(), &agent, 1, 1)).await
+}
+
+async fn many_tools(count: usize) -> f64 {
+    micros(async {
+        let schema = json!({"type": "object", "properties": {"path": {"type": "string"}, "size": {"type": "integer"}}});
+        let tool = |n| {
+            Tool::new(ToolSpec::new(format!("tool_{n}"), "A tool.", schema.clone(), &[]), |_| async { anyhow::Ok(1) })
+                .unwrap()
+        };
+        let model = Repeater { call: ToolCall::new("", "tool_7", "{}"), calls: 8 };
+        one_run(Agent::builder("bench").model(model).tools((0..count).map(tool).collect::<Tools>()).build().unwrap())
+            .await
+    })
+    .await
+}
+
+async fn last_run_of_session(runs: usize) -> f64 {
+    let (runner, agent) = (runner(None).await.build().await.unwrap(), agent("read", 1, 10, 100));
+    let mut last = 0.0;
+    for _ in 0..runs {
+        last = micros(async { runner.run(&agent, "go").session("chat").await.unwrap() }).await;
+    }
+    last
+}
+
+async fn resume(calls: usize) -> f64 {
+    let runner = runner(None).await.build().await.unwrap();
+    let with_turns = |turns: usize| {
+        let model = Repeater { call: ToolCall::new("", "read", json!({"path": "p", "size": 1000})), calls };
+        Agent::builder("bench").model(model).tools(tools![read]).max_turns(turns.try_into().unwrap()).build().unwrap()
+    };
+    let id = runner.run(&with_turns(calls), "go").await.unwrap_err().run_id().unwrap();
+    micros(async { runner.resume(&with_turns(calls + 1), id).await.unwrap().finished().unwrap() }).await
+}
+
+async fn claims(count: usize) -> f64 {
+    #[function_tool(side_effects = [])]
+    async fn list(size: usize) -> Vec<Value> {
+        (0..size).map(|n| json!({"id": n, "name": "a small thing"})).collect()
+    }
+    let (runner, model) = (
+        runner(None).await.build().await.unwrap(),
+        Repeater { call: ToolCall::new("", "list", json!({"size": count * 10})), calls: 1 },
+    );
+    let id = runner
+        .run(&Agent::builder("bench").model(model).tools(tools![list]).build().unwrap(), "go")
+        .await
+        .unwrap()
+        .id();
+    let payload = HandoffPayload::new(id, (0..count).map(|n| HandoffClaim::field("list", format!("$[{n}].id"), n)));
+    micros(async { assert_eq!(evaluate_handoff(&payload, &runner).await.outcome, ClaimOutcome::Pass) }).await
+}
+
+async fn decisions_with_history(calls: usize) -> f64 {
+    let policy =
+        "[[rule]]\nwhen = 'run.sum(\"write\", \"size\") < 1e9 && run.count(\"write\") < 1000000'\nverdict = 'allow'";
+    let test = PolicyTest::new(policy.parse().unwrap(), tools![workload::write].definitions().unwrap()).unwrap();
+    let calls: Vec<_> =
+        (0..calls).map(|n| json!({"tool": "write", "args": {"path": format!("p{n}"), "size": n}})).collect();
+    let run = PolicyTest::parse_line(&json!({"input": "go", "calls": calls}).to_string()).unwrap().unwrap();
+    micros(async { assert!(test.run(&run).await.unwrap().iter().all(|call| call.verdict == Verdict::Allow)) }).await
+}
+
+/// A model's client alone: its replies are canned, and every one asks for a call until the turns run out.
+async fn api(builder: AgentBuilder, reply: String, turns: usize, streamed: bool) -> f64 {
+    let canned = CannedHttp::new().on("https://model.test/{*rest}", reply);
+    let runner = runner(None).await.canned_http(&canned).build().await.unwrap();
+    let agent = builder.tools(tools![read]).max_turns(turns.try_into().unwrap()).build().unwrap();
+    micros(async {
+        let error = match streamed {
+            false => runner.run(&agent, "go").await.unwrap_err(),
+            true => futures_util::TryStreamExt::try_for_each(runner.run(&agent, "go").stream(), |_| async { Ok(()) })
+                .await
+                .unwrap_err(),
+        };
+        assert!(matches!(error.kind(), RunErrorKind::MaxTurns(_)), "{error}");
+    })
+    .await
+}
+
+/// An API's name, an agent that uses it, a plain reply, and a stream's events.
+type Script<'a> = (&'a str, &'a dyn Fn() -> AgentBuilder, Value, Vec<Value>);
+
+async fn apis() {
+    let (url, named, input) = ("https://model.test", || Agent::builder("bench"), json!({"path": "p", "size": 10}));
+    let chat =
+        json!({"tool_calls": [{"index": 0, "id": "a", "function": {"name": "read", "arguments": input.to_string()}}]});
+    let response = json!({"status": "completed", "output": [{"type": "function_call", "call_id": "a", "name": "read", "arguments": input.to_string()}]});
+    let block = json!({"type": "tool_use", "id": "a", "name": "read", "input": input});
+    let start = |index, block: &Value| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let scripts: [Script<'_>; 3] = [
+        (
+            "Chat Completions",
+            &|| named().model(ChatCompletions::new(url, "m").unwrap()),
+            json!({"choices": [{"message": chat}]}),
+            vec![
+                json!({}),
+                json!({"choices": [{"delta": {"content": "word "}}]}),
+                json!({"choices": [{"delta": chat, "finish_reason": "tool_calls"}]}),
+            ],
+        ),
+        (
+            "Responses",
+            &|| named().model(Responses::new(url, "m").unwrap()),
+            response.clone(),
+            vec![
+                json!({}),
+                json!({"type": "response.output_text.delta", "delta": "word "}),
+                json!({"type": "response.completed", "response": response}),
+            ],
+        ),
+        (
+            "Anthropic",
+            &|| named().model(Anthropic::new(url, "m").unwrap()),
+            json!({"content": [block], "stop_reason": "tool_use"}),
+            vec![
+                start(0, &json!({"type": "text", "text": ""})),
+                json!({"type": "content_block_delta", "index": 0, "delta": {"text": "word "}}),
+                start(1, &block),
+                json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}}),
+                json!({"type": "message_stop"}),
+            ],
+        ),
+    ];
+    for (name, builder, reply, events) in scripts {
+        row(&format!("{name}, turns"), 20, async |turns| api(builder(), reply.to_string(), turns, false).await).await;
+        // The second event is the one that is repeated.
+        let stream = |chunks| {
+            events
+                .iter()
+                .zip(0..)
+                .map(|(event, at)| format!("data: {event}\n\n").repeat(if at == 1 { chunks } else { 1 }))
+                .collect()
+        };
+        row(&format!("{name}, streamed chunks"), 10_000, async |chunks| api(builder(), stream(chunks), 1, true).await)
+            .await;
+    }
+}
+
+#[tokio::main]
+async fn main() {
+    println!("| Work | Size | ms of CPU | ms at ten times the size | Ratio |\n|---|---|---|---|---|");
+    row("Start-up and a run, tools", 100, many_tools).await;
+    row("A read, bytes of arguments", 100 << 10, async |size| one_run(agent("read", 1, size, 0)).await).await;
+    row("An effect, bytes of arguments", 100 << 10, async |size| one_run(agent("write", 1, size, 0)).await).await;
+    row("A read, bytes of trusted output", 1 << 20, async |size| one_run(agent("read", 1, 1, size)).await).await;
+    row("One run, calls", 1000, async |calls| one_run(agent("read", calls, 10, 100)).await).await;
+    row("The last run of a session, runs", 100, last_run_of_session).await;
+    row("Resuming, calls so far", 200, resume).await;
+    row("Claims, each on ten records", 100, claims).await;
+    row("Decisions that read the history, calls", 1000, decisions_with_history).await;
+    apis().await;
+    println!("\nPeak memory: {:.0} MiB", mebibytes("VmHWM"));
+}
