@@ -3,5 +3,6 @@
 mod claims;
 mod durable;
 mod http;
+mod models;
 mod runner;
 mod support;

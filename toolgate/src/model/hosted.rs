@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::take;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::Method;
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 use secrecy::{ExposeSecret as _, SecretString};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sse_core::{SseDecoder, SseEvent};
 use url::Url;
 
@@ -20,7 +21,7 @@ use super::settings::Settings;
 use super::{Model, ModelError, ModelRequest, ToolChoice};
 use crate::ConfigError;
 use crate::http::{HttpError, Response};
-use crate::record::{Endpoint, Json, Message, Native, Reply};
+use crate::record::{Digest, Endpoint, Json, Message, Native, Reply};
 
 const MAX_EVENT: NonZeroUsize = NonZeroUsize::new(32 << 20).unwrap();
 /// A stream has a limit on each wait, and this one on the whole.
@@ -47,6 +48,8 @@ pub(crate) struct Encoded {
     items: Items,
     /// Where each message starts in `items`.
     offsets: Vec<usize>,
+    /// The origin of turns that are bound to this conversation's instructions, tools and first message.
+    bound_origin: OnceLock<Arc<str>>,
 }
 
 impl<P: Protocol> Hosted<P> {
@@ -71,7 +74,7 @@ impl<P: Protocol> Hosted<P> {
         P::HEADERS
             .iter()
             .for_each(|(name, value)| drop(settings.headers.insert(*name, HeaderValue::from_static(value))));
-        let origin = format!("{} {}{}", settings.model, url.host_str().unwrap_or_default(), P::PATH).into();
+        let origin = format!("{} {}", settings.model, &url[..url::Position::AfterPath]).into();
         Ok(Self { url, endpoint, origin, key: None, settings, protocol: PhantomData })
     }
 
@@ -140,34 +143,45 @@ impl<P: Protocol> Hosted<P> {
         let head = request.encoded.head.take().filter(|(made_for, _)| *made_for == kind);
         let head = head.map_or_else(|| self.head(request, choice), |(_, head)| head);
 
-        let Encoded { items, offsets, .. } = request.encoded;
+        let (mut items, mut offsets) = (take(&mut request.encoded.items), take(&mut request.encoded.offsets));
+        let is_own = |native: &&Native| {
+            native.origin == self.origin
+                || native.origin.starts_with(&*self.origin) && native.origin == *self.bound_origin(request)
+        };
         if offsets.is_empty() && items.0.is_empty() {
-            P::preamble(request.instructions, items);
+            P::preamble(request.instructions, &mut items);
         }
         for group in request.messages[offsets.len()..]
             .chunk_by(|left, right| matches!((left, right), (Message::Tool(_), Message::Tool(_))))
         {
             offsets.extend(std::iter::repeat_n(items.0.len(), group.len()));
             match group {
-                [Message::Assistant(reply)]
-                    if let Some(native) = reply.native.as_ref().filter(|native| native.origin == self.origin) =>
-                {
+                [Message::Assistant(reply)] if let Some(native) = reply.native.as_ref().filter(is_own) => {
                     items.extend(&native.turn)
                 }
-                [message @ (Message::User { .. } | Message::Assistant(_))] => P::message(message, items),
+                [message @ (Message::User { .. } | Message::Assistant(_))] => P::message(message, &mut items),
                 results => {
                     let results = results
                         .iter()
                         .filter_map(|message| if let Message::Tool(result) = message { Some(result) } else { None });
-                    P::results(&results.collect::<Vec<_>>(), items);
+                    P::results(&results.collect::<Vec<_>>(), &mut items);
                 }
             }
         }
         let from = |offset: usize| items.0.get(offset + 1..).unwrap_or_default();
         let new = [b"[", from(offsets.get(request.new_from).copied().unwrap_or(items.0.len())), b"]"].concat();
         let body = [&head, from(0), b"]}"].concat();
-        request.encoded.head = Some((kind, head));
+        (request.encoded.head, request.encoded.items, request.encoded.offsets) = (Some((kind, head)), items, offsets);
         (body.into(), new.into())
+    }
+
+    /// After a handoff, new instructions or trimming this differs, and bound turns go back without their reasoning.
+    fn bound_origin<'a>(&self, request: &'a ModelRequest<'_>) -> &'a Arc<str> {
+        request.encoded.bound_origin.get_or_init(|| {
+            let tools: Vec<_> = request.tools.all().iter().map(|tool| tool.definition().digest()).collect();
+            let context = json!([request.instructions, tools, self.settings.strict, request.trimmed]);
+            format!("{} {}", self.origin, Digest::of(context.to_string().as_bytes())).into()
+        })
     }
 
     async fn attempt(
@@ -202,7 +216,8 @@ impl<P: Protocol> Hosted<P> {
             }
             return Err(error);
         }
-        if request.is_streaming() && !header("content-type").is_some_and(|kind| kind.starts_with("application/json")) {
+        let is_whole = |kind: &str| kind.starts_with("application/json") || kind.starts_with("text/html");
+        if request.is_streaming() && !header("content-type").is_some_and(is_whole) {
             return self.read_stream(request, response, spoke).await;
         }
         let body =
@@ -243,14 +258,22 @@ impl<P: Protocol> Hosted<P> {
         tokio::time::timeout(self.settings.timeout, step).await.map_err(late)?
     }
 
-    fn finish(&self, Turn { mut reply, items }: Turn) -> Result<Reply, ModelError> {
+    fn finish(&self, request: &ModelRequest<'_>, Turn { mut reply, items }: Turn) -> Result<Reply, ModelError> {
         // Some servers call a turn complete when the cap cut its last call short.
         let at_cap = self.settings.max_tokens.is_some_and(|cap| reply.usage.output_tokens >= cap.into());
         if at_cap && reply.calls.last().is_some_and(|call| mend_arguments(&call.arguments).is_some()) {
             return Err(ModelError::Truncated("it reached the token cap inside a call".into()));
         }
-        reply.native =
-            Some(Native { origin: self.origin.clone(), turn: Json::encode(&items).map_err(ModelError::malformed)? });
+        let origin = if P::is_bound(&items) { self.bound_origin(request) } else { &self.origin }.clone();
+        let mut turn = Json::encode(&items).map_err(ModelError::malformed)?;
+        // A secret that came in pieces is whole only now.
+        if request.is_streaming() {
+            let secrets = request.http.secrets();
+            let texts = reply.calls.iter_mut().flat_map(|call| [&mut call.name, &mut call.arguments]);
+            texts.chain([&mut reply.text]).for_each(|text| *text = secrets.scrub_text(take(text)));
+            turn = secrets.scrub_json(turn);
+        }
+        reply.native = Some(Native { origin, turn });
         Ok(reply)
     }
 }
@@ -261,11 +284,18 @@ impl<P: Protocol> Model for Hosted<P> {
     }
 
     async fn respond(&self, mut request: ModelRequest<'_>) -> Result<Reply, ModelError> {
+        if let ToolChoice::Tool(name) = &self.settings.tool_choice
+            && request.first_turn
+            && request.tools.get(name).is_none()
+        {
+            let agent = request.agent;
+            return Err(ModelError::other(format!("`tool_choice` names `{name}`, which is not a tool of `{agent}`")));
+        }
         let (body, mut retry) = (self.encode(&mut request), 0);
         loop {
             let (mut advice, mut spoke) = (Advice::default(), false);
             let error = match self.attempt(&request, &body, &mut advice, &mut spoke).await {
-                Ok(turn) => return self.finish(turn),
+                Ok(turn) => return self.finish(&request, turn),
                 Err(error) => error,
             };
             // Once text has reached the reader, starting over would repeat it.

@@ -92,6 +92,8 @@ pub struct ModelRequest<'a> {
     pub(crate) agent: &'a str,
     pub(crate) instructions: &'a str,
     pub(crate) messages: &'a [Message],
+    /// How many of the session's messages were left out ahead of them.
+    pub(crate) trimmed: usize,
     /// Where the messages start that the model has not been sent before.
     pub(crate) new_from: usize,
     pub(crate) first_turn: bool,

@@ -42,6 +42,11 @@ pub trait Protocol: Send + Sync + 'static {
         true
     }
 
+    /// Whether the provider takes a turn back only after the very instructions, tools and messages that led to it.
+    fn is_bound(_items: &[Value]) -> bool {
+        false
+    }
+
     /// Writes what goes ahead of the conversation.
     fn preamble(_instructions: &str, _items: &mut Items) {}
 
@@ -190,5 +195,9 @@ pub(super) fn append(object: &mut Map<String, Value>, field: &str, piece: &str) 
 }
 
 pub(super) fn parse<'a, T: serde::Deserialize<'a>>(json: &'a [u8]) -> Result<T, ModelError> {
-    serde_json::from_slice(json).map_err(ModelError::malformed)
+    serde_json::from_slice(json).map_err(|problem| match serde_json::from_slice::<Value>(json) {
+        // Gemini wraps an error in an array.
+        Ok(body) if !body[0]["error"].is_null() => ModelError::from_body(None, &body),
+        _ => ModelError::malformed(problem),
+    })
 }

@@ -28,7 +28,8 @@ const RESERVED: &[&str] = &[
     "background",
 ];
 
-/// Whether a model must call a tool. Forcing holds for an agent's first turn only, so that it can go on to answer.
+/// Whether a model must call a tool. Forcing holds for the first turn of a run or a sub-agent only, so that it can go
+/// on to answer.
 #[derive(Debug, Clone, PartialEq, Default)]
 pub enum ToolChoice {
     /// It decides.

@@ -227,6 +227,7 @@ impl Running {
                 agent: &speaker.role.name,
                 instructions: &instructions,
                 messages: &messages[from..],
+                trimmed: from,
                 new_from: new_from - from,
                 first_turn,
                 tools: &speaker.role.tools,

@@ -92,6 +92,11 @@ impl Protocol for Messages {
         })
     }
 
+    fn is_bound(items: &[Value]) -> bool {
+        let mut blocks = items.iter().filter_map(|item| item["content"].as_array()).flatten();
+        blocks.any(|block| block["type"] == "thinking" || block["type"] == "redacted_thinking")
+    }
+
     fn message(message: &Message, items: &mut Items) {
         let (role, content) = match message {
             Message::User { text, images } => ("user", blocks(text, images)),

@@ -43,7 +43,14 @@ struct Delta {
 
 impl Assembler for Events {
     fn feed(&mut self, data: &str, text: &mut dyn FnMut(&str)) -> Result<bool, ModelError> {
-        let Event { kind, index, delta, content_block, message, usage, error } = parse(data.as_bytes())?;
+        // Some gateways end every stream in OpenAI's way.
+        if data.trim() == "[DONE]" {
+            return Ok(true);
+        }
+        let Event { kind, index, delta, content_block, message, usage, error } = match parse(data.as_bytes()) {
+            Err(_) if is_of_unknown_type(data) => return Ok(false),
+            event => event?,
+        };
         no_error(&error)?;
         // Counts are running totals.
         for counts in [&message["usage"], &usage].into_iter().filter_map(Value::as_object) {
@@ -85,4 +92,10 @@ impl Assembler for Events {
         });
         turn(blocks.collect(), Some(&reason), &self.usage.into())
     }
+}
+
+/// An event of a type that is yet to come may use a known field in a new way.
+fn is_of_unknown_type(data: &str) -> bool {
+    let is_known = |kind: &str| ["content_block_", "message_", "error"].iter().any(|known| kind.starts_with(known));
+    serde_json::from_str::<Value>(data).is_ok_and(|event| event["type"].as_str().is_some_and(|kind| !is_known(kind)))
 }

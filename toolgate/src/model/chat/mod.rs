@@ -170,10 +170,9 @@ fn turn(message: Option<Map<String, Value>>, finish_reason: Option<&str>, counts
         call.extend([("id".into(), id), ("type".into(), "function".into())]);
     }
     let text = message.get("content").map(text_of).unwrap_or_default();
-    // A request may not hold an empty list of calls, nor a turn with neither calls nor content.
-    message.retain(|field, value| {
-        field == "content" || !(value.is_null() || field == "tool_calls" && calls.calls.is_empty())
-    });
+    // A request may not hold an empty list, such as of calls, nor a turn with neither calls nor content.
+    message
+        .retain(|field, value| field == "content" || !(value.is_null() || value.as_array().is_some_and(Vec::is_empty)));
     if calls.calls.is_empty() && text.is_empty() {
         message.insert("content".into(), "".into());
     }

@@ -1,16 +1,20 @@
 //! Puts a Chat Completions stream back together as the message that a plain request would have returned.
 
-use serde_json::{Map, Value};
+use std::borrow::Cow;
+
+use serde_json::{Map, Value, json};
 
 use super::{Body, text_of, turn};
 use crate::model::ModelError;
-use crate::model::protocol::{Assembler, MAX_CALLS, Turn, append, parse};
+use crate::model::protocol::{Assembler, MAX_CALLS, Turn, append, mend_arguments, parse};
 
 #[derive(Default)]
 pub struct Chunks {
     message: Map<String, Value>,
     /// Each call so far, with the index that its pieces carry.
     calls: Vec<(Option<u64>, Map<String, Value>)>,
+    /// The name in the last piece, if that had neither an id nor arguments.
+    last_name: Option<String>,
     finish_reason: Option<String>,
     usage: Value,
 }
@@ -60,26 +64,30 @@ impl Chunks {
         piece.retain(|_, value| !value.is_null() && value != "");
         let (id, name) = (piece.get("id"), function["name"].as_str().filter(|name| !name.is_empty()));
 
-        // Indexes may be missing or all zero, so a new id opens a call too. With neither, so does a second name.
+        let more = match &function["arguments"] {
+            Value::Null => Cow::Borrowed(""),
+            Value::String(more) => Cow::Borrowed(more.as_str()),
+            whole => Cow::Owned(whole.to_string()),
+        };
+
+        // Indexes may be missing or all zero, so a new id opens a call too.
         let latest = self.calls.iter().rposition(|(known, call)| {
             (index.is_none() || *known == index)
                 && (id.is_none() || call.get("id").is_none_or(|known| Some(known) == id))
         });
-        let is_whole = |at: &usize| {
-            serde_json::from_str::<serde::de::IgnoredAny>(
-                self.calls[*at].1["function"]["arguments"].as_str().unwrap_or_default(),
-            )
-            .is_ok()
-        };
+        // So does a name after whole arguments, once it is plain that the server is not just repeating itself.
+        let announced = name.or(self.last_name.as_deref());
         let starts_again = |at: &usize| {
-            name.is_some()
-                && id.is_none()
-                && function["arguments"] != ""
-                && !function["arguments"].is_null()
-                && is_whole(at)
+            let known = &self.calls[*at].1["function"];
+            let so_far = known["arguments"].as_str().unwrap_or_default();
+            let is_new = |name| match id {
+                Some(_) => more != so_far && is_whole(&more),
+                None => known["name"] != name || more.trim_start().starts_with('{'),
+            };
+            announced.is_some_and(is_new) && is_whole(so_far)
         };
         let at = latest.filter(|at| !starts_again(at)).unwrap_or_else(|| {
-            self.calls.push((index, Map::from_iter([("function".into(), Map::new().into())])));
+            self.calls.push((index, Map::from_iter([("function".into(), json!({"name": announced}))])));
             self.calls.len() - 1
         });
         if at == MAX_CALLS {
@@ -91,15 +99,19 @@ impl Chunks {
             if let Some(name) = name.filter(|name| known.get("name").is_none_or(|known| known != name)) {
                 append(known, "name", name);
             }
-            match &function["arguments"] {
-                Value::Null => {}
-                Value::String(more) => append(known, "arguments", more),
-                whole => append(known, "arguments", &whole.to_string()),
-            }
+            append(known, "arguments", &more);
         }
+        self.last_name = function["name"]
+            .as_str()
+            .filter(|name| !name.is_empty() && more.is_empty() && id.is_none())
+            .map(str::to_owned);
         call.extend(piece);
         Ok(())
     }
+}
+
+fn is_whole(arguments: &str) -> bool {
+    arguments.trim_end().ends_with('}') && mend_arguments(arguments).is_none()
 }
 
 /// Adds to a list such as `reasoning_details`, whose texts come in pieces that share a type and an index.
