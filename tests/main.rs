@@ -2,6 +2,7 @@
 
 mod claims;
 mod durable;
+mod examples;
 mod http;
 mod models;
 mod runner;

@@ -1,0 +1,81 @@
+//! A support desk as a web service: one shared runner, an actor for each request, and approval over HTTP.
+//!
+//! `cargo run --example support_server` needs no key and no network, and prints requests to try.
+
+mod routes;
+mod shop;
+#[path = "../stand_ins/mod.rs"]
+mod stand_ins;
+
+use anyhow::Context as _;
+use clap::Parser;
+use toolgate::RunnerBuilder;
+use toolgate::prelude::*;
+
+use self::shop::{Shop, get_order, refund};
+use self::stand_ins::model::{self, Turn};
+use self::stand_ins::settings;
+
+/// Serves a support agent on loopback. Refunds above 100 a day wait for a manager.
+#[derive(Parser)]
+struct Options {
+    /// The port. 0 takes any that is free.
+    #[arg(long, default_value_t = 3000)]
+    port: u16,
+    /// Take the model from the environment or .env.
+    #[arg(long)]
+    live: bool,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let (model, builder) = if options.live {
+        settings::load_dotenv()?;
+        (settings::live_model()?, RunnerBuilder::from_env().await?)
+    } else {
+        eprintln!("The model is a scripted stand-in. It knows \"Show ORDER\" and \"Refund AMOUNT on ORDER\".");
+        (model::scripted(script).await?, settings::offline_runner().await?)
+    };
+    let agent = Agent::builder("support")
+        .instructions("Help the customer with their orders.")
+        .model(model)
+        .tools(tools![get_order, refund])
+        .build()?;
+    let runner = builder
+        .policy(Policy::parse(include_str!("policy.toml"))?)
+        .state(Shop::new())
+        .on_pending(|call| eprintln!("A manager is needed: approval {} of {}.", call.id, call.tool))
+        .build()
+        .await?;
+    // The worker resumes a run when its answer arrives, whether over HTTP or from `toolgate approvals approve`.
+    tokio::spawn(runner.worker().agent(&agent).into_future());
+
+    // The demo's tokens are public, so it listens on loopback only.
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", options.port)).await;
+    let listener = listener.with_context(|| format!("cannot listen on port {}; give another --port", options.port))?;
+    let url = format!("http://{}", listener.local_addr()?);
+    println!(
+        r#"Listening on {url}
+
+  curl {url}/runs -H 'Authorization: Bearer alice-token' --json '{{"message": "Refund 250 on A-1"}}'
+  curl {url}/approvals -H 'Authorization: Bearer morgan-token'
+  curl {url}/approvals/APPROVAL_ID -H 'Authorization: Bearer morgan-token' --json '{{"approve": true}}'
+  curl {url}/runs/RUN_ID -H 'Authorization: Bearer alice-token'"#
+    );
+    let interrupted = async { drop(tokio::signal::ctrl_c().await) };
+    axum::serve(listener, routes::router(runner.clone(), agent)).with_graceful_shutdown(interrupted).await?;
+    Ok(runner.shutdown().await?)
+}
+
+fn script(prompt: &str, results: &[&str]) -> Turn {
+    let prompt = prompt.to_uppercase();
+    match (&prompt.split_whitespace().collect::<Vec<_>>()[..], results) {
+        (_, [.., result]) => Turn::Say((*result).into()),
+        (["SHOW", order], _) => Turn::Call("get_order", json!({"order": order})),
+        (["REFUND", amount, "ON", order], _) if let Ok(amount) = amount.parse::<u32>() => {
+            Turn::Call("refund", json!({"order": order, "amount": amount}))
+        }
+        _ => Turn::Say("Try \"Show A-1\" or \"Refund 250 on A-1\".".into()),
+    }
+}
