@@ -23,6 +23,10 @@ impl<'a> Chain<'a> {
         Self { org, run, events: 0, head: Digest::default(), carried: Vec::new() }
     }
 
+    pub(super) fn head(&self) -> Digest {
+        self.head
+    }
+
     fn tampered(&self, problem: impl Into<String>) -> StoreError {
         StoreError::Tampered { run: self.run, problem: problem.into() }
     }
@@ -103,6 +107,8 @@ pub struct Audit {
     pub runs: u64,
     /// How many events they hold.
     pub events: u64,
+    /// How many of the runs were pruned, and have only a tombstone.
+    pub pruned: u64,
     /// The runs that do not verify.
     pub failures: Vec<AuditFailure>,
 }
@@ -224,12 +230,19 @@ impl Walk {
 
     fn run(&mut self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Result<(), StoreError> {
         let mut unmet = self.expected.remove(&row.summary.id);
-        let chain = Chain::read(sql, org, row, |chain, _| {
-            self.audit.events += 1;
-            unmet.take_if(|noted| (noted.events, noted.head) == (chain.events, chain.head));
-            Ok(())
-        })?;
-        chain.verify(&row.seal, &self.keys)?;
-        unmet.map_or(Ok(()), |_| Err(chain.tampered("it no longer starts with the events that the checkpoint saw")))
+        let tampered = |problem| StoreError::Tampered { run: row.summary.id, problem };
+        if let Some(tombstone) = &row.tombstone {
+            tombstone.check(org, row, &self.keys).map_err(tampered)?;
+            self.audit.pruned += 1;
+            unmet.take_if(|noted| tombstone.passed(noted.events, noted.head));
+        } else {
+            let chain = Chain::read(sql, org, row, |chain, _| {
+                self.audit.events += 1;
+                unmet.take_if(|noted| (noted.events, noted.head) == (chain.events, chain.head));
+                Ok(())
+            })?;
+            chain.verify(&row.seal, &self.keys)?;
+        }
+        unmet.map_or(Ok(()), |_| Err(tampered("it no longer starts with the events that the checkpoint saw".into())))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::KeyError;
-use crate::record::{Answer, ApprovalId, RunId};
+use crate::record::{Answer, ApprovalId, RunId, Timestamp};
 
 /// A store could not do what was asked. Nothing that it had recorded is lost.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -50,6 +50,16 @@ pub enum StoreError {
         what: &'static str,
         /// The id or prefix.
         id: String,
+    },
+    /// The run's events have been removed.
+    #[error(
+        "run {run} was pruned at {at}, so neither it nor its session can be read or go on; use a new id or session"
+    )]
+    Pruned {
+        /// The run.
+        run: RunId,
+        /// When it was pruned.
+        at: Timestamp,
     },
     /// Several ids start this way.
     #[error("more than one {what} has an id that starts with {prefix:?}; give more of it")]

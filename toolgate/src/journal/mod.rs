@@ -1,4 +1,4 @@
-//! Where runs are kept: the hash chain, seals, leases and the writer, over a SQLite or in-memory store.
+//! Where runs are kept: the hash chain, seals, leases and the writer, over a SQLite, Postgres or in-memory store.
 //!
 //! [`Store`] is also the operator's API. It lists runs, answers approvals, keeps the endpoint index and audits.
 
@@ -8,17 +8,20 @@ mod export;
 mod keys;
 mod log;
 mod store;
+mod tombstone;
 mod writer;
 
 pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
-pub use store::{Activity, Disagreement, Ranked, Role, RunSearch, Token, VerdictCounts};
+pub use store::{Activity, Disagreement, Prune, Pruned, Ranked, Role, RunSearch, Token, VerdictCounts};
 pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, PinnedTool, RunFilter, RunSummary, Store};
+#[cfg(feature = "postgres")]
+pub use store::{Copied, PostgresUrl};
 
 pub(crate) use log::{Journal, Loaded, RunLog};
-pub(crate) use store::Charge;
+pub(crate) use store::{Charge, sql};
 
 /// The version of the stored format. A store with a higher one is refused.
 pub const FORMAT_VERSION: u32 = 1;

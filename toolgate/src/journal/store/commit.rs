@@ -1,5 +1,6 @@
 //! Appends to runs under their leases, many runs to a transaction.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -57,13 +58,22 @@ impl Store {
     pub(crate) fn commit(&self, commits: &[&Commit], term: Duration) -> Result<Vec<Option<Committed>>, StoreError> {
         self.transact(Access::Write, |sql, org| {
             let now = sql.now()?;
-            let write = |commit: &&Commit| {
-                let until = if commit.release { Timestamp::default() } else { now.plus(term) };
-                let Some(committed) = write_run(sql, org, commit, now, until)? else { return Ok(None) };
-                commit.lines.iter().try_for_each(|line| write_line(sql, org, committed.lease.no, line))?;
-                Ok(Some(committed))
-            };
-            commits.iter().map(write).collect()
+            let until = |commit: &Commit| if commit.release { Timestamp::default() } else { now.plus(term) };
+            let mut results: Vec<_> = commits.iter().map(|_| None).collect();
+            // Every worker takes its locks in one order, so no two batches wait for each other: new runs, then held
+            // ones, then their approvals.
+            insert_runs(sql, self, commits, now, until, &mut results)?;
+            update_runs(sql, commits, now, until, &mut results)?;
+            let lines = commits.iter().zip(&results).flat_map(|(commit, result)| {
+                result.iter().flat_map(|committed| commit.lines.iter().map(|line| (committed.lease.no, line)))
+            });
+            let events = lines.clone().flat_map(|(run, line)| *params![run, line.seq, &line.hash.0, &line.body]);
+            let statement = "INSERT INTO toolgate_events (run, seq, hash, body) VALUES (?1, ?2, ?3, ?4)";
+            sql.batch(statement, 4, &events.collect::<Vec<_>>())?;
+            for (run, line) in lines {
+                write_mark(sql, org, run, line)?;
+            }
+            Ok(results)
         })
     }
 
@@ -88,71 +98,102 @@ fn committed(mut row: Row) -> Result<Committed, StoreError> {
     Ok(Committed { lease, cancelled_by: row.optional(Row::text)? })
 }
 
-fn write_run(
+fn insert_runs(
     sql: &mut dyn Sql,
-    org: &str,
-    commit: &Commit,
+    store: &Store,
+    commits: &[&Commit],
     now: Timestamp,
-    until: Timestamp,
-) -> Result<Option<Committed>, StoreError> {
-    let row = match (commit.lease, &commit.seal) {
-        (None, None) => None,
-        (None, Some(seal)) => {
-            let start = &commit.start;
-            sql.first(
-                "INSERT INTO toolgate_runs (org, id, agent, actor, session, position, started_at, updated_at,
-                                            status, events, head, seal_key, seal, epoch, lease_until)
-                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, 1, ?14)
-                 ON CONFLICT DO NOTHING RETURNING no, epoch, events, cancelled_by",
-                params![
-                    org,
-                    &start.run.to_string(),
-                    &*start.agent,
-                    start.actor.as_ref().map(|actor| &actor.id),
-                    start.session.as_ref(),
-                    start.position,
-                    commit.started_at,
-                    now,
-                    seal.status.as_str(),
-                    seal.events,
-                    &seal.head.to_string(),
-                    &seal.key,
-                    &seal.signature,
-                    until,
-                ],
-            )?
+    until: impl Fn(&Commit) -> Timestamp,
+    results: &mut [Option<Committed>],
+) -> Result<(), StoreError> {
+    let (mut new, mut index_of) = (Vec::new(), HashMap::new());
+    for (index, commit) in commits.iter().enumerate() {
+        // Of two runs with one id, the first has it.
+        if let (None, Some(seal)) = (commit.lease, &commit.seal)
+            && *index_of.entry(commit.start.run).or_insert(index) == index
+        {
+            new.push((commit, seal, commit.start.run.to_string(), seal.head.to_string()));
         }
-        (Some(lease), Some(seal)) => sql.first(
-            "UPDATE toolgate_runs
-             SET lease_until = ?1, updated_at = ?2, status = ?3, events = ?4, head = ?5, seal_key = ?6, seal = ?7
-             WHERE no = ?8 AND epoch = ?9 AND events = ?10 RETURNING no, epoch, events, cancelled_by",
-            params![
-                until,
-                now,
-                seal.status.as_str(),
-                seal.events,
-                &seal.head.to_string(),
-                &seal.key,
-                &seal.signature,
-                lease.no,
-                lease.epoch,
-                lease.events,
-            ],
-        )?,
-        (Some(lease), None) => sql.first(
-            "UPDATE toolgate_runs SET lease_until = ?1
-             WHERE no = ?2 AND epoch = ?3 AND events = ?4 RETURNING no, epoch, events, cancelled_by",
-            params![until, lease.no, lease.epoch, lease.events],
-        )?,
-    };
-    row.map(committed).transpose()
+    }
+    // SQLite has one writer at a time, and there runs keep the order in which they began.
+    if store.spans_machines() {
+        new.sort_by_key(|(commit, ..)| (&commit.start.session, commit.start.position, commit.start.run));
+    }
+    let rows = new.iter().flat_map(|(commit, seal, id, head)| {
+        let start = &commit.start;
+        *params![
+            store.org(),
+            id,
+            &*start.agent,
+            start.actor.as_ref().map(|actor| &actor.id),
+            start.session.as_ref(),
+            start.position,
+            commit.started_at,
+            now,
+            seal.status.as_str(),
+            seal.events,
+            head,
+            &seal.key,
+            &seal.signature,
+            until(commit),
+        ]
+    });
+    let statement = "INSERT INTO toolgate_runs (org, id, agent, actor, session, position, started_at, updated_at,
+                                                status, events, head, seal_key, seal, epoch, lease_until)
+                     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, 1, ?14)
+                     ON CONFLICT DO NOTHING RETURNING id, no, epoch, events, cancelled_by";
+    for mut row in sql.batch(statement, 14, &rows.collect::<Vec<_>>())? {
+        if let Some(index) = index_of.get(&row.parsed()?) {
+            results[*index] = Some(committed(row)?);
+        }
+    }
+    Ok(())
 }
 
-fn write_line(sql: &mut dyn Sql, org: &str, run: i64, line: &Line) -> Result<(), StoreError> {
-    sql.execute(
-        "INSERT INTO toolgate_events (run, seq, hash, body) VALUES (?1, ?2, ?3, ?4)",
-        params![run, line.seq, &line.hash.0, &line.body],
-    )?;
+fn update_runs(
+    sql: &mut dyn Sql,
+    commits: &[&Commit],
+    now: Timestamp,
+    until: impl Fn(&Commit) -> Timestamp,
+    results: &mut [Option<Committed>],
+) -> Result<(), StoreError> {
+    let held = commits.iter().enumerate().filter_map(|(index, commit)| {
+        Some((commit.lease?, index, commit.seal.as_ref().map(|seal| seal.head.to_string())))
+    });
+    let mut held: Vec<_> = held.collect();
+    held.sort_unstable_by_key(|(lease, ..)| (lease.no, lease.epoch));
+    let rows = held.iter().flat_map(|(lease, index, head)| {
+        let seal = commits[*index].seal.as_ref();
+        *params![
+            until(commits[*index]),
+            seal.map(|_| now),
+            seal.map(|seal| seal.status.as_str()),
+            seal.map(|seal| seal.events),
+            head.as_ref(),
+            seal.map(|seal| &seal.key),
+            seal.map(|seal| &seal.signature),
+            lease.no,
+            lease.epoch,
+            lease.events,
+        ]
+    });
+    // A commit with no lines has no seal, and only renews or ends its lease.
+    let statement = "UPDATE toolgate_runs
+                     SET lease_until = ?1, updated_at = COALESCE(?2, updated_at), status = COALESCE(?3, status),
+                         events = COALESCE(?4, events), head = COALESCE(?5, head), seal_key = COALESCE(?6, seal_key),
+                         seal = COALESCE(?7, seal)
+                     WHERE no = ?8 AND epoch = ?9 AND events = ?10 RETURNING no, epoch, events, cancelled_by";
+    for row in sql.batch(statement, 10, &rows.collect::<Vec<_>>())? {
+        let committed = committed(row)?;
+        let key = (committed.lease.no, committed.lease.epoch);
+        if let Ok(found) = held.binary_search_by_key(&key, |(lease, ..)| (lease.no, lease.epoch)) {
+            results[held[found].1] = Some(committed);
+        }
+    }
+    Ok(())
+}
+
+fn write_mark(sql: &mut dyn Sql, org: &str, run: i64, line: &Line) -> Result<(), StoreError> {
     match line.mark {
         Mark::None | Mark::StartsEffect => Ok(0),
         Mark::Opens { id, created_at, expires_at } => sql.execute(

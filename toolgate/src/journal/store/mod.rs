@@ -3,12 +3,17 @@
 mod activity;
 mod approvals;
 mod commit;
+#[cfg(feature = "postgres")]
+mod copy;
 mod endpoints;
 mod limits;
 mod pins;
+#[cfg(feature = "postgres")]
+mod postgres;
+mod prune;
 mod runs;
 mod schema;
-mod sql;
+pub(crate) mod sql;
 mod sqlite;
 mod tokens;
 mod tools;
@@ -20,8 +25,13 @@ use std::sync::Arc;
 
 pub use activity::{Activity, Disagreement, Ranked, RunSearch, VerdictCounts};
 pub use approvals::ApprovalRecord;
+#[cfg(feature = "postgres")]
+pub use copy::Copied;
 pub use endpoints::EndpointEntry;
 pub use pins::{ChangedTool, PinnedTool};
+#[cfg(feature = "postgres")]
+pub use postgres::PostgresUrl;
+pub use prune::{Prune, Pruned};
 pub use runs::{RunFilter, RunSummary};
 pub use tokens::{Role, Token};
 
@@ -30,7 +40,7 @@ pub(crate) use limits::Charge;
 pub(super) use runs::{RunRow, for_each_line};
 pub(super) use sql::{Access, Sql};
 
-use self::sql::Database;
+use self::sql::{Database, blocking};
 use super::{SigningKey, StoreError, TrustedKeys};
 
 const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
@@ -45,6 +55,9 @@ pub enum Location {
     Memory,
     /// In a SQLite file.
     Sqlite(PathBuf),
+    /// In a Postgres database, which many machines can share.
+    #[cfg(feature = "postgres")]
+    Postgres(PostgresUrl),
 }
 
 impl Location {
@@ -64,12 +77,20 @@ impl FromStr for Location {
     type Err = StoreError;
 
     fn from_str(text: &str) -> Result<Self, StoreError> {
-        match (text.trim(), text.split_once("://")) {
+        match (text.trim(), text.trim().split_once("://")) {
             ("", _) => Ok(Self::default()),
             (word, _) if word.trim_matches(':').eq_ignore_ascii_case("memory") => Ok(Self::Memory),
+            #[cfg(feature = "postgres")]
+            (url, Some((scheme, _))) if postgres::is_scheme(scheme) => url.parse().map(Self::Postgres),
+            // As a file's name, this would put the password on the disk and into messages.
+            (settings, _) if settings.contains("password=") || settings.starts_with("host=") => {
+                Err(StoreError::Location(
+                    "a Postgres store is named by a URL: postgres://USER:PASSWORD@HOST:PORT/DATABASE".into(),
+                ))
+            }
             // Only the scheme is shown, since the rest may hold a password.
             (_, Some((scheme, _))) => Err(StoreError::Location(format!(
-                "this build of toolgate has no store for {scheme}:// URLs; give a file path or `memory`"
+                "this build of toolgate has no store for {scheme}:// URLs; give a file path, `memory`, or with the feature `postgres` a postgres:// URL"
             ))),
             (path, None) => Ok(Self::Sqlite(path.into())),
         }
@@ -81,6 +102,8 @@ impl fmt::Display for Location {
         match self {
             Self::Memory => f.write_str("memory"),
             Self::Sqlite(path) => path.display().fmt(f),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(url) => url.fmt(f),
         }
     }
 }
@@ -136,6 +159,8 @@ impl Store {
                 return Err(StoreError::Missing(location.to_string()));
             }
             Location::Sqlite(path) => Arc::new(sqlite::Sqlite::open(path)?),
+            #[cfg(feature = "postgres")]
+            Location::Postgres(url) => Arc::new(postgres::Postgres::new(url)?),
         };
         let store = Self { database, location: Arc::new(location), org: DEFAULT_ORG.into() };
         schema::migrate(&store, create)?;
@@ -167,7 +192,8 @@ impl Store {
         !matches!(*self.location, Location::Memory | Location::Sqlite(_))
     }
 
-    /// The key of a runner that is given none: made once, in a private file beside the database.
+    /// The key of a runner that is given none: made once, in a private file beside the database, or for Postgres
+    /// in `.toolgate`.
     pub(crate) async fn default_key(&self) -> Result<SigningKey, StoreError> {
         let path = self.location.key_file();
         blocking(move || Ok(path.map_or_else(SigningKey::generate, |path| SigningKey::read_or_create(&path))?)).await
@@ -179,12 +205,7 @@ impl Store {
         access: Access,
         work: impl FnOnce(&mut dyn Sql, &str) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let (mut work, mut result) = (Some(work), None);
-        self.database.transact(access, &mut |sql| {
-            result = work.take().map(|work| work(sql, &self.org)).transpose()?;
-            Ok(())
-        })?;
-        result.ok_or_else(|| StoreError::damaged("a transaction did not run"))
+        self.database.run(access, |sql| work(sql, &self.org))
     }
 
     /// [`Self::transact`], off the executor.
@@ -203,7 +224,26 @@ impl Location {
         match self {
             Self::Memory => None,
             Self::Sqlite(path) => Some(path.with_file_name(KEY_FILE)),
+            #[cfg(feature = "postgres")]
+            Self::Postgres(_) => Some(Path::new(DEFAULT_PATH).with_file_name(KEY_FILE)),
         }
+    }
+
+    /// The password, which a runner keeps out of its journal.
+    pub(crate) fn secret(&self) -> Option<&str> {
+        match self {
+            #[cfg(feature = "postgres")]
+            Self::Postgres(url) => url.password(),
+            _ => None,
+        }
+    }
+
+    /// The key that a runner here would sign with: `TOOLGATE_SIGNING_KEY`, or else the key file. It creates none.
+    pub fn signing_key(&self) -> Result<Option<SigningKey>, StoreError> {
+        Ok(match (SigningKey::from_env()?, self.key_file()) {
+            (None, Some(path)) => SigningKey::read(&path)?,
+            (key, _) => key,
+        })
     }
 
     /// The keys that a runner here would trust: its own, from `TOOLGATE_SIGNING_KEY` or else the key file, and
@@ -216,11 +256,7 @@ impl Location {
 
     /// The public half of the key that a runner here would sign with, if there is one yet.
     pub fn public_key(&self) -> Result<Option<super::PublicKey>, StoreError> {
-        let own = match (SigningKey::from_env()?, self.key_file()) {
-            (None, Some(path)) => SigningKey::read(&path)?,
-            (key, _) => key,
-        };
-        Ok(own.map(|key| key.public_key()))
+        Ok(self.signing_key()?.map(|key| key.public_key()))
     }
 }
 
@@ -228,12 +264,6 @@ impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Store").field("location", &format_args!("{}", self.location)).field("org", &self.org).finish()
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
-) -> Result<T, StoreError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::database(error, "try again"))?
 }
 
 /// Makes sure that the folder of `file` exists. One that is made here is private, and ignored by git.

@@ -8,9 +8,10 @@ use super::Store;
 use super::commit::close_approvals;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use crate::journal::StoreError;
+use crate::journal::tombstone::Tombstone;
 use crate::record::{RunId, RunStatus, Seal, Timestamp};
 
-const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by";
+const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone";
 /// How many events are read at a time.
 const PAGE: u32 = 256;
 
@@ -63,6 +64,7 @@ pub(crate) struct RunRow {
     pub(crate) seal: Seal,
     pub(crate) lease_until: Timestamp,
     pub(crate) cancelled_by: Option<String>,
+    pub(crate) tombstone: Option<Tombstone>,
 }
 
 impl RunRow {
@@ -91,14 +93,19 @@ impl RunRow {
                 updated_at,
                 events: seal.events,
             };
-            Ok(Self { no, summary, seal, lease_until, cancelled_by })
+            Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone: row.optional(Row::json)? })
         };
         rest().map_err(|error: StoreError| StoreError::Tampered { run: id, problem: error.to_string() })
     }
 
+    /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
     fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
         let rows = sql.query(&format!("SELECT {COLUMNS} FROM toolgate_runs WHERE {condition}"), params)?;
-        rows.into_iter().map(Self::read).collect()
+        let whole = |row: Self| match &row.tombstone {
+            Some(tombstone) => Err(StoreError::Pruned { run: row.summary.id, at: tombstone.at }),
+            None => Ok(row),
+        };
+        rows.into_iter().map(|row| Self::read(row).and_then(whole)).collect()
     }
 
     pub(crate) fn get(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
@@ -122,7 +129,12 @@ impl RunRow {
         )
     }
 
-    /// The next runs after number `after`, oldest first. One that does not read is an error of its own.
+    /// The runs of a session that have not been pruned, in order.
+    pub(super) fn left_of_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Vec<Self>, StoreError> {
+        Self::select(sql, "org = ?1 AND session = ?2 AND tombstone IS NULL ORDER BY position", params![org, session])
+    }
+
+    /// The next runs after number `after`, oldest first and pruned ones too. One that does not read is an error of its own.
     pub(crate) fn page(
         sql: &mut dyn Sql,
         org: &str,
@@ -188,7 +200,7 @@ impl Store {
                 ("started_at >=", filter.since.into()),
                 ("no <", before.into()),
             ];
-            let (mut condition, mut params) = (String::from("TRUE"), vec![filter.limit.unwrap_or(50).into()]);
+            let (mut condition, mut params) = (String::from("tombstone IS NULL"), vec![filter.limit.unwrap_or(50).into()]);
             for (test, param) in tests.into_iter().filter(|(_, param)| !matches!(param, Param::Null)) {
                 params.push(param);
                 let _ = write!(condition, " AND {test} ?{}", params.len());

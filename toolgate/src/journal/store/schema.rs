@@ -27,6 +27,7 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         epoch BIGINT NOT NULL,
         lease_until BIGINT NOT NULL,
         cancelled_by TEXT,
+        tombstone TEXT,
         UNIQUE (org, id)
     );
     CREATE UNIQUE INDEX toolgate_runs_by_session ON toolgate_runs (org, session, position) WHERE session IS NOT NULL;
@@ -52,6 +53,7 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         PRIMARY KEY (org, id)
     );
     CREATE INDEX toolgate_approvals_open ON toolgate_approvals (org, created_at) WHERE open = 1;
+    CREATE INDEX toolgate_approvals_by_run ON toolgate_approvals (run);
 
     CREATE TABLE toolgate_endpoints (
         org TEXT NOT NULL,

@@ -19,14 +19,37 @@ pub(crate) enum Access {
 }
 
 /// A transaction's work, which a driver calls once.
-pub(super) type Work<'a> = &'a mut dyn FnMut(&mut dyn Sql) -> Result<(), StoreError>;
+pub(crate) type Work<'a> = &'a mut dyn FnMut(&mut dyn Sql) -> Result<(), StoreError>;
 
-pub(super) trait Database: Send + Sync {
+pub(crate) trait Database: Send + Sync {
     /// Commits if `work` succeeds, and rolls back if not. It blocks.
     fn transact(&self, access: Access, work: Work<'_>) -> Result<(), StoreError>;
 
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;
+}
+
+impl dyn Database {
+    /// Runs `work` in one transaction, and blocks until it is committed.
+    pub(crate) fn run<T>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&mut dyn Sql) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        let (mut work, mut result) = (Some(work), None);
+        self.transact(access, &mut |sql| {
+            result = work.take().map(|work| work(sql)).transpose()?;
+            Ok(())
+        })?;
+        result.ok_or_else(|| StoreError::damaged("a transaction did not run"))
+    }
+}
+
+/// Does work that blocks, off the executor.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
+) -> Result<T, StoreError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::database(error, "try again"))?
 }
 
 /// An open transaction.
@@ -35,6 +58,16 @@ pub(crate) trait Sql {
 
     /// Returns how many rows changed.
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError>;
+
+    /// Runs an `INSERT .. VALUES (..)` or an `UPDATE .. WHERE` for each `width` parameters, in order, and gives all the
+    /// rows that they return. A driver may make one statement of them, so no two may change the same row.
+    fn batch(&mut self, statement: &str, width: usize, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
+        let mut returned = Vec::new();
+        for row in params.chunks(width) {
+            returned.append(&mut self.query(statement, row)?);
+        }
+        Ok(returned)
+    }
 
     /// Runs a migration, in which `{key}` is the type of a self-numbering primary key and `{bytes}` that of bytes.
     fn define(&mut self, statements: &str) -> Result<(), StoreError>;
@@ -63,9 +96,9 @@ pub(crate) enum Param<'a> {
 
 /// A statement's parameters, from values of mixed types.
 macro_rules! params {
-    ($($value:expr),* $(,)?) => { &[$($crate::journal::store::sql::Param::from($value)),*] };
+    ($($value:expr),* $(,)?) => { &[$($crate::journal::sql::Param::from($value)),*] };
 }
-pub(super) use params;
+pub(crate) use params;
 
 macro_rules! param_from {
     ($($kind:ty => |$value:ident| $param:expr),* $(,)?) => {$(
@@ -110,6 +143,17 @@ pub(crate) struct Row(std::vec::IntoIter<Cell>);
 impl Row {
     pub(super) fn new(cells: Vec<Cell>) -> Self {
         Self(cells.into_iter())
+    }
+
+    /// The columns that have not been read, as another statement's parameters.
+    #[cfg(feature = "postgres")]
+    pub(super) fn rest(&self) -> impl Iterator<Item = Param<'_>> {
+        self.0.as_slice().iter().map(|cell| match cell {
+            Cell::Null => Param::Null,
+            Cell::Int(value) => Param::Int(*value),
+            Cell::Real(value) => Param::Real(*value),
+            Cell::Bytes(bytes) => Param::Bytes(bytes),
+        })
     }
 
     /// Reads the next column with `read`, unless it is null.
