@@ -6,4 +6,5 @@ mod examples;
 mod http;
 mod models;
 mod runner;
+mod store;
 mod support;

@@ -1,6 +1,7 @@
 //! What the tests of several areas share.
 
 mod effects;
+pub(crate) mod postgres;
 mod server;
 
 pub(crate) use effects::{Effects, lookup, refund};

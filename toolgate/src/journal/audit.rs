@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store::{Access, RunRow, Sql, for_each_line};
 use super::{FORMAT_VERSION, Store, StoreError, TrustedKeys};
-use crate::record::{Digest, Entry, Event, RunId, Seal, Timestamp};
+use crate::record::{Digest, Entry, Event, RunId, RunStatus, Seal, Timestamp};
 
 /// Follows one run's events and checks them against its seal, in flat memory.
 pub(super) struct Chain<'a> {
@@ -89,6 +89,17 @@ impl<'a> Chain<'a> {
 
     pub(super) fn signed(&self, seal: &Seal, keys: &TrustedKeys) -> Result<(), StoreError> {
         keys.check(self.org, self.run, seal).map_err(|problem| self.tampered(problem))
+    }
+
+    /// Checks the seals whose keys are known, and gives a key that is not. While the worker has the run itself, the
+    /// seals that it carried over are left to the audit, as they were when it took the run up.
+    pub(super) fn verify_known(&self, seal: &Seal, keys: &TrustedKeys) -> Result<Option<String>, StoreError> {
+        self.matches(seal)?;
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            self.carried.iter().chain([seal]).partition(|seal| keys.signer_of(seal).is_some());
+        known.into_iter().try_for_each(|seal| self.signed(seal, keys))?;
+        let is_own = seal.status == RunStatus::Running && keys.signer_of(seal).is_some();
+        Ok(unknown.first().filter(|_| !is_own).map(|seal| seal.key.clone()))
     }
 
     /// The whole check.

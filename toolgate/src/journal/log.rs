@@ -18,7 +18,7 @@ pub(crate) struct Journal {
     /// This worker's own key and any others that it was told to trust.
     pub(crate) keys: TrustedKeys,
     /// Whether it may take up a run whose seal it cannot check, and leave that to an audit.
-    accepts_strangers: bool,
+    pub(crate) accepts_strangers: bool,
     lease: Duration,
     writer: Writer,
 }

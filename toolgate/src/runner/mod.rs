@@ -28,7 +28,7 @@ pub use worker::Worker;
 
 use self::stream::Hook;
 use crate::ConfigError;
-use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
+use crate::claims::{Evidence, EvidenceSource, NoEvidence};
 use crate::dispatch::{Dispatcher, States};
 use crate::gate::Policy;
 use crate::http::{Http, Scope, Secrets, TrustedHttp};
@@ -182,8 +182,7 @@ impl Runner {
 
 impl EvidenceSource for Runner {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
-        self.0.dispatcher.journal.settle(run).await;
-        Stored { store: self.store(), keys: self.trusted_keys() }.evidence(run).await
+        Evidence::of_worker(&self.0.dispatcher.journal, run).await
     }
 }
 

@@ -50,6 +50,8 @@ fn copy(from: &mut dyn Sql, to: &mut dyn Sql) -> Result<Copied, StoreError> {
         &[],
     )?;
     let tables: Vec<_> = tables.into_iter().map(|mut row| row.text()).collect::<Result<_, _>>()?;
+    // The migration gives this table its one row.
+    to.execute("DELETE FROM toolgate_index_cursor", &[])?;
     // A table is copied only if the target has it, so no name from the file reaches a statement unchecked.
     for table in &tables {
         if !to.has_table(table)? {

@@ -149,6 +149,7 @@ fn bury(sql: &mut dyn Sql, org: &str, buried: &[(RunRow, Tombstone)]) -> Result<
             params![&tombstone, row.no],
         )?;
         sql.execute("DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2", params![row.no, org])?;
+        sql.execute("DELETE FROM toolgate_run_tags WHERE run = ?1", params![row.no])?;
         sql.execute("DELETE FROM toolgate_events WHERE run = ?1", params![row.no])?;
     }
     Ok(())

@@ -100,6 +100,7 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
     INSERT INTO toolgate_index_cursor VALUES (0, 0);
     CREATE TABLE toolgate_index_watch (run BIGINT PRIMARY KEY, events BIGINT NOT NULL, since BIGINT NOT NULL);
     CREATE TABLE toolgate_run_tags (org TEXT NOT NULL, tag TEXT NOT NULL, run BIGINT NOT NULL, PRIMARY KEY (org, tag, run));
+    CREATE INDEX toolgate_run_tags_by_run ON toolgate_run_tags (run);
     CREATE TABLE toolgate_tallies (
         org TEXT NOT NULL,
         kind TEXT NOT NULL,

@@ -58,7 +58,8 @@ impl Store {
                     statement += &format!(" AND {column} {operator} ?{}", values.len());
                 }
             }
-            let found = sql.query(&format!("{statement} ORDER BY {number} DESC LIMIT ?2"), &values)?;
+            let found =
+                sql.query(&format!("{statement} AND r.tombstone IS NULL ORDER BY {number} DESC LIMIT ?2"), &values)?;
             found.into_iter().map(|mut row| Ok(RunRow::get(sql, org, row.parsed()?)?.summary)).collect()
         })
         .await

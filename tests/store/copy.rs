@@ -1,0 +1,47 @@
+//! From SQLite to Postgres.
+
+use std::time::Duration;
+
+use toolgate::journal::{Prune, RunFilter};
+use toolgate::record::Timestamp;
+
+use super::{Site, approve_all, refunder, refunds};
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_store_copied_to_postgres_verifies_and_goes_on() {
+    let old = Site::sqlite().await;
+    let (new, runner) = (Site { key: old.key.clone(), ..Site::postgres().await }, old.runner().await);
+    drop(runner.run(&refunder(5), "go").id("pruned").await.unwrap());
+    old.store.prune(Prune::older_than(Duration::ZERO), &old.key, runner.trusted_keys()).await.unwrap();
+    for _ in 0..30 {
+        drop(runner.run(&refunder(5), "é").await.unwrap());
+    }
+    let paused = runner.run(&refunder(500), "go").await.unwrap().paused().unwrap().id();
+    old.store.for_org("other").revoke_endpoint(&"https://a.example/".parse().unwrap()).await.unwrap();
+    while old.store.index_activity().await.unwrap() {}
+
+    old.write(&format!("UPDATE toolgate_runs SET lease_until = 99999999999999 WHERE id = '{paused}'")).await;
+    assert!(old.store.copy_to(&new.store).await.unwrap_err().to_string().contains("still writing"));
+    old.write("UPDATE toolgate_runs SET lease_until = 0").await;
+    let copied = old.store.copy_to(&new.store).await.unwrap();
+    assert_eq!((copied.runs, copied.unfinished), (32, 1));
+    assert!(old.store.copy_to(&new.store).await.unwrap_err().to_string().contains("has rows"));
+
+    let audit = new.audit(Some(&old.store.checkpoint().await.unwrap())).await;
+    assert_eq!((audit.is_intact(), audit.pruned, audit.events), (true, 1, copied.events));
+    assert_eq!(
+        new.store.runs(RunFilter::default()).await.unwrap(),
+        old.store.runs(RunFilter::default()).await.unwrap()
+    );
+    assert!(new.store.for_org("other").endpoints().await.unwrap()[0].revoked_at.is_some());
+    while new.store.index_activity().await.unwrap() {}
+    assert_eq!(new.store.activity(Timestamp::default()).await.unwrap().verdicts().total(), 62);
+
+    let runner = new.runner().await;
+    approve_all(&new.store).await;
+    runner.resume(&refunder(500), paused).await.unwrap().finished().unwrap();
+    runner.run(&refunder(5), "go").await.unwrap().finished().unwrap();
+    runner.run(&refunder(5), "go").id("pruned").await.unwrap_err();
+    assert_eq!(refunds(&new), 2);
+}

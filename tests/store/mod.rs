@@ -1,0 +1,124 @@
+//! The stores: one suite for all three, and what only Postgres has.
+
+mod cluster;
+mod conformance;
+mod copy;
+mod fleet;
+mod postgres;
+mod prune;
+
+use toolgate::RunnerBuilder;
+use toolgate::journal::{Audit, Checkpoint, Location, SigningKey};
+use toolgate::prelude::*;
+use toolgate::testing::ScriptedModel;
+
+use crate::support::postgres::Database;
+use crate::support::{Effects, agent, lookup, refund};
+
+const POLICY: &str = "default = 'allow'\n[[rule]]\ntools = ['refund']\nwhen = 'args.amount > 100'\nverdict = 'defer'";
+
+/// Runs each of these `async fn(Site)` on every store.
+macro_rules! on_every_store {
+    ($($check:ident),* $(,)?) => {
+        mod memory {$(
+            #[tokio::test]
+            async fn $check() {
+                super::$check(super::Site::memory()).await;
+            }
+        )*}
+        $crate::store::on_stores_with_files!($($check),*);
+    };
+}
+
+/// The same for checks that write to the database behind toolgate's back.
+macro_rules! on_stores_with_files {
+    ($($check:ident),* $(,)?) => {
+        mod sqlite {$(
+            #[tokio::test]
+            async fn $check() {
+                super::$check(super::Site::sqlite().await).await;
+            }
+        )*}
+        mod postgres {$(
+            #[tokio::test]
+            #[ignore = "needs Postgres"]
+            async fn $check() {
+                super::$check(super::Site::postgres().await).await;
+            }
+        )*}
+    };
+}
+use {on_every_store, on_stores_with_files};
+
+/// An empty store, the key of its runners, and what their tools did.
+struct Site {
+    store: Store,
+    key: SigningKey,
+    effects: Effects,
+    database: Option<Database>,
+    _folder: Option<tempfile::TempDir>,
+}
+
+impl Site {
+    fn of(store: Store) -> Self {
+        Self { store, key: SigningKey::generate().unwrap(), effects: Effects::default(), database: None, _folder: None }
+    }
+
+    fn memory() -> Self {
+        Self::of(Store::memory().unwrap())
+    }
+
+    async fn sqlite() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::sqlite(folder.path().join("toolgate.db")).await.unwrap();
+        Self { _folder: Some(folder), ..Self::of(store) }
+    }
+
+    async fn postgres() -> Self {
+        let database = Database::new().await;
+        let store = Store::open(database.url.parse().unwrap()).await.unwrap();
+        Self { database: Some(database), ..Self::of(store) }
+    }
+
+    /// A worker with connections of its own, where the store has any.
+    async fn builder(&self) -> RunnerBuilder {
+        let store = match self.store.location() {
+            Location::Memory => self.store.clone(),
+            location => Store::open(location.clone()).await.unwrap(),
+        };
+        let builder = Runner::builder().store(store).signing_key(self.key.clone());
+        builder.policy(POLICY.parse().unwrap()).state(self.effects.clone())
+    }
+
+    async fn runner(&self) -> Runner {
+        self.builder().await.build().await.unwrap()
+    }
+
+    async fn audit(&self, checkpoint: Option<&Checkpoint>) -> Audit {
+        self.store.verify(&self.key.public_key().into(), checkpoint, |_| {}).await.unwrap()
+    }
+
+    /// Does what anyone can who may write to the database.
+    async fn write(&self, statements: &str) {
+        match (self.store.location(), &self.database) {
+            (Location::Sqlite(path), _) => rusqlite::Connection::open(path).unwrap().execute_batch(statements).unwrap(),
+            (_, database) => database.as_ref().unwrap().execute(statements).await,
+        }
+    }
+}
+
+/// An agent that looks an order up, and refunds it. More than 100 needs approval.
+fn refunder(amount: u32) -> Agent {
+    let model = ScriptedModel::new().call("lookup", json!({"order": "A"}));
+    agent(&model.call("refund", json!({"order": "A", "amount": amount})).say("done"), tools![lookup, refund])
+}
+
+fn refunds(site: &Site) -> usize {
+    site.effects.all().iter().filter(|effect| effect.starts_with("refund")).count()
+}
+
+async fn approve_all(store: &Store) {
+    for call in store.pending().await.unwrap() {
+        store.answer(call.id, Answer::approve("ann")).await.unwrap();
+    }
+}
