@@ -57,10 +57,11 @@ impl Dispatcher {
         }
         self.network.declare(&clients).await?;
         let definitions = tools.all().iter().map(Tool::definition);
-        let new: Vec<_> = definitions.filter(|tool| !self.recorded.lock().contains(&tool.digest())).cloned().collect();
+        // They are marked first, so that of many runs that start together only one writes them.
+        let new: Vec<_> = definitions.filter(|tool| self.recorded.lock().insert(tool.digest())).cloned().collect();
         if !new.is_empty() {
-            self.journal.store.record_tools(new.clone()).await?;
-            self.recorded.lock().extend(new.iter().map(|tool| tool.digest()));
+            let unmark = |_: &_| new.iter().for_each(|tool| _ = self.recorded.lock().remove(&tool.digest()));
+            self.journal.store.record_tools(new.clone()).await.inspect_err(unmark)?;
         }
         Ok(())
     }
