@@ -4,6 +4,7 @@ mod commands;
 mod input;
 mod output;
 mod place;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -48,6 +49,11 @@ enum Command {
     Claims(commands::claims::Command),
     /// List the tools that runners have recorded
     Tools,
+    /// Serve the dashboard, the approvals API and a Stage0-compatible /check
+    Serve(serve::Options),
+    /// Make, list and revoke the tokens that `serve` takes
+    #[command(subcommand)]
+    Tokens(commands::tokens::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -64,6 +70,8 @@ impl Cli {
             Command::Audit(command) => command.run(&place, output).await,
             Command::Claims(command) => command.run(&place, output).await,
             Command::Tools => commands::tools::run(&place, output).await,
+            Command::Serve(options) => serve::run(options, &place, output).await,
+            Command::Tokens(command) => commands::tokens::run(command, &place, output).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "toolgate", &mut script);

@@ -7,4 +7,5 @@ pub(crate) mod endpoints;
 pub(crate) mod init;
 pub(crate) mod policy;
 pub(crate) mod runs;
+pub(crate) mod tokens;
 pub(crate) mod tools;

@@ -6,5 +6,6 @@ mod basics;
 mod endpoints;
 mod policy;
 mod runs;
+mod serve;
 mod shop;
 mod support;

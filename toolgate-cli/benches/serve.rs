@@ -1,0 +1,204 @@
+//! Times the real server over a store of a million events: each page's first screen, and `/check` beside `/healthz`.
+
+use std::io::{BufRead as _, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use futures_util::{StreamExt as _, TryStreamExt as _, stream};
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::TcpStream;
+use toolgate::journal::RunFilter;
+use toolgate::prelude::*;
+use toolgate::testing::ScriptedModel;
+
+const EVENTS: u64 = 1_000_000;
+const CONNECTIONS: usize = 64;
+const VIEWS: usize = 7;
+const ROUNDS: usize = 3;
+const ROUND: Duration = Duration::from_secs(1);
+
+const POLICY: &str = r#"
+[[rule]]
+tools = ["lookup", "refund"]
+verdict = "allow"
+
+[[rule]]
+tools = ["refund"]
+when = 'args.amount > 100'
+verdict = "defer"
+"#;
+
+/// Look an order up.
+#[function_tool(side_effects = [])]
+async fn lookup(order: String) -> String {
+    order
+}
+
+/// Refund an order.
+#[function_tool(side_effects = ["payment"])]
+async fn refund(amount: f64) -> f64 {
+    amount
+}
+
+/// Delete an order.
+#[function_tool(side_effects = ["data_deletion"])]
+async fn erase(order: String) -> String {
+    order
+}
+
+/// Plays runs until the store has a million events. One in a hundred stays paused, and one in ten has a denial.
+async fn fill(store: &Store) -> anyhow::Result<RunId> {
+    let runner = Runner::builder().store(store.clone()).policy(POLICY.parse()?).build().await?;
+    let agent = |tool: &str, args: Value| {
+        let model = ScriptedModel::new().call("lookup", json!({"order": "A-1"})).call(tool, args).say("Done.");
+        Agent::builder("support").model(model).tools(tools![lookup, refund, erase]).build()
+    };
+    let order = json!({"order": "A-2"});
+    let agents = [agent("refund", json!({"amount": 500}))?, agent("erase", order.clone())?, agent("lookup", order)?];
+    let play = async |number: usize| {
+        let agent = &agents[usize::from(!number.is_multiple_of(100)) + usize::from(!number.is_multiple_of(10))];
+        runner.run(agent, "Please look at my order.").actor(format!("user{number}")).await.map(drop)
+    };
+    let (mut events, mut runs, mut latest) = (0, 0, RunFilter::default());
+    latest.limit = Some(5000);
+    while events < EVENTS {
+        stream::iter(runs..runs + 5000).map(play).buffer_unordered(500).try_collect::<()>().await?;
+        events += store.runs(latest.clone()).await?.iter().map(|run| run.events).sum::<u64>();
+        runs += 5000;
+    }
+    println!("{events} events in {runs} runs, {} of them waiting", store.pending().await?.len());
+    Ok(store.runs(latest).await?[0].id)
+}
+
+struct Server {
+    child: Child,
+    address: String,
+    token: String,
+}
+
+impl Server {
+    fn start(folder: &Path) -> anyhow::Result<Self> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_toolgate"));
+        command.args(["serve", "--json", "--listen", "127.0.0.1:0"]).current_dir(folder).env_clear();
+        let mut child = command.stdout(Stdio::piped()).spawn()?;
+        let line =
+            BufReader::new(child.stdout.take().context("no output")?).lines().next().context("no greeting")??;
+        let greeting: Value = serde_json::from_str(&line)?;
+        let field = |name: &str| greeting[name].as_str().unwrap_or_default().replace("http://", "");
+        Ok(Self { child, address: field("url"), token: field("token") })
+    }
+
+    fn request(&self, route: &str, body: &str) -> String {
+        let Self { address, token, .. } = self;
+        format!(
+            "{route} HTTP/1.1\r\nhost: {address}\r\nx-api-key: {token}\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    }
+
+    /// Requests a second, over all the connections. Each answer must hold `expected`.
+    async fn rate(&self, request: &str, expected: &str) -> anyhow::Result<f64> {
+        let connections =
+            futures_util::future::try_join_all((0..CONNECTIONS).map(|_| TcpStream::connect(&self.address)));
+        let (connections, started) = (connections.await?, Instant::now());
+        let mut clients = tokio::task::JoinSet::new();
+        for mut connection in connections {
+            let (request, expected) = (request.to_owned(), expected.to_owned());
+            clients.spawn(async move {
+                let (mut answered, mut buffer) = (0.0, Vec::new());
+                while started.elapsed() < ROUND {
+                    let body = exchange(&mut connection, &request, &mut buffer).await?;
+                    ensure!(body.contains(&expected), "unexpected answer: {body}");
+                    answered += 1.0;
+                }
+                anyhow::Ok(answered)
+            });
+        }
+        Ok(clients.join_all().await.into_iter().sum::<anyhow::Result<f64>>()? / started.elapsed().as_secs_f64())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+/// Sends a request and returns the body. A full HTTP client would cost more than `/healthz` does, and flatter the ratio.
+async fn exchange<'a>(connection: &mut TcpStream, request: &str, buffer: &'a mut Vec<u8>) -> anyhow::Result<&'a str> {
+    connection.write_all(request.as_bytes()).await?;
+    buffer.clear();
+    buffer.reserve(4096);
+    loop {
+        ensure!(connection.read_buf(buffer).await? > 0, "the server hung up");
+        let text = str::from_utf8(buffer).ok().and_then(|text| text.split_once("\r\n\r\n"));
+        let Some((head, body)) = text else { continue };
+        ensure!(head.starts_with("HTTP/1.1 200"), "{head}\n{body}");
+        let length =
+            head.split_once("content-length: ").and_then(|(_, rest)| rest.lines().next()).context("no length")?;
+        if body.len() == length.parse::<usize>()? {
+            let start = head.len() + 4;
+            return Ok(str::from_utf8(&buffer[start..])?);
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("toolgate.toml"), POLICY)?;
+    let store = Store::sqlite(folder.path().join(".toolgate/toolgate.db")).await?;
+    let run = format!("/runs/{}", fill(&store).await?);
+    let started = Instant::now();
+    while store.index_activity().await? {}
+    println!("indexed from nothing in {:.1?}\n", started.elapsed());
+    let server = Server::start(folder.path())?;
+
+    println!("{:<44}{:>10}{:>10}{:>10}", "page (goal: under 100 ms)", "first", "median", "worst");
+    let (mut connection, mut buffer) = (TcpStream::connect(&server.address).await?, Vec::new());
+    let filters =
+        ["/runs?verdict=DENY", "/runs?tool=refund&verdict=DEFER", "/runs?actor=user1", "/runs?tool=lookup&actor=user1"];
+    for path in ["/", "/runs", &run, "/overview?span=month", "/endpoints", "/tools"].into_iter().chain(filters) {
+        let (request, mut times) = (server.request(&format!("GET {path}"), ""), Vec::new());
+        for _ in 0..VIEWS {
+            let started = Instant::now();
+            exchange(&mut connection, &request, &mut buffer).await?;
+            times.push(started.elapsed().as_secs_f64() * 1000.0);
+        }
+        let (first, worst) = (times[0], times.iter().copied().fold(0.0, f64::max));
+        println!("{path:<44}{first:>7.1} ms{:>7.1} ms{worst:>7.1} ms", median(times));
+    }
+
+    let check = |tool: &str, context: Value| {
+        let body = json!({"goal": format!("Execute tool: {tool}"), "tools": [tool], "context": context});
+        server.request("POST /check", &body.to_string())
+    };
+    let loads = [
+        ("/healthz", server.request("GET /healthz", ""), "ok"),
+        ("/check, a read", check("lookup", json!({"agent_name": "support"})), "ALLOW"),
+        ("/check, a denial", check("erase", json!({"agent_name": "support"})), "DENY"),
+        ("/check, an effect: a condition and a sync", check("refund", json!({"arguments": {"amount": 5}})), "ALLOW"),
+    ];
+    let mut rates = loads.each_ref().map(|_| Vec::new());
+    for _ in 0..ROUNDS {
+        for ((_, request, expected), rates) in loads.iter().zip(&mut rates) {
+            rates.push(server.rate(request, expected).await?);
+            // Each load starts with no backlog from the one before.
+            while store.index_activity().await? {}
+        }
+    }
+    let rates = rates.map(median);
+    println!("\n{:<44}{:>10}{:>14}", format!("{CONNECTIONS} connections (goal: 0.33)"), "a second", "of /healthz");
+    for ((name, ..), rate) in loads.iter().zip(rates) {
+        println!("{name:<44}{rate:>10.0}{:>14.2}", rate / rates[0]);
+    }
+    Ok(())
+}

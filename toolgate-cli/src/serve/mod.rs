@@ -1,0 +1,166 @@
+//! `toolgate serve`: the dashboard, a JSON API for approvals, metrics, and a Stage0-compatible `/check`.
+
+mod access;
+mod api;
+mod check;
+mod metrics;
+mod pages;
+mod problem;
+mod routes;
+mod view;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::serve::ListenerExt as _;
+use tokio::net::TcpListener;
+use toolgate::gate::Checker;
+use toolgate::journal::{Role, SigningKey, Token, TrustedKeys};
+use toolgate::{Policy, Store};
+
+use self::access::Access;
+use self::metrics::Counters;
+use crate::output::{self, Output};
+use crate::place::Place;
+
+const FIRST_TOKEN: &str = "admin";
+/// How long requests under way may take once the server is told to stop.
+const GRACE: Duration = Duration::from_secs(10);
+const INDEX_EVERY: Duration = Duration::from_secs(1);
+/// The pause between batches of a backlog, in which other processes get the write lock.
+const INDEX_BREATH: Duration = Duration::from_millis(10);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7878")]
+    listen: String,
+    /// A host name that the server is reached by, beside localhost and IP addresses; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = access::host_name)]
+    allow_host: Vec<String>,
+    /// The policy file [default: toolgate.toml, else the built-in rules]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<std::path::PathBuf>,
+}
+
+/// What every request shares.
+struct Shared {
+    store: Store,
+    checker: Checker,
+    /// The keys that a run's seal is checked against.
+    keys: TrustedKeys,
+    access: Access,
+    counters: Counters,
+    indexing: tokio::sync::Mutex<()>,
+}
+
+type App = Arc<Shared>;
+
+impl Shared {
+    /// Takes a batch of new events into the counts and filters. Returns whether those are now up to date.
+    async fn catch_up(&self) -> bool {
+        let _alone = self.indexing.lock().await;
+        let more = self.store.index_activity().await;
+        more.inspect_err(|error| tracing::warn!("the overview and the filters are behind: {error}"))
+            .is_ok_and(|more| !more)
+    }
+}
+
+pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyhow::Result<()> {
+    let policy = options.policy.map_or_else(Policy::from_env, Policy::load)?;
+    let shadow = std::env::var_os("TOOLGATE_SHADOW_POLICY").filter(|path| !path.is_empty());
+    let shadow = shadow.map(Policy::load).transpose()?;
+    let listener = TcpListener::bind(&options.listen).await.with_context(|| {
+        format!("cannot listen on {:?} (give --listen a free address such as 127.0.0.1:8080)", options.listen)
+    })?;
+    let address = listener.local_addr()?;
+
+    let store = place.open_or_create().await?;
+    warn_of_unknown_names(&policy, &store).await?;
+    let checker = Checker::new(store.clone(), policy, shadow, SigningKey::from_env()?).await?;
+    let mut keys = store.location().trusted_keys()?;
+    keys.extend([checker.public_key()]);
+    let (access, counters) = (Access::new(store.clone(), options.allow_host, address.port()), Counters::default());
+    let app = Arc::new(Shared { store, checker, keys, access, counters, indexing: Default::default() });
+
+    let stop = stop_signal()?;
+    greet(&app, address, output).await?;
+    let indexer = tokio::spawn(keep_index(app.clone()));
+    let (stopping, stopped) = tokio::sync::oneshot::channel();
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let service = routes::all(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
+    let server = axum::serve(listener, service).with_graceful_shutdown(async { drop(stopped.await) });
+    let server = tokio::spawn(server.into_future());
+
+    stop.await;
+    _ = stopping.send(());
+    if tokio::time::timeout(GRACE, server).await.is_err() {
+        output::note("warning: stopped with requests still under way");
+    }
+    indexer.abort();
+    Ok(app.checker.close().await?)
+}
+
+/// Callers of `/check` bring tools that no runner has recorded, so a name that the store lacks may be no mistake.
+async fn warn_of_unknown_names(policy: &Policy, store: &Store) -> anyhow::Result<()> {
+    let tools = store.tools().await?.into_iter().filter_map(|spec| toolgate::Definition::new(spec).ok());
+    if let Err(error) = policy.check(&tools.collect::<Vec<_>>()) {
+        output::note(format_args!("warning: the policy does not fit the tools in the store: {error}"));
+    }
+    Ok(())
+}
+
+/// Says where the server is. If nobody has ever had a token for the pages, it makes the first.
+async fn greet(app: &App, mut address: SocketAddr, output: Output) -> anyhow::Result<()> {
+    if !address.ip().is_loopback() {
+        output::note("warning: tokens travel in the clear unless a proxy in front of this server provides HTTPS");
+    }
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    let url = format!("http://{address}");
+    let is_first = app.store.tokens().await?.iter().all(|token| token.role == Role::Check && token.name != FIRST_TOKEN);
+    let token = if is_first { Some(app.store.add_token(FIRST_TOKEN, Role::Admin).await?) } else { None };
+    let link = token.as_ref().map(|token| app.access.sessions.invite(Token::digest(token))).transpose()?;
+    let link = link.map(|code| format!("{url}/login?code={code}"));
+
+    output.show(&serde_json::json!({"url": url, "sign_in": link, "token": token}), || {
+        let mut lines = vec![format!("Listening on {url}")];
+        lines.extend(link.iter().map(|link| format!("Sign in, once and within the hour: {link}")));
+        lines.push(match &token {
+            Some(token) => format!("Keep this token for `{FIRST_TOKEN}`, since it is not shown again: {token}"),
+            None => "Sign in with your token, or make one with `toolgate tokens add NAME --role approver`.".into(),
+        });
+        lines
+    })
+}
+
+async fn keep_index(app: App) {
+    loop {
+        let started = tokio::time::Instant::now();
+        // Resting as long as the batch took leaves runs at least half of the store's time, and spaces out failures.
+        let pause = if app.catch_up().await { INDEX_EVERY } else { INDEX_BREATH.max(started.elapsed()) };
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Listens for the request to stop from now on, and not only once it is awaited.
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(windows)]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(async move { _ = interrupt.recv().await })
+}

@@ -1,0 +1,110 @@
+//! One question of the inbox, with all that is needed to answer it.
+
+use std::collections::BTreeSet;
+
+use maud::{Markup, html};
+use serde_json::Value;
+use toolgate::journal::{ChangedTool, Role, Token};
+use toolgate::record::{Digest, PendingKind};
+use toolgate::{PendingCall, ToolSpec};
+
+use crate::serve::view::{self, Line, Lines, Tone};
+
+const MAX_PROSE: usize = 600;
+
+pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolSpec>, visitor: &Token) -> Markup {
+    let (tone, kind, [no, yes]) = match call.kind {
+        PendingKind::Approval => (Tone::Wait, "Needs approval", [("rejected", "Reject"), ("approved", "Approve")]),
+        PendingKind::UnknownOutcome => {
+            (Tone::Bad, "Outcome unknown", [("did_not_happen", "It did not happen"), ("happened", "It happened")])
+        }
+    };
+    let about = spec.and_then(|spec| spec.description.lines().next()).filter(|about| !about.is_empty());
+    html! {
+        article.card.question id={ "q-" (call.id) } {
+            header {
+                h2 { code { (Line(&call.tool)) } }
+                (view::badge(tone, kind))
+                span.when id={ "t-" (call.id) } data-live="swap" {
+                    (view::relative(call.created_at))
+                    @if let Some(expiry) = call.expires_at { " · lapses " (view::relative(expiry)) }
+                }
+            }
+            div.halves {
+                section {
+                    h3 { @if call.kind == PendingKind::Approval { "What will happen" } @else { "What may have happened" } }
+                    @if let Some(about) = about { p { (view::clipped(about, MAX_PROSE)) } }
+                    // Never cut: what is left out would be approved unseen.
+                    (view::arguments(&call.args, usize::MAX))
+                    p.effects { span.muted { "Side effects " } (view::effects(&call.side_effects)) }
+                    @if !call.unvouched.is_empty() {
+                        div.notice.bad {
+                            strong { "Nobody vouched for " }
+                            @for destination in &call.unvouched { code { (Line(destination)) } " " }
+                            small { "Not named by the user, or by any output that is trusted." }
+                        }
+                    }
+                }
+                section {
+                    h3 { "Why it waits" }
+                    @for reason in &call.reasons {
+                        p {
+                            (Lines(&reason.text))
+                            small { (Line(&reason.gate)) @if let Some(rule) = &reason.rule { " · rule " code { (Line(rule)) } } }
+                        }
+                    }
+                    @if !call.questions.is_empty() { ul { @for question in &call.questions { li { (Lines(question)) } } } }
+                    h3 { "Who asked" }
+                    p {
+                        (view::actor(call.actor.as_deref()))
+                        small { "agent " (Line(&call.agent)) " · run " (view::run_link(call.run_id)) }
+                    }
+                    @if let Some(prompt) = prompt { blockquote { (view::clipped(prompt, MAX_PROSE)) } }
+                }
+            }
+            (actions(visitor, &format!("/approvals/{}", call.id), html! {
+                // In a one-line field, Enter would press the first button.
+                textarea name="note" rows="1" maxlength="4000" aria-label="Note" placeholder="Add a note (optional)" {}
+                button name="choice" value=(no.0) { (no.1) }
+                button.primary name="choice" value=(yes.0) { (yes.1) }
+            }))
+        }
+    }
+}
+
+pub(super) fn changed_tool(change: &ChangedTool, visitor: &Token) -> Markup {
+    let fields = [&change.old, &change.new].into_iter().filter_map(Value::as_object).flat_map(|fields| fields.keys());
+    let differing: BTreeSet<_> = fields.filter(|name| change.old.get(name) != change.new.get(name)).collect();
+    let part = |definition: &Value| differing.iter().map(|name| (*name, definition[name].clone())).collect::<Value>();
+    let id = Digest::of(format!("{:?}", (&change.server, &change.tool, change.digest)).as_bytes());
+    html! {
+        article.card.question id={ "q-" (id) } {
+            header {
+                h2 { code { (Line(&change.tool)) } }
+                (view::badge(Tone::Info, "Definition changed"))
+                span.when { "MCP server " (Line(&change.server)) " · " (view::relative(change.changed_at)) }
+            }
+            div.halves.even {
+                section { h3 { "Pinned" } (view::arguments(&part(&change.old), usize::MAX)) }
+                section { h3 { "Now" } (view::arguments(&part(&change.new), usize::MAX)) }
+            }
+            (actions(visitor, "/tools/accept", html! {
+                p.muted { "Until the change is accepted, each call of this tool waits for approval." }
+                input type="hidden" name="server" value=(change.server);
+                input type="hidden" name="tool" value=(change.tool);
+                input type="hidden" name="digest" value=(change.digest);
+                button.primary { "Accept the change" }
+            }))
+        }
+    }
+}
+
+fn actions(visitor: &Token, path: &str, controls: Markup) -> Markup {
+    html! {
+        @if visitor.role.includes(Role::Approver) {
+            form.actions method="post" action=(path) { (controls) }
+        } @else {
+            div.actions { p.muted { "Answering needs a token with the role " code { "approver" } "." } }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Verdicts over time, and where the gates and the endpoint index say no most.
+
+use std::time::Duration;
+
+use axum::extract::{Query, State};
+use maud::{Markup, html};
+use serde::Deserialize;
+use toolgate::journal::{Ranked, VerdictCounts};
+use toolgate::record::Timestamp;
+
+use super::Page;
+use crate::serve::App;
+use crate::serve::access::Visitor;
+use crate::serve::view::{self, Line, Section, Tone, VERDICTS};
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Span {
+    #[default]
+    Day,
+    Week,
+    Month,
+}
+
+/// Each span with its name in a URL and in words, the hours in one column of its chart, and how many there are.
+const SPANS: [(Span, &str, &str, u32, u32); 3] = [
+    (Span::Day, "day", "24 hours", 1, 24),
+    (Span::Week, "week", "7 days", 6, 28),
+    (Span::Month, "month", "30 days", 24, 30),
+];
+
+#[derive(Deserialize)]
+pub(in crate::serve) struct Choice {
+    #[serde(default)]
+    span: Span,
+}
+
+pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(choice): Query<Choice>) -> Page {
+    let (.., hours, columns) = SPANS[choice.span as usize];
+    let (period, now) = (Duration::from_hours(hours.into()), Timestamp::now().millis());
+    let since = Timestamp::from_millis(now - now % period.as_millis() as i64).minus(period * (columns - 1));
+    let is_behind = !app.catch_up().await;
+    let activity = app.store.activity(since).await?;
+    let column = |start: Timestamp| {
+        let mut counts = VerdictCounts::default();
+        activity.hours.range(start..start.plus(period)).for_each(|(_, hour)| counts += *hour);
+        (start, counts)
+    };
+    let periods: Vec<_> = (0..columns).map(|index| column(since.plus(period * index))).collect();
+    let totals = activity.verdicts();
+
+    let content = html! {
+        header.title {
+            h1 { "Overview" }
+            p { "Every decision since " (view::minute(since)) " UTC." }
+            nav.switch aria-label="Span" {
+                @for (span, key, name, ..) in SPANS {
+                    a href={ "/overview?span=" (key) } aria-current=[(span == choice.span).then_some("true")] { (name) }
+                }
+            }
+        }
+        @if is_behind { (view::behind()) }
+        div.stack {
+            div.totals {
+                @for (verdict, name) in VERDICTS.into_iter().zip(["Allowed", "Deferred", "Denied"]) {
+                    a.card.(Tone::from(verdict)) href={ "/runs?verdict=" (verdict) } { span { (name) } strong { (view::number(totals.of(verdict))) } }
+                }
+                a.card.plain href="/endpoints" { span { "Requests blocked" } strong { (view::number(activity.blocked_total)) } }
+            }
+            @if totals.total() == 0 {
+                (view::empty("No decisions in this span", html! { "Choose a longer span, or run an agent that calls a tool." }))
+            } @else {
+                section.card.panel { h2 { "Verdicts over time" } (view::chart(&periods)) }
+            }
+            div.panels {
+                (ranking("Most denied tools", Tone::Bad, &activity.denied, html! { "No call was denied." }, |denied| html! {
+                    a href={ "/runs?verdict=DENY&tool=" (denied.what) } { code { (Line(&denied.what)) } }
+                }))
+                (ranking("Blocked endpoints", Tone::Plain, &activity.blocked, html! { "No request was blocked." }, |blocked| html! {
+                    a href={ "/runs/" (blocked.example) } { code { (Line(&blocked.what)) } }
+                }))
+            }
+            (ranking("Where the shadow policy disagrees", Tone::Info, &activity.disagreements, html! {
+                "Nowhere. To try a policy on real calls before it decides any, set " code { "TOOLGATE_SHADOW_POLICY" } " for your agents."
+            }, |case| html! {
+                a href={ "/runs/" (case.example) } { code { (Line(&case.what.tool)) } }
+                span.muted { " is " } (view::verdict(case.what.enforced)) span.muted { " and would be " } (view::verdict(case.what.shadow))
+            }))
+        }
+    };
+    view::framed(&app, &visitor, Section::Overview, None, content).await
+}
+
+fn ranking<T>(title: &str, tone: Tone, rows: &[Ranked<T>], if_empty: Markup, name: fn(&Ranked<T>) -> Markup) -> Markup {
+    html! {
+        section.card.panel {
+            h2 { (title) }
+            @if let Some(first) = rows.first() {
+                ol.ranking { @for row in rows {
+                    li { span { (name(row)) } strong { (view::number(row.count)) } (view::bar(tone, row.count, first.count)) }
+                } }
+            } @else {
+                p.muted { (if_empty) }
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Why a request failed. Programs get it as JSON in Stage0's shape, and people as a page.
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use toolgate::journal::StoreError;
+
+#[derive(Debug, Clone)]
+pub(super) struct Problem {
+    pub(super) status: StatusCode,
+    pub(super) detail: String,
+}
+
+impl Problem {
+    pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
+        Self { status, detail: detail.to_string() }
+    }
+
+    pub(super) fn invalid(detail: impl ToString) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, detail)
+    }
+}
+
+impl From<StoreError> for Problem {
+    fn from(error: StoreError) -> Self {
+        let status = match error {
+            StoreError::NotFound { .. } | StoreError::Ambiguous { .. } => StatusCode::NOT_FOUND,
+            StoreError::Answered { .. } | StoreError::Refused(_) => StatusCode::CONFLICT,
+            _ => {
+                tracing::error!("{error}");
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+        };
+        Self::new(status, error)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(serde_json::json!({"detail": self.detail}))).into_response();
+        match self.status {
+            StatusCode::UNAUTHORIZED => _ = response.headers_mut().insert("www-authenticate", BEARER),
+            StatusCode::TOO_MANY_REQUESTS => _ = response.headers_mut().insert("retry-after", 60.into()),
+            _ => {}
+        }
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+const BEARER: axum::http::HeaderValue = axum::http::HeaderValue::from_static("Bearer");
+
+/// Reads a JSON body, whatever type its sender gave it.
+pub(super) fn read_json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Problem> {
+    let body = body.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;
+    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
+        .map_err(|error| Problem::invalid(format_args!("the body is not the JSON that this route takes: {error}")))
+}

@@ -1,0 +1,84 @@
+//! Every route, and the role that it needs.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{ConnectInfo, DefaultBodyLimit, Request, State};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get, post};
+use toolgate::journal::Role;
+
+use super::pages::{endpoints, inbox, overview, run, runs, sign_in, tools};
+use super::problem::Problem;
+use super::{App, api, check, metrics, view};
+
+/// A form or an answer: room for the longest note, percent-encoded.
+const MAX_BODY: usize = 64 << 10;
+/// The cap that Stage0's clients keep to.
+const MAX_CHECK: usize = 1_000_000;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) fn all(app: App) -> Router {
+    let program =
+        |role: Role, route: MethodRouter<App>| route.route_layer(from_fn_with_state((app.clone(), role), admit));
+    let page = |role, route| program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems));
+    Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route("/logout", page(Role::Viewer, post(sign_in::out)))
+        .route("/", page(Role::Viewer, get(inbox::show)))
+        .route("/approvals/{id}", page(Role::Approver, post(inbox::answer)))
+        .route("/runs", page(Role::Viewer, get(runs::show)))
+        .route("/runs/{id}", page(Role::Viewer, get(run::show)))
+        .route("/overview", page(Role::Viewer, get(overview::show)))
+        .route("/endpoints", page(Role::Viewer, get(endpoints::show)))
+        .route("/endpoints/add", page(Role::Admin, post(endpoints::add)))
+        .route("/endpoints/revoke", page(Role::Admin, post(endpoints::revoke)))
+        .route("/tools", page(Role::Viewer, get(tools::show)))
+        .route("/tools/accept", page(Role::Approver, post(inbox::accept)))
+        .route("/api/approvals", program(Role::Viewer, get(api::pending)))
+        .route("/api/approvals/{id}", program(Role::Viewer, get(api::approval)))
+        .route("/api/approvals/{id}", program(Role::Approver, post(api::answer)))
+        .route("/metrics", program(Role::Viewer, get(metrics::show)))
+        .route("/check", program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK)))
+        .fallback(Problem::new(StatusCode::NOT_FOUND, "there is nothing at this address; start at /"))
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(from_fn_with_state(app.clone(), screen))
+        .with_state(app)
+}
+
+/// Lets a request through if its token has the role, and hands the token on.
+async fn admit(
+    State((app, needed)): State<(App, Role)>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let token = app.access.identify(request.method(), request.headers(), peer.ip(), needed).await?;
+    if !token.role.includes(needed) {
+        let detail = format!("this needs the role `{needed}`, and the token of {} has `{}`", token.name, token.role);
+        return Err(Problem::new(StatusCode::FORBIDDEN, detail));
+    }
+    request.extensions_mut().insert(token);
+    tokio::time::timeout(PATIENCE, next.run(request))
+        .await
+        .map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took more than 30 seconds"))
+}
+
+/// Refuses what another site has made a browser send, and tells browsers to trust nothing in the answer.
+async fn screen(State(app): State<App>, request: Request, next: Next) -> Response {
+    let mut response = match app.access.check_source(request.method(), request.headers()) {
+        Ok(()) => next.run(request).await,
+        Err(problem) => problem.into_response(),
+    };
+    let headers = response.headers_mut();
+    headers.insert(header::CONTENT_SECURITY_POLICY, view::CONTENT_POLICY.clone());
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    // `no-referrer` would also blank the `Origin` of our own forms.
+    headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("same-origin"));
+    response
+}

@@ -1,0 +1,55 @@
+//! The index behind the overview and the filters.
+
+use toolgate::journal::RunSearch;
+use toolgate::record::Timestamp;
+use toolgate::{Store, Verdict};
+
+use super::shop::Shop;
+
+/// ALLOW, DEFER and DENY, once four indexers at a time have caught up.
+async fn counts(store: &Store) -> [u64; 3] {
+    futures_util::future::join_all((0..4).map(|_| async { while store.index_activity().await.unwrap() {} })).await;
+    let counts = store.activity(Timestamp::default()).await.unwrap().verdicts();
+    [Verdict::Allow, Verdict::Defer, Verdict::Deny].map(|verdict| counts.of(verdict))
+}
+
+async fn each_event_counts_once(shop: &Shop) {
+    let (call, agent) = shop.large_refund().await;
+    shop.mischief().await;
+    assert_eq!(counts(shop.store()).await, [3, 1, 1]);
+
+    shop.runner.approve(call.id, "ann").await.unwrap();
+    shop.runner.resume(&agent, call.run_id).await.unwrap().finished().unwrap();
+    assert_eq!(counts(shop.store()).await, [4, 1, 1]);
+    assert_eq!(counts(&shop.store().for_org("other")).await, [0, 0, 0]);
+
+    let activity = shop.store().activity(Timestamp::default()).await.unwrap();
+    let disagreements: Vec<_> = activity.disagreements.iter().map(|case| (&*case.what.tool, case.count)).collect();
+    assert_eq!(disagreements, [("close_account", 1), ("issue_refund", 1)]);
+    assert_eq!((activity.blocked_total, &*activity.denied[0].what), (1, "close_account"));
+    let mut search = RunSearch::default();
+    (search.tool, search.verdict, search.since) =
+        (Some("issue_refund".into()), Some(Verdict::Allow), Some(Timestamp::default()));
+    assert_eq!(shop.store().search_runs(search, 5).await.unwrap()[0].id, call.run_id);
+    assert!(shop.store().prompts(vec![call.run_id]).await.unwrap()[0].as_ref().unwrap().contains("A-1042"));
+}
+
+#[tokio::test]
+async fn each_event_counts_once_however_its_run_pauses() {
+    each_event_counts_once(&Shop::open().await).await;
+}
+
+#[tokio::test]
+async fn a_run_that_commits_after_a_later_one_is_counted() {
+    let shop = Shop::open().await;
+    shop.mischief().await;
+    shop.mischief().await;
+    let database = rusqlite::Connection::open(shop.project.database()).unwrap();
+    let hide = "CREATE TABLE late AS SELECT * FROM toolgate_runs WHERE no = 1; DELETE FROM toolgate_runs WHERE no = 1";
+    database.execute_batch(hide).unwrap();
+    assert_eq!(counts(shop.store()).await, [1, 0, 1]);
+
+    database.execute_batch("INSERT INTO toolgate_runs SELECT * FROM late").unwrap();
+    assert_eq!(counts(shop.store()).await, [2, 0, 2]);
+    assert_eq!(database.query_row("SELECT COUNT(*) FROM toolgate_index_watch", [], |row| row.get(0)), Ok(0));
+}

@@ -1,0 +1,10 @@
+//! `toolgate serve` and `toolgate tokens`.
+
+mod access;
+mod activity;
+mod browser;
+mod check;
+mod pages;
+mod server;
+mod shop;
+mod webdriver;
