@@ -69,7 +69,8 @@ impl Drop for Served {
 }
 
 pub(super) fn client() -> reqwest::Client {
-    _ = rustls::crypto::ring::default_provider().install_default();
+    #[allow(deprecated, reason = "it is the provider that is compiled in")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
     builder.redirect(reqwest::redirect::Policy::none()).build().unwrap()
 }
