@@ -95,6 +95,13 @@ impl Order {
         if closed.is_ok() {
             shared.dispatcher.announce(&caller);
         }
+        // Of two runs that start at once in a session, the store takes one, and the other never began.
+        if let (Err(StoreError::Busy(_)), Some(session)) = (&closed, &self.session)
+            && let Some(ahead) = Box::pin(shared.dispatcher.journal.load_session(session)).await?
+            && ahead.id() != id
+        {
+            return Err(RunErrorKind::SessionBusy(ahead.id()).into());
+        }
         match closed.err().map(RunErrorKind::from).or(failure) {
             Some(kind) => Err(log.read(|state| RunError::in_run(kind, id, state))),
             None => Ok((id, log.into_state())),
