@@ -1,5 +1,6 @@
 //! The integration tests, linked as one binary with a module for each area.
 
+mod agents;
 mod claims;
 mod durable;
 mod examples;

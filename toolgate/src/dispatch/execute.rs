@@ -103,19 +103,7 @@ impl Dispatcher {
                 "the tool ran, but its output is larger than the limit of {MAX_OUTPUT} bytes"
             )),
         };
-        let seen = || ToolReturn {
-            tool: judged.tool.to_string(),
-            text: match &result {
-                CallResult::Output { value, .. } | CallResult::Delegated(value) => value.to_text().into_owned(),
-                CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
-            },
-        };
-        let result = match Guardrail::all_pass(guardrails, seen).await {
-            Ok(()) => result,
-            Err(objection) => {
-                CallResult::Error(format!("the tool ran, but a guardrail withheld its output: {objection}"))
-            }
-        };
+        let result = Guardrail::screen(guardrails, &judged.tool, result).await;
         caller.record(Event::Returned { call, result })
     }
 

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use futures_util::FutureExt as _;
 use futures_util::future::BoxFuture;
 
+use crate::record::CallResult;
+
 /// What a tool returned, as a tool-result guardrail sees it.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -41,5 +43,24 @@ impl<T: Clone + Send> Guardrail<T> {
             checked.unwrap_or_else(|_| Err("a guardrail panicked".into()))?;
         }
         Ok(())
+    }
+}
+
+impl Guardrail<ToolReturn> {
+    /// The result, or in its place the first objection to it.
+    pub(crate) async fn screen(guardrails: &[Self], tool: &str, result: CallResult) -> CallResult {
+        let seen = || ToolReturn {
+            tool: tool.to_owned(),
+            text: match &result {
+                CallResult::Output { value, .. } | CallResult::Delegated(value) => value.to_text().into_owned(),
+                CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
+            },
+        };
+        match Self::all_pass(guardrails, seen).await {
+            Ok(()) => result,
+            Err(objection) => {
+                CallResult::Error(format!("the tool ran, but a guardrail withheld its output: {objection}"))
+            }
+        }
     }
 }

@@ -107,7 +107,8 @@ impl<O> AgentBuilder<O> {
 
     /// Lets the model hand the conversation to `agent`, through the tool `transfer_to_NAME`.
     ///
-    /// The run keeps the output type, the budgets and the guardrails of the agent that it began with.
+    /// The run keeps the output type, the budgets and the guardrails of the agent that it began with. Those of
+    /// `agent`'s guardrails that check output and tool results are added.
     pub fn handoff<T>(self, agent: &Agent<T>, description: impl Into<String>) -> Self {
         self.enlist(agent).handoff_to(agent.name(), description)
     }
@@ -119,6 +120,8 @@ impl<O> AgentBuilder<O> {
     }
 
     /// Offers `agent` as a tool of its own name. It gets a conversation of its own, within the same run.
+    ///
+    /// Its budgets hold for each such conversation, beside the run's.
     pub fn agent_tool<T>(self, agent: &Agent<T>, description: impl Into<String>) -> Self {
         let input = json!({"type": "string", "description": "What to ask of the agent. It sees nothing else."});
         let parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"], "additionalProperties": false});
@@ -202,7 +205,7 @@ impl<O> AgentBuilder<O> {
         self.set(|parts| parts.guardrails.output.push(Guardrail::new(check)))
     }
 
-    /// Checks what each tool returns. On an `Err`, the model and the journal get that reason in its place.
+    /// Checks what each tool or sub-agent returns. On an `Err`, the model gets that reason in its place.
     pub fn tool_result_guardrail<F>(self, check: impl Fn(ToolReturn) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<(), String>> + Send + 'static,

@@ -1,10 +1,10 @@
 //! Decides whether the model's last words are the run's answer.
 
-use super::RunErrorKind;
 use super::agent::Role;
 use super::conversation::{Running, Strand};
 use super::error::problems;
 use super::output::Claim;
+use super::{RunErrorKind, RunEvent};
 use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 use crate::dispatch::Guardrail;
 use crate::record::{CallId, ClaimOutcome, Event, Json, Message, Reply, VerificationMode};
@@ -41,10 +41,13 @@ impl Running {
                 return self.correct(strand, text, false, RunErrorKind::ClaimsFailed(Box::new(evaluation)));
             }
         }
-        for role in [strand.owner].into_iter().chain(Some(role).filter(|role| !std::ptr::eq(*role, strand.owner))) {
+        for role in strand.roles(role) {
             Guardrail::all_pass(&role.guardrails.output, || answer.to_text().into_owned())
                 .await
                 .map_err(RunErrorKind::OutputGuardrail)?;
+        }
+        if let Some(reader) = self.reader(strand).filter(|_| strand.checks_text(role)) {
+            drop(reader.send(RunEvent::TextDelta(answer.to_text().into_owned())));
         }
         Ok(Some(answer))
     }

@@ -7,7 +7,7 @@ use futures_util::{StreamExt as _, TryStreamExt as _};
 use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
 use super::{Denial, RunErrorKind, RunEvent};
-use crate::dispatch::{Permit, Step};
+use crate::dispatch::{Guardrail, Permit, Step, ToolReturn};
 use crate::record::{CallId, CallResult, Event, Message, PendingKind, Stage};
 
 const CONCURRENT_READS: usize = 64;
@@ -36,9 +36,8 @@ impl Running {
             }
         }
 
-        let strands = std::iter::successors(Some(&strand), |strand| strand.parent).map(|strand| strand.owner);
-        let roles = strands.chain(Some(role).filter(|role| !std::ptr::eq(*role, strand.owner)));
-        let guardrails: Arc<[_]> = roles.flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
+        let guardrails: Arc<[_]> =
+            overseers(&strand, role).flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
         let execute = |permit| self.runner.0.dispatcher.execute(&self.caller, permit, &guardrails);
         if reads.len() > 1 {
             let reads: Vec<_> = reads.into_iter().map(execute).collect();
@@ -54,7 +53,7 @@ impl Running {
             self.may_go_on().await?;
             let call = permit.judged().call;
             if let Some(delegate) = delegate {
-                match self.consult(strand, permit, delegate).await? {
+                match self.consult((&strand, role), permit, delegate, &guardrails).await? {
                     true => continue,
                     false => return Ok(false),
                 }
@@ -76,9 +75,7 @@ impl Running {
 
     async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
         let step = self.runner.0.dispatcher.admit(&self.caller, &role.name, &role.tools, call).await?;
-        if matches!(step, Step::Settled(_))
-            && [&*self.agent.role, strand.owner, role].iter().any(|role| role.limits.end_on_denial)
-        {
+        if matches!(step, Step::Settled(_)) && overseers(&strand, role).any(|role| role.limits.end_on_denial) {
             let denied =
                 self.caller.log.read(|state| state.counts.last_denied.clone()).filter(|denied| denied.call == call);
             denied.map_or(Ok(()), |denied| Err(RunErrorKind::Denied(Denial::of(self.audience.run, &denied))))?;
@@ -99,18 +96,22 @@ impl Running {
     }
 
     /// Runs a sub-agent within this run, from its start or from where it paused, and says whether it has answered.
-    async fn consult(&self, parent: Strand<'_>, permit: Permit, delegate: &Delegate) -> Result<bool, RunErrorKind> {
+    async fn consult(
+        &self,
+        (parent, asker): (&Strand<'_>, &Role),
+        permit: Permit,
+        delegate: &Delegate,
+        guardrails: &[Guardrail<ToolReturn>],
+    ) -> Result<bool, RunErrorKind> {
         let (call, owner) = (permit.judged().call, &**self.agent.member(&delegate.agent)?);
-        let strand = Strand { thread: Some(call), owner, parent: Some(&parent) };
+        let strand = Strand { thread: Some(call), owner, parent: Some((parent, asker)) };
         let refusal = if self.caller.log.read(|state| state.conversation(strand.thread).is_some()) {
             None
-        } else if std::iter::successors(Some(&parent), |strand| strand.parent)
-            .any(|strand| std::ptr::eq(strand.owner, owner))
-        {
+        } else if parent.lineage(asker).any(|(strand, _)| std::ptr::eq(strand.owner, owner)) {
             Some(format!("the agent `{}` is at work further up already", owner.name))
         } else {
             let input = permit.judged().args["input"].as_str().unwrap_or_default();
-            let verdict = crate::dispatch::Guardrail::all_pass(&owner.guardrails.input, || input.to_owned()).await;
+            let verdict = Guardrail::all_pass(&owner.guardrails.input, || input.to_owned()).await;
             verdict
                 .map(|()| self.prompt(strand, vec![Message::user(input)]))
                 .err()
@@ -118,7 +119,7 @@ impl Running {
         };
         let result = match refusal {
             Some(refusal) => CallResult::Error(refusal),
-            None => match self.converse(strand).await {
+            None => match self.converse_in_time(strand).await {
                 Ok(Flow::Paused) => return Ok(false),
                 Ok(Flow::Answered(answer)) => CallResult::Delegated(answer),
                 // What is the sub-agent's own failure is its parent's to deal with. The rest concerns the whole run.
@@ -133,8 +134,14 @@ impl Running {
                 Err(other) => return Err(other),
             },
         };
+        let result = Guardrail::screen(guardrails, &permit.judged().tool, result).await;
         self.caller.record(Event::Returned { call, result });
         Ok(true)
+    }
+
+    async fn converse_in_time(&self, strand: Strand<'_>) -> Result<Flow, RunErrorKind> {
+        let Some(limit) = strand.owner.limits.duration else { return self.converse(strand).await };
+        tokio::time::timeout(limit, self.converse(strand)).await.unwrap_or(Err(RunErrorKind::MaxDuration(limit)))
     }
 
     /// The first handoff of a turn takes place, after its other calls.
@@ -154,4 +161,9 @@ impl Running {
         self.audience.tell(RunEvent::Handoff { from: from.name.clone(), to: to.name.clone() });
         Ok(())
     }
+}
+
+/// The agents that have a say over a call: its maker, and those that it works for.
+fn overseers<'a>(strand: &'a Strand<'a>, maker: &'a Role) -> impl Iterator<Item = &'a Role> {
+    strand.lineage(maker).flat_map(|(strand, speaker)| strand.roles(speaker))
 }

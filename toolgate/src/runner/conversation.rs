@@ -8,7 +8,7 @@ use tracing::Instrument as _;
 use tracing::field::Empty;
 
 use super::agent::{Instructions, Role};
-use super::stream::Audience;
+use super::stream::{Audience, Outlet};
 use super::{Agent, Denial, RunContext, RunErrorKind, RunEvent, Runner};
 use crate::ConfigError;
 use crate::dispatch::Caller;
@@ -37,7 +37,25 @@ pub(super) struct Strand<'a> {
     pub(super) thread: Thread,
     /// The agent that began it, whose output type, guardrails and limits hold through any handoff.
     pub(super) owner: &'a Role,
-    pub(super) parent: Option<&'a Strand<'a>>,
+    /// For a sub-agent, the conversation that asked for it and the agent that had it then.
+    pub(super) parent: Option<(&'a Strand<'a>, &'a Role)>,
+}
+
+impl<'a> Strand<'a> {
+    /// This conversation with `speaker` in it, and then each above it.
+    pub(super) fn lineage(&'a self, speaker: &'a Role) -> impl Iterator<Item = (&'a Self, &'a Role)> {
+        std::iter::successors(Some((self, speaker)), |(strand, _)| strand.parent)
+    }
+
+    /// The agent that began it, and the speaker if that is another.
+    pub(super) fn roles(&self, speaker: &'a Role) -> impl Iterator<Item = &'a Role> + use<'a> {
+        [self.owner].into_iter().chain((!std::ptr::eq(speaker, self.owner)).then_some(speaker))
+    }
+
+    /// Whether an answer must pass a check before a stream's reader may have its text.
+    pub(super) fn checks_text(&self, speaker: &'a Role) -> bool {
+        self.owner.contract.claims || self.roles(speaker).any(|role| !role.guardrails.output.is_empty())
+    }
 }
 
 enum Next {
@@ -153,10 +171,21 @@ impl Running {
             state.open.iter().filter(|(_, call)| call.thread == strand.thread).map(|(id, _)| *id).collect();
         let repeated = conversation.repeated_failure.as_ref().filter(|(_, times)| *times > own.retries);
 
+        // The root's budgets are for the whole run, and a sub-agent's for the turns of its one conversation.
+        let turns = || {
+            let messages = conversation.messages.iter().take_while(|_| strand.thread.is_some());
+            messages.filter_map(|message| if let Message::Assistant(reply) = message { Some(reply) } else { None })
+        };
+        let calls = run.tool_calls.filter(|limit| state.counts.calls > *limit).or_else(|| {
+            own.tool_calls.filter(|limit| turns().map(|reply| reply.calls.len()).sum::<usize>() > *limit as usize)
+        });
+        let tokens = run.tokens.filter(|limit| state.usage.total_tokens() >= *limit).or_else(|| {
+            own.tokens
+                .filter(|limit| turns().map(|reply| reply.usage.total_tokens()).fold(0, u64::saturating_add) >= *limit)
+        });
+
         let next = match (&conversation.answer, &state.counts.last_denied) {
-            _ if let Some(limit) = run.tool_calls.filter(|limit| state.counts.calls > *limit) => {
-                return Err(RunErrorKind::MaxToolCalls(limit));
-            }
+            _ if let Some(limit) = calls => return Err(RunErrorKind::MaxToolCalls(limit)),
             _ if !open.is_empty() => Next::Settle(open),
             (Some(reply), _) => Next::Check(reply.clone()),
             (_, Some(last)) if state.counts.denials > run.denials => {
@@ -170,9 +199,7 @@ impl Running {
             }
             _ if let Some((call, _)) = repeated => return Err(RunErrorKind::RepeatedFailure(call.name.clone())),
             _ if conversation.turns >= own.turns => return Err(RunErrorKind::MaxTurns(own.turns)),
-            _ if let Some(limit) = run.tokens.filter(|limit| state.usage.total_tokens() >= *limit) => {
-                return Err(RunErrorKind::MaxTokens(limit));
-            }
+            _ if let Some(limit) = tokens => return Err(RunErrorKind::MaxTokens(limit)),
             _ => Next::Ask,
         };
         Ok((conversation.agent.clone(), next))
@@ -188,6 +215,11 @@ impl Running {
             encoded: role.engines.iter().map(|_| Encoded::default()).collect(),
             _scope: ScopeGuard(scope),
         })
+    }
+
+    /// Where this conversation's text goes. A sub-agent's is for its parent, not for a stream's reader.
+    pub(super) fn reader(&self, strand: Strand<'_>) -> Option<&Outlet> {
+        self.audience.outlet.as_ref().filter(|_| strand.thread.is_none())
     }
 
     /// Gets one turn from the agent's model, or failing that from its fallbacks.
@@ -214,8 +246,7 @@ impl Running {
         let new_from = last_turn.filter(|_| !first_turn).map_or(own_from, |last| last + 1);
 
         let spoke = AtomicBool::new(false);
-        // A sub-agent's words are for its parent, not for the reader.
-        let deltas = self.audience.outlet.as_ref().filter(|_| strand.thread.is_none()).map(|outlet| {
+        let deltas = self.reader(strand).filter(|_| !strand.checks_text(speaker.role)).map(|outlet| {
             |text: &str| {
                 spoke.store(true, Ordering::Relaxed);
                 drop(outlet.send(RunEvent::TextDelta(text.to_owned())));

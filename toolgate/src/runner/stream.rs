@@ -21,9 +21,9 @@ pub(super) type Outlet = mpsc::UnboundedSender<RunEvent>;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum RunEvent<O = String> {
-    /// A piece of the model's text. No output guardrail or check of claims has seen it yet.
+    /// A piece of the model's text. With an output guardrail or checked claims, it is the answer, once that has passed.
     TextDelta(String),
-    /// A model finished a turn.
+    /// A model, perhaps a sub-agent's, finished a turn. No output guardrail or check of claims has seen it yet.
     Reply(Arc<Reply>),
     /// The gates judged a call.
     Decision(Arc<Judgement>),

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::model::{Model, ModelError, ModelRequest};
-use crate::record::{Message, Reply, ToolCall};
+use crate::record::{Json, Message, Native, Reply, ToolCall};
 
 /// A model that plays a script of turns.
 ///
-/// It picks its turn by how many it has taken in the conversation, so one script serves any number of runs, and goes
+/// It plays the turn after its last one in the conversation, so one script serves any number of runs, and goes
 /// on at the right place after a resume. Clones share what they were asked.
 #[derive(Debug, Clone, Default)]
 #[must_use]
@@ -87,11 +87,14 @@ impl Model for ScriptedModel {
         *asked = Asked { requests: asked.requests + 1, last: messages.to_vec() };
         // Its own turns are marked, which tells them from another agent's before a handoff.
         let origin: Arc<str> = format!("scripted {}", request.agent()).into();
-        let is_own = |message: &&Message| matches!(message, Message::Assistant(reply) if reply.native.as_ref().is_some_and(|native| native.origin == origin));
-        let taken = messages.iter().filter(is_own).count();
+        let last_own = messages.iter().rev().find_map(|message| match message {
+            Message::Assistant(reply) => reply.native.as_ref().filter(|native| native.origin == origin),
+            _ => None,
+        });
+        let taken: usize = last_own.and_then(|native| native.turn.decode().ok()).unwrap_or(0);
         let turn = self.turns.get(taken).ok_or_else(|| {
             ModelError::other(format!("the script has {} turns, and the run asks for another", self.turns.len()))
         })?;
-        Ok(Reply { native: Some(crate::record::Native { origin, turn: Default::default() }), ..turn.clone() })
+        Ok(Reply { native: Some(Native { origin, turn: Json::from(&serde_json::json!(taken + 1)) }), ..turn.clone() })
     }
 }
