@@ -1,8 +1,11 @@
 //! Finds and compares JSON values as text, so that no number is rounded on the way.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
+use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use serde_json_path::{JsonPath, PathElement};
@@ -53,50 +56,54 @@ impl Path {
     pub(super) fn is_plural(&self) -> bool {
         self.text.contains(['*', '?', ':', ',']) || self.text.contains("..")
     }
+}
 
-    /// The values that it matches.
-    pub(super) fn find<'a>(&self, record: &'a Json) -> Result<Vec<&'a str>, serde_json::Error> {
-        if self.is_root() {
-            return Ok(vec![record.get()]);
+/// The records that paths have been tried on, each parsed once however many claims rest on it.
+#[derive(Default)]
+pub(super) struct Records {
+    /// Keyed by the address of the text, which its entry keeps alive.
+    parsed: RefCell<HashMap<usize, (Value, Part)>>,
+}
+
+impl Records {
+    /// The values that a path matches.
+    pub(super) fn find(&self, path: &Path, record: &Json) -> Result<Vec<Json>, serde_json::Error> {
+        if path.is_root() {
+            return Ok(vec![record.clone()]);
         }
-        let (value, mut root): (Value, _) = (record.decode()?, Text::Whole(record.get()));
-        let matches = self.parsed.query_located(&value);
-        let found = matches
-            .locations()
-            .filter_map(|location| location.iter().try_fold(&mut root, Text::child).and_then(|text| text.whole()));
+        let mut parsed = self.parsed.borrow_mut();
+        let (value, root) = match parsed.entry(record.get().as_ptr().addr()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert((record.decode()?, Part::from(record.clone()))),
+        };
+        let matches = path.parsed.query_located(value);
+        let found =
+            matches.locations().filter_map(|at| Some(at.iter().try_fold(&mut *root, Part::child)?.text.clone()));
         Ok(found.collect())
     }
 }
 
 /// JSON text that is split into its children once, when one is first asked for.
-enum Text<'a> {
-    Whole(&'a str),
-    Object(&'a str, BTreeMap<String, Text<'a>>),
-    Array(&'a str, Vec<Text<'a>>),
+#[derive(Deserialize)]
+#[serde(from = "Json")]
+struct Part {
+    text: Json,
+    fields: Option<HashMap<String, Part>>,
+    items: Option<Vec<Part>>,
 }
 
-impl<'a> Text<'a> {
-    fn whole(&self) -> Option<&'a str> {
-        let (Self::Whole(text) | Self::Object(text, _) | Self::Array(text, _)) = self;
-        Some(text)
+impl From<Json> for Part {
+    fn from(text: Json) -> Self {
+        Self { text, fields: None, items: None }
     }
+}
 
+impl Part {
     fn child(&mut self, step: &PathElement<'_>) -> Option<&mut Self> {
-        if let Self::Whole(text) = *self {
-            *self = match step {
-                PathElement::Name(_) => Self::Object(
-                    text,
-                    fields(text)?.into_iter().map(|(key, field)| (key, Self::Whole(field.get()))).collect(),
-                ),
-                PathElement::Index(_) => {
-                    Self::Array(text, items(text)?.into_iter().map(|item| Self::Whole(item.get())).collect())
-                }
-            };
-        }
-        match (self, step) {
-            (Self::Object(_, fields), PathElement::Name(name)) => fields.get_mut(*name),
-            (Self::Array(_, items), PathElement::Index(index)) => items.get_mut(*index),
-            _ => None,
+        let Self { text, fields, items } = self;
+        match step {
+            PathElement::Name(name) => fields.get_or_insert_with(|| text.decode().unwrap_or_default()).get_mut(*name),
+            PathElement::Index(index) => items.get_or_insert_with(|| text.decode().unwrap_or_default()).get_mut(*index),
         }
     }
 }

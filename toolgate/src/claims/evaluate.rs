@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use super::compare::{Decimal, Path, same};
+use super::compare::{Decimal, Path, Records, same};
 use super::evidence::Action;
 use super::{Evidence, EvidenceSource, HandoffClaim, HandoffPayload, NoEvidence};
 use crate::record::ClaimOutcome::{self, Caught, Error, Pass};
@@ -43,9 +43,10 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
         (Some(run), _) => source.evidence(run).await,
     };
     let proof_time_ms = millis_since(started);
+    let records = Records::default();
     let per_claim = payload.claims.iter().take(MAX_CLAIMS).map(|claim| {
         let started = Instant::now();
-        let finding = match (&evidence, Test::new(claim)) {
+        let finding = match (&evidence, Test::new(claim, &records)) {
             (Err(missing), _) => Finding::new(missing.outcome, &missing.problem),
             (_, Err(problem)) => Finding::new(Error, problem),
             (Ok(evidence), Ok(test)) => test.against(evidence),
@@ -107,13 +108,14 @@ impl Finding {
 /// A claim that says something.
 struct Test<'a> {
     claim: &'a HandoffClaim,
+    records: &'a Records,
     path: Path,
     schema: Option<jsonschema::Validator>,
     bounds: [Option<Decimal>; 2],
 }
 
 impl<'a> Test<'a> {
-    fn new(claim: &'a HandoffClaim) -> Result<Self, String> {
+    fn new(claim: &'a HandoffClaim, records: &'a Records) -> Result<Self, String> {
         let mode = claim.mode();
         let bound = |bound: &Option<Json>| {
             bound.as_ref().map(|bound| Decimal::read(bound.get()).ok_or("a bound is not a number")).transpose()
@@ -139,6 +141,7 @@ impl<'a> Test<'a> {
             .map_err(|error| format!("expected_json_schema is not valid: {error}"))?;
         Ok(Self {
             claim,
+            records,
             path: Path::parse(if mode == Mode::Verbatim { "" } else { &claim.json_path })?,
             schema,
             bounds,
@@ -228,7 +231,7 @@ impl<'a> Test<'a> {
     }
 
     fn against_record(&self, record: &Json) -> Finding {
-        let found = match self.path.find(record) {
+        let found = match self.records.find(&self.path, record) {
             Ok(found) if found.is_empty() => {
                 return Finding {
                     silent: true,
@@ -238,6 +241,7 @@ impl<'a> Test<'a> {
             Ok(found) => found,
             Err(error) => return Finding::new(Error, format!("the record cannot be searched: {error}")),
         };
+        let found: Vec<_> = found.iter().map(Json::get).collect();
         let claimed = self.claim.claimed_value.as_ref().map(Json::get);
         let list = format!("[{}]", found.join(","));
         let as_list = found.len() > 1 || self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list));
