@@ -8,4 +8,9 @@ macro_rules! pages {
     )*};
 }
 
-pages! {}
+pages! {
+    approvals: "docs/approvals.md",
+    claims: "docs/claims.md",
+    http: "docs/http.md",
+    journal: "docs/journal.md",
+}
