@@ -34,13 +34,20 @@ async fn many_tools(count: usize) -> f64 {
     .await
 }
 
-async fn last_run_of_session(runs: usize) -> f64 {
+/// A whole session on one runner, or one more run of it on another.
+async fn session(runs: usize, elsewhere: bool) -> f64 {
     let (runner, agent) = (runner(None).await.build().await.unwrap(), agent("read", 1, 10, 100));
-    let mut last = 0.0;
-    for _ in 0..runs {
-        last = micros(async { runner.run(&agent, "go").session("chat").await.unwrap() }).await;
+    let whole = micros(async {
+        for _ in 0..runs {
+            runner.run(&agent, "go").session("chat").await.unwrap().finished().unwrap();
+        }
+    })
+    .await;
+    if !elsewhere {
+        return whole;
     }
-    last
+    let other = Runner::builder().store(runner.store().clone()).trust([runner.public_key()]).build().await.unwrap();
+    micros(async { other.run(&agent, "go").session("chat").await.unwrap() }).await
 }
 
 async fn resume(calls: usize) -> f64 {
@@ -165,7 +172,8 @@ async fn main() {
     row("An effect, bytes of arguments", 100 << 10, async |size| one_run(agent("write", 1, size, 0)).await).await;
     row("A read, bytes of trusted output", 1 << 20, async |size| one_run(agent("read", 1, 1, size)).await).await;
     row("One run, calls", 1000, async |calls| one_run(agent("read", calls, 10, 100)).await).await;
-    row("The last run of a session, runs", 100, last_run_of_session).await;
+    row("A whole session, runs", 100, async |runs| session(runs, false).await).await;
+    row("Its next run on another worker, runs", 100, async |runs| session(runs, true).await).await;
     row("Resuming, calls so far", 200, resume).await;
     row("Claims, each on ten records", 100, claims).await;
     row("Decisions that read the history, calls", 1000, decisions_with_history).await;

@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::audit::Chain;
+use super::sessions::RecentSessions;
 use super::store::{Access, Line, Mark, RunRow, Sql};
 use super::writer::{Slot, Tail, Writer};
 use super::{SigningKey, Store, StoreError, TrustedKeys};
-use crate::record::{Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, Seal, Start, Timestamp, ToolResult};
+use crate::record::{
+    Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Seal, Start, Timestamp, ToolResult,
+};
 
 /// A run waits for the store once this many of its bytes are unwritten.
 const MAX_UNWRITTEN: usize = 4 << 20;
@@ -21,6 +24,7 @@ pub(crate) struct Journal {
     pub(crate) accepts_strangers: bool,
     lease: Duration,
     writer: Writer,
+    sessions: RecentSessions,
 }
 
 /// A stored run, verified and folded, that nobody here holds yet.
@@ -52,7 +56,7 @@ impl Journal {
         let accepts_strangers = store.spans_machines() && keys.keys().is_empty();
         keys.extend([key.public_key()]);
         let writer = Writer::start(store.clone(), key, lease)?;
-        Ok(Arc::new(Self { store, keys, accepts_strangers, lease, writer }))
+        Ok(Arc::new(Self { store, keys, accepts_strangers, lease, writer, sessions: RecentSessions::default() }))
     }
 
     /// Starts a run on top of `session`, the state that earlier runs left. It is stored with its first commit.
@@ -75,12 +79,7 @@ impl Journal {
         self.store
             .run_in(Access::Read, move |sql, org| {
                 let row = RunRow::get(sql, org, id)?;
-                let mut rows = match &row.summary.session {
-                    Some(session) => RunRow::of_session(sql, org, session, u32::MAX)?,
-                    None => Vec::new(),
-                };
-                rows.retain(|earlier| earlier.no < row.no);
-                journal.fold(sql, org, rows, row)
+                journal.fold(sql, org, row)
             })
             .await
     }
@@ -91,13 +90,19 @@ impl Journal {
         let (journal, session) = (self.clone(), session.to_owned());
         self.store
             .run_in(Access::Read, move |sql, org| {
-                let mut rows = RunRow::of_session(sql, org, &session, u32::MAX)?;
-                rows.pop().map(|last| journal.fold(sql, org, rows, last)).transpose()
+                let Some(row) = RunRow::last_of_session(sql, org, &session)? else { return Ok(None) };
+                if let Some(state) =
+                    journal.sessions.take(row.seal.head).filter(|state| state.status == row.seal.status)
+                {
+                    return Ok(Some(Loaded { state, row, unchecked_seal: None, held: false }));
+                }
+                journal.fold(sql, org, row).map(Some)
             })
             .await
     }
 
-    fn fold(&self, sql: &mut dyn Sql, org: &str, earlier: Vec<RunRow>, row: RunRow) -> Result<Loaded, StoreError> {
+    fn fold(&self, sql: &mut dyn Sql, org: &str, row: RunRow) -> Result<Loaded, StoreError> {
+        let earlier = row.earlier_in_session(sql, org)?;
         let (mut state, mut unchecked_seal) = (RunState::default(), None);
         for (position, row) in earlier.iter().chain([&row]).enumerate() {
             let chain =
@@ -205,7 +210,12 @@ impl RunLog {
 
     /// Takes the state out of a closed run.
     pub(crate) fn into_state(self) -> RunState {
-        std::mem::take(&mut self.0.slot.tail.lock().state)
+        let mut tail = self.0.slot.tail.lock();
+        let mut state = std::mem::take(&mut tail.state);
+        if self.start().session.is_some() && state.status == RunStatus::Finished {
+            self.0.journal.sessions.keep(tail.head, state.split_off_session());
+        }
+        state
     }
 }
 

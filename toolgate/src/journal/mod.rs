@@ -7,6 +7,7 @@ mod error;
 mod export;
 mod keys;
 mod log;
+mod sessions;
 mod store;
 mod tombstone;
 mod writer;

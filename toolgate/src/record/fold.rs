@@ -169,6 +169,18 @@ impl RunState {
         })
     }
 
+    /// Takes out all that the session's next run starts from. The outcome can still be read from what is left.
+    pub(crate) fn split_off_session(&mut self) -> Self {
+        Self {
+            start: self.start.clone(),
+            status: self.status,
+            next_call: self.next_call,
+            history: std::mem::take(&mut self.history),
+            root: Conversation { messages: self.messages(), ..Conversation::default() },
+            ..Self::default()
+        }
+    }
+
     /// Starts a run. What came before is its session, of which the conversation and the history carry over.
     fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
         let mut history = std::mem::take(&mut self.history);

@@ -115,18 +115,15 @@ impl RunRow {
             .ok_or(StoreError::NotFound { what: "run", id })
     }
 
-    /// The runs of a session from one position up to another, in order.
-    pub(crate) fn of_session(
-        sql: &mut dyn Sql,
-        org: &str,
-        session: &str,
-        before: u32,
-    ) -> Result<Vec<Self>, StoreError> {
-        Self::select(
-            sql,
-            "org = ?1 AND session = ?2 AND position < ?3 ORDER BY position",
-            params![org, session, before],
-        )
+    pub(crate) fn last_of_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Option<Self>, StoreError> {
+        Ok(Self::select(sql, "org = ?1 AND session = ?2 ORDER BY position DESC LIMIT 1", params![org, session])?.pop())
+    }
+
+    /// The runs of its session that came before it, in order.
+    pub(crate) fn earlier_in_session(&self, sql: &mut dyn Sql, org: &str) -> Result<Vec<Self>, StoreError> {
+        let Some(session) = &self.summary.session else { return Ok(Vec::new()) };
+        let condition = "org = ?1 AND session = ?2 AND position < (SELECT position FROM toolgate_runs WHERE no = ?3) ORDER BY position";
+        Self::select(sql, condition, params![org, session, self.no])
     }
 
     /// The runs of a session that have not been pruned, in order.
