@@ -8,11 +8,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::shape::Shape;
-use super::{Dialect, Place, Strict, parse_strictly};
+use super::{Dialect, Place, Strict, closed, parse_strictly, problems};
 use crate::record::Json;
 
-/// How many of a value's problems the model is told.
-const PROBLEMS_SHOWN: usize = 5;
+/// What a `$ref` within `root` points at.
+pub(super) fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
+    root.pointer(&percent_encoding::percent_decode_str(target.strip_prefix('#')?).decode_utf8().ok()?)
+}
 
 /// The schema of a tool's arguments or of an agent's output.
 #[derive(Debug)]
@@ -34,14 +36,13 @@ impl Schema {
         Ok(Self { shape: Shape::of(&value), value, validator, loose: OnceLock::new(), strict: Default::default() })
     }
 
-    /// The schema of a Rust type. Its objects are closed, since serde would read a field under an alias that no
-    /// gate knows to look at.
+    /// The schema of a Rust type. Its objects take no unknown fields.
     pub(crate) fn generate<T: JsonSchema>() -> Value {
         let settings = SchemaSettings::draft2020_12().with(|settings| settings.meta_schema = None);
         let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
         if let Some(root) = schema.as_object_mut() {
             root.remove("title");
-            close(root, false);
+            closed::close(root);
         }
         schema
     }
@@ -61,14 +62,7 @@ impl Schema {
         if self.validator.is_valid(&value) {
             return Ok(value);
         }
-        let problems = self.validator.iter_errors(&value).take(PROBLEMS_SHOWN).map(|error| {
-            let problem = error.masked_with("the value").to_string().chars().take(300).collect::<String>();
-            match error.instance_path().as_str() {
-                "" => problem,
-                path => format!("at {path}: {problem}"),
-            }
-        });
-        Err(problems.collect::<Vec<_>>().join("; "))
+        Err(problems::describe(self.validator.iter_errors(&value)))
     }
 
     /// Turns a validated value into the Rust type that the schema came from.
@@ -97,29 +91,5 @@ impl Schema {
             .get_or_init(|| Strict::render(&self.value, dialect))
             .as_ref()
             .map_err(String::as_str)
-    }
-}
-
-/// Forbids unknown fields in each object that lists all of its own. `partial` says that others add to this one.
-fn close(schema: &mut Map<String, Value>, partial: bool) {
-    let branches = ["allOf", "anyOf", "oneOf"];
-    let combined = branches.iter().any(|key| schema.contains_key(*key)) || schema.contains_key("$ref");
-    let is_object = schema.get("type").is_some_and(|kind| kind == "object") || schema.contains_key("properties");
-    let open = ["additionalProperties", "unevaluatedProperties", "patternProperties"]
-        .iter()
-        .all(|key| !schema.contains_key(*key));
-    // Only a type without fields has no `properties`, or a map, which says what else it takes.
-    if is_object && open && !combined && !partial {
-        schema.insert("additionalProperties".into(), false.into());
-    }
-    for (key, child) in schema {
-        let partial = branches.contains(&key.as_str()) && (partial || is_object || key == "allOf");
-        let children: Vec<&mut Value> = match (key.as_str(), child) {
-            ("properties" | "patternProperties" | "$defs", Value::Object(named)) => named.values_mut().collect(),
-            ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(listed)) => listed.iter_mut().collect(),
-            ("items" | "additionalProperties", single) => vec![single],
-            _ => Vec::new(),
-        };
-        children.into_iter().filter_map(Value::as_object_mut).for_each(|child| close(child, partial));
     }
 }

@@ -6,6 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Map, Value};
 
+/// How far references and unions are followed at one place.
+const MAX_NESTING: usize = 32;
+
 #[derive(Debug)]
 pub(super) struct Shape {
     nodes: Vec<Node>,
@@ -18,8 +21,8 @@ struct Node {
     other_fields: Option<usize>,
     items: Option<usize>,
     tuple: Vec<usize>,
-    /// Schemas that also apply here if the value fits them: references and the branches of a union.
-    branches: Vec<usize>,
+    /// Schemas that also apply here: of each group, the first that the value fits. A reference is a group of one.
+    unions: Vec<Vec<usize>>,
     kinds: Vec<String>,
     constant: Option<Value>,
 }
@@ -69,7 +72,7 @@ impl<'a> Builder<'a> {
 
     fn reference(&mut self, target: &'a str) -> Option<usize> {
         if !self.referenced.contains_key(target) {
-            let index = self.add(self.root.pointer(target.strip_prefix('#')?)?);
+            let index = self.add(super::referent(self.root, target)?);
             self.referenced.insert(target, index);
         }
         self.referenced.get(target).copied()
@@ -83,16 +86,17 @@ impl<'a> Builder<'a> {
             (name.clone(), Field { node: self.add(field), required, default })
         });
         let fields = fields.collect();
-        let mut branches: Vec<_> =
-            list("allOf").chain(list("anyOf")).chain(list("oneOf")).map(|branch| self.add(branch)).collect();
-        branches.extend(schema["$ref"].as_str().and_then(|target| self.reference(target)));
+        let mut unions: Vec<_> = list("allOf").map(|part| vec![self.add(part)]).collect();
+        unions.extend(["anyOf", "oneOf"].map(|key| list(key).map(|variant| self.add(variant)).collect()));
+        unions.extend(schema["$ref"].as_str().and_then(|target| Some(vec![self.reference(target)?])));
+        unions.retain(|variants| !variants.is_empty());
+        // A map with numbers for keys has one pattern for them.
+        let patterned = schema["patternProperties"].as_object().filter(|patterns| patterns.len() == 1);
+        let others = schema.get("additionalProperties").filter(|other| **other != false);
         Node {
             fields,
-            branches,
-            other_fields: schema
-                .get("additionalProperties")
-                .filter(|other| **other != false)
-                .map(|other| self.add(other)),
+            unions,
+            other_fields: others.or_else(|| patterned?.values().next()).map(|other| self.add(other)),
             items: schema.get("items").map(|items| self.add(items)),
             tuple: list("prefixItems").map(|item| self.add(item)).collect(),
             kinds: list("type").chain([&schema["type"]]).filter_map(Value::as_str).map(str::to_owned).collect(),
@@ -107,9 +111,9 @@ impl<'a> Place<'a> {
     }
 
     /// The first thing that `find` finds in this node or in those that it branches to.
-    fn search<T>(self, fits: impl Fn(&Node) -> bool, mut find: impl FnMut(&'a Node) -> Option<T>) -> Option<T> {
+    fn find<T>(self, mut find: impl FnMut(&'a Node) -> Option<T>) -> Option<T> {
         let first = &self.shape.nodes[self.node];
-        if first.branches.is_empty() {
+        if first.unions.is_empty() {
             return find(first);
         }
         let (mut found, mut next) = (vec![self.node], 0);
@@ -117,18 +121,14 @@ impl<'a> Place<'a> {
             if let Some(result) = find(node) {
                 return Some(result);
             }
-            for branch in &node.branches {
-                if !found.contains(branch) && fits(&self.shape.nodes[*branch]) {
+            for branch in node.unions.iter().flatten() {
+                if !found.contains(branch) {
                     found.push(*branch);
                 }
             }
             next += 1;
         }
         None
-    }
-
-    fn find<T>(self, find: impl FnMut(&'a Node) -> Option<T>) -> Option<T> {
-        self.search(|_| true, find)
     }
 
     /// The place of a field that the schema names, or allows among others.
@@ -175,17 +175,7 @@ impl<'a> Place<'a> {
     }
 
     fn normalise_fields(self, fields: &mut Map<String, Value>) {
-        // As with serde, the first variant that fits is the one that counts.
-        let mut applying: Vec<&Node> = Vec::new();
-        self.search(
-            |node| node.fits(self.shape, fields),
-            |node| {
-                if !node.fields.is_empty() || node.other_fields.is_some() {
-                    applying.push(node);
-                }
-                (node.branches.is_empty() && !node.fields.is_empty()).then_some(())
-            },
-        );
+        let applying = Variants::of(self, fields);
         for (name, field) in applying.iter().flat_map(|node| &node.fields).filter(|(_, field)| !field.required) {
             if fields.get(name).is_some_and(Value::is_null) && !self.at(field.node).admits("null") {
                 fields.remove(name);
@@ -204,12 +194,48 @@ impl<'a> Place<'a> {
     }
 }
 
+/// Finds the nodes that describe an object. As with serde, the first variant that fits is the one that counts.
+struct Variants<'a, 'b> {
+    shape: &'a Shape,
+    given: &'b Map<String, Value>,
+    chosen: Vec<&'a Node>,
+    /// Bounds the search in a schema whose references go round in circles.
+    steps_left: usize,
+}
+
+impl<'a, 'b> Variants<'a, 'b> {
+    fn of(Place { shape, node }: Place<'a>, given: &'b Map<String, Value>) -> Vec<&'a Node> {
+        let mut variants = Self { shape, given, chosen: Vec::new(), steps_left: 4 * shape.nodes.len() };
+        variants.choose(&shape.nodes[node], 0);
+        variants.chosen
+    }
+
+    /// Takes a node and a variant of each of its unions, and says whether each had one that fits.
+    fn choose(&mut self, node: &'a Node, depth: usize) -> bool {
+        self.chosen.push(node);
+        node.unions.iter().all(|variants| variants.iter().any(|variant| self.attempt(*variant, depth + 1)))
+    }
+
+    fn attempt(&mut self, variant: usize, depth: usize) -> bool {
+        let (node, before) = (&self.shape.nodes[variant], self.chosen.len());
+        self.steps_left = self.steps_left.saturating_sub(1);
+        let fits =
+            self.steps_left > 0 && depth < MAX_NESTING && node.fits(self.shape, self.given) && self.choose(node, depth);
+        if !fits {
+            self.chosen.truncate(before);
+        }
+        fits
+    }
+}
+
 impl Node {
     /// Whether an object has this variant's required fields and tags.
     fn fits(&self, shape: &Shape, given: &Map<String, Value>) -> bool {
-        self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node].constant) {
-            (None, _) => !field.required,
-            (Some(value), tag) => tag.as_ref().is_none_or(|tag| tag == value),
-        })
+        let takes_objects = self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == "object");
+        takes_objects
+            && self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node].constant) {
+                (None, _) => !field.required,
+                (Some(value), tag) => tag.as_ref().is_none_or(|tag| tag == value),
+            })
     }
 }

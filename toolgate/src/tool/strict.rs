@@ -132,7 +132,7 @@ impl Writer<'_> {
             Dialect::OpenAi => json!({"$ref": target}),
             // Written in place, a recursive type runs into the depth limit, and Anthropic cannot take one.
             Dialect::Anthropic => {
-                let inner = target.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
+                let inner = super::referent(self.root, target);
                 self.write(inner.ok_or_else(|| format!("it refers to {target}"))?, depth + 1)?
             }
         };
