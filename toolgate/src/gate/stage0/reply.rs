@@ -68,7 +68,7 @@ impl CheckReply {
         };
         if let Some(threshold) = risk_threshold {
             let score = decision.risk_score.ok_or_else(|| unreadable("risk_score to hold against the threshold"))?;
-            if score >= threshold {
+            if score >= threshold || threshold.is_nan() {
                 let message = format!("risk score {score} reaches the threshold of {threshold}");
                 let issue = Issue { code: "RISK_THRESHOLD_EXCEEDED".into(), severity: "HIGH".into(), message };
                 (decision.verdict, decision.reason) = (Verdict::Deny, describe(&issue));
