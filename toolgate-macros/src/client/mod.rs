@@ -3,24 +3,30 @@
 mod parse;
 
 use proc_macro2::TokenStream;
-use quote::quote;
+use quote::{ToTokens, quote};
 use syn::{Error, Fields, ItemStruct};
 
 use self::parse::Client;
 use crate::runtime::Runtime;
 
 pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
-    let is_unit = |named: &ItemStruct| matches!(named.fields, Fields::Unit) && named.generics.params.is_empty();
-    let Some(named) = syn::parse2(item.clone()).ok().filter(is_unit) else {
-        let error = Error::new_spanned(
-            &item,
+    let misplaced = |token: &dyn ToTokens| {
+        Error::new_spanned(
+            token,
             "`#[trusted_http]` goes on a unit struct, which only names the client; write `struct Name;`",
-        );
-        return [error.into_compile_error(), item].into_iter().collect();
+        )
+    };
+    let Some(named) = syn::parse2::<ItemStruct>(item.clone()).ok().filter(|named| named.generics.params.is_empty())
+    else {
+        return [misplaced(&item).into_compile_error(), item].into_iter().collect();
+    };
+    let parsed = match &named.fields {
+        Fields::Unit => Client::parse(options),
+        fields => Err(misplaced(fields)),
     };
     // After an error the type is still a client, so that its uses add no errors of their own.
-    let (client, error) = Client::parse(options)
-        .map_or_else(|error| (Client::default(), Some(error.into_compile_error())), |client| (client, None));
+    let (client, error) =
+        parsed.map_or_else(|error| (Client::default(), Some(error.into_compile_error())), |client| (client, None));
     let (runtime, name, Client { endpoints, settings }) = (Runtime::find(), &named.ident, client);
     let (toolgate, checks) =
         (runtime.path(), endpoints.iter().map(|endpoint| runtime.check("check_endpoint", endpoint)));

@@ -57,7 +57,7 @@ impl Client {
                 }
                 "bearer_env" => bearer = Some(variable(given.value("\"API_TOKEN\"")?)?),
                 "key_env" => key_env = Some(variable(given.value("\"API_KEY\"")?)?),
-                "key_header" => key_header = Some(given.value("\"X-Api-Key\"")?),
+                "key_header" => key_header = Some(header_name(given.value("\"X-Api-Key\"")?)?),
                 "secret_fields" => {
                     given.strings("[\"card_number\"]").map(|names| set(quote!([#(#names),*].map(|name: &str| name))))?
                 }
@@ -88,7 +88,15 @@ fn header(input: ParseStream<'_>) -> Result<(LitStr, LitStr)> {
     let pair;
     parenthesized!(pair in input);
     let (name, _, value): (_, Token![,], _) = (pair.parse()?, pair.parse()?, pair.parse()?);
-    Ok((name, value))
+    Ok((header_name(name)?, value))
+}
+
+fn header_name(name: LitStr) -> Result<LitStr> {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c);
+    if name.value().is_empty() || !name.value().chars().all(is_allowed) {
+        return Err(Error::new(name.span(), "expected only the header's name, with no colon or space"));
+    }
+    Ok(name)
 }
 
 /// A key pasted in place of its variable's name would end up in error messages.

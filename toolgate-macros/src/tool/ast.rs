@@ -1,6 +1,7 @@
 //! What a tool's attribute and signature say.
 
 use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens as _, quote};
 use syn::ext::IdentExt as _;
 use syn::{
     Attribute, Error, Expr, ExprLit, FnArg, GenericArgument, Ident, ItemFn, Lit, LitStr, PathArguments, Result, Type,
@@ -14,7 +15,7 @@ const OPTIONS: &[&str] = &["side_effects", "name", "description", "timeout", "id
 
 pub(super) struct Tool {
     pub(super) name: LitStr,
-    pub(super) description: String,
+    pub(super) description: Option<TokenStream>,
     pub(super) side_effects: Vec<LitStr>,
     pub(super) timeout: Option<TokenStream>,
     pub(super) idempotent: bool,
@@ -41,7 +42,7 @@ pub(super) struct Argument {
     pub(super) owned: Type,
     pub(super) passing: Passing,
     pub(super) is_destination: bool,
-    pub(super) description: String,
+    pub(super) description: Option<TokenStream>,
     /// Its serde and schemars attributes.
     pub(super) attributes: Vec<Attribute>,
     pub(super) is_renamed: bool,
@@ -70,7 +71,9 @@ impl Tool {
             match name {
                 "side_effects" => side_effects = Some(given.strings("[\"data_deletion\"]")?),
                 "name" => tool.name = given.value("\"delete_file\"")?,
-                "description" => tool.description = given.value::<LitStr>("\"Delete a file.\"")?.value(),
+                "description" => {
+                    tool.description = Some(given.value::<LitStr>("\"Delete a file.\"")?.to_token_stream())
+                }
                 "timeout" => tool.timeout = Some(given.duration()?),
                 "idempotent" => tool.idempotent = given.flag()?,
                 _ if given.is_list() => {
@@ -83,6 +86,7 @@ impl Tool {
         let missing = "`side_effects` is required: list what the tool changes, or write `side_effects = []` for a tool that only reads";
         tool.side_effects = side_effects.ok_or_else(|| Error::new(Span::call_site(), missing))?;
         tool.parameters = function.sig.inputs.iter().map(Parameter::parse).collect::<Result<_>>()?;
+        valid::distinct_names(&tool)?;
         Ok(tool)
     }
 
@@ -174,13 +178,16 @@ fn optional(ty: &Type) -> Option<&Type> {
     }
 }
 
-fn documentation(attributes: &[Attribute]) -> String {
+/// The doc comment, as an expression, since a part of it may be a macro such as `include_str!`.
+fn documentation(attributes: &[Attribute]) -> Option<TokenStream> {
     let lines = attributes.iter().filter(|attribute| attribute.path().is_ident("doc")).filter_map(|attribute| {
-        let Expr::Lit(ExprLit { lit: Lit::Str(line), .. }) = &attribute.meta.require_name_value().ok()?.value else {
-            return None;
-        };
-        let line = line.value();
-        Some(line.strip_prefix(' ').unwrap_or(&line).trim_end().to_owned())
+        Some(match &attribute.meta.require_name_value().ok()?.value {
+            Expr::Lit(ExprLit { lit: Lit::Str(line), .. }) => {
+                let line = line.value();
+                line.strip_prefix(' ').unwrap_or(&line).trim_end().to_token_stream()
+            }
+            computed => computed.to_token_stream(),
+        })
     });
-    lines.collect::<Vec<_>>().join("\n").trim().to_owned()
+    lines.reduce(|above, line| quote!(#above, "\n", #line)).map(|parts| quote!(::core::concat!(#parts)))
 }

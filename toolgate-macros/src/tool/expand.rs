@@ -3,7 +3,7 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned as _;
-use syn::{Error, FnArg, ItemFn, ReturnType};
+use syn::{Error, FnArg, Ident, ItemFn, ReturnType};
 
 use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
 use crate::runtime::Runtime;
@@ -19,13 +19,14 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
         Trust::Whole(whole) => quote!(Whole(#whole)),
         Trust::Paths(paths) => quote!(Paths(::std::vec![#(#paths.into()),*])),
     };
+    let description = description.as_ref().map_or_else(|| quote!(""), |text| quote!(#text.trim()));
     let timeout = tool.timeout.iter();
     let (arguments, arguments_type, parameters) = arguments(&runtime, tool);
     let (needs, entry) = entry(&runtime, tool, function, &arguments_type);
     // The call is spanned so that the location which it records is the function's.
     let at_function = runtime.at(ident.span());
-    let assemble = quote_spanned!(ident.span()=> #at_function::Tool::from_function);
-    let assemble = quote_spanned!(ident.span()=> #assemble(__spec, __parameters, __needs, #entry));
+    let parts = quote!(__spec, __parameters, __needs, #entry);
+    let assemble = quote_spanned!(ident.span()=> #at_function::Tool::from_function(#parts));
     let body = quote! {
         static TOOL: ::std::sync::OnceLock<::core::result::Result<#toolgate::Tool, #toolgate::InvalidTool>> = ::std::sync::OnceLock::new();
         #arguments
@@ -98,7 +99,7 @@ fn arguments(runtime: &Runtime, tool: &Tool) -> (TokenStream, TokenStream, Token
         tool.arguments().enumerate()
     {
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
-        let description = (!description.is_empty()).then(|| quote!(#[doc = #description]));
+        let description = description.as_ref().map(|description| quote!(#[doc = #description]));
         let ty = if attributes.is_empty() {
             let generic = format_ident!("__T{index}");
             generics.push(generic.clone());
@@ -149,11 +150,14 @@ fn entry(
         ReturnType::Default => Span::call_site(),
     };
     let at_return = runtime.at(returns);
+    // Locals keep one hygiene, since the user's spans may come from a `macro_rules!`.
+    let [returned, permit] =
+        ["__returned", "__permit"].map(|name| Ident::new(name, Span::call_site().located_at(returns)));
     let output = quote_spanned! {returns=>
         #[allow(unused_imports)]
         use #at_return::__private::{FallibleKind as _, PlainKind as _};
-        let __kind = (&__returned).toolgate_kind();
-        #at_return::__private::Returned::output(__returned, __kind)
+        let __kind = (&#returned).toolgate_kind();
+        #at_return::__private::Returned::output(#returned, __kind)
     };
     let run = match function.sig.asyncness {
         Some(_) => quote!(let __returned = #ident(#(#passed),*).await; #output),
@@ -167,7 +171,7 @@ fn entry(
         #run
     });
     let at_function = runtime.at(ident.span());
-    let entry = quote_spanned!(ident.span()=> |__permit| #at_function::__private::tool_must_be_send(#future));
+    let entry = quote_spanned!(ident.span()=> |#permit| #at_function::__private::tool_must_be_send(#future));
     (
         quote!(#[allow(unused_mut)] let mut __needs = <#toolgate::__private::Needs as ::core::default::Default>::default(); #(#declared)*),
         entry,

@@ -1,5 +1,7 @@
 //! What a tool's signature may not have. Each error names the fix.
 
+use std::collections::HashSet;
+
 use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens as _;
 use syn::punctuated::Punctuated;
@@ -8,7 +10,7 @@ use syn::{
     Type,
 };
 
-use super::ast::last_segment;
+use super::ast::{Tool, last_segment};
 
 pub(super) fn signature(signature: &Signature) -> Result<()> {
     if let Some(first @ FnArg::Receiver(_)) = signature.inputs.first() {
@@ -76,7 +78,7 @@ pub(super) fn owned(ty: &Type) -> Result<()> {
             TokenTree::Ident(word) if word == "impl" || word == "dyn" => {
                 Some(Error::new(word.span(), "a tool has one schema; name a concrete type here"))
             }
-            TokenTree::Punct(mark) if mark.as_char() == '&' => Some(Error::new(
+            TokenTree::Punct(mark) if matches!(mark.as_char(), '&' | '\'') => Some(Error::new(
                 mark.span(),
                 "a tool can borrow only as `&T` or `Option<&T>`; use an owned type here, such as `String`",
             )),
@@ -111,6 +113,17 @@ pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
         }
     }
     Ok(name)
+}
+
+pub(super) fn distinct_names(tool: &Tool) -> Result<()> {
+    let mut seen = HashSet::new();
+    match tool.arguments().find(|argument| !seen.insert(&argument.name)) {
+        Some(second) => Err(Error::new(
+            second.ident.span(),
+            format!("the model would know two parameters as `{}`; rename one", second.name),
+        )),
+        None => Ok(()),
+    }
 }
 
 pub(super) fn paths(paths: Vec<LitStr>) -> Result<Vec<LitStr>> {
