@@ -1,0 +1,84 @@
+//! Schemas as a provider gets them: strict where it can enforce them, and as declared where not.
+
+use axum::Json;
+use toolgate::model::Model;
+use toolgate::prelude::*;
+use toolgate::testing;
+
+use super::arguments::{Step, collections, recursive, search};
+use crate::support::Server;
+
+/// The tools in the first request of a model that `make` points at a loopback server.
+async fn offered<M: Model>(make: impl FnOnce(&str) -> M, tools: Tools) -> Vec<Value> {
+    let reply = json!({
+        "choices": [{"message": {"content": "done"}}],
+        "content": [{"type": "text", "text": "done"}], "stop_reason": "end_turn",
+    });
+    let server = Server::start(move |_| Json(reply.clone())).await;
+    let agent = Agent::builder("test").model(make(&server.url)).tools(tools).build().unwrap();
+    testing::runner().build().await.unwrap().run(&agent, "go").await.unwrap().finished().unwrap();
+    server.requests()[0].json()["tools"].as_array().unwrap().clone()
+}
+
+async fn to_openai(strict: bool, tools: Tools) -> Vec<Value> {
+    let offered = offered(|url| ChatCompletions::new(url, "m").unwrap().strict(strict), tools).await;
+    offered.into_iter().map(|mut tool| tool["function"].take()).collect()
+}
+
+#[function_tool(side_effects = [])]
+fn no_parameters() {}
+
+#[function_tool(side_effects = [])]
+fn take_step(_step: Step) {}
+
+#[tokio::test]
+async fn a_strict_schema_requires_every_field_and_lets_null_stand_for_none() {
+    let offered = to_openai(true, tools![search, no_parameters, recursive]).await;
+    assert!(offered.iter().all(|tool| tool["strict"] == true), "{offered:#?}");
+    let (parameters, none) = (&offered[0]["parameters"], json!({"type": "null"}));
+    assert_eq!(parameters["required"], json!(["exact", "limit", "near", "q"]));
+    let limit = json!({"type": "integer", "minimum": 0, "maximum": 5});
+    assert_eq!(parameters["properties"]["limit"], json!({"anyOf": [limit, none], "description": "(default: 3)"}));
+    assert_eq!(parameters["properties"]["q"], json!({"type": "string", "description": "What to find. (minLength: 1)"}));
+    let place = &parameters["$defs"]["Place"];
+    assert_eq!(json!([place["required"], place["additionalProperties"]]), json!([["city", "postcode"], false]));
+    let empty = json!({"type": "object", "properties": {}, "required": [], "additionalProperties": false});
+    assert_eq!(offered[1]["parameters"], empty);
+}
+
+#[tokio::test]
+async fn a_tag_stays_beside_the_fields_of_the_struct_that_its_variant_holds() {
+    #[tool_type]
+    #[serde(tag = "kind")]
+    enum Errand {
+        Visit(super::arguments::Place),
+    }
+    #[function_tool(side_effects = [])]
+    fn run_errand(_errand: Errand) {}
+
+    let offered = to_openai(true, tools![run_errand]).await;
+    assert_eq!(offered[0]["strict"], true);
+    assert_eq!(
+        offered[0]["parameters"]["$defs"]["Errand"]["anyOf"][0]["required"],
+        json!(["city", "kind", "postcode"])
+    );
+}
+
+#[tokio::test]
+async fn a_schema_that_cannot_be_strict_goes_as_declared() {
+    for (strict, tools) in [(true, tools![collections, take_step]), (false, tools![search])] {
+        for (offered, declared) in to_openai(strict, tools.clone()).await.iter().zip(tools.definitions().unwrap()) {
+            assert_eq!((&offered["strict"], &offered["parameters"]), (&Value::Null, &declared.spec().parameters));
+        }
+    }
+}
+
+#[tokio::test]
+async fn anthropic_gets_its_own_subset_and_no_strict_recursion() {
+    let offered = offered(|url| Anthropic::new(url, "m").unwrap().strict(true), tools![search, recursive]).await;
+    let schema = &offered[0]["input_schema"];
+    assert_eq!((&offered[0]["strict"], &schema["required"]), (&json!(true), &json!(["q"])));
+    let limit = json!({"type": "integer", "description": "(default: 3, maximum: 5, minimum: 0)"});
+    assert_eq!(schema["properties"]["limit"], limit);
+    assert_ne!(offered[1]["strict"], true);
+}
