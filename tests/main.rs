@@ -7,6 +7,7 @@ mod examples;
 mod gates;
 mod http;
 mod models;
+mod policy;
 mod runner;
 mod stage0;
 mod store;

@@ -29,7 +29,7 @@ pub(super) struct Condition {
     expression: IdedExpr,
     /// The paths below `args` that it reads.
     pub(super) arguments: Vec<Vec<String>>,
-    /// The tools that it asks the history about, each with an argument's name if it gives one.
+    /// The tools that it names, each with an argument's name if it gives one.
     pub(super) history: Vec<(String, Option<String>)>,
     /// The paths below `args` that it tests with `has`.
     tested: Vec<Vec<String>>,
@@ -216,22 +216,41 @@ impl Rewriter<'_> {
         {
             return self.question(span, call);
         }
+        self.note_tool_names(&call);
         call.target.iter_mut().map(Box::as_mut).chain(&mut call.args).try_for_each(|part| self.visit(part))?;
         let is_accumulator =
             matches!(call.args.first(), Some(IdedExpr { expr: Expr::Ident(first), .. }) if first.starts_with('@'));
         if ARITHMETIC.contains(&name.as_str()) && !is_accumulator {
             call.func_name = format!("@{name}");
-        } else if HELPERS.contains(&name.as_str()) {
+        } else if let Some((_, arguments)) = HELPERS.iter().find(|(helper, _)| *helper == name) {
             call.args.splice(..0, call.target.take().map(|target| *target));
+            if call.args.len() != arguments.len() {
+                let problem = format!("wrong number of arguments; write `{name}({})`", arguments.join(", "));
+                return Err((name, problem));
+            }
+        } else if name == "double" {
+            // Arithmetic refuses NaN, which `double("NaN")` would otherwise slip past every comparison.
+            let zero = Expr::Literal(LiteralValue::Int(0.into()));
+            return Ok(function(&format!("@{}", op::ADD), [Expr::Call(call), zero]));
         } else if name == op::IN || name == "size" {
             call.target.as_deref_mut().or(call.args.last_mut()).map(or_empty);
         } else if name.starts_with(char::is_alphabetic) && ENV.function(&name).is_none() {
-            return Err((
-                name.clone(),
-                format!("unknown function `{name}`{}", nearest(&name, HELPERS.iter().chain(COMMON_FUNCTIONS))),
-            ));
+            let known = HELPERS.iter().map(|(helper, _)| helper).chain(COMMON_FUNCTIONS);
+            return Err((name.clone(), format!("unknown function `{name}`{}", nearest(&name, known))));
         }
         Ok(Expr::Call(call))
+    }
+
+    /// The text that `tool.name` is compared with names tools, and a misspelt one would never match.
+    fn note_tool_names(&mut self, call: &CallExpr) {
+        let is_name = |side: &IdedExpr| dotted(&side.expr).is_some_and(|path| path == ["tool", "name"]);
+        if [op::EQUALS, op::NOT_EQUALS, op::IN].contains(&call.func_name.as_str()) && call.args.iter().any(is_name) {
+            let values = call.args.iter().flat_map(|side| match &side.expr {
+                Expr::List(list) => &list.elements[..],
+                _ => std::slice::from_ref(side),
+            });
+            self.condition.history.extend(values.filter_map(literal).map(|tool| (tool, None)));
+        }
     }
 
     /// A question to the history becomes an index into it, which unlike a function can borrow the run's state.
@@ -244,10 +263,7 @@ impl Rewriter<'_> {
         if !counts.contains(&call.args.len()) {
             return Err((name, format!("wrong number of arguments; write `{span}.{usage}`")));
         }
-        let literal = |index: usize| match call.args.get(index).map(|arg| &arg.expr) {
-            Some(Expr::Literal(LiteralValue::String(text))) => Some(text.inner().to_owned()),
-            _ => None,
-        };
+        let literal = |index: usize| call.args.get(index).and_then(literal);
         if name != "vouches" {
             self.condition.history.extend(literal(0).map(|tool| (tool, literal(1))));
         } else if dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"]) {
@@ -265,15 +281,26 @@ fn unsupported() -> Problem {
     (String::new(), "a condition cannot build messages; use lists and maps".into())
 }
 
-/// The names in `a.b.c`.
-fn dotted(expression: &Expr) -> Option<Vec<String>> {
-    let (mut path, mut expression) = (Vec::new(), expression);
-    while let Expr::Select(select) = expression {
-        path.push(Some(select.field.clone()).filter(|_| !select.test)?);
-        expression = &select.operand.expr;
+fn literal(node: &IdedExpr) -> Option<String> {
+    let Expr::Literal(LiteralValue::String(text)) = &node.expr else { return None };
+    Some(text.inner().to_owned())
+}
+
+/// The names in `a.b.c` or `a["b"].c`.
+fn dotted(mut expression: &Expr) -> Option<Vec<String>> {
+    let mut path = Vec::new();
+    loop {
+        let (operand, name) = match expression {
+            Expr::Select(select) if !select.test => (&*select.operand, select.field.clone()),
+            Expr::Call(CallExpr { func_name, args, .. }) if func_name == op::INDEX => {
+                (args.first()?, literal(args.get(1)?).filter(|name| !name.contains('.'))?)
+            }
+            Expr::Ident(root) => return Some([root.clone()].into_iter().chain(path.into_iter().rev()).collect()),
+            _ => return None,
+        };
+        path.push(name);
+        expression = &operand.expr;
     }
-    let Expr::Ident(root) = expression else { return None };
-    Some([root.clone()].into_iter().chain(path.into_iter().rev()).collect())
 }
 
 fn function<const N: usize>(name: &str, args: [Expr; N]) -> Expr {

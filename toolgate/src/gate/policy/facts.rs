@@ -84,7 +84,8 @@ impl<'a> Facts<'a> {
     fn fact(&self, name: &str) -> Option<Fact<'_>> {
         let (intent, seconds) = (self.intent, self.intent.at.millis() / 1000);
         let parameters = intent.tool.schema().root();
-        if let Some(name) = name.strip_prefix("args.") {
+        // CEL first tries `args.a.b` as one name. It must not pass for an argument that was left out.
+        if let Some(name) = name.strip_prefix("args.").filter(|name| !name.contains('.')) {
             return Some(convert(intent.args().get(name).unwrap_or(&Value::Null), parameters.field(name)));
         }
         Some(match name {

@@ -16,6 +16,8 @@ use crate::record::{Digest, Verdict};
 use crate::tool::{check_label, nearest};
 
 const MAX_BYTES: usize = 4 << 20;
+/// Unoptimised, the CEL parser needs more stack for a deep condition than an executor's thread has.
+const PARSER_STACK: usize = 32 << 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -81,7 +83,12 @@ pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
         }
         Ok(rule)
     });
-    let mut rules = rules.collect::<Result<Vec<_>, _>>()?;
+    let mut rules = std::thread::scope(|scope| {
+        let compile = || rules.collect::<Result<Vec<_>, _>>();
+        let thread = std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, compile);
+        let compiled = thread.map_err(|error| PolicyError::of_file(origin, error))?.join();
+        compiled.map_err(|_| PolicyError::of_file(origin, "the CEL parser failed on one of its conditions"))?
+    })?;
     // So that not even the wording of a decision depends on their order.
     rules.sort_by(|left, right| left.name.cmp(&right.name));
     let lines: Vec<_> = text.trim_start_matches('\u{feff}').lines().collect();
@@ -119,7 +126,10 @@ fn explain(message: &str) -> String {
             format!("`{key}` belongs to the whole policy; move it above the first [[rule]]")
         }
         Some(key) => format!("unknown key `{key}`{}", nearest(key, quoted)),
-        None => message.to_owned(),
+        None if message.ends_with("map, expected a sequence") => {
+            "start each rule with [[rule]], in double brackets".into()
+        }
+        None => message.replace("expected a sequence", "expected a list in square brackets"),
     }
 }
 

@@ -12,7 +12,9 @@ use url::Url;
 /// How many times the loops of one condition may go round.
 const MAX_ITERATIONS: u64 = 100_000;
 
-pub(super) const HELPERS: &[&str] = &["under", "host", "domain"];
+/// Each helper's name, with the names of its arguments.
+pub(super) const HELPERS: &[(&str, &[&str])] =
+    &[("under", &["path", "folder"]), ("host", &["url"]), ("domain", &["address"])];
 pub(super) const ARITHMETIC: &[&str] = &[op::ADD, op::SUBSTRACT, op::MULTIPLY, op::DIVIDE, op::MODULO];
 pub(super) const OR_EMPTY: &str = "@or_empty";
 
@@ -109,6 +111,9 @@ fn widen<'c, 'v>(value: CowVal<'c, 'v>, as_double: bool) -> CowVal<'c, 'v> {
 /// Whether `path` is `folder` or lies inside it, once both are absolute and `..` is resolved.
 fn under(path: &str, folder: &str) -> Result<bool, &'static str> {
     let resolve = |path: &str| -> Result<PathBuf, &'static str> {
+        if path.starts_with('~') {
+            return Err("a path that starts with `~` means one thing to a shell and another to a program");
+        }
         let mut resolved = PathBuf::new();
         for part in std::path::absolute(path).map_err(|_| "a path is empty")?.components() {
             match part {

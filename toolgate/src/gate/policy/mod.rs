@@ -7,6 +7,7 @@ mod error;
 mod facts;
 mod file;
 mod functions;
+mod links;
 pub(crate) mod mcp;
 mod replay;
 mod rules;

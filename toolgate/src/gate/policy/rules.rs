@@ -116,21 +116,21 @@ impl Rules {
 
     fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {
         let matched = matched.iter().map(|index| &self.rules[*index]);
-        let mut decision = match matched.clone().map(|rule| rule.verdict).max() {
-            None if self.default_for(tool) == Verdict::Allow => Decision::allow(),
-            None => {
-                Decision::new(self.default_for(tool), format!("No policy rule allows this call of `{}`.", tool.name))
-            }
-            Some(verdict) => {
-                let deciding = matched.filter(|rule| rule.verdict == verdict);
-                let rules: Vec<_> =
-                    deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();
-                let reasons: Vec<_> =
-                    rules.iter().map(|rule| rule.reason.as_str()).filter(|reason| !reason.is_empty()).collect();
-                let decision = Decision::new(verdict, reasons.join(" "));
-                Decision { rules, ..decision }
-            }
-        };
+        // A limit only ever narrows, so passing one does not set the default aside.
+        let default = matched.clone().all(|rule| rule.limit.is_some()).then_some(self.default);
+        let verdict = matched.clone().map(|rule| rule.verdict).chain(default).max().unwrap_or(self.default);
+        let deciding = matched.filter(|rule| rule.verdict == verdict);
+        let mut rules: Vec<_> =
+            deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();
+        let unmatched = || format!("No policy rule allows this call of `{}`.", tool.name);
+        if (default, verdict) == (Some(Verdict::Defer), Verdict::Defer) {
+            // An approval covers the reasons that were shown, so this one must show beside a limit's.
+            rules.push(RuleMatch { name: "default".into(), reason: unmatched() });
+        }
+        let reasons: Vec<_> =
+            rules.iter().map(|rule| rule.reason.as_str()).filter(|reason| !reason.is_empty()).collect();
+        let reason = if rules.is_empty() && verdict == Verdict::Deny { unmatched() } else { reasons.join(" ") };
+        let mut decision = Decision { rules, ..Decision::new(verdict, reason) };
         decision.policy_version = (*self.version).to_owned();
         Arc::new(decision)
     }

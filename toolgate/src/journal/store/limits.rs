@@ -32,11 +32,11 @@ impl Store {
             sql.lock(&format!("charges {org} {actor}"))?;
             let mut passed = Vec::new();
             for charge in &charges {
-                // A call that is judged again after a pause must not count against itself.
-                sql.execute("DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3", params![org, &charge.rule, &call])?;
+                // A call that is judged again does not count against itself. It stays booked, since it may have run.
                 let used = sql.first(
-                    "SELECT COALESCE(SUM(amount), 0.0) FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4",
-                    params![org, &charge.rule, &actor, at.minus(charge.window)],
+                    "SELECT COALESCE(SUM(amount), 0.0) FROM toolgate_charges
+                     WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5",
+                    params![org, &charge.rule, &actor, at.minus(charge.window), &call],
                 )?;
                 let total = used.map_or(Ok(0.0), |mut row| row.real())? + charge.amount;
                 passed.push(total - charge.max > 1e-9);
@@ -44,7 +44,8 @@ impl Store {
             if book && charges.iter().zip(&passed).all(|(charge, passed)| charge.waived || !passed) {
                 for charge in &charges {
                     sql.execute(
-                        "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount) VALUES (?1, ?2, ?3, ?4, ?5, ?6)",
+                        "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+                         ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6",
                         params![org, &charge.rule, &actor, &call, at, charge.amount],
                     )?;
                 }

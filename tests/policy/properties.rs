@@ -1,0 +1,88 @@
+//! What holds for every policy.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use toolgate::prelude::*;
+
+use super::{office, refund_of};
+use crate::support::seeded;
+
+fn verdict() -> impl Strategy<Value = &'static str> {
+    select(&["allow", "defer", "deny"][..])
+}
+
+fn rule(verdict: impl Strategy<Value = &'static str>) -> impl Strategy<Value = String> {
+    let tools = select(&["", "tools = ['refund']", "tools = ['re*']", "tools = ['lookup', 'remove_file']"][..]);
+    let effects = ["", "", "side_effects = []", "side_effects = ['payment']", "side_effects = ['data_deletion']"];
+    let when = ["", "", "when = 'has(args.amount) && args.amount > 100'", "when = 'false'", "when = 'args.amount < 9'"];
+    (tools, select(effects.to_vec()), select(when.to_vec()), verdict)
+        .prop_map(|(tools, effects, when, verdict)| format!("{tools}\n{effects}\n{when}\nverdict = '{verdict}'"))
+}
+
+/// Rules that each have a name of their own.
+fn rules() -> impl Strategy<Value = Vec<String>> {
+    let name = |(number, rule)| format!("[[rule]]\nname = 'r{number}'\n{rule}\n");
+    prop::collection::vec(rule(verdict()), 0..7)
+        .prop_map(move |rules| rules.into_iter().enumerate().map(name).collect())
+}
+
+/// For each of some calls, the verdict and the rules that gave it. A fault denies.
+fn decide(default: &str, rules: &[String]) -> Vec<(Verdict, Vec<String>)> {
+    let policy = Policy::parse(&format!("default = '{default}'\n{}", rules.concat())).unwrap();
+    let tools = office().definitions().unwrap();
+    let calls = [
+        ("refund", refund_of(5)),
+        ("refund", refund_of(500)),
+        ("lookup", json!({"order": "A-1"})),
+        ("remove_file", json!({"id": "1"})),
+    ];
+    let decide = |(name, args): (&str, Value)| {
+        let tool = tools.iter().find(|tool| tool.spec().name == name).unwrap();
+        match policy.decide(&Intent::new(tool, &args).unwrap()) {
+            Ok(decision) => (decision.verdict, decision.rules.iter().map(|rule| rule.name.clone()).collect()),
+            Err(fault) => (Verdict::Deny, vec![fault.message]),
+        }
+    };
+    calls.map(decide).into()
+}
+
+proptest! {
+    #![proptest_config(seeded(128))]
+
+    #[test]
+    fn the_order_of_rules_never_matters(
+        default in verdict(),
+        (rules, shuffled) in rules().prop_flat_map(|rules| (Just(rules.clone()), Just(rules).prop_shuffle())),
+    ) {
+        prop_assert_eq!(decide(default, &rules), decide(default, &shuffled));
+    }
+
+    /// A `defer` rule turns the default's DENY into a question, which is how a tool is offered for approval.
+    #[test]
+    fn adding_a_deny_or_defer_rule_never_widens(
+        default in verdict(),
+        rules in rules(),
+        added in rule(select(&["defer", "deny"][..])),
+    ) {
+        let more = [rules.clone(), vec![format!("[[rule]]\nname = 'added'\n{added}\n")]].concat();
+        for ((before, by), (after, _)) in decide(default, &rules).into_iter().zip(decide(default, &more)) {
+            let was_default = by.is_empty();
+            prop_assert!(after >= before || (was_default && after == Verdict::Defer && added.contains("'defer'")));
+        }
+    }
+
+    #[test]
+    fn no_condition_makes_the_engine_panic(
+        words in prop::collection::vec(select(&[
+            "args", "run", "call", "actor", ".amount", ".order", ".vouches", ".count", ".sum", ".destinations", ".all",
+            ".size", ".substring", "has", "under", "host", "size", "(", ")", "()", "[", "]", "{", "}", ",", ":", "?", "x",
+            "1", "-", "0.0", "\"é\"", "null", " in ", "+", "/", "%", "&&", "!", "==", ">",
+        ][..]), 1..8),
+    ) {
+        let rule = format!("[[rule]]\nwhen = '{}'\nverdict = 'deny'\n", words.concat());
+        match Policy::parse(&rule) {
+            Ok(_) => prop_assert!(decide("allow", &[rule]).iter().all(|(verdict, _)| *verdict != Verdict::Defer)),
+            Err(error) => prop_assert_eq!(error.line(), Some(2)),
+        }
+    }
+}
