@@ -9,6 +9,7 @@ macro_rules! pages {
 }
 
 pages! {
+    policy: "docs/policy.md",
     approvals: "docs/approvals.md",
     claims: "docs/claims.md",
     http: "docs/http.md",

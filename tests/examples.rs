@@ -161,6 +161,13 @@ async fn mock_keeps_the_stand_in_beside_a_live_model() {
 }
 
 #[tokio::test]
+async fn inbox_assistant_sends_only_the_users_own_mail() {
+    let (out, _) = run("inbox_assistant", 0).await;
+    assert_eq!(labels(&out, &["ALLOW", "DENY", "DEFER"]), ["ALLOW", "DENY", "ALLOW", "DENY", "ALLOW"]);
+    assert!(out.contains("mail went to: priya@example.com\n"), "{out}");
+}
+
+#[tokio::test]
 async fn verified_weather_gives_pass_caught_and_blocked() {
     for (line, outcome, claimed) in [("verified_weather", "PASS", 11.5), ("verified_weather --lie", "CAUGHT", 21.5)] {
         let evaluation: Value = serde_json::from_str(&run(line, 0).await.0).unwrap();

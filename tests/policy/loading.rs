@@ -44,7 +44,8 @@ fn an_error_shows_the_file_the_line_and_the_nearest_name() {
         ("when = 'actor.role == admin'", "Text needs quotes"),
         ("when = 'args.amount >'", "not valid CEL"),
         ("when = ''", "not valid CEL"),
-        ("when = ‘true’", "quote"),
+        ("when = ‘true’", "plain space or quote"),
+        ("when =\u{a0}'true'", "plain space or quote"),
         ("limit = {max = 1, per = 'daily'}", "span of time"),
         ("limit = {max = nan, per = '1d'}", "zero or more"),
     ] {

@@ -108,6 +108,17 @@ async fn trusted_output_vouches_but_not_for_what_the_model_put_there() {
 }
 
 #[tokio::test]
+async fn a_value_of_several_words_stands_whole_in_trusted_text() {
+    let found = |name: &str| returning("find_contact", json!({"name": name}), json!("Bob: 12 Elm Street, York"));
+    assert!(passes("", &[found("Bob"), mail("12 Elm Street")]).await);
+    assert!(!passes("", &[found("Bob"), mail("2 Elm Street")]).await);
+    assert!(!passes("", &[found("Bob"), mail("12 York")]).await);
+    assert!(!passes("", &[found("12 elm street"), mail("12 Elm Street")]).await);
+    let saved = call("save_contact", json!({"address": "12 Elm Street"}));
+    assert!(!passes("", &[saved, found("Bob"), mail("12 Elm Street")]).await);
+}
+
+#[tokio::test]
 async fn only_the_trusted_paths_of_an_output_vouch() {
     let payments = returning("list_payments", json!({}), json!([{"payee": "al@example.com", "note": EVE}]));
     let run = json!({"input": "", "calls": [payments, mail(EVE), mail("al@example.com")]});

@@ -84,7 +84,7 @@ impl Cli {
 #[tokio::main]
 async fn main() -> ExitCode {
     // The parser's own message quotes the line, which may hold a key.
-    if dotenvy::dotenv().is_err_and(|error| !error.not_found()) {
+    if dotenvy::from_path(".env").is_err_and(|error| !error.not_found()) {
         output::note("warning: .env cannot be read to its end; each line must be NAME=value");
     }
     output::trace_to_stderr();

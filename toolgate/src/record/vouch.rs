@@ -25,6 +25,8 @@ pub(super) struct Vouched {
     hasher: RandomState,
     /// Hashes of the values and words of trusted output.
     trusted: HashSet<u64>,
+    /// The stretches of trusted text that hold no word of the model's, for values of several words.
+    phrases: HashSet<String>,
     /// Hashes of what a tainted model wrote into effects. A trusted tool that reads it back does not vouch for it.
     planted: HashSet<u64>,
     /// Hashes of a noun and an id, for each thing that the run made.
@@ -37,7 +39,8 @@ impl Vouched {
         !value.trim().is_empty()
             && (self.trusted.contains(&self.hasher.hash_one(&*value))
                 || nouns.iter().any(|noun| self.made.contains(&self.hasher.hash_one((noun, &*value))))
-                || self.prose.iter().rev().any(|text| stands_in(text, &value, nouns)))
+                || self.prose.iter().rev().any(|text| stands_in(text, &value, nouns))
+                || value.contains(' ') && self.phrases.iter().any(|text| stands_in(text, &value, nouns)))
     }
 
     pub(super) fn add_prose(&mut self, text: Arc<str>) {
@@ -79,9 +82,22 @@ impl Vouched {
                     self.trusted.insert(hash);
                 }
             });
+            for_each_leaf(part, &mut |leaf| match leaf {
+                Leaf::Text(text) if text.contains(' ') => self.add_phrases(text, &echo),
+                _ => {}
+            });
         }
         // The keys beside trusted values may be anyone's, so only the root can make an output wholly trusted.
         parts.iter().any(|part| std::ptr::eq(*part, &output))
+    }
+
+    fn add_phrases(&mut self, text: &str, echo: &Echo) {
+        let is_models = |word: &str| {
+            !word.is_empty() && (echo.repeats(word) || self.planted.contains(&self.hasher.hash_one(&*canonical(word))))
+        };
+        let pieces: Vec<_> = text.split_inclusive(char::is_whitespace).collect();
+        let stretches = pieces.split(|piece| words(piece).any(is_models)).filter(|stretch| stretch.len() > 1);
+        self.phrases.extend(stretches.map(<[_]>::concat));
     }
 
     /// The id that `create_NOUN` returns names the run's own work, for tools that act on a NOUN.

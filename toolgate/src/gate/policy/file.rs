@@ -72,8 +72,13 @@ pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
         ));
     }
     let source = Source { origin: origin.to_owned(), text: text.to_owned() };
-    let file: File = toml::from_str(text)
-        .map_err(|error| source.error(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+    let file: File = toml::from_str(text).map_err(|error| {
+        let at = error.span().map_or(0, |span| span.start);
+        match text.get(at..).and_then(|rest| rest.chars().next()).filter(|c| !c.is_ascii()) {
+            Some(c) => source.error(at, format_args!("{c:?} is not valid here; type a plain space or quote")),
+            None => source.error(at, explain(error.message())),
+        }
+    })?;
     let mut names = HashSet::new();
     let rules = file.rule.into_iter().enumerate().map(|(index, written)| {
         let at = written.span().start;

@@ -128,7 +128,9 @@ impl PolicyTest {
     /// Reads one line of a runs file. A blank line holds no run.
     pub fn parse_line(line: &str) -> Result<Option<TestRun>, TestError> {
         let line = line.trim_start_matches('\u{feff}').trim();
-        let unreadable = |error| {
+        let unreadable = |error: serde_json::Error| {
+            // The parser sees one line, so its line number would contradict the caller's.
+            let error = error.to_string().replace(" at line 1 column ", " at column ");
             TestError::Input(format!("{error}; each line is one JSON object, {{\"input\": .., \"calls\": [..]}}"))
         };
         (!line.is_empty()).then(|| serde_json::from_str(line).map_err(unreadable)).transpose()
