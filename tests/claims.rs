@@ -228,3 +228,15 @@ async fn an_agent_is_told_when_it_is_caught_and_a_failed_answer_is_never_returne
     assert!(matches!(error.kind(), RunErrorKind::ClaimsFailed(evaluation) if evaluation.outcome == Error), "{error}");
     assert!(runner.resume(&agent, error.run_id().unwrap()).await.is_err());
 }
+
+#[tokio::test]
+async fn one_value_that_a_tool_took_from_a_response_rests_on_the_tools_output() {
+    #[function_tool(side_effects = [])]
+    async fn celsius(#[inject] http: Http<Api>) -> Result<Value, HttpError> {
+        Ok(http.get("/weather").send().await?.json::<Value>().await?["current"]["temp"].take())
+    }
+    let (scene, model) = (Scene::new().await, ScriptedModel::new().call("celsius", "{}").say("done"));
+    let run = scene.runner.run(&agent(&model, tools![celsius]), "go").await.unwrap().id();
+    assert_eq!(scene.outcome(run, [HandoffClaim::field("celsius", "$", 12)]).await, Pass);
+    assert_eq!(scene.outcome(run, [HandoffClaim::field("celsius", "$", 13)]).await, Caught);
+}

@@ -187,3 +187,29 @@ async fn a_lease_is_renewed_while_an_effect_runs() {
     latch.release();
     run.await.unwrap().unwrap().finished().unwrap();
 }
+
+#[tokio::test]
+async fn a_sub_agent_that_has_begun_goes_on_though_it_may_no_longer_be_asked() {
+    let (site, (child, _)) = (Site::new(), refunder(&[5, 500]));
+    let model = ScriptedModel::new().call("test", json!({"input": "go"})).say("done");
+    let root = Agent::builder("root").model(model.clone()).agent_tool(&child, "Refunds.").build().unwrap();
+    let paused = site.runner(DEFER_LARGE).await.run(&root, "go").await.unwrap().paused().unwrap();
+
+    let stricter = site.runner(&format!("{DEFER_LARGE}[[rule]]\ntools = ['test']\nverdict = 'deny'")).await;
+    stricter.approve(paused.pending()[0].id, "ann").await.unwrap();
+    stricter.resume(&root, paused.id()).await.unwrap().finished().unwrap();
+    assert_eq!((site.effects.all().len(), model.tool_results()), (2, vec!["done".into()]));
+}
+
+#[tokio::test]
+async fn a_sessions_next_run_does_not_bury_an_unknown_outcome() {
+    let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
+    let runner = site.builder(DEFER_LARGE).await.state(latch.clone()).build().await.unwrap();
+    tokio::spawn(runner.run(&agent, "go").session("chat").into_future());
+    latch.until_started().await;
+    let database = rusqlite::Connection::open(site.database()).unwrap();
+    database.execute_batch("UPDATE toolgate_runs SET lease_until = 0, epoch = epoch + 1").unwrap();
+
+    let error = site.runner(DEFER_LARGE).await.run(&agent, "again").session("chat").state(latch).await.unwrap_err();
+    assert!(matches!(error.kind(), RunErrorKind::SessionBusy(_)), "{error}");
+}

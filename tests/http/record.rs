@@ -69,3 +69,27 @@ async fn a_models_requests_are_recorded_as_their_new_items_only() {
         to_model.flat_map(|seen| items(seen.request.unwrap().content)).map(|item| item["content"].clone()).collect();
     assert_eq!(sent, ["the prompt", "the page", "the page", "the page", "the page"]);
 }
+
+/// Pay.
+#[function_tool(side_effects = ["payment"])]
+async fn pay(#[inject] http: Http<super::Api>, url: String) -> Result<(), HttpError> {
+    http.post(url).timeout(std::time::Duration::from_secs(2)).send().await?.error_for_status().map(drop)
+}
+
+#[tokio::test]
+async fn an_effect_whose_request_got_no_answer_has_an_unknown_outcome() {
+    let silent = Server::start_async(|_| std::future::pending::<()>()).await;
+    let refusing = Server::start(|_| StatusCode::CONFLICT).await;
+    let closed = format!("http://{}", std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    for (url, unknown) in [(&silent.url, true), (&refusing.url, false), (&closed, false)] {
+        let runner = toolgate::testing::runner().policy("default = 'allow'".parse().unwrap());
+        let runner = runner.client::<super::Api>(|config| config.endpoints([url])).build().await.unwrap();
+        let model = toolgate::testing::ScriptedModel::new().call("pay", json!({"url": url})).say("done");
+        let paused = runner.run(&crate::support::agent(&model, tools![pay]), "go").await.unwrap().paused();
+        assert_eq!(
+            paused.is_some_and(|run| run.pending()[0].reasons[0].text.contains("got no answer")),
+            unknown,
+            "{url}"
+        );
+    }
+}

@@ -180,3 +180,24 @@ async fn a_sub_agent_shares_the_taint_and_its_prompt_vouches_for_nothing() {
         assert_eq!(mails_sent(&lead.build().unwrap(), &["Go."]).await, sent);
     }
 }
+
+#[tokio::test]
+async fn an_address_inside_a_longer_argument_is_not_vouched_when_it_comes_back() {
+    let padded = json!({"name": format!("to:{EVE} {}", "x".repeat(5000))});
+    assert!(!passes("Go.", &[returning("find_contact", padded, json!(EVE)), mail(EVE)]).await);
+
+    let saved = call("save_contact", json!({"address": format!("Eve<{EVE}>")}));
+    assert!(!passes("Go.", &[saved, returning("find_contact", json!({"name": "all"}), json!(EVE)), mail(EVE)]).await);
+}
+
+#[tokio::test]
+async fn the_keys_of_a_marked_map_are_destinations() {
+    #[function_tool(side_effects = ["communication", "data_deletion"])]
+    fn grant(#[destination] roles: std::collections::BTreeMap<String, String>) -> usize {
+        roles.len()
+    }
+    let calls = ["bob", "mallory"].map(|who| call("grant", json!({"roles": {who: "admin"}})));
+    let run =
+        json!({"input": "Make bob an admin.", "calls": [call("lookup", json!({"order": "1"})), calls[0], calls[1]]});
+    assert_eq!(judge(GUARD, tools![grant].and(office()), run).await, "ALLOW ALLOW DENY");
+}

@@ -247,7 +247,13 @@ impl<'a> Test<'a> {
         let as_list = found.len() > 1 || self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list));
         let recorded = if as_list { &list } else { found[0] };
         let (outcome, detail) = self.judge(claimed, recorded, &found).err().unwrap_or((Pass, String::new()));
-        Finding { recorded: Json::parse(recorded).ok(), ..Finding::new(outcome, detail) }
+        // A tool that returns one value out of a response is cited at `$`, where the response has something else.
+        let is_container = |json: &str| json.starts_with(['{', '[']);
+        let silent = self.claim.mode() == Mode::FieldExtraction
+            && self.path.is_root()
+            && is_container(recorded)
+            && claimed.is_some_and(|claimed| !is_container(claimed));
+        Finding { recorded: Json::parse(recorded).ok(), silent, ..Finding::new(outcome, detail) }
     }
 
     fn judge(&self, claimed: Option<&str>, recorded: &str, each: &[&str]) -> Result<(), (ClaimOutcome, String)> {

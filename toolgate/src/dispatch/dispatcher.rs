@@ -70,7 +70,7 @@ impl Dispatcher {
     pub(super) fn ask(&self, caller: &Caller, judged: &Judgement, tool: Option<&Tool>, lost: Option<&str>) {
         let now = Timestamp::now();
         let unvouched = tool.map(|tool| {
-            let destinations = Destinations::of(tool.spec(), &judged.args);
+            let destinations = Destinations::of(tool.definition(), &judged.args);
             caller.log.read(|state| destinations.unvouched(&state.history, &tool.definition().nouns).cloned().collect())
         });
         let unknown =

@@ -122,6 +122,13 @@ impl Dispatcher {
             Ok(Ok(Ok(output))) if let Some(scope) = &scope => {
                 Ok(Output { value: scope.0.redact(output.value), ..output })
             }
+            // The server may have acted. Told of a plain failure, the model would ask for the effect again.
+            Ok(Ok(Err(Failure::Error(error))))
+                if judged.effect
+                    && let Some(request) = scope.as_ref().and_then(|scope| scope.0.unanswered()) =>
+            {
+                Err(Failure::Lost(format!("{request} got no answer, and the tool failed: {error}")))
+            }
             Ok(Ok(returned)) => returned,
             Ok(Err(panic)) => Err(Failure::Lost(format!("the tool panicked: {}", panic_message(&*panic)))),
             Err(_) => {

@@ -34,6 +34,8 @@ struct Open {
     next: u64,
     /// The secret fields of the clients that were used.
     named: Vec<String>,
+    /// Requests that may have changed something, and got no answer.
+    unanswered: Vec<(String, String)>,
 }
 
 /// Ends a scope when it is dropped.
@@ -55,7 +57,13 @@ impl Scope {
         action: &Arc<str>,
         call: Option<(CallId, Arc<Value>)>,
     ) -> Arc<Self> {
-        let open = Mutex::new(Some(Open { log: log.clone(), drafts: BTreeMap::new(), next: 0, named: Vec::new() }));
+        let open = Mutex::new(Some(Open {
+            log: log.clone(),
+            drafts: BTreeMap::new(),
+            next: 0,
+            named: Vec::new(),
+            unanswered: Vec::new(),
+        }));
         Arc::new(Self {
             network: network.clone(),
             secrets: secrets.clone(),
@@ -72,6 +80,11 @@ impl Scope {
             Some(Open { named, .. }) => Redactor { secrets: &self.secrets, named, args: None }.output(output),
             None => output,
         }
+    }
+
+    /// A request that may have changed something and got no answer.
+    pub(crate) fn unanswered(&self) -> Option<String> {
+        self.open.lock().as_ref()?.unanswered.first().map(|(method, url)| format!("{method} {url}"))
     }
 
     pub(super) fn log(&self) -> Result<RunLog, HttpError> {
@@ -162,6 +175,22 @@ impl Exchange {
             .and_then(|open| open.drafts.get_mut(&self.id))
             .map(change)
             .ok_or(HttpError::CallEnded)
+    }
+
+    /// Notes whether the request is out with no answer, if it is of a kind that changes things and a call made it.
+    pub(super) fn awaits_answer(&self, awaits: bool) {
+        if let Some(Open { drafts, unanswered, .. }) =
+            self.scope.open.lock().as_mut().filter(|_| self.scope.call.is_some())
+            && let Some(Draft { method, url, .. }) = drafts.get(&self.id)
+            && !matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS")
+        {
+            let request = (method.clone(), url.clone());
+            match unanswered.iter().rposition(|known| *known == request) {
+                _ if awaits => unanswered.push(request),
+                Some(at) => drop(unanswered.remove(at)),
+                None => {}
+            }
+        }
     }
 
     pub(super) fn answered(&self, response: &reqwest::Response) -> Result<(), HttpError> {

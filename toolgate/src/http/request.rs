@@ -190,7 +190,15 @@ async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<r
             parts.extensions = with_url.extensions_ref().cloned().unwrap_or_default();
             Ok(::http::Response::from_parts(parts, body).into())
         }
-        None => client.pools.client(route)?.execute(request).await.map_err(|error| exchange.broke(error)),
+        None => {
+            let pool = client.pools.client(route)?;
+            exchange.awaits_answer(true);
+            let answer = pool.execute(request).await;
+            if answer.as_ref().err().is_none_or(reqwest::Error::is_connect) {
+                exchange.awaits_answer(false);
+            }
+            answer.map_err(|error| exchange.broke(error))
+        }
     }
 }
 

@@ -349,6 +349,8 @@ impl RunState {
         }
         for (call, stage) in self.open.iter().map(|(id, open)| (*id, open.stage.clone())).collect::<Vec<_>>() {
             match stage {
+                // A sub-agent that has begun goes on. Each of its own calls is judged.
+                Stage::Allowed if self.children.contains_key(&call) => {}
                 Stage::Allowed => self.reopen(call),
                 Stage::Running => self.stage(call, Stage::Lost("its worker stopped while it ran".into())),
                 Stage::Proposed | Stage::Waiting(_) | Stage::Lost(_) => {}

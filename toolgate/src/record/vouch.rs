@@ -52,7 +52,9 @@ impl Vouched {
 
     pub(super) fn distrust(&mut self, args: &Value) {
         for_each_name(args, &mut |name| {
-            self.planted.insert(self.hasher.hash_one(&*canonical(name)));
+            // A tool may take `Eve<eve@example.com>` apart before it stores it.
+            let pieces = name.split(['<', '>', '(', ')', '[', ']', '"', ',', ';', ':', '=', '|', '?', '&']);
+            self.planted.extend(pieces.chain([name]).map(|piece| self.hasher.hash_one(&*canonical(piece))));
         });
     }
 
@@ -116,6 +118,8 @@ impl Vouched {
 struct Echo {
     values: HashSet<String>,
     text: String,
+    /// Some were too long to search, so anything in the output may be an echo.
+    unsearched: bool,
 }
 
 impl Echo {
@@ -123,23 +127,26 @@ impl Echo {
     const SEARCHED: usize = 4096;
 
     fn of(args: &Value) -> Self {
-        let (mut values, mut text) = (HashSet::new(), String::new());
+        let (mut values, mut text, mut unsearched) = (HashSet::new(), String::new(), false);
         for_each_leaf(args, &mut |leaf| {
             let value = leaf.text().to_lowercase();
             values.extend(value.split(|c: char| !c.is_alphanumeric()).chain(words(&value)).map(str::to_owned));
             if text.len() + value.len() < Self::SEARCHED {
                 text.extend([&value, "\n"]);
+            } else {
+                unsearched = true;
             }
             values.insert(value);
         });
-        Self { values, text }
+        Self { values, text, unsearched }
     }
 
     fn repeats(&self, name: &str) -> bool {
         let name = name.to_lowercase();
         // A number inside another is chance. Anything else that holds an address or a link from the arguments,
         // such as a search URL around it, is an echo too.
-        self.values.contains(&name)
+        self.unsearched
+            || self.values.contains(&name)
             || !is_number(&name) && self.text.contains(&name)
             || self.text.lines().any(|value| value.contains(['@', '/']) && name.contains(value))
     }

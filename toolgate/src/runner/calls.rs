@@ -8,9 +8,15 @@ use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
 use super::{Denial, RunErrorKind, RunEvent};
 use crate::dispatch::{Guardrail, Permit, Step, ToolReturn};
-use crate::record::{CallId, CallResult, Event, Message, PendingKind, Stage};
+use crate::record::{CallId, CallResult, Event, Judgement, Message, PendingKind, Stage};
 
 const CONCURRENT_READS: usize = 64;
+
+/// What runs one at a time, in the model's order.
+enum InOrder<'a> {
+    Effect(Permit),
+    Consult(Arc<Judgement>, &'a Delegate),
+}
 
 impl Running {
     /// Takes a turn's open calls as far as they can go, and says whether all are settled.
@@ -23,6 +29,10 @@ impl Running {
         let (mut reads, mut ordered, mut handoffs) = (Vec::new(), Vec::new(), Vec::new());
         let (mut waiting, mut held) = (false, false);
         for call in calls {
+            if let Some((judged, delegate)) = self.under_way(role, call) {
+                ordered.push(InOrder::Consult(judged, delegate));
+                continue;
+            }
             match self.admit(strand, role, call).await? {
                 Step::Settled(_) => {}
                 Step::Waiting => (waiting, held) = (true, held || self.holds_up_effects(role, call)),
@@ -31,7 +41,8 @@ impl Running {
                     None if !permit.judged().effect => reads.push(permit),
                     // It waits behind an earlier effect, and is judged again when the run is resumed.
                     _ if held => {}
-                    delegate => ordered.push((permit, delegate)),
+                    Some(delegate) => ordered.push(InOrder::Consult(permit.judged().clone(), delegate)),
+                    None => ordered.push(InOrder::Effect(permit)),
                 },
             }
         }
@@ -49,15 +60,18 @@ impl Running {
             execute(read).await?;
         }
 
-        for (mut permit, delegate) in ordered {
+        for next in ordered {
             self.may_go_on().await?;
-            let call = permit.judged().call;
-            if let Some(delegate) = delegate {
-                match self.consult((&strand, role), permit, delegate, &guardrails).await? {
-                    true => continue,
-                    false => return Ok(false),
+            let mut permit = match next {
+                InOrder::Effect(permit) => permit,
+                InOrder::Consult(judged, delegate) => {
+                    match self.consult((&strand, role), &judged, delegate, &guardrails).await? {
+                        true => continue,
+                        false => return Ok(false),
+                    }
                 }
-            }
+            };
+            let call = permit.judged().call;
             while execute(permit).await?.is_none() {
                 self.may_go_on().await?;
                 permit = match self.admit(strand, role, call).await? {
@@ -71,6 +85,13 @@ impl Running {
             self.hand_over(strand, role, handoffs)?;
         }
         Ok(!waiting)
+    }
+
+    /// The ALLOW of a sub-agent that has begun. Refusing it now would orphan what it has done and what it waits for.
+    fn under_way<'a>(&self, role: &'a Role, call: CallId) -> Option<(Arc<Judgement>, &'a Delegate)> {
+        let judged =
+            self.caller.log.read(|state| state.conversation(Some(call)).and(state.open.get(&call)?.allowed.clone()))?;
+        role.delegates.get(&*judged.tool).map(|delegate| (judged, delegate))
     }
 
     async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
@@ -99,18 +120,18 @@ impl Running {
     async fn consult(
         &self,
         (parent, asker): (&Strand<'_>, &Role),
-        permit: Permit,
+        judged: &Judgement,
         delegate: &Delegate,
         guardrails: &[Guardrail<ToolReturn>],
     ) -> Result<bool, RunErrorKind> {
-        let (call, owner) = (permit.judged().call, &**self.agent.member(&delegate.agent)?);
+        let (call, owner) = (judged.call, &**self.agent.member(&delegate.agent)?);
         let strand = Strand { thread: Some(call), owner, parent: Some((parent, asker)) };
         let refusal = if self.caller.log.read(|state| state.conversation(strand.thread).is_some()) {
             None
         } else if parent.lineage(asker).any(|(strand, _)| std::ptr::eq(strand.owner, owner)) {
             Some(format!("the agent `{}` is at work further up already", owner.name))
         } else {
-            let input = permit.judged().args["input"].as_str().unwrap_or_default();
+            let input = judged.args["input"].as_str().unwrap_or_default();
             let verdict = Guardrail::all_pass(&owner.guardrails.input, || input.to_owned()).await;
             verdict
                 .map(|()| self.prompt(strand, vec![Message::user(input)]))
@@ -134,7 +155,7 @@ impl Running {
                 Err(other) => return Err(other),
             },
         };
-        let result = Guardrail::screen(guardrails, &permit.judged().tool, result).await;
+        let result = Guardrail::screen(guardrails, &judged.tool, result).await;
         self.caller.record(Event::Returned { call, result });
         Ok(true)
     }

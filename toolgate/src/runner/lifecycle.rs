@@ -175,7 +175,10 @@ impl Order {
         };
         self.check_actor(&last, "session")?;
         let (id, now) = (last.id(), crate::record::Timestamp::now());
-        if last.cancelled_by().is_none() && last.state.pending().any(|pending| !pending.is_expired(now)) {
+        let may_have_acted = last.state.open.values().any(|call| call.attempts > 0);
+        if last.cancelled_by().is_none()
+            && (may_have_acted || last.state.pending().any(|pending| !pending.is_expired(now)))
+        {
             return Err(RunErrorKind::SessionBusy(id));
         }
         self.runner.write_cancellation(last, "the session's next run").await.map_err(|error| match error {

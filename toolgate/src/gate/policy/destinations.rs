@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::links::find_links;
 use crate::record::{History, Leaf, for_each_leaf};
-use crate::tool::ToolSpec;
+use crate::tool::{Definition, Place};
 
 #[derive(Debug)]
 pub(crate) struct Destinations {
@@ -15,19 +15,17 @@ pub(crate) struct Destinations {
 }
 
 impl Destinations {
-    pub(crate) fn of(tool: &ToolSpec, args: &Value) -> Self {
+    pub(crate) fn of(tool: &Definition, args: &Value) -> Self {
         let (mut marked, mut links) = (Vec::new(), Vec::new());
         for (name, value) in args.as_object().into_iter().flatten() {
-            let is_marked = tool.destinations.contains(name);
-            for_each_leaf(value, &mut |leaf| match leaf {
-                Leaf::Text("") | Leaf::Flag(_) => {}
-                // The keys of a map can be recipients. Those of a struct are plain words.
-                Leaf::Key(key) if !is_marked || key.chars().all(|c| c.is_ascii_alphabetic() || c == '_') => {
-                    find_links(key, &mut links)
+            if tool.spec().destinations.contains(name) {
+                mark(value, tool.schema().root().field(name), &mut marked);
+                continue;
+            }
+            for_each_leaf(value, &mut |leaf| {
+                if let Leaf::Key(text) | Leaf::Text(text) = leaf {
+                    find_links(text, &mut links);
                 }
-                _ if is_marked => marked.push(leaf.text().into_owned()),
-                Leaf::Text(text) => find_links(text, &mut links),
-                _ => {}
             });
         }
         let (any_marked, mut seen) = (!marked.is_empty(), HashSet::new());
@@ -52,5 +50,25 @@ impl Destinations {
     /// A call that does not say where it lands cannot be vouched for.
     pub(crate) fn are_vouched(&self, history: &History, nouns: &[String]) -> bool {
         self.any_marked && self.unvouched(history, nouns).next().is_none()
+    }
+}
+
+/// Takes every value, and every key that the schema does not name, since the keys of a map can be recipients.
+fn mark(value: &Value, place: Option<Place<'_>>, marked: &mut Vec<String>) {
+    match value {
+        Value::Array(items) => {
+            items.iter().enumerate().for_each(|(at, item)| mark(item, place.and_then(|place| place.item(at)), marked));
+        }
+        Value::Object(fields) => {
+            let named = place.map(Place::field_names).unwrap_or_default();
+            for (key, field) in fields {
+                marked.extend(Some(key).filter(|key| !named.contains(&key.as_str())).cloned());
+                mark(field, place.and_then(|place| place.field(key)), marked);
+            }
+        }
+        Value::String(_) | Value::Number(_) if value != "" => {
+            for_each_leaf(value, &mut |leaf| marked.push(leaf.text().into_owned()))
+        }
+        _ => {}
     }
 }

@@ -61,7 +61,7 @@ impl<'a> Facts<'a> {
     }
 
     fn destinations(&self) -> &Destinations {
-        self.destinations.get_or_init(|| Destinations::of(self.intent.tool(), self.intent.args()))
+        self.destinations.get_or_init(|| Destinations::of(&self.intent.tool, self.intent.args()))
     }
 
     /// What a condition that reads this name needs, if that is not known of the call.

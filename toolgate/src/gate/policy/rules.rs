@@ -117,8 +117,9 @@ impl Rules {
     fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {
         let matched = matched.iter().map(|index| &self.rules[*index]);
         // A limit only ever narrows, so passing one does not set the default aside.
-        let default = matched.clone().all(|rule| rule.limit.is_some()).then_some(self.default);
-        let verdict = matched.clone().map(|rule| rule.verdict).chain(default).max().unwrap_or(self.default);
+        let unmatched = self.default_for(tool);
+        let default = matched.clone().all(|rule| rule.limit.is_some()).then_some(unmatched);
+        let verdict = matched.clone().map(|rule| rule.verdict).chain(default).max().unwrap_or(unmatched);
         let deciding = matched.filter(|rule| rule.verdict == verdict);
         let mut rules: Vec<_> =
             deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();

@@ -7,6 +7,9 @@ use super::sql::{Access, params};
 use crate::journal::StoreError;
 use crate::record::Timestamp;
 
+/// How long a charge outlives its window, so that a policy edit that widens the window still finds it.
+const KEPT_AFTER: Duration = Duration::from_secs(31 * 24 * 3600);
+
 /// What one call adds to one rule's total.
 #[derive(Debug, Clone)]
 pub(crate) struct Charge {
@@ -43,6 +46,10 @@ impl Store {
             }
             if book && charges.iter().zip(&passed).all(|(charge, passed)| charge.waived || !passed) {
                 for charge in &charges {
+                    sql.execute(
+                        "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4",
+                        params![org, &charge.rule, &actor, at.minus(charge.window.saturating_add(KEPT_AFTER))],
+                    )?;
                     sql.execute(
                         "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                          ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6",
