@@ -89,6 +89,15 @@ async fn every_fact_is_there() {
 }
 
 #[tokio::test]
+async fn a_time_with_an_offset_is_seen_in_utc() {
+    let policy = "rule = [{when = 'time.hour == 7 && time.minute == 0', verdict = 'allow'}]";
+    for time in ["2026-03-02T07:00:00Z", "2026-03-02T09:00:00.5+02:00", "2026-03-02 01:30:00-05:30"] {
+        let run = json!({"input": "", "time": time, "calls": [call("refund", refund_of(1))]});
+        assert_eq!(judge(policy, office(), run).await, "ALLOW", "{time}");
+    }
+}
+
+#[tokio::test]
 async fn numbers_mix_however_the_model_spelt_them() {
     let cases = [
         ("args.amount + 1 == 51 && args.amount / 4 == 12.5", r#"{"amount": 50}"#),
