@@ -28,6 +28,7 @@ impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         let status = match error {
             StoreError::NotFound { .. } | StoreError::Ambiguous { .. } => StatusCode::NOT_FOUND,
+            StoreError::Pruned { .. } => StatusCode::GONE,
             StoreError::Answered { .. } | StoreError::Refused(_) => StatusCode::CONFLICT,
             _ => {
                 tracing::error!("{error}");

@@ -43,4 +43,9 @@ async function poll() {
   }
 }
 
+// The second half of a double click would land on whichever call took the first one's place.
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target instanceof HTMLButtonElement) event.preventDefault();
+});
+
 poll();

@@ -39,8 +39,8 @@ pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolS
                     p.effects { span.muted { "Side effects " } (view::effects(&call.side_effects)) }
                     @if !call.unvouched.is_empty() {
                         div.notice.bad {
-                            strong { "Nobody vouched for " }
-                            @for destination in &call.unvouched { code { (Line(destination)) } " " }
+                            strong { "Nobody vouched for" }
+                            ul { @for destination in &call.unvouched { li { code { (Line(destination)) } } } }
                             small { "Not named by the user, or by any output that is trusted." }
                         }
                     }
@@ -66,7 +66,7 @@ pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolS
                 // In a one-line field, Enter would press the first button.
                 textarea name="note" rows="1" maxlength="4000" aria-label="Note" placeholder="Add a note (optional)" {}
                 button name="choice" value=(no.0) { (no.1) }
-                button.primary name="choice" value=(yes.0) { (yes.1) }
+                button.primary[call.kind == PendingKind::Approval] name="choice" value=(yes.0) { (yes.1) }
             }))
         }
     }

@@ -9,7 +9,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 use toolgate::ApprovalId;
 use toolgate::journal::ApprovalRecord;
-use toolgate::record::Digest;
+use toolgate::record::{Digest, Timestamp};
 
 use super::{Page, cards};
 use crate::serve::App;
@@ -22,9 +22,8 @@ const PAGE: usize = 25;
 
 #[derive(Deserialize)]
 pub(in crate::serve) struct Position {
-    /// How many of the oldest calls to pass over.
-    #[serde(default)]
-    skip: usize,
+    /// Only calls that began to wait after this. Unlike an offset, it stays put as older ones are answered.
+    after: Option<Timestamp>,
     /// The question that the visitor has just answered.
     answered: Option<ApprovalId>,
 }
@@ -38,8 +37,9 @@ pub(in crate::serve) struct Change {
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(at): Query<Position>) -> Page {
     let (pending, changed) = tokio::try_join!(app.store.pending(), app.store.changed_tools())?;
-    let skip = if at.skip < pending.len() { at.skip } else { 0 };
-    let calls = &pending[skip..pending.len().min(skip + PAGE)];
+    let rest = &pending[pending.partition_point(|call| Some(call.created_at) <= at.after)..];
+    let last = rest.iter().take(PAGE).next_back().map(|call| call.created_at);
+    let (calls, later) = rest.split_at(rest.partition_point(|call| Some(call.created_at) <= last));
     let runs = calls.iter().map(|call| call.run_id).collect();
     let (prompts, specs) = tokio::try_join!(app.store.prompts(runs), app.store.tool_versions())?;
     let specs: HashMap<_, _> = specs.into_iter().collect();
@@ -47,16 +47,16 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
         Some(id) => Some(app.store.approval(id).await?),
         None => None,
     };
-    let (waiting, later) = (pending.len() + changed.len(), pending.len() - skip - calls.len());
+    let waiting = pending.len() + changed.len();
 
     let content = html! {
         header.title data-poll {
             h1 { "Inbox" }
             p #summary data-live="swap" role="status" {
                 @match waiting {
-                    0 => "Nothing waits for a person.",
-                    1 => "One thing waits for a person.",
-                    _ => { (view::number(waiting as u64)) " things wait for a person, oldest first." },
+                    0 => "No question waits for an answer.",
+                    1 => "One question waits for an answer.",
+                    _ => { (view::number(waiting as u64)) " questions wait for an answer, oldest first." },
                 }
             }
         }
@@ -75,8 +75,10 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
                 }))
             }
             nav.pages aria-label="Pages" {
-                @if skip > 0 { a.button href="/" { "Oldest" } }
-                @if later > 0 { a.button href={ "/?skip=" (skip + PAGE) } { (view::number(later as u64)) " newer" } }
+                @if at.after.is_some() { a.button href="/" { "Oldest" } }
+                @if let (Some(last), 1..) = (last, later.len()) {
+                    a.button href={ "/?after=" (last) } { (view::number(later.len() as u64)) " newer" }
+                }
             }
         }
     };

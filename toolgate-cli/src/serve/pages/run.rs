@@ -3,6 +3,7 @@
 use axum::extract::{Path, Query, State};
 use maud::html;
 use serde::Deserialize;
+use toolgate::record::RunStatus;
 
 use super::{Page, timeline};
 use crate::serve::App;
@@ -39,6 +40,11 @@ pub(in crate::serve) async fn show(
             }
             @if let Err(error) = &seal {
                 p.notice.bad role="alert" { strong { "Do not rely on what follows. " } (Line(&error.to_string())) }
+            }
+            @if summary.status == RunStatus::Paused {
+                p.notice.wait {
+                    "It goes on once its questions in the " a href="/" { "inbox" } " have answers and your program resumes it."
+                }
             }
             dl.card.facts {
                 div { dt { "Agent" } dd { (Line(start.map_or("", |start| &start.agent))) } }

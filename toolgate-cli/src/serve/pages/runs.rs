@@ -3,6 +3,7 @@
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use serde::Deserialize;
+use toolgate::Verdict;
 use toolgate::journal::{RunSearch, RunSummary};
 use toolgate::record::Timestamp;
 
@@ -10,7 +11,7 @@ use super::Page;
 use crate::serve::App;
 use crate::serve::access::Visitor;
 use crate::serve::problem::Problem;
-use crate::serve::view::{self, Line, Section, VERDICTS};
+use crate::serve::view::{self, Line, Section, Tone, VERDICTS};
 
 const PAGE: usize = 50;
 const MAX_PROMPT: usize = 120;
@@ -59,10 +60,12 @@ fn time(field: &str) -> Result<Option<Timestamp>, Problem> {
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(filters): Query<Filters>) -> Page {
     let search = filters.search()?;
     let (verdict, is_first_page) = (search.verdict, search.before.is_none());
-    let is_behind = (search.tool.is_some() || verdict.is_some()) && !app.catch_up().await;
+    let is_behind = !app.catch_up().await && (search.tool.is_some() || verdict.is_some());
     let mut runs = app.store.search_runs(search, PAGE as u32 + 1).await?;
     let has_older = runs.split_off(runs.len().min(PAGE)).pop().is_some();
-    let prompts = app.store.prompts(runs.iter().map(|run| run.id).collect()).await?;
+    let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
+    let (prompts, denied) =
+        tokio::try_join!(app.store.prompts(ids.clone()), app.store.had_verdict(ids, Verdict::Deny))?;
     let is_filtered = filters.fields().iter().any(|(_, field)| given(field).is_some());
 
     let content = html! {
@@ -83,7 +86,7 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
         @if !runs.is_empty() {
             div.card { table.runs {
                 thead { tr { th { "Run" } th { "Status" } th { "Agent" } th { "Actor" } th { "Started" } } }
-                tbody { @for (run, prompt) in runs.iter().zip(&prompts) { (row(run, prompt.as_deref())) } }
+                tbody { @for ((run, prompt), denied) in runs.iter().zip(&prompts).zip(denied) { (row(run, prompt.as_deref(), denied)) } }
             } }
         } @else if is_filtered {
             (view::empty("No run matches", html! { "Names must match exactly. Widen the filters, or " a href="/runs" { "clear them" } "." }))
@@ -99,16 +102,16 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
     view::framed(&app, &visitor, Section::Runs, None, content).await
 }
 
-fn row(run: &RunSummary, prompt: Option<&str>) -> Markup {
+fn row(run: &RunSummary, prompt: Option<&str>, had_denial: bool) -> Markup {
     let gist = prompt.and_then(|prompt| prompt.lines().find(|line| !line.trim().is_empty()));
     let gist: Option<String> = gist.map(|line| line.chars().take(MAX_PROMPT).collect());
     html! {
         tr {
             td.lead {
-                a.gist href={ "/runs/" (run.id) } { (Line(gist.as_deref().unwrap_or("No prompt"))) }
+                a.gist href={ "/runs/" (run.id) } { (Line(gist.as_deref().unwrap_or("Calls without a prompt"))) }
                 small { span.id { (format!("{:.8}", run.id)) } " · " (view::number(run.events)) " events" }
             }
-            td { (view::status(run.status)) }
+            td { (view::status(run.status)) @if had_denial { " " (view::badge(Tone::Bad, "denial")) } }
             td { (Line(&run.agent)) }
             td { (Line(run.actor.as_deref().unwrap_or_default())) }
             td.muted.tight { (view::relative(run.started_at)) }

@@ -85,9 +85,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
                 @if call.kind == PendingKind::Approval { "A person was asked to approve " } @else { "A person was asked what became of " }
                 (tool(&call.call))
             },
-            html! { @if !call.unvouched.is_empty() {
-                p.muted { "Nobody vouched for " @for value in &call.unvouched { code { (Line(value)) } " " } }
-            } },
+            html! { @for value in &call.unvouched { p.muted { "Nobody vouched for " code { (Line(value)) } } } },
         ),
         Event::Answered { call, answer, .. } => item(
             if matches!(answer.choice, Choice::Approved | Choice::Happened) { Tone::Good } else { Tone::Bad },
@@ -132,7 +130,8 @@ fn message(message: &Message) -> Markup {
                 @if !images.is_empty() { p.muted { "Pictures: " (images.len()) } }
             },
             Message::Assistant(reply) => {
-                @if !reply.text.is_empty() { p { (view::clipped(&reply.text, MAX_TEXT)) } }
+                @if reply.text.starts_with('{') { (block(&reply.text)) }
+                @else if !reply.text.is_empty() { (speech(&reply.text)) }
                 @for call in &reply.calls { (folded(html! { "Asks for " (view::clipped(&call.name, 100)) }, &call.arguments)) }
             },
             Message::Tool(result) => (folded("An earlier tool result", &view::pretty(&result.content))),
@@ -142,6 +141,7 @@ fn message(message: &Message) -> Markup {
 
 fn decision(judged: &Judgement) -> Option<Item> {
     let ruling = &judged.ruling;
+    let enforced = ruling.opinions.first().map(Opinion::verdict);
     let title = html! {
         (view::verdict(ruling.verdict)) " " code { strong { (Line(&judged.tool)) } } " "
         span.muted { (judged.call) " by " (Line(&judged.agent)) @if ruling.approval.is_some() { ", on a person's approval" } }
@@ -149,7 +149,9 @@ fn decision(judged: &Judgement) -> Option<Item> {
     let body = html! {
         (view::arguments(&judged.args, MAX_TEXT))
         @for each in &ruling.opinions { (opinion(&each.gate, each)) }
-        @if let Some(shadow) = &ruling.shadow { (opinion("shadow policy", shadow)) }
+        @if let Some(shadow) = ruling.shadow.as_ref().filter(|shadow| Some(shadow.verdict()) != enforced) {
+            (opinion("shadow policy", shadow))
+        }
     };
     item(ruling.verdict.into(), title, body)
 }

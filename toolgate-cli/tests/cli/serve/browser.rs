@@ -21,13 +21,18 @@ async fn an_approver_signs_in_approves_and_sees_the_run_finish() {
     let card = format!("#q-{}", call.id);
     browser.write(&format!("{card} textarea"), "Saw the photo.").await;
     shop.mail_to_a_stranger().await;
-    browser.sees("#questions", r"Customer list \u{202e}fdp.exe").await;
+    browser.sees("#questions", r"records\u{200b}").await;
     shop.runner.reject(shop.runner.pending().await.unwrap()[1].id, "bob", "No.").await.unwrap();
     eventually("the other call is greyed out", async || {
         browser.eval("document.querySelector('.gone button').disabled").await == true
     })
     .await;
-    assert!(shop.paid().is_empty());
+    let second_click = format!(
+        "document.querySelector('{card} [value=approved]').dispatchEvent(\
+         new MouseEvent('click', {{detail: 2, bubbles: true, cancelable: true}}))"
+    );
+    assert_eq!(browser.eval(&second_click).await, false);
+    assert_eq!((shop.runner.pending().await.unwrap().len(), shop.paid().len()), (1, 0));
 
     browser.click(&format!("{card} [value=approved]")).await;
     browser.sees("#receipt", "approved by ann").await;
@@ -88,6 +93,6 @@ async fn every_page_is_styled_and_fits_a_desk_and_a_phone() {
     }
     shop.change_a_tool().await;
     shop.play("maya", "Ship it.", &[("ship_order", json!({"order": "A".repeat(300)}))]).await;
-    inspect("settle", "/?skip=2").await;
+    inspect("settle", &format!("/?after={}", shop.runner.pending().await.unwrap()[1].created_at)).await;
     browser.quit().await;
 }

@@ -12,14 +12,14 @@ async fn the_inbox_says_what_will_happen_and_hides_nothing() {
     let shop = Shop::open().await;
     shop.large_refund().await;
     shop.mail_to_a_stranger().await;
-    let long = format!("{}THE-END", "x".repeat(50_000));
+    let long = format!("{}\u{202e}THE-END", "x".repeat(50_000));
     shop.play("<i>eve", "<b>go", &[("issue_refund", json!({"order": long, "amount": 101}))]).await;
     let server = Served::start(&shop.project);
 
     let page = server.get(server.admin(), "/").await;
     page.has(200, &["Refund an order to the card", "420", "payment", "large-refunds", "need a second look", "maya"]);
-    page.has(200, &["arrived cracked", "Nobody vouched for </strong><code><bdi>records@lookalike.example"]);
-    page.has(200, &[r"\u{202e}</mark>fdp.exe", "THE-END</span></dd>", "&lt;i&gt;eve", "&lt;b&gt;go"]);
+    page.has(200, &["arrived cracked", "Nobody vouched for</strong><ul><li><code><bdi>records@lookalike.example"]);
+    page.has(200, &[r"\u{202e}</mark>THE-END</span></dd>", "&lt;i&gt;eve", "&lt;b&gt;go"]);
     assert!(!page.body.contains('\u{202e}'));
     assert!(page.body.find("maya").unwrap() < page.body.find("jonas").unwrap());
 }
@@ -75,6 +75,21 @@ async fn unknown_outcomes_and_changed_tools_are_settled_in_the_inbox() {
     server.get(server.admin(), "/").await.has(200, &["All clear"]);
 }
 
+#[tokio::test]
+async fn the_pages_of_a_long_inbox_hold_each_call_once() {
+    let shop = Shop::open().await;
+    let refund = [("issue_refund", json!({"order": "A-1", "amount": 101}))];
+    futures_util::future::join_all((0..60).map(|_| shop.play("maya", "Refund A-1.", &refund))).await;
+    let (server, mut path, mut shown) = (Served::start(&shop.project), Some("/".to_owned()), Vec::new());
+    while let Some(next) = path {
+        let page = server.get(server.admin(), &next).await.body;
+        shown.extend(page.split("action=\"/approvals/").skip(1).map(|rest| rest[..36].to_owned()));
+        path = page.split_once("href=\"/?after=").map(|(_, rest)| format!("/?after={}", &rest[..24]));
+    }
+    let waiting: Vec<_> = shop.runner.pending().await.unwrap().iter().map(|call| call.id.to_string()).collect();
+    assert_eq!((shown.len(), shown), (60, waiting));
+}
+
 fn listed(page: &Got) -> Vec<&str> {
     page.has(200, &[]).body.split("class=\"gist\" href=\"/runs/").skip(1).map(|rest| &rest[..36]).collect()
 }
@@ -100,6 +115,7 @@ async fn runs_are_filtered_and_paged() {
     ] {
         assert_eq!(listed(&server.get(server.admin(), &format!("/runs?{query}")).await), expected, "{query}");
     }
+    assert_eq!(server.get(server.admin(), "/runs").await.body.matches(">denial<").count(), 1);
     server.get(server.admin(), "/runs?since=yesterday").await.has(422, &["is not a time"]);
 
     futures_util::future::join_all((0..50).map(|_| shop.mischief())).await;

