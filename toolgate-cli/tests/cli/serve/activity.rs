@@ -4,7 +4,9 @@ use toolgate::journal::RunSearch;
 use toolgate::record::Timestamp;
 use toolgate::{Store, Verdict};
 
+use super::server::Served;
 use super::shop::Shop;
+use crate::support::Project;
 
 /// ALLOW, DEFER and DENY, once four indexers at a time have caught up.
 async fn counts(store: &Store) -> [u64; 3] {
@@ -52,4 +54,25 @@ async fn a_run_that_commits_after_a_later_one_is_counted() {
     database.execute_batch("INSERT INTO toolgate_runs SELECT * FROM late").unwrap();
     assert_eq!(counts(shop.store()).await, [2, 0, 2]);
     assert_eq!(database.query_row("SELECT COUNT(*) FROM toolgate_index_watch", [], |row| row.get(0)), Ok(0));
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn the_index_the_pages_and_check_work_on_postgres() {
+    let url = std::env::var("TOOLGATE_TEST_POSTGRES").expect("run this test with .ci/services postgres");
+    let store = Store::open(url.parse().unwrap()).await.unwrap().for_org("dashboard");
+    let shop = Shop::on(store, Project::new()).await;
+    each_event_counts_once(&shop).await;
+    shop.large_refund().await;
+
+    let server = Served::of(Served::command(&shop.project).args(["--org", "dashboard"]).env("TOOLGATE_STORE", url));
+    for (path, words) in
+        [("/", "arrived cracked"), ("/runs?tool=close_account", ">denial<"), ("/overview", "paste.example")]
+    {
+        server.get(server.admin(), path).await.has(200, &[words]);
+    }
+    let check = serde_json::json!({"goal": "Refund", "tools": ["issue_refund"], "context": {"arguments": {"order": "A", "amount": 5}}});
+    let reply = server.post(server.admin(), "/check", &check).await.has(200, &["ALLOW"]).json();
+    let run = &reply["request_id"].as_str().unwrap()[..36];
+    server.get(server.admin(), &format!("/runs/{run}")).await.has(200, &["issue_refund", ">verifies<"]);
 }
