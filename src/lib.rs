@@ -9,9 +9,16 @@ macro_rules! pages {
 }
 
 pages! {
-    policy: "docs/policy.md",
+    agents: "docs/agents.md",
     approvals: "docs/approvals.md",
     claims: "docs/claims.md",
     http: "docs/http.md",
     journal: "docs/journal.md",
+    models: "docs/models.md",
+    policy: "docs/policy.md",
+    sessions: "docs/sessions.md",
+    streaming: "docs/streaming.md",
+    teams: "docs/teams.md",
+    testing: "docs/testing.md",
+    typed_output: "docs/typed-output.md",
 }

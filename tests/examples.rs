@@ -1,5 +1,7 @@
 //! The examples, run as a user runs them: what they print, what they do, and their exit status.
 
+mod runtime;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;

@@ -121,7 +121,7 @@ impl<O> AgentBuilder<O> {
 
     /// Offers `agent` as a tool of its own name. It gets a conversation of its own, within the same run.
     ///
-    /// Its budgets hold for each such conversation, beside the run's.
+    /// Its caps on turns, calls, tokens and time hold for each such conversation, beside the run's.
     pub fn agent_tool<T>(self, agent: &Agent<T>, description: impl Into<String>) -> Self {
         let input = json!({"type": "string", "description": "What to ask of the agent. It sees nothing else."});
         let parameters = json!({"type": "object", "properties": {"input": input}, "required": ["input"], "additionalProperties": false});

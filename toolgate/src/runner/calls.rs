@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt as _, TryStreamExt as _};
+use tracing::Instrument as _;
+use tracing::field::Empty;
 
 use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
@@ -140,7 +142,7 @@ impl Running {
         };
         let result = match refusal {
             Some(refusal) => CallResult::Error(refusal),
-            None => match self.converse_in_time(strand).await {
+            None => match self.run_sub_agent(strand).await {
                 Ok(Flow::Paused) => return Ok(false),
                 Ok(Flow::Answered(answer)) => CallResult::Delegated(answer),
                 // What is the sub-agent's own failure is its parent's to deal with. The rest concerns the whole run.
@@ -160,9 +162,25 @@ impl Running {
         Ok(true)
     }
 
-    async fn converse_in_time(&self, strand: Strand<'_>) -> Result<Flow, RunErrorKind> {
-        let Some(limit) = strand.owner.limits.duration else { return self.converse(strand).await };
-        tokio::time::timeout(limit, self.converse(strand)).await.unwrap_or(Err(RunErrorKind::MaxDuration(limit)))
+    async fn run_sub_agent(&self, strand: Strand<'_>) -> Result<Flow, RunErrorKind> {
+        let name = &*strand.owner.name;
+        let span = tracing::info_span!(
+            "sub_agent",
+            otel.name = format_args!("invoke_agent {name}"),
+            otel.status_code = Empty,
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.agent.name = name,
+            gen_ai.tool.call.id = strand.thread.map(tracing::field::display),
+        );
+        let conversation = self.converse(strand).instrument(span.clone());
+        let flow = match strand.owner.limits.duration {
+            Some(limit) => {
+                tokio::time::timeout(limit, conversation).await.unwrap_or(Err(RunErrorKind::MaxDuration(limit)))
+            }
+            None => conversation.await,
+        };
+        span.record("otel.status_code", flow.is_err().then_some("ERROR"));
+        flow
     }
 
     /// The first handoff of a turn takes place, after its other calls.

@@ -14,7 +14,7 @@ use crate::ConfigError;
 use crate::dispatch::Caller;
 use crate::http::{Http, Scope, ScopeGuard};
 use crate::model::{Encoded, Engine, ModelError, ModelRequest};
-use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread};
+use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread, Usage};
 
 static MODEL: LazyLock<Arc<str>> = LazyLock::new(|| "model".into());
 
@@ -298,13 +298,18 @@ async fn traced(engine: &Engine, request: ModelRequest<'_>) -> Result<Reply, Mod
     );
     let result = engine.model.ask(request).instrument(span.clone()).await;
     match &result {
-        Ok(Reply { usage, .. }) => span
-            .record("gen_ai.usage.input_tokens", usage.input_tokens)
-            .record("gen_ai.usage.output_tokens", usage.output_tokens),
+        Ok(reply) => trace_usage(&span, reply.usage),
         Err(ModelError::Api { status: Some(status), .. }) => {
             span.record("otel.status_code", "ERROR").record("error.type", status.to_string())
         }
         Err(_) => span.record("otel.status_code", "ERROR").record("error.type", "_OTHER"),
     };
     result
+}
+
+/// The counts are signed, since OpenTelemetry has no unsigned integers and would get them as text.
+pub(super) fn trace_usage(span: &tracing::Span, usage: Usage) -> &tracing::Span {
+    let signed = |count| i64::try_from(count).unwrap_or(i64::MAX);
+    span.record("gen_ai.usage.input_tokens", signed(usage.input_tokens))
+        .record("gen_ai.usage.output_tokens", signed(usage.output_tokens))
 }

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use tracing::Instrument as _;
 use tracing::field::Empty;
 
-use super::conversation::{Flow, Running};
+use super::conversation::{Flow, Running, trace_usage};
 use super::run::{Order, Origin};
 use super::stream::{Audience, Outlet};
 use super::{RunError, RunErrorKind};
@@ -45,8 +45,7 @@ impl Order {
         Box::pin(async move {
             let stopped = self.run(outlet, &span).instrument(span.clone()).await;
             let usage = stopped.as_ref().map_or_else(RunError::usage, |(_, state)| state.usage);
-            span.record("gen_ai.usage.input_tokens", usage.input_tokens)
-                .record("gen_ai.usage.output_tokens", usage.output_tokens);
+            trace_usage(&span, usage);
             span.record("otel.status_code", stopped.is_err().then_some("ERROR"));
             stopped
         })
