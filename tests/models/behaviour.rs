@@ -145,11 +145,13 @@ async fn claims_are_checked_by_the_runners_id_or_the_models() {
         say(json!({"answer": {"total": total}, "claims": [{"call": call, "path": "$.total", "value": total}]}))
     };
     for case in cases() {
-        let stage = case.play(&[call("a", "lookup", order("A")), answer("call_1", 99), answer("a", 120)]).await;
+        // Text that must be checked is of no use in pieces, so a streamed run asks for whole turns too.
+        let turns = [call("a", "lookup", order("A")), answer("call_1", 99), answer("a", 120)];
+        let stage = case.serve(turns.map(|turn| super::wire::Wire::json(200, case.api.body(&turn)))).await;
         let agent = stage.builder().output::<Total>().checked_claims().build().unwrap();
         let run = stage.finish(&agent, "go").await.unwrap();
         assert_eq!((run.output().total, run.evaluation().unwrap().outcome), (120, ClaimOutcome::Pass));
-        assert!(stage.results(1)[0].1.starts_with("[call_1] "));
+        assert!(stage.results(1)[0].1.starts_with("[call_1] ") && stage.body(0).get("stream").is_none());
     }
 }
 
