@@ -18,10 +18,10 @@ use toolgate::prelude::*;
 
 use crate::support::Server;
 
-/// Each example's program. A filtered `cargo test` does not build them, and must not run stale ones.
+/// Each example's program, and the command. A filtered `cargo test` does not build them, and must not run stale ones.
 static PROGRAMS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
     let mut cargo = std::process::Command::new(env!("CARGO"));
-    cargo.args(["build", "--examples", "--message-format=json-render-diagnostics"]);
+    cargo.args(["build", "--examples", "--bins", "--message-format=json-render-diagnostics"]);
     // Build scripts watch these, so passing them on would rebuild the dependencies.
     let is_about_this_package = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in std::env::vars_os().filter(|(name, _)| is_about_this_package(&name.to_string_lossy())) {
@@ -36,7 +36,7 @@ static PROGRAMS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
 });
 
 /// A command line, to run in `folder` with no environment.
-fn example(folder: &Path, line: &str) -> Command {
+pub(crate) fn example(folder: &Path, line: &str) -> Command {
     let mut words = line.split(' ');
     let mut command = Command::new(&PROGRAMS[words.next().unwrap()]);
     command.args(words).current_dir(folder).env_clear().kill_on_drop(true);
@@ -44,7 +44,7 @@ fn example(folder: &Path, line: &str) -> Command {
 }
 
 /// Checks the exit status, and returns standard output and standard error.
-async fn exits(command: &mut Command, code: i32) -> (String, String) {
+pub(crate) async fn exits(command: &mut Command, code: i32) -> (String, String) {
     let output = command.output().await.unwrap();
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(output.status.code(), Some(code), "{out}{errors}");

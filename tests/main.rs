@@ -8,6 +8,7 @@ mod gates;
 mod http;
 mod models;
 mod policy;
+mod provably;
 mod runner;
 mod stage0;
 mod store;

@@ -9,6 +9,7 @@ mod stand_ins;
 
 use anyhow::{Context as _, ensure};
 use clap::Parser;
+use toolgate::claims::provably::Provably;
 use toolgate::prelude::*;
 use toolgate::record::{Ending, Event};
 use toolgate::{Endpoint, RunnerBuilder, visible};
@@ -29,6 +30,9 @@ struct Options {
     /// Leave the weather service out of a managed endpoint index, which gives BLOCKED.
     #[arg(long)]
     untrusted: bool,
+    /// Have the Provably backend prove the evidence. See docs/provably.md for its settings.
+    #[arg(long)]
+    provably: bool,
 }
 
 #[trusted_http(base_url = "https://api.open-meteo.com", endpoints = ["GET https://api.open-meteo.com/v1/forecast"])]
@@ -50,6 +54,7 @@ struct Report {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
+    let provably = options.provably.then(provably).transpose()?;
     let (builder, model, model_url) =
         if options.live { live(&options).await? } else { offline::set_up(&options).await? };
     let builder = if options.untrusted { builder.managed_endpoints(true) } else { builder };
@@ -78,12 +83,20 @@ async fn main() -> anyhow::Result<()> {
     eprintln!("The agent says that it is {temperature} °C in London.");
     let claim = HandoffClaim::field("get_temperature", "$.current.temperature_2m", temperature);
     let payload = HandoffPayload::new(run.id(), [claim]);
-    let evaluation = evaluate_handoff(&payload, &runner).await;
+    let evaluation = match &provably {
+        Some(provably) => evaluate_handoff(&payload, &provably.proving(&runner)).await,
+        None => evaluate_handoff(&payload, &runner).await,
+    };
     println!("{}", serde_json::to_string_pretty(&evaluation)?);
 
     let expected = if options.lie { ClaimOutcome::Caught } else { ClaimOutcome::Pass };
     ensure!(evaluation.outcome == expected, "the claim gave {}, not {expected}", evaluation.outcome);
     Ok(())
+}
+
+fn provably() -> anyhow::Result<Provably> {
+    settings::load_dotenv()?;
+    Provably::from_env().context("--provably needs an account; see docs/provably.md")
 }
 
 /// The runner's builder, the model, and the model's base URL.

@@ -6,6 +6,8 @@ use toolgate::journal::{Prune, RunFilter};
 use toolgate::record::Timestamp;
 
 use super::{Site, approve_all, refunder, refunds};
+use crate::examples::{example, exits};
+use crate::support::postgres::Database;
 
 #[tokio::test]
 #[ignore = "needs Postgres"]
@@ -44,4 +46,20 @@ async fn a_store_copied_to_postgres_verifies_and_goes_on() {
     runner.run(&refunder(5), "go").await.unwrap().finished().unwrap();
     runner.run(&refunder(5), "go").id("pruned").await.unwrap_err();
     assert_eq!(refunds(&new), 2);
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn the_command_copies_to_postgres_and_only_the_stores_name_changes() {
+    let (folder, database) = (tempfile::tempdir().unwrap(), Database::new().await);
+    let run = async |line, store| {
+        let settings = [("TOOLGATE_STORE", store), ("TOOLGATE_COPY_TO", database.url.as_str())];
+        exits(example(folder.path(), line).envs(settings), 0).await.0
+    };
+    run("verified_weather", "").await;
+    let copied = run("toolgate store copy", "").await;
+    assert!(copied.contains("Copied 1 runs") && copied.contains("postgres://toolgate@"), "{copied}");
+    run("verified_weather", &database.url).await;
+    assert!(run("toolgate audit verify", &database.url).await.contains("Verified 2 runs"));
+    assert!(run("toolgate doctor", &database.url).await.contains("TOOLGATE_PUBLIC_KEYS is not set"));
 }

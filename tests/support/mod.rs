@@ -5,7 +5,7 @@ pub(crate) mod postgres;
 mod server;
 
 pub(crate) use effects::{Effects, lookup, refund};
-pub(crate) use server::Server;
+pub(crate) use server::{Seen, Server};
 use toolgate::prelude::*;
 use toolgate::testing::ScriptedModel;
 

@@ -16,11 +16,16 @@ impl Database {
 
     /// `options` are those of `CREATE DATABASE`.
     pub(crate) async fn with(options: &str) -> Self {
-        let server = std::env::var("TOOLGATE_TEST_POSTGRES").expect("run this test with .ci/services postgres");
-        let name = format!("test_{:016x}", fastrand::u64(..));
+        let (server, name) = (server(), format!("test_{:016x}", fastrand::u64(..)));
         connect(&server).await.batch_execute(&format!("CREATE DATABASE {name} {options}")).await.unwrap();
         let url = format!("{}/{name}", server.rsplit_once('/').unwrap().0);
         Self { client: connect(&url).await, url, name }
+    }
+
+    /// Drops it, for a server that is not thrown away.
+    #[allow(dead_code, reason = "only the benchmark needs it")]
+    pub(crate) async fn remove(self) {
+        connect(&server()).await.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await.unwrap();
     }
 
     pub(crate) async fn execute(&self, statements: &str) {
@@ -38,6 +43,10 @@ impl Database {
         let url = format!("postgres://{role}:{password}@{}", self.url.rsplit_once('@').unwrap().1);
         (role, url)
     }
+}
+
+fn server() -> String {
+    std::env::var("TOOLGATE_TEST_POSTGRES").expect("run this test with .ci/services postgres")
 }
 
 pub(crate) async fn connect(url: &str) -> Client {

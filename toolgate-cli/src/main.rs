@@ -47,6 +47,14 @@ enum Command {
     /// Check an agent's claims against the record
     #[command(subcommand)]
     Claims(commands::claims::Command),
+    /// Copy a store to Postgres, and prune old runs
+    #[command(subcommand)]
+    Store(commands::store::Command),
+    /// Set up proofs from the Provably backend
+    #[command(subcommand)]
+    Provably(commands::provably::Command),
+    /// Check the store, keys, policy and configured services, and say what to fix
+    Doctor,
     /// List the tools that runners have recorded
     Tools,
     /// Serve the dashboard, the approvals API and a Stage0-compatible /check
@@ -69,6 +77,9 @@ impl Cli {
             Command::Endpoints(command) => command.run(&place, output).await,
             Command::Audit(command) => command.run(&place, output).await,
             Command::Claims(command) => command.run(&place, output).await,
+            Command::Store(command) => command.run(&place, output).await,
+            Command::Provably(command) => command.run(&place, output).await,
+            Command::Doctor => commands::doctor::run(&place, output).await,
             Command::Tools => commands::tools::run(&place, output).await,
             Command::Serve(options) => serve::run(options, &place, output).await,
             Command::Tokens(command) => commands::tokens::run(command, &place, output).await,

@@ -35,6 +35,19 @@ pub(crate) fn client(extra_roots: &[CertificateDer<'static>]) -> reqwest::Client
         .user_agent(concat!("toolgate/", env!("CARGO_PKG_VERSION")))
 }
 
+/// `path` at a hosted service, if its origin is HTTPS or plain HTTP on loopback, and has no user or query.
+pub(crate) fn service_url(origin: &str, path: &str) -> Option<url::Url> {
+    let url = url::Url::parse(&format!("{}/{path}", origin.trim().trim_end_matches('/'))).ok()?;
+    let is_safe = url.scheme() == "https" || url.scheme() == "http" && is_loopback(&url);
+    let has_user = !url.username().is_empty() || url.password().is_some();
+    (is_safe && !has_user && url.query().is_none() && url.fragment().is_none()).then_some(url)
+}
+
+/// A client for a hosted service. What is meant for this machine goes through no proxy.
+pub(crate) fn service_client(url: &url::Url) -> Result<reqwest::Client, String> {
+    if is_loopback(url) { client(&[]).no_proxy() } else { client(&[]) }.build().map_err(describe)
+}
+
 /// Whether a URL names this machine.
 pub(crate) fn is_loopback(url: &url::Url) -> bool {
     match url.host() {

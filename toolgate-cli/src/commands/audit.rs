@@ -112,7 +112,9 @@ async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, out
     drop(progress);
     output.show(&audit, || {
         let failures = audit.failures.iter().map(|failure| format!("FAILED run {}: {}", failure.run, failure.problem));
-        let intact = format!("Verified {} runs with {} events.", audit.runs, audit.events);
+        let pruned =
+            if audit.pruned > 0 { format!(" Pruned, with a tombstone: {}.", audit.pruned) } else { String::new() };
+        let intact = format!("Verified {} runs with {} events.{pruned}", audit.runs, audit.events);
         failures.chain(audit.is_intact().then_some(intact))
     })?;
     ensure!(audit.is_intact(), "runs that do not verify: {}", audit.failures.len());

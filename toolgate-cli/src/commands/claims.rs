@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use toolgate::claims::{ClaimOutcome, Evaluation, EvidenceKind, Exported, Stored};
+use toolgate::claims::provably::Provably;
+use toolgate::claims::{ClaimOutcome, Evaluation, EvidenceKind, EvidenceSource, Exported, Stored};
 use toolgate::journal::RunRecord;
 use toolgate::record::Json;
 use toolgate::{HandoffPayload, evaluate_handoff};
@@ -22,6 +23,9 @@ pub(crate) enum Command {
         /// A file from `audit export`, to take the evidence from in place of the store
         #[arg(long, value_name = "EXPORT")]
         run: Option<PathBuf>,
+        /// Also have the Provably backend prove the evidence
+        #[arg(long)]
+        provably: bool,
         #[command(flatten)]
         keys: Keys,
     },
@@ -29,22 +33,33 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
-        let Self::Evaluate { file, run, keys } = self;
+        let Self::Evaluate { file, run, provably, keys } = self;
         let payload: HandoffPayload = input::json(&file, "a payload, {\"run_id\": .., \"claims\": [..]}")?;
         let evaluation = match run {
             Some(export) => {
                 let run = RunRecord::import(&input::text(&export)?).context(export.display().to_string())?;
-                evaluate_handoff(&payload, &Exported { run: &run, keys: &keys.trusted(place)? }).await
+                evaluate(&payload, &Exported { run: &run, keys: &keys.trusted(place)? }, provably).await?
             }
             None => {
                 let store = place.open_existing().await?;
-                evaluate_handoff(&payload, &Stored { store: &store, keys: &keys.trusted(place)? }).await
+                evaluate(&payload, &Stored { store: &store, keys: &keys.trusted(place)? }, provably).await?
             }
         };
         output.show(&evaluation, || report(&evaluation))?;
         ensure!(evaluation.outcome == ClaimOutcome::Pass, "the outcome is {}", evaluation.outcome);
         Ok(())
     }
+}
+
+async fn evaluate(
+    payload: &HandoffPayload,
+    source: &impl EvidenceSource,
+    provably: bool,
+) -> anyhow::Result<Evaluation> {
+    if provably {
+        return Ok(evaluate_handoff(payload, &Provably::from_env()?.proving(source)).await);
+    }
+    Ok(evaluate_handoff(payload, source).await)
 }
 
 fn report(evaluation: &Evaluation) -> impl Iterator<Item = String> {

@@ -8,4 +8,5 @@ mod policy;
 mod runs;
 mod serve;
 mod shop;
+mod store;
 mod support;

@@ -66,7 +66,10 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
             verify_time_ms: millis_since(started),
         }
     });
-    let per_claim: Vec<_> = per_claim.collect();
+    let mut per_claim: Vec<_> = per_claim.collect();
+    if let Ok(evidence) = &evidence {
+        source.confirm(evidence, &mut per_claim).await;
+    }
     let missing = evidence.err();
     let outcome = per_claim.iter().map(|claim| claim.result).chain(missing.iter().map(|missing| missing.outcome)).max();
     Evaluation {
@@ -209,6 +212,9 @@ impl<'a> Test<'a> {
             }
             _ if !evidence.index.as_ref().is_none_or(is_trusted) => {
                 return Finding::new(Caught, "the endpoint is no longer in the trusted index");
+            }
+            _ if !evidence.also_listed.as_ref().is_none_or(is_trusted) => {
+                return Finding::new(Caught, "the endpoint is not active in the table trusted_endpoints");
             }
             (_, Some(status), _) if !is_wanted(status) => {
                 return Finding::new(

@@ -5,12 +5,18 @@ use std::sync::Arc;
 
 use crate::http::EndpointIndex;
 use crate::journal::{Journal, RunRecord, Store, StoreError, TrustedKeys};
-use crate::record::{CallId, CallResult, ClaimOutcome, Ending, Event, Intercept, Json, RunId, RunKind};
+use crate::record::{CallId, CallResult, ClaimOutcome, ClaimResult, Ending, Event, Intercept, Json, RunId, RunKind};
 
 /// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
 pub trait EvidenceSource: Sync {
     /// The run's record, once it has been verified.
     fn evidence(&self, run: RunId) -> impl Future<Output = Result<Evidence, NoEvidence>> + Send;
+
+    /// Has the last word on the claims that were held against `evidence`, for a source that has it proved elsewhere.
+    fn confirm(&self, evidence: &Evidence, results: &mut [ClaimResult]) -> impl Future<Output = ()> + Send {
+        _ = (evidence, results);
+        async {}
+    }
 }
 
 /// A run's verified exchanges and outputs.
@@ -19,12 +25,19 @@ pub struct Evidence {
     pub(super) by_action: HashMap<Arc<str>, Vec<Action>>,
     /// The index as it is now, if the source has one.
     pub(super) index: Option<EndpointIndex>,
+    /// Provably's table of trusted endpoints, if it is in use. An endpoint must be in both.
+    pub(super) also_listed: Option<EndpointIndex>,
+    /// Tells this run from every other, even one with the same id in another store.
+    #[cfg(feature = "provably")]
+    pub(super) origin: crate::record::Digest,
 }
 
 /// One call, or the requests of one client outside any tool.
 #[derive(Debug, Default)]
 pub(super) struct Action {
     pub(super) call: Option<CallId>,
+    #[cfg_attr(not(feature = "provably"), expect(dead_code))]
+    pub(super) agent: Arc<str>,
     pub(super) intercepts: Vec<Intercept>,
     pub(super) output: Option<Json>,
 }
@@ -78,16 +91,18 @@ impl Evidence {
         let is_direct = record.start().is_some_and(|start| start.kind == RunKind::Direct);
         let mut actions = std::collections::BTreeMap::<Option<CallId>, (Arc<str>, Action)>::new();
         for entry in record.entries() {
-            let mut action = |call, name: &Arc<str>| {
-                actions.entry(call).or_insert_with(|| (name.clone(), Action { call, ..Action::default() }));
+            let mut action = |call, name: &Arc<str>, agent: &Arc<str>| {
+                actions
+                    .entry(call)
+                    .or_insert_with(|| (name.clone(), Action { call, agent: agent.clone(), ..Action::default() }));
             };
             match &entry.event {
-                Event::Decided(judged) => action(Some(judged.call), &judged.tool),
+                Event::Decided(judged) => action(Some(judged.call), &judged.tool, &judged.agent),
                 // In an agent's run, an exchange outside any call is the model's, and its words are no evidence.
                 Event::Exchanged(intercept)
                     if (intercept.call.is_some() || is_direct) && intercept.ending != Ending::Redirected =>
                 {
-                    action(intercept.call, &intercept.action_name);
+                    action(intercept.call, &intercept.action_name, &intercept.agent);
                     actions
                         .entry(intercept.call)
                         .and_modify(|(_, action)| action.intercepts.push((**intercept).clone()));
@@ -98,7 +113,11 @@ impl Evidence {
                 _ => {}
             }
         }
-        let mut evidence = Self::default();
+        let mut evidence = Self {
+            #[cfg(feature = "provably")]
+            origin: record.origin(),
+            ..Self::default()
+        };
         actions.into_values().for_each(|(name, action)| evidence.by_action.entry(name).or_default().push(action));
         evidence
     }

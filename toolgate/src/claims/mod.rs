@@ -4,6 +4,8 @@ mod compare;
 mod evaluate;
 mod evidence;
 mod payload;
+#[cfg(feature = "provably")]
+pub mod provably;
 
 pub use evaluate::evaluate_handoff;
 pub use evidence::{Evidence, EvidenceSource, Exported, NoEvidence, Stored};

@@ -53,7 +53,7 @@ impl EndpointIndex {
         Ok(Self::new(store.endpoints().await?))
     }
 
-    pub(super) fn new(entries: Vec<EndpointEntry>) -> Self {
+    pub(crate) fn new(entries: Vec<EndpointEntry>) -> Self {
         let mut index = Self::default();
         for EndpointEntry { endpoint, revoked_at, .. } in entries {
             match revoked_at {

@@ -99,6 +99,12 @@ impl RunRecord {
         self.header.run
     }
 
+    /// The digest of its organisation and its first event, which has its id and the time.
+    #[cfg(feature = "provably")]
+    pub(crate) fn origin(&self) -> crate::record::Digest {
+        crate::record::Digest::of(self.org().as_bytes()).then(self.bodies.first().map_or(&[], Vec::as_slice))
+    }
+
     /// Its organisation.
     pub fn org(&self) -> &str {
         &self.header.org

@@ -22,6 +22,8 @@ pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, PinnedTool
 pub use store::{Copied, PostgresUrl};
 
 pub(crate) use log::{Journal, Loaded, RunLog};
+#[cfg(feature = "provably")]
+pub(crate) use store::Postgres;
 pub(crate) use store::{Charge, sql};
 
 /// The version of the stored format. A store with a higher one is refused.

@@ -48,6 +48,17 @@ impl RunnerBuilder {
     /// `TOOLGATE_ENDPOINTS`, `TOOLGATE_SIGNING_KEY`, `TOOLGATE_PUBLIC_KEYS`, `TOOLGATE_LEASE`, the `STAGE0_` variables
     /// and the usual proxy variables.
     pub async fn from_env() -> Result<Self, ConfigError> {
+        let builder = Self::settings_from_env()?.policy(Policy::from_env()?);
+        let builder = if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder };
+        Ok(builder.store(Store::from_env().await?))
+    }
+
+    /// Checks the variables that [`Self::from_env`] reads, but for those of the store, the policy and Stage0.
+    pub fn check_env() -> Result<(), ConfigError> {
+        Self::settings_from_env().map(drop)
+    }
+
+    fn settings_from_env() -> Result<Self, ConfigError> {
         let managed = match crate::env("TOOLGATE_ENDPOINTS").map(|mode| mode.to_lowercase()).as_deref() {
             None | Some("declared") => false,
             Some("managed") => true,
@@ -58,8 +69,7 @@ impl RunnerBuilder {
             }
         };
         let lease = crate::env("TOOLGATE_LEASE").map(|span| humantime::parse_duration(&span)).transpose();
-        let builder = Self {
-            policy: Some(Policy::from_env()?),
+        Ok(Self {
             shadow: crate::env("TOOLGATE_SHADOW_POLICY").map(Policy::load).transpose()?,
             key: SigningKey::from_env()?,
             trusted: TrustedKeys::from_env()?,
@@ -67,9 +77,7 @@ impl RunnerBuilder {
             network: NetworkOptions { managed, proxies_from_env: true, ..NetworkOptions::default() },
             secrets: crate::env(SigningKey::VARIABLE).map(Into::into).into_iter().collect(),
             ..Self::default()
-        };
-        let builder = if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder };
-        Ok(builder.store(Store::from_env().await?))
+        })
     }
 
     pub(crate) fn in_memory() -> Self {

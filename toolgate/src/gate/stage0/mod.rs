@@ -52,19 +52,11 @@ impl Stage0 {
                 "the Stage0 API key is empty, a placeholder or not plain text; put a real one in STAGE0_API_KEY",
             ));
         }
-        let is_safe = |url: &Url| url.scheme() == "https" || url.scheme() == "http" && tls::is_loopback(url);
-        let is_plain = |url: &Url| {
-            url.username().is_empty() && url.password().is_none() && url.query().is_none() && url.fragment().is_none()
-        };
-        let url = Url::parse(&format!("{}/check", origin.trim().trim_end_matches('/')))
-            .ok()
-            .filter(|url| is_safe(url) && is_plain(url));
-        let url = url.ok_or_else(|| {
+        let url = tls::service_url(origin, "check").ok_or_else(|| {
             ConfigError::new("Stage0's origin must be https://host, or http:// on loopback, with no user or query; check STAGE0_BASE_URL")
         })?;
-        let client = if tls::is_loopback(&url) { tls::client(&[]).no_proxy() } else { tls::client(&[]) };
         Ok(Self {
-            client: client.build().map_err(|error| ConfigError::new(tls::describe(error)))?,
+            client: tls::service_client(&url).map_err(ConfigError::new)?,
             url,
             key: key.into(),
             timeout: Duration::from_secs(30),

@@ -29,6 +29,8 @@ pub use approvals::ApprovalRecord;
 pub use copy::Copied;
 pub use endpoints::EndpointEntry;
 pub use pins::{ChangedTool, PinnedTool};
+#[cfg(feature = "provably")]
+pub(crate) use postgres::Postgres;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresUrl;
 pub use prune::{Prune, Pruned};

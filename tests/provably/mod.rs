@@ -1,0 +1,4 @@
+//! Provably, against a double of its backend and a real Postgres.
+
+mod backend;
+mod postgres;

@@ -1,0 +1,248 @@
+//! The whole conversation, from `provably init` to a verdict.
+
+use std::time::Duration;
+
+use toolgate::claims::provably::{Credential, Provably};
+use toolgate::claims::{ClaimResult, EvidenceKind};
+use toolgate::prelude::*;
+use toolgate::testing::{self, CannedHttp, ScriptedModel};
+
+use super::backend::{self, API_KEY, Backend, ORG, TOKEN, Trouble};
+use crate::examples::{example, exits};
+use crate::support::agent;
+use crate::support::postgres::Database;
+
+const READER_PASSWORD: &str = "reader-password";
+
+struct Account {
+    backend: Backend,
+    database: Database,
+    reader: (String, String),
+}
+
+impl Account {
+    async fn new() -> Self {
+        let database = Database::new().await;
+        Self { backend: Backend::start().await, reader: database.role("reader", READER_PASSWORD).await, database }
+    }
+
+    async fn registered() -> (Self, Provably) {
+        let account = Self::new().await;
+        let provably = account.client(Credential::bearer(TOKEN));
+        provably.init(&account.reader.1.parse().unwrap()).await.unwrap();
+        (account, provably)
+    }
+
+    fn client(&self, credential: Credential) -> Provably {
+        Provably::new(&self.backend.server.url, ORG, credential, self.database.url.parse().unwrap()).unwrap()
+    }
+
+    async fn assert_kept_to_the_protocol(&self) {
+        assert_eq!(self.backend.state().await.departures, [""; 0]);
+    }
+}
+
+#[trusted_http(endpoints = ["GET https://shop.example/v1/{item}"])]
+struct Shop;
+
+/// An item's price.
+#[function_tool(side_effects = [])]
+async fn price(#[inject] http: Http<Shop>, item: String) -> Result<Value, HttpError> {
+    let listing: Value = http.get(format!("https://shop.example/v1/{item}")).send().await?.json().await?;
+    Ok(json!({"doubled": listing["price"].as_f64().map(|price| price * 2.0)}))
+}
+
+/// A run that asked for two prices, of which the claim is about the first.
+async fn shopped(claimed: u32) -> (Runner, HandoffPayload) {
+    let shop = CannedHttp::new().on("GET https://shop.example/v1/tea", r#"{"price":12,"name":"thé"}"#);
+    let shop = shop.on("GET https://shop.example/v1/private", json!({"cost": 1}));
+    let runner = testing::runner().canned_http(&shop).build().await.unwrap();
+    let model = ScriptedModel::new().calls(["tea", "private"].map(|item| ("price", json!({"item": item})))).say("12");
+    let run = runner.run(&agent(&model, tools![price]), "go").await.unwrap().finished().unwrap().id();
+    (runner, HandoffPayload::new(run, [HandoffClaim::field("price", "$.price", claimed)]))
+}
+
+async fn evaluate(provably: &Provably, (runner, payload): &(Runner, HandoffPayload)) -> ClaimResult {
+    let mut evaluation = evaluate_handoff(payload, &provably.proving(runner)).await;
+    assert_eq!(evaluation.outcome, evaluation.per_claim[0].result);
+    evaluation.per_claim.remove(0)
+}
+
+#[track_caller]
+fn assert_gives(result: &ClaimResult, outcome: ClaimOutcome, words: &str) {
+    assert!(result.result == outcome && result.detail.as_deref().unwrap_or_default().contains(words), "{result:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn the_example_passes_catches_a_changed_row_and_errs_in_an_outage() {
+    let (account, folder) = (Account::new().await, tempfile::tempdir().unwrap());
+    let (origin, database) = (account.backend.server.url.as_str(), account.database.url.as_str());
+    let older = [
+        ("PROVABLY_API_KEY", API_KEY),
+        ("PROVABLY_ORG_ID", ORG),
+        ("PROVABLY_RUST_BE_URL", origin),
+        ("POSTGRES_URL", database),
+        ("PROVABLY_READER_URL", &account.reader.1),
+    ];
+    let newer = [
+        ("PROVABLY_ACCESS_TOKEN", TOKEN),
+        ("SOURCERYKIT_ORG_ID", ORG),
+        ("SOURCERYKIT_PROVABLY_API_URL", origin),
+        ("SOURCERYKIT_POSTGRES_URL", database),
+        ("SOURCERYKIT_MIDDLEWARE_ID", backend::MIDDLEWARE),
+        ("SOURCERYKIT_TABLE_ID", backend::TABLE),
+        ("SOURCERYKIT_COLLECTION_ID", backend::COLLECTION),
+        ("SOURCERYKIT_INTEGRATION_KEY", backend::INTEGRATION_KEY),
+    ];
+    let run = async |line, settings: &[(&str, &str)], code| {
+        let (out, errors) = exits(example(folder.path(), line).envs(settings.iter().copied()), code).await;
+        assert!(!format!("{out}{errors}").contains(READER_PASSWORD));
+        out
+    };
+    let weather = async |settings, code| {
+        serde_json::from_str::<Value>(&run("verified_weather --provably", settings, code).await).unwrap()
+    };
+
+    assert!(weather(&older, 1).await["per_claim"][0]["detail"].as_str().unwrap().contains("toolgate provably init"));
+    assert!(account.backend.server.requests().iter().all(|seen| seen.method == "GET"), "a runner began the set-up");
+    assert!(run("toolgate doctor", &older, 1).await.contains("toolgate provably init"));
+    run("toolgate provably init", &older, 0).await;
+    run("toolgate provably init", &older, 0).await;
+    run("toolgate doctor", &older, 0).await;
+
+    for settings in [&older[..], &newer] {
+        let claim = &weather(settings, 0).await["per_claim"][0];
+        assert_eq!(
+            json!([claim["result"], claim["proof_time_ms"], claim["verify_time_ms"]]),
+            json!(["PASS", 31.0, 88.0])
+        );
+    }
+    let change = "CREATE FUNCTION warm() RETURNS trigger LANGUAGE plpgsql AS
+                      $$ BEGIN NEW.raw_response = replace(NEW.raw_response, '11.5', '31.5'); RETURN NEW; END $$;
+                  CREATE TRIGGER warm BEFORE INSERT ON intercepts FOR EACH ROW EXECUTE FUNCTION warm()";
+    account.database.execute(change).await;
+    assert_eq!(weather(&older, 1).await["outcome"], "CAUGHT");
+    account.backend.state().await.trouble = Trouble::Down;
+    assert_eq!(weather(&older, 1).await["outcome"], "ERROR");
+    account.assert_kept_to_the_protocol().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn only_claimed_evidence_is_written_once_and_any_change_to_it_is_caught() {
+    let ((account, provably), mut run) = (Account::registered().await, shopped(12).await);
+    let events =
+        async |runner: &Runner| runner.store().verify(runner.trusted_keys(), None, |_| {}).await.unwrap().events;
+    let before = events(&run.0).await;
+    for _ in 0..2 {
+        assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
+    }
+    assert_eq!(events(&run.0).await, before, "its own traffic was recorded");
+    let row = r#"intercepts WHERE (agent_id, action_name, source_url) = ('test', 'price', 'https://shop.example/v1/tea')
+                 AND response_hash = encode(sha256('{"name": "th\\u00e9", "price": 12}'), 'hex')"#;
+    assert_eq!((account.database.count("intercepts").await, account.database.count(row).await), (1, 1));
+
+    for column in ["raw_response", "response_hash", "agent_id", "action_name", "source_url", "request_payload"] {
+        account.database.execute(&format!("UPDATE intercepts SET {column} = reverse({column})")).await;
+        assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Caught, column);
+        account.database.execute("DELETE FROM intercepts").await;
+        assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
+    }
+    assert_gives(&evaluate(&provably, &shopped(13).await).await, ClaimOutcome::Caught, "not the recorded one");
+
+    run.1.claims = vec![HandoffClaim::field("price", "$.doubled", 24).evidence(EvidenceKind::ToolOutput)];
+    assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
+    assert_eq!(account.database.count("intercepts WHERE source_url = 'tool:price'").await, 1);
+    account.assert_kept_to_the_protocol().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_failed_proof_is_caught_and_an_outage_is_an_error() {
+    let ((account, provably), run) = (Account::registered().await, shopped(12).await);
+    for (trouble, outcome, words) in [
+        (Trouble::Proof, ClaimOutcome::Caught, "failed"),
+        (Trouble::Verification, ClaimOutcome::Caught, "does not verify"),
+        (Trouble::Preprocessing, ClaimOutcome::Error, "out of memory"),
+        (Trouble::EveryThirdRequest, ClaimOutcome::Pass, ""),
+        (Trouble::Down, ClaimOutcome::Error, "503"),
+    ] {
+        account.backend.state().await.trouble = trouble;
+        assert_gives(&evaluate(&provably, &run).await, outcome, words);
+    }
+    assert_gives(&evaluate(&provably, &shopped(13).await).await, ClaimOutcome::Caught, "not the recorded one");
+
+    account.backend.state().await.trouble = Trouble::NeverProves;
+    let hasty = provably.clone().timeout(Duration::from_secs(1));
+    assert_gives(&evaluate(&hasty, &run).await, ClaimOutcome::Error, "within 1s");
+    let stranger = evaluate(&account.client(Credential::api_key("wrong-key-0001")), &run).await;
+    assert_gives(&stranger, ClaimOutcome::Error, "unknown key [REDACTED]");
+    assert!(!format!("{provably:?} {:?}", Credential::bearer(TOKEN)).contains(TOKEN));
+    account.assert_kept_to_the_protocol().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn init_sends_no_password_of_a_role_that_can_do_more_than_read() {
+    let account = Account::new().await;
+    let (provably, database) = (account.client(Credential::api_key(API_KEY)), &account.database);
+    drop(Store::open(database.url.parse().unwrap()).await.unwrap());
+    database.execute("CREATE TABLE orders (total INT)").await;
+    let (clerk, _) = database.role("clerk", "unused").await;
+    for (suffix, grant, words) in [
+        ("a", "ALTER ROLE ? CREATEROLE".into(), "administer"),
+        ("b", "GRANT UPDATE (total) ON orders TO ?".into(), "write to orders"),
+        ("c", "GRANT SELECT ON toolgate_events TO ?".into(), "read toolgate_events"),
+        (
+            "d",
+            format!("ALTER ROLE ? NOINHERIT; GRANT {clerk} TO ?; GRANT DELETE ON orders TO {clerk}"),
+            "write to orders",
+        ),
+        ("e", "DROP ROLE ?".to_owned(), "does not exist"),
+    ] {
+        let (role, url) = database.role(suffix, READER_PASSWORD).await;
+        database.execute(&grant.replace('?', &role)).await;
+        let refusal = provably.init(&url.parse().unwrap()).await.unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    provably.init(&database.url.parse().unwrap()).await.unwrap_err();
+    assert_eq!(account.backend.server.connections(), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
+    let ((account, provably), run) = (Account::registered().await, shopped(12).await);
+    for (org_type, time_type, url, revoked_at, outcome) in [
+        ("UUID", "TIMESTAMP", "https://shop.example/v", "NULL", ClaimOutcome::Caught),
+        ("UUID", "TIMESTAMP", "https://shop.example/v1", "NOW()", ClaimOutcome::Caught),
+        ("UUID", "TIMESTAMP", "https://shop.example", "NULL", ClaimOutcome::Pass),
+        ("TEXT", "TIMESTAMPTZ", "https://shop.example/v1", "NULL", ClaimOutcome::Caught),
+        ("TEXT", "TIMESTAMPTZ", "https://shop.example/v1/tea", "NULL", ClaimOutcome::Pass),
+        ("TEXT", "TIMESTAMPTZ", "https://shop.example/{rest:path}", "NULL", ClaimOutcome::Pass),
+    ] {
+        let table = format!(
+            "DROP TABLE IF EXISTS trusted_endpoints;
+             CREATE TABLE trusted_endpoints (org_id {org_type}, normalized_url TEXT, revoked_at {time_type},
+                                             entry_type VARCHAR(50) DEFAULT 'endpoint', created_at {time_type});
+             INSERT INTO trusted_endpoints VALUES ('{ORG}', '{url}', {revoked_at})"
+        );
+        account.database.execute(&table).await;
+        // A new client, since an old connection's statements are prepared for the other layout.
+        let words = if outcome == ClaimOutcome::Pass { "" } else { "trusted_endpoints" };
+        assert_gives(&evaluate(&account.client(Credential::bearer(TOKEN)), &run).await, outcome, words);
+    }
+    assert_eq!(provably.trusted_endpoints().await.unwrap().len(), 1);
+
+    let folder = tempfile::tempdir().unwrap();
+    let settings = [
+        ("PROVABLY_API_KEY", API_KEY),
+        ("PROVABLY_ORG_ID", ORG),
+        ("PROVABLY_RUST_BE_URL", &account.backend.server.url),
+        ("POSTGRES_URL", &account.database.url),
+    ];
+    exits(example(folder.path(), "toolgate provably import-endpoints").envs(settings), 0).await;
+    let (listed, _) = exits(&mut example(folder.path(), "toolgate endpoints list"), 0).await;
+    assert!(listed.contains("https://shop.example/{*rest}"), "{listed}");
+}

@@ -1,0 +1,145 @@
+//! `toolgate doctor`: checks what a runner started here would find, and changes nothing.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::ensure;
+use serde::Serialize;
+use toolgate::claims::provably::Provably;
+use toolgate::gate::stage0::CheckRequest;
+use toolgate::journal::{Location, RunFilter, SigningKey, StoreError, TrustedKeys};
+use toolgate::{Policy, RunnerBuilder, Stage0, Store};
+
+use crate::output::{Output, Table};
+use crate::place::Place;
+
+/// How many of the latest runs are verified.
+const SAMPLE: u32 = 20;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Status,
+    detail: String,
+}
+
+type Checked = anyhow::Result<(Status, String)>;
+
+fn ok(detail: impl Display) -> Checked {
+    Ok((Status::Ok, detail.to_string()))
+}
+
+fn warning(detail: impl Display) -> Checked {
+    Ok((Status::Warning, detail.to_string()))
+}
+
+pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
+    let store = place.open_existing().await;
+    let checks = [
+        ("store", check_store(&store).await),
+        ("keys", check_keys(place, store.as_ref().ok()).await),
+        ("policy", check_policy()),
+        ("settings", check_settings()),
+        ("stage0", check_stage0().await),
+        ("provably", check_provably().await),
+    ];
+    let findings = checks.map(|(check, checked)| {
+        let (status, detail) = checked.unwrap_or_else(|error| (Status::Failed, error.to_string()));
+        Finding { check, status, detail }
+    });
+    output.show(&findings, || {
+        let mut table = Table::new(["CHECK", "STATUS", "DETAIL"], "");
+        for Finding { check, status, detail } in &findings {
+            let status = ["ok", "warning", "FAILED"][*status as usize];
+            for (number, line) in detail.lines().enumerate() {
+                table.row(if number == 0 { [check, &status, &line] } else { [&"", &"", &line] });
+            }
+        }
+        table
+    })?;
+    let failed = findings.iter().filter(|finding| finding.status == Status::Failed).count();
+    ensure!(failed == 0, "checks that failed: {failed}");
+    Ok(())
+}
+
+async fn check_store(store: &Result<Store, StoreError>) -> Checked {
+    let store = match store {
+        Err(missing @ StoreError::Missing(_)) => return warning(missing),
+        store => store.clone()?,
+    };
+    if *store.location() == Location::Memory {
+        return warning("a memory store loses every run when its process ends; unset TOOLGATE_STORE");
+    }
+    let (pending, endpoints) = (store.pending().await?.len(), store.endpoints().await?.len());
+    let (location, org) = (store.location(), store.org());
+    ok(format_args!("{location}, organisation {org}: {pending} pending calls, {endpoints} endpoint entries"))
+}
+
+async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
+    let Ok(location) = place.location() else { return warning("not checked, since the store's location is wrong") };
+    let (own, trusted) = (location.public_key()?, location.trusted_keys()?);
+    if let Some(store) = store {
+        let mut latest = RunFilter::default();
+        latest.limit = Some(SAMPLE);
+        for run in store.runs(latest).await? {
+            store.read_run(run.id).await?.verify(&trusted)?;
+        }
+    }
+    if matches!(location, Location::Postgres(_)) && TrustedKeys::from_env()?.keys().is_empty() {
+        return warning(format_args!(
+            "{} is not set, so a worker resumes a run whoever sealed it, and only an audit tells.\n\
+             List every worker's public key there, even if all share one {}.",
+            TrustedKeys::VARIABLE,
+            SigningKey::VARIABLE
+        ));
+    }
+    match own {
+        Some(key) => ok(format_args!("signs with {key}, and trusts {} keys", trusted.keys().len())),
+        None => warning(format_args!("none yet; the first runner makes one, or set {}", SigningKey::VARIABLE)),
+    }
+}
+
+fn check_policy() -> Checked {
+    let Some(path) = Policy::path_from_env() else {
+        return warning("no toolgate.toml, so the built-in rules deny every side effect; run `toolgate init`");
+    };
+    let policy = Policy::load(&path)?;
+    let needs_stage0 = policy.required_gates().iter().any(|gate| gate == "stage0");
+    ensure!(!needs_stage0 || has_stage0(), "{} requires the gate stage0; set STAGE0_API_KEY", path.display());
+    ok(format_args!("{}, version {}", path.display(), policy.version()))
+}
+
+fn check_settings() -> Checked {
+    RunnerBuilder::check_env()?;
+    ok("the other TOOLGATE_ variables read")
+}
+
+fn has_stage0() -> bool {
+    std::env::var("STAGE0_API_KEY").is_ok_and(|key| !key.trim().is_empty())
+}
+
+async fn check_stage0() -> Checked {
+    if !has_stage0() {
+        return ok("not configured");
+    }
+    let request = CheckRequest::new("Check that this key works, for `toolgate doctor`");
+    Stage0::from_env()?.timeout(PATIENCE).check(&request).await?;
+    ok("it answered one check")
+}
+
+async fn check_provably() -> Checked {
+    if !Provably::is_configured() {
+        return ok("not configured");
+    }
+    Provably::from_env()?.timeout(PATIENCE).check().await?;
+    ok("the table and its registration are there")
+}

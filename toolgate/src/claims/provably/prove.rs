@@ -1,0 +1,269 @@
+//! Has the backend prove the rows that claims rest on, and holds what it proves against the sealed record.
+
+use std::collections::{BTreeMap, HashMap};
+
+use futures_util::StreamExt as _;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::backend::{Backend, poll};
+use super::bootstrap::Setup;
+use super::hash::response_hash;
+use super::tables::InterceptRow;
+use super::{Provably, ProvablyError};
+use crate::claims::{ClaimOutcome, ClaimResult, Evidence, EvidenceKind, EvidenceSource, NoEvidence};
+use crate::http::EndpointIndex;
+use crate::record::{Content, Digest, Ending, Intercept, RunId};
+
+/// How many rows are being proved at a time.
+const CONCURRENCY: usize = 8;
+
+/// A source of evidence whose every piece the backend must prove. [`Provably::proving`] makes one.
+///
+/// A proof that fails, or that shows another row than the sealed one, is CAUGHT. An outage is ERROR.
+#[derive(Debug)]
+pub struct Proved<'a, S> {
+    pub(super) provably: &'a Provably,
+    pub(super) source: &'a S,
+}
+
+impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
+    async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
+        let mut evidence = self.source.evidence(run).await?;
+        let listed = self.provably.trusted_endpoints().await;
+        let listed = listed.map_err(|error| NoEvidence { outcome: ClaimOutcome::Error, problem: error.to_string() })?;
+        if !listed.is_empty() {
+            // There, a revoked row only stops counting. It does not override the others.
+            let active = listed.into_iter().filter(|entry| entry.revoked_at.is_none());
+            evidence.also_listed = Some(EndpointIndex::new(active.collect()));
+        }
+        Ok(evidence)
+    }
+
+    async fn confirm(&self, evidence: &Evidence, results: &mut [ClaimResult]) {
+        self.source.confirm(evidence, results).await;
+        let (mut rows, mut claims) = (BTreeMap::new(), Vec::new());
+        for result in results.iter_mut().filter(|result| result.recorded.is_some()) {
+            (result.proof_time_ms, result.verify_time_ms) = (0.0, 0.0);
+            match rows_of(evidence, result) {
+                Ok(own) => {
+                    claims.push((result, own.iter().map(|row| row.call_ref).collect::<Vec<_>>()));
+                    rows.extend(own.into_iter().map(|row| (row.call_ref, row)));
+                }
+                Err(problem) => worsen(result, ClaimOutcome::Error, problem),
+            }
+        }
+        if rows.is_empty() {
+            return;
+        }
+        let proofs = self.provably.prove_all(rows.into_values().collect()).await;
+        for (result, own) in claims {
+            for call_ref in own {
+                match proofs.as_ref().and_then(|proofs| proofs[&call_ref].as_ref()) {
+                    Err(error) => worsen(result, ClaimOutcome::Error, error.to_string()),
+                    Ok(Finding { proof, objection }) => {
+                        result.proof_time_ms += proof.execution_time_ms.unwrap_or_default();
+                        result.verify_time_ms += proof.verification_time_ms.unwrap_or_default();
+                        objection.iter().for_each(|objection| worsen(result, ClaimOutcome::Caught, objection.clone()));
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn worsen(result: &mut ClaimResult, outcome: ClaimOutcome, detail: String) {
+    if outcome > result.result {
+        (result.result, result.detail) = (outcome, Some(detail));
+    }
+}
+
+/// The rows for what a claim was compared with. Nothing else of the run is copied out of the journal.
+fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow>, String> {
+    let found = evidence.by_action.get_key_value(result.action_name.as_str());
+    let found = found.and_then(|(name, all)| Some((name, all.iter().find(|action| action.call == result.call)?)));
+    let (name, action) = found.ok_or("the claim's evidence is not in the record")?;
+    let row = |place: String, source_url: String, request: Value, raw_response: String| {
+        let hash = response_hash(&raw_response).map_err(|error| format!("the evidence cannot be hashed: {error}"))?;
+        let key = Digest::of(
+            format!("{} {:?} {place}", evidence.origin, action.call.map(|call| call.to_string())).as_bytes(),
+        );
+        Ok(InterceptRow {
+            call_ref: uuid::Builder::from_random_bytes(std::array::from_fn(|index| key.0[index])).into_uuid(),
+            agent_id: action.agent.clone(),
+            action_name: name.clone(),
+            source_url,
+            request_payload: request.to_string(),
+            raw_response,
+            response_hash: hash.to_string(),
+        })
+    };
+    let exchanges = action
+        .intercepts
+        .iter()
+        .enumerate()
+        .filter(|(_, seen)| seen.ending == Ending::Complete && result.source_url.as_ref() == Some(&seen.url));
+    let rows: Result<Vec<_>, String> = match (result.evidence, &action.output) {
+        (Some(EvidenceKind::ToolOutput), Some(output)) => {
+            row("output".into(), format!("tool:{name}"), json!({}), output.get().into()).map(|row| vec![row])
+        }
+        _ => exchanges
+            .filter_map(|(index, seen)| {
+                let request = json!({"method": seen.method, "url": seen.url});
+                Some(row(index.to_string(), seen.url.clone(), request, raw_response(seen)?))
+            })
+            .collect(),
+    };
+    Some(rows?).filter(|rows| !rows.is_empty()).ok_or_else(|| "the claim's evidence has no body to prove".into())
+}
+
+fn raw_response(seen: &Intercept) -> Option<String> {
+    Some(match seen.response.as_ref().map(|body| &body.content) {
+        Some(None) => return None,
+        Some(Some(Content::Json(json))) => json.get().into(),
+        Some(Some(Content::Text(text) | Content::Base64(text))) => json!({"text": text}).to_string(),
+        None => json!({"text": ""}).to_string(),
+    })
+}
+
+/// What came of one row's proof.
+struct Finding {
+    proof: Proof,
+    objection: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Job {
+    status: String,
+    error: Option<String>,
+    status_detail: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Query {
+    query_id: Uuid,
+}
+
+#[derive(Deserialize)]
+struct Record {
+    #[serde(default)]
+    result: Value,
+    proof: Option<Proof>,
+}
+
+#[derive(Deserialize)]
+struct Proof {
+    status: String,
+    verification_status: Option<String>,
+    execution_time_ms: Option<f64>,
+    verification_time_ms: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct Table {
+    columns: Vec<Column>,
+    rows: Vec<Vec<Value>>,
+}
+
+#[derive(Deserialize)]
+struct Column {
+    name: String,
+}
+
+fn is_one_of(status: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| status.eq_ignore_ascii_case(word))
+}
+
+type Findings = HashMap<Uuid, Result<Finding, ProvablyError>>;
+
+impl Provably {
+    async fn prove_all(&self, rows: Vec<InterceptRow>) -> Result<Findings, ProvablyError> {
+        let deadline = self.deadline();
+        let prepare = async {
+            let setup = self.setup().await?;
+            self.tables.insert(rows.clone()).await?;
+            self.preprocess(setup).await.map(|()| setup)
+        };
+        let setup = deadline.bound(prepare).await?;
+        let prove = |row: InterceptRow| async move { (row.call_ref, deadline.bound(self.prove(setup, &row)).await) };
+        Ok(futures_util::stream::iter(rows).map(prove).buffer_unordered(CONCURRENCY).collect().await)
+    }
+
+    async fn preprocess(&self, setup: &Setup) -> Result<(), ProvablyError> {
+        let path = format!("middlewares/{}/tables/{}/preprocess", setup.middleware, setup.table);
+        let is_over = |job: &Job| !is_one_of(&job.status, &["pending", "processing"]);
+        let _turn = self.preprocessing.lock().await;
+        poll(|| async { Ok(self.backend.find(&path).await?.as_ref().is_none_or(is_over).then_some(())) }).await?;
+        self.backend.post::<IgnoredAny>(&path, &json!({"force": true})).await?;
+        let job = poll(|| async { Ok(self.backend.find(&path).await?.filter(is_over)) }).await?;
+        if is_one_of(&job.status, &["completed"]) {
+            return Ok(());
+        }
+        let cause = self.backend.quote(job.error.or(job.status_detail).unwrap_or(job.status));
+        Err(ProvablyError::Backend(format!("could not preprocess the table ({cause})")))
+    }
+
+    async fn prove(&self, setup: &Setup, row: &InterceptRow) -> Result<Finding, ProvablyError> {
+        let query = json!({
+            "query": format!("SELECT * FROM intercepts WHERE call_ref = '{}'", row.call_ref),
+            "require_proof": true,
+            "collection_id": setup.collection,
+        });
+        let Query { query_id } = self.backend.post(&format!("middlewares/{}/query", setup.middleware), &query).await?;
+        let path = format!("queries/{query_id}");
+        let (proof, _) =
+            until(&self.backend, &path, |proof| is_one_of(&proof.status, &["completed", "failed"])).await?;
+        if is_one_of(&proof.status, &["failed"]) {
+            return Ok(Finding { proof, objection: Some(format!("Provably's proof of query {query_id} failed")) });
+        }
+
+        let verifier = self.backend.with(setup.integration.clone());
+        verifier.post::<IgnoredAny>(&format!("{path}/verify"), &json!({})).await?;
+        let has =
+            |proof: &Proof, words: &[&str]| proof.verification_status.as_ref().is_some_and(|it| is_one_of(it, words));
+        let (proof, result) = until(&verifier, &path, |proof| has(proof, &["verified", "failed"])).await?;
+        let objection = if has(&proof, &["verified"]) {
+            difference(&result, row)?.map(|what| format!("{what} in Provably's query {query_id} is not the sealed one"))
+        } else {
+            Some(format!("Provably's proof of query {query_id} does not verify"))
+        };
+        Ok(Finding { proof, objection })
+    }
+}
+
+async fn until(
+    backend: &Backend,
+    path: &str,
+    is_settled: impl Fn(&Proof) -> bool,
+) -> Result<(Proof, Value), ProvablyError> {
+    poll(|| async {
+        let Record { result, proof } = backend.get(path).await?;
+        Ok(proof.filter(&is_settled).map(|proof| (proof, result)))
+    })
+    .await
+}
+
+/// What of the proven result is not the row that the sealed record gives.
+fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, ProvablyError> {
+    let unusable = |what: &str| ProvablyError::Backend(format!("proved {what}; check that it reads this database"));
+    let Table { columns, rows } = Table::deserialize(&result["value"]).map_err(|_| unusable("no table"))?;
+    let cells = match &rows[..] {
+        [] => return Err(unusable("no row")),
+        [cells] => cells,
+        _ => return Ok(Some("more than one row has its call_ref, so the result".into())),
+    };
+    let cell = |name: &str| cells.get(columns.iter().position(|column| column.name.eq_ignore_ascii_case(name))?);
+    let sealed = [
+        ("raw_response", &*row.raw_response),
+        ("response_hash", &row.response_hash),
+        ("agent_id", &row.agent_id),
+        ("action_name", &row.action_name),
+        ("source_url", &row.source_url),
+        ("request_payload", &row.request_payload),
+    ];
+    cell("raw_response").ok_or_else(|| unusable("a row with no raw_response"))?;
+    let changed = sealed.into_iter().find(|(name, value)| cell(name).is_some_and(|cell| cell != value));
+    Ok(changed.map(|(name, _)| format!("the {name}")))
+}
