@@ -10,6 +10,9 @@ macro_rules! pages {
 
 pages! {
     agents: "docs/agents.md",
+    deployment: "docs/deployment.md",
+    provably: "docs/provably.md",
+    policy: "docs/policy.md",
     approvals: "docs/approvals.md",
     claims: "docs/claims.md",
     http: "docs/http.md",
