@@ -101,7 +101,8 @@ async fn select(client: &Client, statement: &str) -> Vec<Vec<Option<String>>> {
 impl State {
     /// `None` for a departure.
     async fn answer(&mut self, seen: &Seen) -> Option<(u16, Value)> {
-        if self.trouble == Trouble::Down || self.trouble == Trouble::EveryThirdRequest && seen.number % 3 == 0 {
+        if self.trouble == Trouble::Down || self.trouble == Trouble::EveryThirdRequest && seen.number.is_multiple_of(3)
+        {
             return Some((503, json!({"description": "overloaded"})));
         }
         let is_integration = match (seen.header("x-api-key"), seen.header("authorization")) {
