@@ -13,6 +13,7 @@ pages! {
     deployment: "docs/deployment.md",
     approvals: "docs/approvals.md",
     claims: "docs/claims.md",
+    gates: "docs/gates.md",
     http: "docs/http.md",
     journal: "docs/journal.md",
     models: "docs/models.md",
@@ -23,4 +24,5 @@ pages! {
     teams: "docs/teams.md",
     testing: "docs/testing.md",
     typed_output: "docs/typed-output.md",
+    tools: "docs/tools.md",
 }
