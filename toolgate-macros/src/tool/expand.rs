@@ -150,9 +150,8 @@ fn entry(
         ReturnType::Default => Span::call_site(),
     };
     let at_return = runtime.at(returns);
-    // Locals keep one hygiene, since the user's spans may come from a `macro_rules!`.
-    let [returned, permit] =
-        ["__returned", "__permit"].map(|name| Ident::new(name, Span::call_site().located_at(returns)));
+    // A local has one span wherever it is used, since the user's spans may have the hygiene of a `macro_rules!`.
+    let (returned, permit) = (Ident::new("__returned", returns), Ident::new("__permit", Span::call_site()));
     let output = quote_spanned! {returns=>
         #[allow(unused_imports)]
         use #at_return::__private::{FallibleKind as _, PlainKind as _};
@@ -160,13 +159,13 @@ fn entry(
         #at_return::__private::Returned::output(#returned, __kind)
     };
     let run = match function.sig.asyncness {
-        Some(_) => quote!(let __returned = #ident(#(#passed),*).await; #output),
+        Some(_) => quote!(let #returned = #ident(#(#passed),*).await; #output),
         None => {
-            quote!(#toolgate::__private::blocking(move || { let __returned = #ident(#(#passed),*); #output }).await)
+            quote!(#toolgate::__private::blocking(move || { let #returned = #ident(#(#passed),*); #output }).await)
         }
     };
     let future = quote!(async move {
-        let (__arguments, __context) = __permit.open::<#arguments_type>()?;
+        let (__arguments, __context) = #permit.open::<#arguments_type>()?;
         #(#injected)*
         #run
     });

@@ -1,0 +1,9 @@
+use toolgate::prelude::*;
+
+#[trusted_http(endpoints = [])]
+struct Api;
+
+#[function_tool(side_effects = [])]
+async fn act(#[inject] _http: Http<Api>) {}
+
+fn main() {}

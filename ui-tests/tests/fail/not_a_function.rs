@@ -1,0 +1,6 @@
+use toolgate::prelude::*;
+
+#[function_tool(side_effects = [])]
+pub struct Act;
+
+fn main() {}

@@ -1,0 +1,6 @@
+use toolgate::prelude::*;
+
+#[tool_type]
+pub fn order() {}
+
+fn main() {}

@@ -1,0 +1,6 @@
+use toolgate::prelude::*;
+
+#[tool_type(strict)]
+pub struct Order;
+
+fn main() {}
