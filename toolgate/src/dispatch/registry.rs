@@ -88,7 +88,7 @@ pub(crate) struct Toolbox {
     tools: Vec<Tool>,
     by_name: HashMap<Arc<str>, usize>,
     /// The list as each wire protocol sends it, strict and not, rendered on first use.
-    pub(crate) rendered: [[OnceLock<String>; 2]; 3],
+    pub(crate) rendered: [[OnceLock<Arc<str>>; 2]; 3],
 }
 
 impl Toolbox {

@@ -44,12 +44,19 @@ pub struct Hosted<P> {
 #[derive(Default)]
 pub(crate) struct Encoded {
     /// The body up to the conversation, and the kind of turn that it is for.
-    head: Option<((bool, bool), Vec<u8>)>,
+    head: Option<((bool, bool), Head)>,
     items: Items,
     /// Where each message starts in `items`.
     offsets: Vec<usize>,
     /// The origin of turns that are bound to this conversation's instructions, tools and first message.
     bound_origin: OnceLock<Arc<str>>,
+}
+
+/// A body's first fields, and the list of tools after them, which all of an agent's runs share.
+#[derive(Default)]
+struct Head {
+    fields: String,
+    tools: Arc<str>,
 }
 
 impl<P: Protocol> Hosted<P> {
@@ -93,12 +100,12 @@ impl<P: Protocol> Hosted<P> {
         Self { key: Some(key.into().trim().into()), ..self }
     }
 
-    fn head(&self, request: &ModelRequest<'_>, choice: &ToolChoice) -> Vec<u8> {
+    fn head(&self, request: &ModelRequest<'_>, choice: &ToolChoice) -> Head {
         let offered = !request.tools.all().is_empty() && P::offers_tools(request);
         let Value::Object(mut fields) =
             P::fields(&self.settings, request, if offered { choice } else { &ToolChoice::Auto })
         else {
-            return Vec::new();
+            return Head::default();
         };
         fields.insert("model".into(), self.settings.model.as_str().into());
         fields.insert("stream".into(), request.is_streaming().then_some(true).into());
@@ -112,8 +119,8 @@ impl<P: Protocol> Hosted<P> {
             !value.is_null() && (offered || !matches!(name.as_str(), "tool_choice" | "parallel_tool_calls"))
         });
 
-        let mut head = Value::Object(fields).to_string();
-        head.pop();
+        let mut head = Head { fields: Value::Object(fields).to_string(), ..Head::default() };
+        head.fields.pop();
         if offered {
             let (tools, strict) = (request.tools, self.settings.strict);
             // Some servers ignore a named choice, and are left no other tool to pick.
@@ -122,14 +129,13 @@ impl<P: Protocol> Hosted<P> {
             } else {
                 None
             };
-            let only = only.map(|tool| P::tools(std::slice::from_ref(tool), strict).to_string());
-            let all = || {
-                tools.rendered[P::SLOT][usize::from(strict)].get_or_init(|| P::tools(tools.all(), strict).to_string())
+            let render = |tools| format!(r#","tools":{}"#, P::tools(tools, strict)).into();
+            head.tools = match only {
+                Some(tool) => render(std::slice::from_ref(tool)),
+                None => tools.rendered[P::SLOT][usize::from(strict)].get_or_init(|| render(tools.all())).clone(),
             };
-            head.extend([r#","tools":"#, only.as_ref().unwrap_or_else(all)]);
         }
-        head.extend([",\"", P::CONVERSATION, "\":["]);
-        head.into_bytes()
+        head
     }
 
     /// The request's body, and the part of it that is new.
@@ -170,7 +176,8 @@ impl<P: Protocol> Hosted<P> {
         }
         let from = |offset: usize| items.0.get(offset + 1..).unwrap_or_default();
         let new = [b"[", from(offsets.get(request.new_from).copied().unwrap_or(items.0.len())), b"]"].concat();
-        let body = [&head, from(0), b"]}"].concat();
+        let (fields, tools, key) = (head.fields.as_bytes(), head.tools.as_bytes(), P::CONVERSATION.as_bytes());
+        let body = [fields, tools, b",\"", key, b"\":[", from(0), b"]}"].concat();
         (request.encoded.head, request.encoded.items, request.encoded.offsets) = (Some((kind, head)), items, offsets);
         (body.into(), new.into())
     }

@@ -15,7 +15,7 @@ pub struct Json(Arc<RawValue>);
 impl Json {
     /// Encodes a value.
     pub fn encode<T: Serialize + ?Sized>(value: &T) -> serde_json::Result<Self> {
-        Self::from_raw(&serde_json::value::to_raw_value(value)?)
+        Self::from_raw(serde_json::value::to_raw_value(value)?)
     }
 
     /// Checks that `text` is JSON, and keeps it.
@@ -23,10 +23,10 @@ impl Json {
         Self::from_raw(serde_json::from_str(text)?)
     }
 
-    fn from_raw(raw: &RawValue) -> serde_json::Result<Self> {
+    fn from_raw(raw: Box<RawValue>) -> serde_json::Result<Self> {
         // In valid JSON a line break is only ever white space, and an exported run has one event per line.
         Ok(Self(match memchr::memchr2(b'\n', b'\r', raw.get().as_bytes()) {
-            None => raw.to_owned().into(),
+            None => raw.into(),
             Some(_) => RawValue::from_string(raw.get().replace(['\n', '\r'], " "))?.into(),
         }))
     }
@@ -75,7 +75,7 @@ impl From<&str> for Json {
 
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::from_raw(&Box::<RawValue>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        Self::from_raw(Box::<RawValue>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 

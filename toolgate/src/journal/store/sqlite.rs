@@ -28,6 +28,8 @@ pub(super) struct Sqlite {
 impl Sqlite {
     pub(super) fn memory() -> Result<Self, StoreError> {
         let connection = Connection::open_in_memory()?;
+        // Events of a few KiB fill larger pages better, and split them less often.
+        connection.execute_batch("PRAGMA page_size = 16384")?;
         connection.set_prepared_statement_cache_capacity(64);
         Ok(Self::new(None, connection))
     }
