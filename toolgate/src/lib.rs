@@ -32,6 +32,8 @@ mod dispatch;
 pub mod gate;
 pub mod http;
 pub mod journal;
+#[cfg(feature = "mcp")]
+pub mod mcp;
 pub mod model;
 pub mod record;
 mod runner;

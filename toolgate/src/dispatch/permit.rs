@@ -63,7 +63,7 @@ impl fmt::Debug for Permit {
 pub(crate) enum Step {
     Permitted(Permit),
     /// It will not run, and this is what its maker is told.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "mcp"), allow(dead_code))]
     Settled(Option<ToolResult>),
     Waiting,
 }
@@ -136,6 +136,10 @@ impl Dispatcher {
         (args, arguments): Arguments,
         grant: Option<Grant>,
     ) -> Result<Permit, (Arc<Judgement>, Option<ToolResult>)> {
+        let objection = match &tool.0.objection {
+            Some(object) => object().await,
+            None => None,
+        };
         let (start, now) = (caller.log.start(), Timestamp::now());
         self.panel.refresh(now);
         let mut intent = Intent::in_run(start, agent, call, tool.definition(), args, now);
@@ -145,7 +149,7 @@ impl Dispatcher {
             if self.panel.wants_progress() {
                 intent.progress = Progress::of(state, now);
             }
-            self.panel.review(&intent, &state.history)
+            self.panel.review(&intent, &state.history).and(objection)
         });
         let approved = grant.as_ref().map(|grant| Approved { id: grant.asked.id, reasons: &grant.asked.reasons });
         let judged = intent.judged(self.panel.rule(&intent, reviews, approved).await);

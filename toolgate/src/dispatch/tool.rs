@@ -14,13 +14,15 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Inject, Needs, Permit};
-use crate::record::{Image, Json};
+use crate::record::{Decision, Fault, Image, Json};
 use crate::tool::{Definition, InvalidTool, Schema, ToolSpec};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 
 type Decode = fn(&Value) -> Result<Box<dyn Any + Send>, String>;
 pub(crate) type Entry = Arc<dyn Fn(Permit) -> BoxFuture<'static, Result<Output, Failure>> + Send + Sync>;
+/// What a tool itself has against being called just now. It counts as one more gate's answer.
+pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Option<Result<Decision, Fault>>> + Send + Sync>;
 
 /// A tool that an agent can be given. `#[function_tool]` makes one from a function, and [`Tool::new`] at run time.
 #[derive(Clone)]
@@ -35,6 +37,7 @@ pub(super) struct Parts {
     pub(super) decode: Decode,
     /// `None` for a handoff or a sub-agent, whose permit the runner uses itself.
     pub(super) entry: Option<Entry>,
+    pub(super) objection: Option<Objection>,
 }
 
 /// What a tool returned.
@@ -151,13 +154,27 @@ impl Tool {
     #[track_caller]
     fn assemble(spec: ToolSpec, needs: Needs, decode: Decode, entry: Option<Entry>) -> Result<Self, InvalidTool> {
         let definition = Definition::new(ToolSpec { http: spec.http || !needs.clients.is_empty(), ..spec })?;
-        Ok(Self(Arc::new(Parts { definition, timeout: TIMEOUT, location: Location::caller(), needs, decode, entry })))
+        Ok(Self(Arc::new(Parts {
+            definition,
+            timeout: TIMEOUT,
+            location: Location::caller(),
+            needs,
+            decode,
+            entry,
+            objection: None,
+        })))
     }
 
     /// How long a call may take. The default is ten minutes.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         Arc::make_mut(&mut self.0).timeout = timeout;
+        self
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(crate) fn objecting(mut self, objection: Objection) -> Self {
+        Arc::make_mut(&mut self.0).objection = Some(objection);
         self
     }
 

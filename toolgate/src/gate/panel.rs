@@ -62,6 +62,14 @@ pub(crate) struct Approved<'a> {
 pub(crate) struct Reviews {
     enforced: Review,
     shadow: Option<Review>,
+    objection: Option<Opinion>,
+}
+
+impl Reviews {
+    /// Adds what the tool itself has against the call.
+    pub(crate) fn and(self, objection: Option<Result<Decision, Fault>>) -> Self {
+        Self { objection: objection.map(|answer| Opinion::new(&"tool".into(), answer.map(Arc::new))), ..self }
+    }
 }
 
 pub(crate) struct Panel {
@@ -108,7 +116,7 @@ impl Panel {
     /// The part of judging that needs the run's history, and does not wait.
     pub(crate) fn review(&self, intent: &Intent, history: &History) -> Reviews {
         let shadow = self.shadow.as_ref().map(|shadow| shadow.review(intent, history));
-        Reviews { enforced: self.policy.review(intent, history), shadow }
+        Reviews { enforced: self.policy.review(intent, history), shadow, objection: None }
     }
 
     pub(crate) async fn rule(&self, intent: &Intent, reviews: Reviews, approved: Option<Approved<'_>>) -> Ruling {
@@ -130,7 +138,7 @@ impl Panel {
     }
 
     async fn combine(&self, intent: &Intent, reviews: Reviews, approved: Option<Approved<'_>>) -> Ruling {
-        let Reviews { mut enforced, mut shadow } = reviews;
+        let Reviews { mut enforced, mut shadow, objection } = reviews;
         let mut opinions = vec![Opinion::new(&POLICY, enforced.decision(intent))];
         if !self.seats.is_empty() {
             opinions.extend(join_all(self.seats.iter().map(|seat| seat.ask(intent, self.patience))).await);
@@ -139,6 +147,7 @@ impl Panel {
             opinions
                 .push(Opinion::new(&"tool".into(), Ok(Arc::new(Decision::defer("The tool always needs approval.")))));
         }
+        opinions.extend(objection);
         let mut ruling = settle(opinions, approved);
 
         // Limits come last, so that a call is booked only if nothing else stops it.

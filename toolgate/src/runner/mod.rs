@@ -6,6 +6,8 @@ mod answer;
 mod builder;
 mod calls;
 mod conversation;
+#[cfg(feature = "mcp")]
+mod direct;
 mod error;
 mod lifecycle;
 mod outcome;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::de::Error as _;
@@ -21,6 +22,9 @@ pub const UNLABELLED: &str = "unlabelled";
 pub struct McpServer {
     /// The program and its arguments, for a server that speaks over standard input and output.
     pub command: Vec<String>,
+    /// The folder that the program starts in. For a table in a file, it is that file's.
+    #[serde(skip)]
+    pub folder: Option<PathBuf>,
     /// Variables to set for the program.
     pub env: BTreeMap<String, String>,
     /// Variables to hand on to the program. Their values are kept out of the journal.
@@ -94,7 +98,9 @@ impl fmt::Debug for McpServer {
 impl Policy {
     /// Its `[mcp.NAME]` tables, by name.
     pub fn mcp_servers(&self) -> BTreeMap<String, McpServer> {
-        self.rules().mcp.0.clone()
+        let (mut servers, folder) = (self.rules().mcp.0.clone(), self.0.path.as_deref().and_then(Path::parent));
+        servers.values_mut().for_each(|server| server.folder = folder.map(Path::to_owned));
+        servers
     }
 }
 

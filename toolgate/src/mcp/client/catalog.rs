@@ -1,0 +1,206 @@
+//! Turns what servers list into tools: named, labelled, and held to their pins.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rmcp::ServiceError;
+use rmcp::model::{self, CallToolRequest, CallToolRequestParams, ClientRequest, ServerResult};
+use serde_json::Value;
+
+use super::link::{Link, Reach, Version};
+use super::{Form, remote};
+use crate::dispatch::{CallInfo, Failure, Needs, Output};
+use crate::gate::policy::mcp::{McpServers, legal_name};
+use crate::gate::policy::{McpLabels, UNLABELLED};
+use crate::mcp::McpError;
+use crate::record::Digest;
+use crate::tool::nearest;
+use crate::{ConfigError, Decision, Fault, InvalidTool, Permit, Policy, Tool, ToolSpec, Tools};
+
+/// A tool, and the definition that it was made from.
+pub(crate) struct Offered {
+    pub(crate) tool: Tool,
+    pub(crate) definition: model::Tool,
+}
+
+/// Makes the tools of some servers, each from its pinned definition, so that no model reads a change unaccepted.
+pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<Vec<Offered>, McpError> {
+    let mut servers = McpServers(policy.mcp_servers());
+    servers.0.extend(links.iter().map(|link| (link.name.clone(), link.table.clone())));
+    let labelled = servers.names();
+    // A server must not be able to take the name of another tool, and with it that tool's place.
+    let linked = Tools::registered().definitions().unwrap_or_default();
+    let mut taken: HashSet<_> =
+        labelled.values().cloned().chain(linked.iter().map(|tool| tool.name.to_string())).collect();
+
+    let mut offered = Vec::new();
+    for link in links {
+        let (server, listing) = (link.name.as_str(), link.listing());
+        for missing in link.table.tools.keys().filter(|name| listing.get(name).is_none()) {
+            let hint = nearest(missing, listing.tools.iter().map(|listed| &listed.current.tool.name));
+            tracing::warn!("[mcp.{server}.tools] labels `{missing}`, which the server does not list{hint}");
+        }
+        let mut versions: Vec<_> = listing.tools.iter().map(|listed| &listed.pinned).collect();
+        // Those that can keep their spelling choose first.
+        versions.sort_by_key(|version| legal_name(&version.tool.name) != version.tool.name);
+        for version in versions {
+            let own = &*version.tool.name;
+            let name = labelled.get(&(server, own)).cloned().unwrap_or_else(|| free_name(server, own, &mut taken));
+            match make(link, version, name, form) {
+                Ok(tool) => offered.push(Offered { tool, definition: version.tool.clone() }),
+                Err(error) if link.table.tools.contains_key(own) => return Err(ConfigError::from(error).into()),
+                Err(error) => tracing::warn!("a tool of the MCP server `{server}` is left out: {error}"),
+            }
+        }
+    }
+    Ok(offered)
+}
+
+fn free_name(server: &str, tool: &str, taken: &mut HashSet<String>) -> String {
+    let long = legal_name(&format!("{server}_{tool}"));
+    let numbered = (2..).map(|number: u32| format!("{long:.56}_{number}"));
+    let mut names = [legal_name(tool), long.clone()].into_iter().chain(numbered);
+    names.find(|name| taken.insert(name.clone())).unwrap_or_default()
+}
+
+/// Where a tool's side effects come from.
+#[derive(Clone, Copy, PartialEq)]
+enum Labelled {
+    ByOperator,
+    ByHint,
+    Not,
+}
+
+/// One tool of one server.
+struct Served {
+    link: Arc<Link>,
+    own_name: String,
+    labelled: Labelled,
+    form: Form,
+    /// The definition that the server had when a call was last judged.
+    judged: Mutex<Digest>,
+}
+
+fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result<Tool, InvalidTool> {
+    let definition = &version.tool;
+    let (labels, labelled) = match link.table.tools.get(&*definition.name) {
+        Some(labels) => (labels.clone(), Labelled::ByOperator),
+        None if link.table.trust_read_only_hints && version.claims_to_read() => {
+            (McpLabels::default(), Labelled::ByHint)
+        }
+        None => (McpLabels { side_effects: vec![UNLABELLED.into()], ..McpLabels::default() }, Labelled::Not),
+    };
+    let description = definition.description.as_deref().unwrap_or_default();
+    let spec = ToolSpec {
+        side_effects: labels.side_effects,
+        destinations: labels.destinations,
+        trusted_output: form.trust(labels.trusted_output),
+        idempotent: labels.idempotent,
+        http: matches!(link.reach, Reach::Remote(_)),
+        ..ToolSpec::new(name, description, Value::Object((*definition.input_schema).clone()), &[])
+    };
+    let served = Arc::new(Served {
+        link: link.clone(),
+        own_name: definition.name.to_string(),
+        labelled,
+        form,
+        judged: Mutex::new(version.digest),
+    });
+    let called = served.clone();
+    let tool =
+        Tool::untyped(spec, Needs::default(), Some(Arc::new(move |permit| Box::pin(called.clone().call(permit)))))?;
+    // Each step of a call has its own time-out, whose error says more.
+    Ok(tool.timeout(std::time::Duration::MAX).objecting(Arc::new(move || Box::pin(served.clone().object()))))
+}
+
+impl Served {
+    /// What stands against any call of the tool just now, whatever the gates say.
+    async fn object(self: Arc<Self>) -> Option<Result<Decision, Fault>> {
+        // A server that is down is the call's error to report. Its last listing stands meanwhile.
+        let _ = self.link.peer().await;
+        let (server, tool, listing) = (&self.link.name, &self.own_name, self.link.listing());
+        let current = &listing.get(tool)?.current;
+        *self.judged.lock() = current.digest;
+        let mut reasons = Vec::new();
+        if listing.get(tool)?.pinned.digest != current.digest {
+            match self.link.is_accepted(current).await {
+                Ok(true) => {}
+                Ok(false) => reasons.push(format!(
+                    "The server `{server}` has changed this tool's definition, to {:.12}; see `toolgate mcp changes`.",
+                    current.digest
+                )),
+                Err(error) => return Some(Err(Fault::new(format_args!("its pin cannot be read: {error}")))),
+            }
+        }
+        if self.labelled == Labelled::Not || self.labelled == Labelled::ByHint && !current.claims_to_read() {
+            reasons.push(format!("Nobody has labelled this tool in [mcp.{server}.tools], so it may do anything."));
+        }
+        (!reasons.is_empty()).then(|| Ok(Decision::defer(reasons.join(" "))))
+    }
+
+    async fn call(self: Arc<Self>, permit: Permit) -> Result<Output, Failure> {
+        let (args, context) = permit.open::<Value>()?;
+        let mut params = CallToolRequestParams::new(self.own_name.clone());
+        params.arguments = if let Value::Object(fields) = args { Some(fields) } else { None };
+        let mut request = CallToolRequest::new(params);
+        if let Reach::Remote(remote) = &self.link.reach {
+            let http = remote.for_call(&context, context.take::<CallInfo>()?.run_id());
+            http.map(|http| request.extensions.insert(http));
+        }
+        // A server that has forgotten the session has not acted, so a new session gets the same request.
+        let again = matches!(self.link.reach, Reach::Remote(_)).then(|| request.clone());
+        let answer = match (self.send(request).await?, again) {
+            (Err(error), Some(again)) if matches!(http_error(&error), Some(remote::Error::SessionExpired)) => {
+                self.send(again).await?
+            }
+            (answer, _) => answer,
+        };
+        match answer {
+            Ok(ServerResult::CallToolResult(result)) => self.form.output(result),
+            Ok(_) => Err(Failure::Lost(self.link.error("gave something other than a tool's result").to_string())),
+            Err(error) => {
+                let refused =
+                    matches!(error, ServiceError::McpError(_)) || http_error(&error).is_some_and(remote::was_refused);
+                let failure = if refused { Failure::Error } else { Failure::Lost };
+                Err(failure(self.link.failed(&error).to_string()))
+            }
+        }
+    }
+
+    /// The outer error means that nothing was sent.
+    async fn send(&self, request: CallToolRequest) -> Result<Result<ServerResult, ServiceError>, Failure> {
+        let not_run = |error: McpError| Failure::Error(format!("the call was not run: {error}"));
+        let peer = self.link.peer().await.map_err(not_run)?;
+        let judged = *self.judged.lock();
+        match self.link.listing().get(&self.own_name).map(|listed| listed.current.digest) {
+            Some(current) if current == judged => {}
+            Some(_) => return Err(not_run(self.link.error("changed the tool after the call was judged"))),
+            None => return Err(not_run(self.link.error("no longer has the tool"))),
+        }
+        Ok(self.link.ask(&peer, ClientRequest::CallToolRequest(request)).await)
+    }
+}
+
+fn http_error(error: &ServiceError) -> Option<&remote::Error> {
+    if let ServiceError::TransportSend(error) = error { error.error.downcast_ref() } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_names_become_legal_and_unique(tools in prop::collection::vec("[a.é_9]{0,3}|\\PC{60,80}|x{70}[ab]", 0..20)) {
+            let mut taken = HashSet::new();
+            let names: HashSet<_> = tools.iter().map(|tool| free_name("server", tool, &mut taken)).collect();
+            prop_assert_eq!(names.len(), tools.len());
+            prop_assert!(names.iter().all(|name| crate::tool::check_name(name).is_ok()));
+        }
+    }
+}

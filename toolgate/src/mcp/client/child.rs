@@ -1,0 +1,118 @@
+//! A server that is a child process.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rmcp::transport::TokioChildProcess;
+use tokio::io::{AsyncBufReadExt as _, AsyncReadExt as _, BufReader};
+use tokio::process::{ChildStderr, Command};
+use tokio::sync::watch;
+
+use crate::gate::policy::McpServer;
+use crate::http::Secrets;
+use crate::{ConfigError, visible};
+
+/// All that a child gets of this process's environment unasked.
+const BASICS: &[&str] = &[
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "SHELL",
+    "TERM",
+    "LANG",
+    "LC_ALL",
+    "TZ",
+    "TMPDIR",
+    "APPDATA",
+    "LOCALAPPDATA",
+    "PATHEXT",
+    "PROGRAMFILES",
+    "SYSTEMDRIVE",
+    "SYSTEMROOT",
+    "TEMP",
+    "USERNAME",
+    "USERPROFILE",
+];
+/// A longer line on standard error is left out, since a part of it could hold a part of a secret.
+const MAX_LINE: u64 = 4096;
+const LINES_KEPT: usize = 5;
+
+pub(super) struct Program {
+    path: PathBuf,
+    args: Vec<String>,
+    folder: Option<PathBuf>,
+    env: Vec<(OsString, OsString)>,
+    secrets: Arc<Secrets>,
+}
+
+/// The last lines that a child wrote to standard error.
+pub(super) struct LastWords(watch::Receiver<Vec<String>>);
+
+impl Program {
+    pub(super) fn new(
+        program: &str,
+        args: &[String],
+        table: &McpServer,
+        secrets: &Arc<Secrets>,
+    ) -> Result<Self, ConfigError> {
+        let mut env: Vec<_> = BASICS.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
+        env.extend(table.env.iter().map(|(name, value)| (name.into(), value.into())));
+        for name in &table.secret_env {
+            let value = crate::required_env(name)?;
+            secrets.learn(&value);
+            env.push((name.into(), value.into()));
+        }
+        let path = match &table.folder {
+            Some(folder) if Path::new(program).components().count() > 1 => folder.join(program),
+            _ => program.into(),
+        };
+        Ok(Self { path, args: args.to_vec(), folder: table.folder.clone(), env, secrets: secrets.clone() })
+    }
+
+    pub(super) fn start(&self, server: &str) -> Result<(TokioChildProcess, LastWords), String> {
+        let mut command = Command::new(&self.path);
+        command.args(&self.args).env_clear().envs(self.env.iter().cloned()).kill_on_drop(true);
+        if let Some(folder) = &self.folder {
+            command.current_dir(folder);
+        }
+        let (child, stderr) = TokioChildProcess::builder(command).stderr(Stdio::piped()).spawn().map_err(|error| {
+            format!("cannot be started as {:?}: {error}; install it, or give its whole path", self.path)
+        })?;
+        let (kept, last_words) = watch::channel(Vec::new());
+        if let Some(stderr) = stderr {
+            tokio::spawn(listen(server.to_owned(), stderr, self.secrets.clone(), kept));
+        }
+        Ok((child, LastWords(last_words)))
+    }
+}
+
+impl LastWords {
+    /// The end of an error message. A child that has just failed is given a moment to finish its lines.
+    pub(super) async fn tell(mut self) -> String {
+        let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
+        match self.0.borrow().join(" | ") {
+            lines if lines.is_empty() => lines,
+            lines => format!("; its last output was: {lines}"),
+        }
+    }
+}
+
+async fn listen(server: String, stderr: ChildStderr, secrets: Arc<Secrets>, kept: watch::Sender<Vec<String>>) {
+    let (mut stderr, mut bytes, mut too_long) = (BufReader::new(stderr), Vec::new(), false);
+    while let Ok(read @ 1..) = (&mut stderr).take(MAX_LINE).read_until(b'\n', &mut bytes).await {
+        let is_cut = read as u64 == MAX_LINE && !bytes.ends_with(b"\n");
+        if !std::mem::replace(&mut too_long, is_cut) && !is_cut && !bytes.trim_ascii().is_empty() {
+            let line = visible(&String::from_utf8_lossy(secrets.scrub(&bytes).trim_ascii()));
+            tracing::info!(server, "{line}");
+            kept.send_modify(|lines| {
+                lines.drain(..lines.len().saturating_sub(LINES_KEPT - 1));
+                lines.push(line);
+            });
+        }
+        bytes.clear();
+    }
+}

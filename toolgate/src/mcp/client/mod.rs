@@ -1,0 +1,96 @@
+//! The tools of other people's MCP servers.
+
+mod catalog;
+mod child;
+mod link;
+mod remote;
+mod result;
+mod scan;
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::{join_all, try_join_all};
+
+pub use scan::{ScannedTool, scan};
+
+pub(super) use catalog::{Offered, offer};
+pub(super) use link::Link;
+pub(super) use result::Form;
+
+use super::McpError;
+use crate::tool::nearest;
+use crate::{ConfigError, Definition, Runner, Tools};
+
+/// Connections to the servers that the runner's policy names in its `[mcp.NAME]` tables.
+///
+/// A server lives until [`Client::close`], or until the client and its tools are dropped.
+///
+/// ```no_run
+/// use toolgate::prelude::*;
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let runner = Runner::from_env().await?;
+/// let mcp = toolgate::mcp::Client::connect(&runner).await?;
+/// let agent = Agent::builder("assistant")
+///     .model(ChatCompletions::from_env("gpt-4o-mini")?)
+///     .tools(mcp.tools()?)
+///     .build()?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    runner: Runner,
+    links: Vec<Arc<Link>>,
+}
+
+impl Client {
+    /// Starts or reaches every server in the policy.
+    pub async fn connect(runner: &Runner) -> Result<Self, McpError> {
+        let servers = runner.policy().mcp_servers();
+        if servers.is_empty() {
+            return Err(ConfigError::new("the policy names no MCP server; add an [mcp.NAME] table to it").into());
+        }
+        Self::connect_to(runner, servers.keys()).await
+    }
+
+    /// The same for only some of them.
+    pub async fn connect_to(
+        runner: &Runner,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, McpError> {
+        let servers = runner.policy().mcp_servers();
+        let names: std::collections::BTreeSet<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        let links = names.iter().map(async |name| {
+            let missing =
+                || ConfigError::new(format!("the policy has no [mcp.{name}] table{}", nearest(name, servers.keys())));
+            Link::open(runner, name, servers.get(name).ok_or_else(missing)?.clone()).await
+        });
+        Ok(Self { runner: runner.clone(), links: try_join_all(links).await? })
+    }
+
+    /// The servers' tools, under their pinned definitions and the policy's labels.
+    ///
+    /// It fails if a label or a rule names an argument that the tool lacks.
+    pub fn tools(&self) -> Result<Tools, McpError> {
+        let offered = offer(self.runner.policy(), &self.links, Form::ForModel)?;
+        self.runner.policy().check(&Definition::all_alive()).map_err(ConfigError::from)?;
+        Ok(offered.into_iter().map(|offered| offered.tool).collect())
+    }
+
+    /// Lists the servers' tools again, so that [`Client::tools`] has the new ones and the accepted changes.
+    pub async fn refresh(&self) -> Result<(), McpError> {
+        try_join_all(self.links.iter().map(|link| link.relist())).await.map(drop)
+    }
+
+    /// Ends the connections, and waits for each child process to exit. Later calls of their tools fail.
+    pub async fn close(self) {
+        join_all(self.links.iter().map(|link| link.close())).await;
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Client").field(&self.links.iter().map(|link| &link.name).collect::<Vec<_>>()).finish()
+    }
+}

@@ -1,0 +1,77 @@
+//! Closes the run of a connection that has ended, so that no question outlives the client that could act on it.
+
+use crate::Runner;
+use crate::dispatch::{Caller, Dispatcher, Toolbox};
+use crate::journal::StoreError;
+use crate::record::{Answer, CallId, CallResult, Choice, Event, Json, PendingCall, PendingKind, RunKind, Stage};
+
+const WITHDRAWN: &str = "The MCP connection that asked for it has ended.";
+
+/// Withdraws the run's approvals and ends it. A run with an effect of unknown outcome pauses until a person says
+/// whether that happened.
+pub(super) async fn wind_up(dispatcher: &Dispatcher, caller: &Caller) -> Result<(), StoreError> {
+    let log = &caller.log;
+    log.flush().await?;
+    if let Some(by) = log.cancelled_by() {
+        caller.record(Event::Cancelled { by });
+        return log.close().await;
+    }
+    for (call, open) in log.read(|state| state.open.clone()) {
+        match open.stage {
+            Stage::Waiting(pending) if pending.kind == PendingKind::Approval => {
+                withdraw(dispatcher, caller, &pending).await?
+            }
+            // With no tools to choose from, this can only ask the question or take its answer.
+            _ if open.attempts > 0 => {
+                drop(dispatcher.admit(caller, &log.start().agent, &Toolbox::default(), call).await?)
+            }
+            _ => give_up(caller, call, "the connection ended before the call had a result"),
+        }
+    }
+    let is_settled = log.read(|state| state.open.is_empty());
+    caller.record(if is_settled { Event::Finished { output: Json::default() } } else { Event::Paused });
+    log.close().await?;
+    dispatcher.announce(caller);
+    Ok(())
+}
+
+/// The withdrawal is an answer like any other, so a person who comes later is told that they are too late.
+async fn withdraw(dispatcher: &Dispatcher, caller: &Caller, pending: &PendingCall) -> Result<(), StoreError> {
+    let (store, lapse) = (&dispatcher.journal.store, Answer::new(Choice::Expired, "toolgate").note(WITHDRAWN));
+    let answer = match store.answer(pending.id, lapse.clone()).await {
+        Err(StoreError::Answered { answer, .. }) => *answer,
+        Ok(_) | Err(StoreError::Refused(_)) => lapse,
+        Err(error) => return Err(error),
+    };
+    if caller.record(Event::Answered { call: pending.call, approval: pending.id, answer }).is_none() {
+        let problem = "it was approved, but the connection ended before the client repeated it, so it was not run";
+        tracing::warn!(approval = %pending.id, "a call of `{}`: {problem}", pending.tool);
+        give_up(caller, pending.call, problem);
+    }
+    Ok(())
+}
+
+fn give_up(caller: &Caller, call: CallId, problem: &str) {
+    caller.record(Event::Returned { call, result: CallResult::Error(problem.into()) });
+}
+
+/// Does the same for the runs that earlier processes of this server left: killed ones, and paused ones with answers.
+pub(super) async fn wind_up_orphans(runner: &Runner, agent: &str) -> Result<(), StoreError> {
+    for (id, _) in runner.store().due_runs().await?.into_iter().filter(|(_, owner)| owner == agent) {
+        let dispatcher = runner.dispatcher();
+        let wound_up = async {
+            let run = dispatcher.journal.load(id).await?;
+            if run.state.status.is_final() || run.state.start.as_ref().is_none_or(|start| start.kind != RunKind::Direct)
+            {
+                return Ok(());
+            }
+            let log = dispatcher.journal.take(run, runner.policy().reference()).await?;
+            wind_up(dispatcher, &dispatcher.caller(log, Default::default(), None)).await
+        };
+        match wound_up.await {
+            Ok(()) | Err(StoreError::Busy(_)) => {}
+            Err(error) => tracing::warn!(run_id = %id, "the run of an earlier connection stays open: {error}"),
+        }
+    }
+    Ok(())
+}

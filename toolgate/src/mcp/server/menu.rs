@@ -1,0 +1,70 @@
+//! The tools that a server offers, and how they and their results look to a client.
+
+use std::sync::Arc;
+
+use rmcp::model::{self, CallToolResult, ContentBlock, ToolAnnotations};
+
+use crate::dispatch::Toolbox;
+use crate::mcp::McpError;
+use crate::mcp::client::{Form, Link, Offered, offer};
+use crate::record::ToolResult;
+use crate::{Runner, ToolSpec, Tools};
+
+pub(super) struct Menu {
+    pub(super) tools: Toolbox,
+    pub(super) listed: Vec<model::Tool>,
+    /// Its outputs are whole results of another server.
+    relays: bool,
+}
+
+impl Menu {
+    pub(super) async fn of_own(runner: &Runner, tools: Tools) -> Result<Self, McpError> {
+        let tools = runner.offer(tools).await?;
+        let listed = tools.all().iter().map(|tool| {
+            let spec = tool.spec();
+            // Clients insist on the type, and some on the properties.
+            let schema: model::JsonObject = tool.definition().schema().loose().decode().unwrap_or_default();
+            let mut listed = model::Tool::new(String::new(), spec.description.clone(), schema);
+            if let Some(dialect) = spec.parameters.get("$schema") {
+                Arc::make_mut(&mut listed.input_schema).insert("$schema".into(), dialect.clone());
+            }
+            labelled(listed, spec)
+        });
+        Ok(Self { listed: listed.collect(), tools, relays: false })
+    }
+
+    pub(super) async fn of_upstream(runner: &Runner, link: &Arc<Link>) -> Result<Self, McpError> {
+        let offered = offer(runner.policy(), std::slice::from_ref(link), Form::Whole)?;
+        let (listed, tools): (_, Vec<_>) =
+            offered.into_iter().map(|Offered { tool, definition }| (labelled(definition, tool.spec()), tool)).unzip();
+        Ok(Self { tools: runner.offer(tools.into()).await?, listed, relays: true })
+    }
+
+    /// The client gets what the journal has, so that no secret reaches it and nothing reaches it unrecorded.
+    pub(super) fn reply(&self, result: &ToolResult) -> CallToolResult {
+        let content = &result.content;
+        if result.failed {
+            return refusal(content.to_text());
+        }
+        match content.get().starts_with('{') {
+            true if self.relays => content.decode(),
+            true => content.decode().map(CallToolResult::structured),
+            false => Ok(CallToolResult::success(vec![ContentBlock::text(content.to_text())])),
+        }
+        .unwrap_or_else(|error| refusal(format!("Error: the tool ran, but its output cannot be sent: {error}")))
+    }
+}
+
+pub(super) fn refusal(text: impl Into<String>) -> CallToolResult {
+    CallToolResult::error(vec![ContentBlock::text(text)])
+}
+
+/// Gives a tool the name and the hints that follow from its spec. A client may skip its own question for a read, so
+/// a server's word for that is not handed on.
+fn labelled(mut tool: model::Tool, spec: &ToolSpec) -> model::Tool {
+    let mut hints = ToolAnnotations::new().read_only(!spec.has_effects()).destructive(spec.has_effects());
+    hints.idempotent_hint = Some(spec.idempotent || !spec.has_effects());
+    hints.title = tool.annotations.and_then(|own| own.title);
+    (tool.name, tool.annotations) = (spec.name.clone().into(), Some(hints));
+    tool
+}
