@@ -6,6 +6,7 @@ mod durable;
 mod examples;
 mod gates;
 mod http;
+mod mcp;
 mod models;
 mod policy;
 mod provably;

@@ -55,6 +55,9 @@ enum Command {
     Provably(commands::provably::Command),
     /// Check the store, keys, policy and configured services, and say what to fix
     Doctor,
+    /// Put the gate in front of an MCP server, draft its labels, and accept its changes
+    #[command(subcommand)]
+    Mcp(commands::mcp::Command),
     /// List the tools that runners have recorded
     Tools,
     /// Serve the dashboard, the approvals API and a Stage0-compatible /check
@@ -80,6 +83,7 @@ impl Cli {
             Command::Store(command) => command.run(&place, output).await,
             Command::Provably(command) => command.run(&place, output).await,
             Command::Doctor => commands::doctor::run(&place, output).await,
+            Command::Mcp(command) => command.run(&place, output).await,
             Command::Tools => commands::tools::run(&place, output).await,
             Command::Serve(options) => serve::run(options, &place, output).await,
             Command::Tokens(command) => commands::tokens::run(command, &place, output).await,

@@ -6,6 +6,7 @@ pub(crate) mod claims;
 pub(crate) mod doctor;
 pub(crate) mod endpoints;
 pub(crate) mod init;
+pub(crate) mod mcp;
 pub(crate) mod policy;
 pub(crate) mod provably;
 pub(crate) mod runs;

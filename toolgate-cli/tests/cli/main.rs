@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod basics;
 mod endpoints;
+mod mcp;
 mod policy;
 mod runs;
 mod serve;

@@ -48,9 +48,13 @@ impl RunnerBuilder {
     /// `TOOLGATE_ENDPOINTS`, `TOOLGATE_SIGNING_KEY`, `TOOLGATE_PUBLIC_KEYS`, `TOOLGATE_LEASE`, the `STAGE0_` variables
     /// and the usual proxy variables.
     pub async fn from_env() -> Result<Self, ConfigError> {
-        let builder = Self::settings_from_env()?.policy(Policy::from_env()?);
-        let builder = if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder };
-        Ok(builder.store(Store::from_env().await?))
+        Ok(Self::from_env_with(Policy::from_env()?)?.store(Store::from_env().await?))
+    }
+
+    /// The same for a program that chooses the policy and the store itself. It reads neither from the environment.
+    pub fn from_env_with(policy: Policy) -> Result<Self, ConfigError> {
+        let builder = Self::settings_from_env()?.policy(policy);
+        Ok(if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder })
     }
 
     /// Checks the variables that [`Self::from_env`] reads, but for those of the store, the policy and Stage0.

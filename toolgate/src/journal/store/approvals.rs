@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::Store;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use crate::journal::StoreError;
-use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind};
+use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind};
 
 const MAX_NOTE: usize = 16 << 10;
 
@@ -25,16 +25,28 @@ pub struct ApprovalRecord {
 /// The question itself is read from the run's own event, so that the approver sees what the worker will check.
 fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<ApprovalRecord>, StoreError> {
     let statement = format!(
-        "SELECT e.body, a.answer, a.open FROM toolgate_approvals a CROSS JOIN toolgate_events e
-         WHERE e.run = a.run AND e.seq = a.seq AND {condition}"
+        "SELECT e.body, a.answer, a.open, a.run, CASE WHEN r.status = 'running' THEN r.lease_until END
+         FROM toolgate_approvals a CROSS JOIN toolgate_events e CROSS JOIN toolgate_runs r
+         WHERE e.run = a.run AND e.seq = a.seq AND r.no = a.run AND {condition}"
     );
-    let read = |mut row: Row| match row.json::<Entry>()?.event {
-        Event::Asked(call) => {
-            Ok(ApprovalRecord { call: (*call).clone(), answer: row.optional(Row::json)?, open: row.int::<i64>()? == 1 })
-        }
-        _ => Err(StoreError::damaged("an approval points at another kind of event")),
+    let (rows, now) = (sql.query(&statement, params)?, sql.now()?);
+    let read = |mut row: Row| {
+        let Event::Asked(call) = row.json::<Entry>()?.event else {
+            return Err(StoreError::damaged("an approval points at another kind of event"));
+        };
+        let (answer, open, run) = (row.optional(Row::json)?, row.int::<i64>()? == 1, row.int()?);
+        let is_orphan = row.optional(Row::time)?.is_some_and(|lease_until| lease_until <= now);
+        // No worker resumes a direct run, so a call that is approved after its process has died would never run.
+        let open = open && !(is_orphan && call.kind == PendingKind::Approval && is_direct(sql, run)?);
+        Ok(ApprovalRecord { call: (*call).clone(), answer, open })
     };
-    sql.query(&statement, params)?.into_iter().map(read).collect()
+    rows.into_iter().map(read).collect()
+}
+
+fn is_direct(sql: &mut dyn Sql, run: i64) -> Result<bool, StoreError> {
+    let first = sql.first("SELECT body FROM toolgate_events WHERE run = ?1 AND seq = 0", params![run])?;
+    let first = first.map(|mut row| row.json::<Entry>()).transpose()?;
+    Ok(matches!(first, Some(Entry { event: Event::Started(start), .. }) if start.kind == RunKind::Direct))
 }
 
 fn get(sql: &mut dyn Sql, org: &str, id: ApprovalId) -> Result<ApprovalRecord, StoreError> {
@@ -61,7 +73,8 @@ impl Store {
                 "a.org = ?1 AND a.open = 1 AND a.answer IS NULL AND (a.expires_at IS NULL OR a.expires_at > ?2)
                              ORDER BY a.created_at, a.run, a.seq";
             let now = sql.now()?;
-            Ok(select(sql, condition, params![org, now])?.into_iter().map(|record| record.call).collect())
+            let records = select(sql, condition, params![org, now])?;
+            Ok(records.into_iter().filter(|record| record.open).map(|record| record.call).collect())
         })
         .await
     }

@@ -8,7 +8,7 @@ use rmcp::ServiceError;
 use rmcp::model::{self, CallToolRequest, CallToolRequestParams, ClientRequest, ServerResult};
 use serde_json::Value;
 
-use super::link::{Link, Reach, Version};
+use super::link::{Link, Listed, Reach, Version};
 use super::{Form, remote};
 use crate::dispatch::{CallInfo, Failure, Needs, Output};
 use crate::gate::policy::mcp::{McpServers, legal_name};
@@ -120,10 +120,12 @@ impl Served {
         // A server that is down is the call's error to report. Its last listing stands meanwhile.
         let _ = self.link.peer().await;
         let (server, tool, listing) = (&self.link.name, &self.own_name, self.link.listing());
-        let current = &listing.get(tool)?.current;
+        let Some(Listed { current, pinned }) = listing.get(tool) else {
+            return Some(Ok(Decision::deny(format!("The server `{server}` no longer has this tool."))));
+        };
         *self.judged.lock() = current.digest;
         let mut reasons = Vec::new();
-        if listing.get(tool)?.pinned.digest != current.digest {
+        if pinned.digest != current.digest {
             match self.link.is_accepted(current).await {
                 Ok(true) => {}
                 Ok(false) => reasons.push(format!(

@@ -153,14 +153,14 @@ impl Connection {
     /// A read stops when the client loses interest. An effect runs to its end, so that its outcome is known.
     async fn execute(&self, permit: Permit, cancelled: &CancellationToken) -> Result<Option<ToolResult>, StoreError> {
         let (call, is_read, guardrails) = (permit.judged().call, !permit.judged().effect, Arc::default());
-        tokio::select! {
-            biased;
-            result = self.dispatcher.execute(&self.caller, permit, &guardrails) => result,
-            () = self.given_up(cancelled), if is_read => {
-                let result = CallResult::Error("the call was cancelled".into());
-                Ok(self.caller.record(Event::Returned { call, result }))
+        if !cancelled.is_cancelled() {
+            tokio::select! {
+                biased;
+                result = self.dispatcher.execute(&self.caller, permit, &guardrails) => return result,
+                () = self.given_up(cancelled), if is_read => {}
             }
         }
+        Ok(self.caller.record(Event::Returned { call, result: CallResult::Error("the call was cancelled".into()) }))
     }
 
     async fn given_up(&self, cancelled: &CancellationToken) {

@@ -1,0 +1,57 @@
+//! `toolgate mcp proxy`. Standard output belongs to the protocol, so nothing else is printed there.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use toolgate::RunnerBuilder;
+use toolgate::mcp::Server;
+
+use super::target::{Chosen, Target};
+use crate::place::Place;
+
+#[derive(clap::Args)]
+pub(crate) struct Proxy {
+    /// How long a deferred call waits for a person before the client is told to repeat it [default: 45s]
+    #[arg(long, value_name = "SPAN", value_parser = humantime::parse_duration)]
+    wait: Option<Duration>,
+    /// Whom the calls are made for
+    #[arg(long, value_name = "ID")]
+    actor: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Proxy {
+    pub(super) async fn run(self, place: &Place) -> anyhow::Result<()> {
+        let Chosen { policy, name, server, .. } = self.target.choose()?;
+        let runner = RunnerBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
+        let proxy = Server::proxy(&runner, &name, server).await?;
+        let proxy = self.wait.into_iter().fold(proxy, Server::approval_wait);
+        let proxy = self.actor.into_iter().fold(proxy, Server::actor);
+
+        let mut serving = pin!(proxy.stdio());
+        tokio::select! {
+            biased;
+            stopped = stop_requested() => stopped?,
+            served = &mut serving => return Ok(served?),
+        }
+        let (stopped, served) = tokio::join!(runner.shutdown(), serving);
+        stopped?;
+        served?;
+        // All is written. The runtime would now wait for a read of standard input that never ends.
+        std::process::exit(0)
+    }
+}
+
+async fn stop_requested() -> std::io::Result<()> {
+    #[cfg(unix)]
+    {
+        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+        tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            interrupted = tokio::signal::ctrl_c() => interrupted,
+        }
+    }
+    #[cfg(not(unix))]
+    tokio::signal::ctrl_c().await
+}
