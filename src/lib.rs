@@ -9,6 +9,7 @@ macro_rules! pages {
 }
 
 pages! {
+    mcp: "docs/mcp.md",
     agents: "docs/agents.md",
     deployment: "docs/deployment.md",
     approvals: "docs/approvals.md",

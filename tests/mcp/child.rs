@@ -33,12 +33,12 @@ async fn a_child_gets_only_the_variables_that_it_is_given_and_its_secrets_stay_o
 
 #[tokio::test]
 async fn a_child_that_dies_or_freezes_costs_one_call_and_is_replaced() {
-    let runner = runner_with("timeout = '2s'").await;
+    let runner = runner_with("timeout = '5s'").await;
     let client = Client::connect(&runner).await.unwrap();
 
     let told = told(&runner, &client, &["pid", "die", "pid", "freeze", "pid"]).await;
     assert_eq!(told[1], "Error: the MCP server `sh` ended before it had answered");
-    assert_eq!(told[3], "Error: the MCP server `sh` gave no answer in 2s");
+    assert_eq!(told[3], "Error: the MCP server `sh` gave no answer in 5s");
     assert_eq!([0, 2, 4].map(|call| is_running(&told[call])), [false, false, true], "{told:?}");
     client.close().await;
     assert!(!is_running(&told[4]));

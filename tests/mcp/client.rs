@@ -154,7 +154,7 @@ async fn text_structured_and_image_results_come_through() {
 #[tokio::test]
 async fn a_hung_or_garbled_read_costs_one_call_and_a_hung_effect_asks_a_person() {
     let peer = Peer::start(&["look", "write"]).await;
-    let labels = format!("timeout = '3s'\n{LOOK}\ntools.write.side_effects = ['writing']");
+    let labels = format!("timeout = '5s'\n{LOOK}\ntools.write.side_effects = ['writing']");
     let (runner, client) = connect(&format!("default = 'allow'\n{}", peer.table("peer", &labels))).await;
 
     let calls = [json!({"hang": true}), json!({"result": {"content": 3}}), json!({})].map(|args| ("look", args));

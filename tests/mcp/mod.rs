@@ -37,6 +37,7 @@ fn peers() -> std::path::PathBuf {
 
 /// A plain client, which needs a TLS configuration even where it makes no use of one.
 fn http_client() -> reqwest::Client {
+    #[allow(deprecated, reason = "it is the provider that is compiled in")]
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
-    reqwest::Client::builder().no_proxy().build().unwrap()
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
 }

@@ -136,7 +136,8 @@ async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_a
     wire.hang_up().await;
 
     assert!(runner.pending().await.unwrap().is_empty() && effects.all().is_empty());
-    assert!(runner.approve(pending[1].id, "ann").await.is_err());
+    let late = runner.approve(pending[1].id, "ann").await.unwrap_err().to_string();
+    assert!(late.contains("the end of its MCP connection"), "{late}");
     let mut record = Vec::new();
     runner.store().read_run(pending[0].run_id).await.unwrap().export(&mut record).unwrap();
     assert!(String::from_utf8(record).unwrap().contains("it was approved, but the connection ended"));

@@ -38,6 +38,7 @@ impl Proxy {
         let (stopped, served) = tokio::join!(runner.shutdown(), serving);
         stopped?;
         served?;
+        runner.flush().await?;
         // All is written. The runtime would now wait for a read of standard input that never ends.
         std::process::exit(0)
     }

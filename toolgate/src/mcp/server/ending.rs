@@ -5,7 +5,8 @@ use crate::dispatch::{Caller, Dispatcher, Toolbox};
 use crate::journal::StoreError;
 use crate::record::{Answer, CallId, CallResult, Choice, Event, Json, PendingCall, PendingKind, RunKind, Stage};
 
-const WITHDRAWN: &str = "The MCP connection that asked for it has ended.";
+/// Stands where a person's name would.
+const WITHDRAWN_BY: &str = "the end of its MCP connection";
 
 /// Withdraws the run's approvals and ends it. A run with an effect of unknown outcome pauses until a person says
 /// whether that happened.
@@ -37,7 +38,7 @@ pub(super) async fn wind_up(dispatcher: &Dispatcher, caller: &Caller) -> Result<
 
 /// The withdrawal is an answer like any other, so a person who comes later is told that they are too late.
 async fn withdraw(dispatcher: &Dispatcher, caller: &Caller, pending: &PendingCall) -> Result<(), StoreError> {
-    let (store, lapse) = (&dispatcher.journal.store, Answer::new(Choice::Expired, "toolgate").note(WITHDRAWN));
+    let (store, lapse) = (&dispatcher.journal.store, Answer::new(Choice::Expired, WITHDRAWN_BY));
     let answer = match store.answer(pending.id, lapse.clone()).await {
         Err(StoreError::Answered { answer, .. }) => *answer,
         Ok(_) | Err(StoreError::Refused(_)) => lapse,
