@@ -14,6 +14,7 @@ use crate::support::{agent, refund};
 on_every_store!(
     concurrent_runs_are_all_recorded,
     any_text_comes_back_as_it_went_in,
+    a_name_that_cannot_be_stored_stops_only_its_own_run,
     runs_are_listed_filtered_and_found,
     the_first_answer_stands_and_another_worker_resumes,
     one_key_is_one_run_among_racing_workers,
@@ -48,6 +49,16 @@ async fn any_text_comes_back_as_it_went_in(site: Site) {
         assert!(site.store.prompts(vec![id]).await.unwrap() == [Some(prompt.clone())]);
     }
     assert!(site.audit(None).await.is_intact());
+}
+
+async fn a_name_that_cannot_be_stored_stops_only_its_own_run(site: Site) {
+    let (runner, sound) = (site.runner().await, refunder(5));
+    let model = ScriptedModel::new().call("refund", json!({"order": "B", "amount": 5})).say("done");
+    let odd = Agent::builder("a\0b").model(model).tools(tools![refund]).build().unwrap();
+    let (refused, finished) =
+        tokio::join!(runner.run(&odd, "go").into_future(), runner.run(&sound, "go").into_future());
+    assert!(refused.is_err() && finished.is_ok());
+    assert_eq!(site.effects.all(), ["lookup A", "refund A 5"]);
 }
 
 async fn runs_are_listed_filtered_and_found(site: Site) {

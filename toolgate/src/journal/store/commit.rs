@@ -108,6 +108,10 @@ fn insert_runs(
 ) -> Result<(), StoreError> {
     let (mut new, mut index_of) = (Vec::new(), HashMap::new());
     for (index, commit) in commits.iter().enumerate() {
+        if commit.lease.is_none() && has_nul(&commit.start) {
+            tracing::error!(run_id = %commit.start.run, "a run is refused, since its agent's or actor's name has a NUL");
+            continue;
+        }
         // Of two runs with one id, the first has it.
         if let (None, Some(seal)) = (commit.lease, &commit.seal)
             && *index_of.entry(commit.start.run).or_insert(index) == index
@@ -148,6 +152,12 @@ fn insert_runs(
         }
     }
     Ok(())
+}
+
+/// Postgres cannot store a NUL, and would fail the batch of every other run with it.
+fn has_nul(start: &Start) -> bool {
+    let actor = start.actor.as_ref().map(|actor| actor.id.as_str());
+    [Some(&*start.agent), actor, start.session.as_deref()].into_iter().flatten().any(|name| name.contains('\0'))
 }
 
 fn update_runs(
