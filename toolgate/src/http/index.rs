@@ -277,6 +277,12 @@ mod tests {
     }
 
     #[test]
+    fn an_entry_whose_host_decodes_to_a_wildcard_is_refused() {
+        assert!("https://%2A.example.com/".parse::<Endpoint>().is_err());
+        assert!("https://a%2Ab.example.com/".parse::<Endpoint>().is_err());
+    }
+
+    #[test]
     fn no_spelling_gets_round_a_revocation() {
         let index = index(&["https://api.test/{*rest}"], &["https://api.test/admin/{*rest}"]);
         assert!(allows(&index, "GET https://api.test/administration"));

@@ -95,6 +95,10 @@ impl FromStr for Endpoint {
             if subdomains { "*." } else { "" },
             origin.authority(),
         );
+        // The URL parser decodes the host, and the printed form, which a store keeps, must still mean the same.
+        check_authority(origin.authority(), subdomains)
+            .and(check_endpoint(&text))
+            .map_err(|problem| invalid(&problem))?;
         let port = origin.port_or_known_default().unwrap_or_default();
         Ok(Self { method, https, host, port, segments: segments.collect(), text })
     }

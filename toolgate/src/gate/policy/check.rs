@@ -131,7 +131,7 @@ impl Rules {
                 let fix = if having.is_empty() {
                     String::new()
                 } else {
-                    format!(" Narrow the rule, or write `has(args.{name}) && ..`.")
+                    format!(" (Narrow the rule, or write `has(args.{name}) && ..`.)")
                 };
                 return Err(self.source.error_at_word(
                     &condition.span,
