@@ -4,6 +4,7 @@ mod agents;
 mod claims;
 mod durable;
 mod examples;
+mod formats;
 mod gates;
 mod http;
 mod mcp;
