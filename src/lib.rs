@@ -20,6 +20,7 @@ pages! {
     models: "docs/models.md",
     policy: "docs/policy.md",
     provably: "docs/provably.md",
+    readme: "README.md",
     sessions: "docs/sessions.md",
     streaming: "docs/streaming.md",
     teams: "docs/teams.md",

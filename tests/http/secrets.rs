@@ -98,6 +98,8 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     });
     let (runner, agent) =
         (runner.build().await.unwrap(), Agent::builder("test").model(chat).tools(tools![leak]).build().unwrap());
+    // With only one subscriber alive, tracing lets another test's thread switch a span off for the process.
+    let _second = tracing::Dispatch::new(tracing_subscriber::Registry::default());
     let writer = shown.clone();
     let traces = tracing_subscriber::fmt()
         .with_max_level(tracing::Level::TRACE)
@@ -114,6 +116,7 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
             && api.requests().iter().all(|seen| seen.header("x-client") == Some("MARKER-client"))
     );
     assert_eq!(intercepts(&runner, error.run_id().unwrap()).await.len(), 14);
+    assert!(String::from_utf8_lossy(&shown.0.lock().unwrap()).contains("tool_execution"));
     let files = std::fs::read_dir(folder.path()).unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
     for bytes in files.chain([shown.0.lock().unwrap().clone(), model.requests()[1].body.to_vec()]) {
         let text = String::from_utf8_lossy(&bytes);
