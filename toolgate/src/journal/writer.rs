@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::store::{Commit, Committed, Lease, Line, Mark};
 use super::{SigningKey, Store, StoreError};
-use crate::record::{Digest, RunState, RunStatus, Start};
+use crate::record::{Digest, RunState, RunStatus, Seal, Start};
 
 /// How far records trail when nobody waits for them.
 const TRAIL: Duration = Duration::from_millis(250);
@@ -53,6 +53,8 @@ pub(super) struct Tail {
     /// The writer is finished with it.
     done: bool,
     waiters: Vec<Waiter>,
+    /// A seal made by whoever waits, which spares the one thread that all runs share.
+    sealed: Option<Seal>,
     written_at: Instant,
 }
 
@@ -71,6 +73,7 @@ impl Tail {
             closing: false,
             done: false,
             waiters: Vec::new(),
+            sealed: None,
             written_at: Instant::now(),
         }
     }
@@ -138,6 +141,7 @@ impl Writer {
                 // After a failure this still waits for one more try, which may save the run's last events.
                 _ => tail.waiters.push(waiter),
             }
+            tail.sealed = tail.unwritten.last().map(|last| self.shared.seal(slot, last, tail.status));
         }
         self.urge(slot);
         written
@@ -221,7 +225,8 @@ impl Shared {
                 }
             }
             // On a disk that syncs at once, runs would otherwise never meet in a commit.
-            queue.wake_at = queue.held.len().min(company * 2);
+            // It waits for half of them at most, so that one half works while the other's commit is under way.
+            queue.wake_at = (queue.held.len() / 2).min(company * 2);
             if company > 1 && (1..queue.wake_at).contains(&queue.urgent.len()) {
                 self.wake.wait_for(&mut queue, LINGER);
             }
@@ -246,6 +251,10 @@ impl Shared {
         }
     }
 
+    fn seal(&self, slot: &Slot, last: &Line, status: RunStatus) -> Seal {
+        self.key.seal(self.store.org(), slot.start.run, last.seq + 1, last.hash, status)
+    }
+
     fn take_part(&self, slot: Arc<Slot>, now: Instant) -> Option<Part> {
         let mut tail = slot.tail.lock();
         let quiet_for = now.saturating_duration_since(tail.written_at);
@@ -257,11 +266,13 @@ impl Shared {
         }
         tail.unwritten_bytes = 0;
         let (lines, lease, release) = (std::mem::take(&mut tail.unwritten), tail.lease, tail.closing);
-        let (status, started_at) = (tail.status, tail.state.started_at);
+        let (status, started_at, sealed) = (tail.status, tail.state.started_at, tail.sealed.take());
         drop(tail);
 
-        let seal =
-            lines.last().map(|last| self.key.seal(self.store.org(), slot.start.run, last.seq + 1, last.hash, status));
+        let seal = lines.last().map(|last| {
+            let ready = sealed.filter(|seal| (seal.head, seal.status) == (last.hash, status));
+            ready.unwrap_or_else(|| self.seal(&slot, last, status))
+        });
         Some(Part {
             commit: Commit { start: slot.start.clone(), started_at, lease, lines, seal, release },
             slot,
