@@ -141,7 +141,10 @@ impl Writer {
                 // After a failure this still waits for one more try, which may save the run's last events.
                 _ => tail.waiters.push(waiter),
             }
-            tail.sealed = tail.unwritten.last().map(|last| self.shared.seal(slot, last, tail.status));
+            // Where many wait on one run, each would only outdate the seal of the one before.
+            if tail.waiters.len() == 1 {
+                tail.sealed = tail.unwritten.last().map(|last| self.shared.seal(slot, last, tail.status));
+            }
         }
         self.urge(slot);
         written
