@@ -61,5 +61,5 @@ async fn the_command_copies_to_postgres_and_only_the_stores_name_changes() {
     assert!(copied.contains("Copied 1 runs") && copied.contains("postgres://toolgate@"), "{copied}");
     run("verified_weather", &database.url).await;
     assert!(run("toolgate audit verify", &database.url).await.contains("Verified 2 runs"));
-    assert!(run("toolgate doctor", &database.url).await.contains("TOOLGATE_PUBLIC_KEYS is not set"));
+    assert!(run("toolgate doctor", &database.url).await.contains("TOOLGATE_SIGNING_KEY is not set"));
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
-use toolgate::journal::{RunFilter, SigningKey, StoreError, TrustedKeys};
+use toolgate::journal::{RunFilter, SigningKey, StoreError};
 use toolgate::prelude::*;
 use toolgate::record::{Event, RunStatus};
 use toolgate::testing::ScriptedModel;
@@ -30,7 +30,7 @@ async fn three_processes_on_postgres_race_to_resume_and_make_each_effect_once() 
 
 #[tokio::test]
 #[ignore = "needs Postgres"]
-async fn workers_on_postgres_with_keys_of_their_own_share_a_run() {
+async fn workers_on_postgres_with_keys_of_their_own_share_a_run_only_if_they_trust_each_other() {
     let (site, other_key) = (Site::postgres().await, SigningKey::generate().unwrap());
     let answer = json!({"answer": "120", "claims": [{"call": "call_1", "path": "$.total", "value": 120}]});
     let model = ScriptedModel::new().call("lookup", json!({"order": "A"}));
@@ -40,24 +40,19 @@ async fn workers_on_postgres_with_keys_of_their_own_share_a_run() {
     approve_all(&site.store).await;
 
     let other = async || site.builder().await.signing_key(other_key.clone());
-    let wary = other().await.trust([other_key.public_key()]).build().await.unwrap();
-    let refusal = wary.resume(&agent, run).await.unwrap_err();
+    let stranger = other().await.build().await.unwrap();
+    let refusal = stranger.resume(&agent, run).await.unwrap_err();
     assert!(matches!(refusal.kind(), RunErrorKind::Store(StoreError::Tampered { .. })) && refunds(&site) == 0);
-    let unlisted = other().await.build().await.unwrap();
-    unlisted.resume(&agent, run).await.unwrap().finished().unwrap();
+    assert!(refusal.to_string().contains(&site.key.public_key().to_string()), "{refusal}");
+    let colleague = other().await.trust([site.key.public_key()]).build().await.unwrap();
+    colleague.resume(&agent, run).await.unwrap().finished().unwrap();
+    assert_eq!(refunds(&site), 1);
+    assert!(site.store.verify(colleague.trusted_keys(), None, |_| {}).await.unwrap().is_intact());
 
-    // The last seal is the second worker's. The first worker's was carried into the run, and must be trusted too.
-    let both: TrustedKeys = [site.key.public_key(), other_key.public_key()].into_iter().collect();
-    assert!(site.store.verify(&both, None, |_| {}).await.unwrap().is_intact());
-    let audit = site.store.verify(unlisted.trusted_keys(), None, |_| {}).await.unwrap();
-    assert!(audit.failures[0].problem.contains(&site.key.public_key().to_string()), "{audit:?}");
-
+    // The run's seal is now the second worker's, whose key the first was not given.
     let payload = HandoffPayload::new(run, [HandoffClaim::field("lookup", "$.total", 120)]);
-    let informed = other().await.trust([site.key.public_key()]).build().await.unwrap();
-    assert_eq!(evaluate_handoff(&payload, &informed).await.outcome, ClaimOutcome::Pass);
-    assert_eq!(evaluate_handoff(&payload, &wary).await.outcome, ClaimOutcome::Caught);
-    let unknown = evaluate_handoff(&payload, &unlisted).await;
-    assert!(unknown.outcome == ClaimOutcome::Error && unknown.errors[0].contains("TOOLGATE_PUBLIC_KEYS"));
+    assert_eq!(evaluate_handoff(&payload, &colleague).await.outcome, ClaimOutcome::Pass);
+    assert_eq!(evaluate_handoff(&payload, &site.runner().await).await.outcome, ClaimOutcome::Caught);
 }
 
 #[trusted_http]

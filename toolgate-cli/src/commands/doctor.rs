@@ -7,7 +7,7 @@ use anyhow::ensure;
 use serde::Serialize;
 use toolgate::claims::provably::Provably;
 use toolgate::gate::stage0::CheckRequest;
-use toolgate::journal::{Location, RunFilter, SigningKey, StoreError, TrustedKeys};
+use toolgate::journal::{Location, RunFilter, SigningKey, StoreError};
 use toolgate::{Policy, RunnerBuilder, Stage0, Store};
 
 use crate::output::{Output, Table};
@@ -94,11 +94,10 @@ async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
             store.read_run(run.id).await?.verify(&trusted)?;
         }
     }
-    if matches!(location, Location::Postgres(_)) && TrustedKeys::from_env()?.keys().is_empty() {
+    if matches!(location, Location::Postgres(_)) && SigningKey::from_env()?.is_none() {
         return warning(format_args!(
-            "{} is not set, so a worker resumes a run whoever sealed it, and only an audit tells.\n\
-             List every worker's public key there, even if all share one {}.",
-            TrustedKeys::VARIABLE,
+            "{} is not set, so each machine makes a key of its own, and takes up no run of another's.\n\
+             Give every worker the same one; `openssl rand -hex 32` makes it.",
             SigningKey::VARIABLE
         ));
     }

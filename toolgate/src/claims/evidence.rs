@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::http::EndpointIndex;
-use crate::journal::{Journal, RunRecord, Store, StoreError, TrustedKeys};
+use crate::journal::{RunRecord, Store, StoreError, TrustedKeys};
 use crate::record::{CallId, CallResult, ClaimOutcome, ClaimResult, Ending, Event, Intercept, Json, RunId, RunKind};
 
 /// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
@@ -68,26 +68,6 @@ impl Evidence {
             return Err(NoEvidence { outcome: ClaimOutcome::Error, problem });
         }
         record.verify(keys)?;
-        Ok(Self::of_verified(record))
-    }
-
-    /// A run as a worker knows it. One that has no list of the fleet's keys cannot tell a colleague from a forger.
-    pub(crate) async fn of_worker(journal: &Journal, run: RunId) -> Result<Self, NoEvidence> {
-        let Journal { store, keys, .. } = journal;
-        journal.settle(run).await;
-        if !journal.accepts_strangers {
-            return Stored { store, keys }.evidence(run).await;
-        }
-        let record = store.read_run(run).await?;
-        if let Some(key) = record.verify_known(keys)? {
-            let (key, variable) = (key.escape_debug(), TrustedKeys::VARIABLE);
-            let problem = format!("run {run} has a seal by the unknown key {key}; list the fleet's keys in {variable}");
-            return Err(NoEvidence { outcome: ClaimOutcome::Error, problem });
-        }
-        Ok(Self { index: Some(EndpointIndex::load(store).await?), ..Self::of_verified(&record) })
-    }
-
-    fn of_verified(record: &RunRecord) -> Self {
         let is_direct = record.start().is_some_and(|start| start.kind == RunKind::Direct);
         let mut actions = std::collections::BTreeMap::<Option<CallId>, (Arc<str>, Action)>::new();
         for entry in record.entries() {
@@ -119,7 +99,7 @@ impl Evidence {
             ..Self::default()
         };
         actions.into_values().for_each(|(name, action)| evidence.by_action.entry(name).or_default().push(action));
-        evidence
+        Ok(evidence)
     }
 }
 

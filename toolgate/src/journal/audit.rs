@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::store::{Access, RunRow, Sql, for_each_line};
 use super::{FORMAT_VERSION, Store, StoreError, TrustedKeys};
-use crate::record::{Digest, Entry, Event, RunId, RunStatus, Seal, Timestamp};
+use crate::record::{Digest, Entry, Event, RunId, Seal, Timestamp};
 
 /// Follows one run's events and checks them against its seal, in flat memory.
 pub(super) struct Chain<'a> {
@@ -14,13 +14,11 @@ pub(super) struct Chain<'a> {
     run: RunId,
     events: u64,
     head: Digest,
-    /// Seals that a resuming worker could not check, and wrote into the run.
-    carried: Vec<Seal>,
 }
 
 impl<'a> Chain<'a> {
     pub(super) fn new(org: &'a str, run: RunId) -> Self {
-        Self { org, run, events: 0, head: Digest::default(), carried: Vec::new() }
+        Self { org, run, events: 0, head: Digest::default() }
     }
 
     pub(super) fn head(&self) -> Digest {
@@ -35,16 +33,8 @@ impl<'a> Chain<'a> {
         serde_json::from_slice(body).map_err(|error| self.tampered(format!("an event does not read: {error}")))
     }
 
-    pub(super) fn link(&mut self, body: &[u8]) -> Result<(), StoreError> {
-        let is_resumed = memchr::memmem::find(&body[..body.len().min(64)], br#""event":{"resumed""#).is_some();
-        if is_resumed && let Event::Resumed { unchecked_seal: Some(seal), .. } = self.parse(body)?.event {
-            if (seal.events, seal.head) != (self.events, self.head) {
-                return Err(self.tampered(format!("it was changed before event {}, where it was resumed", self.events)));
-            }
-            self.carried.push(seal);
-        }
+    pub(super) fn link(&mut self, body: &[u8]) {
         (self.events, self.head) = (self.events + 1, self.head.then(body));
-        Ok(())
     }
 
     /// Follows a stored run, and hands on each event's body.
@@ -57,7 +47,7 @@ impl<'a> Chain<'a> {
         let (mut chain, summary) = (Self::new(org, row.summary.id), &row.summary);
         let read = for_each_line(sql, row.no, |seq, hash, body| {
             let expected = chain.events;
-            chain.link(body)?;
+            chain.link(body);
             if u64::try_from(seq) != Ok(expected) || hash != chain.head.0 {
                 return Err(chain.tampered(format!("event {expected} was changed, moved or removed")));
             }
@@ -79,33 +69,15 @@ impl<'a> Chain<'a> {
         }
     }
 
-    /// Checks that the events are those that `seal` names, but not who signed it.
-    pub(super) fn matches(&self, seal: &Seal) -> Result<(), StoreError> {
+    /// Checks that the events are those that one of `keys` sealed.
+    pub(super) fn verify(&self, seal: &Seal, keys: &TrustedKeys) -> Result<(), StoreError> {
         if self.events != seal.events {
             return Err(self.tampered(format!("it has {} events, and its seal covers {}", self.events, seal.events)));
         }
-        (self.head == seal.head).then_some(()).ok_or_else(|| self.tampered("its events are not those that were sealed"))
-    }
-
-    pub(super) fn signed(&self, seal: &Seal, keys: &TrustedKeys) -> Result<(), StoreError> {
+        if self.head != seal.head {
+            return Err(self.tampered("its events are not those that were sealed"));
+        }
         keys.check(self.org, self.run, seal).map_err(|problem| self.tampered(problem))
-    }
-
-    /// Checks the seals whose keys are known, and gives a key that is not. While the worker has the run itself, the
-    /// seals that it carried over are left to the audit, as they were when it took the run up.
-    pub(super) fn verify_known(&self, seal: &Seal, keys: &TrustedKeys) -> Result<Option<String>, StoreError> {
-        self.matches(seal)?;
-        let (known, unknown): (Vec<_>, Vec<_>) =
-            self.carried.iter().chain([seal]).partition(|seal| keys.signer_of(seal).is_some());
-        known.into_iter().try_for_each(|seal| self.signed(seal, keys))?;
-        let is_own = seal.status == RunStatus::Running && keys.signer_of(seal).is_some();
-        Ok(unknown.first().filter(|_| !is_own).map(|seal| seal.key.clone()))
-    }
-
-    /// The whole check.
-    pub(super) fn verify(&self, seal: &Seal, keys: &TrustedKeys) -> Result<(), StoreError> {
-        self.matches(seal)?;
-        self.carried.iter().chain([seal]).try_for_each(|seal| self.signed(seal, keys))
     }
 }
 

@@ -80,18 +80,9 @@ impl RunRecord {
 
     /// Checks that these are the events that one of `keys` sealed.
     pub fn verify(&self, keys: &TrustedKeys) -> Result<(), StoreError> {
-        self.chain()?.verify(&self.header.seal, keys)
-    }
-
-    /// [`Self::verify`] for a worker that was given no list of keys. Returns a key that keeps it from believing the run.
-    pub(crate) fn verify_known(&self, keys: &TrustedKeys) -> Result<Option<String>, StoreError> {
-        self.chain()?.verify_known(&self.header.seal, keys)
-    }
-
-    fn chain(&self) -> Result<Chain<'_>, StoreError> {
         let mut chain = Chain::new(&self.header.org, self.header.run);
-        self.bodies.iter().try_for_each(|body| chain.link(body))?;
-        Ok(chain)
+        self.bodies.iter().for_each(|body| chain.link(body));
+        chain.verify(&self.header.seal, keys)
     }
 
     /// The run's id.

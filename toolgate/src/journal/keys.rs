@@ -164,7 +164,7 @@ impl TrustedKeys {
         &self.0
     }
 
-    pub(super) fn signer_of(&self, seal: &Seal) -> Option<&PublicKey> {
+    fn signer_of(&self, seal: &Seal) -> Option<&PublicKey> {
         let named = hex::decode(&seal.key).ok()?;
         self.0.iter().find(|key| key.0.as_bytes()[..] == named)
     }
@@ -172,9 +172,10 @@ impl TrustedKeys {
     /// Checks a seal's signature. The error completes "the run does not verify: ".
     pub(super) fn check(&self, org: &str, run: RunId, seal: &Seal) -> Result<(), String> {
         let key = self.signer_of(seal).ok_or_else(|| {
-            let (key, variable) = (seal.key.escape_debug(), Self::VARIABLE);
+            let (key, variable, shared) = (seal.key.escape_debug(), Self::VARIABLE, SigningKey::VARIABLE);
             format!(
-                "it is sealed by the key {key}, which is not trusted here; if that key is yours, add it to {variable}"
+                "it is sealed by the key {key}, which is not trusted here; if that key is yours, add it to {variable}, \
+                 or give every worker the same {shared}"
             )
         })?;
         let signature = hex::decode(&seal.signature).ok().and_then(|bytes| Signature::from_slice(&bytes).ok());

@@ -9,7 +9,7 @@ use super::store::{Access, Line, Mark, RunRow, Sql};
 use super::writer::{Slot, Tail, Writer};
 use super::{SigningKey, Store, StoreError, TrustedKeys};
 use crate::record::{
-    Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Seal, Start, Timestamp, ToolResult,
+    Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Start, Timestamp, ToolResult,
 };
 
 /// A run waits for the store once this many of its bytes are unwritten.
@@ -20,8 +20,6 @@ pub(crate) struct Journal {
     pub(crate) store: Store,
     /// This worker's own key and any others that it was told to trust.
     pub(crate) keys: TrustedKeys,
-    /// Whether it may take up a run whose seal it cannot check, and leave that to an audit.
-    pub(crate) accepts_strangers: bool,
     lease: Duration,
     writer: Writer,
     sessions: RecentSessions,
@@ -31,7 +29,6 @@ pub(crate) struct Journal {
 pub(crate) struct Loaded {
     pub(crate) state: RunState,
     row: RunRow,
-    unchecked_seal: Option<Seal>,
     /// A worker had the lease when the run was read.
     pub(crate) held: bool,
 }
@@ -53,10 +50,9 @@ impl Journal {
         mut keys: TrustedKeys,
         lease: Duration,
     ) -> Result<Arc<Self>, StoreError> {
-        let accepts_strangers = store.spans_machines() && keys.keys().is_empty();
         keys.extend([key.public_key()]);
         let writer = Writer::start(store.clone(), key, lease)?;
-        Ok(Arc::new(Self { store, keys, accepts_strangers, lease, writer, sessions: RecentSessions::default() }))
+        Ok(Arc::new(Self { store, keys, lease, writer, sessions: RecentSessions::default() }))
     }
 
     /// Starts a run on top of `session`, the state that earlier runs left. It is stored with its first commit.
@@ -94,7 +90,7 @@ impl Journal {
                 if let Some(state) =
                     journal.sessions.take(row.seal.head).filter(|state| state.status == row.seal.status)
                 {
-                    return Ok(Some(Loaded { state, row, unchecked_seal: None, held: false }));
+                    return Ok(Some(Loaded { state, row, held: false }));
                 }
                 journal.fold(sql, org, row).map(Some)
             })
@@ -103,16 +99,11 @@ impl Journal {
 
     fn fold(&self, sql: &mut dyn Sql, org: &str, row: RunRow) -> Result<Loaded, StoreError> {
         let earlier = row.earlier_in_session(sql, org)?;
-        let (mut state, mut unchecked_seal) = (RunState::default(), None);
+        let mut state = RunState::default();
         for (position, row) in earlier.iter().chain([&row]).enumerate() {
             let chain =
                 Chain::read(sql, org, row, |chain, body| chain.parse(body).map(|entry| drop(state.apply(&entry))))?;
-            chain.matches(&row.seal)?;
-            unchecked_seal =
-                (self.accepts_strangers && self.keys.signer_of(&row.seal).is_none()).then(|| row.seal.clone());
-            if unchecked_seal.is_none() {
-                chain.signed(&row.seal, &self.keys)?;
-            }
+            chain.verify(&row.seal, &self.keys)?;
             if state.start.as_ref().is_none_or(|start| start.position as usize != position) {
                 return Err(StoreError::Tampered {
                     run: row.summary.id,
@@ -120,7 +111,7 @@ impl Journal {
                 });
             }
         }
-        Ok(Loaded { held: row.lease_until > sql.now()?, state, row, unchecked_seal })
+        Ok(Loaded { held: row.lease_until > sql.now()?, state, row })
     }
 
     /// Takes the lease of a run, unless another worker has it or has added to the run since it was loaded.
@@ -132,7 +123,7 @@ impl Journal {
         (tail.events, tail.head) = (run.row.seal.events, run.row.seal.head);
         (tail.lease, tail.cancelled_by) = (Some(taken.lease), taken.cancelled_by);
         let log = self.hold(start, tail);
-        log.append(Event::Resumed { policy, unchecked_seal: run.unchecked_seal });
+        log.append(Event::Resumed { policy });
         Ok(log)
     }
 

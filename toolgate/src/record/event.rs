@@ -116,8 +116,6 @@ pub enum Event {
     Resumed {
         /// The policy that this worker has.
         policy: PolicyRef,
-        /// The seal that the run had, if this worker did not know its key. An audit checks it.
-        unchecked_seal: Option<Seal>,
     },
     /// The run has its answer.
     Finished {

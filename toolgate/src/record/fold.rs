@@ -138,7 +138,7 @@ impl RunState {
             Event::Exchanged(_) => {}
             Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
             Event::Paused => self.status = RunStatus::Paused,
-            Event::Resumed { policy, .. } => {
+            Event::Resumed { policy } => {
                 self.had_policy_file |= !policy.is_builtin();
                 self.resume();
             }

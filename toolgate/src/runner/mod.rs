@@ -30,7 +30,7 @@ pub use worker::Worker;
 
 use self::stream::Hook;
 use crate::ConfigError;
-use crate::claims::{Evidence, EvidenceSource, NoEvidence};
+use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
 use crate::dispatch::{Dispatcher, States};
 use crate::gate::Policy;
 use crate::http::{Http, Scope, Secrets, TrustedHttp};
@@ -184,7 +184,8 @@ impl Runner {
 
 impl EvidenceSource for Runner {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
-        Evidence::of_worker(&self.0.dispatcher.journal, run).await
+        self.0.dispatcher.journal.settle(run).await;
+        Stored { store: self.store(), keys: self.trusted_keys() }.evidence(run).await
     }
 }
 

@@ -189,8 +189,8 @@ impl Store {
         self.database.syncs()
     }
 
-    /// Whether workers on other machines, with keys of their own, may share it.
-    pub(super) fn spans_machines(&self) -> bool {
+    /// Whether workers on other machines may share it.
+    fn spans_machines(&self) -> bool {
         !matches!(*self.location, Location::Memory | Location::Sqlite(_))
     }
 
