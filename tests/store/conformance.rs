@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use toolgate::journal::{Role, RunFilter, RunSearch, StoreError, Token};
+use toolgate::journal::{Role, RunFilter, StoreError, Token};
 use toolgate::prelude::*;
 use toolgate::record::{RunStatus, Timestamp};
 use toolgate::testing::ScriptedModel;
@@ -196,7 +196,7 @@ async fn pins_tokens_and_activity_are_kept(site: Site) {
     while store.index_activity().await.unwrap() {}
     let activity = store.activity(Timestamp::default()).await.unwrap();
     assert_eq!((activity.verdicts().total(), activity.denied[0].example), (3, denied));
-    let mut search = RunSearch::default();
+    let mut search = RunFilter::default();
     search.verdict = Some(Verdict::Deny);
-    assert_eq!(store.search_runs(search, 10).await.unwrap().iter().map(|run| run.id).collect::<Vec<_>>(), [denied]);
+    assert_eq!(store.runs(search).await.unwrap().iter().map(|run| run.id).collect::<Vec<_>>(), [denied]);
 }

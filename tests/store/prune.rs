@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use toolgate::journal::{Prune, Pruned, RunFilter, RunSearch, SigningKey, StoreError};
+use toolgate::journal::{Prune, Pruned, RunFilter, SigningKey, StoreError};
 use toolgate::prelude::*;
 use toolgate::testing::ScriptedModel;
 
@@ -51,7 +51,6 @@ async fn checkpoints_verify_and_the_key_stays_taken(site: Site) {
     assert!(is_pruned(&start().await.unwrap_err()));
     assert_eq!(refunds(&site), 1);
     assert!(site.store.runs(RunFilter::default()).await.unwrap().is_empty());
-    assert!(site.store.search_runs(RunSearch::default(), 10).await.unwrap().is_empty());
 
     site.write("DELETE FROM toolgate_runs").await;
     assert!(!site.audit(Some(&before)).await.is_intact());

@@ -51,3 +51,9 @@ pub(crate) fn env(name: &str) -> Option<String> {
 pub(crate) fn required_env(name: &str) -> Result<String, ConfigError> {
     env(name).ok_or_else(|| ConfigError::new(format!("{name} is not set; put it in the environment")))
 }
+
+/// What a gate or a client is called unless it is given a name: its type's, without path or generic arguments.
+pub(crate) fn short_type_name<T: ?Sized>() -> &'static str {
+    let path = std::any::type_name::<T>().split('<').next().unwrap_or_default();
+    path.rsplit("::").next().unwrap_or(path)
+}

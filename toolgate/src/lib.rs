@@ -61,7 +61,7 @@ pub use tool::{Definition, InvalidTool, Schema, ToolSpec};
 pub use toolgate_macros::{function_tool, tool_type, trusted_http};
 pub use {schemars, serde, serde_json};
 
-use config::{MIN_SECRET, REDACTED, env, required_env};
+use config::{MIN_SECRET, REDACTED, env, required_env, short_type_name};
 
 /// What most programs need.
 pub mod prelude {

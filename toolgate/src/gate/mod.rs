@@ -46,8 +46,7 @@ pub trait Gate: Send + Sync + 'static {
 
     /// Its name in the journal and in a policy's `require_gates`. The default is the type's name.
     fn name(&self) -> &str {
-        let path = std::any::type_name::<Self>().split('<').next().unwrap_or_default();
-        path.rsplit("::").next().unwrap_or(path)
+        crate::short_type_name::<Self>()
     }
 
     /// Keys that it holds, which the runner keeps out of the journal.

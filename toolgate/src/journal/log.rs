@@ -8,9 +8,7 @@ use super::sessions::RecentSessions;
 use super::store::{Access, Line, Mark, RunRow, Sql};
 use super::writer::{Slot, Tail, Writer};
 use super::{SigningKey, Store, StoreError, TrustedKeys};
-use crate::record::{
-    Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Start, Timestamp, ToolResult,
-};
+use crate::record::{Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Start, Timestamp, ToolResult};
 
 /// A run waits for the store once this many of its bytes are unwritten.
 const MAX_UNWRITTEN: usize = 4 << 20;

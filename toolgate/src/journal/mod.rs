@@ -16,7 +16,7 @@ pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
-pub use store::{Activity, Disagreement, Prune, Pruned, Ranked, Role, RunSearch, Token, VerdictCounts};
+pub use store::{Activity, Disagreement, Prune, Pruned, Ranked, Role, Token, VerdictCounts};
 pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, PinnedTool, RunFilter, RunSummary, Store};
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};

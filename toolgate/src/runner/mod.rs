@@ -149,7 +149,7 @@ impl Runner {
         let Dispatcher { network, journal, .. } = &*self.0.dispatcher;
         let client = network.client::<C>()?;
         network.declare(std::slice::from_ref(&client)).await?;
-        let name: Arc<str> = std::any::type_name::<C>().rsplit("::").next().unwrap_or_default().into();
+        let name: Arc<str> = crate::short_type_name::<C>().into();
         let log = journal
             .begin(Start::new(RunKind::Direct, "application".into(), self.policy().reference()), RunState::default());
         let scope = Scope::new(network, &Secrets::for_run(&network.secrets), &log, &log.start().agent, &name, None);

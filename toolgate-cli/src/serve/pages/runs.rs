@@ -4,7 +4,7 @@ use axum::extract::{Query, State};
 use maud::{Markup, html};
 use serde::Deserialize;
 use toolgate::Verdict;
-use toolgate::journal::{RunSearch, RunSummary};
+use toolgate::journal::{RunFilter, RunSummary};
 use toolgate::record::Timestamp;
 
 use super::Page;
@@ -30,13 +30,14 @@ pub(in crate::serve) struct Filters {
 }
 
 impl Filters {
-    fn search(&self) -> Result<RunSearch, Problem> {
-        let mut search = RunSearch::default();
+    fn search(&self) -> Result<RunFilter, Problem> {
+        let mut search = RunFilter::default();
         [search.agent, search.actor, search.tool] =
             [&self.agent, &self.actor, &self.tool].map(|field| given(field).map(str::to_owned));
         search.verdict = given(&self.verdict).map(str::parse).transpose().map_err(Problem::invalid)?;
         search.before = given(&self.before).map(str::parse).transpose().map_err(Problem::invalid)?;
         (search.since, search.until) = (time(&self.since)?, time(&self.until)?);
+        search.limit = Some(PAGE as u32 + 1);
         Ok(search)
     }
 
@@ -61,7 +62,7 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
     let search = filters.search()?;
     let (verdict, is_first_page) = (search.verdict, search.before.is_none());
     let is_behind = !app.catch_up().await && (search.tool.is_some() || verdict.is_some());
-    let mut runs = app.store.search_runs(search, PAGE as u32 + 1).await?;
+    let mut runs = app.store.runs(search).await?;
     let has_older = runs.split_off(runs.len().min(PAGE)).pop().is_some();
     let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
     let (prompts, denied) =

@@ -1,6 +1,6 @@
 //! The index behind the overview and the filters.
 
-use toolgate::journal::RunSearch;
+use toolgate::journal::RunFilter;
 use toolgate::record::Timestamp;
 use toolgate::{Store, Verdict};
 
@@ -29,10 +29,10 @@ async fn each_event_counts_once(shop: &Shop) {
     let disagreements: Vec<_> = activity.disagreements.iter().map(|case| (&*case.what.tool, case.count)).collect();
     assert_eq!(disagreements, [("close_account", 1), ("issue_refund", 1)]);
     assert_eq!((activity.blocked_total, &*activity.denied[0].what), (1, "close_account"));
-    let mut search = RunSearch::default();
+    let mut search = RunFilter::default();
     (search.tool, search.verdict, search.since) =
         (Some("issue_refund".into()), Some(Verdict::Allow), Some(Timestamp::default()));
-    assert_eq!(shop.store().search_runs(search, 5).await.unwrap()[0].id, call.run_id);
+    assert_eq!(shop.store().runs(search).await.unwrap()[0].id, call.run_id);
     assert!(shop.store().prompts(vec![call.run_id]).await.unwrap()[0].as_ref().unwrap().contains("A-1042"));
 }
 

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub use activity::{Activity, Disagreement, Ranked, RunSearch, VerdictCounts};
+pub use activity::{Activity, Disagreement, Ranked, VerdictCounts};
 pub use approvals::ApprovalRecord;
 #[cfg(feature = "postgres")]
 pub use copy::Copied;

@@ -5,13 +5,19 @@ use std::fmt::Write as _;
 use serde::Serialize;
 
 use super::Store;
+use super::activity::tag;
 use super::commit::close_approvals;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use crate::journal::StoreError;
 use crate::journal::tombstone::Tombstone;
-use crate::record::{RunId, RunStatus, Seal, Timestamp};
+use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
 
 const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone";
+/// A run's status as its summary gives it.
+const STATUS: &str =
+    "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
+/// How many runs are listed unless the filter says.
+const LISTED: u32 = 50;
 /// How many events are read at a time.
 const PAGE: u32 = 256;
 
@@ -49,8 +55,14 @@ pub struct RunFilter {
     pub session: Option<String>,
     /// Their status.
     pub status: Option<RunStatus>,
+    /// A tool of which a call was judged, as far as [`Store::index_activity`] has come.
+    pub tool: Option<String>,
+    /// A verdict that a call got, as far as that has come: a call of `tool`, if that is set.
+    pub verdict: Option<Verdict>,
     /// The earliest start.
     pub since: Option<Timestamp>,
+    /// The moment before which they began.
+    pub until: Option<Timestamp>,
     /// Only those listed after this run, for the next page.
     pub before: Option<RunId>,
     /// How many at most; 50 if unset.
@@ -98,9 +110,13 @@ impl RunRow {
         rest().map_err(|error: StoreError| StoreError::Tampered { run: id, problem: error.to_string() })
     }
 
-    /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
     fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
-        let rows = sql.query(&format!("SELECT {COLUMNS} FROM toolgate_runs WHERE {condition}"), params)?;
+        Self::select_from(sql, &format!("toolgate_runs WHERE {condition}"), params)
+    }
+
+    /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
+    fn select_from(sql: &mut dyn Sql, clauses: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
+        let rows = sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)?;
         let whole = |row: Self| match &row.tombstone {
             Some(tombstone) => Err(StoreError::Pruned { run: row.summary.id, at: tombstone.at }),
             None => Ok(row),
@@ -186,23 +202,36 @@ impl Store {
     /// Lists runs, the newest first.
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
-            let before = filter.before.map(|id| RunRow::get(sql, org, id)).transpose()?.map(|row| row.no);
-            let status = "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END =";
-            let tests: [(&str, Param<'_>); 7] = [
-                (if filter.session.is_some() { "org =" } else { "org || '' =" }, org.into()),
-                ("agent =", filter.agent.as_ref().into()),
-                ("actor =", filter.actor.as_ref().into()),
-                ("session =", filter.session.as_ref().into()),
-                (status, filter.status.map(RunStatus::as_str).into()),
-                ("started_at >=", filter.since.into()),
-                ("no <", before.into()),
-            ];
-            let (mut condition, mut params) = (String::from("tombstone IS NULL"), vec![filter.limit.unwrap_or(50).into()]);
-            for (test, param) in tests.into_iter().filter(|(_, param)| !matches!(param, Param::Null)) {
-                params.push(param);
-                let _ = write!(condition, " AND {test} ?{}", params.len());
+            let RunFilter { agent, actor, session, status, tool, verdict, since, until, before, limit } = &filter;
+            let before = before.map(|id| RunRow::get(sql, org, id)).transpose()?.map(|row| row.no);
+            let tag = (tool.is_some() || verdict.is_some()).then(|| tag(tool.as_deref(), *verdict));
+            // The rows come in the order of an index, so that the first page needs no sort.
+            let (source, number) = match (&tag, session) {
+                (Some(_), _) => ("toolgate_run_tags t CROSS JOIN toolgate_runs WHERE no = run AND t.org = ?1", "run"),
+                (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
+                (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
+            };
+            let (mut clauses, mut values) = (source.to_owned(), params![org, limit.unwrap_or(LISTED)].to_vec());
+            for (column, operator, value) in [
+                ("tag", "=", Param::from(tag.as_ref())),
+                ("agent", "=", agent.as_ref().into()),
+                ("actor", "=", actor.as_ref().into()),
+                ("session", "=", session.as_ref().into()),
+                (STATUS, "=", status.map(RunStatus::as_str).into()),
+                ("started_at", ">=", (*since).into()),
+                ("started_at", "<", (*until).into()),
+                (number, "<", before.into()),
+            ] {
+                if !matches!(value, Param::Null) {
+                    values.push(value);
+                    let _ = write!(clauses, " AND {column} {operator} ?{}", values.len());
+                }
             }
-            let rows = RunRow::select(sql, &format!("{condition} ORDER BY no DESC LIMIT ?1"), &params)?;
+            let rows = RunRow::select_from(
+                sql,
+                &format!("{clauses} AND tombstone IS NULL ORDER BY {number} DESC LIMIT ?2"),
+                &values,
+            )?;
             Ok(rows.into_iter().map(|row| row.summary).collect())
         })
         .await

@@ -22,7 +22,7 @@ const MAX_URL: usize = 200;
 const ENDED: &str = "(r.status IN ('finished', 'failed', 'cancelled') AND r.lease_until <= ?1)";
 
 impl Store {
-    /// Takes a batch of new events, of every organisation, into what [`Store::activity`] and [`Store::search_runs`]
+    /// Takes a batch of new events, of every organisation, into what [`Store::activity`] and [`Store::runs`]
     /// read. Returns whether more are waiting. Any number of processes may call it, and each event counts once.
     pub async fn index_activity(&self) -> Result<bool, StoreError> {
         let step = self.run_in(Access::Read, |sql, _| Step::read(sql)).await?;

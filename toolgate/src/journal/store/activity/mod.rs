@@ -3,11 +3,10 @@
 //! All of it is derived from the events by [`Store::index_activity`], outside the path on which runs commit. None of
 //! it is sealed.
 
+mod glance;
 mod index;
-mod search;
 mod tallies;
 
-pub use search::RunSearch;
 pub use tallies::{Activity, Disagreement, Ranked, VerdictCounts};
 
 #[cfg(doc)]
@@ -42,6 +41,6 @@ impl Tally {
 }
 
 /// The mark of a run in which a call of `tool` got `verdict`. Either may be left open.
-fn tag(tool: Option<&str>, verdict: Option<Verdict>) -> String {
+pub(super) fn tag(tool: Option<&str>, verdict: Option<Verdict>) -> String {
     format!("{} {}", tool.unwrap_or_default(), verdict.map_or("", Verdict::as_str))
 }
