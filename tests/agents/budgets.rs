@@ -31,6 +31,16 @@ async fn calls_and_tokens_are_capped_and_the_run_resumes_under_a_larger_budget()
 }
 
 #[tokio::test]
+async fn a_model_that_reports_no_usage_still_reaches_the_cap_on_tokens() {
+    let (runner, effects) = runner().await;
+    let model = (1..=5).fold(script(), |model, amount| model.call("refund", pay("A-1", amount))).say("done");
+    let agent = named("test", &model).max_total_tokens(2500).build().unwrap();
+    let error = runner.run(&agent, "A-1 ".repeat(1000)).await.unwrap_err();
+    assert!(matches!(error.kind(), RunErrorKind::MaxTokens(2500)), "{error}");
+    assert_eq!((effects.all().len(), error.usage()), (3, Usage::default()));
+}
+
+#[tokio::test]
 async fn a_sub_agent_is_held_to_the_roots_budgets_and_to_its_own() {
     let none: Cap = |agent| agent;
     // The root's own call counts against the root alone.

@@ -67,7 +67,8 @@ async fn a_script_serves_many_runs_and_says_when_it_has_run_out() {
     let ((runner, effects), model) = (runner().await, script().call("lookup", find("A")));
     let agent = named("test", &model).build().unwrap();
     for _ in 0..2 {
-        assert!(runner.run(&agent, "go").await.unwrap_err().to_string().contains("the script has 1 turns"));
+        let error = runner.run(&agent, "go").await.unwrap_err().to_string();
+        assert!(error.contains("turn 2, which the script lacks") && error.contains(r#""total":120"#), "{error}");
     }
     assert_eq!((model.requests(), effects.all().len()), (4, 2));
 }

@@ -32,6 +32,25 @@ async fn an_input_guardrail_that_objects_or_panics_stops_the_run_before_the_mode
 }
 
 #[tokio::test]
+async fn a_guardrail_that_hangs_objects_and_an_objection_repeats_no_secret() {
+    const SECRET: &str = "sk-0123456789";
+    let runner = toolgate::testing::runner().secret(SECRET).gate_timeout(std::time::Duration::from_millis(20));
+    let (runner, model) = (runner.build().await.unwrap(), script().say("done"));
+    let hanging =
+        Agent::builder("test").model(model.clone()).input_guardrail(|_| std::future::pending()).build().unwrap();
+    let quoting = Agent::builder("test").model(model.clone()).input_guardrail(async |text| Err(text)).build().unwrap();
+    for (agent, objection) in [(hanging, "no answer in 20ms"), (quoting, "use [REDACTED]")] {
+        let error = runner.run(&agent, format!("use {SECRET}")).id(objection).await.unwrap_err();
+        let record = runner.store().read_run(RunId::from_key(objection)).await.unwrap();
+        assert!(
+            error.to_string().contains(objection) && !format!("{:?}", record.entries()).contains(SECRET),
+            "{error}"
+        );
+    }
+    assert_eq!(model.requests(), 0);
+}
+
+#[tokio::test]
 async fn a_sub_agents_input_guardrail_checks_what_its_parent_asks() {
     let (runner, _) = runner().await;
     let (inner, outer) = (script().say("ok"), script().call("child", ask("Pay 120.")).say("done"));

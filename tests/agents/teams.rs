@@ -14,6 +14,15 @@ fn both_ways(first: &ScriptedModel, helper: &ScriptedModel) -> [Agent; 2] {
 }
 
 #[tokio::test]
+async fn a_finished_run_names_the_agent_that_answered_also_when_it_is_read_again() {
+    for (root, speaker) in both_ways(&script(), &script().say("ok")).into_iter().zip(["root", "helper"]) {
+        let (runner, _) = runner().await;
+        let run = finish(runner.run(&root, "go").session("s")).await;
+        assert_eq!([run.agent(), finish(runner.resume(&root, run.id())).await.agent()], [speaker; 2]);
+    }
+}
+
+#[tokio::test]
 async fn a_helper_gets_round_no_denial_total_or_taint() {
     let rows = [
         (script().call("refund", pay("CLOSED-1", 5)), pay("CLOSED-1", 5), 0),

@@ -5,6 +5,7 @@ mod faults;
 mod machine;
 pub(crate) mod processes;
 mod service;
+mod terminal;
 
 use toolgate::RunnerBuilder;
 use toolgate::prelude::*;

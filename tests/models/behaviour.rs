@@ -200,6 +200,7 @@ async fn the_key_stays_out_of_errors_and_the_journal_when_a_server_repeats_it() 
         let mut journal = Vec::new();
         stage.runner.store().read_run(run.id()).await.unwrap().export(&mut journal).unwrap();
         let everything = format!("{error:?} {run:?} {agent:?} {}", String::from_utf8(journal).unwrap());
-        assert!(everything.contains("bad key [REDACTED]") && !everything.contains(KEY), "{everything}");
+        assert!(everything.contains("bad key [REDACTED]"), "{everything}");
+        assert!(![&KEY[..8], &KEY[KEY.len() - 8..]].iter().any(|piece| everything.contains(piece)), "{everything}");
     }
 }

@@ -11,6 +11,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use toolgate::model::ModelError;
 use toolgate::prelude::*;
+use toolgate::record::{Content, Event};
 
 use super::stage::{Case, amount, cases, model_error, order};
 use super::wire::{Api, Then, Turn, Wire, call, say};
@@ -41,6 +42,19 @@ async fn a_stream_reads_the_same_split_at_every_byte_offset() {
         for batch in splits.chunks(32) {
             assert_each_reads_as(case, &turn, batch.to_vec()).await;
         }
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_ends_well_is_recorded_as_it_came() {
+    for case in streamed() {
+        let stage = case.play(&[say("hello")]).await;
+        let record = stage.runner.store().read_run(stage.run().await.unwrap().id()).await.unwrap();
+        let recorded = record.entries().iter().find_map(|entry| match &entry.event {
+            Event::Exchanged(exchange) => exchange.response.clone()?.content,
+            _ => None,
+        });
+        assert_eq!(recorded, Some(Content::Text(case.api.sse(&case.api.events(&say("hello"))))));
     }
 }
 

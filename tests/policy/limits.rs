@@ -35,6 +35,16 @@ async fn ten_parallel_refunds_in_one_turn_cannot_pass_a_total() {
     }
 }
 
+#[tokio::test]
+async fn a_negative_amount_makes_no_room_under_a_sum_and_offsets_a_net_total() {
+    let calls: Vec<_> = [80, -500, 400].map(|amount| call("refund", refund_of(amount))).into();
+    for (total, verdicts) in [("sum", "ALLOW ALLOW FAULT"), ("net", "ALLOW ALLOW ALLOW")] {
+        let when = format!(r#"run.{total}("refund", "amount") + args.amount > 100"#);
+        let policy = format!("default = 'allow'\nrule = [{{tools = ['refund'], when = '{when}', verdict = 'deny'}}]");
+        assert_eq!(judge(&policy, office(), json!({"input": "Go.", "calls": calls})).await, verdicts);
+    }
+}
+
 /// The test starts copies of its own binary, each of which refunds once when its standard input closes.
 #[tokio::test]
 async fn ten_processes_cannot_pass_a_total() {

@@ -106,3 +106,19 @@ async fn a_runner_does_not_start_on_a_bad_policy_or_without_a_required_gate() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+/// The test starts a copy of its own binary in a folder that has a policy file.
+#[tokio::test]
+async fn a_builder_that_would_pass_over_the_folders_policy_file_does_not_start() {
+    if std::env::var_os("BESIDE_A_POLICY_FILE").is_some() {
+        assert!(Runner::builder().build().await.unwrap_err().to_string().contains("from_env"));
+        Runner::builder().policy(Policy::builtin()).build().await.unwrap();
+        return drop(testing::runner().build().await.unwrap());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("toolgate.toml"), "default = 'deny'").unwrap();
+    let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
+    again.arg("a_builder_that_would_pass_over").env("BESIDE_A_POLICY_FILE", "1").current_dir(folder.path());
+    let output = again.output().await.unwrap();
+    assert!(output.status.success() && folder.path().join(".toolgate").exists(), "{output:?}");
+}

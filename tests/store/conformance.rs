@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use toolgate::gate::{Checker, OutsideCall};
 use toolgate::journal::{Role, RunFilter, StoreError, Token};
 use toolgate::prelude::*;
 use toolgate::record::{RunStatus, Timestamp};
@@ -52,13 +53,18 @@ async fn any_text_comes_back_as_it_went_in(site: Site) {
 }
 
 async fn a_name_that_cannot_be_stored_stops_only_its_own_run(site: Site) {
-    let (runner, sound) = (site.runner().await, refunder(5));
-    let model = ScriptedModel::new().call("refund", json!({"order": "B", "amount": 5})).say("done");
-    let odd = Agent::builder("a\0b").model(model).tools(tools![refund]).build().unwrap();
-    let (refused, finished) =
-        tokio::join!(runner.run(&odd, "go").into_future(), runner.run(&sound, "go").into_future());
-    assert!(refused.is_err() && finished.is_ok());
-    assert_eq!(site.effects.all(), ["lookup A", "refund A 5"]);
+    let policy = "default = 'allow'".parse().unwrap();
+    let checker = Checker::new(site.store.clone(), policy, None, Some(site.key.clone())).await.unwrap();
+    let [odd, sound] = ["a\0b", "billing"].map(|caller| {
+        let mut call = OutsideCall::new(caller, "refund");
+        call.side_effects = vec!["payment".into()];
+        call
+    });
+    let (refused, allowed) = tokio::join!(checker.check(&odd), checker.check(&sound));
+    assert!(refused.is_err() && allowed.unwrap().judged.ruling.verdict == Verdict::Allow);
+    assert!(
+        Agent::builder("a\0b").model(ScriptedModel::new()).build().unwrap_err().to_string().contains("cannot name")
+    );
 }
 
 async fn runs_are_listed_filtered_and_found(site: Site) {

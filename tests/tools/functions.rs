@@ -47,6 +47,24 @@ fn the_function_stays_a_function_and_its_tool_is_built_once() {
     assert!(std::sync::Arc::ptr_eq(&first, &second));
 }
 
+#[function_tool(side_effects = [])]
+fn search(#[default(2 + 1)] limit: u8, #[default("en")] language: &str, #[default(true)] exact: bool) -> String {
+    format!("{limit} {language} {exact}")
+}
+
+#[tokio::test]
+async fn a_default_reaches_the_schema_the_gates_and_the_tool() {
+    assert_eq!(tools![search].definitions().unwrap()[0].spec().parameters["properties"]["limit"]["default"], 3);
+    let model = toolgate::testing::ScriptedModel::new().call("search", json!({"exact": false})).say("done");
+    let policy =
+        r#"rule = [{tools = ["search"], when = 'args.limit == 3 && args.language == "en"', verdict = "allow"}]"#
+            .parse()
+            .unwrap();
+    let runner = toolgate::testing::runner().policy(policy).build().await.unwrap();
+    runner.run(&crate::support::agent(&model, tools![search]), "go").await.unwrap().finished().unwrap();
+    assert_eq!(model.tool_results(), ["3 en false"]);
+}
+
 #[tool_type]
 struct Receipt {
     id: u64,

@@ -19,7 +19,7 @@ use proc_macro::TokenStream;
 /// | `idempotent` | It may be retried unasked when its outcome is unknown |
 /// | `trusted_output` | No third party can write its output. `trusted_output = ["$.id"]` trusts only those paths |
 ///
-/// A parameter takes doc comments, `#[serde(..)]` and `#[schemars(..)]`. `#[destination]` marks one that says where
+/// A parameter takes doc comments, `#[default(value)]`, `#[serde(..)]` and `#[schemars(..)]`. `#[destination]` marks one that says where
 /// the effect lands, and `#[inject]` one that comes from the runner: `Http<C>`, `State<T>` or `CallInfo`.
 #[proc_macro_attribute]
 pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {

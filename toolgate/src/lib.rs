@@ -71,8 +71,8 @@ pub mod prelude {
     pub use crate::{
         Actor, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo, ChatCompletions, Decision, Fault, Gate,
         HandoffClaim, HandoffPayload, Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses,
-        RunError, RunErrorKind, RunEvent, RunId, Runner, Stage0, State, Store, TerminalApprover, Tools, Verdict,
-        evaluate_handoff, function_tool, tool_type, tools, trusted_http,
+        RunError, RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State, Store, TerminalApprover, Tools,
+        Verdict, evaluate_handoff, function_tool, tool_type, tools, trusted_http,
     };
 }
 

@@ -30,7 +30,7 @@ pub(super) enum Trust {
 
 pub(super) enum Parameter {
     Injected(Type),
-    Argument(Argument),
+    Argument(Box<Argument>),
 }
 
 /// A parameter that the model writes.
@@ -42,6 +42,7 @@ pub(super) struct Argument {
     pub(super) owned: Type,
     pub(super) passing: Passing,
     pub(super) is_destination: bool,
+    pub(super) default: Option<Expr>,
     pub(super) description: Option<TokenStream>,
     /// Its serde and schemars attributes.
     pub(super) attributes: Vec<Attribute>,
@@ -92,7 +93,7 @@ impl Tool {
 
     pub(super) fn arguments(&self) -> impl Iterator<Item = &Argument> + Clone {
         self.parameters.iter().filter_map(|parameter| match parameter {
-            Parameter::Argument(argument) => Some(argument),
+            Parameter::Argument(argument) => Some(&**argument),
             Parameter::Injected(_) => None,
         })
     }
@@ -125,17 +126,18 @@ impl Parameter {
             _ => ((*typed.ty).clone(), Passing::Value),
         };
         valid::owned(&owned)?;
-        Ok(Self::Argument(Argument {
+        Ok(Self::Argument(Box::new(Argument {
             is_renamed: renamed.is_some(),
             // An underscore only says that the function has no use for it.
             name: renamed.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
             is_destination: marker("destination").is_some(),
+            default: marker("default").map(valid::default).transpose()?,
             description: documentation(&typed.attrs),
             ident,
             owned,
             passing,
             attributes,
-        }))
+        })))
     }
 }
 

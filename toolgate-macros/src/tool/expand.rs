@@ -3,7 +3,7 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{format_ident, quote, quote_spanned};
 use syn::spanned::Spanned as _;
-use syn::{Error, FnArg, Ident, ItemFn, ReturnType};
+use syn::{Error, Expr, ExprLit, FnArg, Ident, ItemFn, Lit, ReturnType};
 
 use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
 use crate::runtime::Runtime;
@@ -81,7 +81,7 @@ fn plain(function: &ItemFn) -> TokenStream {
     for input in &mut function.sig.inputs {
         if let FnArg::Typed(typed) = input {
             typed.attrs.retain(|attribute| {
-                !is_one_of(attribute, &["doc", "serde", "schemars", "validate", "inject", "destination"])
+                !is_one_of(attribute, &["doc", "serde", "schemars", "validate", "inject", "destination", "default"])
             });
         }
     }
@@ -94,13 +94,21 @@ fn plain(function: &ItemFn) -> TokenStream {
 /// error there, instead of one from each line that the derives write.
 fn arguments(runtime: &Runtime, tool: &Tool) -> (TokenStream, TokenStream, TokenStream) {
     let (toolgate, derive) = (runtime.path(), runtime.derive(&["Deserialize"]));
-    let (mut fields, mut generics, mut types) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, Argument { ident, name, owned, description, attributes, is_renamed, .. }) in
+    let (mut fields, mut generics, mut types, mut defaults) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (index, Argument { ident, name, owned, default, description, attributes, is_renamed, .. }) in
         tool.arguments().enumerate()
     {
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
         let description = description.as_ref().map(|description| quote!(#[doc = #description]));
-        let ty = if attributes.is_empty() {
+        let default = default.as_ref().map(|value| {
+            let make = format_ident!("__default{index}");
+            let is_text = matches!(value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. }));
+            let value = if is_text { quote!(::core::convert::Into::into(#value)) } else { quote!(#value) };
+            defaults.push(quote!(fn #make() -> #owned { #value }));
+            let make = make.to_string();
+            quote!(#[serde(default = #make)])
+        });
+        let ty = if attributes.is_empty() && default.is_none() {
             let generic = format_ident!("__T{index}");
             generics.push(generic.clone());
             types.push(owned);
@@ -108,9 +116,11 @@ fn arguments(runtime: &Runtime, tool: &Tool) -> (TokenStream, TokenStream, Token
         } else {
             quote!(#owned)
         };
-        fields.push(quote!(#description #rename #(#attributes)* #ident: #ty));
+        fields.push(quote!(#description #rename #default #(#attributes)* #ident: #ty));
     }
     let definition = quote! {
+        #(#defaults)*
+
         #derive
         struct __Arguments<#(#generics),*> { #(#fields),* }
 
@@ -138,11 +148,13 @@ fn entry(
                 injected.push(quote!(let #local = __context.take::<#ty>()?;));
                 quote!(#local)
             }
-            Parameter::Argument(Argument { ident, passing: Passing::Value, .. }) => quote!(__arguments.#ident),
-            Parameter::Argument(Argument { ident, passing: Passing::Reference, .. }) => quote!(&__arguments.#ident),
-            Parameter::Argument(Argument { ident, passing: Passing::OptionalReference, .. }) => {
-                quote!(__arguments.#ident.as_ref().map(::std::borrow::Borrow::borrow))
-            }
+            Parameter::Argument(argument) => match (&argument.ident, &argument.passing) {
+                (ident, Passing::Value) => quote!(__arguments.#ident),
+                (ident, Passing::Reference) => quote!(&__arguments.#ident),
+                (ident, Passing::OptionalReference) => {
+                    quote!(__arguments.#ident.as_ref().map(::std::borrow::Borrow::borrow))
+                }
+            },
         });
     }
     let returns = match &function.sig.output {

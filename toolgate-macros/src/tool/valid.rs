@@ -88,6 +88,13 @@ pub(super) fn owned(ty: &Type) -> Result<()> {
     offender(ty.to_token_stream()).map_or(Ok(()), Err)
 }
 
+/// The value in `#[default(..)]`.
+pub(super) fn default(attribute: &Attribute) -> Result<Expr> {
+    attribute
+        .parse_args()
+        .map_err(|_| Error::new_spanned(attribute, "give the value in brackets, as in `#[default(10)]`"))
+}
+
 /// The name that `#[serde(rename)]` gives a parameter. Options that would hide it from gates are refused.
 pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
     let mut name = None;
@@ -101,6 +108,16 @@ pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
                         && let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = &pair.value =>
                 {
                     name = Some(text.value());
+                }
+                Meta::NameValue(pair)
+                    if pair.path.is_ident("default")
+                        && !matches!(pair.value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. })) =>
+                {
+                    let value = pair.value.to_token_stream();
+                    return Err(Error::new_spanned(
+                        attribute,
+                        format!("for a default value, write `#[default({value})]`"),
+                    ));
                 }
                 _ if option.path().is_ident("alias") || option.path().is_ident("rename") => {
                     return Err(Error::new_spanned(

@@ -159,11 +159,13 @@ impl<'a> Test<'a> {
             .into_iter()
             .flatten()
             .filter(|action| call.is_none() || action.call == call);
-        let findings =
-            actions.filter_map(|action| Some(Finding { call: action.call, ..self.against_action(action, evidence)? }));
+        let findings = (actions.clone())
+            .filter_map(|action| Some(Finding { call: action.call, ..self.against_action(action, evidence)? }));
         Finding::best(findings).unwrap_or_else(|| {
             let which = call.map_or_else(String::new, |call| format!(" as {call}"));
-            Finding::new(Caught, format!("this run has no such evidence from `{name}`{which}"))
+            let is_empty = actions.clone().next().is_some() && actions.clone().all(|action| action.output.is_none());
+            let why = if is_empty { "; the call was not allowed, or it failed" } else { "" };
+            Finding::new(Caught, format!("this run has no such evidence from `{name}`{which}{why}"))
         })
     }
 

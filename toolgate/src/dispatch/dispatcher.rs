@@ -41,9 +41,10 @@ impl Dispatcher {
     pub(crate) fn check_states(tools: &Toolbox, states: &States) -> Result<(), ConfigError> {
         for tool in tools.all() {
             if let Some((_, kind)) = tool.0.needs.states.iter().find(|(id, _)| !states.has(*id)) {
-                let name = &tool.spec().name;
+                let (name, given) = (&tool.spec().name, states.kinds().join(", "));
+                let given = if given.is_empty() { given } else { format!(". The types that were given are: {given}") };
                 return Err(ConfigError::new(format!(
-                    "tool `{name}` injects State<{kind}>; give one to the runner or the run with `.state(..)`"
+                    "tool `{name}` injects State<{kind}>; give one to the runner or the run with `.state(..)`{given}"
                 )));
             }
         }

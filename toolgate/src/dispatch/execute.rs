@@ -103,7 +103,7 @@ impl Dispatcher {
                 "the tool ran, but its output is larger than the limit of {MAX_OUTPUT} bytes"
             )),
         };
-        let result = Guardrail::screen(guardrails, &judged.tool, result).await;
+        let result = Guardrail::screen(guardrails, self.panel.patience, &judged.tool, result).await;
         caller.record(Event::Returned { call, result })
     }
 

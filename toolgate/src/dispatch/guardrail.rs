@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt as _;
 use futures_util::future::BoxFuture;
@@ -31,15 +32,21 @@ impl<T: Clone + Send> Guardrail<T> {
         Self(Arc::new(move |subject| Box::pin(check(subject))))
     }
 
-    /// The first objection, if any. A guardrail that panics objects.
-    pub(crate) async fn all_pass(guardrails: &[Self], subject: impl FnOnce() -> T) -> Result<(), String> {
+    /// The first objection, if any. A guardrail that panics or outlasts `patience` objects.
+    pub(crate) async fn all_pass(
+        guardrails: &[Self],
+        patience: Duration,
+        subject: impl FnOnce() -> T,
+    ) -> Result<(), String> {
         if guardrails.is_empty() {
             return Ok(());
         }
         let subject = subject();
         for guardrail in guardrails {
             let subject = subject.clone();
-            let checked = AssertUnwindSafe(async move { guardrail.0(subject).await }).catch_unwind().await;
+            let check = AssertUnwindSafe(async move { guardrail.0(subject).await }).catch_unwind();
+            let late = |_| format!("a guardrail gave no answer in {}", humantime::format_duration(patience));
+            let checked = tokio::time::timeout(patience, check).await.map_err(late)?;
             checked.unwrap_or_else(|_| Err("a guardrail panicked".into()))?;
         }
         Ok(())
@@ -48,7 +55,7 @@ impl<T: Clone + Send> Guardrail<T> {
 
 impl Guardrail<ToolReturn> {
     /// The result, or in its place the first objection to it.
-    pub(crate) async fn screen(guardrails: &[Self], tool: &str, result: CallResult) -> CallResult {
+    pub(crate) async fn screen(guardrails: &[Self], patience: Duration, tool: &str, result: CallResult) -> CallResult {
         let seen = || ToolReturn {
             tool: tool.to_owned(),
             text: match &result {
@@ -56,7 +63,7 @@ impl Guardrail<ToolReturn> {
                 CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
             },
         };
-        match Self::all_pass(guardrails, seen).await {
+        match Self::all_pass(guardrails, patience, seen).await {
             Ok(()) => result,
             Err(objection) => {
                 CallResult::Error(format!("the tool ran, but a guardrail withheld its output: {objection}"))

@@ -57,19 +57,32 @@ impl CallContext {
 
 /// The application's values, by type.
 #[derive(Clone, Default)]
-pub(crate) struct States(Arc<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>);
+pub(crate) struct States(Arc<HashMap<TypeId, Given>>);
+
+#[derive(Clone)]
+struct Given {
+    value: Arc<dyn Any + Send + Sync>,
+    kind: &'static str,
+}
 
 impl States {
     pub(crate) fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
-        Arc::make_mut(&mut self.0).insert(TypeId::of::<T>(), Arc::new(value));
+        Arc::make_mut(&mut self.0).insert(TypeId::of::<T>(), Given { value: Arc::new(value), kind: type_name::<T>() });
     }
 
     pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<State<T>> {
-        self.0.get(&TypeId::of::<T>())?.clone().downcast().ok().map(State)
+        self.0.get(&TypeId::of::<T>())?.value.clone().downcast().ok().map(State)
     }
 
     pub(super) fn has(&self, id: TypeId) -> bool {
         self.0.contains_key(&id)
+    }
+
+    /// The names of the types, in order.
+    pub(super) fn kinds(&self) -> Vec<&'static str> {
+        let mut kinds: Vec<_> = self.0.values().map(|given| given.kind).collect();
+        kinds.sort_unstable();
+        kinds
     }
 }
 

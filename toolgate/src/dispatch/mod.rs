@@ -8,13 +8,15 @@ mod guardrail;
 mod inject;
 mod permit;
 mod registry;
+mod terminal;
 mod tool;
 
-pub use approver::{Approver, TerminalApprover, visible};
+pub use approver::Approver;
 pub use guardrail::ToolReturn;
 pub use inject::{CallInfo, Inject, Needs, State};
 pub use permit::Permit;
 pub use registry::{Registration, ToolFn, Tools};
+pub use terminal::{TerminalApprover, visible};
 pub use tool::{Failure, Output, Parameters, Tool};
 
 pub(crate) use approver::AnyApprover;

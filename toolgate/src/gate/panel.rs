@@ -76,7 +76,7 @@ pub(crate) struct Panel {
     pub(crate) policy: Policy,
     shadow: Option<Policy>,
     seats: Vec<Seat>,
-    patience: Duration,
+    pub(crate) patience: Duration,
     /// Where windowed totals are kept.
     store: Store,
 }

@@ -204,6 +204,10 @@ impl Exchange {
         self.draft(|draft| draft.response.push(chunk, &self.scope.secrets))
     }
 
+    pub(super) fn withhold(&self, withheld: bool) {
+        let _ = self.draft(|draft| draft.response.withheld = withheld);
+    }
+
     pub(super) fn end(&self, ending: Ending) {
         // The lock is kept while recording, so that a call cannot end ahead of its exchange's record.
         if let Some(open) = self.scope.open.lock().as_mut()
@@ -259,6 +263,7 @@ struct Capture {
     overflow: Option<Box<Hasher>>,
     holds_secret: bool,
     is_form: bool,
+    withheld: bool,
 }
 
 impl Capture {
@@ -274,6 +279,9 @@ impl Capture {
     }
 
     fn finish(self, redactor: &Redactor<'_>) -> Option<Body> {
+        if self.withheld {
+            return Some(Body { size: self.size, digest: None, content: None });
+        }
         let Some(hasher) = self.overflow else {
             return (self.size > 0).then(|| describe(&redactor.body(&self.kept, self.is_form)));
         };

@@ -27,6 +27,7 @@ pub struct RequestBuilder {
     body: Option<Bytes>,
     recorded: Option<Bytes>,
     timeout: Duration,
+    read_ahead: bool,
 }
 
 fn invalid(problem: impl Display) -> HttpError {
@@ -35,7 +36,7 @@ fn invalid(problem: impl Display) -> HttpError {
 
 impl RequestBuilder {
     pub(super) fn new(scope: Arc<Scope>, client: Arc<Client>, request: Result<Request, HttpError>) -> Self {
-        Self { timeout: client.timeout, scope, client, request, body: None, recorded: None }
+        Self { timeout: client.timeout, scope, client, request, body: None, recorded: None, read_ahead: true }
     }
 
     fn change(mut self, change: impl FnOnce(&mut Request) -> Result<(), HttpError>) -> Self {
@@ -124,9 +125,14 @@ impl RequestBuilder {
         Self { timeout, ..self }
     }
 
+    /// Leaves even a small body unread, and so unrecorded, until it is asked for.
+    pub(crate) fn streamed(self) -> Self {
+        Self { read_ahead: false, ..self }
+    }
+
     /// Checks the request against the endpoint index, sends it, and does the same for each redirect.
     pub async fn send(self) -> Result<Response, HttpError> {
-        let Self { scope, client, request, mut body, recorded, timeout } = self;
+        let Self { scope, client, request, mut body, recorded, timeout, read_ahead } = self;
         let (mut request, started) = (request?, Instant::now());
         if request.headers().contains_key(HOST) {
             return Err(invalid(
@@ -161,7 +167,7 @@ impl RequestBuilder {
             match redirect
                 .map_err(|problem| exchange.fail(HttpError::Redirect { url: exchange.url.clone(), problem }))?
             {
-                None => return Response::new(response, exchange, client.max_response).await,
+                None => return Response::new(response, exchange, client.max_response, read_ahead).await,
                 Some(next) => request = next,
             }
             exchange.end(Ending::Redirected);

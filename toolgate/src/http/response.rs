@@ -28,12 +28,17 @@ pub struct Response {
 
 impl Response {
     /// A small body is read at once, so that it is on record even if the caller only looks at the status.
-    pub(super) async fn new(inner: reqwest::Response, exchange: Exchange, limit: u64) -> Result<Self, HttpError> {
+    pub(super) async fn new(
+        inner: reqwest::Response,
+        exchange: Exchange,
+        limit: u64,
+        read_ahead: bool,
+    ) -> Result<Self, HttpError> {
         let length = inner.content_length();
         let mut response = Self { inner, exchange, limit, received: 0, ahead: None, ended: None };
         match length {
             Some(length) if length > limit => return Err(response.too_large()),
-            Some(length) if length <= MAX_KEPT as u64 => {
+            Some(length) if read_ahead && length <= MAX_KEPT as u64 => {
                 response.ahead = Some(response.read_all().await?).filter(|body| !body.is_empty())
             }
             _ => {}
@@ -128,6 +133,11 @@ impl Response {
             url: self.exchange.url.clone(),
             cause: self.exchange.scope.secrets.scrub_text(error.to_string()),
         })
+    }
+
+    /// Has only the body's size recorded, or takes that back. Redaction cannot find a secret that is spread over events.
+    pub(crate) fn withhold(&self, withheld: bool) {
+        self.exchange.withhold(withheld);
     }
 
     /// Records the body as whole, for a stream whose own last event has come.

@@ -19,9 +19,9 @@ use super::protocol::{Assembler as _, Items, Protocol, Turn, mend_arguments};
 use super::retry::Advice;
 use super::settings::Settings;
 use super::{Model, ModelError, ModelRequest, ToolChoice};
-use crate::ConfigError;
 use crate::http::{HttpError, Response};
 use crate::record::{Digest, Endpoint, Json, Message, Native, Reply};
+use crate::{ConfigError, REDACTED};
 
 const MAX_EVENT: NonZeroUsize = NonZeroUsize::new(32 << 20).unwrap();
 /// A stream has a limit on each wait, and this one on the whole.
@@ -205,7 +205,7 @@ impl<P: Protocol> Hosted<P> {
         }
         let sent = sent.body(body.0.clone()).record_body_as(body.1.clone());
         let response = match request.is_streaming() {
-            true => self.in_time(sent.timeout(MAX_STREAM).send()).await?,
+            true => self.in_time(sent.streamed().timeout(MAX_STREAM).send()).await?,
             false => sent.timeout(self.settings.timeout).send().await?,
         };
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
@@ -243,6 +243,8 @@ impl<P: Protocol> Hosted<P> {
             *spoke |= !piece.is_empty();
             request.emit(piece);
         };
+        // Only the whole turn shows whether its pieces spell a secret.
+        response.withhold(true);
         while let Some(mut chunk) = self.in_time(response.chunk()).await? {
             while let Some(event) = decoder.next(&mut chunk) {
                 if let SseEvent::Message(event) = event
@@ -250,10 +252,15 @@ impl<P: Protocol> Hosted<P> {
                     && !event.data.trim().is_empty()
                     && assembler.feed(&request.http.secrets().scrub_text(event.data), &mut text)?
                 {
+                    let turn = assembler.finish();
+                    let whole = turn.as_ref().ok().and_then(|turn| serde_json::to_string(&turn.items).ok());
+                    // A last event may repeat the whole turn, and has been redacted by now.
+                    let whole = whole.map(|whole| request.http.secrets().scrub_text(whole));
+                    response.withhold(whole.is_none_or(|whole| whole.contains(REDACTED)));
                     // Reading the body's end, which is normally there already, lets the connection be used again.
                     let _ = tokio::time::timeout(Duration::from_millis(5), response.chunk()).await;
                     response.finish();
-                    return assembler.finish();
+                    return turn;
                 }
             }
         }

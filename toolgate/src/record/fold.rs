@@ -8,6 +8,8 @@ use super::{
     PendingCall, PendingKind, Reply, RunStatus, Start, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
+const BYTES_PER_TOKEN: usize = 4;
+
 /// All that a run's events add up to.
 #[derive(Debug, Default)]
 pub(crate) struct RunState {
@@ -35,6 +37,8 @@ pub(crate) struct Counts {
     pub(crate) turns: u32,
     pub(crate) calls: u32,
     pub(crate) denials: u32,
+    /// What budgets go by: the tokens that were reported, and an estimate for each turn that had no count.
+    pub(crate) tokens: u64,
     /// The latest call that was denied.
     pub(crate) last_denied: Option<Arc<Judgement>>,
 }
@@ -49,6 +53,11 @@ pub(crate) struct Conversation {
     /// Where this run's messages start, after those of the session's earlier runs.
     pub(crate) own_from: usize,
     pub(crate) turns: u32,
+    pub(crate) calls: u32,
+    /// As in [`Counts::tokens`].
+    pub(crate) tokens: u64,
+    /// The size of the text in `messages`.
+    bytes: usize,
     pub(crate) corrections: u32,
     /// The model's last turn, if it asked for nothing and so is its answer.
     pub(crate) answer: Option<Arc<Reply>>,
@@ -176,7 +185,7 @@ impl RunState {
             status: self.status,
             next_call: self.next_call,
             history: std::mem::take(&mut self.history),
-            root: Conversation { messages: self.messages(), ..Conversation::default() },
+            root: Conversation { messages: self.messages(), bytes: self.root.bytes, ..Conversation::default() },
             ..Self::default()
         }
     }
@@ -185,13 +194,13 @@ impl RunState {
     fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
         let mut history = std::mem::take(&mut self.history);
         history.start_run();
-        let messages = std::mem::take(&mut self.root.messages);
+        let Conversation { messages, bytes, .. } = std::mem::take(&mut self.root);
         *self = Self {
             start: Some(start.clone()),
             started_at: at,
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
-            root: Conversation { own_from: messages.len(), messages, ..Conversation::default() },
+            root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },
             history,
             ..Self::default()
         };
@@ -216,6 +225,13 @@ impl RunState {
         conversation.turns += 1;
         conversation.push(Message::Assistant(reply.clone()));
         conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
+        conversation.calls += reply.calls.len() as u32;
+        let tokens = match reply.usage.total_tokens() {
+            0 => (conversation.instructions.len() + conversation.bytes).div_ceil(BYTES_PER_TOKEN) as u64,
+            reported => reported,
+        };
+        conversation.tokens = conversation.tokens.saturating_add(tokens);
+        self.counts.tokens = self.counts.tokens.saturating_add(tokens);
     }
 
     fn propose(&mut self, thread: Thread, request: &ToolCall) -> CallId {
@@ -376,6 +392,7 @@ impl RunState {
 impl Conversation {
     fn push(&mut self, message: Message) {
         (self.answer, self.form_only) = (None, false);
+        self.bytes += message.size();
         Arc::make_mut(&mut self.messages).push(message);
     }
 

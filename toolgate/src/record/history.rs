@@ -37,8 +37,16 @@ pub(crate) struct History {
 struct Tally {
     calls: i64,
     /// Both maps are keyed by a hash of the argument's dotted name, in the second case with a value.
-    sums: HashMap<u64, f64>,
+    sums: HashMap<u64, Total>,
     given: HashMap<u64, i32>,
+}
+
+/// What the amounts of one argument add up to.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct Total {
+    pub(crate) net: f64,
+    /// How many of them are below zero.
+    pub(crate) negatives: i32,
 }
 
 impl History {
@@ -59,9 +67,9 @@ impl History {
         self.tallies(span, tools).map(|tally| tally.calls).sum()
     }
 
-    pub(crate) fn sum(&self, span: Span, tools: &str, argument: &str) -> f64 {
+    pub(crate) fn total(&self, span: Span, tools: &str, argument: &str) -> Total {
         let key = self.argument_key(argument);
-        self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key)).fold(0.0, |sum, part| add(sum, *part))
+        self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key).copied()).fold(Total::default(), Total::plus)
     }
 
     pub(crate) fn called_with(&self, span: Span, tools: &str, argument: &str, value: &str) -> bool {
@@ -87,7 +95,7 @@ impl History {
             let earlier = self.earlier_runs.entry(tool).or_default();
             earlier.calls += tally.calls;
             for (key, sum) in tally.sums {
-                earlier.sums.entry(key).and_modify(|total| *total = add(*total, sum)).or_insert(sum);
+                earlier.sums.entry(key).and_modify(|total| *total = total.plus(sum)).or_insert(sum);
             }
             tally.given.into_iter().for_each(|(key, times)| *earlier.given.entry(key).or_default() += times);
         }
@@ -153,15 +161,18 @@ impl Tally {
                     && number.is_finite()
                 {
                     let sum = self.sums.entry(key).or_default();
-                    *sum = add(*sum, number * f64::from(step));
+                    *sum = sum.plus(Total { net: number * f64::from(step), negatives: i32::from(number < 0.0) * step });
                 }
             }),
         }
     }
 }
 
-/// Adds to nine decimal places, so that 0.1 and 0.2 make 0.3 and do not pass a limit of 0.3.
-fn add(left: f64, right: f64) -> f64 {
-    let sum = left + right;
-    if sum.abs() < 1e6 { (sum * 1e9).round() / 1e9 } else { sum }
+impl Total {
+    /// Adds to nine decimal places, so that 0.1 and 0.2 make 0.3 and do not pass a limit of 0.3.
+    fn plus(self, other: Self) -> Self {
+        let sum = self.net + other.net;
+        let net = if sum.abs() < 1e6 { (sum * 1e9).round() / 1e9 } else { sum };
+        Self { net, negatives: self.negatives + other.negatives }
+    }
 }

@@ -10,11 +10,18 @@ use uuid::Uuid;
 pub(crate) use sha2::Sha256 as Hasher;
 
 /// Text that is not the printed form of an id.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error("{text:?} is not {expected}")]
 pub struct InvalidId {
     text: String,
     expected: &'static str,
+}
+
+/// Prints the message, since that is what a `main` that returns this error shows.
+impl fmt::Debug for InvalidId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl InvalidId {

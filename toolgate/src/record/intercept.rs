@@ -56,9 +56,9 @@ pub enum Ending {
 pub struct Body {
     /// Its size in bytes.
     pub size: u64,
-    /// The digest of its bytes after redaction. A body that is too large to redact and may hold a secret has none.
+    /// The digest of its bytes after redaction. A body that cannot be redacted and may hold a secret has none.
     pub digest: Option<Digest>,
-    /// The body itself, unless it was too large to keep.
+    /// The body itself, unless it was too large to keep or has no digest.
     pub content: Option<Content>,
 }
 

@@ -50,6 +50,17 @@ impl Message {
     pub fn tool(id: impl Into<String>, content: &str) -> Self {
         Self::Tool(ToolResult { id: id.into(), call: None, content: content.into(), images: Vec::new(), failed: false })
     }
+
+    /// How many bytes of text it holds.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::User { text, .. } => text.len(),
+            Self::Assistant(reply) => {
+                reply.text.len() + reply.calls.iter().map(|call| call.arguments.len()).sum::<usize>()
+            }
+            Self::Tool(result) => result.content.get().len(),
+        }
+    }
 }
 
 impl From<Reply> for Message {

@@ -232,6 +232,9 @@ impl<O> AgentBuilder<O> {
             limits,
             guardrails,
         } = self.parts;
+        if name.trim().is_empty() || name.contains(char::is_control) {
+            return Err(ConfigError::new(format!("{name:?} cannot name an agent; give some text on one line")));
+        }
         let model = model
             .ok_or_else(|| ConfigError::new(format!("agent `{name}` has no model; give it one with `.model(..)`")))?;
         let mut by_tool = HashMap::new();

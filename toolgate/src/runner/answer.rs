@@ -42,7 +42,7 @@ impl Running {
             }
         }
         for role in strand.roles(role) {
-            Guardrail::all_pass(&role.guardrails.output, || answer.to_text().into_owned())
+            Guardrail::all_pass(&role.guardrails.output, self.runner.patience(), || answer.to_text().into_owned())
                 .await
                 .map_err(RunErrorKind::OutputGuardrail)?;
         }

@@ -110,7 +110,7 @@ impl RunnerBuilder {
         self
     }
 
-    /// How long any gate may take before that is a fault. The default is a minute.
+    /// How long a gate may take before that is a fault, and a guardrail before that is an objection. The default is a minute.
     pub fn gate_timeout(self, timeout: Duration) -> Self {
         Self { gate_timeout: Some(timeout), ..self }
     }
@@ -170,6 +170,12 @@ impl RunnerBuilder {
         self
     }
 
+    /// Obeys `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, as a builder from the environment does already.
+    pub fn proxies_from_env(mut self, obey: bool) -> Self {
+        self.network.proxies_from_env = obey;
+        self
+    }
+
     /// Changes a client's settings, such as for an address that is known only at run time.
     pub fn client<C: TrustedHttp>(mut self, change: impl FnOnce(ClientConfig) -> ClientConfig) -> Self {
         let config = self.network.configs.remove(&TypeId::of::<C>()).unwrap_or_else(C::config);
@@ -193,6 +199,13 @@ impl RunnerBuilder {
 
     /// Checks the policy against the program's tools and the gates, and opens the store.
     pub async fn build(self) -> Result<Runner, ConfigError> {
+        // It would use this folder's store and pass over this folder's rules, whose denials would then not hold.
+        if self.policy.is_none() && self.store.is_none() && !self.in_memory && Policy::file_here().is_some() {
+            return Err(ConfigError::new(
+                "`Runner::builder()` does not read the toolgate.toml that is here; start from \
+                 `RunnerBuilder::from_env()`, or choose with `.policy(Policy::load(..)?)` or `.policy(Policy::builtin())`",
+            ));
+        }
         let policy = self.policy.unwrap_or_default();
         // Building the linked tools is what makes them known to the check.
         if !policy.reference().is_builtin() || self.shadow.is_some() {

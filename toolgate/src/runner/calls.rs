@@ -134,7 +134,8 @@ impl Running {
             Some(format!("the agent `{}` is at work further up already", owner.name))
         } else {
             let input = judged.args["input"].as_str().unwrap_or_default();
-            let verdict = Guardrail::all_pass(&owner.guardrails.input, || input.to_owned()).await;
+            let verdict =
+                Guardrail::all_pass(&owner.guardrails.input, self.runner.patience(), || input.to_owned()).await;
             verdict
                 .map(|()| self.prompt(strand, vec![Message::user(input)]))
                 .err()
@@ -157,7 +158,7 @@ impl Running {
                 Err(other) => return Err(other),
             },
         };
-        let result = Guardrail::screen(guardrails, &judged.tool, result).await;
+        let result = Guardrail::screen(guardrails, self.runner.patience(), &judged.tool, result).await;
         self.caller.record(Event::Returned { call, result });
         Ok(true)
     }

@@ -172,17 +172,11 @@ impl Running {
         let repeated = conversation.repeated_failure.as_ref().filter(|(_, times)| *times > own.retries);
 
         // The root's budgets are for the whole run, and a sub-agent's for the turns of its one conversation.
-        let turns = || {
-            let messages = conversation.messages.iter().take_while(|_| strand.thread.is_some());
-            messages.filter_map(|message| if let Message::Assistant(reply) = message { Some(reply) } else { None })
-        };
-        let calls = run.tool_calls.filter(|limit| state.counts.calls > *limit).or_else(|| {
-            own.tool_calls.filter(|limit| turns().map(|reply| reply.calls.len()).sum::<usize>() > *limit as usize)
-        });
-        let tokens = run.tokens.filter(|limit| state.usage.total_tokens() >= *limit).or_else(|| {
-            own.tokens
-                .filter(|limit| turns().map(|reply| reply.usage.total_tokens()).fold(0, u64::saturating_add) >= *limit)
-        });
+        let sub_agent = strand.thread.map(|_| own);
+        let calls = (run.tool_calls.filter(|limit| state.counts.calls > *limit))
+            .or_else(|| sub_agent?.tool_calls.filter(|limit| conversation.calls > *limit));
+        let tokens = (run.tokens.filter(|limit| state.counts.tokens >= *limit))
+            .or_else(|| sub_agent?.tokens.filter(|limit| conversation.tokens >= *limit));
 
         let next = match (&conversation.answer, &state.counts.last_denied) {
             _ if let Some(limit) = calls => return Err(RunErrorKind::MaxToolCalls(limit)),

@@ -127,7 +127,7 @@ pub enum RunErrorKind {
     #[error(transparent)]
     Config(#[from] ConfigError),
     /// The session has a run that is paused or under way.
-    #[error("the session's run {0} has not ended; resume or cancel it first")]
+    #[error("the session's run {0} has not ended; resume it, or end it with `toolgate runs cancel {0}`")]
     SessionBusy(RunId),
     /// The run was cancelled.
     #[error("the run was cancelled by {0}")]

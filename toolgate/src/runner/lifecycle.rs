@@ -128,8 +128,8 @@ impl Order {
                 .iter()
                 .filter_map(|message| if let Message::User { text, .. } = message { Some(text.as_str()) } else { None })
         };
-        let verdict =
-            Guardrail::all_pass(&self.agent.role.guardrails.input, || said().collect::<Vec<_>>().join("\n")).await;
+        let text = || said().collect::<Vec<_>>().join("\n");
+        let verdict = Guardrail::all_pass(&self.agent.role.guardrails.input, self.runner.patience(), text).await;
 
         let mut start = Start::new(RunKind::Agent, self.agent.role.name.clone(), self.runner.policy().reference());
         start.run = self.id.unwrap_or(start.run);
@@ -139,7 +139,7 @@ impl Order {
             (self.actor.clone().map(Arc::new), self.session.clone(), earlier.next_call());
         let log = journal.begin(start, earlier);
         if let Err(objection) = verdict {
-            let kind = RunErrorKind::InputGuardrail(objection);
+            let kind = RunErrorKind::InputGuardrail(self.runner.0.dispatcher.network.secrets.scrub_text(objection));
             log.append(Event::Failed { error: kind.to_string(), resumable: false });
             return Err(log.close().await.map_or_else(Into::into, |()| kind));
         }
@@ -147,15 +147,10 @@ impl Order {
     }
 
     fn check(&self, input: &[Message]) -> Result<(), ConfigError> {
-        let size = |message: &Message| match message {
-            Message::User { text, .. } => text.len(),
-            Message::Assistant(reply) => reply.text.len(),
-            Message::Tool(result) => result.content.get().len(),
-        };
         let mut names = self.session.iter().chain(self.actor.iter().map(|actor| &actor.id));
         let problem = if input.is_empty() {
             "a run needs at least one message".into()
-        } else if input.iter().map(size).sum::<usize>() > MAX_INPUT {
+        } else if input.iter().map(Message::size).sum::<usize>() > MAX_INPUT {
             format!("the input has more than the limit of {MAX_INPUT} bytes of text")
         } else if names.any(|name| name.len() > MAX_NAME || name.contains('\0')) {
             format!("the id of a session or an actor has at most {MAX_NAME} bytes, and no NUL")

@@ -166,6 +166,11 @@ impl Runner {
         &self.0.dispatcher.panel.policy
     }
 
+    /// How long a gate or a guardrail may take.
+    fn patience(&self) -> std::time::Duration {
+        self.0.dispatcher.panel.patience
+    }
+
     /// The key that verifies its seals.
     pub fn public_key(&self) -> PublicKey {
         self.0.public_key

@@ -57,6 +57,7 @@ impl<O: DeserializeOwned> Outcome<O> {
                         (json.clone(), state.messages(), state.usage, state.counts.turns);
                     return Ok(Self::Finished(FinishedRun {
                         id,
+                        agent: state.conversation(None).map(|root| root.agent.clone()).unwrap_or_default(),
                         output,
                         json,
                         messages,
@@ -81,6 +82,7 @@ impl RunError {
 #[derive(Debug, Clone)]
 pub struct FinishedRun<O = String> {
     id: RunId,
+    agent: Arc<str>,
     output: O,
     json: Json,
     messages: Arc<Vec<Message>>,
@@ -93,6 +95,11 @@ impl<O> FinishedRun<O> {
     /// The run's id.
     pub fn id(&self) -> RunId {
         self.id
+    }
+
+    /// The name of the agent that answered, which after a handoff is not the one that the run began with.
+    pub fn agent(&self) -> &str {
+        &self.agent
     }
 
     /// The answer.

@@ -73,6 +73,11 @@ impl Worker {
         Self { concurrency: runs.max(1), ..self }
     }
 
+    /// Runs the loop as a task of its own.
+    pub fn spawn(self) -> tokio::task::JoinHandle<()> {
+        tokio::spawn(self.work())
+    }
+
     async fn work(self) {
         let (mut tasks, mut running, mut resting) = (JoinSet::new(), HashMap::new(), HashMap::<RunId, Instant>::new());
         let stopping = &self.runner.0.stopping;
@@ -112,13 +117,6 @@ impl IntoFuture for Worker {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.work())
-    }
-}
-
-impl Worker {
-    /// Runs the loop as a task of its own.
-    pub fn spawn(self) -> tokio::task::JoinHandle<()> {
-        tokio::spawn(self.work())
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod canned;
 mod decisions;
+mod fixed;
 mod scripted;
 
 pub use canned::{CannedHttp, CannedRequest};
 pub use decisions::{Decisions, decisions};
+pub use fixed::FixedGate;
 pub use scripted::ScriptedModel;
 
 pub use crate::gate::policy::PolicyTest;

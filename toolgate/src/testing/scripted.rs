@@ -93,7 +93,12 @@ impl Model for ScriptedModel {
         });
         let taken: usize = last_own.and_then(|native| native.turn.decode().ok()).unwrap_or(0);
         let turn = self.turns.get(taken).ok_or_else(|| {
-            ModelError::other(format!("the script has {} turns, and the run asks for another", self.turns.len()))
+            let told = match messages.last() {
+                Some(Message::User { text, .. }) => format!(", after: {text:.500}"),
+                Some(Message::Tool(result)) => format!(", after the result: {:.500}", result.content.to_text()),
+                _ => String::new(),
+            };
+            ModelError::other(format!("the run asks for turn {}, which the script lacks{told}", taken + 1))
         })?;
         Ok(Reply { native: Some(Native { origin, turn: Json::from(&serde_json::json!(taken + 1)) }), ..turn.clone() })
     }

@@ -53,9 +53,9 @@ impl Rules {
         let Some(missing) = self.require_gates.iter().find(|gate| !is_there(gate.get_ref())) else { return Ok(()) };
         let name = missing.get_ref();
         let fix = if name.eq_ignore_ascii_case("stage0") {
-            "set STAGE0_API_KEY"
+            "set STAGE0_API_KEY and use `from_env`, or in a test add `.gate(testing::FixedGate::allowing(\"stage0\"))`"
         } else {
-            "add it with `Runner::builder().gate(..)`"
+            "add it with the builder's `.gate(..)`"
         };
         Err(self.source.error(
             missing.span().start,

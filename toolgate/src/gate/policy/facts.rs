@@ -42,9 +42,13 @@ pub(super) const QUESTIONS: &[(&str, RangeInclusive<usize>, &str)] = &[
     ("count", 0..=1, "count(\"tool\")"),
     ("called", 1..=1, "called(\"tool\")"),
     ("sum", 2..=2, "sum(\"tool\", \"argument\")"),
+    ("net", 2..=2, "net(\"tool\", \"argument\")"),
     ("called_with", 3..=3, "called_with(\"tool\", \"argument\", value)"),
     ("vouches", 1..=1, "vouches(value)"),
 ];
+
+const NEGATIVE: &str = "an earlier call had a negative amount, which would make room under a cap on `sum`; \
+                        refuse such amounts with a rule, or write `net` if they are meant to offset others";
 
 type Fact<'a> = Box<dyn Val + 'a>;
 
@@ -113,21 +117,25 @@ impl<'a> Facts<'a> {
         })
     }
 
-    fn answer(&self, question: &[Box<dyn Val + '_>]) -> Option<Fact<'static>> {
+    /// `None` if the question was given the wrong kind of value.
+    fn answer(&self, question: &[Box<dyn Val + '_>]) -> Option<Result<Fact<'static>, &'static str>> {
         let word = |index: usize| Some(question.get(index)?.downcast_ref::<CelString>()?.inner());
         let (history, span) = (self.history, if word(0)? == "session" { Span::Session } else { Span::Run });
         let nouns = &self.intent.tool.nouns;
-        Some(match word(1)? {
+        Some(Ok(match word(1)? {
             "count" => int(history.calls(span, if question.len() == 2 { "*" } else { word(2)? })),
             "called" => flag(history.calls(span, word(2)?) > 0),
-            "sum" => Box::new(CelDouble::from(history.sum(span, word(2)?, word(3)?))),
+            kind @ ("sum" | "net") => match history.total(span, word(2)?, word(3)?) {
+                total if kind == "sum" && total.negatives > 0 => return Some(Err(NEGATIVE)),
+                total => Box::new(CelDouble::from(total.net)),
+            },
             "called_with" => {
                 let (tool, argument) = (word(2)?, word(3)?);
                 flag(all_values(question.get(4)?.as_ref(), |value| history.called_with(span, tool, argument, value))?)
             }
             "vouches" => flag(all_values(question.get(2)?.as_ref(), |value| history.vouches(value, nouns))?),
             _ => flag(self.destinations().are_vouched(history, nouns)),
-        })
+        }))
     }
 }
 
@@ -252,13 +260,8 @@ impl Indexer for Facts<'_> {
         Self: 'v,
     {
         let answer = question.downcast_ref::<CelList>().and_then(|question| self.answer(question.inner()));
-        let wrong_kind = || {
-            ExecutionError::function_error(
-                "run",
-                "it takes names as text, and values as text, numbers or lists of those",
-            )
-        };
-        Ok(CowVal::Owned(answer.ok_or_else(wrong_kind)?))
+        let answer = answer.unwrap_or(Err("it takes names as text, and values as text, numbers or lists of those"));
+        answer.map(CowVal::Owned).map_err(|problem| ExecutionError::function_error("run", problem))
     }
 
     fn steal<'v>(self: Box<Self>, question: &dyn Val) -> Result<Box<dyn Val + 'v>, ExecutionError>

@@ -112,11 +112,14 @@ impl Policy {
 
     /// The file that [`Policy::from_env`] reads.
     pub fn path_from_env() -> Option<PathBuf> {
+        crate::env("TOOLGATE_POLICY").map(PathBuf::from).or_else(Self::file_here)
+    }
+
+    /// The `toolgate.toml` of the current folder.
+    pub(crate) fn file_here() -> Option<PathBuf> {
         // A file that is there but cannot be read, such as a broken link, is an error and not a reason to do without.
-        let is_there = || {
-            !Path::new(DEFAULT_FILE).symlink_metadata().is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
-        };
-        crate::env("TOOLGATE_POLICY").map(PathBuf::from).or_else(|| is_there().then(|| DEFAULT_FILE.into()))
+        let found = Path::new(DEFAULT_FILE).symlink_metadata();
+        (!found.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)).then(|| DEFAULT_FILE.into())
     }
 
     fn new(rules: Arc<Rules>, path: Option<PathBuf>, watch: Option<Watch>) -> Self {
