@@ -76,6 +76,10 @@ async fn stream(origin: &str) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let (origin, only) = (compare::server::start().await?, std::env::args().nth(1));
+    if only.as_deref() == Some("serve") {
+        println!("{origin}");
+        return std::future::pending().await;
+    }
     let wanted = |part: &str| only.as_ref().is_none_or(|only| only == part);
     if wanted("calls") {
         calls(&origin).await?;
