@@ -15,7 +15,8 @@ use super::network::Refusal;
 use super::{Client, HttpError, Response, Scope, redirect};
 use crate::record::Ending;
 
-const MAX_URL: usize = 64 << 10;
+/// The most that the `http` crate sends.
+const MAX_URL: usize = 65_534;
 const MAX_REDIRECTS: usize = 10;
 
 /// A request being built. Its methods are those of reqwest's, and a mistake shows when it is sent.

@@ -49,6 +49,11 @@ impl Condition {
         }
         let mut expression = ENV.parser().max_recursion_depth(MAX_DEPTH as u16 / 2).parse(&text).map_err(|errors| {
             let problem = errors.errors.first().map_or("", |error| error.msg.as_str());
+            if problem.contains("Recursion limit") {
+                let problem =
+                    format!("the condition is nested deeper than {} levels; split it over rules", MAX_DEPTH / 2);
+                return source.error(span.start, problem);
+            }
             source.error(span.start, format_args!("the condition is not valid CEL: {problem}"))
         })?;
         let (arguments, history, tested) = Default::default();
