@@ -97,7 +97,7 @@ fn statement(org: &str, run: RunId, events: u64, head: Digest, status: RunStatus
 }
 
 fn key_bytes(text: &str) -> Result<[u8; 32], KeyError> {
-    let text = text.trim();
+    let text = text.trim_start_matches('\u{feff}').trim();
     let bytes = hex::decode(text).ok().or_else(|| base64::prelude::BASE64_STANDARD.decode(text).ok());
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or_else(|| {
         KeyError("a key is 32 bytes, as 64 hex digits or in base64; `openssl rand -hex 32` makes a signing key".into())

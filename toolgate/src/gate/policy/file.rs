@@ -56,22 +56,28 @@ struct WrittenLimit {
 }
 
 pub(super) fn read(path: &Path) -> Result<String, PolicyError> {
-    let mut text = String::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_string(&mut text));
-    read.map_err(|error| {
-        PolicyError::of_file(path.display(), format_args!("cannot read the policy as UTF-8 text: {error}"))
-    })?;
-    Ok(text)
+    let (mut bytes, origin) = (Vec::new(), path.display().to_string());
+    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let size = read.map_err(|error| PolicyError::of_file(&origin, format_args!("cannot read the policy: {error}")))?;
+    check_size(size, &origin)?;
+    String::from_utf8(bytes).map_err(|error| PolicyError::of_file(origin, format_args!("{error}; save it as UTF-8")))
 }
 
-pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
-    if text.len() > MAX_BYTES {
+fn check_size(bytes: usize, origin: &str) -> Result<(), PolicyError> {
+    if bytes > MAX_BYTES {
         return Err(PolicyError::of_file(
             origin,
             format_args!("a policy has at most {MAX_BYTES} bytes; use globs for similar tools"),
         ));
     }
-    let source = Source { origin: origin.to_owned(), text: text.to_owned() };
+    Ok(())
+}
+
+pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
+    check_size(text.len(), origin)?;
+    // Line endings do not change the version, so they must not change a multi-line string.
+    let source = Source { origin: origin.to_owned(), text: text.replace("\r\n", "\n") };
+    let text = source.text.as_str();
     let file: File = toml::from_str(text).map_err(|error| {
         let at = error.span().map_or(0, |span| span.start);
         match text.get(at..).and_then(|rest| rest.chars().next()).filter(|c| !c.is_ascii()) {
