@@ -208,3 +208,29 @@ async fn a_stop_signal_writes_out_and_seals_every_decision() {
     assert_eq!(store.runs(RunFilter::default()).await.unwrap()[0].status, RunStatus::Finished);
     assert!(store.verify(&store.location().trusted_keys().unwrap(), None, |_| {}).await.unwrap().is_intact());
 }
+
+#[tokio::test]
+async fn credentials_in_the_arguments_are_judged_and_not_recorded() {
+    let (project, key) = (Project::new(), "5a".repeat(32));
+    let rules = [
+        "{tools = ['post'], when = 'args.text.contains(\"tg_\")', verdict = 'deny'}",
+        "{tools = ['count'], when = 'args.text + 1 > 1', verdict = 'deny'}",
+    ];
+    project.write("toolgate.toml", format!("default = 'allow'\nrule = [{}]", rules.join(", ")));
+    let server = Served::of(Served::command(&project).env("TOOLGATE_SIGNING_KEY", &key));
+    let store = project.store().await;
+    let unused = store.add_token("ann", Role::Approver).await.unwrap();
+    let secrets = [server.admin(), &unused, &key];
+    let context = json!({"arguments": {"text": format!("tg_é {}", secrets.join(" and ")), &unused: 1}});
+
+    says(ask(&server, &["post"], &[], context.clone()).await, "DENY NO_GO", "");
+    says(ask(&server, &["count"], &[], context.clone()).await, "DENY ERROR", "they hold a credential");
+    says(ask(&server, &["send"], &["mail"], context).await, "ALLOW", "");
+    let (mut record, run) = (Vec::new(), store.runs(RunFilter::default()).await.unwrap());
+    for run in run {
+        store.read_run(run.id).await.unwrap().export(&mut record).unwrap();
+    }
+    let record = String::from_utf8(record).unwrap();
+    assert!(record.contains("tg_é [REDACTED] and [REDACTED] and [REDACTED]"), "{record}");
+    assert!(secrets.iter().all(|secret| !record.contains(&secret[..20])), "{record}");
+}

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod ledger;
+mod redact;
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use serde_json::Value;
 
 use self::catalogue::Catalogue;
 use self::ledger::Ledger;
+use self::redact::Redactor;
 use super::{Intent, Knowledge, Panel, Policy};
 use crate::journal::{Journal, PublicKey, SigningKey, Store, StoreError, TrustedKeys};
 use crate::record::{Actor, Event, Fault, History, Judgement, Opinion, Ruling, RunId, Timestamp, Verdict};
@@ -21,7 +23,7 @@ const LEASE: Duration = Duration::from_secs(10);
 /// Puts calls that toolgate does not run to a policy, and records each decision. `POST /check` is built on it.
 ///
 /// Each call is judged alone. A rule that reads the run's history or taint, or an argument that was not given, is a
-/// fault, which denies the call.
+/// fault, which denies the call. The signing key, the store's password and tokens are kept out of the recorded arguments.
 ///
 /// ```
 /// use toolgate::gate::{Checker, OutsideCall};
@@ -39,6 +41,7 @@ pub struct Checker {
     panel: Panel,
     catalogue: Catalogue,
     ledger: Arc<Ledger>,
+    redactor: Redactor,
     public_key: PublicKey,
 }
 
@@ -103,8 +106,9 @@ impl Checker {
         let key = if let Some(key) = key { key } else { store.default_key().await? };
         let panel = Panel::alone(policy.followed(), store.clone()).shadowed(shadow.map(|shadow| shadow.followed()));
         let (public_key, catalogue) = (key.public_key(), Catalogue::new(store.clone()));
+        let redactor = Redactor::new(&key, &store);
         let ledger = Ledger::new(Journal::new(store, key, TrustedKeys::default(), LEASE)?);
-        Ok(Self { panel, catalogue, ledger, public_key })
+        Ok(Self { panel, catalogue, ledger, redactor, public_key })
     }
 
     /// Judges a call. An ALLOW of a call with side effects is on disk when this returns; other records may trail.
@@ -114,8 +118,8 @@ impl Checker {
         self.panel.refresh(now);
         let (log, id) = self.ledger.next_call(call, &self.panel.policy).await?;
 
-        let (args, knowledge, mut problem) = match call.args.as_ref().map(|args| tool.schema().read(&args.to_string()))
-        {
+        let sent = call.args.as_ref().map(Value::to_string);
+        let (args, knowledge, mut problem) = match sent.as_ref().map(|sent| tool.schema().read(sent)) {
             None => (Value::Null, Knowledge::NameOnly, None),
             Some(Ok(args)) => (args, if is_stored { Knowledge::Arguments } else { Knowledge::LooseArguments }, None),
             Some(Err(problem)) => (Value::Null, Knowledge::NameOnly, Some(format!("invalid arguments: {problem}"))),
@@ -123,8 +127,9 @@ impl Checker {
         if let Some(gate) = self.panel.policy.required_gates().iter().find(|gate| *gate != "policy") {
             problem = Some(format!("the policy requires the gate `{gate}`, which only a runner can ask"));
         }
-        let intent = Intent { knowledge, ..Intent::in_run(log.start(), &call.agent, id, &tool, Arc::new(args), now) };
-        let ruling = match problem {
+        let mut intent =
+            Intent { knowledge, ..Intent::in_run(log.start(), &call.agent, id, &tool, Arc::new(args), now) };
+        let mut ruling = match problem {
             None => self.panel.rule(&intent, self.panel.review(&intent, &History::default()), None).await,
             Some(problem) => {
                 let opinions = vec![Opinion::new(&"policy".into(), Err(Fault::new(problem)))];
@@ -132,6 +137,7 @@ impl Checker {
             }
         };
 
+        self.redactor.clean(&sent.unwrap_or_default(), &mut intent.args, &mut ruling);
         let judged = intent.judged(ruling);
         log.append(Event::Decided(judged.clone()));
         if judged.effect && judged.ruling.verdict == Verdict::Allow {

@@ -73,6 +73,10 @@ pub struct Token {
 }
 
 impl Token {
+    /// A secret is this prefix, and so many random bytes in hex.
+    pub(crate) const PREFIX: &str = "tg_";
+    pub(crate) const BYTES: usize = 32;
+
     /// What the store knows a secret by. A secret is 256 random bits, so a fast hash is enough.
     pub fn digest(secret: &str) -> Digest {
         Digest::of(secret.trim().as_bytes())
@@ -98,9 +102,9 @@ impl Store {
                 "a token's name has 1 to {MAX_NAME} letters, digits, spaces or `._-@+`, such as ann@example.com"
             )));
         }
-        let mut random = [0; 32];
+        let mut random = [0; Token::BYTES];
         getrandom::fill(&mut random).map_err(|error| StoreError::Refused(format!("no random numbers: {error}")))?;
-        let secret = format!("tg_{}", hex::encode(random));
+        let secret = format!("{}{}", Token::PREFIX, hex::encode(random));
         let digest = Token::digest(&secret).to_string();
         self.run_in(Access::Write, move |sql, org| {
             let now = sql.now()?;
