@@ -33,6 +33,9 @@ pub mod gate;
 pub mod http;
 pub mod journal;
 #[cfg(feature = "mcp")]
+#[doc(hidden)]
+pub mod listen;
+#[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod model;
 pub mod record;

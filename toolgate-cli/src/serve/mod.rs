@@ -10,14 +10,15 @@ mod routes;
 mod view;
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use axum::serve::ListenerExt as _;
 use tokio::net::TcpListener;
 use toolgate::gate::Checker;
 use toolgate::journal::{Role, SigningKey, Token, TrustedKeys};
+use toolgate::listen::{self, Limits};
 use toolgate::{Policy, Store};
 
 use self::access::Access;
@@ -43,6 +44,17 @@ pub(crate) struct Options {
     /// The policy file [default: toolgate.toml, else the built-in rules]
     #[arg(long, value_name = "FILE")]
     policy: Option<std::path::PathBuf>,
+    /// How many connections are served at once; one past that gets 503
+    #[arg(long, value_name = "COUNT", default_value_t = Limits::DEFAULT.connections)]
+    max_connections: NonZeroU16,
+    /// How long a connection may stay idle, or take over a request's headers [default: 30s]
+    #[arg(long, value_name = "SPAN", value_parser = header_timeout)]
+    header_timeout: Option<Duration>,
+}
+
+fn header_timeout(text: &str) -> Result<Duration, &'static str> {
+    let span = humantime::parse_duration(text).ok().filter(|span| !span.is_zero() && *span <= Duration::from_hours(24));
+    span.ok_or("give a span above zero and of at most 24h, such as 30s")
 }
 
 /// What every request shares.
@@ -89,10 +101,9 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     greet(&app, address, output).await?;
     let indexer = tokio::spawn(keep_index(app.clone()));
     let (stopping, stopped) = tokio::sync::oneshot::channel();
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let service = routes::all(app.clone()).into_make_service_with_connect_info::<SocketAddr>();
-    let server = axum::serve(listener, service).with_graceful_shutdown(async { drop(stopped.await) });
-    let server = tokio::spawn(server.into_future());
+    let header_timeout = options.header_timeout.unwrap_or(Limits::DEFAULT.header_timeout);
+    let limits = Limits { connections: options.max_connections, header_timeout };
+    let server = tokio::spawn(listen::serve(listener, routes::all(app.clone()), limits, async { drop(stopped.await) }));
 
     stop.await;
     _ = stopping.send(());

@@ -63,15 +63,25 @@ async fn admit(
         return Err(Problem::new(StatusCode::FORBIDDEN, detail));
     }
     request.extensions_mut().insert(token);
-    tokio::time::timeout(PATIENCE, next.run(request))
-        .await
-        .map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took more than 30 seconds"))
+    Ok(next.run(request).await)
+}
+
+/// Answers in time, even if the body never comes, and names the limit that a request is past.
+async fn within_limits(request: Request, next: Next) -> Result<Response, Problem> {
+    let most = if request.uri().path() == "/check" { MAX_CHECK } else { MAX_BODY };
+    match tokio::time::timeout(PATIENCE, next.run(request)).await {
+        Ok(response) if response.status() == StatusCode::PAYLOAD_TOO_LARGE => {
+            Err(Problem::new(response.status(), format_args!("the body is larger than the limit of {most} bytes")))
+        }
+        Ok(response) => Ok(response),
+        Err(_) => Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took more than 30 seconds")),
+    }
 }
 
 /// Refuses what another site has made a browser send, and tells browsers to trust nothing in the answer.
 async fn screen(State(app): State<App>, request: Request, next: Next) -> Response {
     let mut response = match app.access.check_source(request.method(), request.headers()) {
-        Ok(()) => next.run(request).await,
+        Ok(()) => within_limits(request, next).await.into_response(),
         Err(problem) => problem.into_response(),
     };
     let headers = response.headers_mut();

@@ -18,7 +18,7 @@ use toolgate::record::Digest;
 pub(super) use self::source::host_name;
 
 use self::sessions::Sessions;
-use self::strikes::Strikes;
+use self::strikes::{MAX_STRIKES, Strikes};
 use super::problem::Problem;
 
 /// How long `/check` goes by an earlier look-up of a token. Every other route asks the store each time.
@@ -95,7 +95,10 @@ impl Access {
     /// it learns nothing by guessing, and cannot lock out the others behind the same proxy.
     pub(super) async fn look_up(&self, digest: Digest, peer: IpAddr) -> Result<Arc<Token>, Problem> {
         if self.strikes.is_out(peer) && !self.known.read().contains_key(&digest) {
-            return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "too many failed sign-ins; wait a minute"));
+            return Err(Problem::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format_args!("too many failed sign-ins, of which the limit is {MAX_STRIKES}; wait a minute"),
+            ));
         }
         let asked_at = Instant::now();
         let Some(token) = self.store.token(digest).await?.map(Arc::new) else {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-const MAX_STRIKES: u32 = 20;
+pub(super) const MAX_STRIKES: u32 = 20;
 const WINDOW: Duration = Duration::from_secs(60);
 /// Once this many addresses have failed in one window, every address counts as out.
 const MAX_ADDRESSES: usize = 10_000;

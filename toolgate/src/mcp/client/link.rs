@@ -240,7 +240,12 @@ impl Link {
             };
             for mut tool in page.tools {
                 let name = &tool.name;
-                if name.len() > MAX_TOOL_NAME || name == INSTRUCTIONS || name.contains(char::is_control) {
+                if name.len() > MAX_TOOL_NAME {
+                    return Err(self.error(format_args!(
+                        "lists a tool whose name is longer than the limit of {MAX_TOOL_NAME} bytes: {name:?}"
+                    )));
+                }
+                if name == INSTRUCTIONS || name.contains(char::is_control) {
                     return Err(self.error(format_args!("lists a tool with the unusable name {name:?}")));
                 }
                 if !names.insert(name.clone()) {
@@ -283,6 +288,9 @@ impl Link {
         self.error(match error {
             ServiceError::McpError(error) => format!("answered with error {}: {}", error.code.0, error.message),
             ServiceError::Timeout { .. } => format!("gave no answer in {}", humantime::format_duration(self.timeout)),
+            ServiceError::ResponseTooLarge { max_line_length, .. } => {
+                format!("gave an answer larger than the limit of {max_line_length} bytes")
+            }
             ServiceError::TransportClosed => "ended before it had answered".into(),
             ServiceError::TransportSend(error) => format!("could not be asked: {}", cause(error)),
             other => format!("gave an unusable answer: {other}"),

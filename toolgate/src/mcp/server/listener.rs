@@ -2,21 +2,22 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::{Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse as _, Response};
-use axum::serve::ListenerExt as _;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio::net::TcpListener;
 
 use super::{Handler, Server};
 use crate::ConfigError;
+use crate::listen::{self, Limits};
 use crate::mcp::McpError;
 use crate::record::Digest;
 
@@ -24,6 +25,7 @@ const PATH: &str = "/mcp";
 const MIN_TOKEN: usize = 16;
 /// A session that has been quiet for this long is closed, and its run with it.
 const IDLE: Duration = Duration::from_secs(3600);
+const MAX_SESSIONS: usize = 1000;
 const ORIGINS: [&str; 3] = ["http://localhost:*", "http://127.0.0.1:*", "http://[::1]:*"];
 
 /// A [`Server`] that has its port. Each session of a client is one run.
@@ -33,6 +35,7 @@ pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     token: Digest,
+    limits: Limits,
 }
 
 impl Server {
@@ -49,7 +52,13 @@ impl Server {
         self.runner.dispatcher().network.secrets.learn(token);
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(McpError::Listen)?;
         let address = socket.local_addr().map_err(McpError::Listen)?;
-        Ok(Listener { server: Arc::new(self), socket, address, token: Digest::of(token.as_bytes()) })
+        Ok(Listener {
+            server: Arc::new(self),
+            socket,
+            address,
+            token: Digest::of(token.as_bytes()),
+            limits: Limits::DEFAULT,
+        })
     }
 }
 
@@ -59,9 +68,14 @@ impl Listener {
         format!("http://{}{PATH}", self.address)
     }
 
+    /// How many connections are served at once. The default is 512, and one past it gets 503.
+    pub fn max_connections(self, connections: NonZeroU16) -> Self {
+        Self { limits: Limits { connections, ..self.limits }, ..self }
+    }
+
     /// Serves until [`Runner::shutdown`](crate::Runner::shutdown).
     pub async fn serve(self) -> Result<(), McpError> {
-        let Self { server, socket, token, .. } = self;
+        let Self { server, socket, token, limits, .. } = self;
         let stopping = server.runner.stopping().child_token();
         // Dropping this future ends the sessions too.
         let _sessions_end = stopping.clone().drop_guard();
@@ -71,12 +85,13 @@ impl Listener {
             .with_cancellation_token(stopping.clone());
         let mut sessions = LocalSessionManager::default();
         sessions.session_config.keep_alive = Some(IDLE);
-        let served = server.clone();
-        let service = StreamableHttpService::new(move || Ok(Handler::new(&served)), Arc::new(sessions), config);
-        let app = axum::Router::new().route_service(PATH, service).layer(middleware::from_fn_with_state(token, admit));
-        let socket = socket.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let serving = axum::serve(socket, app).with_graceful_shutdown(stopping.clone().cancelled_owned());
-        stopping.run_until_cancelled(serving.into_future()).await.transpose().map_err(McpError::Listen)?;
+        let (served, sessions) = (server.clone(), Arc::new(sessions));
+        let service = StreamableHttpService::new(move || Ok(Handler::new(&served)), sessions.clone(), config);
+        let app = axum::Router::new()
+            .route_service(PATH, service)
+            .layer(middleware::from_fn_with_state(sessions, limit_sessions))
+            .layer(middleware::from_fn_with_state(token, admit));
+        stopping.run_until_cancelled(listen::serve(socket, app, limits, std::future::pending())).await;
         server.finish().await
     }
 }
@@ -93,6 +108,16 @@ async fn admit(State(token): State<Digest>, request: Request, next: Next) -> Res
         _ => (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], "Send this server's token as a bearer token.")
             .into_response(),
     }
+}
+
+/// A session outlives its connections, so their limit does not bound a client that never ends one.
+async fn limit_sessions(State(open): State<Arc<LocalSessionManager>>, request: Request, next: Next) -> Response {
+    let is_new = request.method() == Method::POST && !request.headers().contains_key("mcp-session-id");
+    if is_new && open.sessions.read().await.len() >= MAX_SESSIONS {
+        let problem = format!("This server is at its limit of {MAX_SESSIONS} sessions. End one with DELETE.");
+        return (StatusCode::SERVICE_UNAVAILABLE, problem).into_response();
+    }
+    next.run(request).await
 }
 
 impl fmt::Debug for Listener {
