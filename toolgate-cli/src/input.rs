@@ -4,19 +4,35 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde::de::DeserializeOwned;
 
 const MAX_BYTES: u64 = 1 << 30;
 
 /// The text of a file, or of standard input for `-`, without a byte-order mark.
 pub(crate) fn text(path: &Path) -> anyhow::Result<String> {
-    let read = |from: &mut dyn Read| io::read_to_string(from.take(MAX_BYTES + 1));
-    let text = if path == "-" { read(&mut io::stdin()) } else { File::open(path).and_then(|mut file| read(&mut file)) };
-    let mut text = text.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
-    ensure!(text.len() as u64 <= MAX_BYTES, "{} is larger than the limit of 1 GiB; split it", path.display());
+    let name = path.display();
+    let bytes = if path == "-" {
+        read(io::stdin(), 0)
+    } else {
+        File::open(path).and_then(|file| read(&file, file.metadata()?.len()))
+    };
+    let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
+    let bytes = bytes.with_context(|| format!("{name} is larger than the limit of 1 GiB; split it"))?;
+    let mut text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text; save it as that"))?;
     text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
     Ok(text)
+}
+
+/// `None` past the limit. A pipe's `size` is zero, so there the limit shows only in the reading.
+fn read(from: impl Read, size: u64) -> io::Result<Option<Vec<u8>>> {
+    if size > MAX_BYTES {
+        return Ok(None);
+    }
+    let (mut bytes, mut from) = (Vec::new(), from.take(MAX_BYTES + 1));
+    bytes.try_reserve_exact(size as usize)?;
+    from.read_to_end(&mut bytes)?;
+    Ok((from.limit() > 0).then_some(bytes))
 }
 
 /// A file of JSON. `what` completes "the file is not ..".

@@ -1,6 +1,7 @@
 //! The `toolgate` command: approvals, audit, endpoints and policy tools for toolgate agents.
 
 mod commands;
+mod dotenv;
 mod input;
 mod output;
 mod place;
@@ -98,9 +99,9 @@ impl Cli {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    // The parser's own message quotes the line, which may hold a key.
-    if dotenvy::from_path(".env").is_err_and(|error| !error.not_found()) {
-        output::note("warning: .env cannot be read to its end; each line must be NAME=value");
+    // The file may be meant for another program, so a fault in it does not stop the command.
+    if let Err(error) = dotenv::load() {
+        output::note(format_args!("warning: settings are missing: {error:#}"));
     }
     output::trace_to_stderr();
     match Cli::parse().run().await {

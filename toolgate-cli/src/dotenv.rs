@@ -1,0 +1,30 @@
+//! Takes variables from the `.env` in the working folder.
+
+use std::path::Path;
+
+use anyhow::{anyhow, ensure};
+
+use crate::input;
+
+/// No error quotes the file, which may hold keys.
+pub(crate) fn load() -> anyhow::Result<()> {
+    let path = Path::new(".env");
+    // A folder of this name is a Python environment.
+    if !path.exists() || path.is_dir() {
+        return Ok(());
+    }
+    let text = input::text(path)?;
+    // The parser would panic on the first, and read the second as one long line.
+    ensure!(!text.contains('\0'), ".env holds a NUL character; save it as UTF-8");
+    ensure!(
+        !text.lines().any(|line| line.trim_end().contains('\r')),
+        ".env ends lines with CR; save it with LF or CRLF"
+    );
+    dotenvy::from_read(text.as_bytes()).map_err(|_| {
+        let last = dotenvy::from_read_iter(text.as_bytes()).map_while(Result::ok).last();
+        let place = last.map_or("its first setting".into(), |(name, _)| format!("the setting after {name}"));
+        anyhow!(
+            ".env is not read from {place} on; write NAME=value, with single quotes around a value that has a space or backslash"
+        )
+    })
+}
