@@ -58,7 +58,7 @@ async fn the_command_copies_to_postgres_and_only_the_stores_name_changes() {
     };
     run("verified_weather", "").await;
     let copied = run("toolgate store copy", "").await;
-    assert!(copied.contains("Copied 1 runs") && copied.contains("postgres://toolgate@"), "{copied}");
+    assert!(copied.contains("Copied 1 run with") && copied.contains("postgres://toolgate@"), "{copied}");
     run("verified_weather", &database.url).await;
     assert!(run("toolgate audit verify", &database.url).await.contains("Verified 2 runs"));
     assert!(run("toolgate doctor", &database.url).await.contains("TOOLGATE_SIGNING_KEY is not set"));

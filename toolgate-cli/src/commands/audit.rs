@@ -8,7 +8,7 @@ use serde_json::json;
 use toolgate::journal::{Checkpoint, PublicKey, RunRecord, StoreError, TrustedKeys};
 
 use crate::input;
-use crate::output::{Output, Progress};
+use crate::output::{Output, Progress, count};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
@@ -114,7 +114,7 @@ async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, out
         let failures = audit.failures.iter().map(|failure| format!("FAILED run {}: {}", failure.run, failure.problem));
         let pruned =
             if audit.pruned > 0 { format!(" Pruned, with a tombstone: {}.", audit.pruned) } else { String::new() };
-        let intact = format!("Verified {} runs with {} events.{pruned}", audit.runs, audit.events);
+        let intact = format!("Verified {} with {}.{pruned}", count(audit.runs, "run"), count(audit.events, "event"));
         failures.chain(audit.is_intact().then_some(intact))
     })?;
     ensure!(audit.is_intact(), "runs that do not verify: {}", audit.failures.len());
@@ -126,7 +126,7 @@ fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Res
     let events = record.as_ref().map_or(0, |record| record.entries().len());
     let report = |failures| json!({"runs": 1, "events": events, "failures": failures});
     match record.and_then(|record| record.verify(keys).map(|()| record.id())) {
-        Ok(run) => output.show(&report(json!([])), || [format!("Verified run {run} with {events} events.")]),
+        Ok(run) => output.show(&report(json!([])), || [format!("Verified run {run} with {}.", count(events, "event"))]),
         Err(error) => {
             if let (StoreError::Tampered { run, problem }, true) = (&error, output.is_json()) {
                 output.json(&report(json!([{"run": run, "problem": problem}])))?;

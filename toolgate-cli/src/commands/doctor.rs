@@ -10,7 +10,7 @@ use toolgate::gate::stage0::CheckRequest;
 use toolgate::journal::{Location, RunFilter, SigningKey, StoreError};
 use toolgate::{Policy, RunnerBuilder, Stage0, Store};
 
-use crate::output::{Output, Table};
+use crate::output::{Output, Table, count};
 use crate::place::Place;
 
 /// How many of the latest runs are verified.
@@ -23,6 +23,8 @@ enum Status {
     Ok,
     Warning,
     Failed,
+    /// An optional service is not configured, so nothing was checked.
+    Skipped,
 }
 
 #[derive(Serialize)]
@@ -42,6 +44,10 @@ fn warning(detail: impl Display) -> Checked {
     Ok((Status::Warning, detail.to_string()))
 }
 
+fn skipped(variable: &str) -> Checked {
+    Ok((Status::Skipped, format!("not configured; set {variable} to use it")))
+}
+
 pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
     let store = place.open_existing().await;
     let checks = [
@@ -59,7 +65,7 @@ pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
     output.show(&findings, || {
         let mut table = Table::new(["CHECK", "STATUS", "DETAIL"], "");
         for Finding { check, status, detail } in &findings {
-            let status = ["ok", "warning", "FAILED"][*status as usize];
+            let status = ["ok", "warning", "FAILED", "skipped"][*status as usize];
             for (number, line) in detail.lines().enumerate() {
                 table.row(if number == 0 { [check, &status, &line] } else { [&"", &"", &line] });
             }
@@ -79,9 +85,10 @@ async fn check_store(store: &Result<Store, StoreError>) -> Checked {
     if *store.location() == Location::Memory {
         return warning("a memory store loses every run when its process ends; unset TOOLGATE_STORE");
     }
-    let (pending, endpoints) = (store.pending().await?.len(), store.endpoints().await?.len());
+    let (pending, endpoints) =
+        (count(store.pending().await?.len(), "pending call"), count(store.endpoints().await?.len(), "endpoint entry"));
     let (location, org) = (store.location(), store.org());
-    ok(format_args!("{location}, organisation {org}: {pending} pending calls, {endpoints} endpoint entries"))
+    ok(format_args!("{location}, organisation {org}: {pending}, {endpoints}"))
 }
 
 async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
@@ -102,7 +109,7 @@ async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
         ));
     }
     match own {
-        Some(key) => ok(format_args!("signs with {key}, and trusts {} keys", trusted.keys().len())),
+        Some(key) => ok(format_args!("signs with {key}, and trusts {}", count(trusted.keys().len(), "key"))),
         None => warning(format_args!("none yet; the first runner makes one, or set {}", SigningKey::VARIABLE)),
     }
 }
@@ -128,7 +135,7 @@ fn has_stage0() -> bool {
 
 async fn check_stage0() -> Checked {
     if !has_stage0() {
-        return ok("not configured");
+        return skipped("STAGE0_API_KEY");
     }
     let request = CheckRequest::new("Check that this key works, for `toolgate doctor`");
     Stage0::from_env()?.timeout(PATIENCE).check(&request).await?;
@@ -137,7 +144,7 @@ async fn check_stage0() -> Checked {
 
 async fn check_provably() -> Checked {
     if !Provably::is_configured() {
-        return ok("not configured");
+        return skipped("PROVABLY_API_KEY");
     }
     Provably::from_env()?.timeout(PATIENCE).check().await?;
     ok("the table and its registration are there")

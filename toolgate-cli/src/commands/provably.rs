@@ -4,7 +4,7 @@ use serde_json::json;
 use toolgate::claims::provably::Provably;
 use toolgate::journal::PostgresUrl;
 
-use crate::output::Output;
+use crate::output::{Output, count};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
@@ -33,9 +33,11 @@ impl Command {
                 let listed = provably.trusted_endpoints().await?.into_iter();
                 let active: Vec<_> = listed.filter(|row| row.revoked_at.is_none()).map(|row| row.endpoint).collect();
                 place.open_or_create().await?.declare_endpoints(&active).await?;
-                let count =
-                    format!("The table gives {} entries. One that is revoked here stays revoked.", active.len());
-                output.show(&active, || active.iter().map(ToString::to_string).chain([count]))
+                let total = format!(
+                    "The table gives {}. One that is revoked here stays revoked.",
+                    count(active.len(), "entry")
+                );
+                output.show(&active, || active.iter().map(ToString::to_string).chain([total]))
             }
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Context as _, ensure};
 use toolgate::Store;
 use toolgate::journal::{Location, Prune, SigningKey};
 
-use crate::output::{self, Output};
+use crate::output::{self, Output, count};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
@@ -55,14 +55,19 @@ async fn copy(source: &Store, target: Location, output: Output) -> anyhow::Resul
     let copied = source.copy_to(&target).await?;
     if copied.unfinished > 0 {
         output::note(format_args!(
-            "warning: {} runs have not ended. Start no worker on {} again, or their effects would happen twice.",
-            copied.unfinished,
+            "warning: the copy holds {}. Start no worker on {} again, or effects would happen twice.",
+            count(copied.unfinished, "unfinished run"),
             source.location()
         ));
     }
     output.show(&copied, || {
         [
-            format!("Copied {} runs with {} events to {}.", copied.runs, copied.events, target.location()),
+            format!(
+                "Copied {} with {} to {}.",
+                count(copied.runs, "run"),
+                count(copied.events, "event"),
+                target.location()
+            ),
             "Keep the signing key, or list its public half (`toolgate audit key`) in TOOLGATE_PUBLIC_KEYS.".into(),
         ]
     })
@@ -75,8 +80,8 @@ async fn prune(store: &Store, which: Prune, verb: &str, output: Output) -> anyho
     let pruned = store.prune(which, &key, &store.location().trusted_keys()?).await?;
     output.show(&pruned, || {
         let failures = pruned.failures.iter().map(|failure| format!("KEPT run {}: {}", failure.run, failure.problem));
-        let kept = format!("Kept {} old runs of sessions; see --end-sessions.", pruned.kept_for_sessions);
-        let done = format!("{verb} {} runs with {} events.", pruned.runs, pruned.events);
+        let kept = format!("Kept {} of sessions; see --end-sessions.", count(pruned.kept_for_sessions, "old run"));
+        let done = format!("{verb} {} with {}.", count(pruned.runs, "run"), count(pruned.events, "event"));
         failures.chain([done]).chain((pruned.kept_for_sessions > 0).then_some(kept))
     })?;
     ensure!(pruned.failures.is_empty(), "old runs that do not verify, and were kept: {}", pruned.failures.len());

@@ -71,6 +71,15 @@ fn escape_json(json: &str) -> String {
     escaped
 }
 
+/// `1 run` or `2 runs`, from the noun in the singular.
+pub(crate) fn count<N: Display + PartialEq + From<u8>>(number: N, noun: &str) -> String {
+    match noun.strip_suffix("ry") {
+        _ if number == N::from(1) => format!("1 {noun}"),
+        Some(stem) => format!("{number} {stem}ries"),
+        None => format!("{number} {noun}s"),
+    }
+}
+
 /// Tells the person at the terminal something, on standard error. Lines after the first are indented.
 pub(crate) fn note(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(visible).collect();

@@ -119,3 +119,11 @@ async fn a_suggested_policy_allows_what_ran_and_little_more() {
         assert_eq!(shop.cli("policy test runs.jsonl --json").json()["verdicts"], json!(verdicts), "{calls}");
     }
 }
+
+#[test]
+fn a_check_without_tools_does_not_call_the_policy_valid() {
+    let project = Project::new();
+    project.write("toolgate.toml", POLICY);
+    let said = project.run(&["policy", "check"]).ok();
+    assert!(said.contains("NOT CHECKED: its names of tools") && !said.contains("is valid"), "{said}");
+}

@@ -18,7 +18,9 @@ async fn pruning_keeps_an_earlier_checkpoint_verifiable() {
     let project = project_with_a_run().await;
     project.run(&["audit", "checkpoint", "-o", "checkpoint.json"]).ok();
     assert!(project.run(&["store", "prune", "--older-than", "90d"]).ok().contains("Pruned 0 runs"));
-    assert!(project.run(&["store", "prune", "--older-than", "0s", "--dry-run"]).ok().contains("Would prune 1 runs"));
+    assert!(
+        project.run(&["store", "prune", "--older-than", "0s", "--dry-run"]).ok().contains("Would prune 1 run with")
+    );
     assert_eq!(project.run(&["store", "prune", "--older-than", "0s", "--json"]).json()["runs"], 1);
     assert!(project.run(&["audit", "verify", "--checkpoint", "checkpoint.json"]).ok().contains("tombstone: 1"));
 
@@ -38,7 +40,9 @@ async fn doctor_names_each_fault_and_creates_nothing() {
     let project = project_with_a_run().await;
     project.run(&["init"]).ok();
     let findings = project.run(&["doctor", "--json"]).json();
-    assert!(findings.as_array().unwrap().iter().all(|finding| finding["status"] == "ok"), "{findings}");
+    let statuses: Vec<_> = findings.as_array().unwrap().iter().map(|finding| &finding["status"]).collect();
+    assert_eq!(statuses, ["ok", "ok", "ok", "ok", "skipped", "skipped"], "{findings}");
+    assert!(findings[1]["detail"].as_str().unwrap().ends_with("trusts 1 key"), "{findings}");
     for (name, value, fix) in [
         ("TOOLGATE_SIGNING_KEY", "01".repeat(32).as_str(), "add it to TOOLGATE_PUBLIC_KEYS"),
         ("TOOLGATE_LEASE", "soon", "a span such as"),

@@ -25,6 +25,10 @@ pub(super) fn run(policy: &Policy, tools: Option<Vec<Arc<Definition>>>, output: 
         "tools": coverage,
         "unnamed": unnamed().map(|(tool, _)| tool).collect::<Vec<_>>(),
     });
+    if tools.is_none() {
+        let summary = "has valid syntax. NOT CHECKED: its names of tools, labels and arguments.";
+        return output.show(&report, || [format!("Policy {} {summary}", policy.version())]);
+    }
     output.show(&report, || {
         let mut table = Table::new(["TOOL", "RULE", "VERDICT", "WHEN"], "No rule reaches a known tool.");
         for (tool, rule) in coverage.iter().flat_map(|(tool, known)| known.rules.iter().map(move |rule| (tool, rule))) {

@@ -3,7 +3,7 @@
 use toolgate::{Policy, Store};
 
 use crate::commands::runs::grounds;
-use crate::output::{Output, Progress, Table, short};
+use crate::output::{Output, Progress, Table, count, short};
 
 pub(super) async fn run(policy: &Policy, store: &Store, output: Output) -> anyhow::Result<()> {
     let mut progress = Progress::new("runs replayed");
@@ -16,8 +16,13 @@ pub(super) async fn run(policy: &Policy, store: &Store, output: Output) -> anyho
             let call = format!("{}({})", changed.tool, changed.args);
             table.row([&short(changed.run_id), &changed.call, &was, &now, &grounds(&changed.now), &call]);
         }
-        let total = format!("{} of {} decisions in {} runs change.", replay.changed.len(), replay.calls, replay.runs);
-        let skipped = format!("{} calls were skipped, since the store lacks their tool's spec.", replay.skipped);
+        let total = format!(
+            "{} of {} in {} would change.",
+            replay.changed.len(),
+            count(replay.calls, "decision"),
+            count(replay.runs, "run")
+        );
+        let skipped = format!("Skipped {} whose tool's spec the store lacks.", count(replay.skipped, "call"));
         table.into_iter().chain([total]).chain((replay.skipped > 0).then_some(skipped))
     })
 }

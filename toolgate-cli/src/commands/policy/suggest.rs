@@ -38,9 +38,9 @@ pub(super) async fn run(store: &Store, output: Output) -> anyhow::Result<()> {
     drop(progress);
 
     let mut draft = format!(
-        "# A draft from {} recorded runs. It takes what they did for what is wanted, so read it before you use it.\n\
+        "# A draft from {}. It takes what was done for what is wanted, so read it before you use it.\n\
          # `toolgate policy replay --policy FILE` shows what it would change.\n\ndefault = \"deny\"\n",
-        runs.len()
+        crate::output::count(runs.len(), "recorded run")
     );
     for spec in store.tools().await? {
         // A name from the database goes into the draft only once it is known to be a valid one.

@@ -9,7 +9,7 @@ use toolgate::gate::policy::PolicyTest;
 use toolgate::{Definition, Policy};
 
 use crate::input;
-use crate::output::{self, Output, Progress, Table};
+use crate::output::{self, Output, Progress, Table, count};
 
 pub(super) async fn run(
     policy: Policy,
@@ -49,9 +49,10 @@ pub(super) async fn run(
             output.json(&json!({"verdicts": calls.iter().map(|(_, got)| got.verdict).collect::<Vec<_>>()}))?;
         }
     }
+    let expectations = count(expected, "expectation");
     if !output.is_json() {
-        output.lines(table.into_iter().chain([format!("{} of {expected} expectations met.", expected - unmet)]))?;
+        output.lines(table.into_iter().chain([format!("{} of {expectations} met.", expected - unmet)]))?;
     }
-    ensure!(unmet == 0, "{unmet} of {expected} expectations are not met");
+    ensure!(unmet == 0, "{unmet} of {expectations} not met");
     Ok(())
 }

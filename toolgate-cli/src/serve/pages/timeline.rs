@@ -177,7 +177,7 @@ fn exchange(intercept: &Intercept) -> Option<Item> {
     };
     let body = |label: &str, body: &Option<Body>| {
         html! { @if let Some(body) = body {
-            (folded(format!("{label}, {} bytes", view::number(body.size)), &match &body.content {
+            (folded(format!("{label}, {} byte{}", view::number(body.size), if body.size == 1 { "" } else { "s" }), &match &body.content {
                 Some(Content::Json(json)) => view::pretty(json),
                 Some(Content::Text(text) | Content::Base64(text)) => text.clone(),
                 None => "The body was not kept.".to_owned(),
