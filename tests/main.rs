@@ -7,6 +7,7 @@ mod examples;
 mod formats;
 mod gates;
 mod http;
+mod limits;
 mod mcp;
 mod models;
 mod policy;

@@ -13,8 +13,8 @@ pub(super) const PIXEL: &str =
 
 #[derive(Default)]
 pub(super) struct Stock {
-    /// Listed two to a page.
     pub(super) tools: Vec<Value>,
+    per_page: usize,
     pub(super) endless: bool,
     pub(super) instructions: String,
     /// A request in any other session gets a 404.
@@ -53,7 +53,7 @@ impl Peer {
     }
 
     pub(super) async fn answering(tools: &[&str], answer: fn(&str, &Value) -> Option<Value>) -> Self {
-        let stock = Stock { tools: tools.iter().map(|name| tool(name)).collect(), ..Stock::default() };
+        let stock = Stock { tools: tools.iter().map(|name| tool(name)).collect(), per_page: 2, ..Stock::default() };
         let stock = Arc::new(Mutex::new(stock));
         let served = stock.clone();
         let server = Server::start_async(move |seen| {
@@ -80,6 +80,11 @@ impl Peer {
         calls.map(|call| call["params"]["name"].as_str().unwrap().to_owned()).collect()
     }
 
+    pub(super) fn restock(&self, tools: Vec<Value>, per_page: usize) {
+        let mut stock = self.stock.lock().unwrap();
+        (stock.tools, stock.per_page) = (tools, per_page);
+    }
+
     /// Changes a description as an upgrade would, which also ends the session.
     pub(super) fn redefine(&self, index: usize, description: &str) {
         let mut stock = self.stock.lock().unwrap();
@@ -100,8 +105,8 @@ impl Stock {
             }),
             "tools/list" => {
                 let page = request["params"]["cursor"].as_str().map_or(0, |cursor| cursor.parse().unwrap());
-                let more = self.endless || self.tools.len() > 2 * (page + 1);
-                let tools = self.tools.chunks(2).nth(page).unwrap_or_default();
+                let more = self.endless || self.tools.len() > self.per_page * (page + 1);
+                let tools = self.tools.chunks(self.per_page).nth(page).unwrap_or_default();
                 json!({"tools": tools, "nextCursor": more.then(|| (page + 1).to_string())})
             }
             method => answer(method, &request["params"])?,

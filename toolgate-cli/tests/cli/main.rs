@@ -4,6 +4,8 @@ mod approvals;
 mod audit;
 mod basics;
 mod endpoints;
+mod files;
+mod limits;
 mod mcp;
 mod policy;
 mod runs;

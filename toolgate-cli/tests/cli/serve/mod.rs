@@ -5,6 +5,6 @@ mod activity;
 mod browser;
 mod check;
 mod pages;
-mod server;
+pub(crate) mod server;
 mod shop;
 mod webdriver;

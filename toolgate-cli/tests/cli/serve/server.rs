@@ -11,24 +11,24 @@ use serde_json::Value;
 use crate::support::Project;
 
 /// It is killed when it is dropped.
-pub(super) struct Served {
-    pub(super) child: Child,
-    pub(super) url: String,
+pub(crate) struct Served {
+    pub(crate) child: Child,
+    pub(crate) url: String,
     /// What it printed when it started.
-    pub(super) greeting: Value,
+    pub(crate) greeting: Value,
     http: reqwest::Client,
 }
 
 impl Served {
-    pub(super) fn start(project: &Project) -> Self {
+    pub(crate) fn start(project: &Project) -> Self {
         Self::of(&mut Self::command(project))
     }
 
-    pub(super) fn command(project: &Project) -> Command {
+    pub(crate) fn command(project: &Project) -> Command {
         project.command(&["serve", "--json", "--listen", "127.0.0.1:0"])
     }
 
-    pub(super) fn of(command: &mut Command) -> Self {
+    pub(crate) fn of(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next().expect("the server starts").unwrap();
         let greeting: Value = serde_json::from_str(&line).unwrap();
@@ -36,27 +36,27 @@ impl Served {
     }
 
     /// The token that a first start prints.
-    pub(super) fn admin(&self) -> &str {
+    pub(crate) fn admin(&self) -> &str {
         self.greeting["token"].as_str().unwrap()
     }
 
-    pub(super) fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.http.request(method, format!("{}{path}", self.url))
     }
 
-    pub(super) async fn get(&self, token: &str, path: &str) -> Got {
+    pub(crate) async fn get(&self, token: &str, path: &str) -> Got {
         Got::of(self.request(Method::GET, path).bearer_auth(token)).await
     }
 
-    pub(super) async fn post(&self, token: &str, path: &str, body: &Value) -> Got {
+    pub(crate) async fn post(&self, token: &str, path: &str, body: &Value) -> Got {
         Got::of(self.request(Method::POST, path).bearer_auth(token).body(body.to_string())).await
     }
 
-    pub(super) async fn submit(&self, token: &str, path: &str, form: &[(&str, &str)]) -> Got {
+    pub(crate) async fn submit(&self, token: &str, path: &str, form: &[(&str, &str)]) -> Got {
         Got::of(self.request(Method::POST, path).bearer_auth(token).form(form)).await
     }
 
-    pub(super) async fn sign_in(&self, form: &[(&str, &str)]) -> Got {
+    pub(crate) async fn sign_in(&self, form: &[(&str, &str)]) -> Got {
         Got::of(self.request(Method::POST, "/login").form(form)).await
     }
 }
@@ -68,7 +68,7 @@ impl Drop for Served {
     }
 }
 
-pub(super) fn client() -> reqwest::Client {
+pub(crate) fn client() -> reqwest::Client {
     #[allow(deprecated, reason = "it is the provider that is compiled in")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
@@ -76,14 +76,14 @@ pub(super) fn client() -> reqwest::Client {
 }
 
 #[derive(Debug)]
-pub(super) struct Got {
-    pub(super) status: u16,
-    pub(super) headers: HeaderMap,
-    pub(super) body: String,
+pub(crate) struct Got {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: String,
 }
 
 impl Got {
-    pub(super) async fn of(request: RequestBuilder) -> Self {
+    pub(crate) async fn of(request: RequestBuilder) -> Self {
         let response = request.send().await.unwrap();
         Self {
             status: response.status().as_u16(),
@@ -92,25 +92,25 @@ impl Got {
         }
     }
 
-    pub(super) fn json(&self) -> Value {
+    pub(crate) fn json(&self) -> Value {
         serde_json::from_str(&self.body).unwrap()
     }
 
-    pub(super) fn header(&self, name: &str) -> &str {
+    pub(crate) fn header(&self, name: &str) -> &str {
         self.headers[name].to_str().unwrap()
     }
 
-    pub(super) fn cookie(&self) -> &str {
+    pub(crate) fn cookie(&self) -> &str {
         self.header("set-cookie").split(';').next().unwrap()
     }
 
     /// The body without a page's style.
-    pub(super) fn content(&self) -> &str {
+    pub(crate) fn content(&self) -> &str {
         self.body.rsplit("</head>").next().unwrap()
     }
 
     #[track_caller]
-    pub(super) fn has(&self, status: u16, words: &[&str]) -> &Self {
+    pub(crate) fn has(&self, status: u16, words: &[&str]) -> &Self {
         assert_eq!(self.status, status, "{}", self.content());
         words.iter().for_each(|words| assert!(self.content().contains(words), "no {words:?} in {}", self.content()));
         self
@@ -118,7 +118,7 @@ impl Got {
 }
 
 /// Waits until something holds, for long enough that a loaded machine does not matter.
-pub(super) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     for _ in 0..600 {
         if holds().await {
             return;
