@@ -60,7 +60,10 @@ impl RequestBuilder {
     /// Sets several headers.
     pub fn headers(self, headers: HeaderMap) -> Self {
         self.change(|request| {
-            request.headers_mut().extend(headers);
+            match request.headers_mut() {
+                none if none.is_empty() => *none = headers,
+                some => some.extend(headers),
+            }
             Ok(())
         })
     }

@@ -1,5 +1,6 @@
 //! A worker's side of the journal: starting or taking up a run, and appending to it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,9 @@ use crate::record::{Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, Run
 
 /// A run waits for the store once this many of its bytes are unwritten.
 const MAX_UNWRITTEN: usize = 4 << 20;
+
+/// A thread keeps this much room for encoding events.
+const SCRATCH: usize = 16 << 10;
 
 /// One worker's access to a store.
 pub(crate) struct Journal {
@@ -218,7 +222,7 @@ impl Held {
             _ => Mark::None,
         };
         let entry = Entry { at: Timestamp::now(), event };
-        let body = serde_json::to_string(&entry).expect("an event has only string keys, so it encodes");
+        let body = encode(&entry);
 
         let mut tail = self.slot.tail.lock();
         if tail.closing {
@@ -246,4 +250,16 @@ impl Drop for Held {
         }
         self.journal.writer.release(&self.slot);
     }
+}
+
+/// An event's JSON. Thousands may wait for a commit, so none keeps room to spare.
+fn encode(entry: &Entry) -> Box<str> {
+    thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    let mut buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
+    serde_json::to_writer(&mut buffer, entry).expect("an event has only string keys, so it encodes");
+    let body = str::from_utf8(&buffer).expect("JSON is UTF-8").into();
+    buffer.clear();
+    buffer.shrink_to(SCRATCH);
+    let _ = BUFFER.try_with(|kept| kept.set(buffer));
+    body
 }

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::store::{Commit, Committed, Lease, Line, Mark};
-use super::{SigningKey, Store, StoreError};
+use super::{Location, SigningKey, Store, StoreError};
 use crate::record::{Digest, RunState, RunStatus, Seal, Start};
 
 /// How far records trail when nobody waits for them.
@@ -99,6 +99,8 @@ struct Shared {
     lease: Duration,
     queue: Mutex<Queue>,
     wake: Condvar,
+    /// Held from taking a run's lines until the store has answered, so that they are written in order.
+    writing: Mutex<()>,
 }
 
 pub(super) struct Writer {
@@ -108,7 +110,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn start(store: Store, key: SigningKey, lease: Duration) -> Result<Self, StoreError> {
-        let shared = Arc::new(Shared { store, key, lease, queue: Mutex::default(), wake: Condvar::new() });
+        let shared = Arc::new(Shared { store, key, lease, queue: Mutex::default(), wake: Condvar::new(), writing: Mutex::default() });
         let for_thread = shared.clone();
         let thread = std::thread::Builder::new().name("toolgate-journal".into()).spawn(move || for_thread.work());
         Ok(Self {
@@ -146,7 +148,11 @@ impl Writer {
                 tail.sealed = tail.unwritten.last().map(|last| self.shared.seal(slot, last, tail.status));
             }
         }
-        self.urge(slot);
+        // A store in memory never waits for a disk, and waking the thread would cost more than the commit.
+        match self.shared.writing.try_lock().filter(|_| *self.shared.store.location() == Location::Memory) {
+            Some(_writing) => self.shared.write([slot.clone()], Instant::now()),
+            None => self.urge(slot),
+        }
         written
             .await
             .map_err(|error| StoreError::database(error, "the journal's writer has stopped; restart the process"))?
@@ -247,7 +253,8 @@ impl Shared {
 
             slots.sort_unstable_by_key(|slot| slot.key);
             slots.dedup_by_key(|slot| slot.key);
-            self.write(slots.into_iter().filter_map(|slot| self.take_part(slot, now)).collect());
+            let _writing = self.writing.lock();
+            self.write(slots, now);
             if stopping {
                 return;
             }
@@ -283,7 +290,8 @@ impl Shared {
         })
     }
 
-    fn write(&self, parts: Vec<Part>) {
+    fn write(&self, slots: impl IntoIterator<Item = Arc<Slot>>, now: Instant) {
+        let parts: Vec<_> = slots.into_iter().filter_map(|slot| self.take_part(slot, now)).collect();
         if parts.is_empty() {
             return;
         }

@@ -1,26 +1,25 @@
-//! The client that all three APIs share: it encodes each message once, sends, retries, and reads a reply or a stream.
+//! The client that all three APIs share: it sends, retries, and reads a reply or a stream.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::take;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::Method;
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 use secrecy::{ExposeSecret as _, SecretString};
-use serde_json::{Value, json};
 use sse_core::{SseDecoder, SseEvent};
 use url::Url;
 
-use super::protocol::{Assembler as _, Items, Protocol, Turn, mend_arguments};
+use super::protocol::{Assembler as _, Protocol, Turn, mend_arguments};
 use super::retry::Advice;
 use super::settings::Settings;
 use super::{Model, ModelError, ModelRequest, ToolChoice};
 use crate::http::{HttpError, Response};
-use crate::record::{Digest, Endpoint, Json, Message, Native, Reply};
+use crate::record::{Endpoint, Json, Native, Reply};
 use crate::{ConfigError, REDACTED};
 
 const MAX_EVENT: NonZeroUsize = NonZeroUsize::new(32 << 20).unwrap();
@@ -34,29 +33,10 @@ pub struct Hosted<P> {
     url: Url,
     endpoint: Endpoint,
     /// Tells its own turns, which it echoes whole, from those of any other model.
-    origin: Arc<str>,
+    pub(super) origin: Arc<str>,
     key: Option<SecretString>,
     pub(super) settings: Settings,
     protocol: PhantomData<P>,
-}
-
-/// A conversation as one model's requests have spelt it so far.
-#[derive(Default)]
-pub(crate) struct Encoded {
-    /// The body up to the conversation, and the kind of turn that it is for.
-    head: Option<((bool, bool), Head)>,
-    items: Items,
-    /// Where each message starts in `items`.
-    offsets: Vec<usize>,
-    /// The origin of turns that are bound to this conversation's instructions, tools and first message.
-    bound_origin: OnceLock<Arc<str>>,
-}
-
-/// A body's first fields, and the list of tools after them, which all of an agent's runs share.
-#[derive(Default)]
-struct Head {
-    fields: String,
-    tools: Arc<str>,
 }
 
 impl<P: Protocol> Hosted<P> {
@@ -98,97 +78,6 @@ impl<P: Protocol> Hosted<P> {
     /// The API key.
     pub fn api_key(self, key: impl Into<String>) -> Self {
         Self { key: Some(key.into().trim().into()), ..self }
-    }
-
-    fn head(&self, request: &ModelRequest<'_>, choice: &ToolChoice) -> Head {
-        let offered = !request.tools.all().is_empty() && P::offers_tools(request);
-        let Value::Object(mut fields) =
-            P::fields(&self.settings, request, if offered { choice } else { &ToolChoice::Auto })
-        else {
-            return Head::default();
-        };
-        fields.insert("model".into(), self.settings.model.as_str().into());
-        fields.insert("stream".into(), request.is_streaming().then_some(true).into());
-        for (name, value) in &self.settings.body_fields {
-            match (fields.get_mut(name), value) {
-                (Some(Value::Object(ours)), Value::Object(theirs)) => ours.extend(theirs.clone()),
-                _ => drop(fields.insert(name.clone(), value.clone())),
-            }
-        }
-        fields.retain(|name, value| {
-            !value.is_null() && (offered || !matches!(name.as_str(), "tool_choice" | "parallel_tool_calls"))
-        });
-
-        let mut head = Head { fields: Value::Object(fields).to_string(), ..Head::default() };
-        head.fields.pop();
-        if offered {
-            let (tools, strict) = (request.tools, self.settings.strict);
-            // Some servers ignore a named choice, and are left no other tool to pick.
-            let only = if let ToolChoice::Tool(name) = choice {
-                tools.get(name).filter(|_| P::PROVIDER == "openai")
-            } else {
-                None
-            };
-            let render = |tools| format!(r#","tools":{}"#, P::tools(tools, strict)).into();
-            head.tools = match only {
-                Some(tool) => render(std::slice::from_ref(tool)),
-                None => tools.rendered[P::SLOT][usize::from(strict)].get_or_init(|| render(tools.all())).clone(),
-            };
-        }
-        head
-    }
-
-    /// The request's body, and the part of it that is new.
-    fn encode(&self, request: &mut ModelRequest<'_>) -> (Bytes, Bytes) {
-        let choice = match &self.settings.tool_choice {
-            _ if request.answer_only => &ToolChoice::None,
-            ToolChoice::Required | ToolChoice::Tool(_) if !request.first_turn => &ToolChoice::Auto,
-            choice => choice,
-        };
-        let kind = (request.answer_only, *choice == ToolChoice::Auto);
-        let head = request.encoded.head.take().filter(|(made_for, _)| *made_for == kind);
-        let head = head.map_or_else(|| self.head(request, choice), |(_, head)| head);
-
-        let (mut items, mut offsets) = (take(&mut request.encoded.items), take(&mut request.encoded.offsets));
-        let is_own = |native: &&Native| {
-            native.origin == self.origin
-                || native.origin.starts_with(&*self.origin) && native.origin == *self.bound_origin(request)
-        };
-        if offsets.is_empty() && items.0.is_empty() {
-            P::preamble(request.instructions, &mut items);
-        }
-        for group in request.messages[offsets.len()..]
-            .chunk_by(|left, right| matches!((left, right), (Message::Tool(_), Message::Tool(_))))
-        {
-            offsets.extend(std::iter::repeat_n(items.0.len(), group.len()));
-            match group {
-                [Message::Assistant(reply)] if let Some(native) = reply.native.as_ref().filter(is_own) => {
-                    items.extend(&native.turn)
-                }
-                [message @ (Message::User { .. } | Message::Assistant(_))] => P::message(message, &mut items),
-                results => {
-                    let results = results
-                        .iter()
-                        .filter_map(|message| if let Message::Tool(result) = message { Some(result) } else { None });
-                    P::results(&results.collect::<Vec<_>>(), &mut items);
-                }
-            }
-        }
-        let from = |offset: usize| items.0.get(offset + 1..).unwrap_or_default();
-        let new = [b"[", from(offsets.get(request.new_from).copied().unwrap_or(items.0.len())), b"]"].concat();
-        let (fields, tools, key) = (head.fields.as_bytes(), head.tools.as_bytes(), P::CONVERSATION.as_bytes());
-        let body = [fields, tools, b",\"", key, b"\":[", from(0), b"]}"].concat();
-        (request.encoded.head, request.encoded.items, request.encoded.offsets) = (Some((kind, head)), items, offsets);
-        (body.into(), new.into())
-    }
-
-    /// After a handoff, new instructions or trimming this differs, and bound turns go back without their reasoning.
-    fn bound_origin<'a>(&self, request: &'a ModelRequest<'_>) -> &'a Arc<str> {
-        request.encoded.bound_origin.get_or_init(|| {
-            let tools: Vec<_> = request.tools.all().iter().map(|tool| tool.definition().digest()).collect();
-            let context = json!([request.instructions, tools, self.settings.strict, request.trimmed]);
-            format!("{} {}", self.origin, Digest::of(context.to_string().as_bytes())).into()
-        })
     }
 
     async fn attempt(

@@ -2,6 +2,7 @@
 
 mod anthropic;
 mod chat;
+mod encoded;
 mod error;
 mod hosted;
 mod protocol;
@@ -17,7 +18,7 @@ pub use error::ModelError;
 pub use hosted::Hosted;
 pub use settings::ToolChoice;
 
-pub(crate) use hosted::Encoded;
+pub(crate) use encoded::Encoded;
 
 use crate::dispatch::Toolbox;
 use crate::http::Http;

@@ -74,8 +74,7 @@ pub struct Turn {
     pub(super) items: Vec<Value>,
 }
 
-/// The items of a JSON array, each after a comma.
-#[derive(Default)]
+/// A body that ends in the items of a JSON array, each after a comma.
 pub struct Items(pub(super) Vec<u8>);
 
 impl Items {

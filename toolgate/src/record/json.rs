@@ -10,7 +10,7 @@ use serde_json::{Number, Value};
 
 /// Valid JSON text on one line, cheap to clone.
 #[derive(Clone, Serialize)]
-pub struct Json(Arc<RawValue>);
+pub struct Json(Arc<Box<RawValue>>);
 
 impl Json {
     /// Encodes a value.

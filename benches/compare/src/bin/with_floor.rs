@@ -1,5 +1,9 @@
 //! The floor: a hand-written loop that appends ready-made bytes and parses only the reply.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt as _;
+use std::sync::Arc;
+
 use anyhow::Result;
 use compare::{DESCRIPTION, INSTRUCTIONS, Job, PROMPT, TOOLS};
 use serde::Deserialize;
@@ -43,7 +47,13 @@ struct Arguments {
     archived: bool,
 }
 
-async fn run(client: reqwest::Client, url: reqwest::Url, mut body: String) -> Result<String> {
+/// The least that puts a call on disk before it runs: one write and one sync, off the executor.
+async fn record(log: &Arc<File>, call: String) -> Result<()> {
+    let log = log.clone();
+    Ok(tokio::task::spawn_blocking(move || log.write_all_at(call.as_bytes(), 0).and_then(|()| log.sync_all())).await??)
+}
+
+async fn run(client: reqwest::Client, url: reqwest::Url, log: Option<Arc<File>>, mut body: String) -> Result<String> {
     loop {
         let reply = client
             .post(url.clone())
@@ -57,6 +67,9 @@ async fn run(client: reqwest::Client, url: reqwest::Url, mut body: String) -> Re
         let Message { content, tool_calls } = serde_json::from_str(message.get())?;
         let Some([Call { id, function }]) = tool_calls else { return Ok(content.unwrap_or_default()) };
         let Arguments { path, limit, weight, archived } = serde_json::from_str(&function.arguments)?;
+        if let Some(log) = &log {
+            record(log, message.get().to_owned()).await?;
+        }
         let result = compare::work(&path, limit, weight, archived);
         body.extend([
             ",",
@@ -81,5 +94,6 @@ async fn main() -> Result<()> {
     );
     let start = format!(r#"{{"model":"scripted","tools":{tools},"messages":[{system},{user}"#);
     let (client, url) = (reqwest::Client::new(), reqwest::Url::parse(&format!("{}/chat/completions", job.base_url()))?);
-    job.measure(move || run(client.clone(), url.clone(), start.clone())).await
+    let log = job.effects.then(|| tempfile::tempfile_in(".")).transpose()?.map(Arc::new);
+    job.measure(move || run(client.clone(), url.clone(), log.clone(), start.clone())).await
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use super::sql::{Access, Row, Sql, params};
 use super::{RunRow, Store};
 use crate::journal::StoreError;
-use crate::record::{ApprovalId, Digest, Seal, Start, Timestamp};
+use crate::record::{ApprovalId, Digest, RunStatus, Seal, Start, Timestamp};
 
 /// One event, ready to be stored.
 #[derive(Debug)]
 pub(crate) struct Line {
     pub(crate) seq: u64,
     pub(crate) hash: Digest,
-    pub(crate) body: String,
+    pub(crate) body: Box<str>,
     pub(crate) mark: Mark,
 }
 
@@ -33,7 +33,8 @@ pub(crate) enum Mark {
 pub(crate) struct Lease {
     no: i64,
     epoch: i64,
-    pub(crate) events: u64,
+    events: u64,
+    status: RunStatus,
 }
 
 /// What one run adds to a transaction.
@@ -67,7 +68,7 @@ impl Store {
             let lines = commits.iter().zip(&results).flat_map(|(commit, result)| {
                 result.iter().flat_map(|committed| commit.lines.iter().map(|line| (committed.lease.no, line)))
             });
-            let events = lines.clone().flat_map(|(run, line)| *params![run, line.seq, &line.hash.0, &line.body]);
+            let events = lines.clone().flat_map(|(run, line)| *params![run, line.seq, &line.hash.0, &*line.body]);
             let statement = "INSERT INTO toolgate_events (run, seq, hash, body) VALUES (?1, ?2, ?3, ?4)";
             sql.batch(statement, 4, &events.collect::<Vec<_>>())?;
             for (run, line) in lines {
@@ -84,7 +85,7 @@ impl Store {
             let now = sql.now()?;
             let taken = sql.first(
                 "UPDATE toolgate_runs SET epoch = epoch + 1, lease_until = ?1
-                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 RETURNING no, epoch, events, cancelled_by",
+                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 RETURNING no, epoch, events, status, cancelled_by",
                 params![now.plus(term), no, events, now],
             )?;
             taken.map(committed).transpose()
@@ -94,7 +95,7 @@ impl Store {
 }
 
 fn committed(mut row: Row) -> Result<Committed, StoreError> {
-    let lease = Lease { no: row.int()?, epoch: row.int()?, events: row.int()? };
+    let lease = Lease { no: row.int()?, epoch: row.int()?, events: row.int()?, status: row.parsed()? };
     Ok(Committed { lease, cancelled_by: row.optional(Row::text)? })
 }
 
@@ -145,7 +146,7 @@ fn insert_runs(
     let statement = "INSERT INTO toolgate_runs (org, id, agent, actor, session, position, started_at, updated_at,
                                                 status, events, head, seal_key, seal, epoch, lease_until)
                      VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, 1, ?14)
-                     ON CONFLICT DO NOTHING RETURNING id, no, epoch, events, cancelled_by";
+                     ON CONFLICT DO NOTHING RETURNING id, no, epoch, events, status, cancelled_by";
     for mut row in sql.batch(statement, 14, &rows.collect::<Vec<_>>())? {
         if let Some(index) = index_of.get(&row.parsed()?) {
             results[*index] = Some(committed(row)?);
@@ -172,12 +173,16 @@ fn update_runs(
     });
     let mut held: Vec<_> = held.collect();
     held.sort_unstable_by_key(|(lease, ..)| (lease.no, lease.epoch));
+    // Setting the status, even to what it is, makes SQLite write one more page: that of its index.
+    let changes_status = |(lease, index, _): &(Lease, usize, _)| {
+        commits[*index].seal.as_ref().is_some_and(|seal| seal.status != lease.status)
+    };
+    let (status, width) = if held.iter().any(changes_status) { (", status = COALESCE(?10, status)", 10) } else { ("", 9) };
     let rows = held.iter().flat_map(|(lease, index, head)| {
         let seal = commits[*index].seal.as_ref();
-        *params![
+        let row = *params![
             until(commits[*index]),
             seal.map(|_| now),
-            seal.map(|seal| seal.status.as_str()),
             seal.map(|seal| seal.events),
             head.as_ref(),
             seal.map(|seal| &seal.key),
@@ -185,15 +190,18 @@ fn update_runs(
             lease.no,
             lease.epoch,
             lease.events,
-        ]
+            seal.map(|seal| seal.status.as_str()),
+        ];
+        row.into_iter().take(width)
     });
     // A commit with no lines has no seal, and only renews or ends its lease.
-    let statement = "UPDATE toolgate_runs
-                     SET lease_until = ?1, updated_at = COALESCE(?2, updated_at), status = COALESCE(?3, status),
-                         events = COALESCE(?4, events), head = COALESCE(?5, head), seal_key = COALESCE(?6, seal_key),
-                         seal = COALESCE(?7, seal)
-                     WHERE no = ?8 AND epoch = ?9 AND events = ?10 RETURNING no, epoch, events, cancelled_by";
-    for row in sql.batch(statement, 10, &rows.collect::<Vec<_>>())? {
+    let statement = format!(
+        "UPDATE toolgate_runs
+         SET lease_until = ?1, updated_at = COALESCE(?2, updated_at), events = COALESCE(?3, events),
+             head = COALESCE(?4, head), seal_key = COALESCE(?5, seal_key), seal = COALESCE(?6, seal){status}
+         WHERE no = ?7 AND epoch = ?8 AND events = ?9 RETURNING no, epoch, events, status, cancelled_by"
+    );
+    for row in sql.batch(&statement, width, &rows.collect::<Vec<_>>())? {
         let committed = committed(row)?;
         let key = (committed.lease.no, committed.lease.epoch);
         if let Ok(found) = held.binary_search_by_key(&key, |(lease, ..)| (lease.no, lease.epoch)) {

@@ -60,14 +60,9 @@ pub(crate) trait Sql {
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError>;
 
     /// Runs an `INSERT .. VALUES (..)` or an `UPDATE .. WHERE` for each `width` parameters, in order, and gives all the
-    /// rows that they return. A driver may make one statement of them, so no two may change the same row.
-    fn batch(&mut self, statement: &str, width: usize, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
-        let mut returned = Vec::new();
-        for row in params.chunks(width) {
-            returned.append(&mut self.query(statement, row)?);
-        }
-        Ok(returned)
-    }
+    /// rows that they return. A driver may make one statement of them, so no two may change the same row. The first
+    /// condition of an `UPDATE` names its row.
+    fn batch(&mut self, statement: &str, width: usize, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError>;
 
     /// Runs a migration, in which `{key}` is the type of a self-numbering primary key and `{bytes}` that of bytes.
     fn define(&mut self, statements: &str) -> Result<(), StoreError>;

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rusqlite::config::DbConfig;
 use rusqlite::types::{Assign, ValueRef};
-use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, params_from_iter};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Statement, ToSql, params_from_iter};
 
 use super::create_private_folder;
 use super::sql::{Access, Cell, Database, Param, Row, Sql, Work, params};
@@ -30,7 +31,7 @@ impl Sqlite {
         let connection = Connection::open_in_memory()?;
         // Events of a few KiB fill larger pages better, and split them less often.
         connection.execute_batch("PRAGMA page_size = 16384")?;
-        connection.set_prepared_statement_cache_capacity(64);
+        keep_statements(&connection)?;
         Ok(Self::new(None, connection))
     }
 
@@ -60,7 +61,7 @@ fn connect(path: &Path) -> Result<Connection, StoreError> {
     let connection =
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
-    connection.set_prepared_statement_cache_capacity(64);
+    keep_statements(&connection)?;
     // Switching a new file to WAL does not wait for the busy timeout, and several processes may try at once.
     let deadline = Instant::now() + BUSY_TIMEOUT;
     while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
@@ -72,6 +73,12 @@ fn connect(path: &Path) -> Result<Connection, StoreError> {
     }
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
     Ok(connection)
+}
+
+/// Each statement is written for an index, so it is planned once, and not again for each value that is bound to it.
+fn keep_statements(connection: &Connection) -> rusqlite::Result<()> {
+    connection.set_prepared_statement_cache_capacity(64);
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true).map(drop)
 }
 
 impl Database for Sqlite {
@@ -122,24 +129,33 @@ fn within(connection: &mut Connection, begin: &str, work: Work<'_>) -> Result<()
 
 impl Sql for Connection {
     fn query(&mut self, statement: &str, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
-        let mut statement = self.prepare_cached(statement)?;
-        let columns = statement.column_count();
-        let rows = statement.query_map(params_from_iter(params), |row| {
-            let cells = (0..columns).map(|column| {
-                row.get_ref(column).map(|value| match value {
-                    ValueRef::Null => Cell::Null,
-                    ValueRef::Integer(value) => Cell::Int(value),
-                    ValueRef::Real(value) => Cell::Real(value),
-                    ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Cell::Bytes(bytes.to_vec()),
-                })
-            });
-            cells.collect::<Result<_, _>>().map(Row::new)
-        })?;
-        Ok(rows.collect::<Result<_, _>>()?)
+        rows(&mut *self.prepare_cached(statement)?, params)
     }
 
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError> {
         Ok(self.prepare_cached(statement)?.execute(params_from_iter(params))? as u64)
+    }
+
+    /// For `RETURNING`, SQLite makes a temporary table each time, which costs more than reading the row again.
+    fn batch(&mut self, statement: &str, width: usize, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
+        if params.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (change, read_back) = match statement.split_once(" RETURNING ") {
+            Some((change, columns)) => (change, Some(read_back(change, columns))),
+            None => (statement, None),
+        };
+        let (mut change, mut returned) = (self.prepare_cached(change)?, Vec::new());
+        let mut read_back = read_back.map(|select| self.prepare_cached(&select)).transpose()?;
+        for row in params.chunks(width) {
+            if change.execute(params_from_iter(row))? > 0
+                && let Some(select) = &mut read_back
+            {
+                let used = select.parameter_count();
+                returned.append(&mut rows(select, &row[..used])?);
+            }
+        }
+        Ok(returned)
     }
 
     fn define(&mut self, statements: &str) -> Result<(), StoreError> {
@@ -158,6 +174,29 @@ impl Sql for Connection {
     fn lock(&mut self, _name: &str) -> Result<(), StoreError> {
         Ok(())
     }
+}
+
+fn rows(statement: &mut Statement<'_>, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
+    let columns = statement.column_count();
+    let rows = statement.query_map(params_from_iter(params), |row| {
+        let cells = (0..columns).map(|column| {
+            row.get_ref(column).map(|value| match value {
+                ValueRef::Null => Cell::Null,
+                ValueRef::Integer(value) => Cell::Int(value),
+                ValueRef::Real(value) => Cell::Real(value),
+                ValueRef::Text(bytes) | ValueRef::Blob(bytes) => Cell::Bytes(bytes.to_vec()),
+            })
+        });
+        cells.collect::<Result<_, _>>().map(Row::new)
+    })?;
+    Ok(rows.collect::<Result<_, _>>()?)
+}
+
+/// Selects these columns of the row that one statement of a batch has just inserted or updated.
+fn read_back(change: &str, columns: &str) -> String {
+    let table = change.split_whitespace().find(|word| word.starts_with("toolgate_")).unwrap_or_default();
+    let row = change.split_once("WHERE ").and_then(|(_, conditions)| conditions.split(" AND ").next());
+    format!("SELECT {columns} FROM {table} WHERE {}", row.unwrap_or("rowid = last_insert_rowid()"))
 }
 
 impl ToSql for Param<'_> {
