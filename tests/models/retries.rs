@@ -78,6 +78,8 @@ async fn a_wait_that_the_server_asks_for_is_kept_and_one_too_long_fails_at_once(
     for too_long in ["61", "1e30", "Fri, 01 Jan 2100 00:00:00 GMT"] {
         assert_eq!(waited("retry-after", too_long).await, None, "{too_long}");
     }
+    let error = CHAT.serve([failure(429).header("retry-after", "61")]).await.run().await.unwrap_err();
+    assert!(error.to_string().contains("61 s, past the limit of 60 s"), "{error}");
     assert!(is_retried(CHAT, at_once(failure(429)).header("retry-after", "3600")).await);
 }
 

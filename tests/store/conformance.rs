@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use toolgate::gate::{Checker, OutsideCall};
-use toolgate::journal::{Role, RunFilter, StoreError, Token};
+use toolgate::__command::{Checker, OutsideCall};
+use toolgate::__command::{Role, Token};
+use toolgate::journal::{RunFilter, StoreError};
 use toolgate::prelude::*;
 use toolgate::record::{RunStatus, Timestamp};
 use toolgate::testing::ScriptedModel;

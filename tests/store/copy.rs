@@ -40,6 +40,11 @@ async fn a_store_copied_to_postgres_verifies_and_goes_on() {
     while new.store.index_activity().await.unwrap() {}
     assert_eq!(new.store.activity(Timestamp::default()).await.unwrap().verdicts().total(), 62);
 
+    let before = refunds(&old);
+    approve_all(&old.store).await;
+    assert!(runner.resume(&refunder(500), paused).await.unwrap_err().to_string().contains("goes on only there"));
+    assert_eq!(refunds(&old), before);
+
     let runner = new.runner().await;
     approve_all(&new.store).await;
     runner.resume(&refunder(500), paused).await.unwrap().finished().unwrap();

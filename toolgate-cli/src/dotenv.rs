@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::{anyhow, ensure};
 
-use crate::input;
+use crate::{input, output};
 
-/// No error quotes the file, which may hold keys.
+const OUR_PREFIXES: [&str; 3] = ["TOOLGATE_", "STAGE0_", "PROVABLY_"];
+
+/// Fails where a fault may hide a setting of ours, since the command would then act on another store or policy.
 pub(crate) fn load() -> anyhow::Result<()> {
     let path = Path::new(".env");
     // A folder of this name is a Python environment.
@@ -14,6 +16,17 @@ pub(crate) fn load() -> anyhow::Result<()> {
         return Ok(());
     }
     let text = input::text(path)?;
+    match apply(&text) {
+        Err(fault) if !text.contains('\0') && !OUR_PREFIXES.iter().any(|prefix| text.contains(prefix)) => {
+            output::note(format_args!("warning: {fault}"));
+            Ok(())
+        }
+        applied => applied,
+    }
+}
+
+/// No error quotes the file, which may hold keys.
+fn apply(text: &str) -> anyhow::Result<()> {
     // The parser would panic on the first, and read the second as one long line.
     ensure!(!text.contains('\0'), ".env holds a NUL character; save it as UTF-8");
     ensure!(

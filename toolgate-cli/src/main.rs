@@ -99,12 +99,10 @@ impl Cli {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    // The file may be meant for another program, so a fault in it does not stop the command.
-    if let Err(error) = dotenv::load() {
-        output::note(format_args!("warning: settings are missing: {error:#}"));
-    }
+    let settings = dotenv::load();
     output::trace_to_stderr();
-    match Cli::parse().run().await {
+    let command = Cli::parse();
+    match async { settings.map(|()| command)?.run().await }.await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::failure(&error);

@@ -33,8 +33,7 @@ pub mod gate;
 pub mod http;
 pub mod journal;
 #[cfg(feature = "mcp")]
-#[doc(hidden)]
-pub mod listen;
+mod listen;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod model;
@@ -44,6 +43,9 @@ pub mod testing;
 mod tls;
 mod tool;
 
+#[doc(hidden)]
+#[path = "command.rs"]
+pub mod __command;
 #[doc(hidden)]
 #[path = "expansion.rs"]
 pub mod __private;

@@ -1,4 +1,4 @@
-//! The connections of an HTTP server, for the MCP listener and `toolgate serve`. It is not public API.
+//! The connections of an HTTP server, for the MCP listener and `toolgate serve`.
 //!
 //! `axum::serve` gives hyper no timer and counts nothing, so clients that stall could hold every file descriptor.
 

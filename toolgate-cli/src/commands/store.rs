@@ -55,7 +55,7 @@ async fn copy(source: &Store, target: Location, output: Output) -> anyhow::Resul
     let copied = source.copy_to(&target).await?;
     if copied.unfinished > 0 {
         output::note(format_args!(
-            "warning: the copy holds {}. Start no worker on {} again, or effects would happen twice.",
+            "The copy holds {}, which can no longer be resumed in {}.",
             count(copied.unfinished, "unfinished run"),
             source.location()
         ));

@@ -9,8 +9,8 @@ use axum::extract::rejection::BytesRejection;
 use futures_util::future::try_join_all;
 use serde::Serialize;
 use serde_json::{Map, Value};
+use toolgate::__command::{CheckError, Checked, OutsideCall};
 use toolgate::gate::stage0::CheckRequest;
-use toolgate::gate::{CheckError, Checked, OutsideCall};
 use toolgate::record::{Issue, Timestamp};
 use toolgate::{Actor, Verdict};
 

@@ -16,9 +16,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
-use toolgate::gate::Checker;
-use toolgate::journal::{Role, SigningKey, Token, TrustedKeys};
-use toolgate::listen::{self, Limits};
+use toolgate::__command::Checker;
+use toolgate::__command::Limits;
+use toolgate::__command::{Role, Token};
+use toolgate::journal::{SigningKey, TrustedKeys};
 use toolgate::{Policy, Store};
 
 use self::access::Access;
@@ -103,7 +104,9 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let (stopping, stopped) = tokio::sync::oneshot::channel();
     let header_timeout = options.header_timeout.unwrap_or(Limits::DEFAULT.header_timeout);
     let limits = Limits { connections: options.max_connections, header_timeout };
-    let server = tokio::spawn(listen::serve(listener, routes::all(app.clone()), limits, async { drop(stopped.await) }));
+    let server = tokio::spawn(toolgate::__command::serve(listener, routes::all(app.clone()), limits, async {
+        drop(stopped.await)
+    }));
 
     stop.await;
     _ = stopping.send(());

@@ -9,7 +9,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use toolgate::journal::Role;
+use toolgate::__command::Role;
 
 use super::pages::{endpoints, inbox, overview, run, runs, sign_in, tools};
 use super::problem::Problem;

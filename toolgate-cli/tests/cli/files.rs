@@ -3,7 +3,7 @@
 use crate::support::Project;
 
 #[test]
-fn a_dotenv_is_read_or_the_warning_says_why_not() {
+fn a_dotenv_is_read_or_stops_the_command_unless_it_is_another_programs() {
     let project = Project::new();
     for (content, warning) in [
         (&b"\xef\xbb\xbf# Settings\r\nexport TOOLGATE_STORE = 'memory' # for now\r\n"[..], ""),
@@ -15,8 +15,11 @@ fn a_dotenv_is_read_or_the_warning_says_why_not() {
         project.write(".env", content);
         let ran = project.run(&["doctor"]);
         assert!(ran.stderr.contains(warning) && !ran.stderr.contains("hunter2"), "{ran:?}");
-        assert_eq!(ran.ok().contains("a memory store"), warning.is_empty());
+        assert_eq!(ran.stdout.contains("a memory store"), warning.is_empty());
+        assert_eq!(ran.stdout.is_empty(), !warning.is_empty());
     }
+    project.write(".env", "APP_NAME=My App\n");
+    assert!(project.run(&["doctor"]).ok().contains("there is no store"));
 }
 
 #[test]

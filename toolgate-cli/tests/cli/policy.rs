@@ -127,3 +127,13 @@ fn a_check_without_tools_does_not_call_the_policy_valid() {
     let said = project.run(&["policy", "check"]).ok();
     assert!(said.contains("NOT CHECKED: its names of tools") && !said.contains("is valid"), "{said}");
 }
+
+#[test]
+fn check_tells_of_approvals_and_gates_that_no_rule_mentions() {
+    let project = crate::support::Project::new();
+    let tool = toolgate::ToolSpec::new("wipe", "Wipe.", serde_json::json!({"type": "object"}), &["requires_approval"]);
+    project.write("tools.json", serde_json::json!([tool]).to_string());
+    project.write("toolgate.toml", "default = 'allow'\nrequire_gates = ['stage0']");
+    let report = project.run(&["policy", "check", "--tools", "tools.json"]).ok();
+    assert!(report.contains("`wipe`, so it gets DEFER") && report.contains("`stage0` must also agree"), "{report}");
+}

@@ -29,7 +29,7 @@ pub(super) enum Trust {
 }
 
 pub(super) enum Parameter {
-    Injected(Type),
+    Injected(Box<Type>),
     Argument(Box<Argument>),
 }
 
@@ -109,7 +109,7 @@ impl Parameter {
                     mark,
                     "a destination is something that the model chooses; remove this or `#[inject]`",
                 )),
-                None => valid::injected(&typed.ty).map(|()| Self::Injected((*typed.ty).clone())),
+                None => valid::injected(&typed.ty).map(|()| Self::Injected(typed.ty.clone())),
             };
         }
         let ident = valid::argument(typed)?.clone();

@@ -1,6 +1,6 @@
 //! What decides whether a call may run: the embedded [`Policy`], the hosted [`Stage0`], and any [`Gate`] of yours.
 
-mod checker;
+pub(crate) mod checker;
 mod intent;
 mod panel;
 pub mod policy;
@@ -8,7 +8,6 @@ pub mod stage0;
 
 use std::future::Future;
 
-pub use checker::{CheckError, Checked, Checker, OutsideCall};
 pub use intent::{Intent, Progress};
 pub use policy::Policy;
 pub use stage0::Stage0;

@@ -8,7 +8,7 @@ mod export;
 mod keys;
 mod log;
 mod sessions;
-mod store;
+pub(crate) mod store;
 mod tombstone;
 mod writer;
 
@@ -16,10 +16,9 @@ pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
-pub use store::{Activity, Disagreement, Prune, Pruned, Ranked, Role, Token, VerdictCounts};
-pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, PinnedTool, RunFilter, RunSummary, Store};
 #[cfg(feature = "postgres")]
-pub use store::{Copied, PostgresUrl};
+pub use store::PostgresUrl;
+pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, Prune, Pruned, RunFilter, RunSummary, Store};
 
 pub(crate) use log::{Journal, Loaded, RunLog};
 #[cfg(feature = "provably")]

@@ -110,7 +110,14 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn start(store: Store, key: SigningKey, lease: Duration) -> Result<Self, StoreError> {
-        let shared = Arc::new(Shared { store, key, lease, queue: Mutex::default(), wake: Condvar::new(), writing: Mutex::default() });
+        let shared = Arc::new(Shared {
+            store,
+            key,
+            lease,
+            queue: Mutex::default(),
+            wake: Condvar::new(),
+            writing: Mutex::default(),
+        });
         let for_thread = shared.clone();
         let thread = std::thread::Builder::new().name("toolgate-journal".into()).spawn(move || for_thread.work());
         Ok(Self {

@@ -35,7 +35,8 @@ impl<P: Protocol> Hosted<P> {
             ToolChoice::Required | ToolChoice::Tool(_) if !request.first_turn => &ToolChoice::Auto,
             choice => choice,
         };
-        let (mut items, mut offsets) = (Items(take(&mut request.encoded.body).into()), take(&mut request.encoded.offsets));
+        let (mut items, mut offsets) =
+            (Items(take(&mut request.encoded.body).into()), take(&mut request.encoded.offsets));
         let is_first = items.0.is_empty();
         items.0.truncate(items.0.len().saturating_sub(END.len()));
         let kind = Some((request.answer_only, *choice == ToolChoice::Auto));

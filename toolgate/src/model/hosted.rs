@@ -204,7 +204,7 @@ impl<P: Protocol> Model for Hosted<P> {
             // Once text has reached the reader, starting over would repeat it.
             match advice.wait(&error, retry).filter(|_| retry < self.settings.retries && !spoke) {
                 Some(wait) => tokio::time::sleep(wait).await,
-                None => return Err(error),
+                None => return Err(advice.explain(error)),
             }
             retry += 1;
         }

@@ -32,6 +32,15 @@ impl Advice {
         }
     }
 
+    /// Adds to an error that the server asked for a longer wait than is kept, if it did.
+    pub(super) fn explain(&self, mut error: ModelError) -> ModelError {
+        if let (ModelError::Api { message, .. }, Some(wait)) = (&mut error, self.wait.filter(|wait| *wait > MAX_WAIT)) {
+            let (asked, most) = (wait.as_secs(), MAX_WAIT.as_secs());
+            *message += &format!(" (it asks for a wait of {asked} s, past the limit of {most} s; resume the run then)");
+        }
+        error
+    }
+
     /// How long to wait before retry number `retry`, counted from zero, or `None` if there should be none.
     pub(super) fn wait(&self, error: &ModelError, retry: u32) -> Option<Duration> {
         let is_passing = match error {

@@ -52,12 +52,14 @@ impl RunnerBuilder {
     }
 
     /// The same for a program that chooses the policy and the store itself. It reads neither from the environment.
+    #[doc(hidden)]
     pub fn from_env_with(policy: Policy) -> Result<Self, ConfigError> {
         let builder = Self::settings_from_env()?.policy(policy);
         Ok(if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder })
     }
 
     /// Checks the variables that [`Self::from_env`] reads, but for those of the store, the policy and Stage0.
+    #[doc(hidden)]
     pub fn check_env() -> Result<(), ConfigError> {
         Self::settings_from_env().map(drop)
     }

@@ -37,6 +37,14 @@ pub(super) fn run(policy: &Policy, tools: Option<Vec<Arc<Definition>>>, output: 
             table.row([tool, &rule.name, &rule.verdict, &when.join(" ")]);
         }
         let unnamed = unnamed().map(|(tool, known)| format!("No rule names `{tool}`, so it gets {}.", known.default));
-        table.into_iter().chain(unnamed).chain([format!("Policy {} is valid.", policy.version())])
+        let waiting = coverage.iter().filter(|(_, known)| known.requires_approval);
+        let waiting = waiting.map(|(tool, _)| format!("`{tool}` waits for a person even where it is allowed."));
+        let gates = policy.required_gates().into_iter().map(|gate| format!("The gate `{gate}` must also agree."));
+        table
+            .into_iter()
+            .chain(unnamed)
+            .chain(waiting)
+            .chain(gates)
+            .chain([format!("Policy {} is valid.", policy.version())])
     })
 }

@@ -26,7 +26,7 @@ const LEASE: Duration = Duration::from_secs(10);
 /// fault, which denies the call. The signing key, the store's password and tokens are kept out of the recorded arguments.
 ///
 /// ```
-/// use toolgate::gate::{Checker, OutsideCall};
+/// use toolgate::__command::{Checker, OutsideCall};
 /// use toolgate::{Policy, Store, Verdict};
 ///
 /// # #[tokio::main] async fn main() -> anyhow::Result<()> {

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::REDACTED;
 use crate::http::Secrets;
-use crate::journal::{SigningKey, Store, Token};
+use crate::journal::store::Token;
+use crate::journal::{SigningKey, Store};
 use crate::record::{GateAnswer, Ruling};
 
 /// A fault may quote any part of an argument, and a part of a secret cannot be searched for.

@@ -21,6 +21,8 @@ pub struct ToolCoverage {
     pub rules: Vec<RuleSummary>,
     /// The verdict on a call that none of them matches.
     pub default: Verdict,
+    /// The tool declares that it never runs unapproved.
+    pub requires_approval: bool,
 }
 
 /// A rule, as lists show it.
@@ -45,7 +47,9 @@ impl Rules {
             when: rule.when.as_ref().map(|when| when.text.clone()),
             limited: rule.limit.is_some(),
         });
-        ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()) }
+        let requires_approval = tool.spec().side_effects.iter().any(|label| label == REQUIRES_APPROVAL);
+        let least = if requires_approval { Verdict::Defer } else { Verdict::Allow };
+        ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()).max(least), requires_approval }
     }
 
     pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {

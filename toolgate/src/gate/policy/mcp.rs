@@ -13,7 +13,7 @@ use crate::record::Trust;
 use crate::tool::{check_label, check_name};
 
 /// The side effect of an MCP tool that nobody has labelled. Its calls are deferred unless a rule denies them.
-pub const UNLABELLED: &str = "unlabelled";
+pub(crate) const UNLABELLED: &str = "unlabelled";
 
 /// One `[mcp.NAME]` table.
 #[derive(Clone, Default, Deserialize)]

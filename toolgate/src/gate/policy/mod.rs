@@ -1,6 +1,6 @@
 //! The embedded policy engine: TOML rules with CEL conditions, and the means to test them before they ship.
 
-mod check;
+pub(crate) mod check;
 mod condition;
 mod destinations;
 mod error;
@@ -9,7 +9,7 @@ mod file;
 mod functions;
 mod links;
 pub(crate) mod mcp;
-mod replay;
+pub(crate) mod replay;
 mod rules;
 mod trial;
 
@@ -21,10 +21,10 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
-pub use check::{RuleSummary, ToolCoverage};
 pub use error::PolicyError;
-pub use mcp::{McpLabels, McpServer, UNLABELLED};
-pub use replay::{Changed, Replay};
+#[cfg(feature = "mcp")]
+pub(crate) use mcp::UNLABELLED;
+pub use mcp::{McpLabels, McpServer};
 pub use trial::{PolicyTest, TestCall, TestError, TestRun, Tested};
 
 pub(crate) use destinations::Destinations;
@@ -111,6 +111,7 @@ impl Policy {
     }
 
     /// The file that [`Policy::from_env`] reads.
+    #[doc(hidden)]
     pub fn path_from_env() -> Option<PathBuf> {
         crate::env("TOOLGATE_POLICY").map(PathBuf::from).or_else(Self::file_here)
     }
@@ -136,6 +137,7 @@ impl Policy {
     }
 
     /// The gates that a runner must have beside it.
+    #[doc(hidden)]
     pub fn required_gates(&self) -> Vec<String> {
         self.rules().require_gates.iter().map(|gate| gate.get_ref().clone()).collect()
     }
@@ -146,7 +148,8 @@ impl Policy {
     }
 
     /// Which rules reach a tool.
-    pub fn coverage(&self, tool: &Definition) -> ToolCoverage {
+    #[doc(hidden)]
+    pub fn coverage(&self, tool: &Definition) -> check::ToolCoverage {
         self.rules().coverage(tool)
     }
 

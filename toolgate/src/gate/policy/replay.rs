@@ -49,6 +49,7 @@ impl Policy {
     /// Judges each recorded call again, with the history and the time that it had. Other gates are not asked.
     ///
     /// `progress` is called after each run.
+    #[doc(hidden)]
     pub async fn replay(&self, store: &Store, mut progress: impl FnMut(&Replay)) -> Result<Replay, TestError> {
         let versions = store.tool_versions().await?.into_iter();
         let tools: HashMap<_, _> =

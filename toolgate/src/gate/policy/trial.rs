@@ -126,6 +126,7 @@ impl PolicyTest {
     }
 
     /// Reads one line of a runs file. A blank line holds no run.
+    #[doc(hidden)]
     pub fn parse_line(line: &str) -> Result<Option<TestRun>, TestError> {
         let line = line.trim_start_matches('\u{feff}').trim();
         let unreadable = |error: serde_json::Error| {

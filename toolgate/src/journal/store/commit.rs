@@ -80,12 +80,19 @@ impl Store {
 
     /// Takes the lease of a run that is as `row` shows it, unless a worker has it.
     pub(crate) async fn acquire(&self, row: &RunRow, term: Duration) -> Result<Option<Committed>, StoreError> {
+        if let Some(target) = &row.moved_to {
+            return Err(StoreError::Refused(format!(
+                "run {} was copied to {target}, and goes on only there; point TOOLGATE_STORE at that store",
+                row.summary.id
+            )));
+        }
         let (no, events) = (row.no, row.seal.events);
         self.run_in(Access::WriteAhead, move |sql, _| {
             let now = sql.now()?;
             let taken = sql.first(
                 "UPDATE toolgate_runs SET epoch = epoch + 1, lease_until = ?1
-                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 RETURNING no, epoch, events, status, cancelled_by",
+                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 AND moved_to IS NULL
+                 RETURNING no, epoch, events, status, cancelled_by",
                 params![now.plus(term), no, events, now],
             )?;
             taken.map(committed).transpose()
@@ -177,7 +184,8 @@ fn update_runs(
     let changes_status = |(lease, index, _): &(Lease, usize, _)| {
         commits[*index].seal.as_ref().is_some_and(|seal| seal.status != lease.status)
     };
-    let (status, width) = if held.iter().any(changes_status) { (", status = COALESCE(?10, status)", 10) } else { ("", 9) };
+    let (status, width) =
+        if held.iter().any(changes_status) { (", status = COALESCE(?10, status)", 10) } else { ("", 9) };
     let rows = held.iter().flat_map(|(lease, index, head)| {
         let seal = commits[*index].seal.as_ref();
         let row = *params![

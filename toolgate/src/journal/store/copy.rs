@@ -8,6 +8,7 @@ use crate::journal::StoreError;
 
 /// How many rows are read at a time.
 const PAGE: u32 = 256;
+const UNFINISHED: &str = "status NOT IN ('finished', 'failed', 'cancelled')";
 
 /// What [`Store::copy_to`] copied.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -17,12 +18,15 @@ pub struct Copied {
     pub runs: u64,
     /// How many events.
     pub events: u64,
-    /// How many of the runs can still go on. Resuming one in both stores would repeat its effects.
+    /// How many of the runs can still go on. They do so only in the copy.
     pub unfinished: u64,
 }
 
 impl Store {
     /// Copies this SQLite store, with all its organisations, into an empty Postgres store: all of it or none.
+    ///
+    /// Runs that have not ended are marked as moved, since resuming one in both stores would repeat its effects.
+    #[doc(hidden)]
     pub async fn copy_to(&self, target: &Self) -> Result<Copied, StoreError> {
         if self.spans_machines() || !matches!(target.location(), Location::Postgres(_)) {
             return Err(StoreError::Refused(format!(
@@ -32,7 +36,11 @@ impl Store {
         }
         let (source, target) = (self.clone(), target.clone());
         blocking(move || {
-            source.transact(Access::Read, |from, _| target.transact(Access::Write, |to, _| copy(from, to)))
+            source.transact(Access::Write, |from, _| {
+                let copied = target.transact(Access::Write, |to, _| copy(from, to))?;
+                let mark = format!("UPDATE toolgate_runs SET moved_to = ?1 WHERE {UNFINISHED}");
+                from.execute(&mark, params![&target.location.to_string()]).map(|_| copied)
+            })
         })
         .await
     }
@@ -68,7 +76,7 @@ fn copy(from: &mut dyn Sql, to: &mut dyn Sql) -> Result<Copied, StoreError> {
     Ok(Copied {
         runs: count(from, "toolgate_runs", &[])?,
         events: count(from, "toolgate_events", &[])?,
-        unfinished: count(from, "toolgate_runs WHERE status NOT IN ('finished', 'failed', 'cancelled')", &[])?,
+        unfinished: count(from, &format!("toolgate_runs WHERE {UNFINISHED}"), &[])?,
     })
 }
 

@@ -38,6 +38,7 @@ impl Store {
     }
 
     /// Adds the entries that the index has never had, as a runner does for those that its clients declare.
+    #[doc(hidden)]
     pub async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
         let known = self.endpoints().await?;
         let known: HashSet<_> = known.iter().map(|entry| &entry.endpoint).collect();

@@ -185,6 +185,7 @@ impl Store {
     }
 
     /// How many commits this process has synced to disk.
+    #[doc(hidden)]
     pub fn syncs(&self) -> u64 {
         self.database.syncs()
     }
@@ -241,6 +242,7 @@ impl Location {
     }
 
     /// The key that a runner here would sign with: `TOOLGATE_SIGNING_KEY`, or else the key file. It creates none.
+    #[doc(hidden)]
     pub fn signing_key(&self) -> Result<Option<SigningKey>, StoreError> {
         Ok(match (SigningKey::from_env()?, self.key_file()) {
             (None, Some(path)) => SigningKey::read(&path)?,
@@ -250,6 +252,7 @@ impl Location {
 
     /// The keys that a runner here would trust: its own, from `TOOLGATE_SIGNING_KEY` or else the key file, and
     /// those in `TOOLGATE_PUBLIC_KEYS`. It creates no key.
+    #[doc(hidden)]
     pub fn trusted_keys(&self) -> Result<TrustedKeys, StoreError> {
         let mut keys = TrustedKeys::from_env()?;
         keys.extend(self.public_key()?);
@@ -257,6 +260,7 @@ impl Location {
     }
 
     /// The public half of the key that a runner here would sign with, if there is one yet.
+    #[doc(hidden)]
     pub fn public_key(&self) -> Result<Option<super::PublicKey>, StoreError> {
         Ok(self.signing_key()?.map(|key| key.public_key()))
     }

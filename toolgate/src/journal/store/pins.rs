@@ -46,6 +46,7 @@ impl Store {
     /// Takes in the names and definitions that a server lists, and returns the pin of each, in the same order.
     ///
     /// A new tool is pinned as it is. One that differs from its pin joins [`Store::changed_tools`].
+    #[doc(hidden)]
     pub async fn pin_tools(&self, server: &str, listed: Vec<(String, Value)>) -> Result<Vec<PinnedTool>, StoreError> {
         let server = server.to_owned();
         self.run_in(Access::Write, move |sql, org| {

@@ -12,7 +12,7 @@ use crate::journal::StoreError;
 use crate::journal::tombstone::Tombstone;
 use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
 
-const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone";
+const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
 /// A run's status as its summary gives it.
 const STATUS: &str =
     "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
@@ -77,6 +77,8 @@ pub(crate) struct RunRow {
     pub(crate) lease_until: Timestamp,
     pub(crate) cancelled_by: Option<String>,
     pub(crate) tombstone: Option<Tombstone>,
+    /// The store that it was copied to before it had ended.
+    pub(crate) moved_to: Option<String>,
 }
 
 impl RunRow {
@@ -105,7 +107,8 @@ impl RunRow {
                 updated_at,
                 events: seal.events,
             };
-            Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone: row.optional(Row::json)? })
+            let (tombstone, moved_to) = (row.optional(Row::json)?, row.optional(Row::text)?);
+            Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone, moved_to })
         };
         rest().map_err(|error: StoreError| StoreError::Tampered { run: id, problem: error.to_string() })
     }

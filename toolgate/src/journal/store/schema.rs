@@ -28,6 +28,7 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         lease_until BIGINT NOT NULL,
         cancelled_by TEXT,
         tombstone TEXT,
+        moved_to TEXT,
         UNIQUE (org, id)
     );
     CREATE UNIQUE INDEX toolgate_runs_by_session ON toolgate_runs (org, session, position) WHERE session IS NOT NULL;

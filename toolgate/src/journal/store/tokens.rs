@@ -94,6 +94,7 @@ impl Token {
 
 impl Store {
     /// Makes a token and returns its secret, which cannot be read again. A revoked token's name can be used anew.
+    #[doc(hidden)]
     pub async fn add_token(&self, name: &str, role: Role) -> Result<String, StoreError> {
         let name = name.trim().to_owned();
         let is_plain = |c: char| c.is_alphanumeric() || "._-@+ ".contains(c);
@@ -122,6 +123,7 @@ impl Store {
     }
 
     /// Revokes a token. Revoking it again changes nothing.
+    #[doc(hidden)]
     pub async fn revoke_token(&self, name: &str) -> Result<(), StoreError> {
         let name = name.trim().to_owned();
         self.run_in(Access::Write, move |sql, org| {
@@ -137,6 +139,7 @@ impl Store {
     }
 
     /// Every token, active and revoked, by name.
+    #[doc(hidden)]
     pub async fn tokens(&self) -> Result<Vec<Token>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let statement = format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 ORDER BY name");
@@ -146,6 +149,7 @@ impl Store {
     }
 
     /// The active token with this [`Token::digest`].
+    #[doc(hidden)]
     pub async fn token(&self, digest: Digest) -> Result<Option<Token>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let statement =

@@ -18,6 +18,7 @@ impl Store {
     }
 
     /// Every spec that a tool has had, with its digest, the most recently offered last.
+    #[doc(hidden)]
     pub async fn tool_versions(&self) -> Result<Vec<(Digest, ToolSpec)>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let rows =

@@ -10,6 +10,7 @@ const OPENING: u32 = 4;
 
 impl Store {
     /// Whether a call of each of these runs got `verdict`, as far as [`Store::index_activity`] has come.
+    #[doc(hidden)]
     pub async fn had_verdict(&self, runs: Vec<RunId>, verdict: Verdict) -> Result<Vec<bool>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let statement = "SELECT t.run FROM toolgate_runs r CROSS JOIN toolgate_run_tags t
@@ -21,6 +22,7 @@ impl Store {
     }
 
     /// What the user last said in the input of each of these runs, without reading the rest of the run.
+    #[doc(hidden)]
     pub async fn prompts(&self, runs: Vec<RunId>) -> Result<Vec<Option<String>>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let prompt = |run: RunId| {

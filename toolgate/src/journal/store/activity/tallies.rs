@@ -95,6 +95,7 @@ impl Disagreement {
 
 impl Store {
     /// Counts from the start of the hour that holds `since`, as far as [`Store::index_activity`] has come.
+    #[doc(hidden)]
     pub async fn activity(&self, since: Timestamp) -> Result<Activity, StoreError> {
         let from = since.millis() / HOUR;
         self.run_in(Access::Read, move |sql, org| {
