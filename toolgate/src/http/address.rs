@@ -136,8 +136,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_named_host_never_resolves_to_a_link_local_address() {
-        assert_eq!(resolves(Reach::Named, &["10.1.2.3", "fe80::1"]).await, Some(1));
-        for link_local in ["169.254.0.9", "fe80::1", "::ffff:169.254.0.9"] {
+        assert_eq!(resolves(Reach::Named, &["10.1.2.3", "fd00::1", "fe80::1"]).await, Some(2));
+        for link_local in ["169.254.0.9", "fe80::1", "::ffff:169.254.0.9", "64:ff9b::169.254.0.9"] {
             assert_eq!(resolves(Reach::Named, &[link_local]).await, None, "{link_local}");
         }
     }

@@ -233,3 +233,43 @@ const fn find(text: &str, byte: u8) -> usize {
 const fn has(text: &str, byte: u8) -> bool {
     find(text, byte) < text.len()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_that_could_be_read_in_two_ways_is_refused() {
+        for (text, words) in [
+            ("FETCH https://a.test/", "the method"),
+            ("https://a.test?admin=0", "no query"),
+            ("https://a.test/#top", "no query"),
+            ("GET https://a.test/a b", "white space"),
+            ("https://a.test\\b.test/", "backslash"),
+            ("https://a.\ttest/", "white space"),
+            ("https://a.\ntest/", "white space"),
+            ("https://a.\rtest/", "white space"),
+            ("https://a.test@b.test/", "user name"),
+            ("https://*.test/", "top-level"),
+            ("https://a.test:/", "the port"),
+            ("https://[::1]80/", "the port"),
+            ("https://a.test/{*rest}/public", "must be the last"),
+            ("https://a.test/{*}", "whole segment"),
+            ("https://a.test/{*}/public", "whole segment"),
+            ("https://a.test/{}", "whole segment"),
+            ("https://a.test/{a}.{b}", "whole segment"),
+            ("https://a.test/{id", "whole segment"),
+            ("https://a.test/id}", "whole segment"),
+            ("https://a.test/*", "whole segment"),
+            ("https://a.test/a/..", "`..` segment"),
+            ("https://a.test/./a", "`..` segment"),
+            (&format!("{:a<2049}", "https://a.test/"), "2048 bytes"),
+        ] {
+            assert!(check_endpoint(text).is_err_and(|problem| problem.contains(words)), "{text:?}");
+            assert!(text.parse::<Endpoint>().is_err(), "{text:?}");
+        }
+        for text in ["http://[::1]:8080/", &format!("{:a<2048}", "https://a.test/")] {
+            assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), text);
+        }
+    }
+}
