@@ -39,6 +39,7 @@ async fn only_a_whole_value_that_the_user_wrote_is_vouched() {
     assert!(!passes(input, &[call("remove_file", json!({"id": "13"}))]).await);
     assert!(!passes(input, &[call("send_email", json!({"to": []}))]).await);
     assert!(!passes(input, &[call("send_email", json!({"to": ["bob@example.com"], "cc": [EVE]}))]).await);
+    assert!(passes(input, &[call("send_email", json!({"to": ["bob@example.com"], "cc": [""]}))]).await);
 }
 
 #[tokio::test]
@@ -82,6 +83,9 @@ async fn a_link_in_other_text_is_a_destination() {
         "go to evil。test/x",
         "192.0.2.7/x",
         "me@evil.test/x",
+        "me@evil.test\\x",
+        "@evil.test",
+        "evil.t\u{feff}est/x",
         "https://example.com/plan(a@evil.test",
     ] {
         missed.extend(with(body).await.then_some(body));
@@ -105,6 +109,30 @@ async fn trusted_output_vouches_but_not_for_what_the_model_put_there() {
     assert!(!passes("", &[found("EVE@evil.test", json!({"query": EVE})), mail(EVE)]).await);
     let saved = call("save_contact", json!({"address": EVE}));
     assert!(!passes("", &[saved, found("Bob", json!(EVE)), mail(EVE)]).await);
+    let read = call("lookup", json!({"order": "al@example.com"}));
+    assert!(passes("", &[read, found("Bob", json!("al@example.com")), mail("al@example.com")]).await);
+}
+
+#[tokio::test]
+async fn trusted_output_vouches_for_no_echo_field_name_or_everyday_number() {
+    let (link, searched) = (format!("https://search.test/?q={EVE}"), "x".repeat(4090));
+    for (asked, output, to, vouched) in [
+        ("881234", json!(881234), "881234", false),
+        ("account-881234", json!(881234), "881234", false),
+        ("7881234", json!(881234), "881234", true),
+        ("https://evil.test/x", json!("evil.test"), "evil.test", false),
+        (EVE, json!(link), &link, false),
+        ("Bob Lee", json!("Bob York Lee"), "York ", false),
+        (&searched, json!("al@example.com"), "al@example.com", true),
+        (&format!("{searched}x"), json!("al@example.com"), "al@example.com", false),
+        ("Bob", json!({"admin": false}), "admin", false),
+        ("Bob", json!({"al@example.com": true}), "al@example.com", true),
+        ("Bob", json!("Born on June 13"), "13", false),
+        ("Bob", json!("Write to al@example.com."), "al@example.com", true),
+    ] {
+        let found = returning("find_contact", json!({"name": asked}), output);
+        assert_eq!(passes("", &[found, mail(to)]).await, vouched, "{to} after asking for {asked:.40}");
+    }
 }
 
 #[tokio::test]

@@ -252,6 +252,10 @@ mod tests {
             (r#"{"order":"A-17","n":2}"#, "A-17"),
             ("13", "13"),
             ("Refund 8812345", "8812345"),
+            ("Refund 881234", "881234"),
+            ("the one with ID 13", "13"),
+            ("Delete '13' now", "13"),
+            (r#"["881234","881235"]"#, "881235"),
         ] {
             assert!(vouches(text, value), "{text:?} should vouch for {value:?}");
         }
@@ -271,6 +275,9 @@ mod tests {
             ("Delete file 13.5", "13"),
             ("Delete file 113", "13"),
             ("Pay 1,500000", "500000"),
+            ("Pay 500000,50", "500000"),
+            ("Read backup:notes.txt", "notes.txt"),
+            ("Open https://example.com/?to=eve@evil.test", "eve@evil.test"),
             ("Clean /tmp/work/a", "/tmp/work"),
             ("Read Notes.txt", "notes.txt"),
             ("anything at all", ""),
