@@ -83,6 +83,8 @@ async fn every_fact_is_there() {
         "run.called_with('lookup', 'order', 'A-1') && !run.called_with('lookup', 'order', 'A-2')",
         "run.called_with('refund', 'amount', [0.1, 0.2]) && !run.called_with('lookup', 'order', args.list)",
         "run.vouches('A-1') && run.vouches(['A-1']) && !run.vouches(['A-1', 'A-2'])",
+        "!run.vouches(1) && !run.vouches(1u) && !run.vouches(true)",
+        "args.exists(name, name == 'text')",
         "!run.vouches([]) && !run.vouches(args.list) && !run.vouches(call.destinations)",
     ];
     assert_all("true", &facts.map(|fact| (fact, r#"{"text": "see example.com/a"}"#))).await;
@@ -107,6 +109,8 @@ async fn numbers_mix_however_the_model_spelt_them() {
         ("args.size - 60 == -10 && args.size + 1u == 51 && -args.size < 0", r#"{"size": 50}"#),
         ("args.size > 9007199254740992 && args.size != 9007199254740992", r#"{"size": 9007199254740993}"#),
         ("args.size > 100 && args.size > 1.5", r#"{"size": 18446744073709551615}"#),
+        ("args.size != 18446744073709551614u", r#"{"size": 18446744073709551615}"#),
+        ("args.amount % 4 == 2.5", r#"{"amount": 50.5}"#),
         (
             "args.amount in [10, 50] && args.count in [5.0] && args.amount <= actor.ceiling",
             r#"{"amount": 50, "count": 5}"#,
@@ -187,6 +191,8 @@ async fn a_condition_that_errs_or_gives_no_boolean_is_a_fault() {
     let cases = [
         ("args.amount", r#"{"amount": 1}"#),
         ("args.amount > 100", "{}"),
+        ("args.amount + 1 > 100", "{}"),
+        ("1 - args.amount > 100", "{}"),
         ("args.text > 100", r#"{"text": "500"}"#),
         ("under(args.text, '.')", r#"{"text": "~/notes"}"#),
         ("actor.region == 'eu'", "{}"),

@@ -108,7 +108,10 @@ async fn a_rate_counts_only_the_calls_that_ran_and_no_amount_makes_room() {
         json!({"input": "", "calls": calls})
     };
     assert_eq!(judge(rate, office(), run(&[1, 10, 1, 1])).await, "ALLOW DENY ALLOW DENY");
-    assert_eq!(judge(&limited("allow", "1h", "deny"), office(), run(&[100, -50, 50])).await, "ALLOW FAULT DENY");
+    for sum in ["args.amount", "int(args.amount)", "uint(args.amount)"] {
+        let policy = limited("allow", "1h", "deny").replace("args.amount", sum);
+        assert_eq!(judge(&policy, office(), run(&[100, -50, 50])).await, "ALLOW FAULT DENY", "{sum}");
+    }
     assert_eq!(judge(&limited("deny", "1h", "defer"), office(), run(&[1, 500])).await, "DENY DENY");
 }
 
@@ -127,6 +130,15 @@ async fn a_call_that_is_approved_past_a_limit_counts_towards_it() {
         }
         assert_eq!(effects.all().len(), 2);
     }
+}
+
+#[tokio::test]
+async fn a_call_that_waits_at_a_limit_does_not_count_towards_it() {
+    let effects = Effects::default();
+    let runner = runner(&limited("allow", "1h", "defer"), &effects).build().await.unwrap();
+    runner.run(&refunding(150), "Go.").await.unwrap().paused().unwrap();
+    runner.run(&refunding(100), "Go.").await.unwrap().finished().unwrap();
+    assert_eq!(effects.all(), ["refund A-1 100"]);
 }
 
 #[tokio::test]

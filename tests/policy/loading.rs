@@ -31,6 +31,7 @@ fn an_error_shows_the_file_the_line_and_the_nearest_name() {
         ("when = 'has(args.amont)'\ntools = ['refund']", "did you mean `amount`?"),
         ("when = 'args.amount.cents > 1'\ntools = ['refund']", "no argument `amount.cents`"),
         ("when = 'args.amount > 1'", "has(args.amount)"),
+        ("when = 'args.all == true'\ntools = ['list_payments']", "no argument `all`"),
         ("when = 'arg.amount > 1'", "did you mean `args`?"),
         ("when = 'run.taint'", "did you mean `run.tainted`?"),
         ("when = 'run.vouch(1)'", "did you mean `vouches`?"),
@@ -67,6 +68,8 @@ fn a_rule_that_cannot_mean_what_it_says_is_refused() {
         ("rule = [{name = 'a', verdict = 'deny'}, {name = 'a', verdict = 'allow'}]", "two rules are named `a`"),
         ("rule = [{name = 'a', limit = {max = 1, per = '1h'}, verdict = 'allow'}]", "past the limit"),
         ("[[rule]]\nverdict = 'deny'\nwhen = '''\n  true &&\n  run.taint'''", "rules.toml:5: "),
+        ("mcp.a = {command = ['a'], bearer_env = 'KEY'}", "is for a `url`"),
+        ("mcp.a = {url = 'https://a.test/', secret_env = ['KEY']}", "are for a `command`"),
     ] {
         let error = load(text).unwrap_err();
         assert!(error.contains(words), "{text}: {error}");
@@ -78,6 +81,35 @@ fn a_condition_that_is_too_long_or_deep_is_refused() {
     let nested = |open: &str, close: &str| format!("{}true{}", open.repeat(600), close.repeat(600));
     for when in [nested("(", ")"), nested("[", "]"), nested("1+", ""), nested("", ".a()"), nested("true || ", "")] {
         assert!(load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_err(), "{when:.20}");
+    }
+    let loads = |when: String| load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_ok();
+    assert_eq!([4096, 4097].map(|bytes| loads(format!("{:bytes$}", "true"))), [true, false]);
+    assert!(loads(format!("0 in {:?}", [1; 100])));
+    assert_eq!([10, 40].map(|deep| loads(format!("{}true{}", "(".repeat(deep), ")".repeat(deep)))), [true, false]);
+}
+
+#[test]
+fn a_file_that_is_too_large_is_refused_and_never_cut_short() {
+    let full = format!("default = 'allow'\n#{}", "x".repeat((4 << 20) - 19));
+    load(&full).unwrap();
+    assert!(load(&format!("{full}\n[[rule]]\nverdict = 'deny'")).unwrap_err().contains("at most 4194304 bytes"));
+}
+
+#[test]
+fn a_rule_may_name_what_only_some_tools_have() {
+    /// Store any JSON.
+    #[function_tool(side_effects = [])]
+    fn keep_record(record: Value) -> Value {
+        record
+    }
+    for text in [
+        "rule = [{when = 'has(args.amount) && args.amount > 1', verdict = 'deny'}]",
+        "rule = [{when = 'tool.name == \"refund\" && args.amount > 1', verdict = 'deny'}]",
+        "rule = [{tools = ['keep_record'], when = 'args.record.kind == 1', verdict = 'deny'}]",
+        "rule = [{side_effects = ['unlabelled'], verdict = 'deny'}]",
+    ] {
+        let tools = office().and(tools![keep_record]).definitions().unwrap();
+        Policy::parse(text).unwrap().check(&tools).unwrap();
     }
 }
 

@@ -1,7 +1,7 @@
 //! A running process follows its policy file.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use toolgate::prelude::*;
 use toolgate::testing::{self, ScriptedModel};
@@ -36,4 +36,24 @@ async fn an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_policy() {
         assert_eq!(logged.contains("NOT IN FORCE"), complaint.is_some(), "{edit:?}: {logged}");
         assert!(logged.contains(complaint.unwrap_or_default()), "{logged}");
     }
+}
+
+#[tokio::test]
+async fn a_file_that_may_be_half_written_is_not_taken_up() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("toolgate.toml");
+    let agent = agent(&ScriptedModel::new().call("refund", refund_of(5)).say("Done."), office());
+    // On a busy machine the file may have settled before the call is judged, and then the attempt shows nothing.
+    for _ in 0..50 {
+        std::fs::write(&file, "default = 'allow'\n[[rule]]\nverdict = 'deny'").unwrap();
+        let (effects, policy) = (Effects::default(), Policy::load(&file).unwrap());
+        let runner = testing::runner().policy(policy).state(effects.clone()).build().await.unwrap();
+        let began = Instant::now();
+        std::fs::write(&file, "default = 'allow'").unwrap();
+        runner.run(&agent, "Go.").await.unwrap().finished().unwrap();
+        if began.elapsed() < Duration::from_millis(150) {
+            return assert!(effects.all().is_empty());
+        }
+    }
+    panic!("no run was quick enough");
 }

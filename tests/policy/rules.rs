@@ -57,6 +57,40 @@ async fn an_allow_rule_must_cover_every_effect_and_a_stricter_one_needs_only_one
 }
 
 #[tokio::test]
+async fn a_read_is_reached_by_an_empty_list_and_by_an_allow_rule_whose_condition_fits_it() {
+    for (policy, verdict) in [
+        ("rule = [{verdict = 'allow'}, {side_effects = [], verdict = 'deny'}]", "DENY"),
+        ("rule = [{side_effects = ['payment'], when = 'args.order != null', verdict = 'allow'}]", "ALLOW"),
+        ("rule = [{side_effects = ['payment'], when = 'args.amount != 13', verdict = 'allow'}]", "DENY"),
+    ] {
+        let run = json!({"input": "", "calls": [call("lookup", json!({"order": "1"}))]});
+        assert_eq!(judge(policy, office(), run).await, verdict, "{policy}");
+    }
+}
+
+#[tokio::test]
+async fn a_policy_test_fails_on_an_unmet_expectation() {
+    let test = testing::PolicyTest::new(EXAMPLE.parse().unwrap(), office().definitions().unwrap()).unwrap();
+    let expecting = |verdict| {
+        json!({"input": "", "calls": [{"tool": "refund", "args": refund_of(5), "expect": verdict}]}).to_string()
+    };
+    test.check(&expecting("allow")).await.unwrap();
+    let error = test.check(&expecting("deny")).await.unwrap_err().to_string();
+    assert!(error.contains("line 1, call 1 of `refund`: expected DENY, got ALLOW"), "{error}");
+}
+
+#[tokio::test]
+async fn a_replay_reads_more_runs_than_a_list_shows() {
+    let runner = runner("default = 'allow'", &Effects::default()).build().await.unwrap();
+    let agent = agent(&ScriptedModel::new().call("refund", refund_of(5)).say("Done."), office());
+    for _ in 0..101 {
+        runner.run(&agent, "Go.").await.unwrap().finished().unwrap();
+    }
+    let replay = Policy::parse("default = 'deny'").unwrap().replay(runner.store(), |_| {}).await.unwrap();
+    assert_eq!(replay.changed.len(), 101);
+}
+
+#[tokio::test]
 async fn a_shadow_policy_is_recorded_and_never_decides() {
     let failing = "rule = [{when = 'actor.missing', verdict = 'allow'}]";
     let limited = "default = 'allow'\nrule = [{name = 'none', limit = {max = 0, per = '1h'}, verdict = 'deny'}]";
@@ -91,4 +125,17 @@ async fn a_session_carries_history_from_run_to_run() {
         runner.run(&agent(&model, office()), "Go.").session("s").await.unwrap().finished().unwrap();
     }
     assert_eq!(effects.all(), ["refund A-1 4", "refund A-1 6"]);
+}
+
+#[tokio::test]
+async fn a_session_remembers_the_arguments_of_its_earlier_runs() {
+    let policy = r#"default = "allow"
+        rule = [{tools = ["refund"], when = 'session.called_with("refund", "order", args.order)', verdict = "deny"}]"#;
+    let model = ScriptedModel::new().call("refund", refund_of(4)).say("Done.").call("refund", refund_of(6)).say("No.");
+    let effects = Effects::default();
+    let runner = runner(policy, &effects).build().await.unwrap();
+    for _ in 0..2 {
+        runner.run(&agent(&model, office()), "Go.").session("s").await.unwrap().finished().unwrap();
+    }
+    assert_eq!(effects.all(), ["refund A-1 4"]);
 }

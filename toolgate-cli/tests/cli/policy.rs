@@ -96,6 +96,17 @@ async fn replay_names_the_decisions_that_would_change() {
 }
 
 #[tokio::test]
+async fn replay_counts_towards_a_limit_only_the_calls_that_ran() {
+    let shop = Shop::open().await;
+    let runs = [shop.refund(500).await, shop.refund(60).await, shop.refund(60).await, shop.refund(30).await];
+    let limit = "limit = { sum = 'args.amount', max = 100, per = '1h' }";
+    shop.project.write("new.toml", POLICY.replace("when = 'args.amount > 100'", limit));
+    let replay = shop.cli("policy replay --policy new.toml --json").json();
+    let changed: Vec<_> = replay["changed"].as_array().unwrap().iter().map(|call| call["run_id"].clone()).collect();
+    assert_eq!(json!([changed, replay["runs"], replay["calls"]]), json!([runs[2..], 4, 8]));
+}
+
+#[tokio::test]
 async fn a_suggested_policy_allows_what_ran_and_little_more() {
     let shop = Shop::open().await;
     shop.cli("policy suggest").fails_with("no run to draft from");
