@@ -4,8 +4,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use toolgate::RunnerBuilder;
+use toolgate::gate::{Checker, OutsideCall};
 use toolgate::prelude::*;
-use toolgate::record::Ruling;
+use toolgate::record::{Issue, Ruling, RunStatus};
 use toolgate::testing::{self, ScriptedModel};
 
 use crate::support::{Effects, agent, lookup, refund};
@@ -166,4 +167,69 @@ async fn an_approval_lifts_only_the_reason_that_was_shown() {
     asked_again(Ok(Decision::defer("It is a stranger."))).await.got(Verdict::Defer).await;
     asked_again(Ok(Decision::deny("It is fraud."))).await.got(Verdict::Deny).await;
     asked_again(Err(Fault::new("down"))).await.faulted("down").await;
+}
+
+#[tokio::test]
+async fn an_approval_does_not_cover_an_issue_that_was_not_shown() {
+    for (second, verdict) in [("The payee is new.", Verdict::Allow), ("The payee is barred.", Verdict::Defer)] {
+        let gate = answers(["The payee is new.", second].map(|message| {
+            let mut decision = Decision::defer("It needs a look.");
+            decision.issues.push(Issue { code: "PAYEE".into(), severity: "LOW".into(), message: message.into() });
+            Ok(decision)
+        }));
+        Attempt::of("refund", under(ALLOW_ALL).gate(gate)).await.approved().await.got(verdict).await;
+    }
+}
+
+/// Allows no refund among the ten calls after a look-up.
+struct Cooling;
+
+impl Gate for Cooling {
+    async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
+        let has_looked = intent.progress().recent_tools.iter().any(|tool| &**tool == "lookup");
+        Ok(if has_looked && intent.tool().name == "refund" { Decision::deny("Too soon.") } else { Decision::allow() })
+    }
+}
+
+#[tokio::test]
+async fn a_gate_sees_the_last_ten_tools() {
+    #[function_tool(side_effects = [])]
+    fn idle() {}
+    for (between, ran) in [(9, 1), (10, 2)] {
+        let model =
+            ScriptedModel::new().call("lookup", json!({"order": "A"})).calls(vec![("idle", json!({})); between]);
+        let model = model.call("refund", json!({"order": "A", "amount": 5})).say("done");
+        let effects = Effects::default();
+        let runner = under(ALLOW_ALL).gate(Cooling).state(effects.clone()).build().await.unwrap();
+        runner.run(&agent(&model, tools![lookup, idle, refund]), "go").await.unwrap().finished().unwrap();
+        assert_eq!(effects.all().len(), ran, "{between}");
+    }
+}
+
+#[tokio::test]
+async fn a_checker_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them() {
+    #[function_tool(side_effects = ["data_deletion"])]
+    fn purge() {}
+    #[function_tool(name = "Purge", side_effects = [])]
+    fn preview_purge() {}
+    let runner = testing::runner().build().await.unwrap();
+    let checker = Checker::new(runner.store().clone(), Policy::builtin(), None, None).await.unwrap();
+    let verdict = async |tool| checker.check(&OutsideCall::new("cron", tool)).await.unwrap().judged.ruling.verdict;
+    assert_eq!(verdict("purge").await, Verdict::Allow);
+
+    let agent = agent(&ScriptedModel::new().say("done"), tools![purge, preview_purge]);
+    runner.run(&agent, "go").await.unwrap().finished().unwrap();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    assert_eq!((verdict("purge").await, verdict("Purge").await), (Verdict::Deny, Verdict::Allow));
+}
+
+#[tokio::test]
+async fn a_checker_records_its_shadows_verdict_and_ends_its_run_when_it_closes() {
+    let (store, shadow) = (Store::memory().unwrap(), "default = 'deny'".parse().ok());
+    let checker = Checker::new(store.clone(), Policy::builtin(), shadow, None).await.unwrap();
+    let checked = checker.check(&OutsideCall::new("cron", "look")).await.unwrap();
+    let ruling = &checked.judged.ruling;
+    assert_eq!((ruling.verdict, ruling.shadow.as_ref().unwrap().verdict()), (Verdict::Allow, Verdict::Deny));
+    checker.close().await.unwrap();
+    assert_eq!(store.run(checked.run).await.unwrap().status, RunStatus::Finished);
 }

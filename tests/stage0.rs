@@ -11,7 +11,7 @@ use toolgate::prelude::*;
 use toolgate::testing::ScriptedModel;
 
 use crate::gates::{Attempt, under};
-use crate::support::{Effects, Server, refund};
+use crate::support::{Effects, Server, lookup, refund};
 
 const KEY: &str = "stage0-key-that-must-not-leak";
 const ALLOW: &str = r#"{"verdict": "ALLOW"}"#;
@@ -96,6 +96,20 @@ async fn a_key_that_the_service_quotes_back_stays_out_of_the_record() {
         assert!(!format!("{stage0:?}").contains(KEY));
         let ruling = Attempt::of("refund", gated_by(stage0)).await.got(Verdict::Deny).await;
         assert!(ruling.reason().contains("[REDACTED]") && !format!("{ruling:?}").contains(KEY));
+    }
+}
+
+#[tokio::test]
+async fn the_key_is_taken_out_of_a_direct_reply_and_of_a_tools_output() {
+    for key in [KEY, &KEY[..8]] {
+        let (server, _) = answering(200, json!({"verdict": "ALLOW", "reason": key})).await;
+        let stage0 = Stage0::new(&server.url, key).unwrap();
+        assert_eq!(stage0.check(&CheckRequest::new("Tidy up")).await.unwrap().decision.reason, "[REDACTED]");
+
+        let model = ScriptedModel::new().call("lookup", json!({"order": key})).say("done");
+        let runner = gated_by(stage0).state(Effects::default()).build().await.unwrap();
+        runner.run(&crate::support::agent(&model, tools![lookup]), "go").await.unwrap().finished().unwrap();
+        assert_eq!(model.tool_results(), [r#"{"order":"[REDACTED]","total":120}"#]);
     }
 }
 
