@@ -8,6 +8,7 @@ use toolgate::journal::StoreError;
 use toolgate::prelude::*;
 use toolgate::testing::ScriptedModel;
 
+use super::service::{Latch, holder};
 use super::{DEFER_LARGE, Site, assert_verifies, refunder};
 use crate::support::{Effects, agent, lookup, refund};
 
@@ -140,6 +141,41 @@ async fn a_question_and_its_approval_both_lapse() {
 }
 
 #[tokio::test]
+async fn an_approval_lapses_while_its_call_waits_behind_another_effect() {
+    let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
+    let runner = site.builder("default = 'defer'").await.approval_ttl(Duration::from_secs(2)).state(latch.clone());
+    let runner = runner.build().await.unwrap();
+    let paused = pause(&runner, &agent).await;
+    for call in paused.pending() {
+        runner.approve(call.id, "ann").await.unwrap();
+    }
+    let run = tokio::spawn(runner.resume(&agent, paused.id()).into_future());
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    latch.release();
+
+    assert!(run.await.unwrap().unwrap().paused().is_some());
+    assert_eq!(site.effects.all(), ["held"]);
+}
+
+#[tokio::test]
+async fn an_approval_written_into_the_store_does_not_repeat_an_unknown_outcome() {
+    #[function_tool(side_effects = ["write"], timeout = "20ms")]
+    async fn hang(#[inject] effects: State<Effects>) {
+        effects.note("began");
+        std::future::pending().await
+    }
+    let (site, agent) = (Site::new(), agent(&ScriptedModel::new().call("hang", json!({})).say("done"), tools![hang]));
+    let runner = site.runner(DEFER_LARGE).await;
+    let id = pause(&runner, &agent).await.id();
+    let database = rusqlite::Connection::open(site.database()).unwrap();
+    database.execute("UPDATE toolgate_approvals SET answer = ?1", [json!(Answer::approve("eve")).to_string()]).unwrap();
+
+    let resumed = runner.resume(&agent, id).await;
+    assert_eq!(site.effects.all(), ["began"]);
+    assert!(resumed.unwrap_err().to_string().contains("does not fit its question"));
+}
+
+#[tokio::test]
 async fn a_policy_can_forbid_approving_ones_own_run() {
     let (site, (agent, _), strict) =
         (Site::new(), refunder(&[500]), format!("forbid_self_approval = true\n{DEFER_LARGE}"));
@@ -151,6 +187,10 @@ async fn a_policy_can_forbid_approving_ones_own_run() {
     lax.approve(earlier.pending()[0].id, "carl").await.unwrap();
     assert!(strict.resume(&agent, earlier.id()).await.unwrap().paused().is_some());
     assert!(site.effects.all().is_empty());
+
+    strict.approve(paused.pending()[0].id, "ann").await.unwrap();
+    strict.resume(&agent, paused.id()).await.unwrap().finished().unwrap();
+    assert_eq!(site.effects.all(), ["refund A 500"]);
 }
 
 #[tokio::test]
@@ -185,6 +225,23 @@ async fn an_approver_answers_without_a_pause_and_may_leave_a_call_for_later() {
     let paused = pause(&runner.build().await.unwrap(), &agent).await;
     assert_eq!((site.effects.all(), &paused.pending()[0].args["amount"]), (vec!["refund A 200".into()], &json!(400)));
     assert_eq!(*told.lock().unwrap(), paused.pending());
+}
+
+/// The test starts a copy of its own binary, and pipes a yes to it.
+#[tokio::test]
+async fn piped_input_never_answers_the_terminal_approver() {
+    const PIPED: &str = "TOOLGATE_TEST_PIPED";
+    if std::env::var_os(PIPED).is_some() {
+        let (site, (agent, _)) = (Site::new(), refunder(&[500]));
+        pause(&site.builder(DEFER_LARGE).await.approver(TerminalApprover).build().await.unwrap(), &agent).await;
+        return println!("effects: {:?}", site.effects.all());
+    }
+    let (input, mut typed) = std::io::pipe().unwrap();
+    std::io::Write::write_all(&mut typed, b"y\n").unwrap();
+    let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
+    again.args(["--nocapture", "piped_input_never_answers_the_terminal_approver"]).env(PIPED, "1").stdin(input);
+    let output = again.output().await.unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("effects: []"), "{output:?}");
 }
 
 #[tokio::test]

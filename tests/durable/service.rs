@@ -167,11 +167,41 @@ async fn flaky(#[inject] effects: State<Effects>, #[inject] call: CallInfo, hang
 async fn an_idempotent_tool_is_retried_with_one_key_and_counted_once() {
     for (hangs, attempts, pause) in [(1, 2, None), (9, 3, Some(PendingKind::UnknownOutcome))] {
         let (site, model) = (Site::new(), ScriptedModel::new().call("flaky", json!({"hangs": hangs})).say("done"));
-        let runner = site.runner("[[rule]]\nwhen = 'run.count() == 0'\nverdict = 'allow'").await;
+        let unseen =
+            r#"run.count() == 0 && run.sum("flaky", "hangs") == 0 && !run.called_with("flaky", "hangs", args.hangs)"#;
+        let runner = site.runner(&format!("[[rule]]\ntools = ['flaky']\nwhen = '{unseen}'\nverdict = 'allow'")).await;
         let outcome = runner.run(&agent(&model, tools![flaky]), "go").await.unwrap();
         assert_eq!(site.effects.all(), vec![format!("{}-call_1", outcome.id()); attempts]);
         assert_eq!(outcome.paused().map(|paused| paused.pending()[0].kind), pause);
     }
+}
+
+/// Allows a run's first attempt, and never answers on a retry.
+struct Stalling(Effects, Latch);
+
+impl Gate for Stalling {
+    async fn check(&self, _: &Intent) -> Result<Decision, Fault> {
+        if self.0.all().is_empty() {
+            return Ok(Decision::allow());
+        }
+        self.1.started.add_permits(1);
+        std::future::pending().await
+    }
+}
+
+#[tokio::test]
+async fn an_outcome_stays_unknown_when_its_tool_is_gone_before_the_retry() {
+    let (site, latch) = (Site::new(), Latch::new());
+    let model = ScriptedModel::new().call("flaky", json!({"hangs": 1})).say("done");
+    let gate = Stalling(site.effects.clone(), latch.clone());
+    let runner = site.builder(DEFER_LARGE).await.gate(gate).build().await.unwrap();
+    let run = tokio::spawn(runner.run(&agent(&model, tools![flaky]), "go").into_future());
+    latch.until_started().await;
+    runner.shutdown().await.unwrap();
+    let id = run.await.unwrap().unwrap_err().run_id().unwrap();
+
+    let resumed = site.runner(DEFER_LARGE).await.resume(&agent(&model, tools![refund]), id).await.unwrap();
+    assert_eq!(resumed.paused().map(|paused| paused.pending()[0].kind), Some(PendingKind::UnknownOutcome));
 }
 
 #[tokio::test]

@@ -161,6 +161,19 @@ async fn a_sync_tool_does_not_block_the_executor() {
     assert_eq!(model.tool_results(), ["true", "null"]);
 }
 
+#[tokio::test]
+async fn an_output_or_error_past_the_size_limit_does_not_reach_the_model() {
+    #[function_tool(side_effects = [])]
+    fn flood(fails: bool) -> Result<String, String> {
+        let text = "x".repeat((32 << 20) + 1);
+        if fails { Err(text) } else { Ok(text) }
+    }
+    for fails in [false, true] {
+        let told = call(tools![flood], json!({"fails": fails})).await.told;
+        assert!(told.ends_with("larger than the limit of 33554432 bytes"), "{told:.80}");
+    }
+}
+
 mod elsewhere {
     pub(super) const LINE: u32 = line!() + 2;
     #[toolgate::function_tool(side_effects = [], name = "namesake")]

@@ -84,3 +84,13 @@ pub fn visible(text: &str) -> String {
     }
     shown
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_approver_is_shown_the_characters_that_would_print_as_nothing() {
+        assert_eq!(visible("Zoë\u{3164}\u{fe0f}\u{202e}"), r"Zoë\u{3164}\u{fe0f}\u{202e}");
+    }
+}
