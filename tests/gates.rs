@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
+use toolgate::__command::{Checker, OutsideCall};
 use toolgate::RunnerBuilder;
-use toolgate::gate::{Checker, OutsideCall};
 use toolgate::prelude::*;
 use toolgate::record::{Issue, Ruling, RunStatus};
 use toolgate::testing::{self, ScriptedModel};

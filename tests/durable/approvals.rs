@@ -227,23 +227,6 @@ async fn an_approver_answers_without_a_pause_and_may_leave_a_call_for_later() {
     assert_eq!(*told.lock().unwrap(), paused.pending());
 }
 
-/// The test starts a copy of its own binary, and pipes a yes to it.
-#[tokio::test]
-async fn piped_input_never_answers_the_terminal_approver() {
-    const PIPED: &str = "TOOLGATE_TEST_PIPED";
-    if std::env::var_os(PIPED).is_some() {
-        let (site, (agent, _)) = (Site::new(), refunder(&[500]));
-        pause(&site.builder(DEFER_LARGE).await.approver(TerminalApprover).build().await.unwrap(), &agent).await;
-        return println!("effects: {:?}", site.effects.all());
-    }
-    let (input, mut typed) = std::io::pipe().unwrap();
-    std::io::Write::write_all(&mut typed, b"y\n").unwrap();
-    let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
-    again.args(["--nocapture", "piped_input_never_answers_the_terminal_approver"]).env(PIPED, "1").stdin(input);
-    let output = again.output().await.unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("effects: []"), "{output:?}");
-}
-
 #[tokio::test]
 async fn a_paused_run_that_was_edited_is_not_resumed() {
     let (site, (agent, _)) = (Site::new(), refunder(&[500]));

@@ -23,6 +23,16 @@
 //!
 //! Start with [`function_tool`], [`Agent`] and [`Runner`]. [`gate`] decides what may run, [`http`] what may be
 //! reached, [`journal`] keeps the record, and [`claims`] checks answers against it.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `mcp` | The module `mcp`: a client, a server and a proxy for the Model Context Protocol |
+//! | `postgres` | `postgres://` stores, for workers on several machines |
+//! | `provably` | The module `claims::provably`: proofs from the Provably backend. It turns `postgres` on |
 
 extern crate self as toolgate;
 

@@ -57,13 +57,13 @@ impl EndpointIndex {
         let mut index = Self::default();
         for EndpointEntry { endpoint, revoked_at, .. } in entries {
             match revoked_at {
-                None => index.active.insert(endpoint.segments.clone(), endpoint),
+                None => index.active.insert(endpoint.segments.clone(), endpoint, false),
                 Some(_) => {
                     let plain = endpoint.segments.iter().flat_map(|segment| match segment {
                         Segment::Literal(text) => plainest(text).into_iter().map(Segment::Literal).collect(),
                         wildcard => vec![wildcard.clone()],
                     });
-                    index.revoked.insert(plain.collect(), endpoint);
+                    index.revoked.insert(plain.collect(), endpoint, true);
                 }
             }
         }
@@ -78,9 +78,7 @@ impl EndpointIndex {
         if !self.revoked.is_empty() {
             let plain: Vec<Cow<'_, [u8]>> =
                 segments.iter().flat_map(|segment| plainest(segment)).map(Cow::Owned).collect();
-            if let Some(entry) =
-                self.revoked.find(&method.to_ascii_uppercase(), url, host.trim_end_matches('.'), &plain, true)
-            {
+            if let Some(entry) = self.revoked.find(&method.to_ascii_uppercase(), url, host, &plain, true) {
                 return Admission::Revoked(entry);
             }
         }
@@ -96,7 +94,7 @@ impl FromIterator<Endpoint> for EndpointIndex {
     /// An index in which all these entries are active.
     fn from_iter<I: IntoIterator<Item = Endpoint>>(endpoints: I) -> Self {
         let mut index = Self::default();
-        endpoints.into_iter().for_each(|endpoint| index.active.insert(endpoint.segments.clone(), endpoint));
+        endpoints.into_iter().for_each(|endpoint| index.active.insert(endpoint.segments.clone(), endpoint, false));
         index
     }
 }
@@ -121,10 +119,12 @@ impl Matcher {
         self.hosts.is_empty() && self.subdomains.is_empty()
     }
 
-    fn insert(&mut self, segments: Vec<Segment>, endpoint: Endpoint) {
+    fn insert(&mut self, segments: Vec<Segment>, endpoint: Endpoint, loosely: bool) {
         let mut node = match &endpoint.host {
-            HostPattern::Exact(host) => self.hosts.entry(host.clone()).or_default(),
-            HostPattern::SubdomainsOf(domain) => self.subdomains.entry(domain.clone()).or_default(),
+            HostPattern::Exact(host) => self.hosts.entry(spelling(host, loosely).to_owned()).or_default(),
+            HostPattern::SubdomainsOf(domain) => {
+                self.subdomains.entry(spelling(domain, loosely).to_owned()).or_default()
+            }
         };
         for segment in segments {
             node = match segment {
@@ -145,6 +145,7 @@ impl Matcher {
         segments: &[Cow<'_, [u8]>],
         loosely: bool,
     ) -> Option<&Endpoint> {
+        let host = spelling(host, loosely);
         let (https, port) = (url.scheme() == "https", url.port_or_known_default()?);
         let fits = |entry: &Endpoint| {
             entry.https == https && entry.port == port && entry.method.as_ref().is_none_or(|own| own == method)
@@ -174,6 +175,11 @@ impl Node {
             self.taking_the_rest.iter().find(|entry| fits(entry)).filter(|_| loosely || stays_inside())
         })
     }
+}
+
+/// A name with a dot at its end is the same host, which a revocation must reach under either spelling.
+fn spelling(host: &str, loosely: bool) -> &str {
+    if loosely { host.trim_end_matches('.') } else { host }
 }
 
 /// A segment with every layer of percent-encoding removed, unless it has too many.
@@ -298,6 +304,20 @@ mod tests {
             "x/../admin/y",
         ] {
             assert!(!allows(&index, &format!("GET https://api.test/{path}")), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_revocation_holds_with_or_without_a_dot_after_the_host() {
+        let active = ["https://*.api.test/{*rest}", "https://*.api.test./{*rest}"];
+        for host in ["a.api.test", "a.api.test.", "*.api.test", "*.api.test."] {
+            let index = index(&active, &[&format!("https://{host}/admin")]);
+            for asked in ["GET https://a.api.test", "GET https://a.api.test."] {
+                assert!(
+                    allows(&index, &format!("{asked}/open")) && !allows(&index, &format!("{asked}/admin")),
+                    "{host}"
+                );
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Compiles a CEL condition: checks its names, and rewrites it so that facts are fetched only when they are read.
 
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, ListExpr, LiteralValue, operators as op};
@@ -101,13 +102,14 @@ impl Condition {
         let deadline = self.loops.then(|| Deadline::after(MAX_TIME));
         let mut scope = CONTEXT.new_inner_scope();
         scope.set_variable_resolver(facts);
-        let value = match &deadline {
+        let value = panic::catch_unwind(AssertUnwindSafe(|| match &deadline {
             Some(deadline) => {
                 scope.set_interrupt(deadline);
                 Value::resolve(&self.expression, &scope)
             }
             None => Value::resolve_val(&self.expression, &scope).and_then(|value| value.as_ref().try_into()),
-        };
+        }));
+        let value = value.map_err(|_| format!("`{}` made the engine panic", self.text))?;
         value.map_err(|error| {
             if let cel::ExecutionError::UndeclaredReference(name) = &error
                 && let Some(needed) = facts.withheld(name)
