@@ -1,76 +1,23 @@
 //! Times the real server over a store of a million events: each page's first screen, and `/check` beside `/healthz`.
 
+mod shop;
+
 use std::io::{BufRead as _, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::TcpStream;
 use toolgate::journal::RunFilter;
 use toolgate::prelude::*;
-use toolgate::testing::ScriptedModel;
 
-const EVENTS: u64 = 1_000_000;
+const RUNS: usize = 100_000;
 const CONNECTIONS: usize = 64;
 const VIEWS: usize = 7;
 const ROUNDS: usize = 3;
 const ROUND: Duration = Duration::from_secs(1);
-
-const POLICY: &str = r#"
-[[rule]]
-tools = ["lookup", "refund"]
-verdict = "allow"
-
-[[rule]]
-tools = ["refund"]
-when = 'args.amount > 100'
-verdict = "defer"
-"#;
-
-/// Look an order up.
-#[function_tool(side_effects = [])]
-async fn lookup(order: String) -> String {
-    order
-}
-
-/// Refund an order.
-#[function_tool(side_effects = ["payment"])]
-async fn refund(amount: f64) -> f64 {
-    amount
-}
-
-/// Delete an order.
-#[function_tool(side_effects = ["data_deletion"])]
-async fn erase(order: String) -> String {
-    order
-}
-
-/// Plays runs until the store has a million events. One in a hundred stays paused, and one in ten has a denial.
-async fn fill(store: &Store) -> anyhow::Result<RunId> {
-    let runner = Runner::builder().store(store.clone()).policy(POLICY.parse()?).build().await?;
-    let agent = |tool: &str, args: Value| {
-        let model = ScriptedModel::new().call("lookup", json!({"order": "A-1"})).call(tool, args).say("Done.");
-        Agent::builder("support").model(model).tools(tools![lookup, refund, erase]).build()
-    };
-    let order = json!({"order": "A-2"});
-    let agents = [agent("refund", json!({"amount": 500}))?, agent("erase", order.clone())?, agent("lookup", order)?];
-    let play = async |number: usize| {
-        let agent = &agents[usize::from(!number.is_multiple_of(100)) + usize::from(!number.is_multiple_of(10))];
-        runner.run(agent, "Please look at my order.").actor(format!("user{number}")).await.map(drop)
-    };
-    let (mut events, mut runs, mut latest) = (0, 0, RunFilter::default());
-    latest.limit = Some(5000);
-    while events < EVENTS {
-        stream::iter(runs..runs + 5000).map(play).buffer_unordered(500).try_collect::<()>().await?;
-        events += store.runs(latest.clone()).await?.iter().map(|run| run.events).sum::<u64>();
-        runs += 5000;
-    }
-    println!("{events} events in {runs} runs, {} of them waiting", store.pending().await?.len());
-    Ok(store.runs(latest).await?[0].id)
-}
 
 struct Server {
     child: Child,
@@ -154,9 +101,11 @@ fn median(mut values: Vec<f64>) -> f64 {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
-    std::fs::write(folder.path().join("toolgate.toml"), POLICY)?;
-    let store = Store::sqlite(folder.path().join(".toolgate/toolgate.db")).await?;
-    let run = format!("/runs/{}", fill(&store).await?);
+    let (store, mut all) = (shop::fill(folder.path(), RUNS).await?, RunFilter::default());
+    all.limit = Some(u32::MAX);
+    let runs = store.runs(all).await?;
+    let (events, run) = (runs.iter().map(|run| run.events).sum::<u64>(), format!("/runs/{}", runs[0].id));
+    println!("{events} events in {RUNS} runs, {} of them waiting", store.pending().await?.len());
     let started = Instant::now();
     while store.index_activity().await? {}
     println!("indexed from nothing in {:.1?}\n", started.elapsed());

@@ -1,5 +1,6 @@
 //! The workload that every contender runs, and how it is measured.
 
+pub mod chart;
 pub mod server;
 
 use std::sync::Arc;

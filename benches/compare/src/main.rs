@@ -4,7 +4,19 @@ use anyhow::{Result, ensure};
 use compare::{Cost, Job};
 use tokio::process::Command;
 
-const REPEATS: usize = 3;
+const REPEATS: usize = 7;
+
+/// The chart for the README.
+const CHART: &str = "target/cpu-per-call.svg";
+/// A name, its program, whether the store is on disk, and whether every call has side effects. The yardstick is first.
+const CONTENDERS: [(&str, &str, bool, bool); 6] = [
+    ("Rig 0.44.0, no gate", "with_rig", false, false),
+    ("toolgate, SQLite, every call an effect", "with_toolgate", true, true),
+    ("toolgate, SQLite", "with_toolgate", true, false),
+    ("toolgate, memory store", "with_toolgate", false, false),
+    ("Hand-written loop, syncing each call", "with_floor", true, true),
+    ("Hand-written loop", "with_floor", false, false),
+];
 
 /// The median cost of each entry. They take turns, so that a slow spell of the machine falls on all alike.
 async fn costs(entries: &[(&str, Job)]) -> Result<Vec<Cost>> {
@@ -33,22 +45,21 @@ async fn calls(origin: &str) -> Result<()> {
         delay_ms,
         ..Job::default()
     };
-    let mut rows =
-        ["Floor", "Rig 0.44.0", "toolgate, memory store", "toolgate, SQLite", "toolgate, SQLite, side effects"]
-            .map(String::from);
+    let mut rows = CONTENDERS.map(|(name, ..)| name.to_owned());
     for job in [job(8, 200, 1, 0), job(200, 3, 1, 0), job(8, 1, 1000, 50)] {
-        let ours = |on_disk, effects| ("with_toolgate", Job { on_disk, effects, ..job.clone() });
-        let costs = costs(&[
-            ("with_floor", job.clone()),
-            ("with_rig", job.clone()),
-            ours(false, false),
-            ours(true, false),
-            ours(true, true),
-        ])
-        .await?;
+        let entries =
+            CONTENDERS.map(|(_, program, on_disk, effects)| (program, Job { on_disk, effects, ..job.clone() }));
+        let costs = costs(&entries).await?;
         for (row, cost) in rows.iter_mut().zip(&costs) {
             let memory = if job.concurrency > 1 { format!(", {:.0} MiB", cost.peak_mib) } else { String::new() };
-            row.push_str(&format!(" | {:.0} ({:.1}×){memory}", cost.micros, costs[1].micros / cost.micros));
+            row.push_str(&format!(" | {:.0} ({:.1}×){memory}", cost.micros, costs[0].micros / cost.micros));
+        }
+        if (job.turns, job.concurrency) == (8, 1) {
+            let bars: Vec<_> = CONTENDERS.iter().zip(&costs).map(|((name, ..), cost)| (*name, cost.micros)).collect();
+            std::fs::write(
+                CHART,
+                compare::chart::bars("CPU per tool call in runs of 8 turns, µs (less is better)", &bars),
+            )?;
         }
     }
     println!(

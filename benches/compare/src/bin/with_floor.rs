@@ -50,7 +50,8 @@ struct Arguments {
 /// The least that puts a call on disk before it runs: one write and one sync, off the executor.
 async fn record(log: &Arc<File>, call: String) -> Result<()> {
     let log = log.clone();
-    Ok(tokio::task::spawn_blocking(move || log.write_all_at(call.as_bytes(), 0).and_then(|()| log.sync_all())).await??)
+    Ok(tokio::task::spawn_blocking(move || log.write_all_at(call.as_bytes(), 0).and_then(|()| log.sync_all()))
+        .await??)
 }
 
 async fn run(client: reqwest::Client, url: reqwest::Url, log: Option<Arc<File>>, mut body: String) -> Result<String> {
