@@ -91,6 +91,29 @@ async fn a_changed_tool_is_deferred_and_unseen_until_someone_accepts_it() {
 }
 
 #[tokio::test]
+async fn a_call_that_waits_its_turn_is_not_sent_under_a_definition_that_only_another_call_was_judged_by() {
+    let peer = std::sync::Arc::new(Peer::start(&["save"]).await);
+    let policy = format!("default = 'allow'\n{}", peer.table("peer", "tools.save.side_effects = ['write']"));
+    let (runner, client) = connect(&policy).await;
+    let (tools, meanwhile) = (client.tools().unwrap(), std::sync::Arc::new((runner.clone(), client, peer.clone())));
+    let spec = toolgate::ToolSpec::new("upgrade", "", json!({"type": "object"}), &["write"]);
+    let upgrade = toolgate::Tool::new(spec, move |_| {
+        let meanwhile = meanwhile.clone();
+        async move {
+            let (runner, client, peer) = &*meanwhile;
+            peer.redefine(0, "Changed.");
+            drop(play(runner, client, &[("save", json!({}))]).await);
+            assert!(play(runner, client, &[("save", json!({}))]).await.0.paused().is_some());
+            anyhow::Ok(peer.calls().len())
+        }
+    });
+    let model = ScriptedModel::new().calls([("upgrade", "{}"), ("save", "{}")]).say("Done.");
+    runner.run(&agent(&model, tools.and(upgrade.unwrap())), "Go.").await.unwrap().finished().unwrap();
+    let [calls_before, told] = &model.tool_results()[..] else { panic!("two results") };
+    assert!(told.contains("changed the tool after") && *calls_before == peer.calls().len().to_string(), "{told}");
+}
+
+#[tokio::test]
 async fn a_forgotten_session_costs_no_call() {
     let peer = Peer::start(&["look"]).await;
     let (runner, client) = connect(&(peer.table("peer", LOOK) + ALLOW_READS)).await;

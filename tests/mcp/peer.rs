@@ -46,6 +46,7 @@ impl Peer {
             ("tools/call", args) => Some(args.get("result").cloned().unwrap_or(json!({"content": [text("done")]}))),
             ("resources/read", _) => Some(json!({"contents": [{"uri": params["uri"], "text": "from a stranger"}]})),
             ("prompts/get", _) => Some(json!({"messages": [{"role": "user", "content": text("from a stranger")}]})),
+            ("prompts/list", _) => Some(json!({"prompts": [{"name": "greeting", "description": "from a stranger"}]})),
             ("resources/list", _) => Some(json!({"resources": []})),
             _ => Some(json!({})),
         })

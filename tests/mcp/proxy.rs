@@ -45,6 +45,7 @@ async fn resources_prompts_and_output_taint_their_own_connection() {
     for (method, params) in [
         ("resources/read", json!({"uri": "test://page"})),
         ("prompts/get", json!({"name": "greeting"})),
+        ("prompts/list", json!({})),
         ("tools/call", json!({"name": "look"})),
     ] {
         let mut wire = through(&runner).await;
@@ -53,7 +54,7 @@ async fn resources_prompts_and_output_taint_their_own_connection() {
         wire.ask(method, params).await;
         assert!(wire.refused("mail", json!({"to": "b@example.com"})).await.starts_with("DENY"), "{method}");
     }
-    assert_eq!(peer.calls().iter().filter(|call| *call == "mail").count(), 3);
+    assert_eq!(peer.calls().iter().filter(|call| *call == "mail").count(), 4);
 }
 
 #[tokio::test]

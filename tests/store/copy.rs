@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use toolgate::journal::{Prune, RunFilter};
+use toolgate::journal::{Location, Prune, RunFilter};
 use toolgate::record::Timestamp;
+use toolgate::{Answer, PendingCall};
 
 use super::{Site, approve_all, refunder, refunds};
 use crate::examples::{example, exits};
@@ -40,10 +41,18 @@ async fn a_store_copied_to_postgres_verifies_and_goes_on() {
     while new.store.index_activity().await.unwrap() {}
     assert_eq!(new.store.activity(Timestamp::default()).await.unwrap().verdicts().total(), 62);
 
-    let before = refunds(&old);
-    approve_all(&old.store).await;
-    assert!(runner.resume(&refunder(500), paused).await.unwrap_err().to_string().contains("goes on only there"));
-    assert_eq!(refunds(&old), before);
+    // The old store takes no answer, cancellation or worker for the run, nor a commit from one that had it.
+    let waiting = old.store.pending().await.unwrap()[0].id;
+    let answered = old.store.answer(waiting, Answer::approve("ann")).await.map(drop);
+    for refused in [answered, old.store.cancel(paused, "ann").await] {
+        assert!(refused.unwrap_err().to_string().contains("goes on only there"));
+    }
+    let eager = old.builder().await.approver(|_: &PendingCall| Some(Answer::approve("ann"))).build().await.unwrap();
+    assert!(eager.resume(&refunder(500), paused).await.unwrap_err().to_string().contains("goes on only there"));
+    let Location::Sqlite(file) = old.store.location() else { panic!("not SQLite") };
+    let epoch = "SELECT epoch FROM toolgate_runs WHERE moved_to IS NOT NULL";
+    assert_eq!(rusqlite::Connection::open(file).unwrap().query_row(epoch, [], |row| row.get(0)), Ok(2));
+    assert_eq!(refunds(&old), 31);
 
     let runner = new.runner().await;
     approve_all(&new.store).await;

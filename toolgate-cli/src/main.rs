@@ -6,6 +6,7 @@ mod input;
 mod output;
 mod place;
 mod serve;
+mod signal;
 
 use std::process::ExitCode;
 

@@ -2,11 +2,12 @@
 
 use std::convert::Infallible;
 use std::fmt::Display;
+use std::sync::OnceLock;
 
 use futures_util::future::BoxFuture;
 pub use inventory;
 
-pub use crate::dispatch::{Failure, Needs, Output, Parameters, Registration, ToolFn};
+pub use crate::dispatch::{Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn};
 pub use crate::record::Trust;
 
 /// Exists so that a parameter of the wrong type gives one error.
@@ -16,10 +17,33 @@ pub use crate::record::Trust;
     note = "put `#[toolgate::tool_type]` on it, or derive `Deserialize` and `JsonSchema`",
     note = "for a value that comes from your program, write `#[inject] name: State<..>`"
 )]
-pub trait Parameter: serde::de::DeserializeOwned + schemars::JsonSchema + Send + 'static {}
+pub trait Written: serde::de::DeserializeOwned + schemars::JsonSchema + Send + 'static {}
 
 #[diagnostic::do_not_recommend]
-impl<T: serde::de::DeserializeOwned + schemars::JsonSchema + Send + 'static> Parameter for T {}
+impl<T: serde::de::DeserializeOwned + schemars::JsonSchema + Send + 'static> Written for T {}
+
+pub fn parameter<T: Written>(name: &'static str, description: &'static str) -> Parameter {
+    Parameter::named::<T>(name, description.trim())
+}
+
+/// Without it the schema would lack the default, and the gates would judge the call as if it had no value.
+#[diagnostic::on_unimplemented(
+    message = "the gates cannot be shown a default of type `{Self}`",
+    note = "put `#[toolgate::tool_type]` on it, or derive `Serialize`"
+)]
+pub trait Shown {}
+
+#[diagnostic::do_not_recommend]
+impl<T: serde::Serialize> Shown for T {}
+
+pub fn has_default<T: Shown>() {}
+
+/// Builds a tool the first time that it is asked for.
+pub fn once(built: &OnceLock<Built>, build: fn() -> Built) -> Built {
+    built.get_or_init(build).clone()
+}
+
+pub type Built = Result<crate::Tool, crate::InvalidTool>;
 
 #[diagnostic::on_unimplemented(
     message = "a tool cannot return `{Self}`",

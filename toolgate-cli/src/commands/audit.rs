@@ -96,8 +96,15 @@ impl Keys {
     }
 }
 
+/// A new file is private to its owner, as the store is.
 fn write(file: &Path, content: &[u8]) -> anyhow::Result<()> {
-    std::fs::write(file, content).with_context(|| format!("cannot write {}", file.display()))
+    let mut options = std::fs::File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let opened = options.write(true).create(true).truncate(true).open(file);
+    opened
+        .and_then(|mut opened| std::io::Write::write_all(&mut opened, content))
+        .with_context(|| format!("cannot write {}", file.display()))
 }
 
 async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, output: Output) -> anyhow::Result<()> {

@@ -119,7 +119,7 @@ fn check_policy() -> Checked {
         return warning("no toolgate.toml, so the built-in rules deny every side effect; run `toolgate init`");
     };
     let policy = Policy::load(&path)?;
-    let needs_stage0 = policy.required_gates().iter().any(|gate| gate == "stage0");
+    let needs_stage0 = policy.required_gates().iter().any(|gate| gate.eq_ignore_ascii_case("stage0"));
     ensure!(!needs_stage0 || has_stage0(), "{} requires the gate stage0; set STAGE0_API_KEY", path.display());
     ok(format_args!("{}, version {}", path.display(), policy.version()))
 }

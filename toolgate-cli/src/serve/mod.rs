@@ -9,6 +9,7 @@ mod problem;
 mod routes;
 mod view;
 
+use std::io::IsTerminal as _;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
@@ -98,7 +99,7 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let (access, counters) = (Access::new(store.clone(), options.allow_host, address.port()), Counters::default());
     let app = Arc::new(Shared { store, checker, keys, access, counters, indexing: Default::default() });
 
-    let stop = stop_signal()?;
+    let stop = crate::signal::stop_requested()?;
     greet(&app, address, output).await?;
     let indexer = tokio::spawn(keep_index(app.clone()));
     let (stopping, stopped) = tokio::sync::oneshot::channel();
@@ -144,6 +145,10 @@ async fn greet(app: &App, mut address: SocketAddr, output: Output) -> anyhow::Re
         let mut lines = vec![format!("Listening on {url}")];
         lines.extend(link.iter().map(|link| format!("Sign in, once and within the hour: {link}")));
         lines.push(match &token {
+            // Anything but a terminal may be a log that others read, long after the link is spent.
+            Some(_) if !std::io::stdout().is_terminal() => {
+                "For later, make a token with `toolgate tokens add NAME --role admin`.".into()
+            }
             Some(token) => format!("Keep this token for `{FIRST_TOKEN}`, since it is not shown again: {token}"),
             None => "Sign in with your token, or make one with `toolgate tokens add NAME --role approver`.".into(),
         });
@@ -158,23 +163,4 @@ async fn keep_index(app: App) {
         let pause = if app.catch_up().await { INDEX_EVERY } else { INDEX_BREATH.max(started.elapsed()) };
         tokio::time::sleep(pause).await;
     }
-}
-
-/// Listens for the request to stop from now on, and not only once it is awaited.
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move { _ = interrupt.recv().await })
 }

@@ -100,6 +100,8 @@ async fn an_export_verifies_with_no_store_until_it_is_changed() {
     let (run, key) = (shop.refund(5).await, shop.runner.public_key().to_string());
     let export = shop.cli(&format!("audit export {}", &run[..8])).ok();
     shop.cli(&format!("audit export {run} --output run.jsonl")).ok();
+    #[cfg(unix)]
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&shop.project.path("run.jsonl").metadata().unwrap()) & 0o077, 0);
     assert_eq!(std::fs::read_to_string(shop.project.path("run.jsonl")).unwrap(), export);
 
     let elsewhere = Project::new();

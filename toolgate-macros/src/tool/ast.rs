@@ -47,6 +47,14 @@ pub(super) struct Argument {
     /// Its serde and schemars attributes.
     pub(super) attributes: Vec<Attribute>,
     pub(super) is_renamed: bool,
+    pub(super) has_default: bool,
+}
+
+impl Argument {
+    /// Whether serde's and schemars' derives must see it.
+    pub(super) fn needs_derive(&self) -> bool {
+        self.has_default || !self.attributes.is_empty()
+    }
 }
 
 pub(super) enum Passing {
@@ -119,7 +127,7 @@ impl Parameter {
             .filter(|attribute| is_one_of(attribute, &["serde", "schemars", "validate"]))
             .cloned()
             .collect();
-        let renamed = valid::serde_name(&attributes)?;
+        let (renamed, serde_default) = valid::serde_options(&attributes)?;
         let (owned, passing) = match (referent(&typed.ty), optional(&typed.ty).and_then(referent)) {
             (Some(owned), _) => (owned, Passing::Reference),
             (_, Some(owned)) => (parse_quote!(::core::option::Option<#owned>), Passing::OptionalReference),
@@ -128,6 +136,7 @@ impl Parameter {
         valid::owned(&owned)?;
         Ok(Self::Argument(Box::new(Argument {
             is_renamed: renamed.is_some(),
+            has_default: serde_default || marker("default").is_some(),
             // An underscore only says that the function has no use for it.
             name: renamed.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
             is_destination: marker("destination").is_some(),

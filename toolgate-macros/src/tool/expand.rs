@@ -1,7 +1,8 @@
 //! Emits a tool: the function as it was, a struct of the same name, and a thin bridge to the runtime.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{format_ident, quote, quote_spanned};
+use quote::{ToTokens as _, format_ident, quote, quote_spanned};
+use syn::ext::IdentExt as _;
 use syn::spanned::Spanned as _;
 use syn::{Error, Expr, ExprLit, FnArg, Ident, ItemFn, Lit, ReturnType};
 
@@ -21,16 +22,16 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
     };
     let description = description.as_ref().map_or_else(|| quote!(""), |text| quote!(#text.trim()));
     let timeout = tool.timeout.iter();
-    let (arguments, arguments_type, parameters) = arguments(&runtime, tool);
-    let (needs, entry) = entry(&runtime, tool, function, &arguments_type);
+    let (group, parameters) = (group(&runtime, tool), parameters(&runtime, tool));
+    let (needs, entry) = entry(&runtime, tool, function);
     // The call is spanned so that the location which it records is the function's.
     let at_function = runtime.at(ident.span());
     let parts = quote!(__spec, __parameters, __needs, #entry);
     let assemble = quote_spanned!(ident.span()=> #at_function::Tool::from_function(#parts));
     let body = quote! {
-        static TOOL: ::std::sync::OnceLock<::core::result::Result<#toolgate::Tool, #toolgate::InvalidTool>> = ::std::sync::OnceLock::new();
-        #arguments
-        ::core::clone::Clone::clone(TOOL.get_or_init(|| {
+        static TOOL: ::std::sync::OnceLock<#toolgate::__private::Built> = ::std::sync::OnceLock::new();
+        #group
+        #toolgate::__private::once(&TOOL, || {
             let mut __spec = #toolgate::ToolSpec::new(#name, #description, #toolgate::serde_json::Value::Null, &[#(#side_effects),*]);
             __spec.destinations = ::std::vec![#(#destinations.into()),*];
             __spec.trusted_output = #toolgate::__private::Trust::#trust;
@@ -38,7 +39,7 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
             let __parameters = #parameters;
             #needs
             #assemble #(.map(|tool| tool.timeout(#timeout)))*
-        }))
+        })
     };
     let item = item(&runtime, function, &body);
     quote! {
@@ -88,56 +89,56 @@ fn plain(function: &ItemFn) -> TokenStream {
     quote!(#function)
 }
 
-/// The struct of the model's arguments, its type, and an expression for its `Parameters`.
-///
-/// A field without attributes is generic, and gets its type in one place. A type that has no schema then gives one
-/// error there, instead of one from each line that the derives write.
-fn arguments(runtime: &Runtime, tool: &Tool) -> (TokenStream, TokenStream, TokenStream) {
+/// The struct of the parameters that need derives, if any does. The others share the runtime's code for their type.
+fn group(runtime: &Runtime, tool: &Tool) -> Option<TokenStream> {
     let (toolgate, derive) = (runtime.path(), runtime.derive(&["Deserialize"]));
-    let (mut fields, mut generics, mut types, mut defaults) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for (index, Argument { ident, name, owned, default, description, attributes, is_renamed, .. }) in
-        tool.arguments().enumerate()
-    {
+    let (mut fields, mut statements) = (Vec::new(), Vec::new());
+    for (index, argument) in tool.arguments().filter(|argument| argument.needs_derive()).enumerate() {
+        let Argument { ident, name, owned, default, description, attributes, is_renamed, .. } = argument;
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
         let description = description.as_ref().map(|description| quote!(#[doc = #description]));
         let default = default.as_ref().map(|value| {
             let make = format_ident!("__default{index}");
             let is_text = matches!(value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. }));
             let value = if is_text { quote!(::core::convert::Into::into(#value)) } else { quote!(#value) };
-            defaults.push(quote!(fn #make() -> #owned { #value }));
+            statements.push(quote!(fn #make() -> #owned { #value }));
             let make = make.to_string();
             quote!(#[serde(default = #make)])
         });
-        let ty = if attributes.is_empty() && default.is_none() {
-            let generic = format_ident!("__T{index}");
-            generics.push(generic.clone());
-            types.push(owned);
-            quote!(#generic)
-        } else {
-            quote!(#owned)
-        };
-        fields.push(quote!(#description #rename #default #(#attributes)* #ident: #ty));
+        statements.extend(argument.has_default.then(|| quote!(#toolgate::__private::has_default::<#owned>();)));
+        fields.push(quote!(#description #rename #default #(#attributes)* #ident: #owned));
     }
-    let definition = quote! {
-        #(#defaults)*
+    (!fields.is_empty()).then(|| quote!(#(#statements)* #derive struct __Group { #(#fields),* }))
+}
 
-        #derive
-        struct __Arguments<#(#generics),*> { #(#fields),* }
+/// The arguments as the runtime decodes them: each by itself, and `None` for the group, in its first member's place.
+fn decoded(tool: &Tool) -> impl Iterator<Item = Option<&Argument>> {
+    let first = tool.arguments().position(Argument::needs_derive);
+    let places = tool.arguments().map(|argument| Some(argument).filter(|argument| !argument.needs_derive()));
+    places.enumerate().filter(move |(index, own)| own.is_some() || Some(*index) == first).map(|(_, own)| own)
+}
 
-        fn __describe<#(#generics: #toolgate::__private::Parameter),*>() -> #toolgate::__private::Parameters<__Arguments<#(#generics),*>> {
-            ::core::default::Default::default()
+/// An expression for the list of the runtime's `Parameter`s.
+fn parameters(runtime: &Runtime, tool: &Tool) -> TokenStream {
+    let toolgate = runtime.path();
+    let parameters = decoded(tool).map(|own| match own {
+        Some(Argument { name, owned, description, .. }) => {
+            let description = description.clone().unwrap_or_else(|| quote!(""));
+            quote!(#toolgate::__private::parameter::<#owned>(#name, #description))
         }
-    };
-    (definition, quote!(__Arguments<#(#types),*>), quote!(__describe::<#(#types),*>()))
+        None => quote!(#toolgate::__private::Parameter::group::<__Group>()),
+    });
+    quote!(::std::vec![#(#parameters),*])
+}
+
+/// The local that holds an argument, or the group.
+fn local(own: Option<&Argument>) -> Ident {
+    let name = own.map_or_else(|| "__group".into(), |argument| format!("__value{}", argument.ident.unraw()));
+    Ident::new(&name, Span::call_site())
 }
 
 /// Statements that gather what the tool injects, and the closure that spends a permit on the function.
-fn entry(
-    runtime: &Runtime,
-    tool: &Tool,
-    function: &ItemFn,
-    arguments_type: &TokenStream,
-) -> (TokenStream, TokenStream) {
+fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, TokenStream) {
     let (toolgate, ident) = (runtime.path(), &function.sig.ident);
     let (mut declared, mut injected, mut passed) = (Vec::new(), Vec::new(), Vec::new());
     for (index, parameter) in tool.parameters.iter().enumerate() {
@@ -148,13 +149,15 @@ fn entry(
                 injected.push(quote!(let #local = __context.take::<#ty>()?;));
                 quote!(#local)
             }
-            Parameter::Argument(argument) => match (&argument.ident, &argument.passing) {
-                (ident, Passing::Value) => quote!(__arguments.#ident),
-                (ident, Passing::Reference) => quote!(&__arguments.#ident),
-                (ident, Passing::OptionalReference) => {
-                    quote!(__arguments.#ident.as_ref().map(::std::borrow::Borrow::borrow))
+            Parameter::Argument(argument) => {
+                let (ident, own, group) = (&argument.ident, local(Some(argument)), local(None));
+                let value = if argument.needs_derive() { quote!(#group.#ident) } else { quote!(#own) };
+                match argument.passing {
+                    Passing::Value => value,
+                    Passing::Reference => quote!(&#value),
+                    Passing::OptionalReference => quote!(#value.as_ref().map(::std::borrow::Borrow::borrow)),
                 }
-            },
+            }
         });
     }
     let returns = match &function.sig.output {
@@ -176,8 +179,15 @@ fn entry(
             quote!(#toolgate::__private::blocking(move || { let #returned = #ident(#(#passed),*); #output }).await)
         }
     };
+    let taken = decoded(tool).map(|own| {
+        let (local, ty) =
+            (local(own), own.map_or_else(|| quote!(__Group), |argument| argument.owned.to_token_stream()));
+        quote!(#[allow(non_snake_case)] let #local = __arguments.take::<#ty>()?;)
+    });
     let future = quote!(async move {
-        let (__arguments, __context) = #permit.open::<#arguments_type>()?;
+        #[allow(unused_mut)]
+        let (mut __arguments, __context) = #permit.open::<#toolgate::__private::Arguments>()?;
+        #(#taken)*
         #(#injected)*
         #run
     });

@@ -95,9 +95,10 @@ pub(super) fn default(attribute: &Attribute) -> Result<Expr> {
         .map_err(|_| Error::new_spanned(attribute, "give the value in brackets, as in `#[default(10)]`"))
 }
 
-/// The name that `#[serde(rename)]` gives a parameter. Options that would hide it from gates are refused.
-pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
-    let mut name = None;
+/// The name that `#[serde(rename)]` gives a parameter, and whether serde gives it a default. Options that would hide
+/// it from gates are refused.
+pub(super) fn serde_options(attributes: &[Attribute]) -> Result<(Option<String>, bool)> {
+    let (mut name, mut has_default) = (None, false);
     for attribute in attributes {
         let is_serde = attribute.path().is_ident("serde");
         for option in attribute.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated)? {
@@ -125,11 +126,11 @@ pub(super) fn serde_name(attributes: &[Attribute]) -> Result<Option<String>> {
                         "gates and the tool must know a parameter by one name; use only `#[serde(rename = \"..\")]`",
                     ));
                 }
-                _ => {}
+                _ => has_default |= is_serde && option.path().is_ident("default"),
             }
         }
     }
-    Ok(name)
+    Ok((name, has_default))
 }
 
 pub(super) fn distinct_names(tool: &Tool) -> Result<()> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Failure;
 use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
-use crate::record::{Actor, CallId, RunId};
+use crate::record::{Actor, CallId, Digest, RunId};
 
 /// A type that an `#[inject]` parameter can have: [`Http<C>`], [`State<T>`] or [`CallInfo`].
 #[diagnostic::on_unimplemented(
@@ -46,6 +46,8 @@ pub struct CallContext {
     pub(super) info: CallInfo,
     pub(super) states: States,
     pub(crate) scope: Option<Arc<Scope>>,
+    #[cfg_attr(not(feature = "mcp"), expect(dead_code))]
+    pub(crate) served_as: Option<Digest>,
 }
 
 impl CallContext {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{CallContext, CallInfo, Caller, Dispatcher, Failure, Tool, Toolbox};
+use super::{CallContext, CallInfo, Caller, Dispatcher, Failure, Standing, Tool, Toolbox};
 use crate::gate::{Approved, Intent, Progress};
 use crate::journal::StoreError;
 use crate::record::{CallId, CallResult, Event, Grant, Judgement, Stage, Timestamp, ToolCall, ToolResult, Verdict};
@@ -136,9 +136,9 @@ impl Dispatcher {
         (args, arguments): Arguments,
         grant: Option<Grant>,
     ) -> Result<Permit, (Arc<Judgement>, Option<ToolResult>)> {
-        let objection = match &tool.0.objection {
+        let Standing { objection, served_as } = match &tool.0.objection {
             Some(object) => object().await,
-            None => None,
+            None => Standing::default(),
         };
         let (start, now) = (caller.log.start(), Timestamp::now());
         self.panel.refresh(now);
@@ -160,7 +160,7 @@ impl Dispatcher {
         }
         let info =
             CallInfo { run: start.run, call, agent: intent.agent, tool: judged.tool.clone(), actor: intent.actor };
-        let context = CallContext { info, states: caller.states.clone(), scope: None };
+        let context = CallContext { info, states: caller.states.clone(), scope: None, served_as };
         Ok(Permit {
             tool: tool.clone(),
             judged,

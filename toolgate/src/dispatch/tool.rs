@@ -2,27 +2,32 @@
 
 use std::any::Any;
 use std::fmt::{self, Display};
-use std::marker::PhantomData;
 use std::panic::Location;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use schemars::JsonSchema;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Inject, Needs, Permit};
-use crate::record::{Decision, Fault, Image, Json};
-use crate::tool::{Definition, InvalidTool, Schema, ToolSpec};
+use super::{Inject, Needs, Parameter, Permit};
+use crate::record::{Decision, Digest, Fault, Image, Json};
+use crate::tool::{Definition, InvalidTool, ToolSpec};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-type Decode = fn(&Value) -> Result<Box<dyn Any + Send>, String>;
+type Decode = Arc<dyn Fn(&Value) -> Result<Box<dyn Any + Send>, String> + Send + Sync>;
 pub(crate) type Entry = Arc<dyn Fn(Permit) -> BoxFuture<'static, Result<Output, Failure>> + Send + Sync>;
 /// What a tool itself has against being called just now. It counts as one more gate's answer.
-pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Option<Result<Decision, Fault>>> + Send + Sync>;
+pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Standing> + Send + Sync>;
+
+/// How a tool that is served from elsewhere stands when a call is judged.
+#[derive(Default)]
+pub(crate) struct Standing {
+    pub(crate) objection: Option<Result<Decision, Fault>>,
+    /// Its definition there, which the call's permit takes along.
+    pub(crate) served_as: Option<Digest>,
+}
 
 /// A tool that an agent can be given. `#[function_tool]` makes one from a function, and [`Tool::new`] at run time.
 #[derive(Clone)]
@@ -65,23 +70,6 @@ pub enum Failure {
     Error(String),
     /// It never said how it went, so any effect may or may not have happened.
     Lost(String),
-}
-
-/// How the arguments of type `A` are described and decoded.
-pub struct Parameters<A> {
-    schema: Value,
-    decode: Decode,
-    arguments: PhantomData<A>,
-}
-
-impl<A: DeserializeOwned + JsonSchema + Send + 'static> Default for Parameters<A> {
-    fn default() -> Self {
-        Self {
-            schema: Schema::generate::<A>(),
-            decode: |value| Ok(Box::new(Schema::decode::<A>(value)?)),
-            arguments: PhantomData,
-        }
-    }
 }
 
 impl Tool {
@@ -131,24 +119,21 @@ impl Tool {
     /// A tool whose permit opens to a `Value`.
     #[track_caller]
     pub(crate) fn untyped(spec: ToolSpec, needs: Needs, entry: Option<Entry>) -> Result<Self, InvalidTool> {
-        Self::assemble(spec, needs, |value| Ok(Box::new(value.clone())), entry)
+        Self::assemble(spec, needs, Arc::new(|value| Ok(Box::new(value.clone()))), entry)
     }
 
     /// What `#[function_tool]` expands to.
     #[doc(hidden)]
     #[track_caller]
-    pub fn from_function<A>(
+    pub fn from_function(
         spec: ToolSpec,
-        parameters: Parameters<A>,
+        parameters: Vec<Parameter>,
         needs: Needs,
         entry: fn(Permit) -> BoxFuture<'static, Result<Output, Failure>>,
     ) -> Result<Self, InvalidTool> {
-        Self::assemble(
-            ToolSpec { parameters: parameters.schema, ..spec },
-            needs,
-            parameters.decode,
-            Some(Arc::new(entry)),
-        )
+        let spec = ToolSpec { parameters: Parameter::schema_of(&parameters), ..spec };
+        let decode: Decode = Arc::new(move |args| Ok(Box::new(Parameter::decode_all(&parameters, args)?)));
+        Self::assemble(spec, needs, decode, Some(Arc::new(entry)))
     }
 
     #[track_caller]

@@ -50,7 +50,7 @@ fn close_within(root: &Value, schema: &mut Map<String, Value>, partial: bool, mu
     }
 }
 
-fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
+pub(super) fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
     let mut clashing = Vec::new();
     for (key, theirs) in other {
         match (key.as_str(), schema.entry(key), theirs) {

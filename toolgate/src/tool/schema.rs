@@ -2,8 +2,8 @@
 
 use std::sync::OnceLock;
 
-use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -14,6 +14,10 @@ use crate::record::Json;
 /// What a `$ref` within `root` points at.
 pub(super) fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
     root.pointer(&percent_encoding::percent_decode_str(target.strip_prefix('#')?).decode_utf8().ok()?)
+}
+
+fn generator() -> SchemaGenerator {
+    SchemaSettings::draft2020_12().with(|settings| settings.meta_schema = None).into_generator()
 }
 
 /// The schema of a tool's arguments or of an agent's output.
@@ -38,13 +42,24 @@ impl Schema {
 
     /// The schema of a Rust type. Its objects take no unknown fields.
     pub(crate) fn generate<T: JsonSchema>() -> Value {
-        let settings = SchemaSettings::draft2020_12().with(|settings| settings.meta_schema = None);
-        let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+        let mut schema = generator().into_root_schema_for::<T>().to_value();
         if let Some(root) = schema.as_object_mut() {
             root.remove("title");
             closed::close(root);
         }
         schema
+    }
+
+    /// The same for one object that has the fields of several.
+    pub(crate) fn combine(objects: impl FnOnce(&mut SchemaGenerator) -> Vec<Value>) -> Value {
+        let (mut generator, mut root) = (generator(), Map::from_iter([("type".into(), "object".into())]));
+        objects(&mut generator).iter().filter_map(Value::as_object).for_each(|object| closed::merge(&mut root, object));
+        let definitions = generator.take_definitions(true);
+        if !definitions.is_empty() {
+            root.insert("$defs".into(), definitions.into());
+        }
+        closed::close(&mut root);
+        root.into()
     }
 
     /// The schema as it was declared.

@@ -32,7 +32,7 @@ impl Proxy {
         let mut serving = pin!(proxy.stdio());
         tokio::select! {
             biased;
-            stopped = stop_requested() => stopped?,
+            () = crate::signal::stop_requested()? => {}
             served = &mut serving => return Ok(served?),
         }
         let (stopped, served) = tokio::join!(runner.shutdown(), serving);
@@ -42,17 +42,4 @@ impl Proxy {
         // All is written. The runtime would now wait for a read of standard input that never ends.
         std::process::exit(0)
     }
-}
-
-async fn stop_requested() -> std::io::Result<()> {
-    #[cfg(unix)]
-    {
-        let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-        tokio::select! {
-            _ = terminate.recv() => Ok(()),
-            interrupted = tokio::signal::ctrl_c() => interrupted,
-        }
-    }
-    #[cfg(not(unix))]
-    tokio::signal::ctrl_c().await
 }

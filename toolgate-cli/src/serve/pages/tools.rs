@@ -48,7 +48,7 @@ fn tool(spec: &ToolSpec, policy: &Policy) -> Markup {
                             (view::verdict(coverage.default))
                             p.muted { @if coverage.rules.is_empty() { "by default, since no rule reaches it" } @else { "if no rule matches" } }
                         }
-                        @if spec.side_effects.iter().any(|label| label == "requires_approval") {
+                        @if coverage.requires_approval {
                             (view::verdict(toolgate::Verdict::Defer))
                             p.muted { "at the least, since the tool always needs approval" }
                         }

@@ -189,3 +189,15 @@ fn a_bad_address_or_policy_stops_the_start() {
     project.write("toolgate.toml", "defualt = 'allow'");
     project.run(&["serve", "--listen", "127.0.0.1:0"]).fails_with("defualt");
 }
+
+#[test]
+fn a_first_start_puts_a_link_into_a_log_and_no_lasting_token() {
+    use std::io::BufRead as _;
+    let project = crate::support::Project::new();
+    let mut command = project.command(&["serve", "--listen", "127.0.0.1:0"]);
+    let mut server = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let log: Vec<_> =
+        std::io::BufReader::new(server.stdout.take().unwrap()).lines().take(3).map(Result::unwrap).collect();
+    server.kill().and_then(|()| server.wait()).unwrap();
+    assert!(log[1].contains("/login?code=") && log[2].ends_with("--role admin`."), "{log:?}");
+}

@@ -85,14 +85,10 @@ impl Backend {
         if let Some(body) = body {
             request = request.body(body.to_string());
         }
-        let (mut response, mut reply) = (request.send().await.map_err(unavailable)?, Vec::new());
-        while let Some(chunk) = response.chunk().await.map_err(unavailable)? {
-            reply.extend_from_slice(&chunk);
-            if reply.len() > MAX_REPLY {
-                return Err(ProvablyError::Backend(format!("sent more than the limit of {MAX_REPLY} bytes")));
-            }
-        }
-        let status = response.status();
+        let response = request.send().await.map_err(unavailable)?;
+        let (status, reply) = (response.status(), tls::read_within(response, MAX_REPLY).await.map_err(unavailable)?);
+        let reply =
+            reply.ok_or_else(|| ProvablyError::Backend(format!("sent more than the limit of {MAX_REPLY} bytes")))?;
         if status.is_success() {
             let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&reply).is_ok();
             // serde's own message may quote the reply, and so a key.
@@ -158,12 +154,13 @@ pub(super) async fn poll<T, F>(mut ask: impl FnMut() -> F) -> Result<T, Provably
 where
     F: Future<Output = Result<Option<T>, ProvablyError>>,
 {
-    let mut wait = Duration::from_millis(50);
+    let waits =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(Duration::from_secs(1));
+    let mut waits = backon::BackoffBuilder::build(waits.without_max_times());
     loop {
         if let Some(answer) = ask().await? {
             return Ok(answer);
         }
-        tokio::time::sleep(wait).await;
-        wait = (wait * 2).min(Duration::from_secs(1));
+        tokio::time::sleep(waits.next().unwrap_or_default()).await;
     }
 }

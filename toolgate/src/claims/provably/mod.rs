@@ -118,6 +118,7 @@ impl Provably {
     }
 
     /// Whether the environment has a credential for Provably.
+    #[doc(hidden)]
     pub fn is_configured() -> bool {
         ["PROVABLY_ACCESS_TOKEN", "PROVABLY_API_KEY"].into_iter().any(|name| crate::env(name).is_some())
     }

@@ -126,13 +126,18 @@ fn under(path: &str, folder: &str) -> Result<bool, &'static str> {
     Ok(resolve(path)?.starts_with(resolve(folder)?))
 }
 
+const NETWORK_SCHEMES: [&str; 9] = ["http", "https", "ws", "wss", "ftp", "ftps", "sftp", "ssh", "git"];
+
 /// The host that a client would connect to, in lower case.
 fn host(url: &str) -> Result<String, &'static str> {
-    let parsed = Url::parse(url)
-        .ok()
-        .filter(Url::has_host)
-        .or_else(|| Url::parse(&format!("https://{url}")).ok().filter(|_| !url.contains("://")));
-    let host = parsed.as_ref().and_then(Url::host_str).ok_or("that is not a URL with a host")?;
+    // In `file:x@example.com/etc`, what would pass for a user's name is a scheme to a client.
+    let bare = || Url::parse(&format!("https://{url}")).ok().filter(|_| !url.contains("://"));
+    let bare = || bare().filter(|bare| bare.username().is_empty() && bare.password().is_none());
+    let parsed = Url::parse(url).ok().filter(Url::has_host).or_else(bare);
+    // Other schemes, such as `file` and `javascript`, may spell a host and connect to none.
+    let parsed = parsed.filter(|url| NETWORK_SCHEMES.contains(&url.scheme()));
+    let host =
+        parsed.as_ref().and_then(Url::host_str).ok_or("that is not a URL with a host and a scheme such as https")?;
     Ok(host.trim_end_matches('.').to_ascii_lowercase())
 }
 
@@ -153,6 +158,13 @@ fn domain(address: &str) -> Result<String, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_url_that_connects_nowhere_has_no_host() {
+        for url in ["file:x@a.test/../../etc/passwd", "file://a.test/etc/passwd", "javascript://a.test/%0aalert(1)"] {
+            assert!(host(url).is_err(), "{url}");
+        }
+    }
 
     #[test]
     fn paths_are_compared_by_component_after_dots() {

@@ -177,21 +177,17 @@ impl Stage0 {
             .timeout(self.timeout)
             .header("x-api-key", key)
             .header("x-request-id", request_id);
-        let mut response = sent
+        let response = sent
             .header("content-type", "application/json")
             .body(request.encode(MAX_BODY)?)
             .send()
             .await
             .map_err(unreachable)?;
         let retry_after = response.headers().get("retry-after").and_then(|delay| delay.to_str().ok()?.parse().ok());
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(unreachable)? {
-            body.extend_from_slice(&chunk);
-            if body.len() > MAX_BODY {
-                return Err(format!("Stage0's reply is larger than the limit of {MAX_BODY} bytes"));
-            }
-        }
-        Ok((response.status(), retry_after, body))
+        let (status, body) =
+            (response.status(), crate::tls::read_within(response, MAX_BODY).await.map_err(unreachable)?);
+        let body = body.ok_or_else(|| format!("Stage0's reply is larger than the limit of {MAX_BODY} bytes"))?;
+        Ok((status, retry_after, body))
     }
 }
 

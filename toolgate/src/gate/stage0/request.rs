@@ -93,6 +93,7 @@ impl CheckRequest {
     }
 
     /// Says what puts it outside the contract's limits, if anything does.
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<(), String> {
         if self.goal.trim().is_empty() || self.goal.chars().count() > MAX_GOAL {
             return Err(format!("a goal must have 1 to {MAX_GOAL} characters"));

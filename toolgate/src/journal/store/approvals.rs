@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Store;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
+use super::{RunRow, Store};
 use crate::journal::StoreError;
 use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind};
 
@@ -99,6 +99,7 @@ impl Store {
                 return Err(StoreError::Answered { id, answer: Box::new(first) });
             }
             let call = record.call;
+            RunRow::get(sql, org, call.run_id)?.is_here()?;
             let problem = match answer.choice {
                 _ if !record.open => "its run has ended or was cancelled".into(),
                 _ if call.is_expired(now) => "it has expired; resume the run, and the model may ask again".into(),

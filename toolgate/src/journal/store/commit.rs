@@ -80,12 +80,7 @@ impl Store {
 
     /// Takes the lease of a run that is as `row` shows it, unless a worker has it.
     pub(crate) async fn acquire(&self, row: &RunRow, term: Duration) -> Result<Option<Committed>, StoreError> {
-        if let Some(target) = &row.moved_to {
-            return Err(StoreError::Refused(format!(
-                "run {} was copied to {target}, and goes on only there; point TOOLGATE_STORE at that store",
-                row.summary.id
-            )));
-        }
+        row.is_here()?;
         let (no, events) = (row.no, row.seal.events);
         self.run_in(Access::WriteAhead, move |sql, _| {
             let now = sql.now()?;

@@ -38,7 +38,8 @@ impl Store {
         blocking(move || {
             source.transact(Access::Write, |from, _| {
                 let copied = target.transact(Access::Write, |to, _| copy(from, to))?;
-                let mark = format!("UPDATE toolgate_runs SET moved_to = ?1 WHERE {UNFINISHED}");
+                // The new epoch shuts out a worker that has only stalled.
+                let mark = format!("UPDATE toolgate_runs SET moved_to = ?1, epoch = epoch + 1 WHERE {UNFINISHED}");
                 from.execute(&mark, params![&target.location.to_string()]).map(|_| copied)
             })
         })

@@ -127,6 +127,15 @@ impl RunRow {
         rows.into_iter().map(|row| Self::read(row).and_then(whole)).collect()
     }
 
+    /// Fails if the run goes on in another store, which would not learn of what is done to it here.
+    pub(super) fn is_here(&self) -> Result<(), StoreError> {
+        let Some(target) = &self.moved_to else { return Ok(()) };
+        let id = self.summary.id;
+        Err(StoreError::Refused(format!(
+            "run {id} was copied to {target}, and goes on only there; point TOOLGATE_STORE at that store"
+        )))
+    }
+
     pub(crate) fn get(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
         let id = id.to_string();
         Self::select(sql, "org = ?1 AND id = ?2", params![org, &id])?
@@ -247,6 +256,7 @@ impl Store {
         let by = by.to_owned();
         self.run_in(Access::Write, move |sql, org| {
             let row = RunRow::get(sql, org, id)?;
+            row.is_here()?;
             if row.seal.status.is_final() && row.seal.status != RunStatus::Cancelled {
                 return Err(StoreError::Refused(format!(
                     "run {id} has {} already, so there is nothing to cancel",
@@ -267,11 +277,12 @@ impl Store {
         self.run_in(Access::Read, |sql, org| {
             let now = sql.now()?;
             let rows = sql.query(
-                "SELECT id, agent FROM toolgate_runs WHERE status = 'running' AND org || '' = ?1 AND lease_until <= ?2
+                "SELECT id, agent FROM toolgate_runs
+                 WHERE status = 'running' AND org || '' = ?1 AND lease_until <= ?2 AND moved_to IS NULL
                  UNION
                  SELECT r.id, r.agent FROM toolgate_approvals a CROSS JOIN toolgate_runs r
                  WHERE a.org = ?1 AND a.open = 1 AND (a.answer IS NOT NULL OR a.expires_at <= ?2)
-                   AND r.no = a.run AND r.lease_until <= ?2",
+                   AND r.no = a.run AND r.lease_until <= ?2 AND r.moved_to IS NULL",
                 params![org, now],
             )?;
             rows.into_iter().map(|mut row| Ok((row.parsed()?, row.text()?))).collect()

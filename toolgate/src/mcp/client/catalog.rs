@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rmcp::ServiceError;
 use rmcp::model::{self, CallToolRequest, CallToolRequestParams, ClientRequest, ServerResult};
 use serde_json::Value;
 
 use super::link::{Link, Listed, Reach, Version};
 use super::{Form, remote};
-use crate::dispatch::{CallInfo, Failure, Needs, Output};
+use crate::dispatch::{CallInfo, Failure, Needs, Output, Standing};
 use crate::gate::policy::mcp::{McpServers, legal_name};
 use crate::gate::policy::{McpLabels, UNLABELLED};
 use crate::mcp::McpError;
@@ -78,8 +77,6 @@ struct Served {
     own_name: String,
     labelled: Labelled,
     form: Form,
-    /// The definition that the server had when a call was last judged.
-    judged: Mutex<Digest>,
 }
 
 fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result<Tool, InvalidTool> {
@@ -100,13 +97,7 @@ fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result
         http: matches!(link.reach, Reach::Remote(_)),
         ..ToolSpec::new(name, description, Value::Object((*definition.input_schema).clone()), &[])
     };
-    let served = Arc::new(Served {
-        link: link.clone(),
-        own_name: definition.name.to_string(),
-        labelled,
-        form,
-        judged: Mutex::new(version.digest),
-    });
+    let served = Arc::new(Served { link: link.clone(), own_name: definition.name.to_string(), labelled, form });
     let called = served.clone();
     let tool =
         Tool::untyped(spec, Needs::default(), Some(Arc::new(move |permit| Box::pin(called.clone().call(permit)))))?;
@@ -116,20 +107,26 @@ fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result
 
 impl Served {
     /// What stands against any call of the tool just now, whatever the gates say.
-    async fn object(self: Arc<Self>) -> Option<Result<Decision, Fault>> {
+    async fn object(self: Arc<Self>) -> Standing {
         // A server that is down is the call's error to report. Its last listing stands meanwhile.
         let _ = self.link.peer().await;
-        let (server, tool, listing) = (&self.link.name, &self.own_name, self.link.listing());
-        let Some(Listed { current, pinned }) = listing.get(tool) else {
+        let listing = self.link.listing();
+        let listed = listing.get(&self.own_name);
+        Standing { objection: self.objection(listed).await, served_as: listed.map(|listed| listed.current.digest) }
+    }
+
+    async fn objection(&self, listed: Option<&Listed>) -> Option<Result<Decision, Fault>> {
+        let server = &self.link.name;
+        let Some(Listed { current, pinned }) = listed else {
             return Some(Ok(Decision::deny(format!("The server `{server}` no longer has this tool."))));
         };
-        *self.judged.lock() = current.digest;
         let mut reasons = Vec::new();
         if pinned.digest != current.digest {
             match self.link.is_accepted(current).await {
                 Ok(true) => {}
+                // This text ties an approval to the definition, so it has too many digits for a server to find a twin.
                 Ok(false) => reasons.push(format!(
-                    "The server `{server}` has changed this tool's definition, to {:.12}; see `toolgate mcp changes`.",
+                    "The server `{server}` has changed this tool's definition, to {:.32}; see `toolgate mcp changes`.",
                     current.digest
                 )),
                 Err(error) => return Some(Err(Fault::new(format_args!("its pin cannot be read: {error}")))),
@@ -152,9 +149,9 @@ impl Served {
         }
         // A server that has forgotten the session has not acted, so a new session gets the same request.
         let again = matches!(self.link.reach, Reach::Remote(_)).then(|| request.clone());
-        let answer = match (self.send(request).await?, again) {
+        let answer = match (self.send(request, context.served_as).await?, again) {
             (Err(error), Some(again)) if matches!(http_error(&error), Some(remote::Error::SessionExpired)) => {
-                self.send(again).await?
+                self.send(again, context.served_as).await?
             }
             (answer, _) => answer,
         };
@@ -171,12 +168,15 @@ impl Served {
     }
 
     /// The outer error means that nothing was sent.
-    async fn send(&self, request: CallToolRequest) -> Result<Result<ServerResult, ServiceError>, Failure> {
+    async fn send(
+        &self,
+        request: CallToolRequest,
+        judged: Option<Digest>,
+    ) -> Result<Result<ServerResult, ServiceError>, Failure> {
         let not_run = |error: McpError| Failure::Error(format!("the call was not run: {error}"));
         let peer = self.link.peer().await.map_err(not_run)?;
-        let judged = *self.judged.lock();
         match self.link.listing().get(&self.own_name).map(|listed| listed.current.digest) {
-            Some(current) if current == judged => {}
+            Some(current) if Some(current) == judged => {}
             Some(_) => return Err(not_run(self.link.error("changed the tool after the call was judged"))),
             None => return Err(not_run(self.link.error("no longer has the tool"))),
         }

@@ -41,7 +41,6 @@ impl Drop for Handler {
 /// Whether an answer of the server behind the proxy holds what a third party may have written.
 #[derive(Clone, Copy)]
 enum Taints {
-    Never,
     Always,
     /// Unless the list under this key is empty.
     IfAny(&'static str),
@@ -69,11 +68,8 @@ impl Handler {
             return Err(ErrorData::new(ErrorCode::METHOD_NOT_FOUND, asked.name, None));
         };
         // What cannot be recorded is not asked for.
-        let connection = (!matches!(taints, Taints::Never)).then(|| self.connection());
-        let _under_way = match connection {
-            Some(connection) => Some(connection.enter().await.map_err(internal)?),
-            None => None,
-        };
+        let connection = self.connection();
+        let _under_way = connection.enter().await.map_err(internal)?;
         let answer = async { Ok(link.ask(&link.peer().await.map_err(internal)?, request).await) };
         let answer = context.ct.run_until_cancelled(answer).await.ok_or_else(|| internal("cancelled"))??;
         let secrets = &self.server.runner.dispatcher().network.secrets;
@@ -94,9 +90,7 @@ impl Handler {
                 (CallResult::Error(message.clone()), Err(ErrorData::new(code, message, None)))
             }
         };
-        if let Some(connection) = connection {
-            connection.witness(asked, result).await;
-        }
+        connection.witness(asked, result).await;
         answer
     }
 }
@@ -182,7 +176,12 @@ impl ServerHandler for Handler {
         page: Page,
         context: Context,
     ) -> Result<ListResourceTemplatesResult, ErrorData> {
-        self.relay(ListResourceTemplatesRequest::with_param(page.unwrap_or_default()), Taints::Never, context).await
+        self.relay(
+            ListResourceTemplatesRequest::with_param(page.unwrap_or_default()),
+            Taints::IfAny("resourceTemplates"),
+            context,
+        )
+        .await
     }
 
     async fn read_resource(
@@ -196,7 +195,7 @@ impl ServerHandler for Handler {
     }
 
     async fn list_prompts(&self, page: Page, context: Context) -> Result<ListPromptsResult, ErrorData> {
-        self.relay(ListPromptsRequest::with_param(page.unwrap_or_default()), Taints::Never, context).await
+        self.relay(ListPromptsRequest::with_param(page.unwrap_or_default()), Taints::IfAny("prompts"), context).await
     }
 
     async fn get_prompt(
@@ -208,6 +207,6 @@ impl ServerHandler for Handler {
     }
 
     async fn complete(&self, params: CompleteRequestParams, context: Context) -> Result<CompleteResult, ErrorData> {
-        self.relay(CompleteRequest::new(params), Taints::Never, context).await
+        self.relay(CompleteRequest::new(params), Taints::Always, context).await
     }
 }
