@@ -5,9 +5,12 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::audit::Chain;
-use super::store::{Access, RunRow, for_each_line};
-use super::{FORMAT_VERSION, Store, StoreError, TrustedKeys};
+use super::store::{Access, RunRow, Sql, for_each_line};
+use super::{FORMAT_VERSION, RunFilter, Store, StoreError, TrustedKeys};
 use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
+
+/// How many runs are read in one trip to another thread.
+const BATCH: usize = 32;
 
 /// The first line of an exported run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,19 +33,37 @@ pub struct RunRecord {
 impl Store {
     /// Reads a run, whether or not it verifies.
     pub async fn read_run(&self, id: RunId) -> Result<RunRecord, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            let (row, mut bodies) = (RunRow::get(sql, org, id)?, Vec::new());
-            for_each_line(sql, row.no, |_, _, body| {
-                bodies.push(body.to_vec());
-                Ok(())
-            })?;
-            RunRecord::new(Header { format: FORMAT_VERSION, org: org.to_owned(), run: id, seal: row.seal }, bodies)
-        })
-        .await
+        self.run_in(Access::Read, move |sql, org| RunRecord::read(sql, org, id)).await
+    }
+
+    /// Reads every run, the oldest first, whether or not it verifies.
+    #[doc(hidden)]
+    pub async fn each_run(&self, mut visit: impl AsyncFnMut(RunRecord)) -> Result<(), StoreError> {
+        let all = self.runs(RunFilter { limit: Some(u32::MAX), ..RunFilter::default() }).await?;
+        let mut ids: Vec<_> = all.into_iter().map(|run| run.id).collect();
+        while !ids.is_empty() {
+            let batch = ids.split_off(ids.len().saturating_sub(BATCH));
+            let read = move |sql: &mut dyn Sql, org: &str| {
+                batch.into_iter().rev().map(|id| RunRecord::read(sql, org, id)).collect::<Result<Vec<_>, _>>()
+            };
+            for run in self.run_in(Access::Read, read).await? {
+                visit(run).await;
+            }
+        }
+        Ok(())
     }
 }
 
 impl RunRecord {
+    fn read(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
+        let (row, mut bodies) = (RunRow::get(sql, org, id)?, Vec::new());
+        for_each_line(sql, row.no, |_, _, body| {
+            bodies.push(body.to_vec());
+            Ok(())
+        })?;
+        Self::new(Header { format: FORMAT_VERSION, org: org.to_owned(), run: id, seal: row.seal }, bodies)
+    }
+
     fn new(header: Header, bodies: Vec<Vec<u8>>) -> Result<Self, StoreError> {
         let chain = Chain::new(&header.org, header.run);
         let entries = bodies.iter().map(|body| chain.parse(body)).collect::<Result<_, _>>()?;

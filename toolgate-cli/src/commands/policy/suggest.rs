@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use toolgate::journal::{RunFilter, RunRecord};
+use toolgate::journal::RunRecord;
 use toolgate::record::Event;
 use toolgate::{Definition, Store, ToolSpec, Verdict};
 
@@ -27,20 +27,20 @@ struct Use {
 type Uses = HashMap<Arc<str>, Use>;
 
 pub(super) async fn run(store: &Store, output: Output) -> anyhow::Result<()> {
-    let mut filter = RunFilter::default();
-    filter.limit = Some(u32::MAX);
-    let (runs, mut uses, mut progress) = (store.runs(filter).await?, Uses::new(), Progress::new("runs read"));
-    ensure!(!runs.is_empty(), "there is no run to draft from; run an agent first, or start with `toolgate init`");
-    for (run, done) in runs.iter().zip(1..) {
-        tally(&store.read_run(run.id).await?, &mut uses);
-        progress.set(done);
-    }
+    let (mut runs, mut uses, mut progress) = (0, Uses::new(), Progress::new("runs read"));
+    let read = async |run| {
+        tally(&run, &mut uses);
+        runs += 1;
+        progress.set(runs);
+    };
+    store.each_run(read).await?;
     drop(progress);
+    ensure!(runs > 0, "there is no run to draft from; run an agent first, or start with `toolgate init`");
 
     let mut draft = format!(
         "# A draft from {}. It takes what was done for what is wanted, so read it before you use it.\n\
          # `toolgate policy replay --policy FILE` shows what it would change.\n\ndefault = \"deny\"\n",
-        crate::output::count(runs.len(), "recorded run")
+        crate::output::count(runs, "recorded run")
     );
     for spec in store.tools().await? {
         // A name from the database goes into the draft only once it is known to be a valid one.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::trial::judge_and_approve;
 use super::{Policy, TestError};
 use crate::gate::{Intent, Panel};
-use crate::journal::{RunFilter, Store};
+use crate::journal::{RunRecord, Store};
 use crate::record::{CallId, Event, Opinion, RunId, RunState, Verdict};
 use crate::tool::Definition;
 
@@ -58,11 +58,10 @@ impl Policy {
         let panel = Panel::alone(self.clone(), Store::memory()?);
         let (mut replay, mut sessions) = (Replay::default(), HashMap::new());
 
-        for summary in store.runs(RunFilter { limit: Some(u32::MAX), ..RunFilter::default() }).await?.into_iter().rev()
-        {
-            let record = store.read_run(summary.id).await?;
+        let judge_again = async |record: RunRecord| {
+            let session = record.start().and_then(|start| start.session.clone());
             let mut state = RunState::default();
-            state.history = sessions.remove(&summary.session).unwrap_or_default();
+            state.history = sessions.remove(&session).unwrap_or_default();
             let mut judged = std::collections::HashSet::new();
             for entry in record.entries() {
                 if let (Event::Decided(then), Some(start)) = (&entry.event, record.start()) {
@@ -78,7 +77,7 @@ impl Policy {
                         {
                             let (tool, args, was, now) =
                                 (then.tool.clone(), then.args.clone(), was.clone(), now.clone());
-                            replay.changed.push(Changed { run_id: summary.id, call: then.call, tool, args, was, now });
+                            replay.changed.push(Changed { run_id: record.id(), call: then.call, tool, args, was, now });
                         }
                     } else {
                         replay.skipped += u64::from(is_first);
@@ -86,12 +85,13 @@ impl Policy {
                 }
                 state.apply(entry);
             }
-            if summary.session.is_some() {
-                sessions.insert(summary.session, state.history);
+            if session.is_some() {
+                sessions.insert(session, state.history);
             }
             replay.runs += 1;
             progress(&replay);
-        }
+        };
+        store.each_run(judge_again).await?;
         Ok(replay)
     }
 }
