@@ -86,3 +86,22 @@ async fn waiting_calls_are_limited() {
     }
     assert_eq!((runner.pending().await.unwrap().len(), effects.all().len()), (1000, 0));
 }
+
+#[tokio::test]
+async fn the_name_of_whoever_accepts_a_change_is_limited() {
+    let store = Store::memory().unwrap();
+    for version in [1, 2] {
+        store.pin_tools("peer", vec![("look".into(), json!(version))]).await.unwrap();
+    }
+    let digest = store.changed_tools().await.unwrap()[0].digest;
+    holds(256, "256 bytes", async |n| Ok(store.accept_tool("peer", "look", digest, &x(n)).await.map(drop)?)).await;
+}
+
+#[tokio::test]
+async fn a_remote_servers_answer_past_the_limit_does_not_reach_the_model() {
+    let peer =
+        Peer::answering(&["look"], |_, _| Some(json!({"content": [{"type": "text", "text": x(32 << 20)}]}))).await;
+    let (runner, _) = runner(&(peer.table("peer", "tools.look.side_effects = []") + ALLOW_READS)).await;
+    let (_, told) = super::play(&runner, &Client::connect(&runner).await.unwrap(), &[("look", json!({}))]).await;
+    assert!(told[0].len() < 1000 && told[0].contains("33554432"), "{:.1000}", told[0]);
+}

@@ -1,4 +1,4 @@
-//! The TLS settings and HTTP client defaults that every outgoing connection starts from.
+//! What every outgoing connection starts from: TLS settings, client defaults, and a plain client for hosted services.
 
 use std::sync::{Arc, LazyLock};
 

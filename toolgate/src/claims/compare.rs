@@ -214,4 +214,12 @@ mod tests {
             prop_assert_eq!(read(left).partial_cmp(&read(right)), left.partial_cmp(&right));
         }
     }
+
+    #[test]
+    fn below_the_limit_of_depth_only_the_same_text_matches() {
+        let nested = |depth, inner| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
+        assert!(same(&nested(MAX_DEPTH, "1"), &nested(MAX_DEPTH, "1.0")));
+        assert!(!same(&nested(MAX_DEPTH + 1, "1"), &nested(MAX_DEPTH + 1, "1.0")));
+        assert!(same(&nested(100_000, "1"), &nested(100_000, "1")));
+    }
 }

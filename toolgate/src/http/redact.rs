@@ -292,3 +292,18 @@ impl Redactor<'_> {
         found
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_the_limit_a_run_forgets_its_oldest_secret_and_none_of_the_runners() {
+        let runner = Arc::new(Secrets::default());
+        runner.learn("the-runners-key");
+        let (run, secret) = (Secrets::for_run(&runner), |n| format!("secret{n:04}"));
+        (0..=REMEMBERED).for_each(|n| run.learn(&secret(n)));
+        let known = [secret(0), secret(1), "the-runners-key".into()].map(|value| run.occurs_in(value.as_bytes()));
+        assert_eq!(known, [false, true, true]);
+    }
+}

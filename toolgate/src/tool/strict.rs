@@ -198,3 +198,25 @@ fn split_nullable_enum(mut schema: Map<String, Value>) -> Value {
     }
     or_null(schema.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_past_a_providers_limit_has_no_strict_form() {
+        let object = |fields: Value| json!({"type": "object", "properties": fields});
+        let nested = |depth| (0..depth).fold(json!({"type": "null"}), |inner, _| object(json!({"a": inner})));
+        let listed = |count: usize| object(json!({"a": {"type": "integer", "enum": (0..count).collect::<Vec<_>>()}}));
+        let long = |bytes| object(json!({"a": {"type": "string", "description": "x".repeat(bytes)}}));
+        let fits = |schema: Value| Strict::render(&schema, Dialect::OpenAi).is_ok();
+        let required = |mut schema: Value| {
+            schema["required"] = json!(["a"]);
+            schema
+        };
+        assert!(fits(nested(MAX_DEPTH)) && !fits(nested(MAX_DEPTH + 1)));
+        assert!(fits(required(listed(MAX_ENUM_VALUES))) && !fits(required(listed(MAX_ENUM_VALUES + 1))));
+        assert!(fits(long(MAX_BYTES - 200)) && !fits(long(MAX_BYTES)));
+        assert!(!fits(object((0..=MAX_PROPERTIES).map(|n| (n.to_string(), json!({"type": "null"}))).collect())));
+    }
+}

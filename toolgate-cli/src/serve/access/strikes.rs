@@ -38,3 +38,17 @@ impl Strikes {
         self.total.load(Ordering::Relaxed)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn once_too_many_addresses_have_failed_every_address_is_out() {
+        let (strikes, address) = (Strikes::default(), |n: usize| IpAddr::from((n as u128).to_be_bytes()));
+        (1..MAX_ADDRESSES).for_each(|n| strikes.add(address(n)));
+        assert!(!strikes.is_out(address(0)));
+        strikes.add(address(MAX_ADDRESSES));
+        assert!(strikes.is_out(address(0)));
+    }
+}

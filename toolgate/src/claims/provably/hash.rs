@@ -105,4 +105,11 @@ mod tests {
             proptest::prop_assert_eq!(serde_json::from_str::<serde_json::Value>(&spelt).unwrap(), value);
         }
     }
+
+    #[test]
+    fn evidence_past_the_limit_of_depth_is_refused() {
+        let nested = |depth| format!("{}1{}", "[".repeat(depth), "]".repeat(depth));
+        assert!(response_hash(&nested(MAX_DEPTH)).is_ok());
+        assert!(response_hash(&nested(MAX_DEPTH + 1)).unwrap_err().to_string().contains("limit of 128"));
+    }
 }
