@@ -178,5 +178,14 @@ async fn main() {
     row("Claims, each on ten records", 100, claims).await;
     row("Decisions that read the history, calls", 1000, decisions_with_history).await;
     apis().await;
-    println!("\nPeak memory: {:.0} MiB", mebibytes("VmHWM"));
+    let (mut few, mut many) = (f64::MAX, f64::MAX);
+    for _ in 0..5 {
+        (few, many) = (few.min(decisions_with_history(10).await), many.min(decisions_with_history(10_000).await));
+    }
+    println!(
+        "\nA decision takes {:.1} µs in a run of 10 calls, and {:.1} in one of 10,000.",
+        few / 10.0,
+        many / 10_000.0
+    );
+    println!("Peak memory: {:.0} MiB", mebibytes("VmHWM"));
 }
