@@ -1,4 +1,4 @@
-//! The attribute macros of [toolgate](https://docs.rs/toolgate). Use them through that crate.
+//! The attribute macros of `toolgate`. Use them through that crate.
 
 mod client;
 mod options;
