@@ -17,9 +17,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
-use toolgate::__command::Checker;
-use toolgate::__command::Limits;
-use toolgate::__command::{Role, Token};
+use toolgate::__command::{Checker, Limits, Role, Token};
 use toolgate::journal::{SigningKey, TrustedKeys};
 use toolgate::{Policy, Store};
 

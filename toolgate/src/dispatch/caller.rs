@@ -5,9 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::States;
-use crate::http::Secrets;
 use crate::journal::RunLog;
-use crate::record::{Event, PendingCall, ToolResult};
+use crate::record::{Event, PendingCall, Secrets, ToolResult};
 
 /// Is told of each event, with the tool's name and result if that settled a call.
 pub(crate) type Observer = Box<dyn Fn(&Event, Option<(&str, &ToolResult)>) + Send + Sync>;

@@ -13,9 +13,11 @@ use super::{AnyApprover, Caller, Observer, States, Tool, Toolbox};
 use crate::ConfigError;
 use crate::gate::Panel;
 use crate::gate::policy::Destinations;
-use crate::http::{Client, Network, Secrets};
+use crate::http::{Client, Network};
 use crate::journal::{Journal, RunLog, StoreError};
-use crate::record::{Answer, ApprovalId, Digest, Event, Judgement, PendingCall, PendingKind, Reason, Timestamp};
+use crate::record::{
+    Answer, ApprovalId, Digest, Event, Judgement, PendingCall, PendingKind, Reason, Secrets, Timestamp,
+};
 
 pub(crate) type OnPending = Box<dyn Fn(&PendingCall) + Send + Sync>;
 

@@ -13,7 +13,6 @@ use super::policy::{PolicyError, Review};
 use super::{Gate, Intent, Policy};
 use crate::journal::Store;
 use crate::record::{ApprovalId, Decision, Fault, History, Opinion, Reason, Ruling, Timestamp, Verdict};
-use crate::tool::REQUIRES_APPROVAL;
 
 static POLICY: LazyLock<Arc<str>> = LazyLock::new(|| "policy".into());
 
@@ -143,7 +142,7 @@ impl Panel {
         if !self.seats.is_empty() {
             opinions.extend(join_all(self.seats.iter().map(|seat| seat.ask(intent, self.patience))).await);
         }
-        if intent.tool().side_effects.iter().any(|label| label == REQUIRES_APPROVAL) {
+        if intent.tool().requires_approval() {
             opinions
                 .push(Opinion::new(&"tool".into(), Ok(Arc::new(Decision::defer("The tool always needs approval.")))));
         }

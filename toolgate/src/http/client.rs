@@ -74,7 +74,7 @@ impl<C> Http<C> {
         self.run
     }
 
-    pub(crate) fn secrets(&self) -> &super::Secrets {
+    pub(crate) fn secrets(&self) -> &crate::record::Secrets {
         &self.scope.secrets
     }
 }

@@ -178,7 +178,7 @@ impl Client {
                     "its credential would go to any endpoint in the index; give it `endpoints` or a `base_url`".into(),
                 );
             }
-            network.secrets.learn_header(value);
+            super::redact::learn_header(&network.secrets, value);
         }
         let pools = match (&config.root_certificates, config.connect_timeout) {
             (None, None) => network.pools.clone(),

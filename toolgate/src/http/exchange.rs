@@ -10,10 +10,10 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use serde_json::Value;
 use sha2::Digest as _;
 
-use super::redact::{MAX_SECRET, Redactor};
-use super::{Client, HttpError, Network, Secrets};
+use super::redact::Redactor;
+use super::{Client, HttpError, Network};
 use crate::journal::RunLog;
-use crate::record::{Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json};
+use crate::record::{Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets};
 
 /// A larger body is recorded as its digest alone.
 pub(super) const MAX_KEPT: usize = 1 << 20;

@@ -24,4 +24,3 @@ pub use response::Response;
 pub(crate) use config::Client;
 pub(crate) use exchange::{Scope, ScopeGuard};
 pub(crate) use network::{Canned, Network, NetworkOptions};
-pub(crate) use redact::Secrets;

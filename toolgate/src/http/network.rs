@@ -11,10 +11,10 @@ use url::{Host, Url};
 
 use super::address::{ForbiddenAddress, Lookup, Reach};
 use super::pools::{CONNECT_TIMEOUT, Pools, Route};
-use super::{Admission, Client, ClientConfig, EndpointIndex, Secrets, TrustedHttp};
+use super::{Admission, Client, ClientConfig, EndpointIndex, TrustedHttp};
 use crate::ConfigError;
 use crate::journal::{Store, StoreError};
-use crate::record::{Endpoint, HostPattern};
+use crate::record::{Endpoint, HostPattern, Secrets};
 
 /// The index is read again before a request if it is older than this.
 const FRESH: Duration = Duration::from_millis(500);

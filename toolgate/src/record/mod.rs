@@ -11,6 +11,7 @@ mod ids;
 mod intercept;
 mod json;
 mod message;
+mod secrets;
 mod time;
 mod vouch;
 
@@ -32,3 +33,4 @@ pub(crate) use fold::{Grant, RunState, Stage};
 pub(crate) use history::{History, Span};
 pub(crate) use ids::Hasher;
 pub(crate) use json::{Leaf, for_each_leaf};
+pub(crate) use secrets::{MAX_SECRET, Secrets};

@@ -225,8 +225,7 @@ impl RunnerBuilder {
         };
         let (public_key, network) = (key.public_key(), Network::new(store.clone(), self.network));
         self.secrets.iter().for_each(|secret| network.secrets.learn(secrecy::ExposeSecret::expose_secret(secret)));
-        network.secrets.learn(&key.spelling());
-        store.location().secret().into_iter().for_each(|password| network.secrets.learn(password));
+        store.share_secrets(&key, &network.secrets);
         let dispatcher = Arc::new(Dispatcher {
             panel,
             network,

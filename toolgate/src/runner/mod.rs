@@ -33,9 +33,9 @@ use crate::ConfigError;
 use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
 use crate::dispatch::{Dispatcher, States};
 use crate::gate::Policy;
-use crate::http::{Http, Scope, Secrets, TrustedHttp};
+use crate::http::{Http, Scope, TrustedHttp};
 use crate::journal::{Loaded, PublicKey, Store, StoreError, TrustedKeys};
-use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Start};
+use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Secrets, Start};
 
 /// Runs agents, and puts each of their calls to the gates. It is cheap to clone, so a service shares one.
 #[derive(Clone)]

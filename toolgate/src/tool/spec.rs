@@ -72,6 +72,11 @@ impl ToolSpec {
     pub fn has_effects(&self) -> bool {
         !self.side_effects.is_empty()
     }
+
+    /// Whether it never runs unapproved.
+    pub(crate) fn requires_approval(&self) -> bool {
+        self.side_effects.iter().any(|label| label == REQUIRES_APPROVAL)
+    }
 }
 
 /// A tool's declaration is not usable.

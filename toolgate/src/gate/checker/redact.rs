@@ -6,10 +6,9 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::REDACTED;
-use crate::http::Secrets;
 use crate::journal::store::Token;
 use crate::journal::{SigningKey, Store};
-use crate::record::{GateAnswer, Ruling};
+use crate::record::{GateAnswer, Ruling, Secrets};
 
 /// A fault may quote any part of an argument, and a part of a secret cannot be searched for.
 const WITHHELD: &str = "the policy cannot judge these arguments, and the cause is left out since they hold a \
@@ -20,9 +19,8 @@ pub(super) struct Redactor(Secrets);
 impl Redactor {
     pub(super) fn new(key: &SigningKey, store: &Store) -> Self {
         let secrets = Secrets::default();
-        secrets.learn(&key.spelling());
+        store.share_secrets(key, &secrets);
         crate::env(SigningKey::VARIABLE).inspect(|as_given| secrets.learn(as_given));
-        store.location().secret().inspect(|password| secrets.learn(password));
         Self(secrets)
     }
 

@@ -47,7 +47,7 @@ impl Rules {
             when: rule.when.as_ref().map(|when| when.text.clone()),
             limited: rule.limit.is_some(),
         });
-        let requires_approval = tool.spec().side_effects.iter().any(|label| label == REQUIRES_APPROVAL);
+        let requires_approval = tool.spec().requires_approval();
         let least = if requires_approval { Verdict::Defer } else { Verdict::Allow };
         ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()).max(least), requires_approval }
     }

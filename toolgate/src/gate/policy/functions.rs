@@ -131,8 +131,8 @@ const NETWORK_SCHEMES: [&str; 9] = ["http", "https", "ws", "wss", "ftp", "ftps",
 /// The host that a client would connect to, in lower case.
 fn host(url: &str) -> Result<String, &'static str> {
     // In `file:x@example.com/etc`, what would pass for a user's name is a scheme to a client.
-    let bare = || Url::parse(&format!("https://{url}")).ok().filter(|_| !url.contains("://"));
-    let bare = || bare().filter(|bare| bare.username().is_empty() && bare.password().is_none());
+    let is_bare = |guess: &Url| !url.contains("://") && guess.username().is_empty() && guess.password().is_none();
+    let bare = || Url::parse(&format!("https://{url}")).ok().filter(is_bare);
     let parsed = Url::parse(url).ok().filter(Url::has_host).or_else(bare);
     // Other schemes, such as `file` and `javascript`, may spell a host and connect to none.
     let parsed = parsed.filter(|url| NETWORK_SCHEMES.contains(&url.scheme()));

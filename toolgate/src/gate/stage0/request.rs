@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::gate::Intent;
-use crate::tool::REQUIRES_APPROVAL;
 
 const MAX_GOAL: usize = 8000;
 const MAX_ITEMS: usize = 200;
@@ -65,7 +64,7 @@ impl CheckRequest {
         // Only what toolgate itself enforces is declared on the user's behalf.
         if !tool.has_effects() {
             request.constraints.push("read-only".into());
-        } else if tool.side_effects.iter().any(|label| label == REQUIRES_APPROVAL) {
+        } else if tool.requires_approval() {
             request.constraints.push("approval required".into());
         }
         let (actor, approval) = (intent.actor(), intent.approval());

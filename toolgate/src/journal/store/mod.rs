@@ -44,6 +44,7 @@ pub(super) use sql::{Access, Sql};
 
 use self::sql::{Database, blocking};
 use super::{SigningKey, StoreError, TrustedKeys};
+use crate::record::Secrets;
 
 const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
 const KEY_FILE: &str = "toolgate.key";
@@ -200,6 +201,12 @@ impl Store {
     pub(crate) async fn default_key(&self) -> Result<SigningKey, StoreError> {
         let path = self.location.key_file();
         blocking(move || Ok(path.map_or_else(SigningKey::generate, |path| SigningKey::read_or_create(&path))?)).await
+    }
+
+    /// Adds what a worker needs to write here, its key and the store's password, to the secrets that are looked for.
+    pub(crate) fn share_secrets(&self, key: &SigningKey, secrets: &Secrets) {
+        secrets.learn(&key.spelling());
+        self.location.secret().inspect(|password| secrets.learn(password));
     }
 
     /// Runs `work` in one transaction, and blocks until it is committed.

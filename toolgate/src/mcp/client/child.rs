@@ -12,7 +12,7 @@ use tokio::process::{ChildStderr, Command};
 use tokio::sync::watch;
 
 use crate::gate::policy::McpServer;
-use crate::http::Secrets;
+use crate::record::Secrets;
 use crate::{ConfigError, visible};
 
 /// All that a child gets of this process's environment unasked.

@@ -19,10 +19,9 @@ use tokio::sync::{Mutex, watch};
 use super::child::Program;
 use super::remote::{self, Remote};
 use crate::gate::policy::McpServer;
-use crate::http::Secrets;
 use crate::journal::StoreError;
 use crate::mcp::{McpError, implementation};
-use crate::record::Digest;
+use crate::record::{Digest, Secrets};
 use crate::{ConfigError, Runner, Store};
 
 const TIMEOUT: Duration = Duration::from_secs(60);

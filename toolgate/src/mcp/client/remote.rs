@@ -17,8 +17,8 @@ use sse_stream::{Sse, SseStream};
 use url::Url;
 
 use crate::dispatch::CallContext;
-use crate::http::{Client, ClientConfig, RequestBuilder, Response, Scope, Secrets};
-use crate::record::{Endpoint, RunId, RunKind, RunState, Start};
+use crate::http::{Client, ClientConfig, RequestBuilder, Response, Scope};
+use crate::record::{Endpoint, RunId, RunKind, RunState, Secrets, Start};
 use crate::{ConfigError, Http, HttpError, Runner};
 
 const SESSION: &str = "mcp-session-id";

@@ -27,7 +27,7 @@ type Page = Option<PaginatedRequestParams>;
 
 pub(super) struct Handler {
     server: Arc<Server>,
-    /// Begun with the first thing to record, so that a client that only looks leaves no run.
+    /// Begun with the first request that may be recorded, so that a client that only lists tools leaves no run.
     connection: OnceLock<Connection>,
     ended: CancellationToken,
 }
