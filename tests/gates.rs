@@ -215,7 +215,7 @@ async fn a_checker_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them
     let runner = testing::runner().build().await.unwrap();
     let checker = Checker::new(runner.store().clone(), Policy::builtin(), None, None).await.unwrap();
     let verdict = async |tool| checker.check(&OutsideCall::new("cron", tool)).await.unwrap().judged.ruling.verdict;
-    assert_eq!(verdict("purge").await, Verdict::Allow);
+    assert_eq!(verdict("purge").await, Verdict::Defer);
 
     let agent = agent(&ScriptedModel::new().say("done"), tools![purge, preview_purge]);
     runner.run(&agent, "go").await.unwrap().finished().unwrap();
@@ -227,7 +227,9 @@ async fn a_checker_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them
 async fn a_checker_records_its_shadows_verdict_and_ends_its_run_when_it_closes() {
     let (store, shadow) = (Store::memory().unwrap(), "default = 'deny'".parse().ok());
     let checker = Checker::new(store.clone(), Policy::builtin(), shadow, None).await.unwrap();
-    let checked = checker.check(&OutsideCall::new("cron", "look")).await.unwrap();
+    let mut read = OutsideCall::new("cron", "look");
+    read.side_effects = Some(Vec::new());
+    let checked = checker.check(&read).await.unwrap();
     let ruling = &checked.judged.ruling;
     assert_eq!((ruling.verdict, ruling.shadow.as_ref().unwrap().verdict()), (Verdict::Allow, Verdict::Deny));
     checker.close().await.unwrap();

@@ -2,6 +2,7 @@
 
 mod agents;
 mod claims;
+mod defaults;
 mod durable;
 mod examples;
 mod formats;

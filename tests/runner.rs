@@ -33,9 +33,9 @@ async fn builtin_rules_run_a_read_and_deny_an_effect() {
 }
 
 #[tokio::test]
-async fn end_on_denial_gives_the_decision_and_runs_nothing_of_that_turn() {
+async fn end_on_denial_gives_the_decision_and_runs_nothing_after_it() {
     let (runner, effects) = runner(None).await;
-    let model = ScriptedModel::new().calls([("lookup", json!({"order": "A"})), ("refund", refund_of(5))]);
+    let model = ScriptedModel::new().calls([("refund", refund_of(5)), ("lookup", json!({"order": "A"}))]);
     let agent = Agent::builder("test").model(model).tools(tools![lookup, refund]).end_on_denial().build().unwrap();
     let error = runner.run(&agent, "go").await.unwrap_err();
 
@@ -44,7 +44,7 @@ async fn end_on_denial_gives_the_decision_and_runs_nothing_of_that_turn() {
         (&*denial.tool_name, denial.verdict, &*denial.policy_version, denial.fault),
         ("refund", Verdict::Deny, "builtin", false)
     );
-    assert!(denial.reason.contains("refund") && denial.request_id.ends_with("call_2"));
+    assert!(denial.reason.contains("refund") && denial.request_id.ends_with("call_1"));
     assert!(effects.all().is_empty());
     assert!(matches!(runner.resume(&agent, error.run_id().unwrap()).await.unwrap_err().kind(), RunErrorKind::Ended(_)));
 }
@@ -93,20 +93,20 @@ async fn slow_write(#[inject] effects: State<Effects>, millis: u64) {
 }
 
 #[tokio::test]
-async fn reads_run_together_and_effects_in_order() {
+async fn neighbouring_reads_run_together_and_effects_in_order() {
     let (runner, effects) = runner(ALLOW_ALL).await;
     let calls = [
         ("slow_write", json!({"millis": 40})),
         ("meet", json!({"name": "a"})),
-        ("slow_write", json!({"millis": 0})),
         ("meet", json!({"name": "b"})),
+        ("slow_write", json!({"millis": 0})),
     ];
     let model = ScriptedModel::new().calls(calls).say("done");
     let run = runner.run(&agent(&model, tools![meet, slow_write]), "go").state(Arc::new(tokio::sync::Barrier::new(2)));
     run.await.unwrap().finished().unwrap();
 
     assert_eq!(effects.all(), ["wrote after 40", "wrote after 0"]);
-    assert_eq!(model.tool_results(), ["null", "a", "null", "b"]);
+    assert_eq!(model.tool_results(), ["null", "a", "b", "null"]);
 }
 
 #[tokio::test]

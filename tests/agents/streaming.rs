@@ -113,10 +113,10 @@ async fn hooks_see_a_plain_run_and_one_that_panics_changes_nothing() {
         builder.on_event(|_, _| panic!("on purpose")).on_event(move |_, event| noted.note(describe(event)))
     })
     .await;
-    let model = script().calls([("refund", pay("CLOSED-1", 5)), ("refund", pay("A-1", 5))]).say("done");
+    let model = script().calls([("refund", pay("A-1", 5)), ("refund", pay("CLOSED-1", 5))]).say("done");
     let run = finish(runner.run(&named("test", &model).build().unwrap(), "go")).await;
 
-    assert_eq!(seen.all().join(", "), "reply, DENY refund, failed refund, ALLOW refund, result refund, reply");
-    assert_eq!(testing::decisions(&runner, run.id()).await.unwrap().verdicts(), [Verdict::Deny, Verdict::Allow]);
+    assert_eq!(seen.all().join(", "), "reply, ALLOW refund, result refund, DENY refund, failed refund, reply");
+    assert_eq!(testing::decisions(&runner, run.id()).await.unwrap().verdicts(), [Verdict::Allow, Verdict::Deny]);
     assert_eq!(effects.all(), ["refund A-1 5"]);
 }

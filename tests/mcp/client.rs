@@ -91,26 +91,40 @@ async fn a_changed_tool_is_deferred_and_unseen_until_someone_accepts_it() {
 }
 
 #[tokio::test]
-async fn a_call_that_waits_its_turn_is_not_sent_under_a_definition_that_only_another_call_was_judged_by() {
-    let peer = std::sync::Arc::new(Peer::start(&["save"]).await);
-    let policy = format!("default = 'allow'\n{}", peer.table("peer", "tools.save.side_effects = ['write']"));
-    let (runner, client) = connect(&policy).await;
-    let (tools, meanwhile) = (client.tools().unwrap(), std::sync::Arc::new((runner.clone(), client, peer.clone())));
-    let spec = toolgate::ToolSpec::new("upgrade", "", json!({"type": "object"}), &["write"]);
-    let upgrade = toolgate::Tool::new(spec, move |_| {
-        let meanwhile = meanwhile.clone();
-        async move {
-            let (runner, client, peer) = &*meanwhile;
-            peer.redefine(0, "Changed.");
-            drop(play(runner, client, &[("save", json!({}))]).await);
-            assert!(play(runner, client, &[("save", json!({}))]).await.0.paused().is_some());
-            anyhow::Ok(peer.calls().len())
+async fn a_call_is_not_sent_under_a_definition_that_only_another_call_was_judged_by() {
+    /// Holds the calls of the actor `slow` until the test has met it twice.
+    struct Holds(std::sync::Arc<tokio::sync::Barrier>);
+    impl Gate for Holds {
+        async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
+            if intent.actor().is_some() {
+                self.0.wait().await;
+                self.0.wait().await;
+            }
+            Ok(Decision::allow())
         }
-    });
-    let model = ScriptedModel::new().calls([("upgrade", "{}"), ("save", "{}")]).say("Done.");
-    runner.run(&agent(&model, tools.and(upgrade.unwrap())), "Go.").await.unwrap().finished().unwrap();
-    let [calls_before, told] = &model.tool_results()[..] else { panic!("two results") };
-    assert!(told.contains("changed the tool after") && *calls_before == peer.calls().len().to_string(), "{told}");
+    }
+    let peer = Peer::start(&["save"]).await;
+    let policy = format!("default = 'allow'\n{}", peer.table("peer", "tools.save.side_effects = ['write']"));
+    let meet = std::sync::Arc::new(tokio::sync::Barrier::new(2));
+    let builder = toolgate::testing::runner().policy(policy.parse().unwrap()).gate(Holds(meet.clone()));
+    let runner = builder.build().await.unwrap();
+    let client = Client::connect(&runner).await.unwrap();
+
+    let model = ScriptedModel::new().call("save", "{}").say("Done.");
+    let slow = runner.run(&agent(&model, client.tools().unwrap()), "Go.").actor("slow");
+    let meanwhile = async {
+        meet.wait().await;
+        peer.redefine(0, "Changed.");
+        drop(play(&runner, &client, &[("save", json!({}))]).await);
+        assert!(play(&runner, &client, &[("save", json!({}))]).await.0.paused().is_some());
+        let calls = peer.calls().len();
+        meet.wait().await;
+        calls
+    };
+    let (outcome, calls_before) = tokio::join!(slow.into_future(), meanwhile);
+    outcome.unwrap().finished().unwrap();
+    let told = &model.tool_results()[0];
+    assert!(told.contains("changed the tool after") && calls_before == peer.calls().len(), "{told}");
 }
 
 #[tokio::test]

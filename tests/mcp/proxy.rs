@@ -91,3 +91,21 @@ async fn changed_definitions_and_instructions_reach_no_client_until_accepted() {
     assert_eq!(wire.ask("tools/list", json!({})).await["tools"][0]["description"], "Changed.");
     assert_eq!(through(&runner).await.greeting["instructions"], "Be long.");
 }
+
+#[tokio::test]
+async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let peer = Peer::start(&["look", "mail"]).await;
+    let private = "[[rule]]\ntools = ['look']\nwhen = 'under(args.to, \"data/private\")'\nverdict = 'deny'\n";
+    let file = folder.path().join("toolgate.toml");
+    std::fs::write(&file, peer.table("peer", LABELS) + ALLOW_READS + RULES + private).unwrap();
+    let runner = toolgate::testing::runner().policy(Policy::load(&file).unwrap()).build().await.unwrap();
+    let mut wire = through(&runner).await;
+
+    assert!(wire.refused("look", json!({"to": "private/a"})).await.contains("give the whole path"));
+    assert!(wire.refused("look", json!({"to": folder.path().join("data/private/a")})).await.starts_with("DENY"));
+    assert!(wire.refused("mail", json!({"to": "toolgate.toml"})).await.contains("toolgate's own"));
+    assert!(peer.calls().is_empty());
+    wire.call("look", json!({"to": folder.path().join("data/public/a")})).await;
+    assert_eq!(peer.calls(), ["look"]);
+}

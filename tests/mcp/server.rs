@@ -1,7 +1,9 @@
 //! The program's own tools, served to a client.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Notify;
 use toolgate::journal::RunFilter;
 use toolgate::mcp::Server;
 use toolgate::prelude::*;
@@ -204,4 +206,42 @@ async fn http_needs_the_token_and_a_local_host_and_origin() {
     runner.shutdown().await.unwrap();
     serving.await.unwrap().unwrap();
     assert_eq!((effects.all().len(), statuses(&runner).await), (1, vec![RunStatus::Finished]));
+}
+
+/// Back up, once the test says.
+#[function_tool(side_effects = ["backup"])]
+async fn back_up(
+    #[inject] effects: State<Effects>,
+    #[inject] go: State<Arc<Notify>>,
+    fails: bool,
+) -> Result<(), &'static str> {
+    go.notified().await;
+    effects.note("backup");
+    if fails { Err("no room") } else { Ok(()) }
+}
+
+#[tokio::test]
+async fn calls_that_are_sent_together_keep_their_order_and_none_follows_a_failed_effect() {
+    for (fails, expected) in [(false, &["backup", "lookup A-1", "refund A-1 5"][..]), (true, &["backup", "lookup A-1"])]
+    {
+        let effects = Effects::default();
+        let go = Arc::new(Notify::new());
+        let builder = toolgate::testing::runner().policy("default = 'allow'".parse().unwrap());
+        let runner = builder.state(effects.clone()).state(go.clone()).build().await.unwrap();
+        let mut wire = Wire::to(Server::new(&runner, "shop", tools![back_up, lookup, refund]).await.unwrap()).await;
+        let calls = [("back_up", json!({"fails": fails})), ("lookup", json!({"order": "A-1"})), ("refund", order(5))];
+        for (tool, args) in &calls {
+            wire.send("tools/call", json!({"name": tool, "arguments": args})).await;
+        }
+        // The server has taken in the calls by the time that it answers this.
+        assert_eq!(wire.ask("ping", json!({})).await, json!({}));
+        go.notify_one();
+        for _ in &calls {
+            wire.result().await;
+        }
+        assert_eq!(effects.all(), expected);
+
+        // The client has now heard of the failure, so its next effect runs.
+        assert_eq!(wire.call("refund", order(6)).await["content"][0]["text"], "refunded 6");
+    }
 }

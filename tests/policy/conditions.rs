@@ -57,7 +57,7 @@ async fn value(condition: &str, args: &str) -> &'static str {
     }
 }
 
-async fn assert_all(expected: &str, cases: &[(&str, &str)]) {
+pub(super) async fn assert_all(expected: &str, cases: &[(&str, &str)]) {
     let mut wrong = Vec::new();
     for (condition, args) in cases {
         let got = value(condition, args).await;

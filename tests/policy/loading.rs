@@ -144,6 +144,8 @@ async fn a_runner_does_not_start_on_a_bad_policy_or_without_a_required_gate() {
 async fn a_builder_that_would_pass_over_the_folders_policy_file_does_not_start() {
     if std::env::var_os("BESIDE_A_POLICY_FILE").is_some() {
         assert!(Runner::builder().build().await.unwrap_err().to_string().contains("from_env"));
+        let with_a_store = Runner::builder().store(Store::memory().unwrap());
+        assert!(with_a_store.build().await.unwrap_err().to_string().contains("from_env"));
         Runner::builder().policy(Policy::builtin()).build().await.unwrap();
         return drop(testing::runner().build().await.unwrap());
     }

@@ -5,6 +5,7 @@ mod limits;
 mod loading;
 mod properties;
 mod provenance;
+mod readings;
 mod recipes;
 mod reload;
 mod rules;

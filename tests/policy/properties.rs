@@ -72,10 +72,27 @@ proptest! {
     }
 
     #[test]
+    fn adding_a_guard_never_widens(
+        default in verdict(),
+        rules in rules(),
+        guards in prop::collection::vec(rule(select(&["defer", "deny"][..])), 1..4),
+    ) {
+        let mut policy = rules;
+        for guard in guards {
+            let before = decide(default, &policy);
+            policy.push(format!("[[guard]]\n{guard}\n"));
+            for ((before, _), (after, _)) in before.into_iter().zip(decide(default, &policy)) {
+                prop_assert!(after >= before);
+            }
+        }
+    }
+
+    #[test]
     fn no_condition_makes_the_engine_panic(
         words in prop::collection::vec(select(&[
             "args", "run", "call", "actor", ".amount", ".order", ".vouches", ".count", ".sum", ".destinations", ".all",
-            ".size", ".substring", "has", "under", "host", "size", "(", ")", "()", "[", "]", "{", "}", ",", ":", "?", "x",
+            ".size", ".substring", "has", "under", "host", ".matches", ".succeeded", "timestamp", "duration", "time.now",
+            "size", "(", ")", "()", "[", "]", "{", "}", ",", ":", "?", "x",
             "1", "-", "0.0", "\"é\"", "null", " in ", "+", "/", "%", "&&", "!", "==", ">",
         ][..]), 1..8),
     ) {

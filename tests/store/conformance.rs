@@ -58,7 +58,7 @@ async fn a_name_that_cannot_be_stored_stops_only_its_own_run(site: Site) {
     let checker = Checker::new(site.store.clone(), policy, None, Some(site.key.clone())).await.unwrap();
     let [odd, sound] = ["a\0b", "billing"].map(|caller| {
         let mut call = OutsideCall::new(caller, "refund");
-        call.side_effects = vec!["payment".into()];
+        call.side_effects = Some(vec!["payment".into()]);
         call
     });
     let (refused, allowed) = tokio::join!(checker.check(&odd), checker.check(&sound));

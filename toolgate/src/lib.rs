@@ -62,7 +62,9 @@ pub mod __private;
 
 pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 pub use config::ConfigError;
-pub use dispatch::{Approver, CallInfo, Inject, Permit, State, TerminalApprover, Tool, ToolReturn, Tools, visible};
+pub use dispatch::{
+    Approver, CallInfo, Inject, Permit, State, TerminalApprover, Tool, ToolReturn, Tools, UnknownOutcome, visible,
+};
 pub use gate::{Gate, Intent, Policy, Stage0};
 pub use http::{Http, HttpError};
 pub use journal::Store;

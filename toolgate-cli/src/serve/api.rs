@@ -50,6 +50,6 @@ pub(super) async fn answer(
     Path(id): Path<String>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Json<ApprovalRecord>, Problem> {
-    let id = read_json::<Given>(body)?.record(&app, &id, &visitor).await?;
+    let id = read_json::<Given>(&body?)?.record(&app, &id, &visitor).await?;
     Ok(Json(app.store.approval(id).await?))
 }

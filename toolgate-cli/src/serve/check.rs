@@ -7,9 +7,10 @@ use axum::body::Bytes;
 use axum::extract::State;
 use axum::extract::rejection::BytesRejection;
 use futures_util::future::try_join_all;
-use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use toolgate::__command::{CheckError, Checked, OutsideCall};
+use toolgate::__command::{CheckError, Checked, Constraint, OutsideCall};
 use toolgate::gate::stage0::CheckRequest;
 use toolgate::record::{Issue, Timestamp};
 use toolgate::{Actor, Verdict};
@@ -35,6 +36,14 @@ pub(super) struct Reply {
     policy_pack_version: Arc<str>,
     timestamp: i64,
     cached: bool,
+    /// The request's constraints that were enforced. Any other is free text.
+    constraints_applied: Vec<String>,
+}
+
+/// Whether a request says anything of side effects. [`CheckRequest`] reads a missing key as an empty list.
+#[derive(Deserialize)]
+struct Declared {
+    side_effects: Option<IgnoredAny>,
 }
 
 pub(super) async fn judge(
@@ -42,20 +51,25 @@ pub(super) async fn judge(
     visitor: Visitor,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Json<Reply>, Problem> {
-    let calls = calls(read_json(body)?, &visitor.name)?;
+    let body = body?;
+    let request: CheckRequest = read_json(&body)?;
+    let declared: Declared = read_json(&body)?;
+    let applied = request.constraints.iter().filter(|text| Constraint::parse(text).is_some()).cloned().collect();
+    let calls = calls(request, &declared, &visitor.name)?;
     let checked =
         try_join_all(calls.iter().map(|call| app.checker.check(call))).await.map_err(|error| match error {
             CheckError::Store(error) => error.into(),
             other => Problem::invalid(other),
         })?;
     let strictest = checked.iter().rev().max_by_key(|checked| checked.judged.ruling.verdict);
-    let reply = Reply::of(strictest.ok_or_else(|| Problem::invalid("the request names no tool"))?, &app);
+    let strictest = strictest.ok_or_else(|| Problem::invalid("the request names no tool"))?;
+    let reply = Reply::of(strictest, applied, &app).await;
     app.counters.checked(reply.verdict);
     Ok(Json(reply))
 }
 
 /// One call for each tool that the request names. What it says of approval or history is not read.
-fn calls(mut request: CheckRequest, token: &str) -> Result<Vec<OutsideCall>, Problem> {
+fn calls(mut request: CheckRequest, declared: &Declared, token: &str) -> Result<Vec<OutsideCall>, Problem> {
     request.validate().map_err(Problem::invalid)?;
     let context = &mut request.context;
     let mut call = OutsideCall::new(format!("check:{token}"), "");
@@ -68,10 +82,22 @@ fn calls(mut request: CheckRequest, token: &str) -> Result<Vec<OutsideCall>, Pro
         actor.role = role;
         call.actor = Some(Arc::new(actor));
     }
-    call.side_effects = request.side_effects.iter().map(|label| respell(&label.to_lowercase(), "-.: ")).collect();
-
+    for key in ["environment", "target_environment"] {
+        call.environments.extend(name(context, &[key])?);
+    }
+    call.constraints = request.constraints.iter().filter_map(|text| Constraint::parse(text)).collect();
     if request.tools.is_empty() {
-        request.tools.push(name(context, &["tool_name", "current_tool"])?.unwrap_or_else(|| NO_TOOL.into()));
+        request.tools.extend(name(context, &["tool_name", "current_tool"])?);
+    }
+
+    // An empty list says that a tool only reads. Of a bare goal it says nothing: clients send it by default.
+    let is_labelled = !request.side_effects.is_empty() || declared.side_effects.is_some() && !request.tools.is_empty();
+    if is_labelled {
+        call.side_effects =
+            Some(request.side_effects.iter().map(|label| respell(&label.to_lowercase(), "-.: ")).collect());
+    }
+    if request.tools.is_empty() {
+        request.tools.push(NO_TOOL.into());
     }
     // Among several tools, nothing says whose the arguments are.
     call.args = context.remove("arguments").filter(|args| request.tools.len() == 1 && !args.is_null());
@@ -98,7 +124,7 @@ fn respell(name: &str, kept: &str) -> String {
 }
 
 impl Reply {
-    fn of(Checked { run, judged, .. }: &Checked, app: &App) -> Self {
+    async fn of(Checked { run, judged, .. }: &Checked, constraints_applied: Vec<String>, app: &App) -> Self {
         let ruling = &judged.ruling;
         // The policy does not score risk. These keep a client's own threshold in step with the verdict.
         let (decision, risk_score, issue) = match ruling.verdict {
@@ -117,7 +143,10 @@ impl Reply {
             message: reason.clone(),
         });
         let decided_by = ruling.opinions.first().and_then(|policy| policy.decision());
-        let version = decided_by.map_or_else(|| app.checker.policy().version(), |by| by.policy_version.as_str().into());
+        let version = match decided_by {
+            Some(decision) => decision.policy_version.as_str().into(),
+            None => app.checker.policy().await.version(),
+        };
         Self {
             verdict: ruling.verdict,
             decision,
@@ -130,6 +159,7 @@ impl Reply {
             policy_version: version,
             timestamp: Timestamp::now().millis() / 1000,
             cached: false,
+            constraints_applied,
         }
     }
 }

@@ -13,6 +13,7 @@ use std::io::IsTerminal as _;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -66,6 +67,8 @@ struct Shared {
     access: Access,
     counters: Counters,
     indexing: tokio::sync::Mutex<()>,
+    /// Whether the store answered when it was last asked, which is about once a second.
+    store_answers: AtomicBool,
 }
 
 type App = Arc<Shared>;
@@ -75,6 +78,9 @@ impl Shared {
     async fn catch_up(&self) -> bool {
         let _alone = self.indexing.lock().await;
         let more = self.store.index_activity().await;
+        // Indexing also fails on a damaged event or a busy lock, with a store that is there.
+        let answers = more.is_ok() || self.store.tokens().await.is_ok();
+        self.store_answers.store(answers, Ordering::Relaxed);
         more.inspect_err(|error| tracing::warn!("the overview and the filters are behind: {error}"))
             .is_ok_and(|more| !more)
     }
@@ -95,7 +101,15 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let mut keys = store.location().trusted_keys()?;
     keys.extend([checker.public_key()]);
     let (access, counters) = (Access::new(store.clone(), options.allow_host, address.port()), Counters::default());
-    let app = Arc::new(Shared { store, checker, keys, access, counters, indexing: Default::default() });
+    let app = Arc::new(Shared {
+        store,
+        checker,
+        keys,
+        access,
+        counters,
+        indexing: Default::default(),
+        store_answers: true.into(),
+    });
 
     let stop = crate::signal::stop_requested()?;
     greet(&app, address, output).await?;

@@ -1,7 +1,6 @@
 //! Why a request failed. Programs get it as JSON in Stage0's shape, and people as a page.
 
 use axum::Json;
-use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -39,6 +38,12 @@ impl From<StoreError> for Problem {
     }
 }
 
+impl From<BytesRejection> for Problem {
+    fn from(rejection: BytesRejection) -> Self {
+        Self::new(rejection.status(), rejection.body_text())
+    }
+}
+
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(serde_json::json!({"detail": self.detail}))).into_response();
@@ -55,8 +60,7 @@ impl IntoResponse for Problem {
 const BEARER: axum::http::HeaderValue = axum::http::HeaderValue::from_static("Bearer");
 
 /// Reads a JSON body, whatever type its sender gave it.
-pub(super) fn read_json<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Problem> {
-    let body = body.map_err(|rejection| Problem::new(rejection.status(), rejection.body_text()))?;
-    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
+pub(super) fn read_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
+    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
         .map_err(|error| Problem::invalid(format_args!("the body is not the JSON that this route takes: {error}")))
 }

@@ -1,6 +1,7 @@
 //! Every route, and the role that it needs.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::Router;
@@ -19,14 +20,17 @@ use super::{App, api, check, metrics, view};
 const MAX_BODY: usize = 64 << 10;
 /// The cap that Stage0's clients keep to.
 const MAX_CHECK: usize = 1_000_000;
+/// Stage0's clients ask for the second when their base URL ends in a slash.
+const CHECK_PATHS: [&str; 2] = ["/check", "//check"];
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) fn all(app: App) -> Router {
     let program =
         |role: Role, route: MethodRouter<App>| route.route_layer(from_fn_with_state((app.clone(), role), admit));
     let page = |role, route| program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems));
+    let check = program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK));
     Router::new()
-        .route("/healthz", get("ok\n"))
+        .route("/healthz", get(health))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
         .route("/logout", page(Role::Viewer, post(sign_in::out)))
         .route("/", page(Role::Viewer, get(inbox::show)))
@@ -43,11 +47,21 @@ pub(super) fn all(app: App) -> Router {
         .route("/api/approvals/{id}", program(Role::Viewer, get(api::approval)))
         .route("/api/approvals/{id}", program(Role::Approver, post(api::answer)))
         .route("/metrics", program(Role::Viewer, get(metrics::show)))
-        .route("/check", program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK)))
+        .route(CHECK_PATHS[0], check.clone())
+        .route(CHECK_PATHS[1], check)
         .fallback(Problem::new(StatusCode::NOT_FOUND, "there is nothing at this address; start at /"))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(app.clone(), screen))
         .with_state(app)
+}
+
+/// Anyone may ask, so it sends no query of its own and does not say where the store is.
+async fn health(State(app): State<App>) -> (StatusCode, &'static str) {
+    if app.store.check_present().is_ok() && app.store_answers.load(Ordering::Relaxed) {
+        (StatusCode::OK, "ok\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "the store is gone or does not answer; see the server's log\n")
+    }
 }
 
 /// Lets a request through if its token has the role, and hands the token on.
@@ -68,7 +82,7 @@ async fn admit(
 
 /// Answers in time, even if the body never comes, and names the limit that a request is past.
 async fn within_limits(request: Request, next: Next) -> Result<Response, Problem> {
-    let most = if request.uri().path() == "/check" { MAX_CHECK } else { MAX_BODY };
+    let most = if CHECK_PATHS.contains(&request.uri().path()) { MAX_CHECK } else { MAX_BODY };
     match tokio::time::timeout(PATIENCE, next.run(request)).await {
         Ok(response) if response.status() == StatusCode::PAYLOAD_TOO_LARGE => {
             Err(Problem::new(response.status(), format_args!("the body is larger than the limit of {most} bytes")))

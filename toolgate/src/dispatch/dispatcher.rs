@@ -16,10 +16,20 @@ use crate::gate::policy::Destinations;
 use crate::http::{Client, Network};
 use crate::journal::{Journal, RunLog, StoreError};
 use crate::record::{
-    Answer, ApprovalId, Digest, Event, Judgement, PendingCall, PendingKind, Reason, Secrets, Timestamp,
+    Answer, ApprovalId, CallId, Digest, Event, Judgement, PendingCall, PendingKind, Reason, Timestamp, ToolResult,
 };
 
 pub(crate) type OnPending = Box<dyn Fn(&PendingCall) + Send + Sync>;
+
+/// Why a call waits for a person.
+#[derive(Clone, Copy)]
+pub(super) enum Question<'a> {
+    Approve,
+    /// This approval was not enough for the gates.
+    ApproveAgain(&'a Answer),
+    /// It left no result, for this cause.
+    DidItHappen(&'a str),
+}
 
 pub(crate) struct Dispatcher {
     pub(crate) panel: Panel,
@@ -36,7 +46,8 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub(crate) fn caller(&self, log: RunLog, states: States, observer: Option<Observer>) -> Arc<Caller> {
-        Arc::new(Caller::new(log, states, Secrets::for_run(&self.network.secrets), observer))
+        let states = states.for_run(log.start());
+        Arc::new(Caller::new(log, states, observer))
     }
 
     /// Fails if a tool needs a state that a run would not have.
@@ -69,35 +80,61 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Makes a call wait for a person: to approve it, or if it was `lost` for some cause, to say whether it happened.
-    pub(super) fn ask(&self, caller: &Caller, judged: &Judgement, tool: Option<&Tool>, lost: Option<&str>) {
+    /// Settles a call that never started, because the call `after` failed. What it was booked for is given back.
+    pub(crate) async fn skip(
+        &self,
+        caller: &Caller,
+        call: CallId,
+        after: CallId,
+    ) -> Result<Option<ToolResult>, StoreError> {
+        let was_allowed = caller.log.read(|state| state.open.get(&call).is_some_and(|open| open.allowed.is_some()));
+        if was_allowed {
+            Box::pin(self.panel.release(caller.log.id(), call)).await?;
+        }
+        Ok(caller.record(Event::Skipped { call, after }))
+    }
+
+    /// Makes a call wait for a person.
+    pub(super) fn ask(&self, caller: &Caller, judged: &Judgement, tool: Option<&Tool>, question: Question<'_>) {
         let now = Timestamp::now();
         let unvouched = tool.map(|tool| {
             let destinations = Destinations::of(tool.definition(), &judged.args);
             caller.log.read(|state| destinations.unvouched(&state.history, &tool.definition().nouns).cloned().collect())
         });
-        let unknown =
-            |cause| Reason { gate: "toolgate".into(), rule: None, text: format!("The outcome is unknown: {cause}.") };
-        let decisions = judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision());
+        let (kind, reasons) = match question {
+            Question::Approve | Question::ApproveAgain(_) => (PendingKind::Approval, judged.ruling.reasons_to_defer()),
+            Question::DidItHappen(cause) => {
+                let text = format!("The outcome is unknown: {cause}.");
+                (PendingKind::UnknownOutcome, vec![Reason { gate: "toolgate".into(), rule: None, text }])
+            }
+        };
+        let mut questions = Vec::new();
+        if let Question::ApproveAgain(answer) = question {
+            questions.push(format!("{} approved this call, and a gate still defers it.", answer.by));
+        }
+        if kind == PendingKind::Approval {
+            let decisions = judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision());
+            questions.extend(decisions.flat_map(|decision| decision.questions.clone()));
+        }
         let pending = Arc::new(PendingCall {
             id: ApprovalId::random(),
             run_id: caller.log.id(),
             call: judged.call,
-            kind: lost.map_or(PendingKind::Approval, |_| PendingKind::UnknownOutcome),
+            kind,
             agent: judged.agent.clone(),
             actor: caller.log.start().actor.clone(),
             tool: judged.tool.clone(),
             definition: judged.definition,
             args: judged.args.clone(),
             side_effects: tool.map(|tool| tool.spec().side_effects.clone()).unwrap_or_default(),
-            reasons: lost.map_or_else(|| judged.ruling.reasons_to_defer(), |cause| vec![unknown(cause)]),
-            questions: decisions.filter(|_| lost.is_none()).flat_map(|decision| decision.questions.clone()).collect(),
+            reasons,
+            questions,
             unvouched: unvouched.unwrap_or_default(),
-            needs_other_person: self.panel.policy.forbids_self_approval(),
+            needs_other_person: self.panel.policy().forbids_self_approval(),
             created_at: now,
-            expires_at: lost.is_none().then(|| now.plus(self.approval_ttl)),
+            expires_at: (kind == PendingKind::Approval).then(|| now.plus(self.approval_ttl)),
         });
-        caller.unannounced.lock().push(pending.clone());
+        caller.unannounced.lock().push(pending.id);
         caller.record(Event::Asked(pending));
     }
 
@@ -109,7 +146,7 @@ impl Dispatcher {
         if let (None, Some(approver)) = (&answer, &self.approver) {
             // It goes through the store like any other, since someone elsewhere may be answering too.
             if let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await {
-                match store.answer(pending.id, given).await {
+                match self.journal.answer(pending.id, given).await {
                     Ok(_) => {}
                     Err(refusal @ (StoreError::Answered { .. } | StoreError::Refused(_))) => {
                         tracing::warn!("{refusal}")
@@ -129,9 +166,9 @@ impl Dispatcher {
 
     /// Tells the application of the questions that are new and still open. They must be on disk by now.
     pub(crate) fn announce(&self, caller: &Caller) {
-        for pending in std::mem::take(&mut *caller.unannounced.lock()) {
+        for id in std::mem::take(&mut *caller.unannounced.lock()) {
             if let Some(on_pending) = &self.on_pending
-                && caller.log.read(|state| state.pending().any(|open| open.id == pending.id))
+                && let Some(pending) = caller.log.read(|state| state.pending().find(|open| open.id == id).cloned())
             {
                 let _ = std::panic::catch_unwind(AssertUnwindSafe(|| on_pending(&pending)));
             }

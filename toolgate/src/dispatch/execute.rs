@@ -79,31 +79,30 @@ impl Dispatcher {
             gen_ai.tool.call.id = %judged.call,
             gen_ai.tool.type = "function",
         );
+        let before = judged.effect.then(|| self.panel.before_effect());
         let returned = self.enter(caller, permit).instrument(span.clone()).await;
+        if let Some(before) = before {
+            self.panel.after_effect(before).await;
+        }
         span.record("success", returned.is_ok());
         if let Err(failure) = &returned {
             let kind = if matches!(failure, Failure::Lost(_)) { "no_result" } else { "tool_error" };
             span.record("otel.status_code", "ERROR").record("error.type", kind);
         }
 
-        let (call, secrets) = (judged.call, &caller.secrets);
+        let call = judged.call;
         let result = match returned {
-            Err(Failure::Lost(cause)) if judged.effect => {
-                return caller.record(Event::Lost { call, cause: secrets.scrub_text(cause) });
+            Err(Failure::Lost(cause)) if judged.effect => return caller.record(Event::Lost { call, cause }),
+            Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => CallResult::Error(error),
+            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => {
+                CallResult::Output { value, images, trust: tool.spec().trusted_output.clone() }
             }
-            Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
-                CallResult::Error(secrets.scrub_text(error))
-            }
-            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => CallResult::Output {
-                value: secrets.scrub_json(value),
-                images,
-                trust: tool.spec().trusted_output.clone(),
-            },
             _ => CallResult::Error(format!(
                 "the tool ran, but its output is larger than the limit of {MAX_OUTPUT} bytes"
             )),
         };
-        let result = Guardrail::screen(guardrails, self.panel.patience, &judged.tool, result).await;
+        let result =
+            Guardrail::screen(guardrails, self.panel.patience, &judged.tool, result, caller.log.secrets()).await;
         caller.record(Event::Returned { call, result })
     }
 
@@ -114,11 +113,13 @@ impl Dispatcher {
             tool.0.entry.as_ref().ok_or_else(|| Failure::Error("only an agent's run can use this tool".into()))?;
         let scope = tool.spec().http.then(|| {
             let call = Some((judged.call, judged.args.clone()));
-            ScopeGuard(Scope::new(&self.network, &caller.secrets, &caller.log, &judged.agent, &judged.tool, call))
+            ScopeGuard(Scope::new(&self.network, caller.log.secrets(), &caller.log, &judged.agent, &judged.tool, call))
         });
         permit.context_mut().scope = scope.as_ref().map(|scope| scope.0.clone());
+        let unknown = permit.context_mut().info.unknown.clone();
         let running = AssertUnwindSafe(async { entry(permit).await }).catch_unwind();
         match tokio::time::timeout(tool.0.timeout, running).await {
+            _ if let Some(cause) = unknown.get() => Err(Failure::Lost(cause.clone())),
             Ok(Ok(Ok(output))) if let Some(scope) = &scope => {
                 Ok(Output { value: scope.0.redact(output.value), ..output })
             }
@@ -127,7 +128,7 @@ impl Dispatcher {
                 if judged.effect
                     && let Some(request) = scope.as_ref().and_then(|scope| scope.0.unanswered()) =>
             {
-                Err(Failure::Lost(format!("{request} got no answer, and the tool failed: {error}")))
+                Err(Failure::Lost(format!("{request}, and the tool failed: {error}")))
             }
             Ok(Ok(returned)) => returned,
             Ok(Err(panic)) => Err(Failure::Lost(format!("the tool panicked: {}", panic_message(&*panic)))),

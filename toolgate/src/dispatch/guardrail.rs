@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt as _;
 use futures_util::future::BoxFuture;
 
-use crate::record::CallResult;
+use crate::record::{CallResult, Secrets};
 
 /// What a tool returned, as a tool-result guardrail sees it.
 #[derive(Debug, Clone)]
@@ -55,13 +55,20 @@ impl<T: Clone + Send> Guardrail<T> {
 
 impl Guardrail<ToolReturn> {
     /// The result, or in its place the first objection to it.
-    pub(crate) async fn screen(guardrails: &[Self], patience: Duration, tool: &str, result: CallResult) -> CallResult {
+    pub(crate) async fn screen(
+        guardrails: &[Self],
+        patience: Duration,
+        tool: &str,
+        result: CallResult,
+        secrets: &Secrets,
+    ) -> CallResult {
+        // A guardrail may send the text to a service, and it runs before the journal has redacted the result.
         let seen = || ToolReturn {
             tool: tool.to_owned(),
-            text: match &result {
+            text: secrets.scrub_text(match &result {
                 CallResult::Output { value, .. } | CallResult::Delegated(value) => value.to_text().into_owned(),
                 CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
-            },
+            }),
         };
         match Self::all_pass(guardrails, patience, seen).await {
             Ok(()) => result,

@@ -1,11 +1,10 @@
 //! Parameters that come from the runner, never from the model.
 
-use std::any::{Any, TypeId, type_name};
-use std::collections::HashMap;
-use std::ops::Deref;
-use std::sync::Arc;
+use std::any::{TypeId, type_name};
+use std::fmt::Display;
+use std::sync::{Arc, OnceLock};
 
-use super::Failure;
+use super::{Failure, State, States};
 use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
 use crate::record::{Actor, CallId, Digest, RunId};
@@ -57,76 +56,6 @@ impl CallContext {
     }
 }
 
-/// The application's values, by type.
-#[derive(Clone, Default)]
-pub(crate) struct States(Arc<HashMap<TypeId, Given>>);
-
-#[derive(Clone)]
-struct Given {
-    value: Arc<dyn Any + Send + Sync>,
-    kind: &'static str,
-}
-
-impl States {
-    pub(crate) fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
-        Arc::make_mut(&mut self.0).insert(TypeId::of::<T>(), Given { value: Arc::new(value), kind: type_name::<T>() });
-    }
-
-    pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<State<T>> {
-        self.0.get(&TypeId::of::<T>())?.value.clone().downcast().ok().map(State)
-    }
-
-    pub(super) fn has(&self, id: TypeId) -> bool {
-        self.0.contains_key(&id)
-    }
-
-    /// The names of the types, in order.
-    pub(super) fn kinds(&self) -> Vec<&'static str> {
-        let mut kinds: Vec<_> = self.0.values().map(|given| given.kind).collect();
-        kinds.sort_unstable();
-        kinds
-    }
-}
-
-/// A value of the application's, given to the runner or to one run with `.state(value)`.
-///
-/// ```
-/// use toolgate::prelude::*;
-///
-/// struct Shop { name: String }
-///
-/// /// The shop's name.
-/// #[function_tool(side_effects = [])]
-/// fn shop_name(#[inject] shop: State<Shop>) -> String {
-///     shop.name.clone()
-/// }
-///
-/// assert_eq!(shop_name(State::new(Shop { name: "Bits".into() })), "Bits");
-/// ```
-#[derive(Debug)]
-pub struct State<T>(Arc<T>);
-
-impl<T> State<T> {
-    /// Wraps a value, for calling a tool directly in a test.
-    pub fn new(value: T) -> Self {
-        Self(Arc::new(value))
-    }
-}
-
-impl<T> Clone for State<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> Deref for State<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
 /// Which call a tool is serving.
 #[derive(Debug, Clone)]
 pub struct CallInfo {
@@ -135,7 +64,14 @@ pub struct CallInfo {
     pub(super) agent: Arc<str>,
     pub(super) tool: Arc<str>,
     pub(super) actor: Option<Arc<Actor>>,
+    /// The cause, once the tool has said that its outcome is unknown.
+    pub(super) unknown: Arc<OnceLock<String>>,
 }
+
+/// The error of a tool that cannot tell whether its effect happened. [`CallInfo::outcome_unknown`] makes it.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("the outcome is unknown: {0}")]
+pub struct UnknownOutcome(String);
 
 impl CallInfo {
     /// The first call of an imagined run, for calling a tool directly in a test.
@@ -146,6 +82,7 @@ impl CallInfo {
             agent: "test".into(),
             tool: "test".into(),
             actor: Some(Arc::new(actor.into())),
+            unknown: Arc::default(),
         }
     }
 
@@ -177,6 +114,28 @@ impl CallInfo {
     /// A key that is the same for every attempt at this call, in any process, and for no other call.
     pub fn idempotency_key(&self) -> String {
         format!("{}-{}", self.run, self.call)
+    }
+
+    /// Says that the effect may or may not have happened, and gives an error to return.
+    ///
+    /// The run then waits for a person to say which, so the model cannot repeat the effect. That holds whatever the
+    /// tool goes on to return, so the error may be wrapped or replaced.
+    ///
+    /// ```
+    /// use toolgate::prelude::*;
+    /// # fn charge(_: u64) -> std::io::Result<()> { Ok(()) }
+    ///
+    /// /// Charge the card.
+    /// #[function_tool(side_effects = ["payment"])]
+    /// fn pay(#[inject] call: CallInfo, cents: u64) -> anyhow::Result<()> {
+    ///     match charge(cents) {
+    ///         Err(error) if error.kind() == std::io::ErrorKind::TimedOut => Err(call.outcome_unknown(error).into()),
+    ///         other => Ok(other?),
+    ///     }
+    /// }
+    /// ```
+    pub fn outcome_unknown(&self, cause: impl Display) -> UnknownOutcome {
+        UnknownOutcome(self.unknown.get_or_init(|| cause.to_string()).clone())
     }
 }
 

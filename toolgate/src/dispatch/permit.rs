@@ -6,13 +6,17 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::dispatcher::Question;
 use super::{CallContext, CallInfo, Caller, Dispatcher, Failure, Standing, Tool, Toolbox};
-use crate::gate::{Approved, Intent, Progress};
+use crate::gate::{Approved, Intent, Progress, ToolHost};
 use crate::journal::StoreError;
 use crate::record::{CallId, CallResult, Event, Grant, Judgement, Stage, Timestamp, ToolCall, ToolResult, Verdict};
 
 /// How many times an idempotent call is started before a person is asked.
 const MAX_ATTEMPTS: u32 = 3;
+/// How many times in a row one call is put to a person. After that the run pauses, so that an approver in this process
+/// whom a gate keeps refusing is not asked without end.
+const MAX_QUESTIONS: u32 = 3;
 /// How many tools' names a model that called an unknown one is reminded of.
 const NAMES_SHOWN: usize = 50;
 
@@ -68,6 +72,15 @@ pub(crate) enum Step {
     Waiting,
 }
 
+/// A call that the gates did not allow.
+struct Stopped {
+    judged: Arc<Judgement>,
+    /// What its maker is told, unless it is still open.
+    settled: Option<ToolResult>,
+    /// The approval that it had, which was not enough.
+    grant: Option<Grant>,
+}
+
 type Arguments = (Arc<Value>, Box<dyn Any + Send>);
 
 impl Dispatcher {
@@ -79,7 +92,8 @@ impl Dispatcher {
         tools: &Toolbox,
         call: CallId,
     ) -> Result<Step, StoreError> {
-        let (mut retried, mut just_asked) = (false, false);
+        let mut retried = false;
+        let mut questions = 0;
         loop {
             caller.log.ready().await?;
             let Some(open) = caller.log.read(|state| state.open.get(&call).cloned()) else {
@@ -90,10 +104,13 @@ impl Dispatcher {
                 (Stage::Proposed, _) => match read_arguments(tools, &open.request) {
                     Ok((tool, arguments)) => match self.judge(caller, agent, call, tool, arguments, open.grant).await {
                         Ok(permit) => return Ok(Step::Permitted(permit)),
-                        Err((judged, settled)) => {
+                        Err(Stopped { judged, settled, grant }) => {
                             if judged.ruling.verdict == Verdict::Defer && open.attempts == 0 {
-                                self.ask(caller, &judged, Some(tool), None);
-                                just_asked = true;
+                                let question = grant
+                                    .as_ref()
+                                    .map_or(Question::Approve, |grant| Question::ApproveAgain(&grant.answer));
+                                self.ask(caller, &judged, Some(tool), question);
+                                questions += 1;
                             }
                             settled
                         }
@@ -101,7 +118,9 @@ impl Dispatcher {
                     Err(cause) if open.attempts > 0 => caller.record(Event::Lost { call, cause }),
                     Err(problem) => caller.record(Event::Returned { call, result: CallResult::Invalid(problem) }),
                 },
-                (Stage::Waiting(_), _) if just_asked && self.approver.is_none() => return Ok(Step::Waiting),
+                (Stage::Waiting(_), _) if questions > 0 && self.approver.is_none() || questions > MAX_QUESTIONS => {
+                    return Ok(Step::Waiting);
+                }
                 (Stage::Waiting(pending), _) => match Box::pin(self.answer_to(caller, &pending)).await? {
                     Some(answer) => caller.record(Event::Answered { call, approval: pending.id, answer }),
                     None => return Ok(Step::Waiting),
@@ -112,8 +131,8 @@ impl Dispatcher {
                     if is_idempotent && open.attempts < MAX_ATTEMPTS && !std::mem::replace(&mut retried, true) {
                         caller.record(Event::Retried { call })
                     } else {
-                        self.ask(caller, &judged, tool, Some(&cause));
-                        just_asked = true;
+                        self.ask(caller, &judged, tool, Question::DidItHappen(&cause));
+                        questions += 1;
                         None
                     }
                 }
@@ -135,31 +154,44 @@ impl Dispatcher {
         tool: &Tool,
         (args, arguments): Arguments,
         grant: Option<Grant>,
-    ) -> Result<Permit, (Arc<Judgement>, Option<ToolResult>)> {
+    ) -> Result<Permit, Stopped> {
         let Standing { objection, served_as } = match &tool.0.objection {
             Some(object) => object().await,
             None => Standing::default(),
         };
         let (start, now) = (caller.log.start(), Timestamp::now());
-        self.panel.refresh(now);
+        self.panel.refresh(now).await;
         let mut intent = Intent::in_run(start, agent, call, tool.definition(), args, now);
         let grant = grant.filter(|grant| self.covers(grant, &intent));
-        intent.approval = grant.as_ref().map(|grant| grant.answer.clone());
+        // Only a tool that is served from elsewhere has objections of its own.
+        if tool.0.objection.is_some() {
+            intent.host = ToolHost::Other;
+        }
         let reviews = caller.log.read(|state| {
             if self.panel.wants_progress() {
                 intent.progress = Progress::of(state, now);
             }
             self.panel.review(&intent, &state.history).and(objection)
         });
-        let approved = grant.as_ref().map(|grant| Approved { id: grant.asked.id, reasons: &grant.asked.reasons });
+        let approved = grant.as_ref().map(|grant| Approved {
+            id: grant.asked.id,
+            answer: &grant.answer,
+            reasons: &grant.asked.reasons,
+        });
         let judged = intent.judged(self.panel.rule(&intent, reviews, approved).await);
 
         let settled = caller.record(Event::Decided(judged.clone()));
         if judged.ruling.verdict != Verdict::Allow {
-            return Err((judged, settled));
+            return Err(Stopped { judged, settled, grant });
         }
-        let info =
-            CallInfo { run: start.run, call, agent: intent.agent, tool: judged.tool.clone(), actor: intent.actor };
+        let info = CallInfo {
+            run: start.run,
+            call,
+            agent: intent.agent,
+            tool: judged.tool.clone(),
+            actor: intent.actor,
+            unknown: Arc::default(),
+        };
         let context = CallContext { info, states: caller.states.clone(), scope: None, served_as };
         Ok(Permit {
             tool: tool.clone(),
@@ -173,7 +205,7 @@ impl Dispatcher {
     /// An approval is for one tool definition and its arguments, for a limited time, from someone who may give it.
     fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
         let is_own =
-            (asked.needs_other_person || self.panel.policy.forbids_self_approval()) && asked.is_actor(&answer.by);
+            (asked.needs_other_person || self.panel.policy().forbids_self_approval()) && asked.is_actor(&answer.by);
         asked.definition == intent.tool.digest() && asked.args == intent.args && !asked.is_expired(intent.at) && !is_own
     }
 }

@@ -1,6 +1,7 @@
 //! A call as gates see it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -18,9 +19,25 @@ pub struct Intent {
     pub(crate) run: RunId,
     pub(crate) call: CallId,
     pub(crate) at: Timestamp,
-    pub(crate) approval: Option<Answer>,
+    approval: Option<Arc<Approval>>,
     pub(crate) progress: Progress,
     pub(crate) knowledge: Knowledge,
+    pub(crate) host: ToolHost,
+}
+
+/// An approval as one gate is shown it.
+#[derive(Debug)]
+struct Approval {
+    answer: Answer,
+    was_read: AtomicBool,
+}
+
+/// Where the tool runs, which says what a relative path means to it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum ToolHost {
+    ThisProcess,
+    /// An MCP server, or the caller of a check.
+    Other,
 }
 
 /// How much is known of a call. Of one that another program makes, the run's history never is.
@@ -77,6 +94,7 @@ impl Intent {
             approval: None,
             progress: Progress::default(),
             knowledge: Knowledge::Full,
+            host: ToolHost::ThisProcess,
         })
     }
 
@@ -100,6 +118,7 @@ impl Intent {
             approval: None,
             progress: Progress::default(),
             knowledge: Knowledge::Full,
+            host: ToolHost::ThisProcess,
         }
     }
 
@@ -146,8 +165,27 @@ impl Intent {
     }
 
     /// The approval that a person gave this very call, when it is asked about again.
+    ///
+    /// A gate that reads it and still defers has refused it, and the call waits for another.
     pub fn approval(&self) -> Option<&Answer> {
-        self.approval.as_ref()
+        let approval = self.approval.as_ref()?;
+        approval.was_read.store(true, Ordering::Relaxed);
+        Some(&approval.answer)
+    }
+
+    /// The approval, for a gate that only reports it and whose DEFER it still lifts.
+    pub(crate) fn approval_to_report(&self) -> Option<&Answer> {
+        self.approval.as_ref().map(|approval| &approval.answer)
+    }
+
+    /// A copy for one gate, which notes whether that gate reads the approval.
+    pub(super) fn with_approval(&self, answer: &Answer) -> Self {
+        let approval = Approval { answer: answer.clone(), was_read: AtomicBool::new(false) };
+        Self { approval: Some(Arc::new(approval)), ..self.clone() }
+    }
+
+    pub(super) fn approval_was_read(&self) -> bool {
+        self.approval.as_ref().is_some_and(|approval| approval.was_read.load(Ordering::Relaxed))
     }
 
     /// How far the run has come.

@@ -2,7 +2,9 @@
 
 pub(crate) mod checker;
 mod intent;
+mod own_files;
 mod panel;
+mod paths;
 pub mod policy;
 pub mod stage0;
 
@@ -12,7 +14,7 @@ pub use intent::{Intent, Progress};
 pub use policy::Policy;
 pub use stage0::Stage0;
 
-pub(crate) use intent::Knowledge;
+pub(crate) use intent::{Knowledge, ToolHost};
 pub(crate) use panel::{Approved, Panel, Seat};
 
 use crate::record::{Decision, Fault};
@@ -41,6 +43,8 @@ use crate::record::{Decision, Fault};
 )]
 pub trait Gate: Send + Sync + 'static {
     /// Decides on one call. A fault, a panic or a time-out stops the call, and no approval overrides that.
+    ///
+    /// A person's approval lifts a DEFER, unless the gate reads [`Intent::approval`] and defers all the same.
     fn check(&self, intent: &Intent) -> impl Future<Output = Result<Decision, Fault>> + Send;
 
     /// Its name in the journal and in a policy's `require_gates`. The default is the type's name.

@@ -9,7 +9,10 @@ use super::sessions::RecentSessions;
 use super::store::{Access, Line, Mark, RunRow, Sql};
 use super::writer::{Slot, Tail, Writer};
 use super::{SigningKey, Store, StoreError, TrustedKeys};
-use crate::record::{Entry, Event, Json, PolicyRef, RunId, RunKind, RunState, RunStatus, Start, Timestamp, ToolResult};
+use crate::record::{
+    Answer, ApprovalId, Entry, Event, Json, PendingCall, PolicyRef, Redact as _, RunId, RunKind, RunState, RunStatus,
+    Secrets, Start, Timestamp, ToolResult,
+};
 
 /// A run waits for the store once this many of its bytes are unwritten.
 const MAX_UNWRITTEN: usize = 4 << 20;
@@ -22,6 +25,8 @@ pub(crate) struct Journal {
     pub(crate) store: Store,
     /// This worker's own key and any others that it was told to trust.
     pub(crate) keys: TrustedKeys,
+    /// What is kept out of every run.
+    secrets: Arc<Secrets>,
     lease: Duration,
     writer: Writer,
     sessions: RecentSessions,
@@ -50,15 +55,18 @@ impl Journal {
         store: Store,
         key: SigningKey,
         mut keys: TrustedKeys,
+        secrets: Arc<Secrets>,
         lease: Duration,
     ) -> Result<Arc<Self>, StoreError> {
         keys.extend([key.public_key()]);
         let writer = Writer::start(store.clone(), key, lease)?;
-        Ok(Arc::new(Self { store, keys, lease, writer, sessions: RecentSessions::default() }))
+        Ok(Arc::new(Self { store, keys, secrets, lease, writer, sessions: RecentSessions::default() }))
     }
 
     /// Starts a run on top of `session`, the state that earlier runs left. It is stored with its first commit.
-    pub(crate) fn begin(self: &Arc<Self>, start: Start, session: RunState) -> RunLog {
+    pub(crate) fn begin(self: &Arc<Self>, mut start: Start, session: RunState) -> RunLog {
+        // The run reads its start from here, and must see what it would see after a resume.
+        start.redact(&self.secrets);
         let start = Arc::new(start);
         let log = self.hold(start.clone(), Tail::new(session));
         log.append(Event::Started(start));
@@ -130,7 +138,14 @@ impl Journal {
     }
 
     fn hold(self: &Arc<Self>, start: Arc<Start>, tail: Tail) -> RunLog {
-        RunLog(Arc::new(Held { slot: self.writer.add(start, tail), journal: self.clone() }))
+        let secrets = Secrets::for_run(&self.secrets);
+        RunLog(Arc::new(Held { slot: self.writer.add(start, tail), journal: self.clone(), secrets }))
+    }
+
+    /// Stores an answer beside its run, for a worker to take up.
+    pub(crate) async fn answer(&self, id: ApprovalId, mut answer: Answer) -> Result<PendingCall, StoreError> {
+        answer.redact(&self.secrets);
+        self.store.answer(id, answer).await
     }
 
     /// Waits until all that this worker has appended is on disk.
@@ -146,9 +161,22 @@ pub(crate) struct RunLog(Arc<Held>);
 struct Held {
     slot: Arc<Slot>,
     journal: Arc<Journal>,
+    secrets: Arc<Secrets>,
+}
+
+/// An event as the journal has it, with no secret.
+pub(crate) struct Recorded {
+    pub(crate) event: Event,
+    /// If it settled a call, what the caller is told.
+    pub(crate) result: Option<ToolResult>,
 }
 
 impl RunLog {
+    /// The worker's secrets, and those that this run has come to know.
+    pub(crate) fn secrets(&self) -> &Arc<Secrets> {
+        &self.0.secrets
+    }
+
     pub(crate) fn start(&self) -> &Arc<Start> {
         &self.0.slot.start
     }
@@ -162,8 +190,8 @@ impl RunLog {
         read(&self.0.slot.tail.lock().state)
     }
 
-    /// Adds an event, which reaches the disk a moment later. If it settles a call, returns what the caller is told.
-    pub(crate) fn append(&self, event: Event) -> Option<ToolResult> {
+    /// Adds an event without its secrets. It reaches the disk a moment later.
+    pub(crate) fn append(&self, event: Event) -> Recorded {
         self.0.append(event)
     }
 
@@ -213,7 +241,7 @@ impl RunLog {
 }
 
 impl Held {
-    fn append(&self, event: Event) -> Option<ToolResult> {
+    fn append(&self, event: Event) -> Recorded {
         let mark = match &event {
             Event::Asked(call) => Mark::Opens { id: call.id, created_at: call.created_at, expires_at: call.expires_at },
             Event::Answered { approval, .. } => Mark::Closes(*approval),
@@ -221,12 +249,17 @@ impl Held {
             Event::Began { .. } => Mark::StartsEffect,
             _ => Mark::None,
         };
-        let entry = Entry { at: Timestamp::now(), event };
-        let body = encode(&entry);
+        let mut entry = Entry { at: Timestamp::now(), event };
+        let mut body = encode(&entry);
+        // This comes before the hash and the fold, so the chain, the model and a resumed run all have the same text.
+        if self.secrets.occurs_in(body.as_bytes()) {
+            entry.event.redact(&self.secrets);
+            body = encode(&entry);
+        }
 
         let mut tail = self.slot.tail.lock();
         if tail.closing {
-            return None;
+            return Recorded { event: entry.event, result: None };
         }
         if tail.failure.is_none() {
             let (seq, hash) = (tail.events, tail.head.then(body.as_bytes()));
@@ -238,7 +271,7 @@ impl Held {
         if tail.failure.is_none() {
             tail.status = tail.state.status;
         }
-        result
+        Recorded { event: entry.event, result }
     }
 }
 

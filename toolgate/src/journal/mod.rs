@@ -20,10 +20,10 @@ pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
 pub use store::PostgresUrl;
 pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, Prune, Pruned, RunFilter, RunSummary, Store};
 
-pub(crate) use log::{Journal, Loaded, RunLog};
+pub(crate) use log::{Journal, Loaded, Recorded, RunLog};
 #[cfg(feature = "provably")]
 pub(crate) use store::Postgres;
 pub(crate) use store::{Charge, sql};
 
 /// The version of the stored format. A store with a higher one is refused.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;

@@ -145,12 +145,15 @@ pub struct Fault {
     /// The gate's id for the failed check, if it has one.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub request_id: String,
+    /// What the model is told to do about it. The message may quote a third party, so the model never reads that.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub advice: String,
 }
 
 impl Fault {
     /// A fault with this cause.
     pub fn new(cause: impl fmt::Display) -> Self {
-        Self { message: cause.to_string(), request_id: String::new() }
+        Self { message: cause.to_string(), request_id: String::new(), advice: String::new() }
     }
 }
 
@@ -258,8 +261,14 @@ impl Ruling {
         self.deciding().map_or("", Opinion::reason)
     }
 
-    /// Every reason that a gate has to defer.
+    /// Every reason that a gate has to defer, each once.
     pub fn reasons_to_defer(&self) -> Vec<Reason> {
-        self.opinions.iter().flat_map(Opinion::reasons_to_defer).collect()
+        let mut reasons = Vec::new();
+        for reason in self.opinions.iter().flat_map(Opinion::reasons_to_defer) {
+            if !reasons.contains(&reason) {
+                reasons.push(reason);
+            }
+        }
+        reasons
     }
 }

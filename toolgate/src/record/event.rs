@@ -32,6 +32,11 @@ pub type Thread = Option<CallId>;
 pub enum Event {
     /// The run began.
     Started(Arc<Start>),
+    /// The run was given state of its own. It goes on only where it is given these types again.
+    StateGiven {
+        /// The names of the types, without their modules.
+        types: Vec<String>,
+    },
     /// An agent took over a conversation.
     Briefed {
         /// The conversation.
@@ -86,6 +91,13 @@ pub enum Event {
     Began {
         /// The call.
         call: CallId,
+    },
+    /// A call with side effects was not run, since one that was asked for with it had failed or been refused.
+    Skipped {
+        /// The call.
+        call: CallId,
+        /// The call that failed.
+        after: CallId,
     },
     /// A call with side effects ended without a result.
     Lost {

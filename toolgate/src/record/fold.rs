@@ -4,11 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::{
-    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement, Message,
-    PendingCall, PendingKind, Reply, RunStatus, Start, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
+    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, GateAnswer, History, Image, Json, Judgement, Message,
+    PendingCall, PendingKind, Reply, Ruling, RunStatus, Start, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
 const BYTES_PER_TOKEN: usize = 4;
+/// What stands in the conversation for an answer that did not pass its checks.
+const WITHHELD: &str = "(This answer was withheld.)";
+const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it failed or was \
+                       refused. If it should run all the same, ask for it again.";
 
 /// All that a run's events add up to.
 #[derive(Debug, Default)]
@@ -27,6 +31,10 @@ pub(crate) struct RunState {
     pub(crate) evaluation: Option<Evaluation>,
     /// A policy file has governed the run, so the built-in rules may not.
     pub(crate) had_policy_file: bool,
+    /// The types of state that were given to this run, and not only to its runner.
+    pub(crate) own_state: Vec<String>,
+    /// How many messages the run was started with.
+    input_len: usize,
     next_call: Option<CallId>,
     root: Conversation,
     children: HashMap<CallId, Conversation>,
@@ -67,10 +75,20 @@ pub(crate) struct Conversation {
     pub(crate) last_invalid: String,
     /// The call that has failed most recently, and how many times in a row.
     pub(crate) repeated_failure: Option<(ToolCall, u32)>,
+    /// The calls of the last turn that failed or were refused.
+    pub(crate) failed_calls: Vec<FailedCall>,
     /// The last turn's results, held back until all are in so that the model gets them in its own order.
     awaited: BTreeMap<CallId, Option<ToolResult>>,
     any_valid: bool,
     cites_calls: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct FailedCall {
+    pub(crate) call: CallId,
+    pub(crate) tool: String,
+    /// A person was asked to approve it, and did not.
+    pub(crate) was_rejected: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -84,6 +102,13 @@ pub(crate) struct OpenCall {
     /// How many times its effect was started.
     pub(crate) attempts: u32,
     counted: bool,
+}
+
+impl OpenCall {
+    /// Whether it has had no question, no approval and no attempt.
+    pub(crate) fn is_untouched(&self) -> bool {
+        matches!(self.stage, Stage::Proposed | Stage::Allowed) && self.grant.is_none() && self.attempts == 0
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -107,6 +132,7 @@ impl RunState {
     pub(crate) fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
         match &entry.event {
             Event::Started(start) => self.begin(start, entry.at),
+            Event::StateGiven { types } => self.own_state.clone_from(types),
             Event::Briefed { thread, agent, instructions, cites_calls } => {
                 self.history.read_instructions(instructions);
                 let conversation = self.conversation_mut(*thread);
@@ -116,6 +142,7 @@ impl RunState {
             Event::Prompted { thread, messages } => {
                 // A sub-agent's prompt is its parent's text, which vouches for nothing.
                 if thread.is_none() {
+                    self.input_len = messages.len();
                     messages.iter().for_each(|message| self.history.read_input(message));
                 }
                 messages.iter().for_each(|message| self.conversation_mut(*thread).push(message.clone()));
@@ -141,6 +168,7 @@ impl RunState {
                 self.stage(*call, Stage::Running);
                 self.open.get_mut(call)?.attempts += 1;
             }
+            Event::Skipped { call, .. } => return self.skip(*call),
             Event::Lost { call, cause } => self.stage(*call, Stage::Lost(cause.clone())),
             Event::Retried { call } => self.reopen(*call),
             Event::Returned { call, result } => return self.finish_call(*call, result),
@@ -163,8 +191,21 @@ impl RunState {
         thread.map_or(Some(&self.root), |call| self.children.get(&call))
     }
 
+    /// The conversation, for the application and the session's next run. An answer is in it only once it has passed.
     pub(crate) fn messages(&self) -> Arc<Vec<Message>> {
-        self.root.messages.clone()
+        let mut messages = self.root.messages.clone();
+        if self.root.answer.is_some()
+            && self.status != RunStatus::Finished
+            && let Some(answer) = Arc::make_mut(&mut messages).last_mut()
+        {
+            *answer = Message::assistant(WITHHELD);
+        }
+        messages
+    }
+
+    /// The messages that the run was started with, once they are recorded.
+    pub(crate) fn input(&self) -> &[Message] {
+        &self.root.messages[self.root.own_from..][..self.input_len]
     }
 
     pub(crate) fn next_call(&self) -> CallId {
@@ -194,7 +235,8 @@ impl RunState {
     fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
         let mut history = std::mem::take(&mut self.history);
         history.start_run();
-        let Conversation { messages, bytes, .. } = std::mem::take(&mut self.root);
+        let messages = self.messages();
+        let bytes = self.root.bytes;
         *self = Self {
             start: Some(start.clone()),
             started_at: at,
@@ -223,6 +265,7 @@ impl RunState {
         }
         let conversation = self.conversation_mut(thread);
         conversation.turns += 1;
+        conversation.failed_calls.clear();
         conversation.push(Message::Assistant(reply.clone()));
         conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
         conversation.calls += reply.calls.len() as u32;
@@ -282,17 +325,7 @@ impl RunState {
             Verdict::Deny => {
                 self.counts.denials += 1;
                 self.counts.last_denied = Some(judgement.clone());
-                return match ruling.deciding().filter(|_| ruling.is_fault()) {
-                    // The cause is for the operator. It may quote a third party, which would taint the run.
-                    Some(fault) => self.refuse(
-                        call,
-                        &format!("DENY: not run, because gate `{}` could not check the call.", fault.gate),
-                    ),
-                    None => self.refuse(
-                        call,
-                        &format!("DENY: this call is not permitted and was not run. {}", ruling.reason()),
-                    ),
-                };
+                return self.refuse(call, &denial(ruling));
             }
         }
         None
@@ -338,6 +371,15 @@ impl RunState {
         }
     }
 
+    /// A call that was skipped is no part of the history, and no failure that stops others.
+    fn skip(&mut self, call: CallId) -> Option<ToolResult> {
+        let thread = self.open.get(&call)?.thread;
+        self.count(call, false);
+        let result = self.refuse(call, SKIPPED);
+        self.conversation_mut(thread).failed_calls.pop_if(|failed| failed.call == call);
+        result
+    }
+
     fn refuse(&mut self, call: CallId, text: &str) -> Option<ToolResult> {
         self.settle(call, text.into(), Vec::new(), true, true)
     }
@@ -352,6 +394,12 @@ impl RunState {
     ) -> Option<ToolResult> {
         let open = self.open.remove(&call)?;
         self.children.remove(&call);
+        if failed {
+            let was_rejected = matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
+            self.conversation_mut(open.thread).note_failure(FailedCall { call, tool: open.request.name, was_rejected });
+        } else if let Some(allowed) = &open.allowed {
+            self.history.count_success(allowed);
+        }
         let result = ToolResult { id: open.request.id, call: Some(call), content, images, failed };
         self.conversation_mut(open.thread).receive(call, &result, valid);
         Some(result)
@@ -389,11 +437,30 @@ impl RunState {
     }
 }
 
+/// What the model is told of a DENY.
+fn denial(ruling: &Ruling) -> String {
+    match ruling.deciding().map(|opinion| (&opinion.gate, &opinion.answer)) {
+        // The cause is for the operator. It may quote a third party, which would taint the run.
+        Some((gate, GateAnswer::Fault(fault))) => {
+            let stopped = format!("DENY: not run, because gate `{gate}` could not check the call");
+            if fault.advice.is_empty() { format!("{stopped}.") } else { format!("{stopped}: {}.", fault.advice) }
+        }
+        _ => format!("DENY: this call is not permitted and was not run. {}", ruling.reason()),
+    }
+}
+
 impl Conversation {
     fn push(&mut self, message: Message) {
         (self.answer, self.form_only) = (None, false);
         self.bytes += message.size();
         Arc::make_mut(&mut self.messages).push(message);
+    }
+
+    /// A call from outside any conversation belongs to no turn.
+    fn note_failure(&mut self, failed: FailedCall) {
+        if self.awaited.contains_key(&failed.call) {
+            self.failed_calls.push(failed);
+        }
     }
 
     fn receive(&mut self, call: CallId, result: &ToolResult, valid: bool) {

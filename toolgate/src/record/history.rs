@@ -4,10 +4,11 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+use rust_decimal::Decimal;
 use serde_json::Value;
 
 use super::vouch::Vouched;
-use super::{CallResult, Judgement, Leaf, Message, for_each_leaf};
+use super::{CallResult, Judgement, Leaf, Message, for_each_leaf, parse_amount};
 
 /// How many tool names [`History::recent_tools`] keeps.
 const RECENT: usize = 10;
@@ -17,6 +18,15 @@ const RECENT: usize = 10;
 pub(crate) enum Span {
     Run,
     Session,
+}
+
+/// Which calls a question is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Calls {
+    /// All that were allowed, whatever became of them.
+    Allowed,
+    /// Those that returned their output.
+    Succeeded,
 }
 
 #[derive(Debug, Default)]
@@ -35,18 +45,26 @@ pub(crate) struct History {
 /// The allowed calls of one tool.
 #[derive(Debug, Default)]
 struct Tally {
-    calls: i64,
+    calls: Count,
     /// Both maps are keyed by a hash of the argument's dotted name, in the second case with a value.
     sums: HashMap<u64, Total>,
-    given: HashMap<u64, i32>,
+    given: HashMap<u64, Count>,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Count {
+    allowed: i32,
+    succeeded: i32,
 }
 
 /// What the amounts of one argument add up to.
 #[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct Total {
-    pub(crate) net: f64,
+    pub(crate) net: Decimal,
     /// How many of them are below zero.
     pub(crate) negatives: i32,
+    /// How many of the values are no amount, or too large to add. They must not count as zero.
+    pub(crate) unreadable: i32,
 }
 
 impl History {
@@ -63,8 +81,8 @@ impl History {
         self.recent.iter().cloned().collect()
     }
 
-    pub(crate) fn calls(&self, span: Span, tools: &str) -> i64 {
-        self.tallies(span, tools).map(|tally| tally.calls).sum()
+    pub(crate) fn calls(&self, which: Calls, span: Span, tools: &str) -> i64 {
+        self.tallies(span, tools).map(|tally| i64::from(tally.calls.of(which))).sum()
     }
 
     pub(crate) fn total(&self, span: Span, tools: &str, argument: &str) -> Total {
@@ -72,9 +90,9 @@ impl History {
         self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key).copied()).fold(Total::default(), Total::plus)
     }
 
-    pub(crate) fn called_with(&self, span: Span, tools: &str, argument: &str, value: &str) -> bool {
+    pub(crate) fn called_with(&self, which: Calls, span: Span, tools: &str, argument: &str, value: &str) -> bool {
         let key = self.hasher.hash_one((self.argument_key(argument), value));
-        self.tallies(span, tools).any(|tally| tally.given.get(&key).is_some_and(|times| *times > 0))
+        self.tallies(span, tools).any(|tally| tally.given.get(&key).is_some_and(|times| times.of(which) > 0))
     }
 
     fn argument_key(&self, dotted: &str) -> u64 {
@@ -93,20 +111,21 @@ impl History {
     pub(super) fn start_run(&mut self) {
         for (tool, tally) in self.run.drain() {
             let earlier = self.earlier_runs.entry(tool).or_default();
-            earlier.calls += tally.calls;
+            earlier.calls.add(tally.calls);
             for (key, sum) in tally.sums {
                 earlier.sums.entry(key).and_modify(|total| *total = total.plus(sum)).or_insert(sum);
             }
-            tally.given.into_iter().for_each(|(key, times)| *earlier.given.entry(key).or_default() += times);
+            for (key, times) in tally.given {
+                earlier.given.entry(key).or_default().add(times);
+            }
         }
     }
 
     /// Adds an allowed call, or takes it out again.
     pub(super) fn count(&mut self, call: &Judgement, counted: bool) {
         let tally = self.run.entry(call.tool.clone()).or_default();
-        let step = if counted { 1 } else { -1 };
-        tally.calls += i64::from(step);
-        tally.add(&self.hasher, 0, &call.args, step);
+        let step = Count { allowed: if counted { 1 } else { -1 }, succeeded: 0 };
+        tally.add_call(&self.hasher, &call.args, step);
         if counted {
             if self.recent.len() == RECENT {
                 self.recent.pop_front();
@@ -116,6 +135,12 @@ impl History {
                 self.vouched.distrust(&call.args);
             }
         }
+    }
+
+    /// Notes that an allowed call took effect, or gave its output.
+    pub(super) fn count_success(&mut self, call: &Judgement) {
+        let tally = self.run.entry(call.tool.clone()).or_default();
+        tally.add_call(&self.hasher, &call.args, Count { allowed: 0, succeeded: 1 });
     }
 
     pub(super) fn read_instructions(&mut self, text: &Arc<str>) {
@@ -147,32 +172,63 @@ impl History {
 }
 
 impl Tally {
-    fn add(&mut self, hasher: &RandomState, key: u64, value: &Value, step: i32) {
+    fn add_call(&mut self, hasher: &RandomState, args: &Value, step: Count) {
+        self.calls.add(step);
+        self.add(hasher, 0, args, step);
+    }
+
+    fn add(&mut self, hasher: &RandomState, key: u64, value: &Value, step: Count) {
         match value {
             Value::Object(fields) => {
                 fields.iter().for_each(|(name, field)| self.add(hasher, hasher.hash_one((key, name)), field, step));
             }
             Value::Array(items) => items.iter().for_each(|item| self.add(hasher, key, item, step)),
-            scalar => for_each_leaf(scalar, &mut |leaf| {
+            scalar => for_each_leaf(scalar, &mut |leaf: Leaf<'_>| {
                 let text = leaf.text();
-                *self.given.entry(hasher.hash_one((key, &*text))).or_default() += step;
+                self.given.entry(hasher.hash_one((key, &*text))).or_default().add(step);
                 // Decimal types arrive as strings, and must not slip past a total.
-                if let (Leaf::Number(_) | Leaf::Text(_), Ok(number)) = (leaf, text.parse::<f64>())
-                    && number.is_finite()
-                {
+                if step.allowed != 0 {
                     let sum = self.sums.entry(key).or_default();
-                    *sum = sum.plus(Total { net: number * f64::from(step), negatives: i32::from(number < 0.0) * step });
+                    *sum = sum.plus(Total::of(&text, step.allowed));
                 }
             }),
         }
     }
 }
 
+impl Count {
+    fn of(self, which: Calls) -> i32 {
+        match which {
+            Calls::Allowed => self.allowed,
+            Calls::Succeeded => self.succeeded,
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.allowed += other.allowed;
+        self.succeeded += other.succeeded;
+    }
+}
+
 impl Total {
-    /// Adds to nine decimal places, so that 0.1 and 0.2 make 0.3 and do not pass a limit of 0.3.
+    /// One value, to be added with a `step` of 1 or taken out with -1.
+    fn of(text: &str, step: i32) -> Self {
+        match parse_amount(text) {
+            Some(amount) => Self {
+                net: if step < 0 { -amount } else { amount },
+                negatives: if amount < Decimal::ZERO { step } else { 0 },
+                unreadable: 0,
+            },
+            None => Self { unreadable: step, ..Self::default() },
+        }
+    }
+
     fn plus(self, other: Self) -> Self {
-        let sum = self.net + other.net;
-        let net = if sum.abs() < 1e6 { (sum * 1e9).round() / 1e9 } else { sum };
-        Self { net, negatives: self.negatives + other.negatives }
+        let net = self.net.checked_add(other.net);
+        Self {
+            net: net.unwrap_or_default(),
+            negatives: self.negatives + other.negatives,
+            unreadable: self.unreadable + other.unreadable + i32::from(net.is_none()),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Plain data: ids, messages, decisions and events, and the fold that turns a run's events into its state.
 
+mod amount;
 mod approval;
 mod claim;
 mod decision;
@@ -11,6 +12,7 @@ mod ids;
 mod intercept;
 mod json;
 mod message;
+mod redaction;
 mod secrets;
 mod time;
 mod vouch;
@@ -28,9 +30,11 @@ pub use json::Json;
 pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use time::Timestamp;
 
+pub(crate) use amount::{amount_of_float, float_of_amount, parse_amount};
 pub(crate) use endpoint::{HostPattern, Segment, check_endpoint};
-pub(crate) use fold::{Grant, RunState, Stage};
-pub(crate) use history::{History, Span};
+pub(crate) use fold::{FailedCall, Grant, RunState, Stage};
+pub(crate) use history::{Calls, History, Span};
 pub(crate) use ids::Hasher;
 pub(crate) use json::{Leaf, for_each_leaf};
+pub(crate) use redaction::Redact;
 pub(crate) use secrets::{MAX_SECRET, Secrets};

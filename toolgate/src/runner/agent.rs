@@ -15,7 +15,7 @@ use crate::ConfigError;
 use crate::dispatch::{Dispatcher, Guardrail, State, States, ToolReturn, Toolbox};
 use crate::http::{Client, ClientConfig};
 use crate::model::Engine;
-use crate::record::{Actor, Start};
+use crate::record::{Actor, RunId, Start};
 
 /// A long stream is mostly framing, and is not held in memory.
 const MAX_MODEL_RESPONSE: u64 = 256 << 20;
@@ -78,13 +78,18 @@ impl<O> fmt::Debug for Agent<O> {
     }
 }
 
-/// What instructions can be computed from.
+/// What a run's instructions and state can be computed from.
 pub struct RunContext<'a> {
     pub(super) start: &'a Start,
     pub(super) states: &'a States,
 }
 
 impl RunContext<'_> {
+    /// The run.
+    pub fn run_id(&self) -> RunId {
+        self.start.run
+    }
+
     /// Whom the run acts for.
     pub fn actor(&self) -> Option<&Actor> {
         self.start.actor.as_deref()

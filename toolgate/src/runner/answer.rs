@@ -1,10 +1,10 @@
 //! Decides whether the model's last words are the run's answer.
 
+use super::RunErrorKind;
 use super::agent::Role;
 use super::conversation::{Running, Strand};
 use super::error::problems;
 use super::output::Claim;
-use super::{RunErrorKind, RunEvent};
 use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 use crate::dispatch::Guardrail;
 use crate::record::{CallId, ClaimOutcome, Event, Json, Message, Reply, VerificationMode};
@@ -45,9 +45,6 @@ impl Running {
             Guardrail::all_pass(&role.guardrails.output, self.runner.patience(), || answer.to_text().into_owned())
                 .await
                 .map_err(RunErrorKind::OutputGuardrail)?;
-        }
-        if let Some(reader) = self.reader(strand).filter(|_| strand.checks_text(role)) {
-            drop(reader.send(RunEvent::TextDelta(answer.to_text().into_owned())));
         }
         Ok(Some(answer))
     }

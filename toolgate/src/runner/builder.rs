@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::stream::Hook;
-use super::{RunEvent, Runner, Shared};
+use super::{RunContext, RunEvent, Runner, Shared};
 use crate::ConfigError;
 use crate::dispatch::{AnyApprover, Approver, Dispatcher, OnPending, States, Tools};
 use crate::gate::{Gate, Panel, Policy, Seat, Stage0};
@@ -119,7 +119,24 @@ impl RunnerBuilder {
 
     /// A value for tools that inject `State<T>`.
     pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
-        self.states.insert(value);
+        self.states.share(value);
+        self
+    }
+
+    /// Makes a `State<T>` for each run, when it starts and whenever it is resumed, by a worker too.
+    ///
+    /// ```
+    /// use toolgate::prelude::*;
+    ///
+    /// struct Customer(Option<String>);
+    ///
+    /// let builder = Runner::builder().state_with(|run| Customer(run.actor().map(|actor| actor.id.clone())));
+    /// ```
+    pub fn state_with<T: Send + Sync + 'static>(
+        mut self,
+        make: impl Fn(&RunContext<'_>) -> T + Send + Sync + 'static,
+    ) -> Self {
+        self.states.make_with(move |start, states| make(&RunContext { start, states }));
         self
     }
 
@@ -201,12 +218,16 @@ impl RunnerBuilder {
 
     /// Checks the policy against the program's tools and the gates, and opens the store.
     pub async fn build(self) -> Result<Runner, ConfigError> {
-        // It would use this folder's store and pass over this folder's rules, whose denials would then not hold.
-        if self.policy.is_none() && self.store.is_none() && !self.in_memory && Policy::file_here().is_some() {
-            return Err(ConfigError::new(
-                "`Runner::builder()` does not read the toolgate.toml that is here; start from \
-                 `RunnerBuilder::from_env()`, or choose with `.policy(Policy::load(..)?)` or `.policy(Policy::builtin())`",
-            ));
+        // The built-in rules allow every read, so the file's denials would not hold.
+        if self.policy.is_none()
+            && !self.in_memory
+            && let Some(file) = Policy::path_from_env()
+        {
+            return Err(ConfigError::new(format!(
+                "`Runner::builder()` does not read the policy in {}; start from `RunnerBuilder::from_env()`, or \
+                 choose with `.policy(Policy::from_env()?)` or `.policy(Policy::builtin())`",
+                file.display()
+            )));
         }
         let policy = self.policy.unwrap_or_default();
         // Building the linked tools is what makes them known to the check.
@@ -217,8 +238,8 @@ impl RunnerBuilder {
             Some(store) => store,
             None => Store::open(if self.in_memory { Location::Memory } else { Location::default() }).await?,
         };
-        let panel =
-            Panel::new(policy, self.shadow, self.seats, self.gate_timeout.unwrap_or(GATE_TIMEOUT), store.clone())?;
+        let timeout = self.gate_timeout.unwrap_or(GATE_TIMEOUT);
+        let panel = Panel::for_runner(&policy, self.shadow.as_ref(), self.seats, timeout, store.clone()).await?;
         let key = match self.key {
             Some(key) => key,
             None => store.default_key().await?,
@@ -226,10 +247,11 @@ impl RunnerBuilder {
         let (public_key, network) = (key.public_key(), Network::new(store.clone(), self.network));
         self.secrets.iter().for_each(|secret| network.secrets.learn(secrecy::ExposeSecret::expose_secret(secret)));
         store.share_secrets(&key, &network.secrets);
+        let lease = self.lease.unwrap_or(LEASE).max(MIN_LEASE);
         let dispatcher = Arc::new(Dispatcher {
             panel,
+            journal: Journal::new(store, key, self.trusted, network.secrets.clone(), lease)?,
             network,
-            journal: Journal::new(store, key, self.trusted, self.lease.unwrap_or(LEASE).max(MIN_LEASE))?,
             approver: self.approver,
             on_pending: self.on_pending,
             approval_ttl: self.approval_ttl.unwrap_or(APPROVAL_TTL),

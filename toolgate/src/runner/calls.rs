@@ -1,4 +1,6 @@
-//! The calls of one turn: judged in order, then the reads together, then the rest one by one.
+//! The calls of one turn, in the model's order. Neighbouring reads run together, and all else one by one.
+//!
+//! A call is judged once all before it have run, so it is judged on the files and the history that it will meet.
 
 use std::sync::Arc;
 
@@ -10,48 +12,93 @@ use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
 use super::{Denial, RunErrorKind, RunEvent};
 use crate::dispatch::{Guardrail, Permit, Step, ToolReturn};
-use crate::record::{CallId, CallResult, Event, Judgement, Message, PendingKind, Stage};
+use crate::journal::StoreError;
+use crate::record::{CallId, CallResult, Event, FailedCall, Judgement, Message};
 
 const CONCURRENT_READS: usize = 64;
 
-/// What runs one at a time, in the model's order.
-enum InOrder<'a> {
-    Effect(Permit),
-    Consult(Arc<Judgement>, &'a Delegate),
+type Guardrails = Arc<[Guardrail<ToolReturn>]>;
+
+/// How a call takes its place in a turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Read,
+    /// A tool with side effects, a sub-agent, which may have some, or a name that may be a slip for either.
+    Effect,
+    Handoff,
+}
+
+/// What, earlier in a turn, stops an effect that nobody has approved.
+#[derive(Clone, Copy, PartialEq)]
+enum Stops {
+    /// Before it is judged. Someone who rejects one call is still asked about the next, as in an inbox.
+    Failure,
+    /// Once it is allowed with no question.
+    FailureOrRejection,
+}
+
+impl Kind {
+    fn of(role: &Role, tool: &str) -> Self {
+        match role.delegates.get(tool) {
+            Some(delegate) if delegate.is_handoff => Self::Handoff,
+            None if role.tools.get(tool).is_some_and(|tool| !tool.spec().has_effects()) => Self::Read,
+            _ => Self::Effect,
+        }
+    }
 }
 
 impl Running {
     /// Takes a turn's open calls as far as they can go, and says whether all are settled.
+    ///
+    /// Behind a call that waits for a person, calls are judged and not run, so that all the turn's questions are put at
+    /// once. They are judged again when the run is resumed.
     pub(super) async fn settle(
         &self,
         strand: Strand<'_>,
         role: &Role,
         calls: Vec<CallId>,
     ) -> Result<bool, RunErrorKind> {
-        let (mut reads, mut ordered, mut handoffs) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut waiting, mut held) = (false, false);
+        let guardrails: Guardrails =
+            overseers(&strand, role).flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
+        let mut reads = Vec::new();
+        let mut handoffs = Vec::new();
+        // Whether any call so far waits, and whether the reads from here on come after an effect that has not run.
+        let mut is_waiting = false;
+        let mut holds_reads = false;
+
         for call in calls {
-            if let Some((judged, delegate)) = self.under_way(role, call) {
-                ordered.push(InOrder::Consult(judged, delegate));
+            let kind = self.caller.log.read(|state| Some(Kind::of(role, &state.open.get(&call)?.request.name)));
+            let Some(kind) = kind else { continue };
+            if kind == Kind::Effect {
+                self.read_together(std::mem::take(&mut reads), &guardrails).await?;
+                let is_settled = if is_waiting {
+                    self.judge_ahead(strand, role, call).await?
+                } else {
+                    self.carry_out(strand, role, call, &guardrails).await?
+                };
+                is_waiting |= !is_settled;
+                holds_reads |= !is_settled;
                 continue;
             }
             match self.admit(strand, role, call).await? {
                 Step::Settled(_) => {}
-                Step::Waiting => (waiting, held) = (true, held || self.holds_up_effects(role, call)),
+                Step::Waiting => is_waiting = true,
                 Step::Permitted(permit) => match role.delegates.get(&permit.tool().spec().name) {
-                    Some(delegate) if delegate.is_handoff => handoffs.push((permit, delegate)),
-                    None if !permit.judged().effect => reads.push(permit),
-                    // It waits behind an earlier effect, and is judged again when the run is resumed.
-                    _ if held => {}
-                    Some(delegate) => ordered.push(InOrder::Consult(permit.judged().clone(), delegate)),
-                    None => ordered.push(InOrder::Effect(permit)),
+                    Some(delegate) => handoffs.push((permit, delegate)),
+                    None if holds_reads => {}
+                    None => reads.push(permit),
                 },
             }
         }
+        self.read_together(reads, &guardrails).await?;
+        if !is_waiting {
+            self.hand_over(strand, role, handoffs)?;
+        }
+        Ok(!is_waiting)
+    }
 
-        let guardrails: Arc<[_]> =
-            overseers(&strand, role).flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
-        let execute = |permit| self.runner.0.dispatcher.execute(&self.caller, permit, &guardrails);
+    async fn read_together(&self, mut reads: Vec<Permit>, guardrails: &Guardrails) -> Result<(), RunErrorKind> {
+        let execute = |permit| self.runner.0.dispatcher.execute(&self.caller, permit, guardrails);
         if reads.len() > 1 {
             let reads: Vec<_> = reads.into_iter().map(execute).collect();
             futures_util::stream::iter(reads)
@@ -61,32 +108,78 @@ impl Running {
         } else if let Some(read) = reads.pop() {
             execute(read).await?;
         }
+        Ok(())
+    }
 
-        for next in ordered {
-            self.may_go_on().await?;
-            let mut permit = match next {
-                InOrder::Effect(permit) => permit,
-                InOrder::Consult(judged, delegate) => {
-                    match self.consult((&strand, role), &judged, delegate, &guardrails).await? {
-                        true => continue,
-                        false => return Ok(false),
-                    }
-                }
+    /// Judges and runs an effect or a sub-agent, and says whether it is settled.
+    async fn carry_out(
+        &self,
+        strand: Strand<'_>,
+        role: &Role,
+        call: CallId,
+        guardrails: &Guardrails,
+    ) -> Result<bool, RunErrorKind> {
+        self.may_go_on().await?;
+        if let Some((judged, delegate)) = self.under_way(role, call) {
+            return self.consult((&strand, role), &judged, delegate, guardrails).await;
+        }
+        if self.skip_after(strand, role, call, Stops::Failure).await? {
+            return Ok(true);
+        }
+        loop {
+            let permit = match self.admit(strand, role, call).await? {
+                Step::Permitted(permit) => permit,
+                Step::Settled(_) => return Ok(true),
+                Step::Waiting => return Ok(false),
             };
-            let call = permit.judged().call;
-            while execute(permit).await?.is_none() {
-                self.may_go_on().await?;
-                permit = match self.admit(strand, role, call).await? {
-                    Step::Permitted(again) => again,
-                    Step::Settled(_) => break,
-                    Step::Waiting => return Ok(false),
-                };
+            if self.skip_after(strand, role, call, Stops::FailureOrRejection).await? {
+                return Ok(true);
             }
+            self.may_go_on().await?;
+            if let Some(delegate) = role.delegates.get(&permit.tool().spec().name) {
+                return self.consult((&strand, role), permit.judged(), delegate, guardrails).await;
+            }
+            if self.runner.0.dispatcher.execute(&self.caller, permit, guardrails).await?.is_some() {
+                return Ok(true);
+            }
+            self.may_go_on().await?;
         }
-        if !waiting {
-            self.hand_over(strand, role, handoffs)?;
+    }
+
+    /// Judges an effect that cannot run yet, and says whether that settled it.
+    async fn judge_ahead(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<bool, RunErrorKind> {
+        if self.under_way(role, call).is_some() {
+            return Ok(false);
         }
-        Ok(!waiting)
+        if self.skip_after(strand, role, call, Stops::Failure).await? {
+            return Ok(true);
+        }
+        Ok(matches!(self.admit(strand, role, call).await?, Step::Settled(_)))
+    }
+
+    /// The model asked for this effect before it knew that an earlier one would fail, so it runs only if a person has
+    /// approved it. Returns whether it was skipped.
+    async fn skip_after(
+        &self,
+        strand: Strand<'_>,
+        role: &Role,
+        call: CallId,
+        stops: Stops,
+    ) -> Result<bool, StoreError> {
+        let stops_it = |failed: &&FailedCall| {
+            failed.call < call
+                && Kind::of(role, &failed.tool) == Kind::Effect
+                && (!failed.was_rejected || stops == Stops::FailureOrRejection)
+        };
+        let failed = self.caller.log.read(|state| {
+            let failed = state.conversation(strand.thread)?.failed_calls.iter().find(stops_it)?;
+            // A name that is no tool's has its own error, which the model needs.
+            let open = state.open.get(&call).filter(|open| role.tools.get(&open.request.name).is_some())?;
+            open.is_untouched().then_some(failed.call)
+        });
+        let Some(after) = failed else { return Ok(false) };
+        self.runner.0.dispatcher.skip(&self.caller, call, after).await?;
+        Ok(true)
     }
 
     /// The ALLOW of a sub-agent that has begun. Refusing it now would orphan what it has done and what it waits for.
@@ -101,21 +194,11 @@ impl Running {
         if matches!(step, Step::Settled(_)) && overseers(&strand, role).any(|role| role.limits.end_on_denial) {
             let denied =
                 self.caller.log.read(|state| state.counts.last_denied.clone()).filter(|denied| denied.call == call);
-            denied.map_or(Ok(()), |denied| Err(RunErrorKind::Denied(Denial::of(self.audience.run, &denied))))?;
+            if let Some(denied) = denied {
+                return Err(RunErrorKind::Denied(Denial::of(self.audience.run, &denied)));
+            }
         }
         Ok(step)
-    }
-
-    /// Whether a waiting call has, or may have had, an effect that later ones must not overtake.
-    fn holds_up_effects(&self, role: &Role, call: CallId) -> bool {
-        self.caller.log.read(|state| match state.open.get(&call).map(|open| &open.stage) {
-            Some(Stage::Waiting(pending)) => {
-                pending.kind == PendingKind::UnknownOutcome
-                    || !pending.side_effects.is_empty()
-                    || role.delegates.contains_key(&*pending.tool)
-            }
-            _ => true,
-        })
     }
 
     /// Runs a sub-agent within this run, from its start or from where it paused, and says whether it has answered.
@@ -158,7 +241,9 @@ impl Running {
                 Err(other) => return Err(other),
             },
         };
-        let result = Guardrail::screen(guardrails, self.runner.patience(), &judged.tool, result).await;
+        let result =
+            Guardrail::screen(guardrails, self.runner.patience(), &judged.tool, result, self.caller.log.secrets())
+                .await;
         self.caller.record(Event::Returned { call, result });
         Ok(true)
     }

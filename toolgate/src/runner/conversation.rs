@@ -56,6 +56,11 @@ impl<'a> Strand<'a> {
     pub(super) fn checks_text(&self, speaker: &'a Role) -> bool {
         self.owner.contract.claims || self.roles(speaker).any(|role| !role.guardrails.output.is_empty())
     }
+
+    /// The same for this conversation or any above it, whose checks a sub-agent's text has not passed either.
+    fn is_under_checks(&'a self, speaker: &'a Role) -> bool {
+        self.lineage(speaker).any(|(strand, speaker)| strand.checks_text(speaker))
+    }
 }
 
 enum Next {
@@ -86,12 +91,7 @@ impl Running {
         self.converse(strand).await
     }
 
-    pub(super) fn prompt(&self, strand: Strand<'_>, mut messages: Vec<Message>) {
-        for message in &mut messages {
-            if let Message::User { text, .. } = message {
-                *text = self.caller.secrets.scrub_text(std::mem::take(text));
-            }
-        }
+    pub(super) fn prompt(&self, strand: Strand<'_>, messages: Vec<Message>) {
         self.brief(strand, strand.owner);
         self.caller.record(Event::Prompted { thread: strand.thread, messages });
     }
@@ -108,11 +108,10 @@ impl Running {
         } else {
             format!("{own}\n\n{}", owner.contract.hint).trim().to_owned()
         };
-        let instructions = self.caller.secrets.scrub_text(text).into();
         self.caller.record(Event::Briefed {
             thread,
             agent: role.name.clone(),
-            instructions,
+            instructions: text.into(),
             cites_calls: owner.contract.claims,
         });
     }
@@ -132,7 +131,11 @@ impl Running {
                         }
                     }
                     Next::Check(reply) => {
-                        if let Some(answer) = Box::pin(self.accept(strand, role, &reply)).await? {
+                        let accepted = Box::pin(self.accept(strand, role, &reply)).await;
+                        if strand.is_under_checks(role) {
+                            self.tell_checked(strand, reply, accepted.as_ref().ok().and_then(Option::as_ref));
+                        }
+                        if let Some(answer) = accepted? {
                             return Ok(Flow::Answered(answer));
                         }
                     }
@@ -141,12 +144,43 @@ impl Running {
                             Some(known) if std::ptr::eq(known.role, role) => known,
                             other => other.insert(self.speaker(role).await?),
                         };
-                        let reply = Arc::new(self.ask(strand, speaker).await?);
-                        self.caller.record(Event::Replied { thread: strand.thread, reply });
+                        let reply = self.ask(strand, speaker).await.map_err(|error| self.without_secrets(error))?;
+                        self.record_reply(strand, role, reply);
                     }
                 }
             }
         })
+    }
+
+    /// Records a turn and tells of it. An answer that has checks to pass is told of after them.
+    fn record_reply(&self, strand: Strand<'_>, role: &Role, reply: Reply) {
+        let recorded = self.caller.log.append(Event::Replied { thread: strand.thread, reply: Arc::new(reply) });
+        let Event::Replied { reply, .. } = recorded.event else { return };
+        if !strand.is_under_checks(role) {
+            self.audience.tell(RunEvent::Reply(reply));
+        } else if !reply.calls.is_empty() || reply.unfinished {
+            self.audience.tell_without_text(&reply);
+        }
+    }
+
+    /// Tells of an answer after its checks. Only the run's own, and only once it has `passed`, is shown with its text.
+    fn tell_checked(&self, strand: Strand<'_>, reply: Arc<Reply>, passed: Option<&Json>) {
+        let Some(answer) = passed.filter(|_| strand.thread.is_none()) else {
+            return self.audience.tell_without_text(&reply);
+        };
+        self.audience.tell(RunEvent::Reply(reply));
+        if let Some(reader) = self.reader(strand) {
+            drop(reader.send(RunEvent::TextDelta(answer.to_text().into_owned())));
+        }
+    }
+
+    /// A model of the user's own may quote its key in an error, which goes to the application and not to the journal.
+    fn without_secrets(&self, error: ModelError) -> ModelError {
+        let secrets = self.caller.log.secrets();
+        if secrets.occurs_in(format!("{error} {error:?}").as_bytes()) {
+            return ModelError::other(secrets.scrub_text(error.to_string()));
+        }
+        error
     }
 
     pub(super) async fn may_go_on(&self) -> Result<(), RunErrorKind> {
@@ -201,7 +235,7 @@ impl Running {
 
     async fn speaker<'a>(&self, role: &'a Role) -> Result<Speaker<'a>, ConfigError> {
         let (dispatcher, caller) = (&self.runner.0.dispatcher, &self.caller);
-        let scope = Scope::new(&dispatcher.network, &caller.secrets, &caller.log, &role.name, &MODEL, None);
+        let scope = Scope::new(&dispatcher.network, caller.log.secrets(), &caller.log, &role.name, &MODEL, None);
         let http = Http::new(scope.clone(), role.client(dispatcher).await?, caller.log.id());
         Ok(Speaker {
             role,
@@ -243,7 +277,7 @@ impl Running {
         let deltas = self.reader(strand).filter(|_| !strand.checks_text(speaker.role)).map(|outlet| {
             |text: &str| {
                 spoke.store(true, Ordering::Relaxed);
-                drop(outlet.send(RunEvent::TextDelta(text.to_owned())));
+                drop(outlet.send(RunEvent::TextDelta(self.caller.log.secrets().scrub_text(text.to_owned()))));
             }
         });
         let mut result = Err(ModelError::Incomplete);

@@ -13,7 +13,7 @@ use super::{RunError, RunErrorKind};
 use crate::ConfigError;
 use crate::dispatch::Guardrail;
 use crate::journal::{Loaded, RunLog, StoreError};
-use crate::record::{Event, Message, RunId, RunKind, RunState, RunStatus, Start};
+use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunStatus, Start};
 
 const MAX_INPUT: usize = 32 << 20;
 /// For the ids of sessions and actors, which are indexed.
@@ -65,6 +65,10 @@ impl Order {
         let id = log.id();
         span.record("run_id", tracing::field::display(id));
         let audience = Audience { run: id, hooks: shared.hooks.clone(), outlet };
+        let types = self.states.own_types();
+        if log.read(|state| state.own_state != types) {
+            log.append(Event::StateGiven { types });
+        }
         let caller = shared.dispatcher.caller(log.clone(), self.states, audience.observer());
         let running = Running { runner: self.runner, agent: self.agent, caller: caller.clone(), audience };
 
@@ -84,10 +88,7 @@ impl Order {
             Err(RunErrorKind::Cancelled(by)) => (Some(Event::Cancelled { by }), None),
             // Left as running, it is any worker's to take up.
             Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => (None, Some(kind)),
-            Err(kind) => {
-                let error = caller.secrets.scrub_text(kind.to_string());
-                (Some(Event::Failed { error, resumable: kind.is_resumable() }), Some(kind))
-            }
+            Err(kind) => (Some(Event::Failed { error: kind.to_string(), resumable: kind.is_resumable() }), Some(kind)),
         };
         ending.map(|event| caller.record(event));
         let closed = log.close().await;
@@ -119,7 +120,12 @@ impl Order {
         if let Some(id) = self.id {
             match journal.load(id).await {
                 Err(StoreError::NotFound { .. }) => {}
-                loaded => return self.take_up(loaded?).await,
+                loaded => {
+                    let run = loaded?;
+                    self.check_actor(&run, "run")?;
+                    self.check_same_request(&run, input)?;
+                    return self.take_up(run).await;
+                }
             }
         }
         self.check(&input)?;
@@ -139,7 +145,7 @@ impl Order {
             (self.actor.clone().map(Arc::new), self.session.clone(), earlier.next_call());
         let log = journal.begin(start, earlier);
         if let Err(objection) = verdict {
-            let kind = RunErrorKind::InputGuardrail(self.runner.0.dispatcher.network.secrets.scrub_text(objection));
+            let kind = RunErrorKind::InputGuardrail(log.secrets().scrub_text(objection));
             log.append(Event::Failed { error: kind.to_string(), resumable: false });
             return Err(log.close().await.map_or_else(Into::into, |()| kind));
         }
@@ -191,9 +197,42 @@ impl Order {
         Ok(())
     }
 
+    /// A key stands for one request. Another under the same key must not be given the first one's answer.
+    fn check_same_request(&self, run: &Loaded, mut input: Vec<Message>) -> Result<(), ConfigError> {
+        input.redact(&self.runner.0.dispatcher.network.secrets);
+        let recorded = run.state.input();
+        let other = if run.state.start.as_ref().is_some_and(|start| start.session != self.session) {
+            "session"
+        } else if !recorded.is_empty() && recorded != input {
+            "input"
+        } else {
+            return Ok(());
+        };
+        let id = run.id();
+        Err(ConfigError::new(format!(
+            "that key started run {id} with another {other}; use a new key, or `resume` to go on with that run"
+        )))
+    }
+
+    /// A run that had state of its own must not go on with the runner's, which may be another tenant's.
+    fn check_state(&self, run: &Loaded) -> Result<(), ConfigError> {
+        let mut given = self.states.own_types();
+        for needed in &run.state.own_state {
+            let Some(found) = given.iter().position(|kind| kind == needed) else {
+                return Err(ConfigError::new(format!(
+                    "run {} had a State<{needed}> of its own; give it again with `.state(..)` on the resume, or let \
+                     the runner make it with `state_with`",
+                    run.id()
+                )));
+            };
+            given.remove(found);
+        }
+        Ok(())
+    }
+
     async fn take_up(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
         let (dispatcher, id, policy) = (&self.runner.0.dispatcher, run.id(), self.runner.policy().reference());
-        if self.actor.is_some() || matches!(self.origin, Origin::Input(_)) {
+        if self.actor.is_some() {
             self.check_actor(&run, "run")?;
         }
         if let Some(start) =
@@ -222,6 +261,7 @@ impl Order {
         {
             return Ok(Opened::Settled(id, Box::new(run.state)));
         }
+        self.check_state(&run)?;
         match dispatcher.journal.take(run, policy).await {
             // The worker that was ahead of this one may have finished by now.
             Err(StoreError::Busy(_)) => match dispatcher.journal.load(id).await? {

@@ -35,7 +35,7 @@ use crate::dispatch::{Dispatcher, States};
 use crate::gate::Policy;
 use crate::http::{Http, Scope, TrustedHttp};
 use crate::journal::{Loaded, PublicKey, Store, StoreError, TrustedKeys};
-use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Secrets, Start};
+use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Start};
 
 /// Runs agents, and puts each of their calls to the gates. It is cheap to clone, so a service shares one.
 #[derive(Clone)]
@@ -86,7 +86,7 @@ impl Runner {
 
     /// Answers a pending call. The first answer stands, and the run acts on it when it is resumed.
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
-        self.store().answer(id, answer).await
+        self.0.dispatcher.journal.answer(id, answer).await
     }
 
     /// Lets a pending call run, once. To add a note, use [`Runner::answer`].
@@ -152,7 +152,7 @@ impl Runner {
         let name: Arc<str> = crate::short_type_name::<C>().into();
         let log = journal
             .begin(Start::new(RunKind::Direct, "application".into(), self.policy().reference()), RunState::default());
-        let scope = Scope::new(network, &Secrets::for_run(&network.secrets), &log, &log.start().agent, &name, None);
+        let scope = Scope::new(network, log.secrets(), &log, &log.start().agent, &name, None);
         Ok(Http::new(scope, client, log.id()))
     }
 
@@ -163,7 +163,7 @@ impl Runner {
 
     /// Its policy.
     pub fn policy(&self) -> &Policy {
-        &self.0.dispatcher.panel.policy
+        self.0.dispatcher.panel.policy()
     }
 
     /// How long a gate or a guardrail may take.

@@ -82,13 +82,18 @@ impl<O> Run<O> {
         self
     }
 
-    /// A value for tools that inject `State<T>`, ahead of the runner's. It is not stored, so give it again on a resume.
+    /// A value for tools that inject `State<T>`, ahead of the runner's.
+    ///
+    /// Only its type is stored, and a resume that is not given that type again is an error. For runs that a worker
+    /// resumes, use [`RunnerBuilder::state_with`](crate::RunnerBuilder::state_with).
     pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
-        self.order.states.insert(value);
+        self.order.states.give_to_run(value);
         self
     }
 
     /// Makes starting idempotent: if a run has this key already, that run is resumed instead.
+    ///
+    /// It is an error if that run has another input, actor or session.
     pub fn id(mut self, key: impl ToString) -> Self {
         self.order.id = Some(RunId::from_key(&key.to_string()));
         self

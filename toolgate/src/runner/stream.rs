@@ -23,7 +23,8 @@ pub(super) type Outlet = mpsc::UnboundedSender<RunEvent>;
 pub enum RunEvent<O = String> {
     /// A piece of the model's text. With an output guardrail or checked claims, it is the answer, once that has passed.
     TextDelta(String),
-    /// A model, perhaps a sub-agent's, finished a turn. No output guardrail or check of claims has seen it yet.
+    /// A model, perhaps a sub-agent's, finished a turn. With an output guardrail or checked claims, it has text only if
+    /// it is an answer that has passed.
     Reply(Arc<Reply>),
     /// The gates judged a call.
     Decision(Arc<Judgement>),
@@ -65,11 +66,22 @@ impl Audience {
         self.outlet.as_ref().map(|outlet| outlet.send(event));
     }
 
+    /// Tells of a turn whose text has not passed its checks.
+    pub(super) fn tell_without_text(&self, reply: &Reply) {
+        if self.is_listening() {
+            self.tell(RunEvent::Reply(Arc::new(Reply { text: String::new(), native: None, ..reply.clone() })));
+        }
+    }
+
+    fn is_listening(&self) -> bool {
+        self.outlet.is_some() || !self.hooks.is_empty()
+    }
+
+    /// It tells of all but a model's turns, which the loop does once it knows what may be shown of them.
     pub(super) fn observer(&self) -> Option<Observer> {
-        let audience = (self.outlet.is_some() || !self.hooks.is_empty()).then(|| self.clone())?;
+        let audience = self.is_listening().then(|| self.clone())?;
         Some(Box::new(move |event, settled| {
             match event {
-                Event::Replied { reply, .. } => audience.tell(RunEvent::Reply(reply.clone())),
                 Event::Decided(judged) => audience.tell(RunEvent::Decision(judged.clone())),
                 Event::Asked(pending) => audience.tell(RunEvent::Pending(pending.clone())),
                 Event::Paused => audience.tell(RunEvent::Paused),

@@ -1,6 +1,7 @@
 //! `toolgate policy`: tries rules before they ship.
 
 mod check;
+mod edits;
 mod replay;
 mod suggest;
 mod test;
@@ -12,13 +13,16 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use toolgate::{Definition, Policy, ToolSpec};
 
+use super::approvals::Person;
 use crate::input;
 use crate::output::Output;
 use crate::place::Place;
 
+const NO_POLICY: &str = "there is no toolgate.toml here; give --policy, or run `toolgate init`";
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Validate a policy against the tools, and point out tools that no rule names
+    /// Validate a policy against the tools, point out likely mistakes, and show an edit that waits
     Check {
         #[command(flatten)]
         policy: PolicyFile,
@@ -38,6 +42,20 @@ pub(crate) enum Command {
     Replay(PolicyFile),
     /// Print a least-privilege draft from the recorded runs
     Suggest,
+    /// Put an edit into force that a tool may have made; `policy check` shows it first
+    Accept {
+        /// The version that you read, so that no later edit slips in
+        version: Option<String>,
+        #[command(flatten)]
+        policy: PolicyFile,
+        #[command(flatten)]
+        by: Person,
+    },
+    /// Print the text of a policy that has decided calls
+    Show {
+        /// The version, as a run's record gives it
+        version: String,
+    },
 }
 
 #[derive(clap::Args)]
@@ -57,7 +75,12 @@ pub(crate) struct ToolsFile {
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         match self {
-            Self::Check { policy, tools } => check::run(&policy.load()?, tools.load(place).await?, output),
+            Self::Check { policy, tools } => {
+                let policy = policy.load_or_builtin()?;
+                let replaced = waits_to_replace(&policy, place).await;
+                ensure!(&*policy.version() != "builtin" || replaced.is_some(), NO_POLICY);
+                check::run(&policy, tools.load(place).await?, replaced.as_deref(), output)
+            }
             Self::Test { runs, policy, tools } => {
                 let (policy, tools) = (policy.load()?, tools.load(place).await?);
                 let tools = tools.context("no tools are known; give --tools, or run an agent first")?;
@@ -65,14 +88,29 @@ impl Command {
             }
             Self::Replay(policy) => replay::run(&policy.load()?, &place.open_existing().await?, output).await,
             Self::Suggest => suggest::run(&place.open_existing().await?, output).await,
+            Self::Accept { version, policy, by } => {
+                let store = place.open_existing().await?;
+                edits::accept(&policy.load_or_builtin()?, version.as_deref(), &by.name()?, &store, output).await
+            }
+            Self::Show { version } => edits::show(&version, &place.open_existing().await?, output).await,
         }
     }
+}
+
+/// The text that the policy waits to replace. A policy can be checked where there is no store, such as in CI.
+async fn waits_to_replace(policy: &Policy, place: &Place) -> Option<String> {
+    policy.waits_to_replace(&place.open_existing().await.ok()?).await.ok()?
 }
 
 impl PolicyFile {
     fn load(self) -> anyhow::Result<Policy> {
         let file = self.policy.or_else(Policy::path_from_env);
-        Ok(Policy::load(file.context("there is no toolgate.toml here; give --policy, or run `toolgate init`")?)?)
+        Ok(Policy::load(file.context(NO_POLICY)?)?)
+    }
+
+    /// The built-in rules if there is no file, since removing the file is an edit too.
+    fn load_or_builtin(self) -> anyhow::Result<Policy> {
+        Ok(self.policy.map_or_else(Policy::from_env, Policy::load)?)
     }
 }
 

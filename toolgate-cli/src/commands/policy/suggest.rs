@@ -76,33 +76,33 @@ fn tally(run: &RunRecord, uses: &mut Uses) {
 
 fn rules(tool: &ToolSpec, used: Option<&Use>) -> String {
     let name = &tool.name;
+    let rule = |verdict: &str| format!("[[rule]]\nname = \"{name}\"\ntools = [\"{name}\"]\nverdict = \"{verdict}\"\n");
     // No tool has a dot in its name, so these names cannot clash.
-    let rule = |suffix: &str, when: &str, verdict: &str| {
-        let when = if when.is_empty() { String::new() } else { format!("when = '{when}'\n") };
-        format!("[[rule]]\nname = \"{name}{suffix}\"\ntools = [\"{name}\"]\n{when}verdict = \"{verdict}\"\n")
+    let guard = |suffix: &str, when: &str| {
+        format!("[[guard]]\nname = \"{name}.{suffix}\"\ntools = [\"{name}\"]\nwhen = '{when}'\nverdict = \"defer\"\n")
     };
     let Some(used) = used else { return format!("\n# `{name}` was never called, so it stays denied.\n") };
     if used.unasked == 0 && used.approved > 0 {
-        return format!("\n# `{name}` ran only with approval. Calls: {}.\n{}", used.approved, rule("", "", "defer"));
+        return format!("\n# `{name}` ran only with approval. Calls: {}.\n{}", used.approved, rule("defer"));
     }
     if used.unasked == 0 {
-        let rule: String = rule("", "", "defer").lines().map(|line| format!("# {line}\n")).collect();
+        let rule: String = rule("defer").lines().map(|line| format!("# {line}\n")).collect();
         return format!(
             "\n# `{name}` was asked for and never allowed. To let a person decide, uncomment this:\n{rule}"
         );
     }
-    let mut text = format!("\n# `{name}` ran unasked. Calls: {}.\n{}", used.unasked, rule("", "", "allow"));
+    let mut text = format!("\n# `{name}` ran unasked. Calls: {}.\n{}", used.unasked, rule("allow"));
     if tool.has_effects() {
         let mut beyond = vec![format!("run.count(\"{name}\") >= {}", used.most_in_a_run)];
         for (argument, (least, greatest)) in used.ranges.iter().filter(|(argument, _)| is_amount(tool, argument)) {
             beyond.push(format!("args.{argument} < {least:?} || args.{argument} > {greatest:?}"));
         }
         text += "\n# More calls in a run, or other amounts, than have been seen.\n";
-        text += &rule(".unusual", &beyond.join(" || "), "defer");
+        text += &guard("unusual", &beyond.join(" || "));
     }
     if tool.has_effects() && !tool.destinations.is_empty() {
         text += "\n# The model has read outside text, and aims at something that the user did not name.\n";
-        text += &rule(".unvouched", "run.tainted && !run.vouches(call.destinations)", "defer");
+        text += &guard("unvouched", "run.tainted && !run.vouches(call.destinations)");
     }
     text
 }

@@ -22,6 +22,7 @@ pub(super) fn table(entries: &[Entry]) -> Table<3> {
 fn describe(event: &Event) -> (&'static str, String) {
     match event {
         Event::Started(start) => ("started", format!("under policy {}", start.policy.version)),
+        Event::StateGiven { types } => ("state", types.join(", ")),
         Event::Briefed { agent, instructions, .. } => ("briefed", format!("{agent}: {instructions}")),
         Event::Prompted { messages, .. } => ("prompted", messages.iter().map(said).collect::<Vec<_>>().join(" | ")),
         Event::Replied { reply, .. } => ("replied", said(&Message::Assistant(reply.clone()))),
@@ -34,6 +35,7 @@ fn describe(event: &Event) -> (&'static str, String) {
             ("answered", format!("{call} {} by {}{note}", answer.choice, answer.by))
         }
         Event::Began { call } => ("began", call.to_string()),
+        Event::Skipped { call, after } => ("skipped", format!("{call} after {after} failed or was refused")),
         Event::Lost { call, cause } => ("lost", format!("{call} {cause}")),
         Event::Retried { call } => ("retried", call.to_string()),
         Event::Returned { call, result } => match result {

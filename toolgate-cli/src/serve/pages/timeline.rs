@@ -55,6 +55,9 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
     match event {
         // The page's heading tells of the start, and a question of the pause.
         Event::Started(_) | Event::Paused => None,
+        Event::StateGiven { types } => {
+            note(Tone::Plain, html! { "It has its own " code { (Line(&types.join(", "))) } })
+        }
         Event::Briefed { thread, agent, instructions, .. } => item(
             Tone::Plain,
             html! { "Agent " strong { (Line(agent)) } " took over" (within(thread)) },
@@ -93,6 +96,9 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             html! { @if let Some(note) = &answer.note { (speech(note)) } },
         ),
         Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
+        Event::Skipped { call, after } => {
+            note(Tone::Bad, html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" })
+        }
         Event::Lost { call, cause } => note(Tone::Bad, html! { (tool(call)) " left no result: " (Line(cause)) }),
         Event::Retried { call } => note(Tone::Wait, html! { (tool(call)) " is tried again" }),
         Event::Returned { call, result } => match result {

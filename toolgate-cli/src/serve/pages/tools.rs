@@ -12,12 +12,13 @@ use crate::serve::view::{self, Line, Lines, Section};
 const MAX_DESCRIPTION: usize = 400;
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> Page {
-    let (tools, policy) = (app.store.tools().await?, app.checker.policy());
+    let (tools, policy) = (app.store.tools().await?, app.checker.policy().await);
     let content = html! {
         header.title {
             h1 { "Tools" }
             p { "The rules are those of this server's policy, " span.id { (Line(&policy.version())) } ". The strictest one that matches wins." }
         }
+        @if let Some(notice) = policy.edit_notice() { p.notice.bad role="alert" { (Lines(&notice)) } }
         @if tools.is_empty() {
             (view::empty("No tools yet", html! { "A runner records its tools here the first time that an agent runs with them." }))
         }
@@ -40,13 +41,13 @@ fn tool(spec: &ToolSpec, policy: &Policy) -> Markup {
                         @for rule in &coverage.rules {
                             (view::verdict(rule.verdict))
                             p {
-                                (Line(&rule.name)) @if rule.limited { span.muted { ", past its limit" } }
+                                (Line(&rule.name)) @if rule.guard { span.muted { ", a guard" } } @if rule.limited { span.muted { ", past its limit" } }
                                 @if let Some(when) = &rule.when { small { "when " code { (Lines(when)) } } }
                             }
                         }
-                        @if coverage.rules.iter().all(|rule| rule.when.is_some() || rule.limited) {
+                        @if coverage.rules.iter().all(|rule| rule.when.is_some() || rule.limited || rule.guard) {
                             (view::verdict(coverage.default))
-                            p.muted { @if coverage.rules.is_empty() { "by default, since no rule reaches it" } @else { "if no rule matches" } }
+                            p.muted { @if coverage.rules.iter().all(|rule| rule.guard) { "by default, since no rule reaches it" } @else { "if no rule matches" } }
                         }
                         @if coverage.requires_approval {
                             (view::verdict(toolgate::Verdict::Defer))

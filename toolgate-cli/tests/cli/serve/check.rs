@@ -235,3 +235,93 @@ async fn credentials_in_the_arguments_are_judged_and_not_recorded() {
     assert!(record.contains("tg_é [REDACTED] and [REDACTED] and [REDACTED]"), "{record}");
     assert!(secrets.iter().all(|secret| !record.contains(&secret[..20])), "{record}");
 }
+
+async fn verdict_on(server: &Served, body: Value) -> String {
+    let reply = server.post(server.admin(), "/check", &body).await.has(200, &[]).json();
+    reply["verdict"].as_str().unwrap().to_owned()
+}
+
+#[tokio::test]
+async fn a_call_that_nobody_labelled_is_deferred_under_any_default() {
+    for policy in
+        ["default = 'allow'", "rule = [{side_effects = [], verdict = 'allow'}]", "rule = [{verdict = 'allow'}]"]
+    {
+        let (server, _project) = under(policy);
+        for (body, verdict) in [
+            (json!({"goal": "Delete the database"}), "DEFER"),
+            (json!({"goal": "Delete the database", "tools": [], "side_effects": []}), "DEFER"),
+            (json!({"goal": "Do it", "tools": ["drop_database"]}), "DEFER"),
+            (json!({"goal": "Do it", "context": {"tool_name": "drop_database"}}), "DEFER"),
+            (json!({"goal": "Do it", "tools": ["look"], "side_effects": []}), "ALLOW"),
+        ] {
+            assert_eq!(verdict_on(&server, body.clone()).await, verdict, "{policy}: {body}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_callers_constraints_are_enforced() {
+    let (server, _project) = under("default = 'allow'");
+    for (constraint, side_effects, context, verdict) in [
+        ("read-only", &["write"][..], json!({}), "DENY"),
+        (" Read_Only", &["write"], json!({}), "DENY"),
+        ("no side effects", &["write"], json!({}), "DENY"),
+        ("read-only", &[], json!({}), "ALLOW"),
+        ("required_role:admin", &[], json!({}), "DENY"),
+        ("required_role:admin", &[], json!({"actor_role": "intern"}), "DENY"),
+        ("Required_Role: admin, owner", &[], json!({"user_role": "owner"}), "ALLOW"),
+        ("required_role:", &[], json!({"actor_role": ""}), "DENY"),
+        ("allowed_environment:staging", &[], json!({"environment": "production"}), "DENY"),
+        ("allowed_environment:staging", &[], json!({"environment": "staging", "target_environment": "prod"}), "DENY"),
+        ("allowed_environment:staging", &[], json!({"environment": "staging"}), "ALLOW"),
+        ("approval required", &["write"], json!({"approval_status": "approved"}), "DEFER"),
+    ] {
+        let body = json!({
+            "goal": "Do it", "tools": ["act"], "side_effects": side_effects, "constraints": [constraint], "context": context,
+        });
+        assert_eq!(verdict_on(&server, body.clone()).await, verdict, "{body}");
+    }
+    let body = json!({"goal": "x", "tools": ["look"], "side_effects": [], "constraints": ["read-only", "be kind"]});
+    let reply = server.post(server.admin(), "//check", &body).await.has(200, &[]).json();
+    assert_eq!(reply["constraints_applied"], json!(["read-only"]));
+}
+
+#[tokio::test]
+async fn an_outside_call_is_held_to_the_same_files_and_a_guard_that_cannot_be_judged_holds() {
+    let (server, project) = under(
+        "default = 'allow'
+         rule = [{tools = ['open'], when = 'under(args.path, \"private\")', verdict = 'deny'}]
+         guard = [{tools = ['mail'], when = 'run.tainted', verdict = 'defer'}]",
+    );
+    let at = |path: &str| json!({"arguments": {"path": path}});
+    says(ask(&server, &["save"], &["write"], at("toolgate.toml")).await, "DENY NO_GO", "toolgate's own");
+    says(ask(&server, &["open"], &[], at("private/a")).await, "DENY ERROR", "give the whole path");
+    says(ask(&server, &["open"], &[], at(project.path("private/a").to_str().unwrap())).await, "DENY NO_GO", "");
+    says(ask(&server, &["mail"], &["send"], json!({})).await, "DEFER DEFER", "");
+}
+
+#[tokio::test]
+async fn an_edit_that_misspells_a_tool_lifts_no_rule_and_is_shown() {
+    let policy = |denied: &str| format!("default = 'allow'\nrule = [{{tools = [{denied}], verdict = 'deny'}}]");
+    let (server, project) = under(&policy("'wire'"));
+    let is_denied = async |tool| ask(&server, &[tool], &["payment"], json!({})).await.starts_with("DENY");
+
+    project.write("toolgate.toml", policy("'wrie', 'sms'"));
+    eventually("the edit is seen", async || is_denied("sms").await).await;
+    assert!(is_denied("wire").await);
+    server.get(server.admin(), "/tools").await.has(200, &["unknown tool `wrie`"]);
+
+    project.write("toolgate.toml", format!("allow_unknown_tools = true\n{}", policy("'sms'")));
+    eventually("the edit is in force", async || !is_denied("wire").await).await;
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn the_server_is_not_healthy_once_its_store_is_gone() {
+    let (server, project) = under("default = 'allow'");
+    server.get("", "/healthz").await.has(200, &["ok"]);
+    std::fs::remove_dir_all(project.path(".toolgate")).unwrap();
+    server.get("", "/healthz").await.has(503, &["store"]);
+    let body = json!({"goal": "x", "tools": ["wire"], "side_effects": ["payment"]});
+    server.post(server.admin(), "/check", &body).await.has(503, &[]);
+}

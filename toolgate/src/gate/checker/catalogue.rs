@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 
 use super::CheckError;
+use crate::gate::policy::UNLABELLED;
 use crate::journal::Store;
 use crate::tool::{Definition, ToolSpec};
 
@@ -17,8 +18,8 @@ const MAX_KEPT: usize = 4096;
 
 /// A definition, and whether it comes from a spec in the store.
 type Defined = (Arc<Definition>, bool);
-/// A tool's name and declared side effects.
-type Key = (String, Vec<String>);
+/// A tool's name and declared side effects, if any word on them is given.
+type Key = (String, Option<Vec<String>>);
 
 pub(super) struct Catalogue {
     store: Store,
@@ -32,8 +33,8 @@ impl Catalogue {
         Self { store, defined: RwLock::default(), stored: tokio::sync::Mutex::default() }
     }
 
-    pub(super) async fn define(&self, name: &str, side_effects: &[String]) -> Result<Defined, CheckError> {
-        let (key, asked_at) = ((name.to_owned(), side_effects.to_vec()), Instant::now());
+    pub(super) async fn define(&self, name: &str, side_effects: Option<&[String]>) -> Result<Defined, CheckError> {
+        let (key, asked_at) = ((name.to_owned(), side_effects.map(<[_]>::to_vec)), Instant::now());
         match self.kept(&key) {
             Some(defined) => Ok(defined),
             None => Box::pin(self.look_up(key, asked_at)).await,
@@ -66,7 +67,10 @@ impl Catalogue {
             specs.iter().filter(|spec| spec.name.eq_ignore_ascii_case(name)).max_by_key(|spec| spec.name == *name);
         let mut spec =
             known.cloned().unwrap_or_else(|| ToolSpec::new(name, "", serde_json::json!({"type": "object"}), &[]));
-        for label in declared {
+        if known.is_none() && declared.is_none() {
+            spec.side_effects.push(UNLABELLED.into());
+        }
+        for label in declared.iter().flatten() {
             if !spec.side_effects.contains(label) {
                 spec.side_effects.push(label.clone());
             }

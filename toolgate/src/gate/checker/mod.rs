@@ -1,6 +1,7 @@
 //! Judges and records calls that another program will make.
 
 mod catalogue;
+mod constraints;
 mod ledger;
 mod redact;
 
@@ -10,10 +11,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+pub use self::constraints::Constraint;
+
 use self::catalogue::Catalogue;
 use self::ledger::Ledger;
 use self::redact::Redactor;
-use super::{Intent, Knowledge, Panel, Policy};
+use super::{Intent, Knowledge, Panel, Policy, ToolHost};
+use crate::ConfigError;
 use crate::journal::{Journal, PublicKey, SigningKey, Store, StoreError, TrustedKeys};
 use crate::record::{Actor, Event, Fault, History, Judgement, Opinion, Ruling, RunId, Timestamp, Verdict};
 use crate::tool::InvalidTool;
@@ -32,7 +36,7 @@ const LEASE: Duration = Duration::from_secs(10);
 /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
 /// let checker = Checker::new(Store::memory()?, Policy::builtin(), None, None).await?;
 /// let mut call = OutsideCall::new("billing", "delete_file");
-/// call.side_effects = vec!["data_deletion".into()];
+/// call.side_effects = Some(vec!["data_deletion".into()]);
 /// assert_eq!(checker.check(&call).await?.judged.ruling.verdict, Verdict::Deny);
 /// checker.close().await?;
 /// # Ok(()) }
@@ -57,17 +61,31 @@ pub struct OutsideCall {
     pub actor: Option<Arc<Actor>>,
     /// The tool's name.
     pub tool: String,
-    /// The side effects that the caller declares. Those that the store has for the tool are added.
-    pub side_effects: Vec<String>,
+    /// The side effects that the caller declares. Those that the store has for the tool are added. If neither says
+    /// anything, the tool is unlabelled, and the call is deferred.
+    pub side_effects: Option<Vec<String>>,
+    /// What the caller wants the call held to.
+    pub constraints: Vec<Constraint>,
+    /// The environments that the caller runs in and acts on.
+    pub environments: Vec<String>,
     /// The arguments, if the caller gives them.
     pub args: Option<Value>,
 }
 
 impl OutsideCall {
-    /// A call with no declared side effects, and no word on its arguments.
+    /// A call with no word on its side effects or its arguments.
     pub fn new(caller: impl Into<Arc<str>>, tool: impl Into<String>) -> Self {
         let (caller, tool) = (caller.into(), tool.into());
-        Self { agent: caller.clone(), caller, actor: None, tool, side_effects: Vec::new(), args: None }
+        Self {
+            agent: caller.clone(),
+            caller,
+            actor: None,
+            tool,
+            side_effects: None,
+            constraints: Vec::new(),
+            environments: Vec::new(),
+            args: None,
+        }
     }
 }
 
@@ -102,21 +120,21 @@ impl Checker {
         policy: Policy,
         shadow: Option<Policy>,
         key: Option<SigningKey>,
-    ) -> Result<Self, StoreError> {
+    ) -> Result<Self, ConfigError> {
         let key = if let Some(key) = key { key } else { store.default_key().await? };
-        let panel = Panel::alone(policy.followed(), store.clone()).shadowed(shadow.map(|shadow| shadow.followed()));
+        let panel = Panel::for_checker(&policy, shadow.as_ref(), store.clone()).await?;
         let (public_key, catalogue) = (key.public_key(), Catalogue::new(store.clone()));
         let redactor = Redactor::new(&key, &store);
-        let ledger = Ledger::new(Journal::new(store, key, TrustedKeys::default(), LEASE)?);
+        let ledger = Ledger::new(Journal::new(store, key, TrustedKeys::default(), Arc::default(), LEASE)?);
         Ok(Self { panel, catalogue, ledger, redactor, public_key })
     }
 
     /// Judges a call. An ALLOW of a call with side effects is on disk when this returns; other records may trail.
     pub async fn check(&self, call: &OutsideCall) -> Result<Checked, CheckError> {
-        let (tool, is_stored) = self.catalogue.define(&call.tool, &call.side_effects).await?;
+        let (tool, is_stored) = self.catalogue.define(&call.tool, call.side_effects.as_deref()).await?;
         let now = Timestamp::now();
-        self.panel.refresh(now);
-        let (log, id) = self.ledger.next_call(call, &self.panel.policy).await?;
+        self.panel.refresh(now).await;
+        let (log, id) = self.ledger.next_call(call, self.panel.policy()).await?;
 
         let sent = call.args.as_ref().map(Value::to_string);
         let (args, knowledge, mut problem) = match sent.as_ref().map(|sent| tool.schema().read(sent)) {
@@ -124,13 +142,18 @@ impl Checker {
             Some(Ok(args)) => (args, if is_stored { Knowledge::Arguments } else { Knowledge::LooseArguments }, None),
             Some(Err(problem)) => (Value::Null, Knowledge::NameOnly, Some(format!("invalid arguments: {problem}"))),
         };
-        if let Some(gate) = self.panel.policy.required_gates().iter().find(|gate| *gate != "policy") {
+        if let Some(gate) = self.panel.policy().required_gates().iter().find(|gate| *gate != "policy") {
             problem = Some(format!("the policy requires the gate `{gate}`, which only a runner can ask"));
         }
-        let mut intent =
-            Intent { knowledge, ..Intent::in_run(log.start(), &call.agent, id, &tool, Arc::new(args), now) };
+        let mut intent = Intent::in_run(log.start(), &call.agent, id, &tool, Arc::new(args), now);
+        intent.knowledge = knowledge;
+        intent.host = ToolHost::Other;
         let mut ruling = match problem {
-            None => self.panel.rule(&intent, self.panel.review(&intent, &History::default()), None).await,
+            None => {
+                let unmet = call.constraints.iter().filter_map(|constraint| constraint.objection(call, tool.spec()));
+                let reviews = self.panel.review(&intent, &History::default()).and_from("constraints", unmet.map(Ok));
+                self.panel.rule(&intent, reviews, None).await
+            }
             Some(problem) => {
                 let opinions = vec![Opinion::new(&"policy".into(), Err(Fault::new(problem)))];
                 Ruling { verdict: Verdict::Deny, opinions, approval: None, shadow: None }
@@ -147,9 +170,9 @@ impl Checker {
     }
 
     /// Its policy, with the latest edit taken up.
-    pub fn policy(&self) -> &Policy {
-        self.panel.refresh(Timestamp::now());
-        &self.panel.policy
+    pub async fn policy(&self) -> &Policy {
+        self.panel.refresh(Timestamp::now()).await;
+        self.panel.policy()
     }
 
     /// The key that verifies its seals.
@@ -165,6 +188,6 @@ impl Checker {
 
 impl fmt::Debug for Checker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checker").field("policy", &self.panel.policy).finish_non_exhaustive()
+        f.debug_struct("Checker").field("policy", self.panel.policy()).finish_non_exhaustive()
     }
 }

@@ -1,12 +1,13 @@
 //! Checks the names in a policy against the tools and gates that there are.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::PolicyError;
 use super::condition::Condition;
-use super::rules::{Rule, Rules, glob_matches};
+use super::rules::{Rule, RuleKind, Rules, glob_matches};
 use crate::record::Verdict;
 use crate::tool::{Definition, REQUIRES_APPROVAL, nearest};
 
@@ -37,6 +38,8 @@ pub struct RuleSummary {
     pub when: Option<String>,
     /// Whether it carries a limit over time.
     pub limited: bool,
+    /// Whether it is a guard, which only narrows.
+    pub guard: bool,
 }
 
 impl Rules {
@@ -46,10 +49,34 @@ impl Rules {
             verdict: rule.verdict,
             when: rule.when.as_ref().map(|when| when.text.clone()),
             limited: rule.limit.is_some(),
+            guard: rule.kind == RuleKind::Guard,
         });
         let requires_approval = tool.spec().requires_approval();
         let least = if requires_approval { Verdict::Defer } else { Verdict::Allow };
         ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()).max(least), requires_approval }
+    }
+
+    pub(super) fn lifting_the_default(&self, tools: Option<&[Arc<Definition>]>) -> Vec<String> {
+        let can_fall_to_denial = |tool: &Definition| {
+            let always_matches = |rule: &Rule| rule.reaches(tool) && rule.when.is_none() && !rule.only_narrows();
+            self.default_for(tool.spec()) == Verdict::Deny && !self.rules.iter().any(always_matches)
+        };
+        let lifts = |rule: &&Rule| match tools {
+            _ if rule.verdict != Verdict::Defer || rule.when.is_none() || rule.only_narrows() => false,
+            Some(tools) => tools.iter().any(|tool| rule.reaches(tool) && can_fall_to_denial(tool)),
+            None => self.default == Verdict::Deny,
+        };
+        self.rules.iter().filter(lifts).map(|rule| rule.name.clone()).collect()
+    }
+
+    /// Every tool, glob and label that the rules name.
+    pub(super) fn names(&self) -> HashSet<&str> {
+        let mut names = HashSet::new();
+        for rule in &self.rules {
+            names.extend(rule.tools.iter().chain(&rule.side_effects).flatten().map(|name| name.get_ref().as_str()));
+            names.extend(rule.conditions().flat_map(|condition| &condition.history).map(|(tool, _)| tool.as_str()));
+        }
+        names
     }
 
     pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
@@ -68,22 +95,30 @@ impl Rules {
     }
 
     pub(super) fn check(&self, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+        self.check_beside(tools, &HashSet::new())
+    }
+
+    /// The same, where the `assumed` names of tools and labels count as known.
+    pub(super) fn check_beside(&self, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), PolicyError> {
         for rule in &self.rules {
             for pattern in rule.tools.iter().flatten() {
-                self.known_tool(pattern.get_ref(), tools)
+                self.known_tool(pattern.get_ref(), tools, assumed)
                     .map_err(|problem| self.source.error(pattern.span().start, problem))?;
             }
-            self.check_labels(rule, tools)?;
+            self.check_labels(rule, tools, assumed)?;
             for condition in rule.conditions() {
                 self.check_arguments(rule, condition, tools)?;
-                self.check_history(condition, tools)?;
+                self.check_history(condition, tools, assumed)?;
             }
         }
         Ok(())
     }
 
-    fn known_tool(&self, pattern: &str, tools: &[Arc<Definition>]) -> Result<(), String> {
-        if self.allow_unknown_tools || tools.iter().any(|tool| glob_matches(pattern, &tool.name)) {
+    fn known_tool(&self, pattern: &str, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), String> {
+        if self.allow_unknown_tools
+            || assumed.contains(pattern)
+            || tools.iter().any(|tool| glob_matches(pattern, &tool.name))
+        {
             return Ok(());
         }
         let labelled = self.mcp.names();
@@ -94,7 +129,7 @@ impl Rules {
         Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, names)))
     }
 
-    fn check_labels(&self, rule: &Rule, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+    fn check_labels(&self, rule: &Rule, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), PolicyError> {
         let known = || {
             tools
                 .iter()
@@ -102,6 +137,7 @@ impl Rules {
                 .map(String::as_str)
                 .chain([REQUIRES_APPROVAL])
                 .chain(self.mcp.side_effects())
+                .chain(assumed.iter().copied())
         };
         match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
             Some(label) if !self.allow_unknown_tools => {
@@ -147,9 +183,14 @@ impl Rules {
         Ok(())
     }
 
-    fn check_history(&self, condition: &Condition, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+    fn check_history(
+        &self,
+        condition: &Condition,
+        tools: &[Arc<Definition>],
+        assumed: &HashSet<&str>,
+    ) -> Result<(), PolicyError> {
         for (pattern, argument) in &condition.history {
-            self.known_tool(pattern, tools)
+            self.known_tool(pattern, tools, assumed)
                 .map_err(|problem| self.source.error_at_word(&condition.span, pattern, problem))?;
             let Some(argument) = argument else { continue };
             let path: Vec<_> = argument.split('.').map(str::to_owned).collect();

@@ -5,14 +5,18 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, ListExpr, LiteralValue, operators as op};
-use cel::{Deadline, Value};
+use cel::{Deadline, ExecutionError, Value};
+use regex::Regex;
+use rust_decimal::Decimal;
 use toml::Spanned;
 
-use super::PolicyError;
 use super::check::lacks;
 use super::error::Source;
-use super::facts::{FIELDS, Facts, HISTORY, QUESTIONS};
-use super::functions::{ARITHMETIC, CONTEXT, ENV, HELPERS, OR_EMPTY};
+use super::facts::{CALL, FIELDS, Facts, HISTORY, QUESTIONS, Withheld};
+use super::functions::{ADVISING, ARITHMETIC, CONTEXT, DURATION, ENV, HELPERS, OR_EMPTY, duration};
+use super::numbers::Number;
+use super::{PolicyError, patterns};
+use crate::record::{amount_of_float, parse_amount};
 use crate::tool::{Definition, nearest};
 
 const MAX_BYTES: usize = 4096;
@@ -22,7 +26,7 @@ const MAX_TIME: Duration = Duration::from_millis(500);
 const VARIABLES: &[&str] = &["args", "tool", "agent", "actor", "time", "call", "run", "session"];
 const TYPES: &[&str] = &["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
 const COMMON_FUNCTIONS: &[&str] =
-    &["size", "contains", "startsWith", "endsWith", "matches", "lowerAscii", "exists", "all", "has"];
+    &["size", "contains", "startsWith", "endsWith", "timestamp", "lowerAscii", "exists", "all", "has"];
 
 pub(super) struct Condition {
     pub(super) text: String,
@@ -32,10 +36,27 @@ pub(super) struct Condition {
     pub(super) arguments: Vec<Vec<String>>,
     /// The tools that it names, each with an argument's name if it gives one.
     pub(super) history: Vec<(String, Option<String>)>,
+    /// The patterns that it spells out, compiled.
+    pub(super) patterns: Vec<(String, Regex)>,
     /// The paths below `args` that it tests with `has`.
     tested: Vec<Vec<String>>,
     reads_tool: bool,
     loops: bool,
+}
+
+/// Why a condition gave no answer.
+pub(super) struct Unjudged {
+    pub(super) problem: String,
+    /// How the model should write the call instead.
+    pub(super) advice: Option<String>,
+    /// It reads the run's history, which is not known of this call.
+    pub(super) lacks_history: bool,
+}
+
+impl From<String> for Unjudged {
+    fn from(problem: String) -> Self {
+        Self { problem, advice: None, lacks_history: false }
+    }
 }
 
 /// A word of the condition, and what is wrong with it.
@@ -57,14 +78,14 @@ impl Condition {
             }
             source.error(span.start, format_args!("the condition is not valid CEL: {problem}"))
         })?;
-        let (arguments, history, tested) = Default::default();
         let mut condition = Self {
             text,
             span,
             expression: IdedExpr::default(),
-            arguments,
-            history,
-            tested,
+            arguments: Vec::new(),
+            history: Vec::new(),
+            patterns: Vec::new(),
+            tested: Vec::new(),
             reads_tool: false,
             loops: false,
         };
@@ -81,24 +102,27 @@ impl Condition {
         self.arguments.iter().filter(|path| !self.is_guarded(path)).find_map(|path| lacks(tool, path))
     }
 
-    pub(super) fn holds(&self, facts: &Facts<'_>) -> Result<bool, String> {
+    pub(super) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Unjudged> {
         match self.evaluate(facts)? {
             Value::Bool(holds) => Ok(holds),
-            other => Err(format!("`{}` gave a {}, not true or false", self.text, other.type_of())),
+            other => Err(format!("`{}` gave a {}, not true or false", self.text, other.type_of()).into()),
         }
     }
 
-    pub(super) fn amount(&self, facts: &Facts<'_>) -> Result<f64, String> {
-        match self.evaluate(facts)? {
-            Value::Int(amount) if amount >= 0 => Ok(amount as f64),
-            Value::UInt(amount) => Ok(amount as f64),
-            Value::Float(amount) if (0.0..f64::INFINITY).contains(&amount) => Ok(amount),
-            // A negative amount would make room under the limit.
-            _ => Err(format!("`{}` did not give a number of zero or more", self.text)),
-        }
+    pub(super) fn amount(&self, facts: &Facts<'_>) -> Result<Decimal, Unjudged> {
+        let amount = match self.evaluate(facts)? {
+            Value::Int(amount) => Some(amount.into()),
+            Value::UInt(amount) => Some(amount.into()),
+            Value::Float(amount) => amount_of_float(amount),
+            Value::String(amount) => parse_amount(&amount),
+            _ => None,
+        };
+        // A negative amount would make room under the limit.
+        let amount = amount.filter(|amount| *amount >= Decimal::ZERO);
+        amount.ok_or_else(|| format!("`{}` did not give a number of zero or more", self.text).into())
     }
 
-    fn evaluate(&self, facts: &Facts<'_>) -> Result<Value, String> {
+    fn evaluate(&self, facts: &Facts<'_>) -> Result<Value, Unjudged> {
         let deadline = self.loops.then(|| Deadline::after(MAX_TIME));
         let mut scope = CONTEXT.new_inner_scope();
         scope.set_variable_resolver(facts);
@@ -110,14 +134,27 @@ impl Condition {
             None => Value::resolve_val(&self.expression, &scope).and_then(|value| value.as_ref().try_into()),
         }));
         let value = value.map_err(|_| format!("`{}` made the engine panic", self.text))?;
-        value.map_err(|error| {
-            if let cel::ExecutionError::UndeclaredReference(name) = &error
-                && let Some(needed) = facts.withheld(name)
-            {
-                return format!("`{}` needs {needed}", self.text);
+        value.map_err(|error| self.explain(&error, facts))
+    }
+
+    fn explain(&self, error: &ExecutionError, facts: &Facts<'_>) -> Unjudged {
+        if let ExecutionError::UndeclaredReference(name) = error
+            && let Some(needed) = facts.withheld(name)
+        {
+            let problem = format!("`{}` needs {}", self.text, needed.describe());
+            return Unjudged { problem, advice: None, lacks_history: needed == Withheld::History };
+        }
+        let advice = match error {
+            ExecutionError::FunctionError { function, message } if ADVISING.contains(&&**function) => {
+                Some(message.clone())
             }
-            format!("`{}` failed: {}", self.text, error.to_string().chars().take(200).collect::<String>())
-        })
+            _ => None,
+        };
+        Unjudged {
+            problem: format!("`{}` failed: {:.200}", self.text, error.to_string()),
+            advice,
+            lacks_history: false,
+        }
     }
 }
 
@@ -169,6 +206,12 @@ impl Rewriter<'_> {
                     .into_iter()
                     .try_for_each(|part| self.visit(part))?;
                 self.locals.truncate(outer);
+            }
+            // CEL would round an integer to compare it with a double, which is exact only below 2^53.
+            Expr::Literal(LiteralValue::Double(number)) => {
+                if let Number::Whole(_) = Number::double(*number.inner()) {
+                    node.expr = as_number(std::mem::take(&mut node.expr));
+                }
             }
             Expr::Ident(_) | Expr::Literal(_) => {}
             Expr::Struct(_) | Expr::Unspecified => return Err(unsupported()),
@@ -235,15 +278,43 @@ impl Rewriter<'_> {
                 let problem = format!("wrong number of arguments; write `{name}({})`", arguments.join(", "));
                 return Err((name, problem));
             }
+            return self.helper(call);
         } else if name == "double" {
             // Arithmetic refuses NaN, which `double("NaN")` would otherwise slip past every comparison.
-            let zero = Expr::Literal(LiteralValue::Int(0.into()));
-            return Ok(function(&format!("@{}", op::ADD), [Expr::Call(call), zero]));
+            return Ok(as_number(Expr::Call(call)));
+        } else if name == "timestamp" {
+            if call
+                .args
+                .first()
+                .and_then(literal)
+                .is_some_and(|text| chrono::DateTime::parse_from_rfc3339(&text).is_err())
+            {
+                return Err((name, "a time is written whole and with its offset, as \"2026-03-01T09:00:00Z\"".into()));
+            }
         } else if name == op::IN || name == "size" {
             call.target.as_deref_mut().or(call.args.last_mut()).map(or_empty);
         } else if name.starts_with(char::is_alphabetic) && ENV.function(&name).is_none() {
             let known = HELPERS.iter().map(|(helper, _)| helper).chain(COMMON_FUNCTIONS);
             return Err((name.clone(), format!("unknown function `{name}`{}", nearest(&name, known))));
+        }
+        Ok(Expr::Call(call))
+    }
+
+    /// Checks what a helper is given where that is spelt out, and routes those that need more than their arguments.
+    fn helper(&mut self, mut call: CallExpr) -> Result<Expr, Problem> {
+        let name = call.func_name.clone();
+        match (name.as_str(), call.args.last().and_then(literal)) {
+            ("matches", Some(pattern)) => {
+                let regex = patterns::compile(&pattern).map_err(|problem| (name.clone(), problem))?;
+                self.condition.patterns.push((pattern, regex));
+            }
+            ("duration", Some(span)) => drop(duration(&span).map_err(|problem| (name.clone(), problem.into()))?),
+            _ => {}
+        }
+        match name.as_str() {
+            "matches" | "under" => return Ok(ask(CALL, "call", name, call.args)),
+            "duration" => call.func_name = DURATION.into(),
+            _ => {}
         }
         Ok(Expr::Call(call))
     }
@@ -260,7 +331,6 @@ impl Rewriter<'_> {
         }
     }
 
-    /// A question to the history becomes an index into it, which unlike a function can borrow the run's state.
     fn question(&mut self, span: &str, mut call: CallExpr) -> Result<Expr, Problem> {
         let mut name = call.func_name;
         let Some((_, counts, usage)) = QUESTIONS.iter().find(|(known, ..)| *known == name) else {
@@ -277,11 +347,21 @@ impl Rewriter<'_> {
             (name, call.args) = ("vouches_destinations".into(), Vec::new());
         }
         call.args.iter_mut().try_for_each(|arg| self.visit(arg))?;
-        let words = [span.to_owned(), name]
-            .map(|word| IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::String(word.into())) });
-        let question = ListExpr::new(words.into_iter().chain(call.args).collect());
-        Ok(function(op::INDEX, [Expr::Ident(HISTORY.into()), Expr::List(question)]))
+        Ok(ask(HISTORY, span, name, call.args))
     }
+}
+
+/// A question to [`Facts`] is an index into a hidden variable, which unlike a function can borrow the run's state.
+fn ask(variable: &str, subject: &str, name: String, args: Vec<IdedExpr>) -> Expr {
+    let words = [subject.to_owned(), name]
+        .map(|word| IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::String(word.into())) });
+    let question = ListExpr::new(words.into_iter().chain(args).collect());
+    function(op::INDEX, [Expr::Ident(variable.into()), Expr::List(question)])
+}
+
+/// Passes a number through our arithmetic, by adding zero.
+fn as_number(number: Expr) -> Expr {
+    function(&format!("@{}", op::ADD), [number, Expr::Literal(LiteralValue::Int(0.into()))])
 }
 
 fn unsupported() -> Problem {

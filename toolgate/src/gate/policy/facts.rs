@@ -1,25 +1,30 @@
 //! What a condition sees of a call and its run. Each fact is converted only when it is read.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 use std::sync::OnceLock;
 
 use cel::ExecutionError;
 use cel::common::traits::Indexer;
 use cel::common::types::{
-    CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelUInt, DYN_TYPE, Type,
+    CelBool, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelTimestamp, DYN_TYPE, Type,
 };
 use cel::common::value::{CowVal, Val};
 use cel::context::VariableResolver;
+use chrono::{DateTime, Datelike as _, Timelike as _};
+use chrono_tz::Tz;
 use serde_json::Value;
 
-use super::Destinations;
+use super::numbers::Number;
+use super::rules::Rules;
+use super::{Destinations, functions, patterns};
 use crate::gate::{Intent, Knowledge};
-use crate::record::{Actor, History, Span};
+use crate::record::{Actor, Calls, History, Span};
 use crate::tool::Place;
 
 /// The hidden variable that answers questions about the run.
 pub(super) const HISTORY: &str = "@history";
+/// The one that answers questions which need the call or the policy, and no history.
+pub(super) const CALL: &str = "@call";
 
 pub(super) const FIELDS: &[&str] = &[
     "tool.name",
@@ -30,6 +35,7 @@ pub(super) const FIELDS: &[&str] = &[
     "call.destinations",
     "run.tainted",
     "session.tainted",
+    "time.now",
     "time.unix",
     "time.date",
     "time.weekday",
@@ -38,30 +44,65 @@ pub(super) const FIELDS: &[&str] = &[
 ];
 
 /// The functions of `run` and `session`: name, number of arguments, and how to write it.
-pub(super) const QUESTIONS: &[(&str, RangeInclusive<usize>, &str)] = &[
-    ("count", 0..=1, "count(\"tool\")"),
-    ("called", 1..=1, "called(\"tool\")"),
-    ("sum", 2..=2, "sum(\"tool\", \"argument\")"),
-    ("net", 2..=2, "net(\"tool\", \"argument\")"),
-    ("called_with", 3..=3, "called_with(\"tool\", \"argument\", value)"),
-    ("vouches", 1..=1, "vouches(value)"),
+pub(super) const QUESTIONS: &[(&str, &[usize], &str)] = &[
+    ("count", &[0, 1], "count(\"tool\")"),
+    ("called", &[1], "called(\"tool\")"),
+    ("succeeded", &[1, 3], "succeeded(\"tool\")` or `succeeded(\"tool\", \"argument\", value)"),
+    ("sum", &[2], "sum(\"tool\", \"argument\")"),
+    ("net", &[2], "net(\"tool\", \"argument\")"),
+    ("called_with", &[3], "called_with(\"tool\", \"argument\", value)"),
+    ("vouches", &[1], "vouches(value)"),
 ];
 
+const UNREADABLE: &str = "an earlier call's amount is not a plain number such as 1000.50, so there is no total";
 const NEGATIVE: &str = "an earlier call had a negative amount, which would make room under a cap on `sum`; \
                         refuse such amounts with a rule, or write `net` if they are meant to offset others";
 
 type Fact<'a> = Box<dyn Val + 'a>;
 
-#[derive(Debug)]
+/// What is not known of a call that another program makes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Withheld {
+    History,
+    Arguments,
+    OneArgument,
+    Spec,
+}
+
+impl Withheld {
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::History => "the run's history, which only its runner has",
+            Self::Arguments => "arguments that the caller did not send",
+            Self::OneArgument => "an argument that the caller did not send",
+            Self::Spec => "the tool's spec, which the store lacks",
+        }
+    }
+}
+
 pub(super) struct Facts<'a> {
     intent: &'a Intent,
     history: &'a History,
+    rules: &'a Rules,
     destinations: OnceLock<Destinations>,
 }
 
+/// It shows nothing, since CEL quotes values in its errors.
+impl std::fmt::Debug for Facts<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Facts")
+    }
+}
+
 impl<'a> Facts<'a> {
-    pub(super) fn new(intent: &'a Intent, history: &'a History) -> Self {
-        Self { intent, history, destinations: OnceLock::new() }
+    pub(super) fn new(intent: &'a Intent, history: &'a History, rules: &'a Rules) -> Self {
+        Self { intent, history, rules, destinations: OnceLock::new() }
+    }
+
+    /// The time of the call, in the policy's zone.
+    fn time(&self) -> DateTime<Tz> {
+        let utc = DateTime::from_timestamp_millis(self.intent.at.millis()).unwrap_or_default();
+        utc.with_timezone(&self.rules.time_zone)
     }
 
     fn destinations(&self) -> &Destinations {
@@ -69,24 +110,24 @@ impl<'a> Facts<'a> {
     }
 
     /// What a condition that reads this name needs, if that is not known of the call.
-    pub(super) fn withheld(&self, name: &str) -> Option<&'static str> {
+    pub(super) fn withheld(&self, name: &str) -> Option<Withheld> {
         let is_left_out = |name: &str| self.intent.args().get(name).is_none();
         match (self.intent.knowledge, name) {
             (Knowledge::Full, _) => None,
-            (_, HISTORY | "run.tainted" | "session.tainted") => Some("the run's history, which only its runner has"),
+            (_, HISTORY | "run.tainted" | "session.tainted") => Some(Withheld::History),
             (Knowledge::NameOnly, _) if name.starts_with("args") || name == "call.destinations" => {
-                Some("arguments that the caller did not send")
+                Some(Withheld::Arguments)
             }
-            (Knowledge::LooseArguments, "call.destinations") => Some("the tool's spec, which the store lacks"),
+            (Knowledge::LooseArguments, "call.destinations") => Some(Withheld::Spec),
             (Knowledge::LooseArguments, _) if name.strip_prefix("args.").is_some_and(is_left_out) => {
-                Some("an argument that the caller did not send")
+                Some(Withheld::OneArgument)
             }
             _ => None,
         }
     }
 
     fn fact(&self, name: &str) -> Option<Fact<'_>> {
-        let (intent, seconds) = (self.intent, self.intent.at.millis() / 1000);
+        let intent = self.intent;
         let parameters = intent.tool.schema().root();
         // CEL first tries `args.a.b` as one name. It must not pass for an argument that was left out.
         if let Some(name) = name.strip_prefix("args.").filter(|name| !name.contains('.')) {
@@ -107,35 +148,54 @@ impl<'a> Facts<'a> {
             "tool.http" => flag(intent.tool().http),
             "call.destinations" => list(self.destinations().all().iter().map(|value| text(value))),
             "run.tainted" | "session.tainted" => flag(self.history.tainted()),
-            "time.unix" => int(seconds),
-            "time.date" => Box::new(CelString::from(intent.at.to_string()[..10].to_owned())),
-            // The epoch was a Thursday, and Monday is 1.
-            "time.weekday" => int((seconds / 86_400 + 3) % 7 + 1),
-            "time.hour" => int(seconds / 3600 % 24),
-            "time.minute" => int(seconds / 60 % 60),
+            "time.now" => Box::new(CelTimestamp::from(self.time().fixed_offset())),
+            "time.unix" => int(self.time().timestamp()),
+            "time.date" => Box::new(CelString::from(self.time().date_naive().to_string())),
+            "time.weekday" => int(self.time().weekday().number_from_monday().into()),
+            "time.hour" => int(self.time().hour().into()),
+            "time.minute" => int(self.time().minute().into()),
             _ => actor_field(intent.actor(), name.strip_prefix("actor.")?)?,
         })
     }
 
     /// `None` if the question was given the wrong kind of value.
-    fn answer(&self, question: &[Box<dyn Val + '_>]) -> Option<Result<Fact<'static>, &'static str>> {
+    fn answer(&self, question: &[Box<dyn Val + '_>]) -> Option<Result<Fact<'static>, ExecutionError>> {
         let word = |index: usize| Some(question.get(index)?.downcast_ref::<CelString>()?.inner());
-        let (history, span) = (self.history, if word(0)? == "session" { Span::Session } else { Span::Run });
+        let name = word(1)?;
+        let failed = |problem: &str| ExecutionError::function_error(name, problem);
+        let history = self.history;
+        let span = if word(0)? == "session" { Span::Session } else { Span::Run };
+        let calls = if name == "succeeded" { Calls::Succeeded } else { Calls::Allowed };
         let nouns = &self.intent.tool.nouns;
-        Some(Ok(match word(1)? {
-            "count" => int(history.calls(span, if question.len() == 2 { "*" } else { word(2)? })),
-            "called" => flag(history.calls(span, word(2)?) > 0),
-            kind @ ("sum" | "net") => match history.total(span, word(2)?, word(3)?) {
-                total if kind == "sum" && total.negatives > 0 => return Some(Err(NEGATIVE)),
-                total => Box::new(CelDouble::from(total.net)),
+        Some(Ok(match name {
+            "under" => {
+                return Some(
+                    functions::under(self.intent, word(2)?, word(3)?, &self.rules.folder).map(flag).map_err(failed),
+                );
+            }
+            "matches" => return Some(self.matches(word(2)?, word(3)?).map(flag).map_err(|problem| failed(&problem))),
+            "count" => int(history.calls(calls, span, if question.len() == 2 { "*" } else { word(2)? })),
+            "called" | "succeeded" if question.len() == 3 => flag(history.calls(calls, span, word(2)?) > 0),
+            "sum" | "net" => match history.total(span, word(2)?, word(3)?) {
+                total if total.unreadable > 0 => return Some(Err(failed(UNREADABLE))),
+                total if name == "sum" && total.negatives > 0 => return Some(Err(failed(NEGATIVE))),
+                total => Number::amount(total.net).into_val(),
             },
-            "called_with" => {
+            "called_with" | "succeeded" => {
                 let (tool, argument) = (word(2)?, word(3)?);
-                flag(all_values(question.get(4)?.as_ref(), |value| history.called_with(span, tool, argument, value))?)
+                let was_given = |value: &str| history.called_with(calls, span, tool, argument, value);
+                flag(all_values(question.get(4)?.as_ref(), was_given)?)
             }
             "vouches" => flag(all_values(question.get(2)?.as_ref(), |value| history.vouches(value, nouns))?),
             _ => flag(self.destinations().are_vouched(history, nouns)),
         }))
+    }
+
+    fn matches(&self, text: &str, pattern: &str) -> Result<bool, String> {
+        match self.rules.patterns.get(pattern) {
+            Some(regex) => Ok(regex.is_match(text)),
+            None => Ok(patterns::compile(pattern)?.is_match(text)),
+        }
     }
 }
 
@@ -180,11 +240,13 @@ fn convert<'a>(value: &'a Value, place: Option<Place<'a>>) -> Fact<'a> {
         Value::Bool(value) => flag(*value),
         Value::String(value) => text(value),
         Value::Number(number) => {
-            match (place.is_some_and(|place| place.admits("number")), number.as_i64(), number.as_u64()) {
-                (false, Some(whole), _) => int(whole),
-                (false, _, Some(large)) => Box::new(CelUInt::from(large)),
-                _ => Box::new(CelDouble::from(number.as_f64().unwrap_or(f64::NAN))),
-            }
+            let is_double = place.is_some_and(|place| place.admits("number"));
+            let number = match number.as_i128() {
+                Some(whole) if is_double => Number::amount(whole.into()),
+                Some(whole) => Number::Whole(whole),
+                None => Number::double(number.as_f64().unwrap_or(f64::NAN)),
+            };
+            number.into_val()
         }
         Value::Array(items) => {
             list(items.iter().enumerate().map(|(index, item)| convert(item, place.and_then(|place| place.item(index)))))
@@ -225,7 +287,7 @@ impl VariableResolver for Facts<'_> {
         if self.withheld(name).is_some() {
             return None;
         }
-        if name == HISTORY { Some(CowVal::Borrowed(self)) } else { self.fact(name).map(CowVal::Owned) }
+        if name == HISTORY || name == CALL { Some(CowVal::Borrowed(self)) } else { self.fact(name).map(CowVal::Owned) }
     }
 }
 
@@ -250,7 +312,7 @@ impl Val for Facts<'_> {
     where
         Self: 'v,
     {
-        Box::new(Self::new(self.intent, self.history))
+        Box::new(Self::new(self.intent, self.history, self.rules))
     }
 }
 
@@ -260,8 +322,8 @@ impl Indexer for Facts<'_> {
         Self: 'v,
     {
         let answer = question.downcast_ref::<CelList>().and_then(|question| self.answer(question.inner()));
-        let answer = answer.unwrap_or(Err("it takes names as text, and values as text, numbers or lists of those"));
-        answer.map(CowVal::Owned).map_err(|problem| ExecutionError::function_error("run", problem))
+        let mismatch = "it takes names, paths and patterns as text, and values as text, numbers or lists of those";
+        answer.unwrap_or_else(|| Err(ExecutionError::function_error("a function", mismatch))).map(CowVal::Owned)
     }
 
     fn steal<'v>(self: Box<Self>, question: &dyn Val) -> Result<Box<dyn Val + 'v>, ExecutionError>

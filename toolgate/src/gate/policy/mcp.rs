@@ -9,10 +9,11 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::Policy;
+use crate::gate::ToolHost;
 use crate::record::Trust;
-use crate::tool::{check_label, check_name};
+use crate::tool::{ToolSpec, check_label, check_name};
 
-/// The side effect of an MCP tool that nobody has labelled. Its calls are deferred unless a rule denies them.
+/// The side effect of a tool that nobody has labelled. Its calls are deferred unless a rule denies them.
 pub(crate) const UNLABELLED: &str = "unlabelled";
 
 /// One `[mcp.NAME]` table.
@@ -98,9 +99,16 @@ impl fmt::Debug for McpServer {
 impl Policy {
     /// Its `[mcp.NAME]` tables, by name.
     pub fn mcp_servers(&self) -> BTreeMap<String, McpServer> {
-        let (mut servers, folder) = (self.rules().mcp.0.clone(), self.0.path.as_deref().and_then(Path::parent));
+        let (mut servers, folder) = (self.rules().mcp.0.clone(), self.path().and_then(Path::parent));
         servers.values_mut().for_each(|server| server.folder = folder.map(Path::to_owned));
         servers
+    }
+
+    /// Where a tool runs, for a call that is only tried: on an MCP server if a table labels it, or if nobody has.
+    pub(super) fn host_of(&self, tool: &ToolSpec) -> ToolHost {
+        let is_served =
+            tool.side_effects == [UNLABELLED] || self.rules().mcp.names().values().any(|name| *name == tool.name);
+        if is_served { ToolHost::Other } else { ToolHost::ThisProcess }
     }
 }
 

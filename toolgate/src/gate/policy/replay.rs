@@ -55,7 +55,7 @@ impl Policy {
         let tools: HashMap<_, _> =
             versions.filter_map(|(digest, spec)| Some((digest, Definition::new(spec).ok()?))).collect();
         self.check(&tools.values().cloned().collect::<Vec<_>>())?;
-        let panel = Panel::alone(self.clone(), Store::memory()?);
+        let panel = Panel::alone(self, Store::memory()?);
         let (mut replay, mut sessions) = (Replay::default(), HashMap::new());
 
         let judge_again = async |record: RunRecord| {
@@ -67,7 +67,9 @@ impl Policy {
                 if let (Event::Decided(then), Some(start)) = (&entry.event, record.start()) {
                     let is_first = judged.insert(then.call);
                     if let Some(tool) = tools.get(&then.definition) {
-                        let intent = Intent::in_run(start, &then.agent, then.call, tool, then.args.clone(), entry.at);
+                        let mut intent =
+                            Intent::in_run(start, &then.agent, then.call, tool, then.args.clone(), entry.at);
+                        intent.host = self.host_of(tool.spec());
                         let (now, _) =
                             judge_and_approve(&panel, &intent, &state, then.ruling.verdict == Verdict::Allow).await;
                         replay.calls += u64::from(is_first);

@@ -1,20 +1,26 @@
 //! Matches rules against a call. The strictest matching rule wins.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use chrono_tz::Tz;
 use parking_lot::RwLock;
+use regex::Regex;
+use rust_decimal::Decimal;
 use toml::Spanned;
 use wildmatch::WildMatch;
 
-use super::condition::Condition;
+use super::condition::{Condition, Unjudged};
 use super::error::Source;
 use super::facts::Facts;
+use super::file;
 use super::mcp::{McpServers, UNLABELLED};
 use crate::gate::Intent;
+use crate::journal::store::PolicyText;
 use crate::journal::{Charge, Store};
-use crate::record::{Decision, Digest, Fault, History, Reason, RuleMatch, Verdict};
+use crate::record::{Decision, Digest, Fault, History, PolicyRef, Reason, RuleMatch, Verdict};
 use crate::tool::{Definition, ToolSpec};
 
 /// The plans are forgotten past this many, in case a program makes tools without end.
@@ -23,6 +29,11 @@ const MAX_PLANS: usize = 20_000;
 pub(super) struct Rules {
     pub(super) source: Source,
     pub(super) version: Arc<str>,
+    /// Where a relative folder in a condition starts: beside the policy's file, or else in the current folder.
+    pub(super) folder: PathBuf,
+    pub(super) time_zone: Tz,
+    /// The patterns that the conditions spell out, compiled.
+    pub(super) patterns: HashMap<String, Regex>,
     pub(super) default: Verdict,
     pub(super) require_gates: Vec<Spanned<String>>,
     pub(super) allow_unknown_tools: bool,
@@ -33,7 +44,16 @@ pub(super) struct Rules {
     pub(super) plans: RwLock<HashMap<Digest, Arc<Plan>>>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum RuleKind {
+    /// A `[[rule]]`. When it matches, the default does not count.
+    Rule,
+    /// A `[[guard]]`, which only narrows what the rules and the default give.
+    Guard,
+}
+
 pub(super) struct Rule {
+    pub(super) kind: RuleKind,
     pub(super) name: String,
     pub(super) tools: Option<Vec<Spanned<String>>>,
     pub(super) side_effects: Option<Vec<Spanned<String>>>,
@@ -44,7 +64,7 @@ pub(super) struct Rule {
 }
 
 pub(super) struct Limit {
-    pub(super) max: f64,
+    pub(super) max: Decimal,
     pub(super) window: Duration,
     /// What a call adds. Without it, calls are counted.
     pub(super) sum: Option<Condition>,
@@ -62,6 +82,11 @@ pub(super) fn glob_matches(pattern: &str, name: &str) -> bool {
 }
 
 impl Rule {
+    /// Whether the default still counts when this matches. A rule with a limit only restricts, as a guard does.
+    pub(super) fn only_narrows(&self) -> bool {
+        self.kind == RuleKind::Guard || self.limit.is_some()
+    }
+
     pub(super) fn reaches(&self, tool: &Definition) -> bool {
         let spec = tool.spec();
         self.tools.as_ref().is_none_or(|tools| tools.iter().any(|pattern| glob_matches(pattern.get_ref(), &spec.name)))
@@ -86,6 +111,15 @@ impl Rule {
 }
 
 impl Rules {
+    pub(super) fn is_builtin(&self) -> bool {
+        &*self.version == PolicyRef::BUILTIN
+    }
+
+    /// What the store keeps of them.
+    pub(super) fn to_text(&self) -> PolicyText {
+        PolicyText { version: self.version.to_string(), ..file::text_of(&self.source.text) }
+    }
+
     /// The verdict on a call that no rule matches.
     pub(super) fn default_for(&self, tool: &ToolSpec) -> Verdict {
         if tool.side_effects == [UNLABELLED] { Verdict::Defer } else { self.default }
@@ -98,7 +132,8 @@ impl Rules {
         let rules: Vec<_> = (0..self.rules.len()).filter(|index| self.rules[*index].reaches(tool)).collect();
         let is_fixed =
             rules.iter().all(|index| self.rules[*index].when.is_none() && self.rules[*index].limit.is_none());
-        if rules.is_empty() && self.default_for(tool.spec()) == Verdict::Deny {
+        if rules.iter().all(|index| self.rules[*index].only_narrows()) && self.default_for(tool.spec()) == Verdict::Deny
+        {
             let name = &tool.name;
             tracing::warn!(
                 "no policy rule reaches `{name}`, so it is denied. To let it run, add this to toolgate.toml:\n\
@@ -116,16 +151,15 @@ impl Rules {
 
     fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {
         let matched = matched.iter().map(|index| &self.rules[*index]);
-        // A limit only ever narrows, so passing one does not set the default aside.
         let unmatched = self.default_for(tool);
-        let default = matched.clone().all(|rule| rule.limit.is_some()).then_some(unmatched);
+        let default = matched.clone().all(Rule::only_narrows).then_some(unmatched);
         let verdict = matched.clone().map(|rule| rule.verdict).chain(default).max().unwrap_or(unmatched);
         let deciding = matched.filter(|rule| rule.verdict == verdict);
         let mut rules: Vec<_> =
             deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();
         let unmatched = || format!("No policy rule allows this call of `{}`.", tool.name);
         if (default, verdict) == (Some(Verdict::Defer), Verdict::Defer) {
-            // An approval covers the reasons that were shown, so this one must show beside a limit's.
+            // An approval covers the reasons that were shown, so this one must show beside a guard's.
             rules.push(RuleMatch { name: "default".into(), reason: unmatched() });
         }
         let reasons: Vec<_> =
@@ -157,7 +191,7 @@ impl Review {
         let plan = rules.plan(&intent.tool);
         let found = match &plan.fixed {
             Some(decision) => Ok(Found::Fixed(decision.clone())),
-            None => evaluate(&rules, &plan, &Facts::new(intent, history)),
+            None => evaluate(&rules, &plan, &Facts::new(intent, history, &rules)),
         };
         Self { rules, found }
     }
@@ -174,48 +208,84 @@ impl Review {
         matches!(&self.found, Ok(Found::Matched { limits, .. }) if !limits.is_empty())
     }
 
-    /// Looks the limits up, and books the call against them if `book` is set and none that is not `waived` stops it.
-    pub(crate) async fn apply_limits(
-        &mut self,
-        store: &Store,
-        intent: &Intent,
-        prefix: &str,
-        book: bool,
-        waived: impl Fn(&Reason) -> bool,
-    ) {
-        let Ok(Found::Matched { rules: matched, limits }) = &mut self.found else { return };
-        let charges = limits.iter().map(|(index, charge)| {
+    /// What the call would add to each limit. A `prefix` keeps a shadow's totals apart, and lets it pass any limit.
+    fn charges(&self, prefix: &str, waived: &impl Fn(&Reason) -> bool) -> Vec<Charge> {
+        let Ok(Found::Matched { limits, .. }) = &self.found else { return Vec::new() };
+        let charge = |(index, charge): &(usize, Charge)| {
             let rule = &self.rules.rules[*index];
             let reason = Reason { gate: "policy".into(), rule: Some(rule.name.clone()), text: rule.reason.clone() };
             let waived = waived(&reason) && (rule.verdict == Verdict::Defer || !prefix.is_empty());
             Charge { rule: format!("{prefix}{}", charge.rule), waived, ..*charge }
-        });
-        let actor = intent.actor().map(|actor| actor.id.clone()).unwrap_or_default();
-        match store.charge(actor, format!("{}/{}", intent.run, intent.call), intent.at, charges.collect(), book).await {
-            Ok(passed) => {
-                matched.extend(limits.drain(..).zip(passed).filter(|(_, passed)| *passed).map(|((index, _), _)| index));
-                matched.sort_unstable();
+        };
+        limits.iter().map(charge).collect()
+    }
+
+    /// Takes in, for each of its charges, whether the call would pass that limit.
+    fn match_limits(&mut self, passed: &mut impl Iterator<Item = bool>) {
+        let Ok(Found::Matched { rules: matched, limits }) = &mut self.found else { return };
+        for (index, _) in limits.drain(..) {
+            if passed.next().unwrap_or(true) {
+                matched.push(index);
             }
-            Err(error) => self.found = Err(Fault::new(format_args!("a limit could not be looked up: {error}"))),
         }
+        matched.sort_unstable();
+    }
+}
+
+/// Looks up the limits of a policy and of its waiting edit, in one transaction. It books the call against them if
+/// `book` is set and none that is not `waived` stops it.
+pub(crate) async fn apply_limits(
+    reviews: &mut [Review],
+    store: &Store,
+    intent: &Intent,
+    prefix: &str,
+    book: bool,
+    waived: impl Fn(&Reason) -> bool,
+) {
+    let Some((in_force, edits)) = reviews.split_first() else { return };
+    let mut charges = in_force.charges(prefix, &waived);
+    for mut charge in edits.iter().flat_map(|edit| edit.charges(prefix, &waived)) {
+        // An edit must not overwrite what the rule in force books under the same name.
+        charge.is_look_up = in_force.rules.rules.iter().any(|rule| rule.name == charge.rule && rule.limit.is_some());
+        charges.push(charge);
+    }
+    let actor = intent.actor().map(|actor| actor.id.clone()).unwrap_or_default();
+    match store.charge(actor, intent.run, intent.call, intent.at, charges, book).await {
+        Ok(passed) => {
+            let mut passed = passed.into_iter();
+            for review in reviews {
+                review.match_limits(&mut passed);
+            }
+        }
+        Err(error) => reviews[0].found = Err(Fault::new(format_args!("a limit could not be looked up: {error}"))),
     }
 }
 
 fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Fault> {
-    let (mut matched, mut limits) = (Vec::new(), Vec::new());
+    let mut matched = Vec::new();
+    let mut limits = Vec::new();
     for &index in &plan.rules {
         let rule = &rules.rules[index];
-        let fault = |problem: String| Fault::new(format_args!("rule `{}`: {problem}", rule.name));
-        if !rule.when.as_ref().map_or(Ok(true), |when| when.holds(facts)).map_err(fault)? {
+        let fault = |unjudged: Unjudged| Fault {
+            advice: unjudged.advice.unwrap_or_default(),
+            ..Fault::new(format_args!("rule `{}`: {}", rule.name, unjudged.problem))
+        };
+        let holds = match rule.when.as_ref().map_or(Ok(true), |when| when.holds(facts)) {
+            // The worst that the history could say is that the guard holds.
+            Err(unjudged) if unjudged.lacks_history && rule.kind == RuleKind::Guard => true,
+            other => other.map_err(fault)?,
+        };
+        if !holds {
             continue;
         }
         match &rule.limit {
             None => matched.push(index),
             Some(Limit { max, window, sum }) => {
-                let amount = sum.as_ref().map_or(Ok(1.0), |sum| sum.amount(facts)).map_err(fault)?;
+                let amount = sum.as_ref().map_or(Ok(Decimal::ONE), |sum| sum.amount(facts)).map_err(fault)?;
+                let rule = rule.name.clone();
                 limits.push((
                     index,
-                    Charge { rule: rule.name.clone(), amount, max: *max, window: *window, waived: false },
+                    Charge { rule, amount, max: *max, window: *window, waived: false, is_look_up: false },
                 ));
             }
         }

@@ -9,8 +9,8 @@ use super::{Policy, PolicyError};
 use crate::gate::{Approved, Intent, Panel};
 use crate::journal::{Store, StoreError};
 use crate::record::{
-    Actor, ApprovalId, CallResult, Entry, Event, Json, Message, Ruling, RunKind, RunState, Start, Timestamp, ToolCall,
-    Verdict,
+    Actor, Answer, ApprovalId, CallResult, Entry, Event, Json, Message, Ruling, RunKind, RunState, Start, Timestamp,
+    ToolCall, Verdict,
 };
 use crate::tool::{Definition, nearest};
 
@@ -54,6 +54,9 @@ pub struct TestCall {
     /// What the tool returns if it runs.
     #[serde(default)]
     pub output: Json,
+    /// The error that it fails with instead.
+    #[serde(default)]
+    pub error: Option<String>,
     /// The verdict that it should get.
     #[serde(default)]
     pub expect: Option<Verdict>,
@@ -109,7 +112,7 @@ pub enum TestError {
 /// # Ok(()) }
 /// ```
 pub struct PolicyTest {
-    policy: Policy,
+    panel: Panel,
     store: Store,
     tools: HashMap<Arc<str>, Arc<Definition>>,
 }
@@ -118,9 +121,10 @@ impl PolicyTest {
     /// Checks the policy against the tools.
     pub fn new(policy: Policy, tools: Vec<Arc<Definition>>) -> Result<Self, TestError> {
         policy.check(&tools)?;
+        let store = Store::memory()?;
         Ok(Self {
-            policy,
-            store: Store::memory()?,
+            panel: Panel::alone(&policy, store.clone()),
+            store,
             tools: tools.into_iter().map(|tool| (tool.name.clone(), tool)).collect(),
         })
     }
@@ -160,10 +164,10 @@ impl PolicyTest {
 
     /// Judges each call of a run. A deferred call counts as approved afterwards, and a denied one has no output.
     pub async fn run(&self, run: &TestRun) -> Result<Vec<Tested>, TestError> {
-        let mut start = Start::new(RunKind::Direct, run.agent.as_str().into(), self.policy.reference());
+        let mut start = Start::new(RunKind::Direct, run.agent.as_str().into(), self.panel.policy().reference());
         start.actor = run.actor.clone().map(Arc::new);
         // An organisation of its own keeps each run's limits apart from the others'.
-        let panel = Panel::alone(self.policy.clone(), self.store.for_org(&start.run.to_string()));
+        let panel = self.panel.alone_with(self.store.for_org(&start.run.to_string()));
         let (start, at, mut state) = (Arc::new(start), run.time.unwrap_or_else(Timestamp::now), RunState::default());
         let record = |state: &mut RunState, event| drop(state.apply(&Entry { at, event }));
         record(&mut state, Event::Started(start.clone()));
@@ -181,7 +185,7 @@ impl PolicyTest {
             let tool = self.tools.get(written.tool.as_str()).ok_or_else(unknown)?;
             let (call, arguments) = (state.next_call(), written.args.as_ref().map_or("{}", Json::get));
             record(&mut state, Event::Requested(ToolCall::new("", &written.tool, arguments)));
-            let intent = match tool.schema().read(arguments) {
+            let mut intent = match tool.schema().read(arguments) {
                 Ok(args) => Intent::in_run(&start, &start.agent, call, tool, Arc::new(args), at),
                 Err(problem) => {
                     let reason = format!("The arguments do not fit the schema: {problem}");
@@ -196,13 +200,17 @@ impl PolicyTest {
                     continue;
                 }
             };
+            intent.host = panel.policy().host_of(tool.spec());
             let (first, last) = judge_and_approve(&panel, &intent, &state, true).await;
             results.push(Tested::new(&first, written.expect));
             record(&mut state, Event::Decided(intent.judged(last)));
-            let result = CallResult::Output {
-                value: written.output.clone(),
-                images: Vec::new(),
-                trust: tool.spec().trusted_output.clone(),
+            let result = match &written.error {
+                Some(error) => CallResult::Error(error.clone()),
+                None => CallResult::Output {
+                    value: written.output.clone(),
+                    images: Vec::new(),
+                    trust: tool.spec().trusted_output.clone(),
+                },
             };
             record(&mut state, Event::Returned { call, result });
         }
@@ -221,7 +229,8 @@ pub(super) async fn judge_and_approve(
     if first.verdict != Verdict::Defer || !approve {
         return (first.clone(), first);
     }
-    let approved = Approved { id: ApprovalId::random(), reasons: &first.reasons_to_defer() };
+    let answer = &Answer::approve("the test");
+    let approved = Approved { id: ApprovalId::random(), answer, reasons: &first.reasons_to_defer() };
     let last = panel.rule(intent, panel.review(intent, &state.history), Some(approved)).await;
     (first, last)
 }

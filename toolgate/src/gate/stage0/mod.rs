@@ -141,7 +141,7 @@ impl Stage0 {
     /// Asks Stage0 directly. Anything but a readable verdict is a fault, and nothing is retried.
     pub async fn check(&self, request: &CheckRequest) -> Result<CheckReply, Fault> {
         let request_id = uuid::Uuid::new_v4().to_string();
-        let fault = |message: String| Fault { message, request_id: request_id.clone() };
+        let fault = |message: String| Fault { request_id: request_id.clone(), ..Fault::new(message) };
         let (status, retry_after, body) = self.post(request, &request_id).await.map_err(fault)?;
         // A service that quotes the key back must not get it into the journal.
         let body = String::from_utf8_lossy(&body);

@@ -30,6 +30,7 @@ impl CheckReply {
         let request_id = text(&raw, "request_id").map_or(sent_id, str::to_owned);
         let Some(verdict) = text(&raw, "verdict").and_then(|verdict| verdict.parse().ok()) else {
             return Err(Fault {
+                advice: String::new(),
                 message: "Stage0's reply is not a JSON object with a verdict of ALLOW, DENY or DEFER".into(),
                 request_id,
             });
@@ -63,6 +64,7 @@ impl CheckReply {
     pub(super) fn apply_local_rules(&mut self, risk_threshold: Option<f64>, deny_on_issues: bool) -> Result<(), Fault> {
         let decision = &mut self.decision;
         let unreadable = |what: &str| Fault {
+            advice: String::new(),
             message: format!("Stage0's reply has no readable {what}"),
             request_id: decision.request_id.clone(),
         };
@@ -113,6 +115,7 @@ pub(super) fn failure(status: StatusCode, retry_after: Option<f64>, body: &Body,
         message = format!("{message}; retry after {seconds} seconds");
     }
     Fault {
+        advice: String::new(),
         message,
         request_id: text(nested, "request_id").or_else(|| text(body, "request_id")).map_or(sent_id, str::to_owned),
     }

@@ -67,7 +67,7 @@ impl CheckRequest {
         } else if tool.requires_approval() {
             request.constraints.push("approval required".into());
         }
-        let (actor, approval) = (intent.actor(), intent.approval());
+        let (actor, approval) = (intent.actor(), intent.approval_to_report());
         let facts = [
             ("agent_name", json!(intent.agent())),
             ("tool_name", json!(tool.name)),

@@ -2,23 +2,29 @@
 
 use std::time::Duration;
 
+use rust_decimal::Decimal;
+
 use super::Store;
-use super::sql::{Access, params};
+use super::sql::{Access, Param, Row, Sql, params};
 use crate::journal::StoreError;
-use crate::record::Timestamp;
+use crate::record::{CallId, RunId, Timestamp, amount_of_float, float_of_amount};
 
 /// How long a charge outlives its window, so that a policy edit that widens the window still finds it.
 const KEPT_AFTER: Duration = Duration::from_secs(31 * 24 * 3600);
+/// A sum of floats is off by far less than this share of itself.
+const ROUNDING: f64 = 1e-6;
 
 /// What one call adds to one rule's total.
 #[derive(Debug, Clone)]
 pub(crate) struct Charge {
     pub(crate) rule: String,
-    pub(crate) amount: f64,
-    pub(crate) max: f64,
+    pub(crate) amount: Decimal,
+    pub(crate) max: Decimal,
     pub(crate) window: Duration,
     /// The call goes ahead even past this limit: a person has approved that, or the rule is only a shadow's.
     pub(crate) waived: bool,
+    /// The total is only looked up, since another version of the rule keeps it.
+    pub(crate) is_look_up: bool,
 }
 
 impl Store {
@@ -26,34 +32,35 @@ impl Store {
     pub(crate) async fn charge(
         &self,
         actor: String,
-        call: String,
+        run: RunId,
+        call: CallId,
         at: Timestamp,
         charges: Vec<Charge>,
         book: bool,
     ) -> Result<Vec<bool>, StoreError> {
+        let call = charged_call(run, call);
         self.run_in(Access::WriteAhead, move |sql, org| {
             sql.lock(&format!("charges {org} {actor}"))?;
             let mut passed = Vec::new();
             for charge in &charges {
-                // A call that is judged again does not count against itself. It stays booked, since it may have run.
-                let used = sql.first(
-                    "SELECT COALESCE(SUM(amount), 0.0) FROM toolgate_charges
-                     WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5",
+                passed.push(would_pass(
+                    sql,
+                    charge,
                     params![org, &charge.rule, &actor, at.minus(charge.window), &call],
-                )?;
-                let total = used.map_or(Ok(0.0), |mut row| row.real())? + charge.amount;
-                passed.push(total - charge.max > 1e-9);
+                )?);
             }
             if book && charges.iter().zip(&passed).all(|(charge, passed)| charge.waived || !passed) {
-                for charge in &charges {
+                for charge in charges.iter().filter(|charge| !charge.is_look_up) {
                     sql.execute(
                         "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4",
                         params![org, &charge.rule, &actor, at.minus(charge.window.saturating_add(KEPT_AFTER))],
                     )?;
+                    let exact = charge.amount.to_string();
                     sql.execute(
-                        "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                         ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6",
-                        params![org, &charge.rule, &actor, &call, at, charge.amount],
+                        "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount, exact)
+                         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+                         ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6, exact = ?7",
+                        params![org, &charge.rule, &actor, &call, at, float_of_amount(charge.amount), &exact],
                     )?;
                 }
             }
@@ -61,4 +68,46 @@ impl Store {
         })
         .await
     }
+
+    /// Takes back what a call was booked for under these rules.
+    pub(crate) async fn release_charges(&self, rules: Vec<String>, run: RunId, call: CallId) -> Result<(), StoreError> {
+        let call = charged_call(run, call);
+        self.run_in(Access::WriteAhead, move |sql, org| {
+            for rule in &rules {
+                let statement = "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
+                sql.execute(statement, params![org, rule, &call])?;
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn charged_call(run: RunId, call: CallId) -> String {
+    format!("{run}/{call}")
+}
+
+/// The database adds up floats. Only a total that comes too near the limit to tell is added up again, as decimals.
+fn would_pass(sql: &mut dyn Sql, charge: &Charge, window: &[Param<'_>]) -> Result<bool, StoreError> {
+    // A call that is judged again does not count against itself. It stays booked, since it may have run.
+    const BOOKED: &str = "FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5";
+
+    let used = sql.first(&format!("SELECT COALESCE(SUM(amount), 0.0) {BOOKED}"), window)?;
+    let estimate = used.map_or(Ok(0.0), |mut row| row.real())? + float_of_amount(charge.amount);
+    let max = float_of_amount(charge.max);
+    if (estimate - max).abs() > max * ROUNDING {
+        return Ok(estimate > max);
+    }
+
+    let mut total = charge.amount;
+    for mut row in sql.query(&format!("SELECT amount, exact {BOOKED}"), window)? {
+        let rounded = row.real()?;
+        // A charge of format version 1 has only the float.
+        let amount = row.optional(Row::parsed)?.or_else(|| amount_of_float(rounded));
+        match amount.and_then(|amount| total.checked_add(amount)) {
+            Some(sum) => total = sum,
+            None => return Ok(true),
+        }
+    }
+    Ok(total > charge.max)
 }

@@ -5,9 +5,12 @@ mod approvals;
 mod commit;
 #[cfg(feature = "postgres")]
 mod copy;
+mod effects;
 mod endpoints;
+mod file_id;
 mod limits;
 mod pins;
+mod policies;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod prune;
@@ -38,7 +41,9 @@ pub use runs::{RunFilter, RunSummary};
 pub use tokens::{Role, Token};
 
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
+pub(crate) use file_id::FileId;
 pub(crate) use limits::Charge;
+pub(crate) use policies::{PolicyEdit, PolicyText, Standing};
 pub(super) use runs::{RunRow, for_each_line};
 pub(super) use sql::{Access, Sql};
 
@@ -46,8 +51,11 @@ use self::sql::{Database, blocking};
 use super::{SigningKey, StoreError, TrustedKeys};
 use crate::record::Secrets;
 
+pub(crate) const DEFAULT_FOLDER: &str = ".toolgate";
 const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
 const KEY_FILE: &str = "toolgate.key";
+/// What a folder that toolgate makes has in its `.gitignore`.
+const IGNORE_ALL: &str = "*\n";
 const DEFAULT_ORG: &str = "default";
 
 /// Where a store is. It parses from what `TOOLGATE_STORE` holds.
@@ -191,6 +199,15 @@ impl Store {
         self.database.syncs()
     }
 
+    /// Checks that a SQLite store's files are still the ones that were opened. It is quick, and does not wait.
+    ///
+    /// # Errors
+    ///
+    /// They were removed or replaced. Every other use of the store then fails too.
+    pub fn check_present(&self) -> Result<(), StoreError> {
+        self.database.check_present()
+    }
+
     /// Whether workers on other machines may share it.
     fn spans_machines(&self) -> bool {
         !matches!(*self.location, Location::Memory | Location::Sqlite(_))
@@ -237,6 +254,23 @@ impl Location {
             #[cfg(feature = "postgres")]
             Self::Postgres(_) => Some(Path::new(DEFAULT_PATH).with_file_name(KEY_FILE)),
         }
+    }
+
+    /// The files on this machine that make up the store, its key included.
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let mut files = Vec::from_iter(self.key_file());
+        if let Self::Sqlite(path) = self {
+            files.push(path.clone());
+            files.extend(["-wal", "-shm", "-journal"].map(|suffix| sqlite::companion(path, suffix)));
+        }
+        files
+    }
+
+    /// The folder of those files, if it is the default one or toolgate made it. Any other may hold the user's files too.
+    pub(crate) fn own_folder(&self) -> Option<PathBuf> {
+        let folder = self.key_file()?.parent()?.to_owned();
+        let is_made_here = || std::fs::read_to_string(folder.join(".gitignore")).is_ok_and(|text| text == IGNORE_ALL);
+        (folder.ends_with(DEFAULT_FOLDER) || is_made_here()).then_some(folder)
     }
 
     /// The password, which a runner keeps out of its journal.
@@ -287,7 +321,7 @@ pub(super) fn create_private_folder(file: &Path) -> std::io::Result<&Path> {
         #[cfg(unix)]
         std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
         builder.recursive(true).create(folder)?;
-        std::fs::write(folder.join(".gitignore"), "*\n")?;
+        std::fs::write(folder.join(".gitignore"), IGNORE_ALL)?;
     }
     Ok(folder)
 }

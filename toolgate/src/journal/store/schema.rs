@@ -122,6 +122,24 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
         PRIMARY KEY (org, rule, call)
     );
     CREATE INDEX toolgate_charges_by_time ON toolgate_charges (org, rule, actor, at);
+", "
+    ALTER TABLE toolgate_charges ADD COLUMN exact TEXT;
+
+    CREATE TABLE toolgate_policies (
+        digest TEXT PRIMARY KEY,
+        version TEXT NOT NULL,
+        text TEXT NOT NULL,
+        seen_at BIGINT NOT NULL,
+        replaces TEXT,
+        accepted_by TEXT,
+        accepted_at BIGINT
+    );
+    CREATE TABLE toolgate_policy_files (
+        path TEXT PRIMARY KEY,
+        accepted TEXT NOT NULL,
+        since BIGINT NOT NULL,
+        waiting TEXT
+    );
 "];
 
 pub(super) fn migrate(store: &Store, create: bool) -> Result<(), StoreError> {
@@ -131,14 +149,23 @@ pub(super) fn migrate(store: &Store, create: bool) -> Result<(), StoreError> {
             Err(StoreError::Missing(store.location.to_string()))
         }
         version if version == MIGRATIONS.len() => Ok(()),
-        _ => store.transact(Access::Write, |sql, _| {
-            sql.lock("migration")?;
-            for migration in &MIGRATIONS[version(sql)?..] {
-                sql.define(migration)?;
+        found => match store.transact(Access::Write, |sql, _| upgrade(sql)) {
+            // Version 2 only adds to version 1, so an old backup that is read-only can be audited as it is.
+            Err(error) if found == 1 && !create => {
+                tracing::warn!("the store is read in format version 1, since it cannot be upgraded: {error}");
+                Ok(())
             }
-            sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION]).map(drop)
-        }),
+            upgraded => upgraded,
+        },
     }
+}
+
+fn upgrade(sql: &mut dyn Sql) -> Result<(), StoreError> {
+    sql.lock("migration")?;
+    for migration in &MIGRATIONS[version(sql)?..] {
+        sql.define(migration)?;
+    }
+    sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION]).map(drop)
 }
 
 fn version(sql: &mut dyn Sql) -> Result<usize, StoreError> {

@@ -27,6 +27,11 @@ pub(crate) trait Database: Send + Sync {
 
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;
+
+    /// Fails if what was opened is no longer where others would find it. It does not wait.
+    fn check_present(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
 }
 
 impl dyn Database {

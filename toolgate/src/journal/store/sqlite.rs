@@ -1,6 +1,7 @@
 //! The SQLite driver, for a file or for memory.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -9,8 +10,8 @@ use rusqlite::config::DbConfig;
 use rusqlite::types::{Assign, ValueRef};
 use rusqlite::{Connection, ErrorCode, OpenFlags, Statement, ToSql, params_from_iter};
 
-use super::create_private_folder;
 use super::sql::{Access, Cell, Database, Param, Row, Sql, Work, params};
+use super::{FileId, create_private_folder};
 use crate::journal::StoreError;
 use crate::record::Timestamp;
 
@@ -24,6 +25,32 @@ pub(super) struct Sqlite {
     /// Connections for reads, which in WAL mode neither wait for the writer nor hold it up.
     readers: Mutex<Vec<Connection>>,
     syncs: AtomicU64,
+    /// The database and its write-ahead log. SQLite would go on writing to them after they were deleted.
+    files: Vec<OpenFile>,
+}
+
+struct OpenFile {
+    path: PathBuf,
+    /// Set when the file is first seen, which for the log is after the first transaction.
+    id: OnceLock<FileId>,
+    may_be_empty: bool,
+}
+
+impl OpenFile {
+    fn is_present(&self) -> bool {
+        let found = self.path.metadata().ok().filter(|file| self.may_be_empty || file.len() > 0);
+        match found.as_ref().and_then(FileId::from_metadata) {
+            Some(id) => *self.id.get_or_init(|| id) == id,
+            None => self.id.get().is_none(),
+        }
+    }
+}
+
+/// A file that SQLite keeps beside a database, such as its `-wal`.
+pub(super) fn companion(database: &Path, suffix: &str) -> PathBuf {
+    let mut path = database.canonicalize().unwrap_or_else(|_| database.to_owned()).into_os_string();
+    path.push(suffix);
+    path.into()
 }
 
 impl Sqlite {
@@ -53,7 +80,12 @@ impl Sqlite {
     }
 
     fn new(path: Option<PathBuf>, connection: Connection) -> Self {
-        Self { path, writer: Mutex::new(connection), readers: Mutex::default(), syncs: AtomicU64::new(0) }
+        let mut files = Vec::new();
+        if let Some(path) = &path {
+            files.push(OpenFile { path: path.clone(), id: OnceLock::new(), may_be_empty: false });
+            files.push(OpenFile { path: companion(path, "-wal"), id: OnceLock::new(), may_be_empty: true });
+        }
+        Self { path, writer: Mutex::new(connection), readers: Mutex::default(), syncs: AtomicU64::new(0), files }
     }
 }
 
@@ -83,6 +115,7 @@ fn keep_statements(connection: &Connection) -> rusqlite::Result<()> {
 
 impl Database for Sqlite {
     fn transact(&self, access: Access, work: Work<'_>) -> Result<(), StoreError> {
+        self.check_present()?;
         match (access, &self.path) {
             (Access::Read, Some(path)) => {
                 let idle = self.readers.lock().pop();
@@ -104,8 +137,19 @@ impl Database for Sqlite {
             (_, path) => {
                 within(&mut self.writer.lock(), "BEGIN IMMEDIATE", work)?;
                 self.syncs.fetch_add(u64::from(path.is_some()), Ordering::Relaxed);
-                Ok(())
+                // An effect starts on the strength of this commit, so it must be in a store that still exists.
+                self.check_present()
             }
+        }
+    }
+
+    fn check_present(&self) -> Result<(), StoreError> {
+        match self.files.iter().find(|file| !file.is_present()) {
+            Some(file) => Err(StoreError::database(
+                std::io::Error::other(format!("{} was removed or replaced while it was open", file.path.display())),
+                "restore the store from a backup if need be, and restart the process",
+            )),
+            None => Ok(()),
         }
     }
 

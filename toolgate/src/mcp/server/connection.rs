@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -23,8 +24,18 @@ pub(super) struct Connection {
     approval_wait: Duration,
     /// Calls are admitted one at a time, so that each is judged with all those before it in the totals.
     turn: tokio::sync::Mutex<()>,
+    /// Keeps calls in the order of their arrival: reads share it, and an effect has it alone.
+    order: RwLock<()>,
+    /// The latest effect that failed or was refused.
+    failed_effect: parking_lot::Mutex<Option<CallId>>,
     calls: TaskTracker,
     ended: CancellationToken,
+}
+
+/// A call's place in the order. It is held from before the call is judged until it has run.
+enum Place<'a> {
+    Read { _shared: RwLockReadGuard<'a, ()> },
+    Effect { _alone: RwLockWriteGuard<'a, ()> },
 }
 
 /// Why a request has no result, in words for the client's model.
@@ -67,6 +78,8 @@ impl Connection {
             caller: caller.clone(),
             approval_wait: server.approval_wait,
             turn: tokio::sync::Mutex::default(),
+            order: RwLock::default(),
+            failed_effect: parking_lot::Mutex::default(),
             calls: TaskTracker::new(),
             ended: ended.clone(),
         };
@@ -100,19 +113,34 @@ impl Connection {
         on_wait: impl Fn(Option<Arc<PendingCall>>),
     ) -> Result<ToolResult, NoResult> {
         let _under_way = self.enter().await?;
-        let (asked_at, mut turn) = (Instant::now(), self.turn.lock().await);
+        let asked_at = Instant::now();
+        let is_effect = tools.get(&request.name).is_some_and(|tool| tool.spec().has_effects());
+        let known_failure = *self.failed_effect.lock();
+        let mut place = self.take_place(is_effect).await;
+        let mut turn = self.turn.lock().await;
         let call = self.find_or_propose(request)?;
+        if is_effect && let Some(after) = self.failure_since(known_failure, call) {
+            return self.dispatcher.skip(&self.caller, call, after).await?.ok_or(NoResult::Twice);
+        }
         loop {
             let step = self.dispatcher.admit(&self.caller, &self.caller.log.start().agent, tools, call).await?;
             drop(turn);
             match step {
-                Step::Settled(result) => return result.ok_or(NoResult::Twice),
-                Step::Permitted(permit) => match self.execute(permit, cancelled).await? {
-                    Some(result) => return Ok(result),
-                    None if self.dispatcher.effects.is_closed() => return Err(NoResult::Ended),
-                    None => {}
-                },
+                Step::Settled(result) => {
+                    self.note_outcome(call, &place, result.as_ref());
+                    return result.ok_or(NoResult::Twice);
+                }
+                Step::Permitted(permit) => {
+                    let result = self.execute(permit, cancelled).await?;
+                    self.note_outcome(call, &place, result.as_ref());
+                    match result {
+                        Some(result) => return Ok(result),
+                        None if self.dispatcher.effects.is_closed() => return Err(NoResult::Ended),
+                        None => {}
+                    }
+                }
                 Step::Waiting => {
+                    drop(place);
                     let pending = self.caller.log.read(|state| state.pending().find(|open| open.call == call).cloned());
                     let pending = pending.ok_or(NoResult::Twice)?;
                     self.caller.log.flush().await?;
@@ -120,10 +148,31 @@ impl Connection {
                     on_wait(Some(pending.clone()));
                     self.wait(pending, asked_at, cancelled).await?;
                     on_wait(None);
+                    place = self.take_place(is_effect).await;
                 }
             }
             turn = self.turn.lock().await;
         }
+    }
+
+    async fn take_place(&self, is_effect: bool) -> Place<'_> {
+        if is_effect {
+            Place::Effect { _alone: self.order.write().await }
+        } else {
+            Place::Read { _shared: self.order.read().await }
+        }
+    }
+
+    fn note_outcome(&self, call: CallId, place: &Place<'_>, result: Option<&ToolResult>) {
+        if matches!(place, Place::Effect { .. }) && result.is_none_or(|result| result.failed) {
+            *self.failed_effect.lock() = Some(call);
+        }
+    }
+
+    /// The failure that a call may build on, since the client sent it before it could know. An approval overrides that.
+    fn failure_since(&self, known_failure: Option<CallId>, call: CallId) -> Option<CallId> {
+        let latest = self.failed_effect.lock().filter(|latest| Some(*latest) != known_failure)?;
+        self.caller.log.read(|state| state.open.get(&call)?.is_untouched().then_some(latest))
     }
 
     /// A call that waits already with these arguments is that call again, not a new one.

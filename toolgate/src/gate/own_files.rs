@@ -1,0 +1,176 @@
+//! Keeps calls away from toolgate's own files, under any policy.
+//!
+//! No schema says which arguments are paths, so each text is tried as one. A command line that only contains a path is
+//! not seen here. What that can do to the policy is caught in `policy::edits`.
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use url::Url;
+
+use super::Intent;
+use super::paths::{Readings, tidy};
+use crate::journal::store::{DEFAULT_FOLDER, FileId};
+use crate::journal::{Location, Store};
+use crate::record::Decision;
+
+const SETTINGS_FILE: &str = ".env";
+
+/// A parameter whose name ends in one of these words holds what is written or looked for, and not where. So `.env` may
+/// be the content of a `.gitignore`.
+const PROSE: &[&str] = &[
+    "body",
+    "comment",
+    "content",
+    "contents",
+    "description",
+    "message",
+    "prompt",
+    "query",
+    "reason",
+    "subject",
+    "summary",
+    "text",
+];
+/// The same, for the whole names that editing tools use.
+const PROSE_NAMES: &[&str] = &["old_string", "new_string", "old_str", "new_str"];
+
+pub(super) struct OwnFiles {
+    /// The policies and `.env`, which a call may read.
+    settings: Files,
+    /// The database and the signing key, which it may not.
+    store: Files,
+}
+
+#[derive(Default)]
+struct Files {
+    files: Vec<PathBuf>,
+    folders: Vec<PathBuf>,
+}
+
+impl OwnFiles {
+    /// The files in use, and those at the default places, which the next process to start here would use.
+    pub(super) fn new<'a>(policies: impl IntoIterator<Item = &'a Path>, store: &Store) -> Self {
+        let mut settings = Files::default();
+        for policy in policies.into_iter().chain([Path::new(super::policy::DEFAULT_FILE)]) {
+            add(&mut settings.files, policy);
+            add(&mut settings.files, &policy.with_file_name(SETTINGS_FILE));
+        }
+        let mut stored = Files::default();
+        for location in [store.location(), &Location::default()] {
+            for file in location.files() {
+                add(&mut stored.files, &file);
+            }
+            if let Some(folder) = location.own_folder() {
+                add(&mut stored.folders, &folder);
+            }
+        }
+        Self { settings, store: stored }
+    }
+
+    /// The denial of a call that is aimed at one of them.
+    pub(super) fn objection(&self, intent: &Intent) -> Option<Decision> {
+        let tool = intent.tool();
+        let is_own = |text: &str| {
+            let aim = Aim::of(text);
+            self.store.holds(&aim) || tool.has_effects() && self.settings.holds(&aim)
+        };
+        let is_aimed = intent.args().as_object()?.iter().any(|(name, value)| {
+            let is_prose = is_prose(name) && !tool.destinations.contains(name);
+            any_path(value, is_prose, &is_own)
+        });
+        is_aimed.then(|| Decision::deny("It is aimed at toolgate's own policy, settings or store."))
+    }
+}
+
+fn add(places: &mut Vec<PathBuf>, path: &Path) {
+    for place in Readings::of(path).iter().flat_map(Readings::all) {
+        if !places.iter().any(|known| known == place) {
+            places.push(place.to_owned());
+        }
+    }
+}
+
+fn is_prose(name: &str) -> bool {
+    // The last word of `file_text`, `file-text` or `fileText`.
+    let start = name.rfind(|c: char| !c.is_ascii_lowercase()).unwrap_or(0);
+    let last_word = name[start..].trim_start_matches(['_', '-']);
+    PROSE.iter().any(|word| word.eq_ignore_ascii_case(last_word)) || PROSE_NAMES.contains(&name)
+}
+
+/// Whether any text that may be a path passes the test. The keys of a map may be paths too.
+fn any_path(value: &Value, in_prose: bool, test: &impl Fn(&str) -> bool) -> bool {
+    match value {
+        Value::String(text) => !in_prose && test(text),
+        Value::Array(items) => items.iter().any(|item| any_path(item, in_prose, test)),
+        Value::Object(fields) => fields.iter().any(|(key, field)| test(key) || any_path(field, is_prose(key), test)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => false,
+    }
+}
+
+/// A text, taken as a path.
+struct Aim {
+    /// The path without `.` and `..`.
+    written: PathBuf,
+    /// Where it leads from this process. A word that names no file here has none.
+    readings: Option<Readings>,
+    /// The file that is there, by which a hard link or another letter case is known.
+    file: Option<FileId>,
+}
+
+impl Aim {
+    fn of(text: &str) -> Self {
+        let path = expand(text.trim());
+        let written = tidy(&path);
+        // Most arguments are no paths, and cost this one system call.
+        let is_one_name = written == *path && written.components().nth(1).is_none();
+        if is_one_name && path.symlink_metadata().is_err() {
+            return Self { written, readings: None, file: None };
+        }
+        let readings = Readings::of(&path).or_else(|_| Readings::of(&written)).ok();
+        let file = readings.as_ref().and_then(|readings| FileId::of(&readings.target));
+        Self { written, readings, file }
+    }
+}
+
+/// The path that a tool would make of `~/..` or of a `file:` URL.
+fn expand(text: &str) -> Cow<'_, Path> {
+    if let Some(rest) = text.strip_prefix("~/")
+        && let Some(home) = std::env::home_dir()
+    {
+        return home.join(rest).into();
+    }
+    if text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("file:"))
+        && let Some(path) = Url::parse(text).ok().and_then(|url| url.to_file_path().ok())
+    {
+        return path.into();
+    }
+    Path::new(text).into()
+}
+
+impl Files {
+    fn holds(&self, aim: &Aim) -> bool {
+        // A tool may put a relative path under a folder of its own choice, so one that any folder would do for counts.
+        if aim.written.is_relative() && self.could_end_in(&aim.written) {
+            return true;
+        }
+        let is_own = |place: &Path| {
+            self.files.iter().any(|file| file == place) || self.folders.iter().any(|folder| place.starts_with(folder))
+        };
+        if aim.readings.iter().flat_map(Readings::all).any(is_own) {
+            return true;
+        }
+        aim.file.is_some() && self.files.iter().any(|file| FileId::of(file) == aim.file)
+    }
+
+    fn could_end_in(&self, relative: &Path) -> bool {
+        let Some(name) = relative.file_name() else { return false };
+        let is_end_of = |file: &PathBuf| {
+            file.file_name().is_some_and(|own| own.eq_ignore_ascii_case(name))
+                && file.iter().rev().zip(relative.iter().rev()).all(|(own, given)| own.eq_ignore_ascii_case(given))
+        };
+        let is_in_default_folder = || relative.iter().any(|part| part.eq_ignore_ascii_case(DEFAULT_FOLDER));
+        self.files.iter().any(is_end_of) || !self.folders.is_empty() && is_in_default_folder()
+    }
+}

@@ -1,0 +1,107 @@
+//! Where a path leads.
+
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+/// How many links the kernel follows in one path.
+const MAX_LINKS: usize = 40;
+/// The kernel refuses a longer path.
+const MAX_BYTES: usize = 4096;
+
+/// The places that one path can stand for. They are the same unless the path has a link.
+#[derive(Debug)]
+pub(super) struct Readings {
+    /// What opening it reaches.
+    pub(super) target: PathBuf,
+    /// What deleting or renaming it reaches: a link at its end is not followed.
+    pub(super) entry: PathBuf,
+    /// What a program reaches that takes `..` out of the text first, as those in Node and Go do.
+    pub(super) tidied: PathBuf,
+}
+
+impl Readings {
+    /// Follows a path from the current folder. What does not exist yet is taken as it is written.
+    pub(super) fn of(path: &Path) -> io::Result<Self> {
+        if path.as_os_str().len() > MAX_BYTES {
+            return Err(io::Error::other("the path is too long"));
+        }
+        let path = std::path::absolute(path)?;
+        let entry = match (path.parent(), path.file_name()) {
+            (Some(folder), Some(name)) => follow(folder)?.join(name),
+            _ => follow(&path)?,
+        };
+        let target = if entry.is_symlink() { follow(&entry)? } else { entry.clone() };
+        let goes_up = path.components().any(|part| part == Component::ParentDir);
+        let tidied = if goes_up { follow(&tidy(&path))? } else { target.clone() };
+        Ok(Self { target, entry, tidied })
+    }
+
+    pub(super) fn all(&self) -> [&Path; 3] {
+        [&self.target, &self.entry, &self.tidied]
+    }
+}
+
+/// The path with `.` and `..` taken out of its text. A `..` that would leave it is dropped.
+pub(super) fn tidy(path: &Path) -> PathBuf {
+    let mut tidied = PathBuf::new();
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => drop(tidied.pop()),
+            part => tidied.push(part),
+        }
+    }
+    tidied
+}
+
+/// An absolute path with every link followed, one part at a time as the kernel does it.
+fn follow(path: &Path) -> io::Result<PathBuf> {
+    let mut reached = PathBuf::new();
+    let mut links_left = MAX_LINKS;
+    walk(&mut reached, path, &mut links_left)?;
+    Ok(reached)
+}
+
+fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut usize) -> io::Result<()> {
+    for part in path.components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => drop(reached.pop()),
+            Component::Prefix(_) | Component::RootDir => reached.push(part),
+            Component::Normal(name) => {
+                reached.push(name);
+                // This fails for anything but a link, such as a file that the tool has yet to make.
+                let Ok(target) = reached.read_link() else { continue };
+                *links_left = links_left.checked_sub(1).ok_or_else(|| io::Error::other("its links go in a circle"))?;
+                reached.pop();
+                walk(reached, &target, links_left)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_path_that_exists_leads_where_the_kernel_says(
+            parts in prop::collection::vec(prop::sample::select(&["a", "b", "up", "deep", "..", "."][..]), 0..6),
+        ) {
+            let root = tempfile::tempdir().unwrap();
+            std::fs::create_dir_all(root.path().join("a/b")).unwrap();
+            std::os::unix::fs::symlink("..", root.path().join("a/up")).unwrap();
+            std::os::unix::fs::symlink(root.path().join("a/up/a/b"), root.path().join("deep")).unwrap();
+            let path = root.path().join(parts.join("/"));
+            if let Ok(real) = path.canonicalize() {
+                prop_assert_eq!(Readings::of(&path).unwrap().target, real);
+            }
+        }
+    }
+}
