@@ -10,8 +10,10 @@ mod signal;
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::dotenv::Dotenv;
 use crate::output::Output;
 use crate::place::Place;
 
@@ -72,7 +74,7 @@ enum Command {
 }
 
 impl Cli {
-    async fn run(self) -> anyhow::Result<()> {
+    async fn run(self, dotenv: Option<Dotenv>) -> anyhow::Result<()> {
         let Self { command, place, output } = self;
         match command {
             Command::Init => commands::init::run(output),
@@ -84,7 +86,7 @@ impl Cli {
             Command::Claims(command) => command.run(&place, output).await,
             Command::Store(command) => command.run(&place, output).await,
             Command::Provably(command) => command.run(&place, output).await,
-            Command::Doctor => commands::doctor::run(&place, output).await,
+            Command::Doctor => commands::doctor::run(&place, dotenv.as_ref(), output).await,
             Command::Mcp(command) => command.run(&place, output).await,
             Command::Tools => commands::tools::run(&place, output).await,
             Command::Serve(options) => serve::run(options, &place, output).await,
@@ -100,10 +102,18 @@ impl Cli {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let settings = dotenv::load();
+    // The file may supply what the command line lacks, so a first reading only finds out what is there.
+    let command_line = Cli::command().ignore_errors(true).try_get_matches().unwrap_or_default();
+    let dotenv = dotenv::load(&command_line);
     output::trace_to_stderr();
-    let command = Cli::parse();
-    match async { settings.map(|()| command)?.run().await }.await {
+    let outcome = match (dotenv, Cli::try_parse()) {
+        (Ok(dotenv), Ok(command)) => command.run(dotenv).await,
+        // What the command line lacks may be in the file that could not be used.
+        (Err(fault), Err(error)) if error.kind() == ErrorKind::MissingRequiredArgument => Err(fault),
+        (_, Err(error)) => error.exit(),
+        (Err(fault), Ok(_)) => Err(fault),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::failure(&error);

@@ -10,6 +10,7 @@ use toolgate::gate::stage0::CheckRequest;
 use toolgate::journal::{Location, RunFilter, SigningKey, StoreError};
 use toolgate::{Policy, RunnerBuilder, Stage0, Store};
 
+use crate::dotenv::Dotenv;
 use crate::output::{Output, Table, count};
 use crate::place::Place;
 
@@ -48,9 +49,9 @@ fn skipped(variable: &str) -> Checked {
     Ok((Status::Skipped, format!("not configured; set {variable} to use it")))
 }
 
-pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
+pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) -> anyhow::Result<()> {
     let store = place.open_existing().await;
-    let checks = [
+    let mut checks = vec![
         ("store", check_store(&store).await),
         ("keys", check_keys(place, store.as_ref().ok()).await),
         ("policy", check_policy()),
@@ -58,10 +59,12 @@ pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
         ("stage0", check_stage0().await),
         ("provably", check_provably().await),
     ];
-    let findings = checks.map(|(check, checked)| {
+    checks.extend(dotenv.map(|dotenv| (".env", check_dotenv(dotenv))));
+    let findings = checks.into_iter().map(|(check, checked)| {
         let (status, detail) = checked.unwrap_or_else(|error| (Status::Failed, error.to_string()));
         Finding { check, status, detail }
     });
+    let findings: Vec<_> = findings.collect();
     output.show(&findings, || {
         let mut table = Table::new(["CHECK", "STATUS", "DETAIL"], "");
         for Finding { check, status, detail } in &findings {
@@ -127,6 +130,21 @@ fn check_policy() -> Checked {
 fn check_settings() -> Checked {
     RunnerBuilder::check_env()?;
     ok("the other TOOLGATE_ variables read")
+}
+
+/// The other checks have used these settings, and a runner would not.
+fn check_dotenv(Dotenv { taken, ignored }: &Dotenv) -> Checked {
+    let mut lines = Vec::new();
+    if !taken.is_empty() {
+        lines.push(format!("{} came from .env.", taken.join(", ")));
+        lines.push(
+            "The library and `toolgate mcp proxy` do not read that file; set these in their environment too.".into(),
+        );
+    }
+    if !ignored.is_empty() {
+        lines.push(format!("Ignored, since only the shell may set them: {}.", ignored.join(", ")));
+    }
+    if lines.is_empty() { ok("no setting came from it") } else { warning(lines.join("\n")) }
 }
 
 fn has_stage0() -> bool {

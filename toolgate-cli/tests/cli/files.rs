@@ -1,5 +1,7 @@
 //! Files in the forms in which editors save them.
 
+mod dotenv;
+
 use crate::support::Project;
 
 #[test]

@@ -145,6 +145,51 @@ fn a_scan_drafts_tables_that_load() {
 }
 
 #[test]
+fn the_proxy_reads_no_dotenv() {
+    let project = project();
+    project.write(".env", "TOOLGATE_ORG=other\nTOOLGATE_STORE=other.db\n");
+    Proxy::start(&project).call("write_file");
+    project.write(".env", "TOOLGATE_STORE=not a setting\n");
+    Proxy::start(&project).call("write_file");
+
+    std::fs::remove_file(project.path(".env")).unwrap();
+    assert_eq!(project.run(&["runs", "list", "--json"]).json().as_array().unwrap().len(), 2);
+    assert!(!project.path("other.db").exists());
+}
+
+#[test]
+fn a_table_that_was_not_named_gives_a_command_no_variables() {
+    let project = project();
+    project.write("start.sh", "echo \"${GIVEN-none} ${KEY-none}\" >seen; exec sh server.sh");
+    project.write("toolgate.toml", "[mcp.sh]\ncommand = ['sh', 'start.sh']\nenv.GIVEN = 'table'\nsecret_env = ['KEY']");
+    let run = |line: &str| Ran::of(with_path(project.command(&line.split(' ').collect::<Vec<_>>())).env("KEY", "key"));
+    let seen = || std::fs::read_to_string(project.path("seen")).unwrap();
+
+    let scan = run("mcp scan -- sh start.sh");
+    assert_eq!(seen(), "none none\n");
+    assert!(scan.stderr.contains("GIVEN, KEY") && scan.ok().contains("[mcp.sh.tools]"));
+    run("mcp scan --server sh").ok();
+    assert_eq!(seen(), "table key\n");
+    assert_eq!(run("mcp scan --env GIVEN=typed --secret-env KEY -- sh start.sh").stderr, "");
+    assert_eq!(seen(), "typed key\n");
+
+    // A variable may be what keeps the server read-only, so the proxy does not start it without one.
+    std::fs::remove_file(project.path("seen")).unwrap();
+    run("mcp proxy -- sh start.sh").fails_with("--server sh");
+    assert!(!project.path("seen").exists());
+}
+
+#[test]
+fn a_dotenv_sets_no_proxy_root_or_variable_of_another_program() {
+    let project = project();
+    for name in ["HTTPS_PROXY", "all_proxy", "SSL_CERT_FILE", "HOME"] {
+        project.write(".env", format!("{name}=http://127.0.0.1:1\n"));
+        let mut scan = with_path(project.command(&["mcp", "scan", "--server", "sh", "--secret-env", name]));
+        Ran::of(&mut scan).fails_with(&format!("{name} is not set"));
+    }
+}
+
+#[test]
 fn a_change_is_shown_and_accepted_by_its_digest() {
     let project = project();
     drop(Proxy::start(&project));

@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use anyhow::ensure;
 use toolgate::RunnerBuilder;
 use toolgate::mcp::Server;
 
@@ -23,7 +24,14 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(super) async fn run(self, place: &Place) -> anyhow::Result<()> {
-        let Chosen { policy, name, server, .. } = self.target.choose()?;
+        let Chosen { policy, name, server, left_out, .. } = self.target.choose()?;
+        // Such a variable may be what keeps the server read-only.
+        ensure!(
+            left_out.is_empty(),
+            "[mcp.{name}] sets {} for this command, and was not named; check the table, and give --server {name} in \
+             place of the command",
+            left_out.join(", ")
+        );
         let runner = RunnerBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
         let proxy = Server::proxy(&runner, &name, server).await?;
         let proxy = self.wait.into_iter().fold(proxy, Server::approval_wait);

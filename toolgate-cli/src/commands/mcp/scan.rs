@@ -5,13 +5,19 @@ use toolgate::mcp::{McpServer, ScannedTool};
 use toolgate::{Policy, RunnerBuilder};
 
 use super::target::{Chosen, Target};
-use crate::output::Output;
+use crate::output::{self, Output};
 use crate::place::Place;
 
 const DESCRIPTION_SHOWN: usize = 110;
 
 pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow::Result<()> {
-    let Chosen { name, server, is_known, .. } = target.choose()?;
+    let Chosen { name, server, is_known, left_out, .. } = target.choose()?;
+    if !left_out.is_empty() {
+        output::note(format_args!(
+            "warning: the server does not get {} from [mcp.{name}]; to use that table, give --server {name}",
+            left_out.join(", ")
+        ));
+    }
     // No tool is called, so rules that cannot be checked yet must not stand in the way.
     let runner = RunnerBuilder::from_env_with(Policy::builtin())?.store(place.open_or_create().await?).build().await?;
     let tools = toolgate::mcp::scan(&runner, &name, server.clone()).await?;

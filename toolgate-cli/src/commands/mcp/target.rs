@@ -1,5 +1,6 @@
 //! Which server a command is about.
 
+use std::mem::take;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -24,7 +25,7 @@ pub(crate) struct Target {
     /// Count a tool without labels as a read if the server says that it is one
     #[arg(long)]
     trust_read_only_hints: bool,
-    /// The server's program and arguments. A table with the same `command` gives it its name and labels
+    /// The server's program and arguments. A table with the same `command` gives it its name and labels, but no variables
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -35,6 +36,8 @@ pub(super) struct Chosen {
     pub(super) server: McpServer,
     /// The policy has a table for it.
     pub(super) is_known: bool,
+    /// The variables of that table which the server does not get, since the table was not named.
+    pub(super) left_out: Vec<String>,
 }
 
 impl Target {
@@ -50,7 +53,11 @@ impl Target {
         };
         let is_known = known.is_some();
         let (name, mut server) = known.unwrap_or_else(|| (name_for(&self.command), McpServer::default()));
+        let mut left_out = Vec::new();
         if !self.command.is_empty() {
+            // The policy may have come with the folder, and a variable such as NODE_OPTIONS changes what a command runs.
+            left_out.extend(take(&mut server.env).into_keys());
+            left_out.extend(take(&mut server.secret_env));
             // What is typed on a command line means what it does in this folder.
             (server.command, server.folder) = (self.command, None);
         }
@@ -61,7 +68,8 @@ impl Target {
         }
         server.secret_env.extend(self.secret_env);
         server.trust_read_only_hints |= self.trust_read_only_hints;
-        Ok(Chosen { policy, name, server, is_known })
+        left_out.retain(|name| !server.env.contains_key(name) && !server.secret_env.contains(name));
+        Ok(Chosen { policy, name, server, is_known, left_out })
     }
 }
 
