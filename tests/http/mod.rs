@@ -1,9 +1,14 @@
 //! `Http<C>` against real servers on loopback: the index, redirects, bodies, the record and secrets.
 
+mod credentials;
 mod index;
+mod outcomes;
+mod paths;
 mod record;
+mod redaction;
 mod requests;
 mod secrets;
+mod webhooks;
 
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
@@ -39,6 +44,13 @@ async fn intercepts(runner: &Runner, run: RunId) -> Vec<Intercept> {
     let exchange =
         |event: &Event| if let Event::Exchanged(intercept) = event { Some((**intercept).clone()) } else { None };
     record.entries().iter().filter_map(|entry| exchange(&entry.event)).collect()
+}
+
+/// Every event of a run, as JSON.
+async fn journal(runner: &Runner, run: RunId) -> String {
+    runner.flush().await.unwrap();
+    let record = runner.store().read_run(run).await.unwrap();
+    record.entries().iter().map(|entry| serde_json::to_string(&entry.event).unwrap()).collect()
 }
 
 fn redirect(status: u16, to: &str) -> axum::response::Response {

@@ -61,10 +61,7 @@ impl Write for Text {
 async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     let api = Server::start(|seen| match seen.uri.path() {
         "/error" => StatusCode::FORBIDDEN.into_response(),
-        "/issue" => {
-            ([("set-cookie", "id=MARKER-issued-7; Secure")], "{\"pin\": \"MARKER-new\", \"note\": \"MARKER-issued-7\"}")
-                .into_response()
-        }
+        "/issue" => ([("set-cookie", "id=MARKER-issued-7; Secure")], "{\"pin\": \"MARKER-new\"}").into_response(),
         "/json" => seen.body.into_response(),
         _ => format!("{} {:?} {}", seen.uri, seen.headers, String::from_utf8_lossy(&seen.body)).into_response(),
     })
@@ -148,8 +145,10 @@ async fn no_credential_follows_a_redirect_to_another_origin() {
         redirect(307, &format!("{target}/?{}&sig=theirs", seen.uri.query().unwrap_or_default()))
     })
     .await;
-    let (_runner, http) =
-        client(|config| config.endpoints([all_of(&first), all_of(&other)]).bearer("MARKER-client")).await;
+    let (_runner, http) = client(|config| {
+        config.base_url(&first.url).endpoints([all_of(&first), all_of(&other)]).bearer("MARKER-client")
+    })
+    .await;
 
     let request = http
         .get(format!("{}/?q=1&api_key=MARKER", first.url))

@@ -86,15 +86,18 @@ async fn check(store: &Store, request: &str, output: Output) -> anyhow::Result<(
     const FORM: &str = "a request is `[METHOD] URL`, such as GET https://api.example.com/users/7";
     let (method, url) = request.trim().split_once(' ').unwrap_or(("GET", request));
     let method: Method = method.to_ascii_uppercase().parse().context(FORM)?;
+    let path = toolgate::http::check_path(url.trim());
     let url: Url = url.parse().context(FORM)?;
     let index = EndpointIndex::load(store).await?;
     let admission = index.check(method.as_str(), &url);
     let (status, entry, line) = match admission {
+        Admission::Allowed(_) if let Err(problem) = path => ("refused", None, format!("BLOCKED. {problem}")),
         Admission::Allowed(entry) => ("allowed", Some(entry), format!("ALLOWED by {entry}")),
         Admission::Revoked(entry) => ("revoked", Some(entry), format!("BLOCKED by the revoked entry {entry}")),
         Admission::Unlisted => ("unlisted", None, "BLOCKED, since no entry matches".into()),
     };
-    output.show(&json!({"allowed": admission.is_allowed(), "status": status, "entry": entry}), || [line])?;
-    ensure!(admission.is_allowed(), "the index does not let this request out");
+    let is_allowed = admission.is_allowed() && path.is_ok();
+    output.show(&json!({"allowed": is_allowed, "status": status, "entry": entry}), || [line])?;
+    ensure!(is_allowed, "the index does not let this request out");
     Ok(())
 }

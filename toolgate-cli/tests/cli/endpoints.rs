@@ -35,6 +35,22 @@ fn entries_are_added_checked_revoked_and_added_again() {
     assert!(project.run(&["endpoints", "revoke", "https://exmaple.org/"]).stderr.contains("was not an entry"));
 }
 
+#[test]
+fn a_check_refuses_a_dot_segment_as_a_client_does() {
+    let project = Project::new();
+    project.run(&["endpoints", "add", "https://api.example.com/admin"]).ok();
+    project.run(&["endpoints", "check", "https://api.example.com/users/../admin"]).fails_with("`..`");
+}
+
+#[test]
+fn a_webhook_is_added_and_checked_by_its_url_and_listed_without_its_secret() {
+    const HOOK: &str = "https://hooks.example.com/services/T01/B01/MARKER0a1b2c3d4e5f6g7h8i";
+    let project = Project::new();
+    project.run(&["endpoints", "add", HOOK]).ok();
+    let shown = project.run(&["endpoints", "check", HOOK]).ok() + &project.run(&["endpoints", "list"]).ok();
+    assert!(!shown.contains("MARKER") && shown.contains("/services/T01/B01/{secret-"), "{shown}");
+}
+
 #[tokio::test]
 async fn a_revocation_reaches_a_running_process_within_a_second() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::compare::{Decimal, Path, Records, same};
 use super::evidence::Action;
 use super::{Evidence, EvidenceSource, HandoffClaim, HandoffPayload, NoEvidence};
+use crate::REDACTED;
 use crate::record::ClaimOutcome::{self, Caught, Error, Pass};
 use crate::record::{
     CallId, ClaimResult, Content, Ending, Evaluation, EvidenceKind, Intercept, Json, VerificationMode as Mode,
@@ -235,7 +236,14 @@ impl<'a> Test<'a> {
             (.., Some(Some(Content::Text(text) | Content::Base64(text)))) => text.as_str().into(),
             (.., None) => "".into(),
         };
-        self.against_record(&record)
+        let finding = self.against_record(&record);
+        let is_redacted = |json: &Option<Json>| json.as_ref().is_some_and(|json| json.get().contains(REDACTED));
+        // The record no longer says what the endpoint did, so it can neither bear the claim out nor catch it.
+        let is_claimed_redacted = is_redacted(&self.claim.claimed_value);
+        if is_redacted(&finding.recorded) && (finding.outcome == Caught || is_claimed_redacted) {
+            return Finding { silent: true, ..Finding::new(Error, "the value was kept out of the record as a secret") };
+        }
+        finding
     }
 
     fn against_record(&self, record: &Json) -> Finding {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use reqwest::Method;
 use url::Url;
 
+use super::path::Target;
 use super::{Client, HttpError, RequestBuilder, Scope};
 use crate::record::RunId;
 
@@ -23,7 +24,7 @@ use crate::record::RunId;
 /// /// Look up a GitHub user.
 /// #[function_tool(side_effects = [])]
 /// async fn user(#[inject] http: Http<GitHub>, name: String) -> Result<Value, HttpError> {
-///     http.get(format!("/users/{name}")).send().await?.error_for_status()?.json().await
+///     http.get("/users/{name}").path_param("name", name).send().await?.error_for_status()?.json().await
 /// }
 /// ```
 pub struct Http<C> {
@@ -50,19 +51,12 @@ impl<C> Http<C> {
     methods!(get: GET, head: HEAD, post: POST, put: PUT, patch: PATCH, delete: DELETE, options: OPTIONS);
 
     /// Starts a request. A URL without a scheme goes after the client's `base_url`.
+    ///
+    /// Put values into the path with [`RequestBuilder::path_param`], not with `format!`.
     pub fn request(&self, method: Method, url: impl AsRef<str>) -> RequestBuilder {
-        let url = url.as_ref();
-        let url = match (Url::parse(url), &self.client.base_url) {
-            (Err(url::ParseError::RelativeUrlWithoutBase), Some(base)) => {
-                Url::parse(&format!("{}/{}", base.as_str().trim_end_matches('/'), url.trim_start_matches('/')))
-            }
-            (parsed, _) => parsed,
-        };
-        // The text is not shown, since there is no telling where a secret is in a URL that does not parse.
-        let url = url.map_err(|error| {
-            HttpError::Invalid(format!("the URL does not parse: {error}; give a whole URL, or the client a `base_url`"))
-        });
-        self.request_to(method, url)
+        let target = Target::new(url.as_ref());
+        let url = target.parse(self.client.base_url.as_ref());
+        self.request_to(method, url).written_as(target)
     }
 
     pub(crate) fn request_to(&self, method: Method, url: Result<Url, HttpError>) -> RequestBuilder {

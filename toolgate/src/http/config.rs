@@ -1,18 +1,20 @@
 //! What a client declares, and the checked form that requests are made from.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use secrecy::{ExposeSecret as _, SecretString};
-use url::Url;
+use url::{Origin, Url};
 
 use super::pools::{CONNECT_TIMEOUT, Pools};
-use super::{EndpointIndex, Network};
-use crate::record::Endpoint;
+use super::{EndpointIndex, Network, credential, redact};
+use crate::record::{Endpoint, Secrets};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_RESPONSE: u64 = 32 << 20;
@@ -29,7 +31,7 @@ pub trait TrustedHttp: 'static {
 
 /// A client's settings. The attribute sets them, and [`RunnerBuilder::client`](crate::RunnerBuilder::client) can
 /// change them at run time.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct ClientConfig {
     endpoints: Vec<String>,
@@ -41,6 +43,19 @@ pub struct ClientConfig {
     secret_fields: Vec<String>,
     root_certificates: Option<PathBuf>,
     max_response_bytes: Option<u64>,
+    is_mcp: bool,
+}
+
+/// Shows no URL, since its path or query may hold a secret.
+impl fmt::Debug for ClientConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientConfig")
+            .field("timeout", &self.timeout)
+            .field("headers", &self.headers)
+            .field("credential", &self.credential)
+            .field("secret_fields", &self.secret_fields)
+            .finish_non_exhaustive()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -62,7 +77,7 @@ impl ClientConfig {
         Self { endpoints: endpoints.into_iter().map(|endpoint| endpoint.to_string()).collect(), ..self }
     }
 
-    /// What goes before a URL that has no scheme.
+    /// What goes before a URL that has no scheme. The client's credential goes to this origin alone.
     pub fn base_url(self, url: impl Into<String>) -> Self {
         Self { base_url: Some(url.into()), ..self }
     }
@@ -122,16 +137,28 @@ impl ClientConfig {
     pub fn max_response_bytes(self, limit: u64) -> Self {
         Self { max_response_bytes: Some(limit), ..self }
     }
+
+    /// Makes it the transport of an MCP server.
+    #[cfg(feature = "mcp")]
+    pub(crate) fn for_mcp(self) -> Self {
+        Self { is_mcp: true, ..self }
+    }
 }
 
 /// A client that is ready for use with one runner.
 pub(crate) struct Client {
+    /// No other client in this process has it.
+    pub(super) id: u64,
     pub(super) endpoints: Vec<Endpoint>,
     /// The same endpoints, if there are any.
     pub(super) declared: Option<EndpointIndex>,
     pub(super) base_url: Option<Url>,
     pub(super) timeout: Duration,
     pub(super) headers: HeaderMap,
+    /// The one origin that its sensitive headers go to, if it has any.
+    credential_origin: Option<Origin>,
+    /// Its responses carry a tool's own result, which says how the call went and is handed on unchanged.
+    pub(super) is_mcp: bool,
     pub(super) secret_fields: Vec<String>,
     pub(super) max_response: u64,
     pub(super) pools: Arc<Pools>,
@@ -139,6 +166,8 @@ pub(crate) struct Client {
 
 impl Client {
     pub(super) fn new(config: ClientConfig, network: &Network) -> Result<Self, String> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
         let endpoints: Vec<Endpoint> = config
             .endpoints
             .iter()
@@ -154,7 +183,15 @@ impl Client {
         let mut headers = HeaderMap::new();
         for (name, value) in &config.headers {
             let (name, mut value) = header(name, value.expose_secret())?;
-            value.set_sensitive(super::redact::is_secret_header(&name, &config.secret_fields));
+            value.set_sensitive(redact::is_secret_header(&name, &config.secret_fields));
+            if value.is_sensitive() {
+                // Only its name suggests a secret, and `X-Auth-Type: internal` must not erase the word.
+                let secrets = redact::secrets_in_header(&name, &value);
+                secrets
+                    .iter()
+                    .filter(|secret| !Secrets::is_word(secret))
+                    .for_each(|secret| network.secrets.learn(secret));
+            }
             headers.append(name, value);
         }
         // Canned responses go nowhere, so a test needs no real key.
@@ -170,16 +207,19 @@ impl Client {
                 |name| header(name, &secret),
             )?;
             value.set_sensitive(true);
+            network.secrets.learn(&secret);
+            redact::secrets_in_header(&name, &value).iter().for_each(|secret| network.secrets.learn(secret));
             headers.insert(name, value);
         }
-        for value in headers.values().filter(|value| value.is_sensitive()) {
-            if endpoints.is_empty() && base_url.is_none() {
-                return Err(
-                    "its credential would go to any endpoint in the index; give it `endpoints` or a `base_url`".into(),
-                );
-            }
-            super::redact::learn_header(&network.secrets, value);
+        let credential_origin = match headers.values().any(HeaderValue::is_sensitive) {
+            true => Some(credential::origin(base_url.as_ref(), &endpoints)?),
+            false => None,
+        };
+        for url in config.endpoints.iter().chain(&config.base_url) {
+            network.secrets.learn_webhook(url, |_| true);
         }
+        // The index is stored, and shown to every operator.
+        let endpoints: Vec<_> = endpoints.iter().map(|endpoint| endpoint.masked(&network.secrets)).collect();
         let pools = match (&config.root_certificates, config.connect_timeout) {
             (None, None) => network.pools.clone(),
             (roots, timeout) => {
@@ -188,6 +228,9 @@ impl Client {
             }
         };
         Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            credential_origin,
+            is_mcp: config.is_mcp,
             declared: (!endpoints.is_empty()).then(|| endpoints.iter().cloned().collect()),
             endpoints,
             base_url,
@@ -199,9 +242,19 @@ impl Client {
         })
     }
 
-    /// Whether its credentials are meant for this URL, which has passed its endpoints if it has any.
-    pub(super) fn owns(&self, url: &Url) -> bool {
-        self.declared.is_some() || self.base_url.as_ref().is_some_and(|base| base.origin() == url.origin())
+    /// Adds the default headers that a request has not set itself. A credential goes only to its own origin.
+    pub(super) fn add_headers(&self, request: &mut reqwest::Request) {
+        let is_own_origin = self.credential_origin.as_ref().is_some_and(|own| *own == request.url().origin());
+        for name in self.headers.keys() {
+            if request.headers().contains_key(name) {
+                continue;
+            }
+            for value in self.headers.get_all(name) {
+                if is_own_origin || !value.is_sensitive() {
+                    request.headers_mut().append(name, value.clone());
+                }
+            }
+        }
     }
 }
 

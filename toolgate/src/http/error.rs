@@ -10,7 +10,7 @@ use crate::journal::StoreError;
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum HttpError {
-    /// The endpoint index refused it, and it never left.
+    /// The endpoint index refused it, or it was not safe to send, and it never left.
     #[error(transparent)]
     Blocked(#[from] Blocked),
     /// The index could not be read or the journal not written, so it never left.
@@ -73,7 +73,7 @@ pub enum HttpError {
 }
 
 impl HttpError {
-    /// Whether the endpoint index refused the request.
+    /// Whether the request was refused before it left.
     pub fn is_blocked(&self) -> bool {
         matches!(self, Self::Blocked(_))
     }
@@ -92,7 +92,7 @@ impl HttpError {
     }
 }
 
-/// A request that the endpoint index refused.
+/// A request that was refused before it left.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub struct Blocked {
@@ -102,10 +102,22 @@ pub struct Blocked {
     pub org: String,
     /// Why, and how to allow it.
     pub detail: String,
+    pub(super) by: BlockedBy,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum BlockedBy {
+    Index,
+    /// Something in the request itself, which no entry would allow.
+    Request,
 }
 
 impl fmt::Display for Blocked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "BLOCKED: endpoint {} not in trusted index for org {}\n{}", self.url, self.org, self.detail)
+        let Self { url, org, detail, by } = self;
+        match by {
+            BlockedBy::Index => write!(f, "BLOCKED: endpoint {url} not in trusted index for org {org}\n{detail}"),
+            BlockedBy::Request => write!(f, "BLOCKED: the request to {url} was not sent\n{detail}"),
+        }
     }
 }

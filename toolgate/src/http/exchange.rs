@@ -6,11 +6,14 @@ use std::time::Instant;
 
 use base64::Engine as _;
 use parking_lot::Mutex;
+use reqwest::Method;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use serde_json::Value;
 use sha2::Digest as _;
 
-use super::redact::Redactor;
+use super::error::BlockedBy;
+use super::outcome::{Unsettled, is_refusal};
+use super::redact::{Author, CallTraffic, Redactor};
 use super::{Client, HttpError, Network};
 use crate::journal::RunLog;
 use crate::record::{Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets};
@@ -24,7 +27,7 @@ pub(crate) struct Scope {
     pub(crate) secrets: Arc<Secrets>,
     agent: Arc<str>,
     action: Arc<str>,
-    call: Option<(CallId, Arc<Value>)>,
+    call: Option<(CallId, CallTraffic)>,
     open: Mutex<Option<Open>>,
 }
 
@@ -32,10 +35,7 @@ struct Open {
     log: RunLog,
     drafts: BTreeMap<u64, Draft>,
     next: u64,
-    /// The secret fields of the clients that were used.
-    named: Vec<String>,
-    /// Requests that may have changed something, and got no answer.
-    unanswered: Vec<(String, String)>,
+    unsettled: Unsettled,
 }
 
 /// Ends a scope when it is dropped.
@@ -61,46 +61,49 @@ impl Scope {
             log: log.clone(),
             drafts: BTreeMap::new(),
             next: 0,
-            named: Vec::new(),
-            unanswered: Vec::new(),
+            unsettled: Unsettled::default(),
         }));
         Arc::new(Self {
             network: network.clone(),
             secrets: secrets.clone(),
             agent: agent.clone(),
             action: action.clone(),
-            call,
+            call: call.map(|(id, args)| (id, CallTraffic::new(args))),
             open,
         })
     }
 
-    /// Removes from a tool's output the fields that its clients name as secret.
+    /// Removes from a tool's output the secret fields of the bodies that it hands on.
     pub(crate) fn redact(&self, output: Json) -> Json {
-        match self.open.lock().as_ref().filter(|open| !open.named.is_empty()) {
-            Some(Open { named, .. }) => Redactor { secrets: &self.secrets, named, args: None }.output(output),
-            None => output,
-        }
+        let Some(clean) = self.traffic().and_then(|traffic| traffic.redact(output.get())) else { return output };
+        Json::parse(&clean).unwrap_or_else(|_| Json::from(clean.as_str()))
     }
 
-    /// A request that may have changed something and got no answer.
+    /// The same for the text of a tool's error.
+    pub(crate) fn redact_error(&self, error: String) -> String {
+        self.traffic().and_then(|traffic| traffic.redact(&error)).unwrap_or(error)
+    }
+
+    /// What became of the call's requests that may have changed something, such as "POST https://a.test/ got 504".
+    /// It is `None` if each was clearly refused, or never left.
     pub(crate) fn unanswered(&self) -> Option<String> {
-        self.open.lock().as_ref()?.unanswered.first().map(|(method, url)| format!("{method} {url}"))
+        self.open.lock().as_ref()?.unsettled.describe()
+    }
+
+    fn traffic(&self) -> Option<&CallTraffic> {
+        self.call.as_ref().map(|(_, traffic)| traffic)
     }
 
     pub(super) fn log(&self) -> Result<RunLog, HttpError> {
         self.open.lock().as_ref().map(|open| open.log.clone()).ok_or(HttpError::CallEnded)
     }
 
-    pub(super) fn redactor<'a>(&'a self, client: &'a Client) -> Redactor<'a> {
-        Redactor {
-            secrets: &self.secrets,
-            named: &client.secret_fields,
-            args: self.call.as_ref().map(|(_, args)| &**args),
-        }
+    pub(super) fn redactor<'a>(&'a self, client: &'a Client, author: Author) -> Redactor<'a> {
+        Redactor { secrets: &self.secrets, client, traffic: self.traffic(), author }
     }
 
     fn record(&self, log: &RunLog, draft: Draft, ending: Ending) {
-        let response = draft.response.finish(&self.redactor(&draft.client));
+        let response = draft.response.finish(&self.redactor(&draft.client, Author::Server));
         log.append(Event::Exchanged(Box::new(Intercept {
             agent: self.agent.clone(),
             action_name: self.action.clone(),
@@ -131,6 +134,7 @@ pub(super) struct Exchange {
     pub(super) scope: Arc<Scope>,
     /// The URL without its secrets.
     pub(super) url: String,
+    client: Arc<Client>,
     id: u64,
 }
 
@@ -140,8 +144,9 @@ impl Exchange {
         client: &Arc<Client>,
         request: &reqwest::Request,
         body: &[u8],
+        author: Author,
     ) -> Result<Self, HttpError> {
-        let redactor = scope.redactor(client);
+        let redactor = scope.redactor(client, author);
         redactor.headers(request.headers());
         // The body goes first: a secret that it names may stand in the URL too.
         let body = (!body.is_empty()).then(|| describe(&redactor.body(body, is_form(request.headers()))));
@@ -157,14 +162,12 @@ impl Exchange {
         };
         let mut open = scope.open.lock();
         let open = open.as_mut().ok_or(HttpError::CallEnded)?;
-        for name in &client.secret_fields {
-            if !open.named.contains(name) {
-                open.named.push(name.clone());
-            }
+        if let Some(traffic) = scope.traffic() {
+            traffic.add_names(&client.secret_fields);
         }
         open.next += 1;
         open.drafts.insert(open.next, draft);
-        Ok(Self { scope: scope.clone(), url, id: open.next })
+        Ok(Self { scope: scope.clone(), url, client: client.clone(), id: open.next })
     }
 
     fn draft<T>(&self, change: impl FnOnce(&mut Draft) -> T) -> Result<T, HttpError> {
@@ -177,31 +180,55 @@ impl Exchange {
             .ok_or(HttpError::CallEnded)
     }
 
-    /// Notes whether the request is out with no answer, if it is of a kind that changes things and a call made it.
-    pub(super) fn awaits_answer(&self, awaits: bool) {
-        if let Some(Open { drafts, unanswered, .. }) =
-            self.scope.open.lock().as_mut().filter(|_| self.scope.call.is_some())
-            && let Some(Draft { method, url, .. }) = drafts.get(&self.id)
-            && !matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS")
-        {
-            let request = (method.clone(), url.clone());
-            match unanswered.iter().rposition(|known| *known == request) {
-                _ if awaits => unanswered.push(request),
-                Some(at) => drop(unanswered.remove(at)),
-                None => {}
-            }
+    fn unsettled(&self, change: impl FnOnce(&mut Unsettled)) {
+        if let Some(open) = self.scope.open.lock().as_mut() {
+            change(&mut open.unsettled);
         }
     }
 
+    /// Notes that the request is about to leave. From here on it may have changed something.
+    pub(super) fn sending(&self, method: &Method) {
+        if self.scope.call.is_some() && !method.is_safe() {
+            self.unsettled(|requests| requests.add(self.id, format!("{method} {}", self.url)));
+        }
+    }
+
+    /// Takes that back, for a request that got no connection.
+    pub(super) fn never_left(&self) {
+        self.unsettled(|requests| requests.remove(self.id));
+    }
+
     pub(super) fn answered(&self, response: &reqwest::Response) -> Result<(), HttpError> {
+        let status = response.status();
+        if is_refusal(status) || self.client.is_mcp && status.is_success() {
+            self.unsettled(|requests| requests.remove(self.id));
+        } else {
+            self.unsettled(|requests| requests.answered(self.id, status));
+        }
+        if let Some(traffic) = self.scope.traffic() {
+            traffic.received(response.headers().values().map(|value| value.as_bytes()));
+        }
+        self.response_redactor().headers(response.headers());
         self.draft(|draft| {
-            self.scope.redactor(&draft.client).headers(response.headers());
-            (draft.status, draft.response.is_form) = (Some(response.status().as_u16()), is_form(response.headers()));
+            draft.status = Some(status.as_u16());
+            draft.response.is_form = is_form(response.headers());
         })
     }
 
     pub(super) fn received(&self, chunk: &[u8]) -> Result<(), HttpError> {
-        self.draft(|draft| draft.response.push(chunk, &self.scope.secrets))
+        if let Some(traffic) = self.scope.traffic() {
+            traffic.received([chunk]);
+        }
+        self.draft(|draft| draft.response.push(chunk, &self.response_redactor()))
+    }
+
+    fn response_redactor(&self) -> Redactor<'_> {
+        self.scope.redactor(&self.client, Author::Server)
+    }
+
+    /// The text of an error without the secrets that this client knows of.
+    pub(super) fn scrub(&self, text: String) -> String {
+        self.response_redactor().text(text)
     }
 
     pub(super) fn withhold(&self, withheld: bool) {
@@ -226,9 +253,19 @@ impl Exchange {
         error
     }
 
+    /// Fails for the index's reason.
     pub(super) fn blocked(&self, detail: String) -> HttpError {
-        let (url, org) = (self.url.clone(), self.scope.network.store.org().to_owned());
-        self.fail(super::Blocked { url, org, detail: self.scope.secrets.scrub_text(detail) }.into())
+        self.refuse(BlockedBy::Index, self.scrub(detail))
+    }
+
+    /// Fails for a fault in the request itself.
+    pub(super) fn unsafe_to_send(&self, problem: &str) -> HttpError {
+        self.refuse(BlockedBy::Request, problem.to_owned())
+    }
+
+    fn refuse(&self, by: BlockedBy, detail: String) -> HttpError {
+        let org = self.scope.network.store.org().to_owned();
+        self.fail(super::Blocked { url: self.url.clone(), org, detail, by }.into())
     }
 
     pub(super) fn broke(&self, error: reqwest::Error) -> HttpError {
@@ -239,7 +276,7 @@ impl Exchange {
         let url = self.url.clone();
         self.fail(match error.is_timeout() {
             true => HttpError::Timeout { url },
-            false => HttpError::Connection { url, cause: self.scope.secrets.scrub_text(crate::tls::describe(error)) },
+            false => HttpError::Connection { url, cause: self.scrub(crate::tls::describe(error)) },
         })
     }
 }
@@ -251,7 +288,10 @@ impl Drop for Exchange {
 }
 
 pub(super) fn is_form(headers: &HeaderMap) -> bool {
-    headers.get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/x-www-form-urlencoded"))
+    const FORM: &[u8] = b"application/x-www-form-urlencoded";
+    headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().get(..FORM.len()).is_some_and(|kind| kind.eq_ignore_ascii_case(FORM)))
 }
 
 /// A response's body as it arrives, in bounded memory.
@@ -267,11 +307,11 @@ struct Capture {
 }
 
 impl Capture {
-    fn push(&mut self, chunk: &[u8], secrets: &Secrets) {
+    fn push(&mut self, chunk: &[u8], redactor: &Redactor<'_>) {
         self.size += chunk.len() as u64;
         self.kept.extend_from_slice(chunk);
         if self.kept.len() > MAX_KEPT {
-            self.holds_secret |= secrets.occurs_in(&self.kept);
+            self.holds_secret |= redactor.finds_secret_in(&self.kept, self.is_form);
             let passed = self.kept.len() - MAX_SECRET * 3;
             self.overflow.get_or_insert_default().update(&self.kept[..passed]);
             self.kept.drain(..passed);
@@ -285,8 +325,8 @@ impl Capture {
         let Some(hasher) = self.overflow else {
             return (self.size > 0).then(|| describe(&redactor.body(&self.kept, self.is_form)));
         };
-        let is_clean =
-            !self.holds_secret && !self.is_form && redactor.named.is_empty() && !redactor.secrets.occurs_in(&self.kept);
+        let holds_secret = redactor.finds_secret_in(&self.kept, self.is_form) || self.holds_secret;
+        let is_clean = !holds_secret && !self.is_form && redactor.client.secret_fields.is_empty();
         Some(Body {
             size: self.size,
             digest: is_clean.then(|| Digest(hasher.chain_update(&self.kept).finalize().into())),

@@ -109,6 +109,8 @@ struct Matcher {
 #[derive(Debug, Default)]
 struct Node {
     literal: HashMap<Vec<u8>, Node>,
+    /// Some literal stands for a secret segment, by its digest.
+    has_masks: bool,
     any: Option<Box<Node>>,
     ending_here: Vec<Endpoint>,
     taking_the_rest: Vec<Endpoint>,
@@ -128,7 +130,10 @@ impl Matcher {
         };
         for segment in segments {
             node = match segment {
-                Segment::Literal(text) => node.literal.entry(text).or_default(),
+                Segment::Literal(text) => {
+                    node.has_masks |= Segment::is_mask(&text);
+                    node.literal.entry(text).or_default()
+                }
                 Segment::One => node.any.get_or_insert_default(),
                 Segment::Rest => return node.taking_the_rest.push(endpoint),
             };
@@ -162,7 +167,9 @@ impl Node {
         let deeper = match segments.split_first() {
             None => self.ending_here.iter().find(|entry| fits(entry)),
             Some((first, rest)) => {
-                self.literal.get(&**first).and_then(|node| node.find(rest, fits, loosely)).or_else(|| {
+                let below = |literal: &[u8]| self.literal.get(literal)?.find(rest, fits, loosely);
+                let masked = || if self.has_masks { below(Segment::mask(first).as_bytes()) } else { None };
+                below(first).or_else(masked).or_else(|| {
                     self.any.as_ref().filter(|_| loosely || is_one_segment(first))?.find(rest, fits, loosely)
                 })
             }
@@ -198,6 +205,11 @@ fn decoded(segment: &[u8]) -> Option<Cow<'_, [u8]>> {
 fn pieces(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|byte| matches!(byte, b'/' | b'\\'))
         .map(|piece| piece.split(|byte| matches!(byte, b';' | b'?' | b'#')).next().unwrap_or(piece).trim_ascii())
+}
+
+/// Whether some server would see `.` or `..` in this segment.
+pub(super) fn has_dot_segment(segment: &[u8]) -> bool {
+    decoded(segment).is_some_and(|text| pieces(&text).any(|piece| matches!(piece, b"." | b"..")))
 }
 
 fn climbs(text: &[u8]) -> bool {

@@ -3,10 +3,13 @@
 mod address;
 mod client;
 mod config;
+mod credential;
 mod error;
 mod exchange;
 mod index;
 mod network;
+mod outcome;
+mod path;
 mod pools;
 mod redact;
 mod redirect;
@@ -17,6 +20,8 @@ pub use client::Http;
 pub use config::{ClientConfig, TrustedHttp};
 pub use error::{Blocked, HttpError};
 pub use index::{Admission, EndpointIndex};
+#[doc(hidden)]
+pub use path::check_path;
 pub use request::RequestBuilder;
 pub use reqwest::{Method, StatusCode, Url, header};
 pub use response::Response;
@@ -24,3 +29,5 @@ pub use response::Response;
 pub(crate) use config::Client;
 pub(crate) use exchange::{Scope, ScopeGuard};
 pub(crate) use network::{Canned, Network, NetworkOptions};
+#[cfg(feature = "mcp")]
+pub(crate) use outcome::is_refusal;

@@ -149,7 +149,8 @@ impl Network {
             None => Box::pin(self.index()).await.map_err(Refusal::Store)?,
         };
         let entry = || {
-            Endpoint::exact(method, url).map_or_else(|_| "METHOD https://host/path".into(), |entry| entry.to_string())
+            Endpoint::exact(method, url)
+                .map_or_else(|_| "METHOD https://host/path".into(), |entry| entry.masked(&self.secrets).to_string())
         };
         let listed =
             match (index.check(method, url), client.declared.as_ref().map(|declared| declared.check(method, url))) {

@@ -41,12 +41,12 @@ pub(super) fn follow(
             from.query_pairs().filter(|(name, _)| redactor.is_secret_field(name)).map(|(_, value)| value).collect();
         let is_ours = |pair: &str| {
             url::form_urlencoded::parse(pair.as_bytes()).any(|(_, value)| sent.contains(&value))
-                || redactor.secrets.occurs_in(pair.as_bytes())
+                || redactor.finds_value_in(pair.as_bytes())
         };
         let query =
             to.query().map(|query| query.split('&').filter(|pair| !is_ours(pair)).collect::<Vec<_>>().join("&"));
         to.set_query(query.as_deref().filter(|query| !query.is_empty()));
-        if redactor.secrets.occurs_in(to.path().as_bytes()) {
+        if redactor.finds_value_in(to.path().as_bytes()) {
             return Err("it would take a credential in its path to another origin");
         }
     }

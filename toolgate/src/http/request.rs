@@ -12,7 +12,9 @@ use serde::Serialize;
 
 use super::exchange::Exchange;
 use super::network::Refusal;
-use super::{Client, HttpError, Response, Scope, redirect};
+use super::path::Target;
+use super::redact::Author;
+use super::{Client, HttpError, Response, Scope, credential, redirect};
 use crate::record::Ending;
 
 /// The most that the `http` crate sends.
@@ -25,6 +27,8 @@ pub struct RequestBuilder {
     scope: Arc<Scope>,
     client: Arc<Client>,
     request: Result<Request, HttpError>,
+    /// The URL as the caller wrote it, if it was given as text.
+    target: Option<Target>,
     body: Option<Bytes>,
     recorded: Option<Bytes>,
     timeout: Duration,
@@ -37,7 +41,45 @@ fn invalid(problem: impl Display) -> HttpError {
 
 impl RequestBuilder {
     pub(super) fn new(scope: Arc<Scope>, client: Arc<Client>, request: Result<Request, HttpError>) -> Self {
-        Self { timeout: client.timeout, scope, client, request, body: None, recorded: None, read_ahead: true }
+        Self {
+            timeout: client.timeout,
+            scope,
+            client,
+            request,
+            target: None,
+            body: None,
+            recorded: None,
+            read_ahead: true,
+        }
+    }
+
+    pub(super) fn written_as(self, target: Target) -> Self {
+        Self { target: Some(target), ..self }
+    }
+
+    /// Fills in `{name}` in the URL's path. The value is percent-encoded, so that it stays within its segment.
+    /// The value of a `{*name}` keeps its slashes.
+    ///
+    /// ```
+    /// # use toolgate::prelude::*;
+    /// #[trusted_http(base_url = "https://shop.example", endpoints = ["GET https://shop.example/customers/{id}/notes"])]
+    /// struct Shop;
+    ///
+    /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+    /// # let canned = toolgate::testing::CannedHttp::new();
+    /// # let http = canned.client::<Shop>().await?;
+    /// let response = http.get("/customers/{id}/notes").path_param("id", "7?all").send().await?;
+    /// assert_eq!(response.url().path(), "/customers/7%3Fall/notes");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// The request is not sent if a value is empty, `.` or `..`, if the path has no such name, or if a name in the
+    /// path gets no value.
+    pub fn path_param(mut self, name: &str, value: impl Display) -> Self {
+        if let Some(target) = &mut self.target {
+            target.set(name, value.to_string());
+        }
+        self
     }
 
     fn change(mut self, change: impl FnOnce(&mut Request) -> Result<(), HttpError>) -> Self {
@@ -136,38 +178,36 @@ impl RequestBuilder {
 
     /// Checks the request against the endpoint index, sends it, and does the same for each redirect.
     pub async fn send(self) -> Result<Response, HttpError> {
-        let Self { scope, client, request, mut body, recorded, timeout, read_ahead } = self;
+        let Self { scope, client, request, target, mut body, recorded, timeout, read_ahead } = self;
         let (mut request, started) = (request?, Instant::now());
         if request.headers().contains_key(HOST) {
             return Err(invalid(
                 "a Host header would reach another site than the one that was checked; put the host in the URL",
             ));
         }
-        for name in client.headers.keys() {
-            if !request.headers().contains_key(name) {
-                let meant = client
-                    .headers
-                    .get_all(name)
-                    .into_iter()
-                    .filter(|value| !value.is_sensitive() || client.owns(request.url()));
-                for value in meant.cloned().collect::<Vec<_>>() {
-                    request.headers_mut().append(name, value);
-                }
-            }
+        let mut fault = None;
+        if let Some(target) = target {
+            let target = target.fill_in(request.url_mut(), client.base_url.as_ref())?;
+            fault = target.check(request.method()).err();
         }
+        client.add_headers(&mut request);
+        let mut author = Author::Caller;
         for _ in 0..=MAX_REDIRECTS {
             if request.url().as_str().len() > MAX_URL {
                 return Err(invalid(format_args!("the URL is longer than the limit of {MAX_URL} bytes")));
             }
             let shown = body.as_ref().map_or(&[][..], |body| recorded.as_ref().unwrap_or(body));
-            let exchange = Exchange::begin(&scope, &client, &request, shown)?;
+            let exchange = Exchange::begin(&scope, &client, &request, shown, author)?;
+            if let Some(problem) = fault {
+                return Err(exchange.unsafe_to_send(problem));
+            }
             let (method, headers) = (request.method().clone(), request.headers().clone());
             *request.body_mut() = body.clone().map(Into::into);
             *request.timeout_mut() = Some(timeout.saturating_sub(started.elapsed()));
 
             let response = hop(&exchange, &client, request).await?;
             exchange.answered(&response)?;
-            let redirect = redirect::follow(&response, method, headers, &mut body, &scope.redactor(&client));
+            let redirect = redirect::follow(&response, method, headers, &mut body, &scope.redactor(&client, author));
             match redirect
                 .map_err(|problem| exchange.fail(HttpError::Redirect { url: exchange.url.clone(), problem }))?
             {
@@ -175,9 +215,10 @@ impl RequestBuilder {
                 Some(next) => request = next,
             }
             exchange.end(Ending::Redirected);
+            author = Author::Server;
         }
         Err(HttpError::Redirect {
-            url: scope.redactor(&client).url(request.url()),
+            url: scope.redactor(&client, author).url(request.url()),
             problem: "there were more than 10 redirects",
         })
     }
@@ -191,10 +232,16 @@ async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<r
         Err(Refusal::Blocked(detail)) => return Err(exchange.blocked(detail)),
         Err(Refusal::Store(error)) => return Err(exchange.fail(error.into())),
     };
+    if credential::would_travel_in_the_clear(&request, client, &exchange.scope.secrets) {
+        return Err(exchange.unsafe_to_send(
+            "It would take a credential over plain HTTP to another machine. Use https, or a tunnel on loopback.",
+        ));
+    }
     // What cannot be recorded does not leave.
     exchange.scope.log()?.ready().await.map_err(|error| exchange.fail(error.into()))?;
     match &network.canned {
         Some(canned) => {
+            exchange.sending(request.method());
             let (mut parts, body) = canned(&request).into_parts();
             let with_url = reqwest::ResponseBuilderExt::url(::http::Response::builder(), request.url().clone());
             parts.extensions = with_url.extensions_ref().cloned().unwrap_or_default();
@@ -202,10 +249,10 @@ async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<r
         }
         None => {
             let pool = client.pools.client(route)?;
-            exchange.awaits_answer(true);
+            exchange.sending(request.method());
             let answer = pool.execute(request).await;
-            if answer.as_ref().err().is_none_or(reqwest::Error::is_connect) {
-                exchange.awaits_answer(false);
+            if answer.as_ref().is_err_and(|error| error.is_connect() || error.is_builder()) {
+                exchange.never_left();
             }
             answer.map_err(|error| exchange.broke(error))
         }
@@ -217,7 +264,7 @@ impl fmt::Debug for RequestBuilder {
         let request = self
             .request
             .as_ref()
-            .map(|request| (request.method(), self.scope.redactor(&self.client).url(request.url())));
+            .map(|request| (request.method(), self.scope.redactor(&self.client, Author::Caller).url(request.url())));
         f.debug_tuple("RequestBuilder").field(&request).finish()
     }
 }

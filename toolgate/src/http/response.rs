@@ -131,7 +131,7 @@ impl Response {
     pub async fn json<T: DeserializeOwned>(mut self) -> Result<T, HttpError> {
         serde_json::from_slice(&self.read_all().await?).map_err(|error| HttpError::Decode {
             url: self.exchange.url.clone(),
-            cause: self.exchange.scope.secrets.scrub_text(error.to_string()),
+            cause: self.exchange.scrub(error.to_string()),
         })
     }
 

@@ -1,5 +1,7 @@
 //! An entry of the endpoint index, and its syntax.
 
+mod masking;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -9,6 +11,7 @@ use url::{Host, Url};
 /// An entry of the endpoint index: `[METHOD ]scheme://host[:port]/path`.
 ///
 /// `{name}` stands for one path segment, a last `{*rest}` for the remainder, and a leading `*.` for subdomains.
+/// The secret segment of a webhook's URL is kept as `{secret-DIGEST}`, which matches that segment alone.
 ///
 /// ```
 /// let entry: toolgate::Endpoint = "get https://*.Example.com:443/users/{id}".parse()?;
@@ -71,7 +74,7 @@ impl FromStr for Endpoint {
     fn from_str(text: &str) -> Result<Self, InvalidEndpoint> {
         let text = text.trim();
         let invalid = |problem: &dyn fmt::Display| InvalidEndpoint {
-            text: text.chars().take(200).collect(),
+            text: masking::quotable(text),
             problem: problem.to_string(),
         };
         let Parts { method, https, subdomains, authority, path } = split(text).map_err(|problem| invalid(&problem))?;
@@ -83,11 +86,6 @@ impl FromStr for Endpoint {
             _ => return Err(invalid(&"`*.` stands for subdomains, which an IP address does not have")),
         };
         let path = if path.is_empty() { "/" } else { path };
-        let segments = path.split('/').skip(1).map(|segment| match segment.as_bytes() {
-            [b'{', b'*', ..] => Segment::Rest,
-            [b'{', ..] => Segment::One,
-            _ => Segment::Literal(percent_decode_str(segment).collect()),
-        });
         let method = (!method.is_empty()).then(|| method.to_ascii_uppercase());
         let text = format!(
             "{}{scheme}://{}{}{path}",
@@ -95,13 +93,25 @@ impl FromStr for Endpoint {
             if subdomains { "*." } else { "" },
             origin.authority(),
         );
+        let text = masking::mask(&text, &[]).into_owned();
         // The URL parser decodes the host, and the printed form, which a store keeps, must still mean the same.
         check_authority(origin.authority(), subdomains)
             .and(check_endpoint(&text))
             .map_err(|problem| invalid(&problem))?;
         let port = origin.port_or_known_default().unwrap_or_default();
-        Ok(Self { method, https, host, port, segments: segments.collect(), text })
+        Ok(Self { method, https, host, port, segments: segments(&text), text })
     }
+}
+
+/// The path of an entry in its printed form.
+fn segments(entry: &str) -> Vec<Segment> {
+    let segment = |text: &str| match text.as_bytes() {
+        [b'{', b'*', ..] => Segment::Rest,
+        bytes @ [b'{', ..] if !Segment::is_mask(bytes) => Segment::One,
+        _ => Segment::Literal(percent_decode_str(text).collect()),
+    };
+    // The scheme's two slashes and the host come first.
+    entry.split('/').skip(3).map(segment).collect()
 }
 
 /// Checks an entry's syntax. It is `const` so that `#[trusted_http]` runs the same check at compile time.

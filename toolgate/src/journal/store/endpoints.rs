@@ -56,6 +56,7 @@ impl Store {
         self.run_in(Access::Write, move |sql, org| {
             sql.lock("endpoints")?;
             let (now, revision) = (sql.now()?, revision(sql, org)? + 1);
+            mask_old_entries(sql, org)?;
             let statement = format!(
                 "INSERT INTO toolgate_endpoints (org, entry, added_at, revoked_at, revision) VALUES (?1, ?2, ?3, ?4, ?5)
                  ON CONFLICT (org, entry) DO {if_known}"
@@ -74,6 +75,27 @@ impl Store {
         })
         .await
     }
+}
+
+/// Version 0.1 stored a webhook's path in the clear. Such a row gets today's spelling, so that a write finds it.
+fn mask_old_entries(sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
+    for mut row in sql.query("SELECT entry FROM toolgate_endpoints WHERE org = ?1", params![org])? {
+        let stored: String = row.parsed()?;
+        let Ok(masked) = stored.parse::<Endpoint>().map(|endpoint| endpoint.to_string()) else { continue };
+        if masked == stored {
+            continue;
+        }
+        // If both spellings are there, they become one row, and a revocation of either stands.
+        sql.execute(
+            "INSERT INTO toolgate_endpoints (org, entry, added_at, revoked_at, revision)
+             SELECT org, ?3, added_at, revoked_at, revision FROM toolgate_endpoints WHERE org = ?1 AND entry = ?2
+             ON CONFLICT (org, entry) DO UPDATE SET
+                 revoked_at = COALESCE(toolgate_endpoints.revoked_at, excluded.revoked_at)",
+            params![org, &stored, &masked],
+        )?;
+        sql.execute("DELETE FROM toolgate_endpoints WHERE org = ?1 AND entry = ?2", params![org, &stored])?;
+    }
+    Ok(())
 }
 
 fn revision(sql: &mut dyn Sql, org: &str) -> Result<i64, StoreError> {

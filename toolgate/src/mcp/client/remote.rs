@@ -48,9 +48,12 @@ impl Remote {
     ) -> Result<Self, ConfigError> {
         let wrong = |problem: &dyn std::fmt::Display| ConfigError::new(format!("MCP server `{server}`: {problem}"));
         let url = Url::parse(url).map_err(|error| wrong(&format_args!("`url` is not a URL: {error}")))?;
+        // Hosted servers often take their key as a segment of the path.
+        runner.dispatcher().network.secrets.learn_tokens_in_path(&url);
         let endpoints: Result<Vec<_>, _> =
             ["POST", "GET", "DELETE"].iter().map(|method| Endpoint::exact(method, &url)).collect();
-        let mut config = ClientConfig::default().endpoints(endpoints.map_err(|error| wrong(&error))?).timeout(timeout);
+        let mut config =
+            ClientConfig::default().endpoints(endpoints.map_err(|error| wrong(&error))?).timeout(timeout).for_mcp();
         if let Some(variable) = bearer_env {
             if url.scheme() != "https" && !crate::tls::is_loopback(&url) {
                 return Err(wrong(&"its token would travel in the clear; use an https `url`"));
@@ -91,9 +94,7 @@ pub(super) fn was_refused(error: &Error) -> bool {
         Error::Client(HttpError::Blocked(_) | HttpError::Store(_) | HttpError::Invalid(_)) | Error::SessionExpired => {
             true
         }
-        Error::Client(HttpError::Status { status, .. }) => {
-            status.is_client_error() && *status != StatusCode::REQUEST_TIMEOUT
-        }
+        Error::Client(HttpError::Status { status, .. }) => crate::http::is_refusal(*status),
         _ => false,
     }
 }

@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use tokio_postgres::config::{Config, Host, SslMode};
 
 use crate::journal::StoreError;
+use crate::record::Secrets;
 
 const MAX_URL: usize = 8 << 10;
 
@@ -29,6 +30,18 @@ impl PostgresUrl {
 
     pub(crate) fn password(&self) -> Option<&str> {
         std::str::from_utf8(self.config.get_password()?).ok()
+    }
+
+    /// Adds the password to the secrets that are looked for.
+    pub(crate) fn share_password(&self, secrets: &Secrets) {
+        let Some(password) = self.password() else { return };
+        if !Secrets::is_word(password) && password != self.user() && password != self.database() {
+            return secrets.learn(password);
+        }
+        // A password such as `postgres` is ordinary text everywhere else.
+        secrets.learn_between(&format!("//{}:", self.user()), password, "@");
+        secrets.learn_between("password=", password, "");
+        secrets.learn_between("PASSWORD=", password, "");
     }
 
     pub(crate) fn database(&self) -> &str {
@@ -137,6 +150,24 @@ mod tests {
         assert_eq!(mode("postgres://u@db.example/app?sslmode=disable"), SslMode::Disable);
         assert_eq!(mode(" PostgreSQL://u@[::1]:6543/app\r\n"), SslMode::Disable);
         assert_eq!(mode("postgres://u@localhost/app?application_name=a&sslmode=verify-full"), SslMode::Require);
+    }
+
+    #[test]
+    fn a_password_that_is_an_ordinary_word_is_erased_only_where_it_stands_as_one() {
+        let scrub = |url: &str, text: &str| {
+            let secrets = Secrets::default();
+            url.parse::<PostgresUrl>().unwrap().share_password(&secrets);
+            secrets.scrub_text(format!("{text} {url}"))
+        };
+        assert_eq!(
+            scrub("postgres://postgres:postgres@db/app", "We run postgres. PGPASSWORD=postgres"),
+            "We run postgres. PGPASSWORD=[REDACTED] postgres://postgres:[REDACTED]@db/app"
+        );
+        assert_eq!(
+            scrub("postgres://u:shop_dev@db/shop_dev", "shop_dev"),
+            "shop_dev postgres://u:[REDACTED]@db/shop_dev"
+        );
+        assert_eq!(scrub("postgres://u:kXqPzRtw@db/app", "kXqPzRtw"), "[REDACTED] postgres://u:[REDACTED]@db/app");
     }
 
     proptest::proptest! {

@@ -1,0 +1,82 @@
+//! The names of fields and headers that hold secrets. Names are compared without their case, `_` and `-`.
+
+use reqwest::header::HeaderName;
+
+/// A name that ends in one of these is a credential's, wherever it stands.
+const CREDENTIAL_ENDINGS: &[&str] = &[
+    "password",
+    "passwordconfirmation",
+    "passwd",
+    "passphrase",
+    "secret",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "privatekey",
+    "subscriptionkey",
+    "accesstoken",
+    "refreshtoken",
+    "apitoken",
+    "authtoken",
+    "bearertoken",
+    "bottoken",
+    "privatetoken",
+    "securitytoken",
+    "sessiontoken",
+    "clientassertion",
+    "codeverifier",
+];
+
+/// These are a credential's only as the whole name: `valid_token` is not.
+const CREDENTIAL_NAMES: &[&str] = &["idtoken", "jwt"];
+
+/// These are secret in a query or a form. In JSON they are mostly data, such as the `key` of an issue.
+const QUERY_NAMES: &[&str] = &[
+    "key",
+    "appkey",
+    "appid",
+    "token",
+    "auth",
+    "authorization",
+    "pwd",
+    "signature",
+    "sig",
+    "xamzsignature",
+    "xamzcredential",
+    "xgoogsignature",
+];
+
+fn letters(name: &str) -> impl DoubleEndedIterator<Item = u8> {
+    name.bytes().filter(|byte| !matches!(byte, b'_' | b'-')).map(|byte| byte.to_ascii_lowercase())
+}
+
+fn same_name(left: &str, right: &str) -> bool {
+    letters(left).eq(letters(right))
+}
+
+/// Whether a client lists this name in its `secret_fields`.
+pub(in crate::http) fn is_named(name: &str, named: &[String]) -> bool {
+    named.iter().any(|secret| same_name(secret, name))
+}
+
+pub(in crate::http) fn is_credential_name(name: &str) -> bool {
+    // This runs for each key of each body, and the last letter rules out nearly every ending at once.
+    let Some(last) = letters(name).next_back() else { return false };
+    let ends_with = |ending: &&str| {
+        ending.as_bytes().last() == Some(&last) && letters(name).rev().take(ending.len()).eq(ending.bytes().rev())
+    };
+    CREDENTIAL_ENDINGS.iter().any(ends_with) || CREDENTIAL_NAMES.iter().any(|known| letters(name).eq(known.bytes()))
+}
+
+pub(super) fn is_secret_in_query(name: &str) -> bool {
+    is_credential_name(name) || QUERY_NAMES.iter().any(|known| same_name(known, name))
+}
+
+/// Headers are never recorded. This says which ones' values to look for elsewhere, and not to hand on.
+pub(in crate::http) fn is_secret_header(name: &HeaderName, named: &[String]) -> bool {
+    let name = name.as_str();
+    let is_secret =
+        |word| matches!(word, "authorization" | "auth" | "cookie" | "key" | "apikey" | "token" | "secret" | "password");
+    name.split(['-', '_']).any(is_secret) && !name.contains("idempotency") && !name.starts_with("x-ratelimit")
+        || is_named(name, named)
+}
