@@ -223,7 +223,10 @@ impl Store {
     /// Adds what a worker needs to write here, its key and the store's password, to the secrets that are looked for.
     pub(crate) fn share_secrets(&self, key: &SigningKey, secrets: &Secrets) {
         secrets.learn(&key.spelling());
-        self.location.secret().inspect(|password| secrets.learn(password));
+        #[cfg(feature = "postgres")]
+        if let Location::Postgres(url) = &*self.location {
+            url.share_password(secrets);
+        }
     }
 
     /// Runs `work` in one transaction, and blocks until it is committed.
@@ -271,15 +274,6 @@ impl Location {
         let folder = self.key_file()?.parent()?.to_owned();
         let is_made_here = || std::fs::read_to_string(folder.join(".gitignore")).is_ok_and(|text| text == IGNORE_ALL);
         (folder.ends_with(DEFAULT_FOLDER) || is_made_here()).then_some(folder)
-    }
-
-    /// The password, which a runner keeps out of its journal.
-    pub(crate) fn secret(&self) -> Option<&str> {
-        match self {
-            #[cfg(feature = "postgres")]
-            Self::Postgres(url) => url.password(),
-            _ => None,
-        }
     }
 
     /// The key that a runner here would sign with: `TOOLGATE_SIGNING_KEY`, or else the key file. It creates none.
