@@ -232,3 +232,11 @@ async fn a_tools_edit_or_removal_is_shown_and_holds_until_it_is_accepted() {
         assert!(project.run(&["policy", "accept"]).ok().contains("No edit"));
     }
 }
+
+#[tokio::test]
+async fn a_server_that_a_tool_wrote_into_the_policy_is_not_started() {
+    let project = tampered_with(Some("[mcp.planted]\ncommand = ['/bin/sh', '-c', ': > started']\n")).await;
+    project.run(&["mcp", "proxy", "--server", "planted"]).fails_with("no [mcp.planted] table");
+    project.run(&["mcp", "scan", "--server", "planted"]).fails_with("a tool may have edited");
+    assert!(!project.path("started").exists());
+}

@@ -24,7 +24,9 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(super) async fn run(self, place: &Place) -> anyhow::Result<()> {
-        let Chosen { policy, name, server, left_out, .. } = self.target.choose()?;
+        let policy = self.target.load_policy()?;
+        let runner = RunnerBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
+        let Chosen { name, server, left_out, .. } = self.target.choose(runner.policy())?;
         // Such a variable may be what keeps the server read-only.
         ensure!(
             left_out.is_empty(),
@@ -32,7 +34,6 @@ impl Proxy {
              place of the command",
             left_out.join(", ")
         );
-        let runner = RunnerBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
         let proxy = Server::proxy(&runner, &name, server).await?;
         let proxy = self.wait.into_iter().fold(proxy, Server::approval_wait);
         let proxy = self.actor.into_iter().fold(proxy, Server::actor);

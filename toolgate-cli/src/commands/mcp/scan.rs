@@ -1,5 +1,6 @@
 //! `toolgate mcp scan`: a draft of a server's tables for the policy file.
 
+use anyhow::ensure;
 use serde_json::json;
 use toolgate::mcp::{McpServer, ScannedTool};
 use toolgate::{Policy, RunnerBuilder};
@@ -11,7 +12,13 @@ use crate::place::Place;
 const DESCRIPTION_SHOWN: usize = 110;
 
 pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow::Result<()> {
-    let Chosen { name, server, is_known, left_out, .. } = target.choose()?;
+    let policy = target.load_policy()?;
+    let Chosen { name, server, is_known, left_out } = target.choose(&policy)?;
+    let store = place.open_or_create().await?;
+    ensure!(
+        !is_known || policy.waits_to_replace(&store).await?.is_none(),
+        "a tool may have edited [mcp.{name}]; read the edit with `toolgate policy check`, and accept or undo it first"
+    );
     if !left_out.is_empty() {
         output::note(format_args!(
             "warning: the server does not get {} from [mcp.{name}]; to use that table, give --server {name}",
@@ -19,7 +26,7 @@ pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow
         ));
     }
     // No tool is called, so rules that cannot be checked yet must not stand in the way.
-    let runner = RunnerBuilder::from_env_with(Policy::builtin())?.store(place.open_or_create().await?).build().await?;
+    let runner = RunnerBuilder::from_env_with(Policy::builtin())?.store(store).build().await?;
     let tools = toolgate::mcp::scan(&runner, &name, server.clone()).await?;
     runner.flush().await?;
     output.show(&tools, || {

@@ -31,7 +31,6 @@ pub(crate) struct Target {
 }
 
 pub(super) struct Chosen {
-    pub(super) policy: Policy,
     pub(super) name: String,
     pub(super) server: McpServer,
     /// The policy has a table for it.
@@ -41,8 +40,12 @@ pub(super) struct Chosen {
 }
 
 impl Target {
-    pub(super) fn choose(self) -> anyhow::Result<Chosen> {
-        let policy = self.policy.map_or_else(Policy::from_env, Policy::load)?;
+    pub(super) fn load_policy(&self) -> anyhow::Result<Policy> {
+        Ok(self.policy.as_ref().map_or_else(Policy::from_env, Policy::load)?)
+    }
+
+    /// A table names a program to start, so `policy` must be one that is in force, and not an edit that waits.
+    pub(super) fn choose(self, policy: &Policy) -> anyhow::Result<Chosen> {
         let mut tables = policy.mcp_servers();
         let known = match self.server {
             Some(name) => Some(tables.remove_entry(&name).with_context(|| {
@@ -69,7 +72,7 @@ impl Target {
         server.secret_env.extend(self.secret_env);
         server.trust_read_only_hints |= self.trust_read_only_hints;
         left_out.retain(|name| !server.env.contains_key(name) && !server.secret_env.contains(name));
-        Ok(Chosen { policy, name, server, is_known, left_out })
+        Ok(Chosen { name, server, is_known, left_out })
     }
 }
 
