@@ -1,5 +1,7 @@
 //! Parameters of every kind: the gate and the tool see the same values, and bad ones reach neither.
 
+mod conversions;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 

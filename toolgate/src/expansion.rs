@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fmt::Display;
+use std::marker::PhantomData;
 use std::sync::OnceLock;
 
 use futures_util::future::BoxFuture;
@@ -9,6 +10,7 @@ pub use inventory;
 
 pub use crate::dispatch::{Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn};
 pub use crate::record::Trust;
+use crate::tool::Serializer;
 
 /// Exists so that a parameter of the wrong type gives one error.
 #[diagnostic::on_unimplemented(
@@ -25,6 +27,25 @@ impl<T: serde::de::DeserializeOwned + schemars::JsonSchema + Send + 'static> Wri
 pub fn parameter<T: Written>(name: &'static str, description: &'static str) -> Parameter {
     Parameter::named::<T>(name, description.trim())
 }
+
+/// Method lookup prefers this to [`NotSerializable`], which tells whether a parameter's type is `Serialize`.
+pub trait Serializable {
+    fn toolgate_serializer(&self) -> Option<Serializer>;
+}
+
+impl<T: serde::Serialize + 'static> Serializable for PhantomData<T> {
+    fn toolgate_serializer(&self) -> Option<Serializer> {
+        Some(|decoded| serde_json::to_value(decoded.downcast_ref::<T>()?).ok())
+    }
+}
+
+pub trait NotSerializable {
+    fn toolgate_serializer(&self) -> Option<Serializer> {
+        None
+    }
+}
+
+impl<T> NotSerializable for &PhantomData<T> {}
 
 /// Without it the schema would lack the default, and the gates would judge the call as if it had no value.
 #[diagnostic::on_unimplemented(

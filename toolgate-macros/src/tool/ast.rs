@@ -48,6 +48,10 @@ pub(super) struct Argument {
     pub(super) attributes: Vec<Attribute>,
     pub(super) is_renamed: bool,
     pub(super) has_default: bool,
+    /// An attribute says how it is serialized, so its type need not.
+    pub(super) has_serializer: bool,
+    /// An attribute says how it is read, so its type does not.
+    pub(super) has_deserializer: bool,
 }
 
 impl Argument {
@@ -127,7 +131,7 @@ impl Parameter {
             .filter(|attribute| is_one_of(attribute, &["serde", "schemars", "validate"]))
             .cloned()
             .collect();
-        let (renamed, serde_default) = valid::serde_options(&attributes)?;
+        let serde = valid::serde_options(&attributes)?;
         let (owned, passing) = match (referent(&typed.ty), optional(&typed.ty).and_then(referent)) {
             (Some(owned), _) => (owned, Passing::Reference),
             (_, Some(owned)) => (parse_quote!(::core::option::Option<#owned>), Passing::OptionalReference),
@@ -135,10 +139,12 @@ impl Parameter {
         };
         valid::owned(&owned)?;
         Ok(Self::Argument(Box::new(Argument {
-            is_renamed: renamed.is_some(),
-            has_default: serde_default || marker("default").is_some(),
+            is_renamed: serde.name.is_some(),
+            has_serializer: serde.has_serializer,
+            has_deserializer: serde.has_deserializer,
+            has_default: serde.has_default || marker("default").is_some(),
             // An underscore only says that the function has no use for it.
-            name: renamed.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
+            name: serde.name.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
             is_destination: marker("destination").is_some(),
             default: marker("default").map(valid::default).transpose()?,
             description: documentation(&typed.attrs),

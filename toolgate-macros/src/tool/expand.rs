@@ -91,8 +91,11 @@ fn plain(function: &ItemFn) -> TokenStream {
 
 /// The struct of the parameters that need derives, if any does. The others share the runtime's code for their type.
 fn group(runtime: &Runtime, tool: &Tool) -> Option<TokenStream> {
-    let (toolgate, derive) = (runtime.path(), runtime.derive(&["Deserialize"]));
-    let (mut fields, mut statements) = (Vec::new(), Vec::new());
+    let toolgate = runtime.path();
+    let derive = runtime.derive(&["Serialize", "Deserialize"]);
+    let mut fields = Vec::new();
+    let mut statements = Vec::new();
+    let mut bounds = Vec::new();
     for (index, argument) in tool.arguments().filter(|argument| argument.needs_derive()).enumerate() {
         let Argument { ident, name, owned, default, description, attributes, is_renamed, .. } = argument;
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
@@ -106,9 +109,17 @@ fn group(runtime: &Runtime, tool: &Tool) -> Option<TokenStream> {
             quote!(#[serde(default = #make)])
         });
         statements.extend(argument.has_default.then(|| quote!(#toolgate::__private::has_default::<#owned>();)));
+        if !argument.has_serializer {
+            // A bound with `for` may be false, and then the struct is simply not `Serialize`.
+            let alias = format_ident!("__Type{index}");
+            statements.push(quote!(type #alias = #owned;));
+            bounds.push(quote!(for<'__any> #alias: #toolgate::serde::Serialize));
+        }
         fields.push(quote!(#description #rename #default #(#attributes)* #ident: #owned));
     }
-    (!fields.is_empty()).then(|| quote!(#(#statements)* #derive struct __Group { #(#fields),* }))
+    let bounds = quote!(#(#bounds),*).to_string();
+    let group = quote!(#(#statements)* #derive #[serde(bound(serialize = #bounds))] struct __Group { #(#fields),* });
+    (!fields.is_empty()).then_some(group)
 }
 
 /// The arguments as the runtime decodes them: each by itself, and `None` for the group, in its first member's place.
@@ -121,14 +132,28 @@ fn decoded(tool: &Tool) -> impl Iterator<Item = Option<&Argument>> {
 /// An expression for the list of the runtime's `Parameter`s.
 fn parameters(runtime: &Runtime, tool: &Tool) -> TokenStream {
     let toolgate = runtime.path();
-    let parameters = decoded(tool).map(|own| match own {
-        Some(Argument { name, owned, description, .. }) => {
-            let description = description.clone().unwrap_or_else(|| quote!(""));
-            quote!(#toolgate::__private::parameter::<#owned>(#name, #description))
-        }
-        None => quote!(#toolgate::__private::Parameter::group::<__Group>()),
+    let parameters = decoded(tool).map(|own| {
+        let (parameter, decoded) = match own {
+            Some(Argument { name, owned, description, .. }) => {
+                let description = description.clone().unwrap_or_else(|| quote!(""));
+                (quote!(#toolgate::__private::parameter::<#owned>(#name, #description)), owned.to_token_stream())
+            }
+            None => {
+                let names = tool.arguments().map(|argument| &argument.name);
+                let members = tool.arguments().filter(|argument| argument.needs_derive());
+                let types = members.clone().map(|member| &member.owned);
+                let is_plain = members.clone().all(|member| !member.has_deserializer);
+                let read_as = if is_plain { quote!((#(#types,)*)) } else { quote!(__Group) };
+                (quote!(#toolgate::__private::Parameter::group::<__Group, #read_as>(&[#(#names),*])), quote!(__Group))
+            }
+        };
+        quote!(#parameter.serialized_by((&::core::marker::PhantomData::<#decoded>).toolgate_serializer()))
     });
-    quote!(::std::vec![#(#parameters),*])
+    quote!({
+        #[allow(unused_imports)]
+        use #toolgate::__private::{NotSerializable as _, Serializable as _};
+        ::std::vec![#(#parameters),*]
+    })
 }
 
 /// The local that holds an argument, or the group.

@@ -95,10 +95,18 @@ pub(super) fn default(attribute: &Attribute) -> Result<Expr> {
         .map_err(|_| Error::new_spanned(attribute, "give the value in brackets, as in `#[default(10)]`"))
 }
 
-/// The name that `#[serde(rename)]` gives a parameter, and whether serde gives it a default. Options that would hide
-/// it from gates are refused.
-pub(super) fn serde_options(attributes: &[Attribute]) -> Result<(Option<String>, bool)> {
-    let (mut name, mut has_default) = (None, false);
+/// What a parameter's serde attributes say.
+#[derive(Default)]
+pub(super) struct SerdeOptions {
+    pub(super) name: Option<String>,
+    pub(super) has_default: bool,
+    pub(super) has_serializer: bool,
+    pub(super) has_deserializer: bool,
+}
+
+/// Options that would hide a parameter from gates are refused.
+pub(super) fn serde_options(attributes: &[Attribute]) -> Result<SerdeOptions> {
+    let mut options = SerdeOptions::default();
     for attribute in attributes {
         let is_serde = attribute.path().is_ident("serde");
         for option in attribute.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated)? {
@@ -108,7 +116,7 @@ pub(super) fn serde_options(attributes: &[Attribute]) -> Result<(Option<String>,
                         && pair.path.is_ident("rename")
                         && let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = &pair.value =>
                 {
-                    name = Some(text.value());
+                    options.name = Some(text.value());
                 }
                 Meta::NameValue(pair)
                     if pair.path.is_ident("default")
@@ -126,11 +134,17 @@ pub(super) fn serde_options(attributes: &[Attribute]) -> Result<(Option<String>,
                         "gates and the tool must know a parameter by one name; use only `#[serde(rename = \"..\")]`",
                     ));
                 }
-                _ => has_default |= is_serde && option.path().is_ident("default"),
+                _ if is_serde => {
+                    let is = |name| option.path().is_ident(name);
+                    options.has_default |= is("default");
+                    options.has_serializer |= is("with") || is("serialize_with");
+                    options.has_deserializer |= is("with") || is("deserialize_with");
+                }
+                _ => {}
             }
         }
     }
-    Ok((name, has_default))
+    Ok(options)
 }
 
 pub(super) fn distinct_names(tool: &Tool) -> Result<()> {

@@ -4,6 +4,7 @@
 //! tools that take a `String`.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::Deserialize;
@@ -12,7 +13,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 
 use super::Failure;
-use crate::tool::Schema;
+use crate::tool::{FieldNames, Reconcile, RustType, Schema, Serializer, schema_of_parameters};
 
 type Object = Map<String, Value>;
 type Decoded = Box<dyn Any + Send>;
@@ -22,6 +23,9 @@ pub struct Parameter {
     /// `None` for that struct, which reads every argument that no other parameter names.
     name: Option<&'static str>,
     description: &'static str,
+    /// For that struct, all of the function's parameters in order, since its members need not be neighbours.
+    declared: &'static [&'static str],
+    rust_type: RustType,
     describe: fn(&mut SchemaGenerator) -> schemars::Schema,
     decode: fn(&Self, &[Self], &Object) -> Result<Decoded, String>,
 }
@@ -40,23 +44,51 @@ impl Parameter {
         let decode = |this: &Self, _: &[Self], args: &Object| {
             let name = this.name.unwrap_or_default();
             let value = match args.get(name) {
-                Some(given) => Schema::decode(given),
+                Some(given) => Schema::decode(this.rust_type.without_hidden_defaults(given).as_ref().unwrap_or(given)),
                 None => Schema::decode(&Object::new().into()).map(|Field::<T> { value }| value),
             };
             Ok(Box::new(value.map_err(|problem| format!("{name}: {problem}"))?) as Decoded)
         };
-        Self { name: Some(name), description, describe: Field::<T>::json_schema, decode }
+        let describe = Field::<T>::json_schema;
+        Self { name: Some(name), description, declared: &[], rust_type: RustType::of::<T>(), describe, decode }
     }
 
-    /// The struct of the parameters that have attributes.
-    pub fn group<T: DeserializeOwned + JsonSchema + Send + 'static>() -> Self {
-        let decode = |_: &Self, all: &[Self], args: &Object| {
-            let is_free = |name: &str| all.iter().all(|parameter| parameter.name != Some(name));
-            let free = args.iter().map(|(name, value)| (name.as_str(), value)).filter(|(name, _)| is_free(name));
-            let group = serde_path_to_error::deserialize::<_, T>(MapDeserializer::new(free));
-            Ok(Box::new(group.map_err(|error| error.to_string())?) as Decoded)
+    /// The struct of the parameters that have attributes. `Members` is a tuple of their types, or the struct itself if
+    /// an attribute changes how one is read.
+    pub fn group<T, Members>(declared: &'static [&'static str]) -> Self
+    where
+        T: DeserializeOwned + JsonSchema + Send + 'static,
+    {
+        let decode = |this: &Self, all: &[Self], args: &Object| {
+            let group: T = match this.rust_type.serializer {
+                Some(_) => serde_path_to_error::deserialize(MapDeserializer::new(Self::grouped(all, args)))
+                    .map_err(|error| error.to_string())?,
+                None => {
+                    let given = Self::grouped_value(all, args);
+                    Schema::decode(&this.rust_type.without_hidden_defaults(&given).unwrap_or(given))?
+                }
+            };
+            Ok(Box::new(group) as Decoded)
         };
-        Self { name: None, description: "", describe: T::json_schema, decode }
+        let rust_type = RustType::of::<T>().read_as::<Members>();
+        Self { name: None, description: "", declared, rust_type, describe: T::json_schema, decode }
+    }
+
+    /// Says how the type is serialized, if it can be.
+    #[must_use]
+    pub fn serialized_by(mut self, serializer: Option<Serializer>) -> Self {
+        self.rust_type.serializer = serializer;
+        self
+    }
+
+    /// The arguments that no parameter names.
+    fn grouped<'a>(all: &[Self], args: &'a Object) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        let is_free = move |name: &str| all.iter().all(|parameter| parameter.name != Some(name));
+        args.iter().map(|(name, value)| (name.as_str(), value)).filter(move |(name, _)| is_free(name))
+    }
+
+    fn grouped_value(all: &[Self], args: &Object) -> Value {
+        Self::grouped(all, args).map(|(name, value)| (name, value.clone())).collect()
     }
 
     /// The schema of an object that has only this.
@@ -75,8 +107,47 @@ impl Parameter {
         object
     }
 
+    fn field_names(&self, sample: &Value) -> Vec<FieldNames> {
+        let own = self.name.map_or(Some(sample), |name| sample.get(name));
+        own.map(|own| self.rust_type.field_names(own)).unwrap_or_default()
+    }
+
     pub(super) fn schema_of(all: &[Self]) -> Value {
-        Schema::combine(|generator| all.iter().map(|parameter| parameter.schema(generator)).collect())
+        let group = all.iter().find(|parameter| parameter.name.is_none());
+        schema_of_parameters(
+            &|generator| all.iter().map(|parameter| parameter.schema(generator)).collect(),
+            &|sample| all.iter().flat_map(|parameter| parameter.field_names(sample)).collect(),
+            group.map_or(&[], |group| group.declared),
+        )
+    }
+
+    /// What makes arguments say what these parameters will hold, unless they always hold what was written.
+    pub(super) fn reconciler(all: &Arc<[Self]>) -> Option<Reconcile> {
+        if all.iter().all(|parameter| parameter.rust_type.is_always_literal()) {
+            return None;
+        }
+        let all = all.clone();
+        Some(Box::new(move |args| {
+            let args = args.as_object_mut().ok_or("expected a JSON object")?;
+            let mut changed = false;
+            for parameter in all.iter().filter(|parameter| !parameter.rust_type.is_always_literal()) {
+                changed |= parameter.reconcile(&all, args)?;
+            }
+            Ok(changed)
+        }))
+    }
+
+    fn reconcile(&self, all: &[Self], args: &mut Object) -> Result<bool, String> {
+        if let Some(name) = self.name {
+            let Some(given) = args.get_mut(name) else { return Ok(false) };
+            return self.rust_type.reconcile(given, &format!("/{name}"));
+        }
+        let mut group = Self::grouped_value(all, args);
+        let changed = self.rust_type.reconcile(&mut group, "")?;
+        if changed && let Value::Object(fields) = group {
+            args.extend(fields);
+        }
+        Ok(changed)
     }
 
     pub(super) fn decode_all(all: &[Self], args: &Value) -> Result<Arguments, String> {

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::record::Json;
-use crate::tool::Schema;
+use crate::tool::{Ordered, Schema, schema_of_type};
 
 const CLAIMS: &str = "Each tool result starts with its call's id in brackets, such as [call_1]. In `claims`, list every fact \
     in your answer that came from a tool: the call's id, the JSON path of the fact within that result, and its exact \
@@ -19,7 +19,7 @@ struct Wrapped<T> {
     answer: T,
 }
 
-#[derive(JsonSchema)]
+#[derive(Deserialize, JsonSchema)]
 #[expect(dead_code, reason = "only its schema is used")]
 struct WithClaims<T> {
     answer: T,
@@ -53,17 +53,18 @@ pub(super) struct Contract {
 
 impl Contract {
     pub(super) fn new<O: DeserializeOwned + JsonSchema>(typed: bool, claims: bool) -> Result<Self, String> {
-        let own = (typed && !claims).then(Schema::generate::<O>);
+        let own = (typed && !claims).then(schema_of_type::<O>);
         let is_plain_object = |schema: &Value| {
-            schema["type"] == "object" && ["oneOf", "anyOf"].iter().all(|key| schema.get(key).is_none())
+            schema["type"] == "object" && ["oneOf", "anyOf", "allOf"].iter().all(|key| schema.get(key).is_none())
         };
         let wrapped = !own.as_ref().is_some_and(is_plain_object);
         let schema = match own {
-            None => claims.then(Schema::generate::<WithClaims<O>>),
-            Some(_) if wrapped => Some(Schema::generate::<Wrapped<O>>()),
+            None => claims.then(schema_of_type::<WithClaims<O>>),
+            Some(_) if wrapped => Some(schema_of_type::<Wrapped<O>>()),
             own => own,
         };
         let hint = schema.as_ref().map_or_else(String::new, |schema| {
+            let schema = Ordered(schema);
             format!(
                 "Give your final answer as one JSON object and nothing else. Its schema: {schema}\n{}",
                 if claims { CLAIMS } else { "" }

@@ -1,19 +1,22 @@
 //! What a tool is: its spec, its schema, and the arguments that fit it.
 
 mod arguments;
-mod closed;
+mod order;
 mod problems;
 mod schema;
 mod shape;
 mod spec;
-mod strict;
+mod subschemas;
+mod typed;
+mod wire;
 
 pub use schema::Schema;
 pub use spec::{Definition, InvalidTool, ToolSpec};
 
 pub(crate) use arguments::parse_strictly;
+pub(crate) use order::Ordered;
+pub(crate) use schema::Reconcile;
 pub(crate) use shape::Place;
 pub(crate) use spec::{REQUIRES_APPROVAL, check_label, check_name, nearest};
-pub(crate) use strict::{Dialect, Strict};
-
-use schema::referent;
+pub(crate) use typed::{FieldNames, RustType, Serializer, schema_of_parameters, schema_of_type};
+pub(crate) use wire::{Dialect, Renaming, Strict};

@@ -1,65 +1,53 @@
 //! A JSON Schema, compiled once for validation and rendered once for each provider.
 
+use std::fmt;
 use std::sync::OnceLock;
 
-use schemars::generate::SchemaSettings;
-use schemars::{JsonSchema, SchemaGenerator};
+use jsonschema::Validator;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::order::without_order;
 use super::shape::Shape;
-use super::{Dialect, Place, Strict, closed, parse_strictly, problems};
-use crate::record::Json;
+use super::wire::{self, Portable};
+use super::{Dialect, Place, Renaming, Strict, parse_strictly, problems};
 
-/// What a `$ref` within `root` points at.
-pub(super) fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
-    root.pointer(&percent_encoding::percent_decode_str(target.strip_prefix('#')?).decode_utf8().ok()?)
-}
-
-fn generator() -> SchemaGenerator {
-    SchemaSettings::draft2020_12().with(|settings| settings.meta_schema = None).into_generator()
-}
+/// Changes valid arguments into what a tool's Rust types will make of them, and says whether it changed any.
+pub(crate) type Reconcile = Box<dyn Fn(&mut Value) -> Result<bool, String> + Send + Sync>;
 
 /// The schema of a tool's arguments or of an agent's output.
-#[derive(Debug)]
 pub struct Schema {
     value: Value,
-    validator: jsonschema::Validator,
+    /// The same with the order of its properties, if it came from Rust types.
+    ordered: Option<Value>,
+    validator: Validator,
     shape: Shape,
-    loose: OnceLock<Json>,
+    reconcile: Option<Reconcile>,
+    portable: OnceLock<Portable>,
     strict: [OnceLock<Result<Strict, String>>; 2],
+    renaming: OnceLock<Renaming>,
 }
 
 impl Schema {
-    pub(crate) fn new(value: Value) -> Result<Self, String> {
-        if !value.is_object() || value.get("type").is_some_and(|kind| kind != "object") {
+    pub(crate) fn new(given: Value) -> Result<Self, String> {
+        if !given.is_object() || given.get("type").is_some_and(|kind| kind != "object") {
             return Err("its parameters must be a JSON Schema with \"type\": \"object\"".into());
         }
-        let validator =
-            jsonschema::validator_for(&value).map_err(|error| format!("its schema is not valid: {error}"))?;
-        Ok(Self { shape: Shape::of(&value), value, validator, loose: OnceLock::new(), strict: Default::default() })
+        let value = without_order(&given);
+        Ok(Self {
+            validator: compile(&value)?,
+            shape: Shape::of(&value),
+            ordered: (given != value).then_some(given),
+            value,
+            reconcile: None,
+            portable: OnceLock::new(),
+            strict: Default::default(),
+            renaming: OnceLock::new(),
+        })
     }
 
-    /// The schema of a Rust type. Its objects take no unknown fields.
-    pub(crate) fn generate<T: JsonSchema>() -> Value {
-        let mut schema = generator().into_root_schema_for::<T>().to_value();
-        if let Some(root) = schema.as_object_mut() {
-            root.remove("title");
-            closed::close(root);
-        }
-        schema
-    }
-
-    /// The same for one object that has the fields of several.
-    pub(crate) fn combine(objects: impl FnOnce(&mut SchemaGenerator) -> Vec<Value>) -> Value {
-        let (mut generator, mut root) = (generator(), Map::from_iter([("type".into(), "object".into())]));
-        objects(&mut generator).iter().filter_map(Value::as_object).for_each(|object| closed::merge(&mut root, object));
-        let definitions = generator.take_definitions(true);
-        if !definitions.is_empty() {
-            root.insert("$defs".into(), definitions.into());
-        }
-        closed::close(&mut root);
-        root.into()
+    pub(super) fn reconciling(self, reconcile: Option<Reconcile>) -> Self {
+        Self { reconcile, ..self }
     }
 
     /// The schema as it was declared.
@@ -74,10 +62,20 @@ impl Schema {
             return Err("expected a JSON object".into());
         }
         self.root().normalise(&mut value);
-        if self.validator.is_valid(&value) {
-            return Ok(value);
+        self.validate(&value)?;
+        if let Some(reconcile) = &self.reconcile
+            && reconcile(&mut value)?
+        {
+            self.validate(&value).map_err(|problem| format!("once the tool has converted them, {problem}"))?;
         }
-        Err(problems::describe(self.validator.iter_errors(&value)))
+        Ok(value)
+    }
+
+    fn validate(&self, value: &Value) -> Result<(), String> {
+        if self.validator.is_valid(value) {
+            return Ok(());
+        }
+        Err(problems::describe(self.validator.iter_errors(value)))
     }
 
     /// Turns a validated value into the Rust type that the schema came from.
@@ -89,22 +87,61 @@ impl Schema {
         self.shape.root()
     }
 
-    /// The form for a provider that does not enforce it.
-    pub(crate) fn loose(&self) -> &Json {
-        self.loose.get_or_init(|| {
-            let mut root = self.value.as_object().cloned().unwrap_or_default();
-            root.remove("$schema");
-            root.insert("type".into(), "object".into());
-            root.entry("properties").or_insert_with(|| Map::new().into());
-            Json::from(&Value::Object(root))
-        })
+    fn portable(&self) -> &Portable {
+        self.portable.get_or_init(|| Portable::of(self.ordered.as_ref().unwrap_or(&self.value)))
+    }
+
+    /// The form for a provider that does not enforce it. Write it, like the other forms, through [`super::Ordered`].
+    pub(crate) fn loose(&self) -> &Value {
+        &self.portable().schema
+    }
+
+    /// The form with only the keywords that every provider knows.
+    pub(crate) fn basic(&self) -> Value {
+        wire::basic(self.loose())
     }
 
     /// The form that a provider can enforce, or why there is none.
     pub(crate) fn strict(&self, dialect: Dialect) -> Result<&Strict, &str> {
-        self.strict[dialect as usize]
-            .get_or_init(|| Strict::render(&self.value, dialect))
-            .as_ref()
-            .map_err(String::as_str)
+        let render = || {
+            let nulls = if self.ordered.is_some() { wire::Nulls::MeanNone } else { wire::Nulls::MayDiffer };
+            Strict::render(self.portable(), dialect, nulls)
+        };
+        self.strict[dialect as usize].get_or_init(render).as_ref().map_err(String::as_str)
+    }
+
+    /// Other names for the properties whose own Anthropic refuses.
+    pub(crate) fn renaming(&self) -> &Renaming {
+        self.renaming.get_or_init(|| Renaming::of(self.loose()))
+    }
+}
+
+/// Many schemas are written in an older draft without saying so.
+fn compile(schema: &Value) -> Result<Validator, String> {
+    let problem = match jsonschema::validator_for(schema) {
+        Ok(validator) => return Ok(validator),
+        Err(problem) => format!("its schema is not valid: {problem}"),
+    };
+    if schema.get("$schema").is_some() {
+        return Err(problem);
+    }
+    // An older draft would pass over these, and so take arguments that the schema forbids.
+    let mut is_newer = false;
+    let mut needs_draft_7 = false;
+    super::subschemas::for_each(&mut schema.clone(), &mut |keywords| {
+        let has_any = |names: &[&str]| names.iter().any(|name| keywords.contains_key(*name));
+        is_newer |= has_any(&["prefixItems", "unevaluatedProperties", "dependentRequired", "dependentSchemas"]);
+        needs_draft_7 |= has_any(&["const", "contains", "propertyNames", "if"]);
+    });
+    match jsonschema::draft7::new(schema) {
+        Ok(validator) if !is_newer => Ok(validator),
+        _ if is_newer || needs_draft_7 => Err(problem),
+        _ => jsonschema::draft4::new(schema).map_err(|_| problem),
+    }
+}
+
+impl fmt::Debug for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Schema({})", self.value)
     }
 }

@@ -24,7 +24,9 @@ struct Node {
     /// Schemas that also apply here: of each group, the first that the value fits. A reference is a group of one.
     unions: Vec<Vec<usize>>,
     kinds: Vec<String>,
-    constant: Option<Value>,
+    /// The only values that may stand here, if the schema lists them.
+    choices: Option<Vec<Value>>,
+    write_only: bool,
 }
 
 #[derive(Debug)]
@@ -72,7 +74,7 @@ impl<'a> Builder<'a> {
 
     fn reference(&mut self, target: &'a str) -> Option<usize> {
         if !self.referenced.contains_key(target) {
-            let index = self.add(super::referent(self.root, target)?);
+            let index = self.add(super::subschemas::referent(self.root, target)?);
             self.referenced.insert(target, index);
         }
         self.referenced.get(target).copied()
@@ -92,15 +94,21 @@ impl<'a> Builder<'a> {
         unions.retain(|variants| !variants.is_empty());
         // A map with numbers for keys has one pattern for them.
         let patterned = schema["patternProperties"].as_object().filter(|patterns| patterns.len() == 1);
-        let others = schema.get("additionalProperties").filter(|other| **other != false);
+        let others = schema.get("additionalProperties").or_else(|| schema.get("unevaluatedProperties"));
+        let others = others.filter(|other| **other != false);
+        let choices = schema.get("const").map(|only| vec![only.clone()]).or_else(|| schema["enum"].as_array().cloned());
+        let is_possible =
+            |kind: &&str| *kind != "null" || choices.as_ref().is_none_or(|all| all.contains(&Value::Null));
+        let kinds = list("type").chain([&schema["type"]]).filter_map(Value::as_str).filter(is_possible);
         Node {
             fields,
             unions,
             other_fields: others.or_else(|| patterned?.values().next()).map(|other| self.add(other)),
             items: schema.get("items").map(|items| self.add(items)),
             tuple: list("prefixItems").map(|item| self.add(item)).collect(),
-            kinds: list("type").chain([&schema["type"]]).filter_map(Value::as_str).map(str::to_owned).collect(),
-            constant: schema.get("const").cloned(),
+            kinds: kinds.map(str::to_owned).collect(),
+            choices,
+            write_only: schema["writeOnly"] == true,
         }
     }
 }
@@ -155,6 +163,16 @@ impl<'a> Place<'a> {
         self.find(|node| node.kinds.iter().find(|known| *known == kind)).is_some()
     }
 
+    /// Whether the value here is read but never serialized.
+    pub(super) fn is_write_only(self) -> bool {
+        self.shape.nodes[self.node].write_only
+    }
+
+    /// The fields of the variant that this object is.
+    pub(super) fn fields_of(self, given: &Map<String, Value>) -> Fields<'a> {
+        Fields { place: self, nodes: Variants::of(self, given) }
+    }
+
     /// Fills in defaults, reads null as "left out" where only that is valid, and writes `5.0` as the integer `5`.
     pub(super) fn normalise(self, value: &mut Value) {
         match value {
@@ -175,8 +193,8 @@ impl<'a> Place<'a> {
     }
 
     fn normalise_fields(self, fields: &mut Map<String, Value>) {
-        let applying = Variants::of(self, fields);
-        for (name, field) in applying.iter().flat_map(|node| &node.fields).filter(|(_, field)| !field.required) {
+        let applying = self.fields_of(fields);
+        for (name, field) in applying.nodes.iter().flat_map(|node| &node.fields).filter(|(_, field)| !field.required) {
             if fields.get(name).is_some_and(Value::is_null) && !self.at(field.node).admits("null") {
                 fields.remove(name);
             }
@@ -187,10 +205,35 @@ impl<'a> Place<'a> {
             }
         }
         for (name, value) in fields {
-            let node =
-                applying.iter().find_map(|node| node.fields.get(name).map(|field| field.node).or(node.other_fields));
-            node.inspect(|node| self.at(*node).normalise(value));
+            if let Some(place) = applying.get(name) {
+                place.normalise(value);
+            }
         }
+    }
+}
+
+/// What a schema says of one object's fields.
+pub(super) struct Fields<'a> {
+    place: Place<'a>,
+    nodes: Vec<&'a Node>,
+}
+
+impl<'a> Fields<'a> {
+    /// The fields that it names.
+    pub(super) fn named(&self) -> impl Iterator<Item = (&'a str, Place<'a>)> {
+        let fields = self.nodes.iter().flat_map(|node| &node.fields);
+        fields.map(|(name, field)| (name.as_str(), self.place.at(field.node)))
+    }
+
+    pub(super) fn names(&self, name: &str) -> bool {
+        self.nodes.iter().any(|node| node.fields.contains_key(name))
+    }
+
+    /// The place of a field that it names, or allows among others.
+    pub(super) fn get(&self, name: &str) -> Option<Place<'a>> {
+        let named = self.nodes.iter().find_map(|node| Some(node.fields.get(name)?.node));
+        let node = named.or_else(|| self.nodes.iter().find_map(|node| node.other_fields))?;
+        Some(self.place.at(node))
     }
 }
 
@@ -229,13 +272,29 @@ impl<'a, 'b> Variants<'a, 'b> {
 }
 
 impl Node {
-    /// Whether an object has this variant's required fields and tags.
+    /// Whether a value is of this node's type, and one of its choices if it has any.
+    fn may_hold(&self, value: &Value) -> bool {
+        let is_of = |kind: &String| match value {
+            Value::Null => kind == "null",
+            Value::Bool(_) => kind == "boolean",
+            Value::Number(_) => kind == "number" || kind == "integer",
+            Value::String(_) => kind == "string",
+            Value::Array(_) => kind == "array",
+            Value::Object(_) => kind == "object",
+        };
+        (self.kinds.is_empty() || self.kinds.iter().any(is_of))
+            && self.choices.as_ref().is_none_or(|choices| choices.contains(value))
+    }
+
+    /// Whether an object has this variant's required fields, tags and types.
     fn fits(&self, shape: &Shape, given: &Map<String, Value>) -> bool {
         let takes_objects = self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == "object");
         takes_objects
-            && self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node].constant) {
+            && self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node]) {
                 (None, _) => !field.required,
-                (Some(value), tag) => tag.as_ref().is_none_or(|tag| tag == value),
+                // In strict mode, this is how a model leaves a field out.
+                (Some(Value::Null), _) if !field.required => true,
+                (Some(value), node) => node.may_hold(value),
             })
     }
 }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Schema;
+use super::{Reconcile, Schema};
 use crate::record::{Digest, Trust};
 
 /// The side effect that makes a tool wait for a person, whatever the gates say.
@@ -101,10 +101,16 @@ pub struct Definition {
 impl Definition {
     /// Checks a spec.
     pub fn new(spec: ToolSpec) -> Result<Arc<Self>, InvalidTool> {
+        Self::reconciling(spec, None)
+    }
+
+    /// The same for a tool whose Rust types may read its arguments as something other than what was written.
+    pub(crate) fn reconciling(mut spec: ToolSpec, reconcile: Option<Reconcile>) -> Result<Arc<Self>, InvalidTool> {
         let invalid = |problem: String| InvalidTool { tool: spec.name.clone(), problem };
         check_name(&spec.name).map_err(|problem| invalid(problem.into()))?;
         spec.side_effects.iter().try_for_each(|label| check_label(label)).map_err(|problem| invalid(problem.into()))?;
-        let schema = Schema::new(spec.parameters.clone()).map_err(invalid)?;
+        let schema = Schema::new(spec.parameters.take()).map_err(invalid)?.reconciling(reconcile);
+        spec.parameters = schema.as_value().clone();
         if let Some(unknown) = spec.destinations.iter().find(|name| schema.root().field(name).is_none()) {
             let hint = nearest(unknown, schema.root().field_names());
             return Err(invalid(format!("destination `{unknown}` is not one of its parameters{hint}")));

@@ -8,6 +8,7 @@ use crate::dispatch::Toolbox;
 use crate::mcp::McpError;
 use crate::mcp::client::{Form, Link, Offered, offer};
 use crate::record::ToolResult;
+use crate::tool::Ordered;
 use crate::{Runner, ToolSpec, Tools};
 
 pub(super) struct Menu {
@@ -22,13 +23,10 @@ impl Menu {
         let tools = runner.offer(tools).await?;
         let listed = tools.all().iter().map(|tool| {
             let spec = tool.spec();
-            // Clients insist on the type, and some on the properties.
-            let schema: model::JsonObject = tool.definition().schema().loose().decode().unwrap_or_default();
-            let mut listed = model::Tool::new(String::new(), spec.description.clone(), schema);
-            if let Some(dialect) = spec.parameters.get("$schema") {
-                Arc::make_mut(&mut listed.input_schema).insert("$schema".into(), dialect.clone());
-            }
-            labelled(listed, spec)
+            // Clients hand the schema on to a model, so they get the form that providers take.
+            let schema = serde_json::to_value(Ordered(tool.definition().schema().loose()));
+            let schema: model::JsonObject = schema.and_then(serde_json::from_value).unwrap_or_default();
+            labelled(model::Tool::new(String::new(), spec.description.clone(), schema), spec)
         });
         Ok(Self { listed: listed.collect(), tools, relays: false })
     }

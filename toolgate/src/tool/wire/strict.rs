@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::record::Json;
+use super::{Portable, add_notes};
+use crate::tool::order::{self, ORDER};
+use crate::tool::subschemas::{has_type, listed, requires};
 
 const FORMATS: &[&str] = &["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"];
 const MAX_DEPTH: usize = 10;
@@ -11,70 +13,80 @@ const MAX_ENUM_VALUES: usize = 1000;
 const MAX_BYTES: usize = 120_000;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Dialect {
+pub enum Dialect {
     OpenAi,
     Anthropic,
+}
+
+/// What null says in a field that may also be left out.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(in crate::tool) enum Nulls {
+    /// The same as nothing, as in Rust's `Option`.
+    MeanNone,
+    /// Perhaps something else, such as "clear this field".
+    MayDiffer,
 }
 
 /// A schema in a provider's strict subset, with the counts that Anthropic limits per request.
 #[derive(Debug)]
 pub(crate) struct Strict {
-    pub(crate) schema: Json,
+    pub(crate) schema: Value,
     pub(crate) optional: usize,
     pub(crate) unions: usize,
 }
 
 impl Strict {
-    pub(super) fn render(schema: &Value, dialect: Dialect) -> Result<Self, String> {
-        let mut writer = Writer { root: schema, dialect, properties: 0, enum_values: 0, optional: 0, unions: 0 };
-        if ["anyOf", "oneOf", "$ref"].iter().any(|key| schema.get(key).is_some()) {
-            return Err("its root is not a plain object".into());
+    pub(in crate::tool) fn render(portable: &Portable, dialect: Dialect, nulls: Nulls) -> Result<Self, String> {
+        if portable.has_variants {
+            return Err("its root is a union".into());
         }
-        let mut root = schema.clone();
-        root["type"] = "object".into();
-        let mut root = writer.write(&root, 0)?;
-        if dialect == Dialect::OpenAi
-            && let Some(definitions) = schema["$defs"].as_object()
-        {
+        let schema = &portable.schema;
+        let mut writer = Writer { dialect, nulls, properties: 0, enum_values: 0, optional: 0, unions: 0 };
+        let mut root = writer.write(schema, 0)?;
+        if let Some(definitions) = schema["$defs"].as_object() {
             let written = definitions.iter().map(|(name, inner)| Ok((name.clone(), writer.write(inner, 1)?)));
             root["$defs"] = written.collect::<Result<Map<_, _>, String>>()?.into();
         }
-        let schema = Json::from(&root);
-        if writer.enum_values > MAX_ENUM_VALUES || schema.get().len() > MAX_BYTES {
+        if writer.enum_values > MAX_ENUM_VALUES || root.to_string().len() > MAX_BYTES {
             return Err("it is too large".into());
         }
-        Ok(Self { schema, optional: writer.optional, unions: writer.unions })
+        Ok(Self { schema: root, optional: writer.optional, unions: writer.unions })
     }
 }
 
-struct Writer<'a> {
-    root: &'a Value,
+struct Writer {
     dialect: Dialect,
+    nulls: Nulls,
     properties: usize,
     enum_values: usize,
     optional: usize,
     unions: usize,
 }
 
-impl Writer<'_> {
+impl Writer {
     fn write(&mut self, schema: &Value, depth: usize) -> Result<Value, String> {
         let Some(source) = schema.as_object() else { return Err("it takes any value somewhere".into()) };
         self.properties += 1;
         if depth > MAX_DEPTH || self.properties > MAX_PROPERTIES {
-            return Err("it is recursive, too deep or too large".into());
+            return Err("it is too deep or too large".into());
         }
         if let Some(target) = schema["$ref"].as_str() {
-            return self.reference(target, source, depth);
+            return self.reference(target, source);
         }
-        if !["type", "anyOf", "oneOf", "enum", "const"].iter().any(|key| source.contains_key(*key)) {
+        if !["type", "anyOf", "oneOf"].iter().any(|key| source.contains_key(*key)) {
             return Err("it takes any value somewhere".into());
         }
         let (mut written, mut notes) = (Map::new(), Vec::new());
         for (key, value) in source {
             let value = match key.as_str() {
-                "type" | "const" | "description" => value.clone(),
+                "type" | "description" => value.clone(),
+                "const" => {
+                    check_literal(value)?;
+                    value.clone()
+                }
                 "enum" => {
-                    self.enum_values += value.as_array().map_or(0, Vec::len);
+                    listed(value).try_for_each(check_literal)?;
+                    self.enum_values += listed(value).count();
                     value.clone()
                 }
                 "items" => self.write(value, depth + 1)?,
@@ -88,7 +100,7 @@ impl Writer<'_> {
                 }
                 _ if self.is_enforced(key, value) => value.clone(),
                 "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "minItems"
-                | "maxItems" | "minLength" | "maxLength" | "uniqueItems" | "pattern" | "default"
+                | "maxItems" | "minLength" | "maxLength" | "uniqueItems" | "format" | "default"
                     if !value.is_null() =>
                 {
                     notes.push(format!("{key}: {value}"));
@@ -104,10 +116,7 @@ impl Writer<'_> {
         if has_type(schema, "array") && !written.contains_key("items") {
             return Err("it has a list of any values".into());
         }
-        if !notes.is_empty() {
-            let description = format!("{} ({})", schema["description"].as_str().unwrap_or_default(), notes.join(", "));
-            written.insert("description".into(), description.trim().into());
-        }
+        add_notes(&mut written, &notes);
         self.unions += usize::from(written.contains_key("anyOf") || schema["type"].is_array());
         Ok(split_nullable_enum(written))
     }
@@ -123,57 +132,66 @@ impl Writer<'_> {
         }
     }
 
-    fn reference(&mut self, target: &str, source: &Map<String, Value>, depth: usize) -> Result<Value, String> {
-        let mut written = match self.dialect {
-            Dialect::OpenAi if target != "#" && !target.starts_with("#/$defs/") => {
-                return Err(format!("it refers to {target}"));
+    /// Only a type that is recursive, or too large to copy, is still a reference.
+    fn reference(&self, target: &str, source: &Map<String, Value>) -> Result<Value, String> {
+        match (self.dialect, source.get("description")) {
+            (Dialect::Anthropic, _) => Err("it is recursive".into()),
+            (Dialect::OpenAi, Some(description)) => {
+                Ok(json!({"anyOf": [{"$ref": target}], "description": description}))
             }
-            Dialect::OpenAi if source.contains_key("description") => json!({"anyOf": [{"$ref": target}]}),
-            Dialect::OpenAi => json!({"$ref": target}),
-            // Written in place, a recursive type runs into the depth limit, and Anthropic cannot take one.
-            Dialect::Anthropic => {
-                let inner = super::referent(self.root, target);
-                self.write(inner.ok_or_else(|| format!("it refers to {target}"))?, depth + 1)?
-            }
-        };
-        if let Some(description) = source.get("description") {
-            written["description"] = description.clone();
+            (Dialect::OpenAi, None) => Ok(json!({"$ref": target})),
         }
-        Ok(written)
     }
 
     fn object(&mut self, schema: &Value, written: &mut Map<String, Value>, depth: usize) -> Result<(), String> {
-        let is_map = match schema.get("additionalProperties") {
+        let names = order::names(schema);
+        let is_map = match schema.get("additionalProperties").or(schema.get("unevaluatedProperties")) {
             Some(others) => *others != false,
-            None => schema.get("properties").is_none(),
+            None => names.is_empty(),
         };
         if is_map {
             return Err("it has a map".into());
         }
-        let (mut properties, mut required) = (Map::new(), Vec::new());
-        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-            let mut property = self.write(property, depth + 1)?;
-            let optional = !schema["required"].as_array().is_some_and(|names| names.iter().any(|known| known == name));
-            self.optional += usize::from(optional);
-            let nullable = has_type(&property, "null")
-                || property["anyOf"].as_array().is_some_and(|all| all.iter().any(|one| has_type(one, "null")));
-            if optional && !nullable && self.dialect == Dialect::OpenAi {
-                property = or_null(property);
+        let mut properties = Map::new();
+        let mut required = Vec::new();
+        for name in &names {
+            check_literal(&json!(name))?;
+            let declared = &schema["properties"][name];
+            let mut property = self.write(declared, depth + 1)?;
+            let is_optional = !requires(schema, name);
+            self.optional += usize::from(is_optional);
+            // OpenAI has no optional fields, so null stands for one that is left out.
+            if is_optional && self.dialect == Dialect::OpenAi {
+                if !takes_null(&property) {
+                    property = or_null(property);
+                } else if self.nulls == Nulls::MayDiffer && declared.get("default") != Some(&Value::Null) {
+                    return Err(format!("`{name}` could not be left out, only set to null"));
+                }
             }
-            if !optional || self.dialect == Dialect::OpenAi {
-                required.push(name.as_str());
+            if !is_optional || self.dialect == Dialect::OpenAi {
+                required.push(*name);
             }
-            properties.insert(name.clone(), property);
+            properties.insert((*name).to_owned(), property);
         }
         written.insert("properties".into(), properties.into());
         written.insert("required".into(), required.into());
         written.insert("additionalProperties".into(), false.into());
+        written.insert(ORDER.into(), names.into());
         Ok(())
     }
 }
 
-fn has_type(schema: &Value, kind: &str) -> bool {
-    schema["type"] == kind || schema["type"].as_array().is_some_and(|kinds| kinds.iter().any(|known| known == kind))
+/// A grammar is made of the names and the listed values, and these are reported to be refused there.
+fn check_literal(literal: &Value) -> Result<(), String> {
+    match literal {
+        Value::String(text) if !text.contains(['"', '\n', '\t']) => Ok(()),
+        Value::Null | Value::Bool(_) | Value::Number(_) => Ok(()),
+        _ => Err("a name or a listed value is not plain text".into()),
+    }
+}
+
+fn takes_null(schema: &Value) -> bool {
+    has_type(schema, "null") && schema.get("enum").is_none() || listed(&schema["anyOf"]).any(takes_null)
 }
 
 fn or_null(mut schema: Value) -> Value {
@@ -209,14 +227,14 @@ mod tests {
         let nested = |depth| (0..depth).fold(json!({"type": "null"}), |inner, _| object(json!({"a": inner})));
         let listed = |count: usize| object(json!({"a": {"type": "integer", "enum": (0..count).collect::<Vec<_>>()}}));
         let long = |bytes| object(json!({"a": {"type": "string", "description": "x".repeat(bytes)}}));
-        let fits = |schema: Value| Strict::render(&schema, Dialect::OpenAi).is_ok();
+        let fits = |schema: Value| Strict::render(&Portable::of(&schema), Dialect::OpenAi, Nulls::MeanNone).is_ok();
         let required = |mut schema: Value| {
             schema["required"] = json!(["a"]);
             schema
         };
         assert!(fits(nested(MAX_DEPTH)) && !fits(nested(MAX_DEPTH + 1)));
         assert!(fits(required(listed(MAX_ENUM_VALUES))) && !fits(required(listed(MAX_ENUM_VALUES + 1))));
-        assert!(fits(long(MAX_BYTES - 200)) && !fits(long(MAX_BYTES)));
+        assert!(fits(long(MAX_BYTES - 300)) && !fits(long(MAX_BYTES)));
         assert!(!fits(object((0..=MAX_PROPERTIES).map(|n| (n.to_string(), json!({"type": "null"}))).collect())));
     }
 }

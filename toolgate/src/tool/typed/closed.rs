@@ -2,10 +2,9 @@
 //!
 //! serde also reads a field under its aliases, which the schema does not list and no gate knows to look at.
 
-use serde_json::map::Entry;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::referent;
+use crate::tool::subschemas::{merge, referent};
 
 const BRANCHES: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 /// Ends the copying for a type that is flattened into itself.
@@ -47,25 +46,5 @@ fn close_within(root: &Value, schema: &mut Map<String, Value>, partial: bool, mu
         for child in children.into_iter().filter_map(Value::as_object_mut) {
             close_within(root, child, partial, copies);
         }
-    }
-}
-
-pub(super) fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
-    let mut clashing = Vec::new();
-    for (key, theirs) in other {
-        match (key.as_str(), schema.entry(key), theirs) {
-            (_, Entry::Vacant(free), _) => drop(free.insert(theirs.clone())),
-            ("properties", Entry::Occupied(ours), Value::Object(fields)) => {
-                ours.into_mut().as_object_mut().into_iter().for_each(|ours| ours.extend(fields.clone()));
-            }
-            ("required" | "allOf", Entry::Occupied(ours), Value::Array(listed)) => {
-                ours.into_mut().as_array_mut().into_iter().for_each(|ours| ours.extend(listed.clone()));
-            }
-            ("anyOf" | "oneOf", ..) => clashing.push(json!({key: theirs})),
-            _ => {}
-        }
-    }
-    if !clashing.is_empty() {
-        merge(schema, &Map::from_iter([("allOf".into(), clashing.into())]));
     }
 }
