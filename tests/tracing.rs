@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use toolgate::RunnerBuilder;
 use toolgate::prelude::*;
-use toolgate::testing;
+use toolgate::record::{Reply, Usage};
+use toolgate::testing::{self, ScriptedModel};
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Dispatch, Event};
@@ -44,12 +45,16 @@ struct Trace(Arc<Mutex<Vec<Traced>>>);
 
 impl Trace {
     async fn of(tool: &str, builder: RunnerBuilder) -> (Self, Attempt) {
+        Self::during(Attempt::of(tool, builder)).await
+    }
+
+    async fn during<T>(work: impl Future<Output = T>) -> (Self, T) {
         // With only one subscriber alive, tracing lets another test's thread switch a span off for the process.
         static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Registry::default().into());
         LazyLock::force(&SECOND);
         let trace = Self::default();
         let _listening = tracing::subscriber::set_default(Registry::default().with(trace.clone()));
-        (trace, Attempt::of(tool, builder).await)
+        (trace, work.await)
     }
 
     fn named(&self, name: &str) -> Vec<Traced> {
@@ -133,5 +138,32 @@ async fn no_argument_or_output_is_traced_at_any_level() {
         let everything = format!("{:?}", trace.0.lock().unwrap());
         assert!(format!("{:?}", attempt.model.last_messages()).contains("order-of-ann"));
         assert!(everything.contains(tool) && !everything.contains("order-of-ann"), "{everything}");
+    }
+}
+
+#[tokio::test]
+async fn spans_have_every_count_the_kind_of_error_and_after_a_resume_the_conversation() {
+    let usage =
+        Usage { input_tokens: 9, output_tokens: 5, cached_tokens: 4, cache_write_tokens: 3, reasoning_tokens: 2 };
+    let runner = testing::runner().build().await.unwrap();
+    let agent = |model| crate::support::agent(&model, tools![]);
+    let (trace, ()) = Trace::during(async {
+        let error = runner.run(&agent(ScriptedModel::new()), "go").session("chat-7").await.unwrap_err();
+        let working = agent(ScriptedModel::new().reply(Reply { usage, ..Reply::text("ok") }));
+        runner.resume(&working, error.run_id().unwrap()).await.unwrap().finished().unwrap();
+    })
+    .await;
+
+    let counts = [
+        "gen_ai.usage.cache_read.input_tokens",
+        "gen_ai.usage.cache_creation.input_tokens",
+        "gen_ai.usage.reasoning.output_tokens",
+    ];
+    let labels = ["gen_ai.provider.name", "gen_ai.conversation.id", "error.type"];
+    for (name, error) in [("agent_run", "Model"), ("model_request", "_OTHER")] {
+        let spans = trace.named(name);
+        assert_eq!(spans[0].get(labels), ["custom", "chat-7", error]);
+        assert_eq!(spans[1].get(labels), ["custom", "chat-7", "(unset)"]);
+        assert_eq!(spans[1].get(counts), ["4", "3", "2"]);
     }
 }

@@ -1,7 +1,8 @@
 """Checks request bodies against the parameter types of the official `openai` and `anthropic` packages.
 
 Reads lines of {"api": ..., "body": ...} and prints a line for each: `ok`, or what is wrong. The types are walked here
-because pydantic checks an `Iterable` only when it is consumed, and lets unknown keys through.
+because pydantic checks an `Iterable` only when it is consumed, and lets unknown keys through. Those types take any
+object as a schema, so `schemas.py` checks the schemas.
 """
 
 import collections.abc
@@ -12,6 +13,7 @@ import types
 import typing
 from typing import Any
 
+import schemas
 import typing_extensions
 from anthropic.types import message_create_params as messages
 from openai.types.chat import completion_create_params as chat
@@ -72,7 +74,8 @@ def main() -> None:
     for line in sys.stdin:
         request: dict[str, Any] = json.loads(line)
         body: dict[str, Any] = request["body"]
-        print("; ".join(problems(body, REQUESTS[request["api"]]["stream" in body], "body")) or "ok")
+        found = problems(body, REQUESTS[request["api"]]["stream" in body], "body")
+        print("; ".join(found or schemas.problems(request["api"], body)) or "ok")
 
 
 if __name__ == "__main__":

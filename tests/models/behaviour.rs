@@ -23,7 +23,14 @@ async fn calls_pass_the_gate_and_each_gets_one_result_in_order() {
         let run = outcome.unwrap().finished().unwrap();
 
         assert_eq!((run.output().as_str(), run.turns()), ("Done ✓", 2));
-        assert_eq!(run.usage(), Usage { input_tokens: 20, output_tokens: 10 });
+        let usage = Usage {
+            input_tokens: 20,
+            output_tokens: 10,
+            cached_tokens: 10,
+            cache_write_tokens: 6,
+            reasoning_tokens: 2,
+        };
+        assert_eq!(run.usage(), usage);
         assert_eq!(streamed, if case.streamed { "On it. Done ✓" } else { "" });
         assert_eq!(stage.effects.all(), ["lookup é", "refund A 5"]);
         let (ids, results): (Vec<_>, Vec<_>) = stage.results(1).into_iter().unzip();

@@ -4,9 +4,16 @@
 mod stage;
 
 mod behaviour;
+mod content;
+mod first_program;
+mod keys;
 mod quirks;
 mod real;
+mod refusals;
+mod replies;
 mod retries;
+mod rules;
+mod schemas;
 mod settings;
 mod streams;
 mod wire;

@@ -22,7 +22,7 @@ async fn nothing_is_sent_that_was_not_set() {
                 "input": [{"type": "message", "role": "user", "content": "go"}],
             }),
             Api::Anthropic => json!({
-                "model": "m", "max_tokens": 8192, "cache_control": {"type": "ephemeral"},
+                "model": "m", "max_tokens": 32000, "cache_control": {"type": "ephemeral"},
                 "messages": [{"role": "user", "content": [{"type": "text", "text": "go"}]}],
             }),
         };
@@ -180,4 +180,33 @@ async fn a_model_of_the_users_own_streams_and_reaches_only_what_it_declares() {
     let error = ask(&other).await.0.unwrap_err();
     assert!(matches!(model_error(&error), ModelError::Http(error) if error.is_blocked()), "{error}");
     assert_eq!(other.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_model_behind_a_pointer_keeps_its_endpoints_its_stream_and_its_checks() {
+    for case in cases().filter(|case| case.api == Api::Responses) {
+        let stage = case.play(&[say("ok")]).await;
+        let boxed: Box<dyn Model> = Box::new(Responses::new(&stage.url, "m").unwrap());
+        let shared: std::sync::Arc<dyn Model> = boxed.into();
+        let agent = Agent::builder("test").model(shared).build().unwrap();
+        let (outcome, streamed) = case.drive(stage.runner.run(&agent, "go")).await;
+        assert_eq!(outcome.unwrap().finished().unwrap().output(), "ok");
+        assert_eq!(streamed, if case.streamed { "ok" } else { "" });
+    }
+    let exposed: Box<dyn Model> = Box::new(Responses::new("http://models.test", "m").unwrap().api_key("0123456789"));
+    assert_eq!((exposed.name(), exposed.provider(), exposed.secrets()), ("m", "openai", vec!["0123456789"]));
+    assert!(Agent::builder("test").model(exposed).build().is_err());
+}
+
+#[test]
+fn a_provider_is_known_by_its_address() {
+    for (base, provider, path) in [
+        ("https://shop.openai.azure.com/", "azure.ai.openai", "/openai/v1/chat/completions"),
+        ("https://generativelanguage.googleapis.com/v1beta/openai", "gcp.gemini", "/openai/chat/completions"),
+        ("http://localhost:11434/v1", "ollama", "/v1/chat/completions"),
+        ("https://openai.azure.com.example/v1", "openai", "/v1/chat/completions"),
+    ] {
+        let model = ChatCompletions::new(base, "m").unwrap();
+        assert!(model.provider() == provider && model.endpoints()[0].to_string().ends_with(path), "{model:?}");
+    }
 }

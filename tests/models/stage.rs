@@ -1,9 +1,12 @@
 //! One API, plain or streamed, with a server that plays a list of responses and a runner to meet it.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use toolgate::model::ModelError;
 use toolgate::prelude::*;
 use toolgate::{AgentBuilder, FinishedRun, Input, Run, testing};
 
+use super::rules;
 use super::wire::{Api, Turn, Wire};
 use crate::support::{Effects, Server, lookup, refund};
 
@@ -50,6 +53,26 @@ impl Case {
     pub(super) async fn serve(self, responses: impl IntoIterator<Item = Wire>) -> Stage {
         let responses: Vec<_> = responses.into_iter().collect();
         self.meet(Server::start(move |seen| responses[seen.number.min(responses.len() - 1)].clone()).await).await
+    }
+
+    /// Plays turns as the API's vendor would, with a 400 for a request that breaks one of its rules.
+    pub(super) async fn enforce(self, turns: &[Turn]) -> Stage {
+        self.refuse(turns, move |body| rules::check(self.api, body).err()).await
+    }
+
+    /// Plays turns, but answers 400 to each request that `objection` has words for. The last turn repeats.
+    pub(super) async fn refuse(
+        self,
+        turns: &[Turn],
+        objection: impl Fn(&Value) -> Option<String> + Send + Sync + 'static,
+    ) -> Stage {
+        let turns = turns.to_vec();
+        let played = AtomicUsize::new(0);
+        let server = Server::start(move |seen| match objection(&seen.json()) {
+            Some(message) => Wire::json(400, json!({"error": {"type": "invalid_request_error", "message": message}})),
+            None => self.wire(&turns[played.fetch_add(1, Ordering::SeqCst).min(turns.len() - 1)]),
+        });
+        self.meet(server.await).await
     }
 
     pub(super) async fn meet(self, server: Server) -> Stage {
@@ -134,6 +157,13 @@ impl Stage {
 
     pub(super) fn body(&self, request: usize) -> Value {
         self.server.requests()[request].json()
+    }
+
+    /// The schema of a tool in a request, and whether it is strict.
+    pub(super) fn schema(&self, request: usize, tool: usize) -> (Value, bool) {
+        let body = self.body(request);
+        let (schema, strict) = rules::schema_of(&body["tools"][tool]);
+        (schema.clone(), strict)
     }
 
     pub(super) fn conversation(&self, request: usize) -> Vec<Value> {

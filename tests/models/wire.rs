@@ -22,7 +22,7 @@ pub(super) enum Ending {
     Refused,
 }
 
-/// A turn that reads 10 tokens and writes 5.
+/// A turn that reads 10 tokens (5 from the cache, and 3 into it) and writes 5 (1 of them reasoning).
 #[derive(Debug, Clone, Default)]
 pub(super) struct Turn {
     pub(super) text: String,
@@ -91,7 +91,8 @@ impl Api {
                         true => json!({"type": "refusal", "refusal": text}),
                         false => json!({"type": "output_text", "text": text, "annotations": []}),
                     };
-                    json!({"type": "message", "id": "msg", "role": "assistant", "status": "completed", "phase": "commentary", "content": [part]})
+                    let phase = if turn.calls.is_empty() { "final_answer" } else { "commentary" };
+                    json!({"type": "message", "id": "msg", "role": "assistant", "status": "completed", "phase": phase, "content": [part]})
                 });
                 let calls = turn.calls.iter().map(|[id, name, arguments]| {
                     json!({"type": "function_call", "id": "fc", "call_id": id, "name": name, "arguments": arguments})
@@ -124,13 +125,19 @@ impl Api {
                 };
                 let mut message = items[0].clone();
                 message["annotations"] = json!([]);
-                let usage = json!({"prompt_tokens": 10, "completion_tokens": 5});
+                let usage = json!({
+                    "prompt_tokens": 10, "prompt_tokens_details": {"cached_tokens": 5, "cache_write_tokens": 3},
+                    "completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 1},
+                });
                 json!({"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage})
             }
             Self::Responses => {
                 let cut = (turn.ending == Ending::Cut).then(|| json!({"reason": "max_output_tokens"}));
                 let status = if cut.is_some() { "incomplete" } else { "completed" };
-                let usage = json!({"input_tokens": 10, "output_tokens": 5});
+                let usage = json!({
+                    "input_tokens": 10, "input_tokens_details": {"cached_tokens": 5, "cache_write_tokens": 3},
+                    "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 1},
+                });
                 json!({"status": status, "incomplete_details": cut, "error": null, "output": items, "usage": usage})
             }
             Self::Anthropic => {
@@ -140,7 +147,10 @@ impl Api {
                     Ending::Done if turn.calls.is_empty() => "end_turn",
                     Ending::Done => "tool_use",
                 };
-                let usage = json!({"input_tokens": 2, "cache_creation_input_tokens": 3, "cache_read_input_tokens": 5, "output_tokens": 5});
+                let usage = json!({
+                    "input_tokens": 2, "cache_creation_input_tokens": 3, "cache_read_input_tokens": 5,
+                    "output_tokens": 5, "output_tokens_details": {"thinking_tokens": 1},
+                });
                 json!({"content": items[0]["content"], "stop_reason": reason, "usage": usage})
             }
         }
@@ -202,10 +212,11 @@ fn chat_events(body: &Value) -> Vec<Value> {
     deltas.into_iter().map(chunk).chain([end, json!({"choices": [], "usage": body["usage"]})]).collect()
 }
 
-fn responses_events(mut body: Value) -> Vec<Value> {
+pub(super) fn responses_events(mut body: Value) -> Vec<Value> {
     let mut events = vec![json!({"type": "response.created"})];
     for (index, item) in body["output"].take().as_array().unwrap().iter().enumerate() {
-        events.push(json!({"type": "response.output_item.added", "item": {"type": item["type"]}}));
+        let opening = json!({"type": item["type"], "phase": item["phase"]});
+        events.push(json!({"type": "response.output_item.added", "item": opening}));
         for (kind, text) in
             [("output_text", &item["content"][0]["text"]), ("function_call_arguments", &item["arguments"])]
         {

@@ -4,8 +4,11 @@ use std::mem::take;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::calls::ForeignCalls;
+use super::concessions::Concessions;
+use super::plan::Plan;
 use super::protocol::{Items, Protocol};
 use super::{Hosted, ModelRequest, ToolChoice};
 use crate::record::{Digest, Message, Native};
@@ -15,128 +18,112 @@ const END: &[u8] = b"]}";
 /// A conversation as one model's requests have spelt it so far.
 #[derive(Default)]
 pub(crate) struct Encoded {
+    /// What it was all spelt under.
+    concessions: Option<Arc<Concessions>>,
     /// The last request. Once that is done with, this is its only owner, and it grows in place.
     body: Bytes,
     /// The size of the body up to its conversation.
     head: usize,
     /// The kind of turn that the head is for.
-    kind: Option<(bool, bool)>,
+    kind: Option<TurnKind>,
     /// Where each message starts, counted from the end of the head.
     offsets: Vec<usize>,
+    foreign: ForeignCalls,
     /// The origin of turns that are bound to this conversation's instructions, tools and first message.
     bound_origin: OnceLock<Arc<str>>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+struct TurnKind {
+    answer_only: bool,
+    chooses_freely: bool,
+}
+
+/// A request's body.
+pub(super) struct Body {
+    pub(super) whole: Bytes,
+    /// The items that the model has not been sent before, which is what is recorded.
+    pub(super) new: Bytes,
+}
+
 impl<P: Protocol> Hosted<P> {
-    /// The request's body, and the part of it that is new.
-    pub(super) fn encode(&self, request: &mut ModelRequest<'_>) -> (Bytes, Bytes) {
-        let choice = match &self.settings.tool_choice {
-            _ if request.answer_only => &ToolChoice::None,
-            ToolChoice::Required | ToolChoice::Tool(_) if !request.first_turn => &ToolChoice::Auto,
-            choice => choice,
-        };
-        let (mut items, mut offsets) =
-            (Items(take(&mut request.encoded.body).into()), take(&mut request.encoded.offsets));
+    pub(super) fn encode(&self, plan: &Plan<'_, P>, request: &mut ModelRequest<'_>) -> Body {
+        if !request.encoded.concessions.as_ref().is_some_and(|known| Arc::ptr_eq(known, plan.concessions)) {
+            *request.encoded = Encoded { concessions: Some(plan.concessions.clone()), ..Encoded::default() };
+        }
+        let mut items = Items(take(&mut request.encoded.body).into());
         let is_first = items.0.is_empty();
         items.0.truncate(items.0.len().saturating_sub(END.len()));
-        let kind = Some((request.answer_only, *choice == ToolChoice::Auto));
+        let chooses_freely = *plan.choice(request) == ToolChoice::Auto;
+        let kind = Some(TurnKind { answer_only: request.answer_only, chooses_freely });
         if request.encoded.kind != kind {
-            let head = self.head(request, choice);
+            let head = plan.head(request);
             items.0 = [head.as_bytes(), &items.0[request.encoded.head..]].concat();
-            (request.encoded.head, request.encoded.kind) = (head.len(), kind);
+            request.encoded.head = head.len();
+            request.encoded.kind = kind;
         }
-
-        let head = request.encoded.head;
-        let is_own = |native: &&Native| {
-            native.origin == self.origin
-                || native.origin.starts_with(&*self.origin) && native.origin == *self.bound_origin(request)
-        };
         if is_first {
-            P::preamble(request.instructions, &mut items);
+            P::preamble(&plan.instructions(request), &mut items);
         }
-        for group in request.messages[offsets.len()..]
-            .chunk_by(|left, right| matches!((left, right), (Message::Tool(_), Message::Tool(_))))
-        {
-            offsets.extend(std::iter::repeat_n(items.0.len() - head, group.len()));
-            match group {
-                [Message::Assistant(reply)] if let Some(native) = reply.native.as_ref().filter(is_own) => {
-                    items.extend(&native.turn)
-                }
-                [message @ (Message::User { .. } | Message::Assistant(_))] => P::message(message, &mut items),
-                results => {
-                    let results = results
-                        .iter()
-                        .filter_map(|message| if let Message::Tool(result) = message { Some(result) } else { None });
-                    P::results(&results.collect::<Vec<_>>(), &mut items);
-                }
-            }
-        }
+        self.add_new_messages(plan, request, &mut items);
 
         let Items(mut body) = items;
-        let new = offsets.get(request.new_from).and_then(|offset| body.get(head + offset + 1..));
-        let new = [b"[", new.unwrap_or_default(), b"]"].concat();
-        // The comma before the first item becomes the array's bracket.
-        let has_items = body.get_mut(head).map(|comma| *comma = b'[').is_some();
-        if !has_items {
+        let head = request.encoded.head;
+        let new = request.encoded.offsets.get(request.new_from).and_then(|offset| body.get(head + offset + 1..));
+        let new = [b"[", new.unwrap_or_default(), b"]"].concat().into();
+        let has_items = body.len() > head;
+        if has_items {
+            // The comma before the first item becomes the array's bracket.
+            body[head] = b'[';
+        } else {
             body.push(b'[');
         }
         body.extend_from_slice(END);
-        let body = Bytes::from(body);
-        // An empty conversation leaves nothing to go on from.
+        let whole = Bytes::from(body);
         if has_items {
-            (request.encoded.body, request.encoded.offsets) = (body.clone(), offsets);
+            request.encoded.body = whole.clone();
         } else {
+            // An empty conversation leaves nothing to go on from.
             *request.encoded = Encoded::default();
         }
-        (body, new.into())
+        Body { whole, new }
     }
 
-    /// The body up to its conversation.
-    fn head(&self, request: &ModelRequest<'_>, choice: &ToolChoice) -> String {
-        let offered = !request.tools.all().is_empty() && P::offers_tools(request);
-        let Value::Object(mut fields) =
-            P::fields(&self.settings, request, if offered { choice } else { &ToolChoice::Auto })
-        else {
-            return String::new();
-        };
-        fields.insert("model".into(), self.settings.model.as_str().into());
-        fields.insert("stream".into(), request.is_streaming().then_some(true).into());
-        for (name, value) in &self.settings.body_fields {
-            match (fields.get_mut(name), value) {
-                (Some(Value::Object(ours)), Value::Object(theirs)) => ours.extend(theirs.clone()),
-                _ => drop(fields.insert(name.clone(), value.clone())),
+    fn add_new_messages(&self, plan: &Plan<'_, P>, request: &mut ModelRequest<'_>, items: &mut Items) {
+        let are_results =
+            |left: &Message, right: &Message| matches!((left, right), (Message::Tool(_), Message::Tool(_)));
+        for group in request.messages[request.encoded.offsets.len()..].chunk_by(are_results) {
+            let offset = items.0.len() - request.encoded.head;
+            request.encoded.offsets.extend(std::iter::repeat_n(offset, group.len()));
+            match group {
+                [Message::User { text, images }] => P::user(plan, text, images, items),
+                [Message::Assistant(reply)] => match &reply.native {
+                    Some(native) if self.is_own(plan, request, native) => {
+                        request.encoded.foreign.pass_own_turn();
+                        items.extend(&native.turn);
+                    }
+                    _ => P::foreign_turn(plan, &request.encoded.foreign.mend(reply, P::spell_id), items),
+                },
+                results => {
+                    let results = results.iter().filter_map(|message| match message {
+                        Message::Tool(result) => Some(request.encoded.foreign.result(result)),
+                        _ => None,
+                    });
+                    P::results(plan, &results.collect::<Vec<_>>(), items);
+                }
             }
         }
-        fields.retain(|name, value| {
-            !value.is_null() && (offered || !matches!(name.as_str(), "tool_choice" | "parallel_tool_calls"))
-        });
+    }
 
-        let mut head = Value::Object(fields).to_string();
-        head.pop();
-        if offered {
-            let (tools, strict) = (request.tools, self.settings.strict);
-            // Some servers ignore a named choice, and are left no other tool to pick.
-            let only = if let ToolChoice::Tool(name) = choice {
-                tools.get(name).filter(|_| P::PROVIDER == "openai")
-            } else {
-                None
-            };
-            let render = |tools| format!(r#","tools":{}"#, P::tools(tools, strict)).into();
-            let tools: Arc<str> = match only {
-                Some(tool) => render(std::slice::from_ref(tool)),
-                None => tools.rendered[P::SLOT][usize::from(strict)].get_or_init(|| render(tools.all())).clone(),
-            };
-            head.push_str(&tools);
-        }
-        head.extend([",\"", P::CONVERSATION, "\":"]);
-        head
+    fn is_own(&self, plan: &Plan<'_, P>, request: &ModelRequest<'_>, native: &Native) -> bool {
+        native.origin == self.origin
+            || native.origin.starts_with(&*self.origin) && native.origin == *self.bound_origin(plan, request)
     }
 
     /// After a handoff, new instructions or trimming this differs, and bound turns go back without their reasoning.
-    pub(super) fn bound_origin<'a>(&self, request: &'a ModelRequest<'_>) -> &'a Arc<str> {
+    pub(super) fn bound_origin<'a>(&self, plan: &Plan<'_, P>, request: &'a ModelRequest<'_>) -> &'a Arc<str> {
         request.encoded.bound_origin.get_or_init(|| {
-            let tools: Vec<_> = request.tools.all().iter().map(|tool| tool.definition().digest()).collect();
-            let context = json!([request.instructions, tools, self.settings.strict, request.trimmed]);
+            let context = json!([plan.instructions(request), plan.tools(request), request.trimmed]);
             format!("{} {}", self.origin, Digest::of(context.to_string().as_bytes())).into()
         })
     }

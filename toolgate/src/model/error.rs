@@ -35,6 +35,12 @@ pub enum ModelError {
     /// The stream ended before the turn did.
     #[error("the model's stream ended before its turn did")]
     Incomplete,
+    /// The turn ended, but holds nothing that can be used.
+    #[error("the model gave no usable turn: {0}; resume the run to ask again, or give the agent a fallback")]
+    Unusable(String),
+    /// The function that was given to `api_key_with` failed.
+    #[error("the model's key could not be fetched: {0}")]
+    Key(#[source] Box<dyn std::error::Error + Send + Sync>),
     /// The reply is not in the API's format.
     #[error("the model's reply does not read: {0}; check the base URL and the kind of API")]
     Malformed(String),
@@ -57,15 +63,39 @@ impl ModelError {
     pub(super) fn from_body(status: Option<u16>, body: &Value) -> Self {
         let body = body.get(0).unwrap_or(body);
         let error = body.get("error").filter(|error| !error.is_null()).unwrap_or(body);
-        let code = error["code"].as_str().or_else(|| error["type"].as_str());
-        let implied = match code {
-            Some("overloaded_error") => Some(529),
-            Some("rate_limit_error" | "rate_limit_exceeded") => Some(429),
-            Some("api_error" | "server_error") => Some(500),
-            _ => error["code"].as_u64().and_then(|code| code.try_into().ok()),
-        };
-        let message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
+        let code =
+            [&error["details"]["error_code"], &error["code"], &error["type"]].into_iter().find_map(Value::as_str);
+        let implied = [&error["code"], &error["type"]].into_iter().find_map(status_for);
+        let mut message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
+        // The field that is at fault, and the words of the provider behind OpenRouter.
+        for detail in [&error["param"], &error["metadata"]["raw"]].into_iter().filter_map(Value::as_str) {
+            if !message.contains(detail) {
+                message += &format!(" ({detail})");
+            }
+        }
         let message = message.chars().take(MAX_MESSAGE).collect();
         Self::Api { status: status.or(implied), code: code.map(str::to_owned), message, request_id: None }
+    }
+
+    /// Whether the account is out of money, which no waiting mends.
+    pub(super) fn is_out_of_credit(&self) -> bool {
+        let Self::Api { code, message, .. } = self else { return false };
+        let codes = ["insufficient_quota", "credit_balance", "spend_limit", "usage_limit", "billing"];
+        code.as_ref().is_some_and(|code| codes.iter().any(|known| code.contains(known)))
+            || message.to_lowercase().contains("credit balance")
+    }
+}
+
+/// The HTTP status that the code or type of an error inside a 200 stands for.
+fn status_for(code: &Value) -> Option<u16> {
+    match code.as_str() {
+        Some("invalid_request_error") => Some(400),
+        Some("billing_error") => Some(402),
+        Some("rate_limit_error" | "rate_limit_exceeded") => Some(429),
+        Some("api_error" | "server_error") => Some(500),
+        Some("server_is_overloaded" | "service_unavailable_error") => Some(503),
+        Some("timeout_error") => Some(504),
+        Some("overloaded_error") => Some(529),
+        _ => code.as_u64()?.try_into().ok(),
     }
 }

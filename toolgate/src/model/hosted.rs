@@ -1,41 +1,39 @@
-//! The client that all three APIs share: it sends, retries, and reads a reply or a stream.
+//! The client that all three APIs share: it asks for a turn until it has one, or there is no use in asking again.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::take;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
-use reqwest::Method;
+use parking_lot::RwLock;
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
-use secrecy::{ExposeSecret as _, SecretString};
-use sse_core::{SseDecoder, SseEvent};
 use url::Url;
 
-use super::protocol::{Assembler as _, Protocol, Turn, mend_arguments};
-use super::retry::Advice;
+use super::concessions::Concessions;
+use super::exchange::Attempt;
+use super::key::Key;
+use super::plan::Plan;
+use super::protocol::{Protocol, Turn};
+use super::provider::Provider;
 use super::settings::Settings;
-use super::{Model, ModelError, ModelRequest, ToolChoice};
-use crate::http::{HttpError, Response};
+use super::{Model, ModelError, ModelRequest, ToolChoice, arguments};
 use crate::record::{Endpoint, Json, Native, Reply};
-use crate::{ConfigError, REDACTED};
+use crate::tool::Dialect;
+use crate::{ConfigError, ToolSpec, env, required_env};
 
-const MAX_EVENT: NonZeroUsize = NonZeroUsize::new(32 << 20).unwrap();
-/// A stream has a limit on each wait, and this one on the whole.
-const MAX_STREAM: Duration = Duration::from_secs(6 * 3600);
-
-/// A model behind an HTTP API. Use it as [`ChatCompletions`](super::ChatCompletions),
-/// [`Responses`](super::Responses) or [`Anthropic`](super::Anthropic).
+/// A model behind an HTTP API. Use it as [`Responses`](super::Responses), [`Anthropic`](super::Anthropic) or
+/// [`ChatCompletions`](super::ChatCompletions).
 #[must_use]
 pub struct Hosted<P> {
-    url: Url,
+    pub(super) url: Url,
     endpoint: Endpoint,
+    pub(super) provider: Provider,
     /// Tells its own turns, which it echoes whole, from those of any other model.
     pub(super) origin: Arc<str>,
-    key: Option<SecretString>,
+    pub(super) key: Option<Key>,
     pub(super) settings: Settings,
+    /// Clones share them, since they ask the same model.
+    concessions: Arc<RwLock<Arc<Concessions>>>,
     protocol: PhantomData<P>,
 }
 
@@ -48,126 +46,110 @@ impl<P: Protocol> Hosted<P> {
             .ok()
             .filter(|url| url.username().is_empty() && url.password().is_none())
             .ok_or_else(invalid)?;
+        let provider = Provider::at(&url);
         // People give the base with and without the parts that the API's path starts with.
-        let base = url.path().trim_end_matches('/');
+        let base = match url.path().trim_end_matches('/') {
+            "" if provider == Provider::Azure && P::VENDOR == Provider::OpenAi => "/openai/v1",
+            base => base,
+        };
         let base = base
             .strip_suffix(P::PATH)
             .or_else(|| base.strip_suffix("/v1").filter(|_| P::PATH.starts_with("/v1")))
             .unwrap_or(base);
         url.set_path(&format!("{base}{}", P::PATH));
         let endpoint = Endpoint::exact("POST", &url).map_err(|_| invalid())?;
-        let mut settings = Settings::new(model.into());
+        let mut settings = Settings::new(model.into(), P::DEFAULT_TIMEOUT);
         settings.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        P::HEADERS
-            .iter()
-            .for_each(|(name, value)| drop(settings.headers.insert(*name, HeaderValue::from_static(value))));
+        for (name, value) in P::HEADERS {
+            settings.headers.insert(*name, HeaderValue::from_static(value));
+        }
         let origin = format!("{} {}", settings.model, &url[..url::Position::AfterPath]).into();
-        Ok(Self { url, endpoint, origin, key: None, settings, protocol: PhantomData })
+        let concessions = Arc::default();
+        let hosted = Self { url, endpoint, provider, origin, key: None, settings, concessions, protocol: PhantomData };
+        Ok(hosted.served_by(provider))
     }
 
     /// A model at `OPENAI_BASE_URL` with `OPENAI_API_KEY`, or for Anthropic `ANTHROPIC_BASE_URL` and
     /// `ANTHROPIC_API_KEY`. Without a base URL it is the vendor's own, and the key must be set.
     pub fn from_env(model: impl Into<String>) -> Result<Self, ConfigError> {
-        let (hosted, key) = match crate::env(P::BASE_URL_VARIABLE) {
-            Some(base_url) => (Self::new(&base_url, model)?, crate::env(P::KEY_VARIABLE)),
-            None => (Self::new(P::DEFAULT_BASE_URL, model)?, Some(crate::required_env(P::KEY_VARIABLE)?)),
+        Self::from_variables(P::VENDOR, model.into())
+    }
+
+    pub(super) fn from_variables(provider: Provider, model: String) -> Result<Self, ConfigError> {
+        let (url_variable, key_variable) = provider.variables();
+        let (base_url, key) = match provider.base_url() {
+            Some(usual) if env(url_variable).is_none() => (usual.to_owned(), Some(required_env(key_variable)?)),
+            _ => (required_env(url_variable)?, env(key_variable)),
         };
-        Ok(Self { key: key.map(Into::into), ..hosted })
-    }
-
-    /// The API key.
-    pub fn api_key(self, key: impl Into<String>) -> Self {
-        Self { key: Some(key.into().trim().into()), ..self }
-    }
-
-    async fn attempt(
-        &self,
-        request: &ModelRequest<'_>,
-        body: &(Bytes, Bytes),
-        advice: &mut Advice,
-        spoke: &mut bool,
-    ) -> Result<Turn, ModelError> {
-        let mut sent =
-            request.http.request_to(Method::POST, Ok(self.url.clone())).headers(self.settings.headers.clone());
-        if let Some(key) = &self.key {
-            sent = sent.header(P::KEY_HEADER.0, [P::KEY_HEADER.1, key.expose_secret()].concat());
+        let hosted = Self::new(&base_url, model)?.api_key(key.unwrap_or_default());
+        match provider {
+            // Their variables lead to any server that speaks the API.
+            Provider::OpenAi | Provider::Anthropic | Provider::Compatible => hosted.checked(),
+            _ => hosted.served_by(provider).checked(),
         }
-        let sent = sent.body(body.0.clone()).record_body_as(body.1.clone());
-        let response = match request.is_streaming() {
-            true => self.in_time(sent.streamed().timeout(MAX_STREAM).send()).await?,
-            false => sent.timeout(self.settings.timeout).send().await?,
-        };
-        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        let secrets = request.http.secrets();
-        if !response.status().is_success() {
-            *advice = Advice::of(response.headers());
-            let (status, id) = (
-                response.status().as_u16(),
-                header("x-request-id").or_else(|| header("request-id")).map(str::to_owned),
-            );
-            let text = secrets.scrub_text(self.in_time(response.text()).await.unwrap_or_default());
-            let mut error = ModelError::from_body(Some(status), &serde_json::from_str(&text).unwrap_or(text.into()));
-            if let ModelError::Api { request_id, .. } = &mut error {
-                *request_id = id;
+    }
+
+    /// Names the provider, where the URL does not tell.
+    pub(super) fn served_by(self, provider: Provider) -> Self {
+        let concessions = Concessions::known_for(provider, &self.settings.model);
+        Self { provider, concessions: Arc::new(RwLock::new(Arc::new(concessions))), ..self }
+    }
+
+    fn plan<'a>(&'a self, concessions: &'a Arc<Concessions>) -> Plan<'a, P> {
+        Plan { settings: &self.settings, concessions, provider: self.provider, protocol: PhantomData }
+    }
+
+    fn check_tool_count(&self, count: usize) -> Result<(), ConfigError> {
+        match P::max_tools(self.provider) {
+            Some(limit) if count > limit => Err(ConfigError::new(format!(
+                "the model `{}` takes at most {limit} tools, and is given {count}; give it fewer, or share them among \
+                 agents with `handoff` or `agent_tool`",
+                self.settings.model
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// [`Model::validate`] has not been called if a model of the user's own wraps this one.
+    fn check_request(&self, request: &ModelRequest<'_>) -> Result<(), ConfigError> {
+        self.check_transport()?;
+        self.check_tool_count(request.tools.all().len())?;
+        match &self.settings.tool_choice {
+            ToolChoice::Tool(name) if request.first_turn && request.tools.get(name).is_none() => Err(ConfigError::new(
+                format!("`tool_choice` names `{name}`, which is not a tool of `{}`", request.agent),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Points out that the server may want the other of OpenAI's two APIs.
+    fn explain(&self, mut error: ModelError) -> ModelError {
+        if let ModelError::Api { status, message, .. } = &mut error {
+            if message.contains("use /v1/responses") {
+                *message += " (in toolgate, use `Responses` in place of `ChatCompletions`)";
+            } else if *status == Some(404) && self.provider == Provider::Compatible && P::PATH == "/responses" {
+                *message += " (if the server has only Chat Completions, use `ChatCompletions`, or `chat:NAME` by name)";
             }
-            return Err(error);
         }
-        let is_whole = |kind: &str| kind.starts_with("application/json") || kind.starts_with("text/html");
-        if request.is_streaming() && !header("content-type").is_some_and(is_whole) {
-            return self.read_stream(request, response, spoke).await;
-        }
-        let body =
-            if request.is_streaming() { self.in_time(response.bytes()).await? } else { response.bytes().await? };
-        P::read(&secrets.scrub(&body)).inspect(|turn| request.emit(&turn.reply.text))
+        error
     }
 
-    async fn read_stream(
-        &self,
-        request: &ModelRequest<'_>,
-        mut response: Response,
-        spoke: &mut bool,
-    ) -> Result<Turn, ModelError> {
-        let (mut decoder, mut assembler) = (SseDecoder::with_limit(MAX_EVENT), P::Stream::default());
-        let mut text = |piece: &str| {
-            *spoke |= !piece.is_empty();
-            request.emit(piece);
-        };
-        // Only the whole turn shows whether its pieces spell a secret.
-        response.withhold(true);
-        while let Some(mut chunk) = self.in_time(response.chunk()).await? {
-            while let Some(event) = decoder.next(&mut chunk) {
-                if let SseEvent::Message(event) = event
-                    .map_err(|_| ModelError::malformed(format_args!("an event is larger than {MAX_EVENT} bytes")))?
-                    && !event.data.trim().is_empty()
-                    && assembler.feed(&request.http.secrets().scrub_text(event.data), &mut text)?
-                {
-                    let turn = assembler.finish();
-                    let whole = turn.as_ref().ok().and_then(|turn| serde_json::to_string(&turn.items).ok());
-                    // A last event may repeat the whole turn, and has been redacted by now.
-                    let whole = whole.map(|whole| request.http.secrets().scrub_text(whole));
-                    response.withhold(whole.is_none_or(|whole| whole.contains(REDACTED)));
-                    // Reading the body's end, which is normally there already, lets the connection be used again.
-                    let _ = tokio::time::timeout(Duration::from_millis(5), response.chunk()).await;
-                    response.finish();
-                    return turn;
+    fn finish(&self, plan: &Plan<'_, P>, request: &ModelRequest<'_>, turn: Turn) -> Result<Reply, ModelError> {
+        let Turn { mut reply, items } = turn;
+        // Some servers call a turn complete when the cap cut its last call short.
+        let at_cap = plan.cap().is_some_and(|cap| reply.usage.output_tokens >= cap.into());
+        if at_cap && reply.calls.last().is_some_and(|call| !arguments::is_object(&call.arguments)) {
+            return Err(ModelError::Truncated("it reached the token cap inside a call".into()));
+        }
+        plan.check_choice(request, &reply)?;
+        if P::DIALECT == Dialect::Anthropic {
+            for call in &mut reply.calls {
+                if let Some(tool) = request.tools.get(&call.name) {
+                    tool.definition().schema().renaming().undo(&mut call.arguments);
                 }
             }
         }
-        assembler.finish()
-    }
-
-    async fn in_time<T>(&self, step: impl Future<Output = Result<T, HttpError>>) -> Result<T, HttpError> {
-        let late = |_| HttpError::Timeout { url: self.url[..url::Position::AfterPath].to_owned() };
-        tokio::time::timeout(self.settings.timeout, step).await.map_err(late)?
-    }
-
-    fn finish(&self, request: &ModelRequest<'_>, Turn { mut reply, items }: Turn) -> Result<Reply, ModelError> {
-        // Some servers call a turn complete when the cap cut its last call short.
-        let at_cap = self.settings.max_tokens.is_some_and(|cap| reply.usage.output_tokens >= cap.into());
-        if at_cap && reply.calls.last().is_some_and(|call| mend_arguments(&call.arguments).is_some()) {
-            return Err(ModelError::Truncated("it reached the token cap inside a call".into()));
-        }
-        let origin = if P::is_bound(&items) { self.bound_origin(request) } else { &self.origin }.clone();
+        let origin = if P::is_bound(&items) { self.bound_origin(plan, request) } else { &self.origin }.clone();
         let mut turn = Json::encode(&items).map_err(ModelError::malformed)?;
         // A secret that came in pieces is whole only now.
         if request.is_streaming() {
@@ -187,31 +169,47 @@ impl<P: Protocol> Model for Hosted<P> {
     }
 
     async fn respond(&self, mut request: ModelRequest<'_>) -> Result<Reply, ModelError> {
-        if let ToolChoice::Tool(name) = &self.settings.tool_choice
-            && request.first_turn
-            && request.tools.get(name).is_none()
-        {
-            let agent = request.agent;
-            return Err(ModelError::other(format!("`tool_choice` names `{name}`, which is not a tool of `{agent}`")));
-        }
-        let (body, mut retry) = (self.encode(&mut request), 0);
+        self.check_request(&request).map_err(ModelError::other)?;
+        let known = self.concessions.read().clone();
+        let mut concessions = known.clone();
+        let mut body = self.encode(&self.plan(&concessions), &mut request);
+        let mut may_renew_key = matches!(self.key, Some(Key::Fetched(_)));
+        let mut retries = 0;
         loop {
-            let (mut advice, mut spoke) = (Advice::default(), false);
-            let error = match self.attempt(&request, &body, &mut advice, &mut spoke).await {
-                Ok(turn) => return self.finish(&request, turn),
+            let plan = self.plan(&concessions);
+            let mut attempt = Attempt { holds_text: plan.asks_in_words(&request), ..Attempt::default() };
+            let turn = self.send(&request, &body, &mut attempt).await;
+            if turn.is_ok() && !Arc::ptr_eq(&concessions, &known) {
+                let lasting = concessions.lasting(&known);
+                if lasting != *known {
+                    *self.concessions.write() = Arc::new(lasting);
+                }
+            }
+            let error = match turn.and_then(|turn| self.finish(&plan, &request, turn)) {
+                Ok(reply) => return Ok(reply),
+                // Once text has reached the reader, starting over would repeat it.
+                Err(error) if attempt.spoke => return Err(error),
                 Err(error) => error,
             };
-            // Once text has reached the reader, starting over would repeat it.
-            match advice.wait(&error, retry).filter(|_| retry < self.settings.retries && !spoke) {
-                Some(wait) => tokio::time::sleep(wait).await,
-                None => return Err(advice.explain(error)),
+
+            if let Some(more) = plan.concede(&request, &error) {
+                concessions = Arc::new(more);
+                body = self.encode(&self.plan(&concessions), &mut request);
+            } else if may_renew_key && matches!(error, ModelError::Api { status: Some(401), .. }) {
+                // The token may have expired on its way.
+                may_renew_key = false;
+            } else if let Some(wait) = attempt.advice.wait(&error, retries).filter(|_| retries < self.settings.retries)
+            {
+                retries += 1;
+                tokio::time::sleep(wait).await;
+            } else {
+                return Err(self.explain(attempt.advice.explain(error)));
             }
-            retry += 1;
         }
     }
 
     fn provider(&self) -> &str {
-        P::PROVIDER
+        if self.provider == Provider::Compatible { P::VENDOR } else { self.provider }.traced_name()
     }
 
     fn endpoints(&self) -> Vec<Endpoint> {
@@ -219,15 +217,27 @@ impl<P: Protocol> Model for Hosted<P> {
     }
 
     fn secrets(&self) -> Vec<&str> {
-        self.key.iter().map(|key| key.expose_secret()).collect()
+        Vec::from_iter(self.fixed_key())
+    }
+
+    fn validate(&self, tools: &[&ToolSpec]) -> Result<(), ConfigError> {
+        self.check_transport()?;
+        self.check_tool_count(tools.len())
     }
 }
 
 impl<P> Clone for Hosted<P> {
     fn clone(&self) -> Self {
-        let (url, endpoint, origin, key) =
-            (self.url.clone(), self.endpoint.clone(), self.origin.clone(), self.key.clone());
-        Self { url, endpoint, origin, key, settings: self.settings.clone(), protocol: PhantomData }
+        Self {
+            url: self.url.clone(),
+            endpoint: self.endpoint.clone(),
+            provider: self.provider,
+            origin: self.origin.clone(),
+            key: self.key.clone(),
+            settings: self.settings.clone(),
+            concessions: self.concessions.clone(),
+            protocol: PhantomData,
+        }
     }
 }
 

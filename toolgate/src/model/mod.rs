@@ -1,25 +1,39 @@
-//! Models: the [`Model`] trait, and clients for the Chat Completions, Responses and Anthropic Messages APIs.
+//! Models: the [`Model`] trait, clients for the Responses, Anthropic Messages and Chat Completions APIs, and
+//! [`from_env`], which picks one.
 
 mod anthropic;
+mod arguments;
+mod boxed;
+mod calls;
 mod chat;
+mod concessions;
+mod content;
 mod encoded;
 mod error;
+mod exchange;
 mod hosted;
+mod key;
+mod named;
+mod offer;
+mod plan;
 mod protocol;
+mod provider;
 mod responses;
 mod retry;
 mod settings;
+mod trace;
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
-
 pub use error::ModelError;
 pub use hosted::Hosted;
+pub use named::{from_env, named};
 pub use settings::ToolChoice;
 
 pub(crate) use encoded::Encoded;
+pub(crate) use trace::{trace_error, trace_usage, traced};
 
+use crate::ConfigError;
 use crate::dispatch::Toolbox;
 use crate::http::Http;
 use crate::record::{Endpoint, Message, Reply};
@@ -41,6 +55,8 @@ pub type Anthropic = Hosted<anthropic::Messages>;
 
 /// Something that takes a turn in a conversation. It only proposes calls; the runner judges and runs them.
 ///
+/// A `Box<dyn Model>` or an `Arc<dyn Model>` is a model too.
+///
 /// ```
 /// use toolgate::model::{Model, ModelError, ModelRequest};
 /// use toolgate::record::Reply;
@@ -59,14 +75,16 @@ pub type Anthropic = Hosted<anthropic::Messages>;
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a model",
-    note = "`ChatCompletions::from_env(..)` and its kin return a `Result`; add `?`"
+    note = "`model::from_env()` and its kin return a `Result`; add `?`"
 )]
-pub trait Model: Send + Sync + 'static {
+pub trait Model: boxed::AnyModel + Send + Sync + 'static {
     /// The model's name, for traces.
     fn name(&self) -> &str;
 
     /// Takes one turn. A turn that was cut off is an error, never a reply.
-    fn respond(&self, request: ModelRequest<'_>) -> impl Future<Output = Result<Reply, ModelError>> + Send;
+    fn respond(&self, request: ModelRequest<'_>) -> impl Future<Output = Result<Reply, ModelError>> + Send
+    where
+        Self: Sized;
 
     /// Who serves it, for traces.
     fn provider(&self) -> &str {
@@ -81,6 +99,11 @@ pub trait Model: Send + Sync + 'static {
     /// Keys that it holds, which the runner keeps out of the journal.
     fn secrets(&self) -> Vec<&str> {
         Vec::new()
+    }
+
+    /// Checks, when an agent is built, that it can work as it is set up and with these tools.
+    fn validate(&self, _tools: &[&ToolSpec]) -> Result<(), ConfigError> {
+        Ok(())
     }
 }
 
@@ -158,21 +181,10 @@ impl<'a> ModelRequest<'a> {
     }
 }
 
-/// [`Model`] behind a pointer.
-pub(crate) trait AnyModel: Send + Sync {
-    fn ask<'a>(&'a self, request: ModelRequest<'a>) -> BoxFuture<'a, Result<Reply, ModelError>>;
-}
-
-impl<M: Model> AnyModel for M {
-    fn ask<'a>(&'a self, request: ModelRequest<'a>) -> BoxFuture<'a, Result<Reply, ModelError>> {
-        Box::pin(self.respond(request))
-    }
-}
-
 /// A model, with what the runner needs to know of it.
 #[derive(Clone)]
 pub(crate) struct Engine {
-    pub(crate) model: Arc<dyn AnyModel>,
+    pub(crate) model: Arc<dyn Model>,
     pub(crate) name: String,
     pub(crate) provider: String,
     pub(crate) endpoints: Vec<Endpoint>,
@@ -181,8 +193,12 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(model: impl Model) -> Self {
-        let (name, provider, secrets) =
-            (model.name().into(), model.provider().into(), model.secrets().into_iter().map(Into::into).collect());
-        Self { name, provider, secrets, endpoints: model.endpoints(), model: Arc::new(model) }
+        Self {
+            name: model.name().into(),
+            provider: model.provider().into(),
+            secrets: model.secrets().into_iter().map(Into::into).collect(),
+            endpoints: model.endpoints(),
+            model: Arc::new(model),
+        }
     }
 }

@@ -1,44 +1,53 @@
 //! What differs between wire protocols, and the pieces that they share.
 
-use std::collections::HashSet;
+use std::borrow::Cow;
+use std::time::Duration;
 
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::settings::Settings;
-use super::{ModelError, ModelRequest, ToolChoice};
-use crate::dispatch::Tool;
-use crate::record::{Json, Message, Reply, ToolCall, ToolResult, Usage};
-use crate::tool::{Dialect, Schema};
+use super::offer::Offer;
+use super::plan::Plan;
+use super::provider::Provider;
+use super::{ModelError, ModelRequest};
+use crate::record::{Image, Json, Reply, ToolResult};
+use crate::tool::Dialect;
 
-/// How many calls one turn may ask for.
-pub(super) const MAX_CALLS: usize = 1024;
-
-pub trait Protocol: Send + Sync + 'static {
+pub trait Protocol: Sized + Send + Sync + 'static {
     /// Which of a toolbox's rendered lists is this protocol's.
     const SLOT: usize;
-    const PROVIDER: &'static str;
     /// What follows the base URL.
     const PATH: &'static str;
     /// The body field that holds the conversation.
     const CONVERSATION: &'static str;
 
-    const DEFAULT_BASE_URL: &'static str = "https://api.openai.com/v1";
-    const BASE_URL_VARIABLE: &'static str = "OPENAI_BASE_URL";
-    const KEY_VARIABLE: &'static str = "OPENAI_API_KEY";
-    /// The header that carries the key, and what goes before the key in it.
-    const KEY_HEADER: (&'static str, &'static str) = ("authorization", "Bearer ");
+    /// Whose API it is.
+    const VENDOR: Provider = Provider::OpenAi;
+    const DIALECT: Dialect = Dialect::OpenAi;
     const HEADERS: &'static [(&'static str, &'static str)] = &[];
+    /// The token cap, where one must be sent.
+    const DEFAULT_CAP: Option<u32> = None;
+    const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
     type Stream: Assembler;
 
-    fn tools(tools: &[Tool], strict: bool) -> Value;
+    fn tool(offer: Offer<'_>) -> Value;
+
+    /// How many tools this provider takes, if that is known.
+    fn max_tools(_provider: Provider) -> Option<usize> {
+        None
+    }
 
     /// Every body field but the model, the tools and the conversation. Null ones are left out.
-    fn fields(settings: &Settings, request: &ModelRequest<'_>, choice: &ToolChoice) -> Value;
+    fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value;
 
     /// Whether this request offers the tools at all.
     fn offers_tools(_request: &ModelRequest<'_>) -> bool {
+        true
+    }
+
+    /// Whether this request may give the answer's schema as a format.
+    fn asks_for_format(_request: &ModelRequest<'_>) -> bool {
         true
     }
 
@@ -47,14 +56,21 @@ pub trait Protocol: Send + Sync + 'static {
         false
     }
 
+    /// A call's id in the characters that the provider takes.
+    fn spell_id(id: &str) -> Cow<'_, str> {
+        id.into()
+    }
+
     /// Writes what goes ahead of the conversation.
     fn preamble(_instructions: &str, _items: &mut Items) {}
 
-    /// Writes a message from the user, or a turn that came from elsewhere.
-    fn message(message: &Message, items: &mut Items);
+    fn user(plan: &Plan<'_, Self>, text: &str, images: &[Image], items: &mut Items);
+
+    /// Writes a turn that came from elsewhere. Its calls have been made fit to send.
+    fn foreign_turn(plan: &Plan<'_, Self>, reply: &Reply, items: &mut Items);
 
     /// Writes the results of one turn's calls.
-    fn results(results: &[&ToolResult], items: &mut Items);
+    fn results(plan: &Plan<'_, Self>, results: &[Cow<'_, ToolResult>], items: &mut Items);
 
     fn read(body: &[u8]) -> Result<Turn, ModelError>;
 }
@@ -102,82 +118,19 @@ impl Serialize for AsText<'_> {
     }
 }
 
-/// A schema in OpenAI's strict subset if it fits there, and whether it does.
-pub(super) fn for_openai<'a>(name: &str, schema: &'a Schema, strict: bool) -> (&'a Json, bool) {
-    match strict.then(|| schema.strict(Dialect::OpenAi)) {
-        Some(Ok(strict)) => (&strict.schema, true),
-        unfit => {
-            unfit
-                .and_then(Result::err)
-                .inspect(|why| tracing::info!("`{name}` is sent without strict mode, because {why}"));
-            (schema.loose(), false)
-        }
+/// A count of tokens, which a server may leave out.
+pub(super) fn count(tokens: &Value) -> u64 {
+    tokens.as_u64().unwrap_or(0)
+}
+
+/// Fails if a turn has nothing in it, unless the model is known to have meant that.
+pub(super) fn check_not_empty(reply: &Reply, reason: Option<&str>) -> Result<(), ModelError> {
+    let reason = reason.unwrap_or("not given");
+    let is_meant = ["stop", "end_turn", "stop_sequence", "eos"].iter().any(|known| known.eq_ignore_ascii_case(reason));
+    if reply.calls.is_empty() && reply.text.trim().is_empty() && !reply.unfinished && !is_meant {
+        return Err(ModelError::Unusable(format!("it is empty, and its reason is {reason:.100}")));
     }
-}
-
-pub(super) fn output_format(schema: &Schema, settings: &Settings) -> Value {
-    let (schema, strict) = for_openai("output", schema, settings.strict);
-    json!({"name": "output", "schema": schema, "strict": strict})
-}
-
-/// Gathers a turn's calls, and mends what a server would refuse to be sent back.
-#[derive(Default)]
-pub(super) struct Calls {
-    pub(super) calls: Vec<ToolCall>,
-    ids: HashSet<String>,
-}
-
-impl Calls {
-    /// `id` is replaced if it is missing or taken. Returns arguments that are safe to echo, if these are not.
-    pub(super) fn add(&mut self, id: &mut Value, name: &Value, arguments: String) -> Result<Option<Value>, ModelError> {
-        if self.calls.len() == MAX_CALLS {
-            return Err(ModelError::malformed(format_args!("it has more than the limit of {MAX_CALLS} calls")));
-        }
-        if !id.as_str().is_some_and(|id| !id.is_empty() && self.ids.insert(id.to_owned())) {
-            *id = format!("call_{}", uuid::Uuid::new_v4().simple()).into();
-        }
-        let mended = mend_arguments(&arguments);
-        self.calls.push(ToolCall {
-            id: id.as_str().unwrap_or_default().into(),
-            name: name.as_str().unwrap_or_default().into(),
-            arguments,
-        });
-        Ok(mended)
-    }
-
-    /// The same for the `arguments` field of OpenAI's APIs, which some servers fill with an object.
-    pub(super) fn add_openai(&mut self, id: &mut Value, function: &mut Map<String, Value>) -> Result<(), ModelError> {
-        let arguments = match function.remove("arguments") {
-            Some(Value::String(text)) => text,
-            None | Some(Value::Null) => String::new(),
-            Some(other) => other.to_string(),
-        };
-        let mended = self.add(id, function.get("name").unwrap_or(&Value::Null), arguments.clone())?;
-        function.insert("arguments".into(), mended.map_or(arguments, |mended| mended.to_string()).into());
-        Ok(())
-    }
-}
-
-/// An object to send in place of arguments that are not one.
-pub(super) fn mend_arguments(arguments: &str) -> Option<Value> {
-    match arguments.trim() {
-        "" => Some(json!({})),
-        text if text.starts_with('{') && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() => None,
-        text => Some(json!({"invalid_arguments": text})),
-    }
-}
-
-/// A call's arguments as text that any server takes back.
-pub(super) fn echo_arguments(call: &ToolCall) -> String {
-    mend_arguments(&call.arguments).map_or_else(|| call.arguments.clone(), |mended| mended.to_string())
-}
-
-pub(super) fn usage(counts: &Value, input: &[&str], output: &str) -> Usage {
-    let count = |key: &str| counts[key].as_u64().unwrap_or(0);
-    Usage {
-        input_tokens: input.iter().map(|key| count(key)).fold(0, u64::saturating_add),
-        output_tokens: count(output),
-    }
+    Ok(())
 }
 
 /// Fails if an object carries an error, as one can inside a 200.

@@ -43,9 +43,13 @@ impl Advice {
 
     /// How long to wait before retry number `retry`, counted from zero, or `None` if there should be none.
     pub(super) fn wait(&self, error: &ModelError, retry: u32) -> Option<Duration> {
+        if error.is_out_of_credit() {
+            return None;
+        }
         let is_passing = match error {
             ModelError::Http(HttpError::Connection { .. } | HttpError::Timeout { .. }) | ModelError::Incomplete => true,
-            ModelError::Api { code: Some(code), .. } if code == "insufficient_quota" => false,
+            // The server is well, and the model may do better at once.
+            ModelError::Unusable(_) => return Some(Duration::ZERO),
             ModelError::Api { status: Some(status), .. } => matches!(status, 408 | 409 | 429 | 500..),
             _ => false,
         };

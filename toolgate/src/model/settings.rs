@@ -29,7 +29,7 @@ const RESERVED: &[&str] = &[
 ];
 
 /// Whether a model must call a tool. Forcing holds for the first turn of a run or a sub-agent only, so that it can go
-/// on to answer.
+/// on to answer. A model that cannot be forced is asked in its instructions, and a turn without the call is an error.
 #[derive(Debug, Clone, PartialEq, Default)]
 pub enum ToolChoice {
     /// It decides.
@@ -43,8 +43,14 @@ pub enum ToolChoice {
     Tool(String),
 }
 
+impl ToolChoice {
+    pub(super) fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Tool(_))
+    }
+}
+
 #[derive(Debug, Clone)]
-pub struct Settings {
+pub(super) struct Settings {
     pub(super) model: String,
     pub(super) temperature: Option<f64>,
     pub(super) max_tokens: Option<u32>,
@@ -60,7 +66,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn new(model: String) -> Self {
+    pub(super) fn new(model: String, timeout: Duration) -> Self {
         Self {
             model,
             temperature: None,
@@ -72,7 +78,7 @@ impl Settings {
             prompt_caching: true,
             headers: HeaderMap::new(),
             body_fields: Map::new(),
-            timeout: Duration::from_secs(600),
+            timeout,
             retries: 2,
         }
     }
@@ -89,7 +95,7 @@ impl<P: Protocol> Hosted<P> {
         self.set(|settings| settings.temperature = Some(temperature))
     }
 
-    /// The most tokens that one turn may write. Anthropic needs a cap, and gets 8,192 by default.
+    /// The most tokens that one turn may write. Anthropic needs a cap, and gets 32,000 by default.
     pub fn max_tokens(self, cap: u32) -> Self {
         self.set(|settings| settings.max_tokens = Some(cap))
     }
@@ -109,7 +115,8 @@ impl<P: Protocol> Hosted<P> {
         self.set(|settings| settings.strict = strict)
     }
 
-    /// How long to wait for a reply, or in a stream for its next piece. The default is ten minutes.
+    /// How long to wait for a reply, or in a stream for its next piece. The default is ten minutes, and twenty
+    /// for Anthropic.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set(|settings| settings.timeout = timeout)
     }
@@ -139,7 +146,7 @@ impl<P: Protocol> Hosted<P> {
 }
 
 impl ChatCompletions {
-    /// Sends the token cap as `max_tokens`, for a server that does not know `max_completion_tokens`.
+    /// Sends the token cap only as `max_tokens`, whatever the server is taken to be.
     pub fn legacy_max_tokens(self) -> Self {
         self.set(|settings| settings.legacy_max_tokens = true)
     }

@@ -213,7 +213,8 @@ impl<O> AgentBuilder<O> {
         self.set(|parts| parts.guardrails.tool_result.push(Guardrail::new(check)))
     }
 
-    /// Checks that it has a model, and that its tools and the agents that it reaches have distinct names.
+    /// Checks that it has a model that can work as it is set up, and that its tools and the agents that it reaches
+    /// have distinct names.
     #[track_caller]
     pub fn build(self) -> Result<Agent<O>, ConfigError>
     where
@@ -253,13 +254,19 @@ impl<O> AgentBuilder<O> {
                 )));
             }
         }
+        let tools = Toolbox::new(tools)?;
+        let engines: Vec<_> = [model].into_iter().chain(fallbacks).collect();
+        let specs: Vec<_> = tools.all().iter().map(Tool::spec).collect();
+        for engine in &engines {
+            engine.model.validate(&specs).map_err(|error| ConfigError::new(format!("agent `{name}`: {error}")))?;
+        }
         let role = Role {
             contract: Contract::new::<O>(typed, claims)
                 .map_err(|problem| ConfigError::new(format!("the output type of `{name}`: {problem}")))?,
             name: name.into(),
             instructions,
-            engines: [model].into_iter().chain(fallbacks).collect(),
-            tools: Toolbox::new(tools)?,
+            engines,
+            tools,
             delegates: by_tool,
             limits,
             guardrails,

@@ -2,88 +2,74 @@
 
 mod stream;
 
+use std::borrow::Cow;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::protocol::{AsText, Calls, Items, Protocol, Turn, echo_arguments, no_error, parse, usage};
-use super::settings::Settings;
+use super::calls::{Calls, in_plain_characters};
+use super::content::{self, Part};
+use super::offer::{Form, Offer};
+use super::plan::Plan;
+use super::protocol::{AsText, Items, Protocol, Turn, check_not_empty, count, no_error, parse};
+use super::provider::Provider;
 use super::{ModelError, ModelRequest, ToolChoice};
-use crate::dispatch::Tool;
-use crate::record::{Image, Json, Message, Reply, ToolResult};
+use crate::record::{Image, Json, Reply, ToolResult, Usage};
 use crate::tool::Dialect;
-
-const DEFAULT_MAX_TOKENS: u32 = 8192;
-/// What one request may hold in strict mode: tools, optional parameters, and parameters that are unions. The last
-/// two are half of Anthropic's limits, and the other half is for the output's schema.
-const STRICT_BUDGET: [usize; 3] = [20, 12, 8];
 
 pub struct Messages;
 
 /// A block of a turn, with a call's arguments as the text that the model wrote.
 type Block = (Map<String, Value>, Option<String>);
 
+/// Why a turn ended.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stop {
+    stop_reason: Option<String>,
+    stop_details: Value,
+}
+
 impl Protocol for Messages {
     const SLOT: usize = 2;
-    const PROVIDER: &'static str = "anthropic";
     const PATH: &'static str = "/v1/messages";
     const CONVERSATION: &'static str = "messages";
-    const DEFAULT_BASE_URL: &'static str = "https://api.anthropic.com";
-    const BASE_URL_VARIABLE: &'static str = "ANTHROPIC_BASE_URL";
-    const KEY_VARIABLE: &'static str = "ANTHROPIC_API_KEY";
-    const KEY_HEADER: (&'static str, &'static str) = ("x-api-key", "");
+    const VENDOR: Provider = Provider::Anthropic;
+    const DIALECT: Dialect = Dialect::Anthropic;
+    /// Thinking counts towards it.
+    const DEFAULT_CAP: Option<u32> = Some(32_000);
+    /// Anthropic's own client allows a quarter of an hour for that many tokens.
+    const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1200);
     /// The newer version refuses `temperature`.
     const HEADERS: &'static [(&'static str, &'static str)] = &[("anthropic-version", "2023-06-01")];
 
     type Stream = stream::Events;
 
-    fn tools(tools: &[Tool], strict: bool) -> Value {
-        let mut spent = [0; 3];
-        let describe = |tool: &Tool| {
-            let (spec, schema) = (tool.spec(), tool.definition().schema());
-            let mut described =
-                json!({"name": spec.name, "description": spec.description, "input_schema": schema.loose()});
-            let fitted = schema.strict(Dialect::Anthropic).and_then(|fitted| {
-                let total = [spent[0] + 1, spent[1] + fitted.optional, spent[2] + fitted.unions];
-                total
-                    .iter()
-                    .zip(STRICT_BUDGET)
-                    .all(|(total, budget)| *total <= budget)
-                    .then_some((fitted, total))
-                    .ok_or("a request can hold no more strict tools")
-            });
-            match fitted {
-                Ok((fitted, total)) if strict => {
-                    (described["input_schema"], described["strict"], spent) = (json!(fitted.schema), true.into(), total)
-                }
-                Err(why) if strict => tracing::info!("`{}` is sent without strict mode, because {why}", spec.name),
-                _ => {}
-            }
-            // A union at the root is refused even without strict mode. The arguments are still validated against it.
-            if let Some(root) = described["input_schema"].as_object_mut() {
-                root.retain(|key, _| !matches!(key.as_str(), "allOf" | "anyOf" | "oneOf"));
-            }
-            described
-        };
-        tools.iter().map(describe).collect()
+    fn tool(offer: Offer<'_>) -> Value {
+        let mut tool = json!({"name": offer.tool.spec().name, "description": offer.description});
+        tool["input_schema"] = offer.schema;
+        if offer.form == Form::Strict {
+            tool["strict"] = true.into();
+        }
+        tool
     }
 
-    fn fields(settings: &Settings, request: &ModelRequest<'_>, choice: &ToolChoice) -> Value {
-        let schema =
-            request.output.filter(|_| settings.strict).and_then(|schema| schema.strict(Dialect::Anthropic).ok());
-        let schema = schema.filter(|schema| schema.optional <= STRICT_BUDGET[1] && schema.unions <= STRICT_BUDGET[2]);
-        let format =
-            schema.map(|strict| ("format".to_owned(), json!({"type": "json_schema", "schema": strict.schema})));
+    fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value {
+        let settings = plan.settings;
+        let format = plan.output(request).map(|(schema, _)| json!({"type": "json_schema", "schema": schema}));
+        let format = format.map(|format| ("format".to_owned(), format));
         let output: Map<_, _> = format
             .into_iter()
             .chain(settings.reasoning_effort.iter().map(|effort| ("effort".into(), json!(effort))))
             .collect();
         json!({
-            "max_tokens": settings.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
-            "system": Some(request.instructions).filter(|instructions| !instructions.is_empty()),
+            "max_tokens": plan.cap(),
+            "system": Some(plan.instructions(request)).filter(|instructions| !instructions.is_empty()),
             "temperature": settings.temperature,
             "cache_control": settings.prompt_caching.then(|| json!({"type": "ephemeral"})),
             "output_config": Some(output).filter(|output| !output.is_empty()),
-            "tool_choice": match choice {
+            "tool_choice": match plan.choice(request) {
                 ToolChoice::Auto => Value::Null,
                 ToolChoice::None => json!({"type": "none"}),
                 ToolChoice::Required => json!({"type": "any"}),
@@ -97,24 +83,26 @@ impl Protocol for Messages {
         blocks.any(|block| block["type"] == "thinking" || block["type"] == "redacted_thinking")
     }
 
-    fn message(message: &Message, items: &mut Items) {
-        let (role, content) = match message {
-            Message::User { text, images } => ("user", blocks(text, images)),
-            Message::Assistant(reply) => {
-                let calls = reply.calls.iter().map(|call| {
-                    let input = serde_json::from_str(&echo_arguments(call)).unwrap_or_else(|_| json!({}));
-                    json!({"type": "tool_use", "id": legal_id(&call.id), "name": call.name, "input": input})
-                });
-                ("assistant", blocks(&reply.text, &[]).into_iter().chain(calls).collect())
-            }
-            Message::Tool(result) => return Self::results(&[result], items),
-        };
+    fn spell_id(id: &str) -> Cow<'_, str> {
+        in_plain_characters(id)
+    }
+
+    fn user(_: &Plan<'_, Self>, text: &str, images: &[Image], items: &mut Items) {
+        items.push(&json!({"role": "user", "content": blocks(text, images)}));
+    }
+
+    fn foreign_turn(_: &Plan<'_, Self>, reply: &Reply, items: &mut Items) {
+        let mut content = if reply.text.trim().is_empty() { Vec::new() } else { blocks(&reply.text, &[]) };
+        for call in &reply.calls {
+            content
+                .push(json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input(&call.arguments)}));
+        }
         if !content.is_empty() {
-            items.push(&json!({"role": role, "content": content}));
+            items.push(&json!({"role": "assistant", "content": content}));
         }
     }
 
-    fn results(results: &[&ToolResult], items: &mut Items) {
+    fn results(_: &Plan<'_, Self>, results: &[Cow<'_, ToolResult>], items: &mut Items) {
         #[derive(Serialize)]
         #[serde(tag = "role", rename = "user")]
         struct Results<'a> {
@@ -123,7 +111,7 @@ impl Protocol for Messages {
         #[derive(Serialize)]
         #[serde(tag = "type", rename = "tool_result")]
         struct Result<'a> {
-            tool_use_id: String,
+            tool_use_id: &'a str,
             content: Content<'a>,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             is_error: bool,
@@ -135,12 +123,13 @@ impl Protocol for Messages {
             Blocks(Vec<Value>),
         }
         let content = results.iter().map(|result| Result {
-            tool_use_id: legal_id(&result.id),
+            tool_use_id: &result.id,
             content: match &result.images[..] {
-                [] => Content::Text(AsText(&result.content)),
+                [] if !is_blank(&result.content) => Content::Text(AsText(&result.content)),
                 images => Content::Blocks(blocks(&result.content.to_text(), images)),
             },
-            is_error: result.failed,
+            // An error may hold only text.
+            is_error: result.failed && result.images.is_empty(),
         });
         items.push(&Results { content: content.collect() });
     }
@@ -150,6 +139,8 @@ impl Protocol for Messages {
         struct Body {
             content: Option<Vec<Json>>,
             stop_reason: Option<String>,
+            #[serde(default)]
+            stop_details: Value,
             #[serde(default)]
             usage: Value,
             #[serde(default)]
@@ -165,28 +156,58 @@ impl Protocol for Messages {
             let block = block.get().as_bytes();
             Ok((parse(block)?, parse::<Call>(block)?.input.map(|input| input.to_string())))
         });
-        turn(blocks.collect::<Result<_, ModelError>>()?, body.stop_reason.as_deref(), &body.usage)
+        let stop = Stop { stop_reason: body.stop_reason, stop_details: body.stop_details };
+        turn(blocks.collect::<Result<_, ModelError>>()?, &stop, &body.usage)
     }
 }
 
-/// Empty text blocks are refused.
 fn blocks(text: &str, images: &[Image]) -> Vec<Value> {
-    let images = images.iter().map(|image| match image {
-        Image::Url(url) => json!({"type": "image", "source": {"type": "url", "url": url}}),
-        Image::Data { media_type, base64 } => {
+    let block = |part| match part {
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Image(Image::Url(url)) => json!({"type": "image", "source": {"type": "url", "url": url}}),
+        Part::Image(Image::Data { media_type, base64 }) => {
             json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
         }
-    });
-    (!text.trim().is_empty()).then(|| json!({"type": "text", "text": text})).into_iter().chain(images).collect()
+    };
+    content::parts(text, images, &[]).into_iter().map(block).collect()
 }
 
-/// Another provider's id, in the characters that Anthropic takes.
-fn legal_id(id: &str) -> String {
-    id.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
+/// Whether an output is a string of only white space, which is refused. Any other is not decoded to find out.
+fn is_blank(output: &Json) -> bool {
+    let has_words = output.get().bytes().any(|byte| byte.is_ascii_graphic() && !br#""\nrt"#.contains(&byte));
+    !has_words && output.to_text().trim().is_empty()
 }
 
-fn turn(blocks: Vec<Block>, stop_reason: Option<&str>, counts: &Value) -> Result<Turn, ModelError> {
-    let (mut text, mut calls, mut content) = (String::new(), Calls::default(), Vec::new());
+fn input(arguments: &str) -> Value {
+    serde_json::from_str(arguments).unwrap_or_else(|_| json!({}))
+}
+
+fn usage(counts: &Value) -> Usage {
+    let cached_tokens = count(&counts["cache_read_input_tokens"]);
+    let cache_write_tokens = count(&counts["cache_creation_input_tokens"]);
+    Usage {
+        input_tokens: count(&counts["input_tokens"]).saturating_add(cached_tokens).saturating_add(cache_write_tokens),
+        output_tokens: count(&counts["output_tokens"]),
+        cached_tokens,
+        cache_write_tokens,
+        reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
+    }
+}
+
+/// Anthropic's explanation of a refusal and its category, or else what the model had said by then.
+fn refusal(details: &Value, said: &str) -> ModelError {
+    let why = details["explanation"].as_str().or(Some(said).filter(|said| !said.is_empty()));
+    let why = why.unwrap_or("it gave no reason");
+    ModelError::Refused(match details["category"].as_str() {
+        Some(category) => format!("{why} ({category})"),
+        None => why.to_owned(),
+    })
+}
+
+fn turn(blocks: Vec<Block>, stop: &Stop, counts: &Value) -> Result<Turn, ModelError> {
+    let mut text = String::new();
+    let mut calls = Calls::default();
+    let mut content = Vec::new();
     for (block, arguments) in blocks {
         let mut block = Value::Object(block);
         match block["type"].as_str() {
@@ -198,30 +219,31 @@ fn turn(blocks: Vec<Block>, stop_reason: Option<&str>, counts: &Value) -> Result
                 }
             }
             Some("tool_use") => {
-                let (mut id, arguments) = (json!(block["id"].as_str().map(legal_id)), arguments.unwrap_or_default());
-                let input = serde_json::from_str(&arguments).unwrap_or_else(|_| json!({}));
-                block["input"] = calls.add(&mut id, &block["name"], arguments)?.unwrap_or(input);
+                let mut id = json!(block["id"].as_str().map(in_plain_characters));
+                let echoed = calls.add(&mut id, &mut block["name"], arguments.unwrap_or_default())?;
+                block["input"] = input(&echoed);
                 block["id"] = id;
             }
             _ => {}
         }
         content.push(block);
     }
-    match stop_reason {
+    let reason = stop.stop_reason.as_deref();
+    match reason {
         Some(reason @ ("max_tokens" | "model_context_window_exceeded")) => {
             return Err(ModelError::Truncated(reason.into()));
         }
-        Some("refusal") => {
-            return Err(ModelError::Refused(if text.is_empty() { "it gave no reason".into() } else { text }));
+        _ if reason == Some("refusal") || stop.stop_details["type"] == "refusal" => {
+            return Err(refusal(&stop.stop_details, &text));
         }
         Some("schema_enforcement_failed") => {
-            return Err(ModelError::malformed("the provider could not enforce a schema"));
+            return Err(ModelError::Unusable("the provider could not enforce a schema".into()));
         }
         _ => {}
     }
-    let usage =
-        usage(counts, &["input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"], "output_tokens");
-    let reply = Reply { text, calls: calls.calls, usage, unfinished: stop_reason == Some("pause_turn"), native: None };
+    let unfinished = reason == Some("pause_turn");
+    let reply = Reply { text, calls: calls.calls, usage: usage(counts), unfinished, native: None };
+    check_not_empty(&reply, reason)?;
     Ok(Turn {
         reply,
         items: (!content.is_empty()).then(|| json!({"role": "assistant", "content": content})).into_iter().collect(),

@@ -1,19 +1,20 @@
 //! Puts a Messages stream back together, block by block.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Block, turn};
+use super::{Block, Stop, turn};
 use crate::model::ModelError;
+use crate::model::arguments::is_placeholder;
 use crate::model::protocol::{Assembler, Turn, append, no_error, parse};
 
 #[derive(Default)]
 pub struct Events {
-    blocks: BTreeMap<u64, Block>,
-    stop_reason: Option<String>,
+    /// Each with its index, which a gateway may use more than once.
+    blocks: Vec<(u64, Block)>,
+    stop: Stop,
     usage: Map<String, Value>,
     stopped: bool,
 }
@@ -39,6 +40,7 @@ struct Delta {
     thinking: Option<String>,
     signature: Option<String>,
     stop_reason: Option<String>,
+    stop_details: Value,
 }
 
 impl Assembler for Events {
@@ -59,23 +61,28 @@ impl Assembler for Events {
         match &*kind {
             "content_block_start" => {
                 content_block.get("text").and_then(Value::as_str).inspect(|start| text(start));
-                self.blocks.insert(index, (content_block, None));
+                self.blocks.push((index, (content_block, None)));
             }
             "content_block_delta" => {
-                let (block, arguments) =
-                    self.blocks.get_mut(&index).ok_or_else(|| ModelError::malformed("a delta has no block"))?;
+                let latest = self.blocks.iter_mut().rfind(|(known, _)| *known == index);
+                let (_, (block, arguments)) = latest.ok_or_else(|| ModelError::malformed("a delta has no block"))?;
                 delta.text.as_ref().inspect(|piece| text(piece));
                 for (field, piece) in
                     [("text", delta.text), ("thinking", delta.thinking), ("signature", delta.signature)]
                 {
                     piece.inspect(|piece| append(block, field, piece));
                 }
-                delta
-                    .partial_json
-                    .filter(|piece| !piece.is_empty())
-                    .inspect(|piece| arguments.get_or_insert_default().push_str(piece));
+                if let Some(piece) = delta.partial_json.filter(|piece| !piece.is_empty()) {
+                    // The call that they are meant for would run without them.
+                    if !block.get("type").and_then(Value::as_str).is_some_and(|kind| kind.ends_with("tool_use")) {
+                        return Err(ModelError::malformed("arguments came for a block that is no call"));
+                    }
+                    arguments.get_or_insert_default().push_str(&piece);
+                }
             }
-            "message_delta" => self.stop_reason = delta.stop_reason.or(self.stop_reason.take()),
+            "message_delta" if delta.stop_reason.is_some() => {
+                self.stop = Stop { stop_reason: delta.stop_reason, stop_details: delta.stop_details };
+            }
             "message_stop" => self.stopped = true,
             "error" => return Err(ModelError::from_body(None, &parse(data.as_bytes())?)),
             _ => {}
@@ -84,13 +91,19 @@ impl Assembler for Events {
     }
 
     fn finish(self) -> Result<Turn, ModelError> {
-        let reason = self.stop_reason.filter(|_| self.stopped).ok_or(ModelError::Incomplete)?;
-        // A call's opening `input` is a placeholder, unless no deltas follow.
-        let blocks = self.blocks.into_values().map(|(block, arguments)| {
-            let arguments = arguments.or_else(|| block.get("input").map(Value::to_string));
+        if !self.stopped || self.stop.stop_reason.is_none() {
+            return Err(ModelError::Incomplete);
+        }
+        let blocks = self.blocks.into_iter().map(|(_, (block, streamed))| {
+            // A call's opening `input` is normally a placeholder. If it is not, the deltas must agree with it.
+            let opening = block.get("input").map(Value::to_string);
+            let arguments = match (opening, streamed) {
+                (Some(opening), Some(streamed)) if !is_placeholder(&opening) => Some(opening + &streamed),
+                (opening, streamed) => streamed.or(opening),
+            };
             (block, arguments)
         });
-        turn(blocks.collect(), Some(&reason), &self.usage.into())
+        turn(blocks.collect(), &self.stop, &self.usage.into())
     }
 }
 

@@ -1,17 +1,25 @@
 //! The Chat Completions protocol.
 
+mod pieces;
 mod stream;
+
+use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::protocol::{
-    AsText, Calls, Items, Protocol, Turn, echo_arguments, for_openai, no_error, output_format, parse, usage,
-};
-use super::settings::Settings;
-use super::{ModelError, ModelRequest, ToolChoice};
-use crate::dispatch::Tool;
-use crate::record::{Image, Message, Reply, ToolCall, ToolResult};
+use super::calls::Calls;
+use super::concessions::CapFields;
+use super::content::{self, Part};
+use super::offer::{Form, Offer};
+use super::plan::Plan;
+use super::protocol::{AsText, Items, Protocol, Turn, check_not_empty, count, no_error, parse};
+use super::provider::Provider;
+use super::{ModelError, ModelRequest, ToolChoice, arguments};
+use crate::record::{Image, Reply, ToolCall, ToolResult, Usage};
+
+/// What Gemini documents for a call that it did not make itself.
+const NO_SIGNATURE: &str = "skip_thought_signature_validator";
 
 pub struct Chat;
 
@@ -44,36 +52,36 @@ impl Body {
 
 impl Protocol for Chat {
     const SLOT: usize = 0;
-    const PROVIDER: &'static str = "openai";
     const PATH: &'static str = "/chat/completions";
     const CONVERSATION: &'static str = "messages";
 
     type Stream = stream::Chunks;
 
-    fn tools(tools: &[Tool], strict: bool) -> Value {
-        let function = |tool: &Tool| {
-            let spec = tool.spec();
-            let (parameters, strict) = for_openai(&spec.name, tool.definition().schema(), strict);
-            let mut function = json!({"name": spec.name, "description": spec.description, "parameters": parameters});
-            if strict {
-                function["strict"] = true.into();
-            }
-            json!({"type": "function", "function": function})
-        };
-        tools.iter().map(function).collect()
+    fn tool(offer: Offer<'_>) -> Value {
+        let mut function = json!({"name": offer.tool.spec().name, "description": offer.description});
+        function["parameters"] = offer.schema;
+        if offer.form == Form::Strict {
+            function["strict"] = true.into();
+        }
+        json!({"type": "function", "function": function})
     }
 
-    fn fields(settings: &Settings, request: &ModelRequest<'_>, choice: &ToolChoice) -> Value {
-        // Several servers make no calls once a format is asked for, so it waits for a turn without tools.
-        let format = request.output.filter(|_| request.answer_only || request.tools.all().is_empty());
-        let cap = if settings.legacy_max_tokens { "max_tokens" } else { "max_completion_tokens" };
+    fn max_tools(provider: Provider) -> Option<usize> {
+        provider.max_chat_tools()
+    }
+
+    fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value {
+        let settings = plan.settings;
+        let cap_fields = if settings.legacy_max_tokens { CapFields::MaxTokens } else { plan.concessions.cap_fields };
+        let no_reasoning = (plan.concessions.no_reasoning && plan.offers_tools(request)).then_some("none");
         json!({
             "temperature": settings.temperature,
-            cap: settings.max_tokens,
-            "reasoning_effort": settings.reasoning_effort,
-            "response_format": format.map(|schema| json!({"type": "json_schema", "json_schema": output_format(schema, settings)})),
+            "max_tokens": settings.max_tokens.filter(|_| cap_fields != CapFields::MaxCompletionTokens),
+            "max_completion_tokens": settings.max_tokens.filter(|_| cap_fields != CapFields::MaxTokens),
+            "reasoning_effort": settings.reasoning_effort.as_deref().or(no_reasoning),
+            "response_format": plan.openai_format(request).map(|format| json!({"type": "json_schema", "json_schema": format})),
             "stream_options": request.is_streaming().then(|| json!({"include_usage": true})),
-            "tool_choice": match choice {
+            "tool_choice": match plan.choice(request) {
                 ToolChoice::Auto => Value::Null,
                 ToolChoice::None => json!("none"),
                 ToolChoice::Required => json!("required"),
@@ -86,40 +94,56 @@ impl Protocol for Chat {
         !request.answer_only
     }
 
+    /// Several servers make no calls once a format is asked for, so it waits for a turn without tools.
+    fn asks_for_format(request: &ModelRequest<'_>) -> bool {
+        request.answer_only || request.tools.all().is_empty()
+    }
+
     fn preamble(instructions: &str, items: &mut Items) {
         if !instructions.is_empty() {
             items.push(&json!({"role": "system", "content": instructions}));
         }
     }
 
-    fn message(message: &Message, items: &mut Items) {
-        match message {
-            Message::User { text, images } => items.push(&user(text, images.iter())),
-            Message::Assistant(reply) => {
-                let mut turn = json!({"role": "assistant", "content": reply.text});
-                if !reply.calls.is_empty() {
-                    let call = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": echo_arguments(call)}});
-                    turn["tool_calls"] = reply.calls.iter().map(call).collect();
-                }
-                items.push(&turn);
-            }
-            Message::Tool(result) => Self::results(&[result], items),
-        }
+    fn user(plan: &Plan<'_, Self>, text: &str, images: &[Image], items: &mut Items) {
+        items.push(&user(plan.provider, text, &Vec::from_iter(images)));
     }
 
-    fn results(results: &[&ToolResult], items: &mut Items) {
+    fn foreign_turn(plan: &Plan<'_, Self>, reply: &Reply, items: &mut Items) {
+        if reply.calls.is_empty() {
+            return items.push(&json!({"role": "assistant", "content": content::or_blank(&reply.text)}));
+        }
+        let call = |call: &ToolCall| {
+            let function = json!({"name": call.name, "arguments": call.arguments});
+            let mut call = json!({"id": call.id, "type": "function", "function": function});
+            if plan.concessions.wants_signatures {
+                call["extra_content"] = json!({"google": {"thought_signature": NO_SIGNATURE}});
+            }
+            call
+        };
+        let text = Some(&reply.text).filter(|text| !text.trim().is_empty());
+        let mut turn = json!({"role": "assistant", "content": text});
+        turn["tool_calls"] = reply.calls.iter().map(call).collect();
+        if plan.concessions.wants_reasoning {
+            turn["reasoning_content"] = "".into();
+        }
+        items.push(&turn);
+    }
+
+    fn results(plan: &Plan<'_, Self>, results: &[Cow<'_, ToolResult>], items: &mut Items) {
         #[derive(Serialize)]
         struct Result<'a> {
             role: &'static str,
             tool_call_id: &'a str,
             content: AsText<'a>,
         }
-        results.iter().for_each(|result| {
-            items.push(&Result { role: "tool", tool_call_id: &result.id, content: AsText(&result.content) })
-        });
+        for result in results {
+            items.push(&Result { role: "tool", tool_call_id: &result.id, content: AsText(&result.content) });
+        }
         // A tool message holds only text.
-        if results.iter().any(|result| !result.images.is_empty()) {
-            items.push(&user("The tools returned these images.", results.iter().flat_map(|result| &result.images)));
+        let images: Vec<_> = results.iter().flat_map(|result| &result.images).collect();
+        if !images.is_empty() {
+            items.push(&user(plan.provider, "The tools returned these images.", &images));
         }
     }
 
@@ -130,14 +154,16 @@ impl Protocol for Chat {
     }
 }
 
-fn user<'a>(text: &str, images: impl Iterator<Item = &'a Image>) -> Value {
-    let mut parts: Vec<_> =
-        images.map(|image| json!({"type": "image_url", "image_url": {"url": image.to_url()}})).collect();
-    if parts.is_empty() {
-        return json!({"role": "user", "content": text});
+fn user(provider: Provider, text: &str, images: &[&Image]) -> Value {
+    if images.is_empty() {
+        return json!({"role": "user", "content": content::or_blank(text)});
     }
-    parts.insert(0, json!({"type": "text", "text": text}));
-    json!({"role": "user", "content": parts})
+    let also: &[&str] = if provider == Provider::Gemini { &["image/heic", "image/heif"] } else { &[] };
+    let parts = content::parts(text, images.iter().copied(), also).into_iter().map(|part| match part {
+        Part::Text(text) => json!({"type": "text", "text": text}),
+        Part::Image(image) => json!({"type": "image_url", "image_url": {"url": image.to_url()}}),
+    });
+    json!({"role": "user", "content": parts.collect::<Value>()})
 }
 
 /// The text of a `content`, which some servers send as a list of parts.
@@ -148,26 +174,77 @@ fn text_of(content: &Value) -> String {
     }
 }
 
-fn turn(message: Option<Map<String, Value>>, finish_reason: Option<&str>, counts: &Value) -> Result<Turn, ModelError> {
-    match finish_reason.map(str::to_ascii_lowercase).as_deref() {
-        Some(reason @ ("length" | "max_tokens" | "model_length" | "abort")) => {
-            return Err(ModelError::Truncated(reason.into()));
+/// Takes a call's function, with any arguments that stand beside it and not in it.
+fn take_function(call: &mut Map<String, Value>) -> Map<String, Value> {
+    let mut function = if let Some(Value::Object(function)) = call.remove("function") { function } else { Map::new() };
+    let beside = arguments::take_from(call);
+    if !beside.is_empty() {
+        let all = arguments::take_from(&mut function) + &beside;
+        function.insert("arguments".into(), all.into());
+    }
+    function
+}
+
+/// Fails if the reason says that the turn did not end as the model meant it to.
+fn check_reason(reason: &str) -> Result<(), ModelError> {
+    let shown = format!("{reason:.100}");
+    match reason.to_ascii_lowercase().as_str() {
+        "length" | "max_tokens" | "model_length" | "abort" => Err(ModelError::Truncated(shown)),
+        "error" => Err(ModelError::from_body(None, &"the turn ended in an error".into())),
+        lower if lower.contains("malformed") || matches!(lower, "insufficient_system_resource" | "network_error") => {
+            Err(ModelError::Unusable(format!("it ended with {shown}")))
         }
-        Some("content_filter") => return Err(ModelError::Refused("a content filter stopped the turn".into())),
-        Some("error") => return Err(ModelError::from_body(None, &"the turn ended in an error".into())),
-        _ => {}
+        lower
+            if lower.starts_with("content_filter")
+                || matches!(lower, "safety" | "recitation" | "prohibited_content" | "blocklist" | "spii") =>
+        {
+            Err(ModelError::Refused("a content filter stopped the turn".into()))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn usage(counts: &Value) -> Usage {
+    let input_tokens = count(&counts["prompt_tokens"]);
+    let details = &counts["prompt_tokens_details"];
+    // Gemini counts reasoning only in the total.
+    let beyond_input = count(&counts["total_tokens"]).saturating_sub(input_tokens);
+    let completion = count(&counts["completion_tokens"]);
+    let reasoning = count(&counts["completion_tokens_details"]["reasoning_tokens"]);
+    Usage {
+        input_tokens,
+        output_tokens: completion.max(beyond_input),
+        cached_tokens: count(&details["cached_tokens"]).max(count(&counts["prompt_cache_hit_tokens"])),
+        cache_write_tokens: count(&details["cache_write_tokens"]),
+        reasoning_tokens: reasoning.max(beyond_input.saturating_sub(completion)),
+    }
+}
+
+fn turn(message: Option<Map<String, Value>>, finish_reason: Option<&str>, counts: &Value) -> Result<Turn, ModelError> {
+    check_reason(finish_reason.unwrap_or_default())?;
+    if message.is_none() && finish_reason.is_some() {
+        check_not_empty(&Reply::default(), finish_reason)?;
     }
     let mut message = message.ok_or_else(|| ModelError::malformed("its choice has no message"))?;
     if let Some(refusal) = message.get("refusal").and_then(Value::as_str).filter(|refusal| !refusal.is_empty()) {
         return Err(ModelError::Refused(refusal.to_owned()));
     }
+    // This is how the API first spelt a call, and a few servers still do.
+    if let Some(function) = message
+        .remove("function_call")
+        .filter(|function| function["name"].as_str().is_some_and(|name| !name.is_empty()))
+        && message.get("tool_calls").and_then(Value::as_array).is_none_or(Vec::is_empty)
+    {
+        message.insert("tool_calls".into(), json!([{"function": function}]));
+    }
     let mut calls = Calls::default();
     for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        let not_a_call = || ModelError::malformed("a tool call has no function");
-        let call = call.as_object_mut().ok_or_else(not_a_call)?;
+        let call = call.as_object_mut().filter(|call| call.get("function").is_some_and(Value::is_object));
+        let call = call.ok_or_else(|| ModelError::malformed("a tool call has no function"))?;
         let mut id = call.remove("id").unwrap_or_default();
-        calls.add_openai(&mut id, call.get_mut("function").and_then(Value::as_object_mut).ok_or_else(not_a_call)?)?;
-        call.extend([("id".into(), id), ("type".into(), "function".into())]);
+        let mut function = take_function(call);
+        calls.add_openai(&mut id, &mut function)?;
+        call.extend([("id".into(), id), ("type".into(), "function".into()), ("function".into(), function.into())]);
     }
     let text = message.get("content").map(text_of).unwrap_or_default();
     // A request may not hold an empty list, such as of calls, nor a turn with neither calls nor content.
@@ -177,11 +254,7 @@ fn turn(message: Option<Map<String, Value>>, finish_reason: Option<&str>, counts
         message.insert("content".into(), "".into());
     }
     message.insert("role".into(), "assistant".into());
-    let reply = Reply {
-        text,
-        calls: calls.calls,
-        usage: usage(counts, &["prompt_tokens"], "completion_tokens"),
-        ..Reply::default()
-    };
+    let reply = Reply { text, calls: calls.calls, usage: usage(counts), ..Reply::default() };
+    check_not_empty(&reply, finish_reason)?;
     Ok(Turn { reply, items: vec![message.into()] })
 }

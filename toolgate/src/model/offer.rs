@@ -1,0 +1,111 @@
+//! Chooses the form in which each tool's schema is sent.
+
+use serde_json::{Value, json};
+
+use crate::dispatch::Tool;
+use crate::tool::{Dialect, Ordered, Schema, Strict};
+
+/// What one request to Anthropic may hold in strict mode. The last two are half of its limits, and the other half is
+/// for the output's schema.
+const STRICT_TOOLS: usize = 20;
+const STRICT_OPTIONAL: usize = 12;
+const STRICT_UNIONS: usize = 8;
+
+/// The forms of a schema, from the one that says most to the one that no provider can refuse.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default)]
+pub(super) enum Form {
+    /// The provider enforces it.
+    #[default]
+    Strict,
+    Loose,
+    /// It has only the commonest keywords.
+    Basic,
+    /// The model reads it as text.
+    Described,
+}
+
+impl Form {
+    pub(super) fn plainer(self) -> Option<Self> {
+        match self {
+            Self::Strict => Some(Self::Loose),
+            Self::Loose => Some(Self::Basic),
+            Self::Basic => Some(Self::Described),
+            Self::Described => None,
+        }
+    }
+}
+
+/// A tool as it is sent.
+pub struct Offer<'a> {
+    pub(super) tool: &'a Tool,
+    pub(super) description: String,
+    pub(super) schema: Value,
+    pub(super) form: Form,
+}
+
+/// What is left of Anthropic's limits on strict mode.
+struct Budget {
+    tools: usize,
+    optional: usize,
+    unions: usize,
+}
+
+impl Budget {
+    const WHOLE: Self = Self { tools: STRICT_TOOLS, optional: STRICT_OPTIONAL, unions: STRICT_UNIONS };
+
+    fn spend<'a>(&mut self, schema: &'a Schema, dialect: Dialect) -> Result<&'a Strict, &'a str> {
+        let strict = schema.strict(dialect)?;
+        if dialect == Dialect::Anthropic {
+            if self.tools == 0 || strict.optional > self.optional || strict.unions > self.unions {
+                return Err("a request can hold no more in strict mode");
+            }
+            self.tools -= 1;
+            self.optional -= strict.optional;
+            self.unions -= strict.unions;
+        }
+        Ok(strict)
+    }
+}
+
+/// Each tool in the best form that it has, and that `allowed` leaves it.
+pub(super) fn offers(tools: &[Tool], dialect: Dialect, allowed: impl Fn(&Tool) -> Form) -> Vec<Offer<'_>> {
+    let mut budget = Budget::WHOLE;
+    let mut offers = Vec::new();
+    for tool in tools {
+        let declared = tool.definition().schema();
+        let mut description = tool.spec().description.clone();
+        let (form, mut schema) = match allowed(tool) {
+            Form::Strict => match budget.spend(declared, dialect) {
+                Ok(strict) => (Form::Strict, strict.schema.clone()),
+                Err(why) => {
+                    tracing::info!("`{}` is sent without strict mode, because {why}", tool.spec().name);
+                    (Form::Loose, declared.loose().clone())
+                }
+            },
+            Form::Loose => (Form::Loose, declared.loose().clone()),
+            Form::Basic => (Form::Basic, declared.basic()),
+            Form::Described => {
+                description += &format!("\n\nIts arguments follow this JSON Schema: {}", Ordered(declared.loose()));
+                (Form::Described, json!({"type": "object", "properties": {}}))
+            }
+        };
+        if dialect == Dialect::Anthropic {
+            declared.renaming().apply(&mut schema);
+        }
+        offers.push(Offer { tool, description, schema, form });
+    }
+    offers
+}
+
+/// The schema of an answer and its form, unless it is left to the instructions, which always give it.
+pub(super) fn output(schema: &Schema, dialect: Dialect, allowed: Form) -> Option<(&Value, Form)> {
+    if allowed == Form::Strict {
+        let mut budget = Budget::WHOLE;
+        match budget.spend(schema, dialect) {
+            Ok(strict) => return Some((&strict.schema, Form::Strict)),
+            Err(why) => tracing::info!("the output's schema is sent without strict mode, because {why}"),
+        }
+    }
+    // Anthropic takes a format only to enforce it.
+    (allowed <= Form::Loose && dialect == Dialect::OpenAi).then(|| (schema.loose(), Form::Loose))
+}
