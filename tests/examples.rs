@@ -111,11 +111,11 @@ async fn live_without_a_key_is_an_error_even_with_the_example_file_copied() {
 
 /// Plays `--live --scenario deny` with a model that deletes `file`, and a Stage0 that gives this answer.
 async fn live_deletion(flags: &str, file: &str, stage0: (StatusCode, &'static str), code: i32) -> (String, Server) {
-    let function =
-        json!({"name": "dangerous_delete", "arguments": json!({"file_path": file, "confirm": true}).to_string()});
+    let arguments = json!({"file_path": file, "confirm": true}).to_string();
+    let call = json!({"type": "function_call", "call_id": "a", "name": "dangerous_delete", "arguments": arguments});
+    let done = json!({"type": "message", "content": [{"type": "output_text", "text": "Done."}]});
     let model = Server::start(move |seen| {
-        let call = json!({"tool_calls": [{"id": "a", "type": "function", "function": function}]});
-        Json(json!({"choices": [{"message": if seen.number == 0 { call } else { json!({"content": "Done."}) }}]}))
+        Json(json!({"status": "completed", "output": [if seen.number == 0 { &call } else { &done }]}))
     })
     .await;
     let (folder, stage0) = (TempDir::new().unwrap(), Server::start(move |_| stage0).await);

@@ -64,7 +64,7 @@ pub(crate) fn fetch(sites: &Sites) -> Task {
 }
 
 /// A model that makes each task's calls, and then reports on the last.
-pub(crate) async fn model(sites: &Sites) -> anyhow::Result<ChatCompletions> {
+pub(crate) async fn model(sites: &Sites) -> anyhow::Result<Box<dyn toolgate::Model>> {
     let tasks = std::sync::Arc::new([search(), delete(), refund(), fetch(sites)]);
     model::scripted(move |prompt, results| {
         let next = tasks.iter().find(|task| task.prompt == prompt).and_then(|task| task.calls.get(results.len()));

@@ -1,8 +1,9 @@
-//! A scripted model behind the Chat Completions protocol.
+//! A scripted model behind the Responses protocol.
 
 use axum::routing::post;
 use axum::{Json, Router};
 use serde::Deserialize;
+use toolgate::Model;
 use toolgate::prelude::*;
 
 use super::StandIn;
@@ -15,14 +16,16 @@ pub(crate) enum Turn {
 
 #[derive(Deserialize)]
 struct Request {
-    messages: Vec<Said>,
+    input: Vec<Item>,
 }
 
+/// A message has a role and content, and a call's result has an output.
 #[derive(Deserialize)]
-struct Said {
-    role: String,
+struct Item {
+    role: Option<String>,
     #[serde(default)]
-    content: String,
+    content: Value,
+    output: Option<String>,
 }
 
 /// Picks a turn from the user's latest message and the tool results since.
@@ -31,28 +34,22 @@ pub(crate) trait Script: Fn(&str, &[&str]) -> Turn + Clone + Send + Sync + 'stat
 impl<F: Fn(&str, &[&str]) -> Turn + Clone + Send + Sync + 'static> Script for F {}
 
 /// A model that plays a script.
-pub(crate) async fn scripted(script: impl Script) -> anyhow::Result<ChatCompletions> {
-    Ok(scripted_at(script).await?.0)
-}
-
-/// The same, with its base URL.
-pub(crate) async fn scripted_at(script: impl Script) -> anyhow::Result<(ChatCompletions, String)> {
-    let answer = move |Json(request): Json<Request>| async move {
-        let mut latest =
-            request.messages.iter().skip(request.messages.iter().rposition(|said| said.role == "user").unwrap_or(0));
-        let prompt = latest.next().map_or("", |said| &said.content);
-        let results: Vec<_> = latest.filter(|said| said.role == "tool").map(|said| &*said.content).collect();
-        let (message, finish_reason) = match script(prompt, &results) {
-            Turn::Say(text) => (json!({"role": "assistant", "content": text}), "stop"),
+pub(crate) async fn scripted(script: impl Script) -> anyhow::Result<Box<dyn Model>> {
+    let answer = move |Json(Request { input }): Json<Request>| async move {
+        let latest = &input[input.iter().rposition(|item| item.role.as_deref() == Some("user")).unwrap_or(0)..];
+        let prompt = latest.first().and_then(|item| item.content.as_str()).unwrap_or_default();
+        let results: Vec<_> = latest.iter().filter_map(|item| item.output.as_deref()).collect();
+        let item = match script(prompt, &results) {
+            Turn::Say(text) => {
+                json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]})
+            }
             Turn::Call(name, arguments) => {
-                let function = json!({"name": name, "arguments": arguments.to_string()});
-                let call = json!({"id": format!("scripted_{}", request.messages.len()), "type": "function", "function": function});
-                (json!({"role": "assistant", "tool_calls": [call]}), "tool_calls")
+                let id = format!("scripted_{}", input.len());
+                json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments.to_string()})
             }
         };
-        Json(json!({"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}))
+        Json(json!({"status": "completed", "output": [item]}))
     };
-    let server = StandIn::serve(Router::new().route("/stand-in/chat/completions", post(answer))).await?;
-    let url = format!("{}/stand-in", server.url);
-    Ok((ChatCompletions::new(&url, "scripted-stand-in")?, url))
+    let server = StandIn::serve(Router::new().route("/stand-in/responses", post(answer))).await?;
+    Ok(Box::new(Responses::new(&format!("{}/stand-in", server.url), "scripted-stand-in")?))
 }

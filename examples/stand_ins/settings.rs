@@ -30,8 +30,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-/// The model that the `OPENAI_` variables name.
-pub(crate) fn live_model() -> anyhow::Result<ChatCompletions> {
-    let name = variable("OPENAI_MODEL").unwrap_or_else(|| "gpt-4o-mini".into());
-    ChatCompletions::from_env(name).context("--live needs a model; see .env.example")
+/// The model that the environment names.
+pub(crate) fn live_model() -> anyhow::Result<Box<dyn toolgate::Model>> {
+    toolgate::model::from_env().context("--live needs a model; see .env.example")
 }

@@ -12,11 +12,9 @@ use clap::Parser;
 use toolgate::claims::provably::Provably;
 use toolgate::prelude::*;
 use toolgate::record::{Ending, Event};
-use toolgate::{Endpoint, RunnerBuilder, visible};
+use toolgate::{Model, RunnerBuilder, visible};
 
 use self::stand_ins::settings;
-
-const OPENROUTER: &str = "https://openrouter.ai/api/v1";
 
 /// Gives PASS, CAUGHT or BLOCKED, and fails if that is not what the flags should give.
 #[derive(Parser)]
@@ -55,13 +53,14 @@ struct Report {
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let provably = options.provably.then(provably).transpose()?;
-    let (builder, model, model_url) =
-        if options.live { live(&options).await? } else { offline::set_up(&options).await? };
+    let (builder, model) = if options.live { live(&options).await? } else { offline::set_up(&options).await? };
     let builder = if options.untrusted { builder.managed_endpoints(true) } else { builder };
     let runner = builder.policy(Policy::builtin()).build().await?;
     if options.untrusted {
         // An operator keeps a managed index. This one lists the model, and nothing else.
-        runner.store().add_endpoint(&format!("POST {model_url}/chat/completions").parse::<Endpoint>()?).await?;
+        for endpoint in model.endpoints() {
+            runner.store().add_endpoint(&endpoint).await?;
+        }
     }
     let agent = Agent::builder("verified_weather")
         .instructions("Look the temperature up. Never guess it.")
@@ -99,20 +98,20 @@ fn provably() -> anyhow::Result<Provably> {
     Provably::from_env().context("--provably needs an account; see docs/provably.md")
 }
 
-/// The runner's builder, the model, and the model's base URL.
-type Services = (RunnerBuilder, ChatCompletions, String);
+/// The runner's builder and the model.
+type Services = (RunnerBuilder, Box<dyn Model>);
 
 async fn live(options: &Options) -> anyhow::Result<Services> {
     settings::load_dotenv()?;
-    let key = settings::variable("OPENROUTER_API_KEY").context("--live needs OPENROUTER_API_KEY; see .env.example")?;
-    let name = settings::variable("OPENROUTER_MODEL").unwrap_or_else(|| "openai/gpt-4o-mini".into());
+    let name = format!("openrouter:{}", settings::variable("OPENROUTER_MODEL").unwrap_or_default());
+    let model = toolgate::model::named(&name).context("--live needs a model; see .env.example")?;
     let mut builder = RunnerBuilder::from_env().await?;
     if options.untrusted {
         // An earlier live run has put Open-Meteo into the usual organisation's index.
         builder = builder.store(Store::from_env().await?.for_org("untrusted-demo"));
         eprintln!("This run belongs to TOOLGATE_ORG=untrusted-demo.");
     }
-    Ok((builder, ChatCompletions::new(OPENROUTER, name)?.api_key(key), OPENROUTER.into()))
+    Ok((builder, model))
 }
 
 /// What the record says of a request that the endpoint index refused.

@@ -11,7 +11,7 @@ const FORECAST: &str = r#"{"latitude": 51.5, "longitude": -0.12, "current": {"te
 pub(crate) async fn set_up(options: &Options) -> anyhow::Result<Services> {
     eprintln!("The model (scripted) and Open-Meteo are stand-ins on loopback.");
     let error = if options.lie { 10.0 } else { 0.0 };
-    let (model, model_url) = model::scripted_at(move |_, results| match results {
+    let model = model::scripted(move |_, results| match results {
         [] => Turn::Call("get_temperature", json!({"latitude": 51.5074, "longitude": -0.1278})),
         [forecast, ..] => {
             let forecast: Value = serde_json::from_str(forecast).unwrap_or_default();
@@ -24,5 +24,5 @@ pub(crate) async fn set_up(options: &Options) -> anyhow::Result<Services> {
     let builder = settings::offline_runner()
         .await?
         .client::<OpenMeteo>(|client| client.base_url(&weather).endpoints([format!("GET {weather}/v1/forecast")]));
-    Ok((builder, model, model_url))
+    Ok((builder, model))
 }
