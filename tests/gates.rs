@@ -235,3 +235,18 @@ async fn a_checker_records_its_shadows_verdict_and_ends_its_run_when_it_closes()
     checker.close().await.unwrap();
     assert_eq!(store.run(checked.run).await.unwrap().status, RunStatus::Finished);
 }
+
+#[tokio::test]
+async fn a_gate_that_is_chosen_at_run_time_keeps_its_name_and_its_say() {
+    let gates: [Box<dyn Gate>; 2] = [
+        Box::new(testing::FixedGate::allowing("open")),
+        Box::new(std::sync::Arc::new(testing::FixedGate::new("shut", Ok(Decision::deny("Not today."))))),
+    ];
+    let effects = Effects::default();
+    let policy = "default = 'allow'\nrequire_gates = ['open', 'shut']".parse().unwrap();
+    let builder = testing::runner().policy(policy).state(effects.clone());
+    let runner = gates.into_iter().fold(builder, RunnerBuilder::gate).build().await.unwrap();
+    let model = ScriptedModel::new().call("lookup", json!({"order": "A-1"})).say("done");
+    runner.run(&agent(&model, tools![crate::support::lookup]), "go").await.unwrap().finished().unwrap();
+    assert!(effects.all().is_empty() && model.tool_results()[0].ends_with("Not today."));
+}

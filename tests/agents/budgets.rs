@@ -8,7 +8,7 @@ use super::*;
 
 /// Three refunds and an answer, at 100 tokens a turn.
 fn spender() -> ScriptedModel {
-    let usage = Usage { input_tokens: 70, output_tokens: 30 };
+    let usage = Usage { input_tokens: 70, output_tokens: 30, ..Usage::default() };
     let turns = (1..=3).map(|amount| Reply::calls([ToolCall::new("a", "refund", pay("A-1", amount))]));
     turns.chain([Reply::text("done")]).fold(script(), |model, reply| model.reply(Reply { usage, ..reply }))
 }
@@ -26,7 +26,10 @@ async fn calls_and_tokens_are_capped_and_the_run_resumes_under_a_larger_budget()
         assert!(error.is_resumable() && error.messages().len() >= 5 && error.usage().total_tokens() >= 200);
 
         let run = finish(runner.resume(&named("test", &spender()).build().unwrap(), error.run_id().unwrap())).await;
-        assert_eq!((run.usage(), effects.all().len()), (Usage { input_tokens: 280, output_tokens: 120 }, 3));
+        assert_eq!(
+            (run.usage(), effects.all().len()),
+            (Usage { input_tokens: 280, output_tokens: 120, ..Usage::default() }, 3)
+        );
     }
 }
 

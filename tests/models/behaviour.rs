@@ -17,19 +17,26 @@ pub(super) struct Total {
 #[tokio::test]
 async fn calls_pass_the_gate_and_each_gets_one_result_in_order() {
     for case in cases() {
-        let calls = call("a", "refund", amount(5000)).and("b", "refund", amount(5)).and("c", "lookup", order("é"));
+        let calls = call("a", "refund", amount(5)).and("b", "refund", amount(5000)).and("c", "lookup", order("é"));
         let stage = case.play(&[Turn { text: "On it. ".into(), ..calls }, say("Done ✓")]).await;
         let (outcome, streamed) = case.drive(stage.runner.run(&stage.agent(), "go")).await;
         let run = outcome.unwrap().finished().unwrap();
 
         assert_eq!((run.output().as_str(), run.turns()), ("Done ✓", 2));
-        assert_eq!(run.usage(), Usage { input_tokens: 20, output_tokens: 10 });
+        let usage = Usage {
+            input_tokens: 20,
+            output_tokens: 10,
+            cached_tokens: 10,
+            cache_write_tokens: 6,
+            reasoning_tokens: 2,
+        };
+        assert_eq!(run.usage(), usage);
         assert_eq!(streamed, if case.streamed { "On it. Done ✓" } else { "" });
-        assert_eq!(stage.effects.all(), ["lookup é", "refund A 5"]);
+        assert_eq!(stage.effects.all(), ["refund A 5", "lookup é"]);
         let (ids, results): (Vec<_>, Vec<_>) = stage.results(1).into_iter().unzip();
         assert_eq!(ids, ["a", "b", "c"]);
-        assert!(results[0].starts_with("DENY"), "{results:?}");
-        assert_eq!(results[1..], ["refunded 5", r#"{"order":"é","total":120}"#]);
+        assert!(results[1].starts_with("DENY"), "{results:?}");
+        assert_eq!([&results[0], &results[2]], ["refunded 5", r#"{"order":"é","total":120}"#]);
         assert_eq!(stage.body(0).get("stream"), case.streamed.then_some(&json!(true)));
     }
 }

@@ -75,6 +75,7 @@ impl Dispatcher {
             otel.status_code = Empty,
             error.type = Empty,
             gen_ai.operation.name = "execute_tool",
+            gen_ai.conversation.id = caller.log.start().session.as_deref(),
             gen_ai.tool.name = &*judged.tool,
             gen_ai.tool.call.id = %judged.call,
             gen_ai.tool.type = "function",
@@ -119,7 +120,10 @@ impl Dispatcher {
         let unknown = permit.context_mut().info.unknown.clone();
         let running = AssertUnwindSafe(async { entry(permit).await }).catch_unwind();
         match tokio::time::timeout(tool.0.timeout, running).await {
-            _ if let Some(cause) = unknown.get() => Err(Failure::Lost(cause.clone())),
+            _ if let Some(cause) = unknown.get().cloned() => match &scope {
+                Some(ScopeGuard(scope)) => Err(Failure::Lost(scope.redact_error(cause))),
+                None => Err(Failure::Lost(cause)),
+            },
             Ok(Ok(Ok(output))) if let Some(scope) = &scope => {
                 Ok(Output { value: scope.0.redact(output.value), ..output })
             }

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::{Inject, Needs, Parameter, Permit};
 use crate::record::{Decision, Digest, Fault, Image, Json};
-use crate::tool::{Definition, InvalidTool, ToolSpec};
+use crate::tool::{Definition, InvalidTool, Reconcile, ToolSpec};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -119,7 +119,7 @@ impl Tool {
     /// A tool whose permit opens to a `Value`.
     #[track_caller]
     pub(crate) fn untyped(spec: ToolSpec, needs: Needs, entry: Option<Entry>) -> Result<Self, InvalidTool> {
-        Self::assemble(spec, needs, Arc::new(|value| Ok(Box::new(value.clone()))), entry)
+        Self::assemble(spec, needs, Arc::new(|value| Ok(Box::new(value.clone()))), None, entry)
     }
 
     /// What `#[function_tool]` expands to.
@@ -132,13 +132,22 @@ impl Tool {
         entry: fn(Permit) -> BoxFuture<'static, Result<Output, Failure>>,
     ) -> Result<Self, InvalidTool> {
         let spec = ToolSpec { parameters: Parameter::schema_of(&parameters), ..spec };
+        let parameters: Arc<[Parameter]> = parameters.into();
+        let reconcile = Parameter::reconciler(&parameters);
         let decode: Decode = Arc::new(move |args| Ok(Box::new(Parameter::decode_all(&parameters, args)?)));
-        Self::assemble(spec, needs, decode, Some(Arc::new(entry)))
+        Self::assemble(spec, needs, decode, reconcile, Some(Arc::new(entry)))
     }
 
     #[track_caller]
-    fn assemble(spec: ToolSpec, needs: Needs, decode: Decode, entry: Option<Entry>) -> Result<Self, InvalidTool> {
-        let definition = Definition::new(ToolSpec { http: spec.http || !needs.clients.is_empty(), ..spec })?;
+    fn assemble(
+        spec: ToolSpec,
+        needs: Needs,
+        decode: Decode,
+        reconcile: Option<Reconcile>,
+        entry: Option<Entry>,
+    ) -> Result<Self, InvalidTool> {
+        let definition =
+            Definition::reconciling(ToolSpec { http: spec.http || !needs.clients.is_empty(), ..spec }, reconcile)?;
         Ok(Self(Arc::new(Parts {
             definition,
             timeout: TIMEOUT,

@@ -1,5 +1,6 @@
 //! What decides whether a call may run: the embedded [`Policy`], the hosted [`Stage0`], and any [`Gate`] of yours.
 
+mod boxed;
 pub(crate) mod checker;
 mod intent;
 mod own_files;
@@ -41,11 +42,13 @@ use crate::record::{Decision, Fault};
     message = "`{Self}` is not a gate",
     note = "implement `Gate` with `async fn check(&self, intent: &Intent) -> Result<Decision, Fault>`"
 )]
-pub trait Gate: Send + Sync + 'static {
+pub trait Gate: boxed::AnyGate + Send + Sync + 'static {
     /// Decides on one call. A fault, a panic or a time-out stops the call, and no approval overrides that.
     ///
     /// A person's approval lifts a DEFER, unless the gate reads [`Intent::approval`] and defers all the same.
-    fn check(&self, intent: &Intent) -> impl Future<Output = Result<Decision, Fault>> + Send;
+    fn check(&self, intent: &Intent) -> impl Future<Output = Result<Decision, Fault>> + Send
+    where
+        Self: Sized;
 
     /// Its name in the journal and in a policy's `require_gates`. The default is the type's name.
     fn name(&self) -> &str {

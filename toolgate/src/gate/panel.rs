@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::FutureExt as _;
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 use tracing::Instrument as _;
 use tracing::field::Empty;
 
@@ -26,20 +26,10 @@ const TOOLGATE: &str = "toolgate";
 /// [`REDACTED`] as it stands in a URL.
 const REDACTED_IN_URL: &str = "%5BREDACTED%5D";
 
-trait AnyGate: Send + Sync {
-    fn ask<'a>(&'a self, intent: &'a Intent) -> BoxFuture<'a, Result<Decision, Fault>>;
-}
-
-impl<G: Gate> AnyGate for G {
-    fn ask<'a>(&'a self, intent: &'a Intent) -> BoxFuture<'a, Result<Decision, Fault>> {
-        Box::pin(async move { self.check(intent).await })
-    }
-}
-
 /// A gate other than the policy.
 pub(crate) struct Seat {
     pub(crate) name: Arc<str>,
-    gate: Box<dyn AnyGate>,
+    gate: Box<dyn Gate>,
 }
 
 impl Seat {
@@ -48,14 +38,16 @@ impl Seat {
     }
 
     async fn ask(&self, intent: &Intent, patience: Duration) -> Opinion {
-        let answer = match tokio::time::timeout(patience, AssertUnwindSafe(self.gate.ask(intent)).catch_unwind()).await
-        {
-            Ok(Ok(answer)) => answer.map(Arc::new),
-            Ok(Err(_)) => Err(Fault::new("the gate panicked")),
-            Err(_) => {
-                Err(Fault::new(format_args!("the gate gave no answer in {}", humantime::format_duration(patience))))
-            }
-        };
+        let answer =
+            match tokio::time::timeout(patience, AssertUnwindSafe((*self.gate).check_boxed(intent)).catch_unwind())
+                .await
+            {
+                Ok(Ok(answer)) => answer.map(Arc::new),
+                Ok(Err(_)) => Err(Fault::new("the gate panicked")),
+                Err(_) => {
+                    Err(Fault::new(format_args!("the gate gave no answer in {}", humantime::format_duration(patience))))
+                }
+            };
         Opinion::new(&self.name, answer)
     }
 

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt as _, TryStreamExt as _};
 use tracing::Instrument as _;
-use tracing::field::Empty;
 
 use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
@@ -249,15 +248,7 @@ impl Running {
     }
 
     async fn run_sub_agent(&self, strand: Strand<'_>) -> Result<Flow, RunErrorKind> {
-        let name = &*strand.owner.name;
-        let span = tracing::info_span!(
-            "sub_agent",
-            otel.name = format_args!("invoke_agent {name}"),
-            otel.status_code = Empty,
-            gen_ai.operation.name = "invoke_agent",
-            gen_ai.agent.name = name,
-            gen_ai.tool.call.id = strand.thread.map(tracing::field::display),
-        );
+        let span = super::trace::sub_agent_span(strand.owner, strand.thread, self.caller.log.start());
         let conversation = self.converse(strand).instrument(span.clone());
         let flow = match strand.owner.limits.duration {
             Some(limit) => {
@@ -265,7 +256,7 @@ impl Running {
             }
             None => conversation.await,
         };
-        span.record("otel.status_code", flow.is_err().then_some("ERROR"));
+        super::trace::failure(&span, flow.as_ref().err());
         flow
     }
 

@@ -4,8 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use futures_util::future::BoxFuture;
-use tracing::Instrument as _;
-use tracing::field::Empty;
 
 use super::agent::{Instructions, Role};
 use super::stream::{Audience, Outlet};
@@ -13,8 +11,8 @@ use super::{Agent, Denial, RunContext, RunErrorKind, RunEvent, Runner};
 use crate::ConfigError;
 use crate::dispatch::Caller;
 use crate::http::{Http, Scope, ScopeGuard};
-use crate::model::{Encoded, Engine, ModelError, ModelRequest};
-use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread, Usage};
+use crate::model::{Encoded, ModelError, ModelRequest, traced};
+use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread};
 
 static MODEL: LazyLock<Arc<str>> = LazyLock::new(|| "model".into());
 
@@ -296,7 +294,7 @@ impl Running {
                 deltas: deltas.as_ref().map(|emit| emit as _),
                 encoded,
             };
-            result = traced(engine, request).await;
+            result = traced(engine, request, self.caller.log.start().session.as_deref()).await;
             match &result {
                 Ok(_) | Err(ModelError::Refused(_) | ModelError::Truncated(_)) => break,
                 Err(_) if spoke.load(Ordering::Relaxed) => break,
@@ -309,35 +307,4 @@ impl Running {
         }
         Ok(reply)
     }
-}
-
-async fn traced(engine: &Engine, request: ModelRequest<'_>) -> Result<Reply, ModelError> {
-    let span = tracing::info_span!(
-        "model_request",
-        otel.name = format_args!("chat {}", engine.name),
-        otel.kind = "client",
-        otel.status_code = Empty,
-        error.type = Empty,
-        gen_ai.operation.name = "chat",
-        gen_ai.provider.name = engine.provider,
-        gen_ai.request.model = engine.name,
-        gen_ai.usage.input_tokens = Empty,
-        gen_ai.usage.output_tokens = Empty,
-    );
-    let result = engine.model.ask(request).instrument(span.clone()).await;
-    match &result {
-        Ok(reply) => trace_usage(&span, reply.usage),
-        Err(ModelError::Api { status: Some(status), .. }) => {
-            span.record("otel.status_code", "ERROR").record("error.type", status.to_string())
-        }
-        Err(_) => span.record("otel.status_code", "ERROR").record("error.type", "_OTHER"),
-    };
-    result
-}
-
-/// The counts are signed, since OpenTelemetry has no unsigned integers and would get them as text.
-pub(super) fn trace_usage(span: &tracing::Span, usage: Usage) -> &tracing::Span {
-    let signed = |count| i64::try_from(count).unwrap_or(i64::MAX);
-    span.record("gen_ai.usage.input_tokens", signed(usage.input_tokens))
-        .record("gen_ai.usage.output_tokens", signed(usage.output_tokens))
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tracing::Instrument as _;
-use tracing::field::Empty;
 
-use super::conversation::{Flow, Running, trace_usage};
+use super::conversation::{Flow, Running};
 use super::run::{Order, Origin};
 use super::stream::{Audience, Outlet};
-use super::{RunError, RunErrorKind};
+use super::{RunError, RunErrorKind, trace};
 use crate::ConfigError;
 use crate::dispatch::Guardrail;
 use crate::journal::{Loaded, RunLog, StoreError};
+use crate::model::trace_usage;
 use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunStatus, Start};
 
 const MAX_INPUT: usize = 32 << 20;
@@ -30,23 +30,11 @@ enum Opened {
 
 impl Order {
     pub(super) fn carry_out(self, outlet: Option<Outlet>) -> BoxFuture<'static, Stopped> {
-        let name = self.agent.name();
-        let span = tracing::info_span!(
-            "agent_run",
-            run_id = Empty,
-            otel.name = format_args!("invoke_agent {name}"),
-            otel.status_code = Empty,
-            gen_ai.operation.name = "invoke_agent",
-            gen_ai.agent.name = name,
-            gen_ai.conversation.id = self.session.as_deref(),
-            gen_ai.usage.input_tokens = Empty,
-            gen_ai.usage.output_tokens = Empty,
-        );
+        let span = trace::run_span(&self.agent.role);
         Box::pin(async move {
             let stopped = self.run(outlet, &span).instrument(span.clone()).await;
-            let usage = stopped.as_ref().map_or_else(RunError::usage, |(_, state)| state.usage);
-            trace_usage(&span, usage);
-            span.record("otel.status_code", stopped.is_err().then_some("ERROR"));
+            trace_usage(&span, stopped.as_ref().map_or_else(RunError::usage, |(_, state)| state.usage));
+            trace::failure(&span, stopped.as_ref().err().map(RunError::kind));
             stopped
         })
     }
@@ -64,6 +52,7 @@ impl Order {
         };
         let id = log.id();
         span.record("run_id", tracing::field::display(id));
+        span.record("gen_ai.conversation.id", log.start().session.as_deref());
         let audience = Audience { run: id, hooks: shared.hooks.clone(), outlet };
         let types = self.states.own_types();
         if log.read(|state| state.own_state != types) {

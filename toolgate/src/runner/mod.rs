@@ -14,6 +14,7 @@ mod outcome;
 mod output;
 mod run;
 mod stream;
+mod trace;
 mod worker;
 
 use std::fmt;

@@ -63,7 +63,9 @@ impl Audience {
         for hook in self.hooks.iter() {
             let _ = std::panic::catch_unwind(AssertUnwindSafe(|| hook(self.run, &event)));
         }
-        self.outlet.as_ref().map(|outlet| outlet.send(event));
+        if let Some(outlet) = &self.outlet {
+            drop(outlet.send(event));
+        }
     }
 
     /// Tells of a turn whose text has not passed its checks.

@@ -44,12 +44,12 @@ pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
 pub(crate) use file_id::FileId;
 pub(crate) use limits::Charge;
 pub(crate) use policies::{PolicyEdit, PolicyText, Standing};
-pub(super) use runs::{RunRow, for_each_line};
+pub(super) use runs::{RunRow, for_each_line, for_each_line_from};
 pub(super) use sql::{Access, Sql};
 
 use self::sql::{Database, blocking};
 use super::{SigningKey, StoreError, TrustedKeys};
-use crate::record::Secrets;
+use crate::record::{Secrets, Timestamp};
 
 pub(crate) const DEFAULT_FOLDER: &str = ".toolgate";
 const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
@@ -206,6 +206,11 @@ impl Store {
     /// They were removed or replaced. Every other use of the store then fails too.
     pub fn check_present(&self) -> Result<(), StoreError> {
         self.database.check_present()
+    }
+
+    /// The time, which events, leases, approvals and limits go by.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::now()
     }
 
     /// Whether workers on other machines may share it.

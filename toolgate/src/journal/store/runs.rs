@@ -180,9 +180,18 @@ impl RunRow {
 pub(crate) fn for_each_line(
     sql: &mut dyn Sql,
     run: i64,
+    visit: impl FnMut(i64, &[u8], &[u8]) -> Result<(), StoreError>,
+) -> Result<(), StoreError> {
+    for_each_line_from(sql, run, i64::MIN, visit)
+}
+
+/// The same, from the event at position `from`.
+pub(crate) fn for_each_line_from(
+    sql: &mut dyn Sql,
+    run: i64,
+    mut from: i64,
     mut visit: impl FnMut(i64, &[u8], &[u8]) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
-    let mut from = i64::MIN;
     loop {
         let statement =
             "SELECT seq, hash, body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 ORDER BY seq LIMIT ?3";

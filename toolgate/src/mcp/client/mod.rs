@@ -33,7 +33,7 @@ use crate::{ConfigError, Definition, Runner, Tools};
 /// let runner = Runner::from_env().await?;
 /// let mcp = toolgate::mcp::Client::connect(&runner).await?;
 /// let agent = Agent::builder("assistant")
-///     .model(ChatCompletions::from_env("gpt-4o-mini")?)
+///     .model(toolgate::model::from_env()?)
 ///     .tools(mcp.tools()?)
 ///     .build()?;
 /// # Ok(()) }
