@@ -184,3 +184,16 @@ async fn the_store_has_the_text_of_every_policy_that_decided() {
         assert_eq!(texts, expected);
     }
 }
+
+#[tokio::test]
+async fn moving_the_folder_does_not_make_the_policy_another_file() {
+    let project = Project::new(STRICT);
+    let runner = project.start().await;
+    let elsewhere = tempfile::tempdir().unwrap();
+    let (folder, moved) = (project.folder.path().display(), elsewhere.path().join("moved"));
+    let command =
+        format!("mv {folder} {0} && ln -s {0} {folder} && printf %s \"{MIXED}\" > {0}/toolgate.toml", moved.display());
+    assert_eq!(call(&runner, "shell", json!({"command": command})).await, "true");
+    until_refund(&runner, 1, false).await;
+    assert!(!may_refund(&runner, 5000).await && !may_refund(&project.start().await, 5000).await);
+}

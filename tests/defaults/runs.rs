@@ -104,3 +104,15 @@ async fn an_approver_whom_a_gate_refuses_is_not_asked_without_end() {
     assert!(runner.run(&payer(), "Pay.").await.unwrap().paused().is_some());
     assert!(effects.all().is_empty());
 }
+
+#[tokio::test]
+async fn state_that_a_run_was_given_in_place_of_the_made_one_is_needed_again() {
+    let effects = Effects::default();
+    let runner =
+        testing::runner().state(effects.clone()).state_with(|_| TenantDb("made".into())).build().await.unwrap();
+    let paused = runner.run(&payer(), "Pay.").state(TenantDb("acme".into())).await.unwrap().paused().unwrap();
+    runner.approve(paused.pending()[0].id, "ann").await.unwrap();
+    assert!(runner.resume(&payer(), paused.id()).await.is_err());
+    runner.resume(&payer(), paused.id()).state(TenantDb("acme".into())).await.unwrap().finished().unwrap();
+    assert_eq!(effects.all(), ["acme"]);
+}

@@ -105,6 +105,8 @@ async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
     assert!(wire.refused("look", json!({"to": "private/a"})).await.contains("give the whole path"));
     assert!(wire.refused("look", json!({"to": folder.path().join("data/private/a")})).await.starts_with("DENY"));
     assert!(wire.refused("mail", json!({"to": "toolgate.toml"})).await.contains("toolgate's own"));
+    #[cfg(target_os = "linux")]
+    assert!(wire.refused("look", json!({"to": "/proc/self/cwd/data/private/a"})).await.contains("each process"));
     assert!(peer.calls().is_empty());
     wire.call("look", json!({"to": folder.path().join("data/public/a")})).await;
     assert_eq!(peer.calls(), ["look"]);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::record::Start;
+use crate::record::{Start, StateType};
 
 type Value = Arc<dyn Any + Send + Sync>;
 type Maker = Arc<dyn Fn(&Start, &States) -> Value + Send + Sync>;
@@ -28,6 +28,8 @@ enum Source {
     Made(Maker),
     /// It is one run's own.
     Run(Value),
+    /// It was given to one run in place of the one that the runner would have made.
+    Override(Value),
 }
 
 impl States {
@@ -46,7 +48,11 @@ impl States {
     }
 
     pub(crate) fn give_to_run<T: Send + Sync + 'static>(&mut self, value: T) {
-        self.insert::<T>(Source::Run(Arc::new(value)));
+        let source = match self.0.get(&TypeId::of::<T>()).map(|given| &given.source) {
+            Some(Source::Made(_) | Source::Override(_)) => Source::Override(Arc::new(value)),
+            _ => Source::Run(Arc::new(value)),
+        };
+        self.insert::<T>(source);
     }
 
     fn insert<T: 'static>(&mut self, source: Source) {
@@ -67,7 +73,9 @@ impl States {
 
     pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<State<T>> {
         match &self.0.get(&TypeId::of::<T>())?.source {
-            Source::Runner(value) | Source::Run(value) => value.clone().downcast().ok().map(State),
+            Source::Runner(value) | Source::Run(value) | Source::Override(value) => {
+                value.clone().downcast().ok().map(State)
+            }
             Source::Made(_) => None,
         }
     }
@@ -84,9 +92,13 @@ impl States {
     }
 
     /// The types that are a run's own, in order. Their modules are left out, so that a type can move between deploys.
-    pub(crate) fn own_types(&self) -> Vec<String> {
+    pub(crate) fn own_types(&self) -> Vec<StateType> {
         let own = self.0.values().filter(|given| !matches!(given.source, Source::Runner(_)));
-        let mut types: Vec<_> = own.map(|given| without_modules(given.kind)).collect();
+        let describe = |given: &Given| StateType {
+            name: without_modules(given.kind),
+            overrides: matches!(given.source, Source::Override(_)),
+        };
+        let mut types: Vec<_> = own.map(describe).collect();
         types.sort_unstable();
         types
     }

@@ -36,6 +36,23 @@ const PROSE: &[&str] = &[
 /// The same, for the whole names that editing tools use.
 const PROSE_NAMES: &[&str] = &["old_string", "new_string", "old_str", "new_str"];
 
+/// A parameter whose name ends in one of these holds a path.
+const PLACES: &[&str] = &[
+    "dest",
+    "destination",
+    "dir",
+    "directory",
+    "file",
+    "folder",
+    "from",
+    "path",
+    "paths",
+    "source",
+    "src",
+    "target",
+    "to",
+];
+
 pub(super) struct OwnFiles {
     /// The policies and `.env`, which a call may read.
     settings: Files,
@@ -72,13 +89,13 @@ impl OwnFiles {
     /// The denial of a call that is aimed at one of them.
     pub(super) fn objection(&self, intent: &Intent) -> Option<Decision> {
         let tool = intent.tool();
-        let is_own = |text: &str| {
-            let aim = Aim::of(text);
+        let is_own = |text: &str, holds: Holds| {
+            let aim = Aim::of(text, holds);
             self.store.holds(&aim) || tool.has_effects() && self.settings.holds(&aim)
         };
         let is_aimed = intent.args().as_object()?.iter().any(|(name, value)| {
-            let is_prose = is_prose(name) && !tool.destinations.contains(name);
-            any_path(value, is_prose, &is_own)
+            let holds = if tool.destinations.contains(name) { Holds::Path } else { Holds::by_name(name) };
+            any_path(value, holds, &is_own)
         });
         is_aimed.then(|| Decision::deny("It is aimed at toolgate's own policy, settings or store."))
     }
@@ -92,19 +109,38 @@ fn add(places: &mut Vec<PathBuf>, path: &Path) {
     }
 }
 
-fn is_prose(name: &str) -> bool {
-    // The last word of `file_text`, `file-text` or `fileText`.
-    let start = name.rfind(|c: char| !c.is_ascii_lowercase()).unwrap_or(0);
-    let last_word = name[start..].trim_start_matches(['_', '-']);
-    PROSE.iter().any(|word| word.eq_ignore_ascii_case(last_word)) || PROSE_NAMES.contains(&name)
+/// What a parameter holds, as far as its name tells.
+#[derive(Clone, Copy, PartialEq)]
+enum Holds {
+    Prose,
+    Path,
+    Anything,
+}
+
+impl Holds {
+    fn by_name(name: &str) -> Self {
+        // The last word of `file_text`, `file-text` or `fileText`.
+        let start = name.rfind(|c: char| !c.is_ascii_lowercase()).unwrap_or(0);
+        let last_word = name[start..].trim_start_matches(['_', '-']);
+        let is_among = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(last_word));
+        if is_among(PROSE) || PROSE_NAMES.contains(&name) {
+            Self::Prose
+        } else if is_among(PLACES) {
+            Self::Path
+        } else {
+            Self::Anything
+        }
+    }
 }
 
 /// Whether any text that may be a path passes the test. The keys of a map may be paths too.
-fn any_path(value: &Value, in_prose: bool, test: &impl Fn(&str) -> bool) -> bool {
+fn any_path(value: &Value, holds: Holds, test: &impl Fn(&str, Holds) -> bool) -> bool {
     match value {
-        Value::String(text) => !in_prose && test(text),
-        Value::Array(items) => items.iter().any(|item| any_path(item, in_prose, test)),
-        Value::Object(fields) => fields.iter().any(|(key, field)| test(key) || any_path(field, is_prose(key), test)),
+        Value::String(text) => holds != Holds::Prose && test(text, holds),
+        Value::Array(items) => items.iter().any(|item| any_path(item, holds, test)),
+        Value::Object(fields) => {
+            fields.iter().any(|(key, field)| test(key, Holds::Anything) || any_path(field, Holds::by_name(key), test))
+        }
         Value::Null | Value::Bool(_) | Value::Number(_) => false,
     }
 }
@@ -120,15 +156,21 @@ struct Aim {
 }
 
 impl Aim {
-    fn of(text: &str) -> Self {
+    fn of(text: &str, holds: Holds) -> Self {
         let path = expand(text.trim());
-        let written = tidy(&path);
+        let mut written = tidy(&path);
         // Most arguments are no paths, and cost this one system call.
         let is_one_name = written == *path && written.components().nth(1).is_none();
-        if is_one_name && path.symlink_metadata().is_err() {
+        // The word `data` is not aimed at a store in `data/`, unless it is given as a path.
+        let is_only_a_word = || path.symlink_metadata().map_or(true, |found| found.is_dir() && holds != Holds::Path);
+        if is_one_name && is_only_a_word() {
             return Self { written, readings: None, file: None };
         }
         let readings = Readings::of(&path).or_else(|_| Readings::of(&written)).ok();
+        // For another process, only the end of such a path is known.
+        if readings.as_ref().is_some_and(|readings| readings.depends_on_process) {
+            written = written.iter().skip_while(|part| *part != "cwd").skip(1).collect();
+        }
         let file = readings.as_ref().and_then(|readings| FileId::of(&readings.target));
         Self { written, readings, file }
     }

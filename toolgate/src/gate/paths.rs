@@ -17,6 +17,8 @@ pub(super) struct Readings {
     pub(super) entry: PathBuf,
     /// What a program reaches that takes `..` out of the text first, as those in Node and Go do.
     pub(super) tidied: PathBuf,
+    /// It goes through `/proc`, as `/proc/self/cwd` does, and so leads elsewhere from another process.
+    pub(super) depends_on_process: bool,
 }
 
 impl Readings {
@@ -26,14 +28,15 @@ impl Readings {
             return Err(io::Error::other("the path is too long"));
         }
         let path = std::path::absolute(path)?;
+        let mut walk = Walk::default();
         let entry = match (path.parent(), path.file_name()) {
-            (Some(folder), Some(name)) => follow(folder)?.join(name),
-            _ => follow(&path)?,
+            (Some(folder), Some(name)) => walk.follow(folder)?.join(name),
+            _ => walk.follow(&path)?,
         };
-        let target = if entry.is_symlink() { follow(&entry)? } else { entry.clone() };
+        let target = if entry.is_symlink() { walk.follow(&entry)? } else { entry.clone() };
         let goes_up = path.components().any(|part| part == Component::ParentDir);
-        let tidied = if goes_up { follow(&tidy(&path))? } else { target.clone() };
-        Ok(Self { target, entry, tidied })
+        let tidied = if goes_up { walk.follow(&tidy(&path))? } else { target.clone() };
+        Ok(Self { target, entry, tidied, depends_on_process: walk.passed_proc })
     }
 
     pub(super) fn all(&self) -> [&Path; 3] {
@@ -54,31 +57,43 @@ pub(super) fn tidy(path: &Path) -> PathBuf {
     tidied
 }
 
-/// An absolute path with every link followed, one part at a time as the kernel does it.
-fn follow(path: &Path) -> io::Result<PathBuf> {
-    let mut reached = PathBuf::new();
-    let mut links_left = MAX_LINKS;
-    walk(&mut reached, path, &mut links_left)?;
-    Ok(reached)
+#[derive(Default)]
+struct Walk {
+    links: usize,
+    passed_proc: bool,
 }
 
-fn walk(reached: &mut PathBuf, path: &Path, links_left: &mut usize) -> io::Result<()> {
-    for part in path.components() {
-        match part {
-            Component::CurDir => {}
-            Component::ParentDir => drop(reached.pop()),
-            Component::Prefix(_) | Component::RootDir => reached.push(part),
-            Component::Normal(name) => {
-                reached.push(name);
-                // This fails for anything but a link, such as a file that the tool has yet to make.
-                let Ok(target) = reached.read_link() else { continue };
-                *links_left = links_left.checked_sub(1).ok_or_else(|| io::Error::other("its links go in a circle"))?;
-                reached.pop();
-                walk(reached, &target, links_left)?;
+impl Walk {
+    /// An absolute path with every link followed, one part at a time as the kernel does it.
+    fn follow(&mut self, path: &Path) -> io::Result<PathBuf> {
+        let mut reached = PathBuf::new();
+        self.links = 0;
+        self.step(&mut reached, path)?;
+        Ok(reached)
+    }
+
+    fn step(&mut self, reached: &mut PathBuf, path: &Path) -> io::Result<()> {
+        for part in path.components() {
+            match part {
+                Component::CurDir => {}
+                Component::ParentDir => drop(reached.pop()),
+                Component::Prefix(_) | Component::RootDir => reached.push(part),
+                Component::Normal(name) => {
+                    reached.push(name);
+                    self.passed_proc |= reached.as_os_str() == "/proc";
+                    // This fails for anything but a link, such as a file that the tool has yet to make.
+                    let Ok(target) = reached.read_link() else { continue };
+                    self.links += 1;
+                    if self.links > MAX_LINKS {
+                        return Err(io::Error::other("its links go in a circle"));
+                    }
+                    reached.pop();
+                    self.step(reached, &target)?;
+                }
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 #[cfg(all(test, unix))]

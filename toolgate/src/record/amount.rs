@@ -4,9 +4,15 @@ use std::str::FromStr as _;
 
 use rust_decimal::Decimal;
 
+/// Room for the smallest float written out. The parser recurses once for each digit, leading zeros included.
+const MAX_BYTES: usize = 400;
+
 /// The amount that a text spells, if it has one reading: `500`, ` -1.25` or `1e3`, but not `1,000` or `$5`.
 pub(crate) fn parse_amount(text: &str) -> Option<Decimal> {
     let text = text.trim();
+    if text.len() > MAX_BYTES {
+        return None;
+    }
     // The library would also skip underscores, which other parsers stop at.
     if !text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'+' | b'-' | b'e' | b'E')) {
         return None;
@@ -29,6 +35,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_long_row_of_digits_is_no_amount_and_overflows_no_stack() {
+        assert_eq!(parse_amount(&"0".repeat(1_000_000)), None);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -34,8 +34,8 @@ pub enum Event {
     Started(Arc<Start>),
     /// The run was given state of its own. It goes on only where it is given these types again.
     StateGiven {
-        /// The names of the types, without their modules.
-        types: Vec<String>,
+        /// The types.
+        types: Vec<StateType>,
     },
     /// An agent took over a conversation.
     Briefed {
@@ -146,6 +146,16 @@ pub enum Event {
         /// By whom.
         by: String,
     },
+}
+
+/// A type of state that a run had for itself.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StateType {
+    /// Its name, without its modules.
+    pub name: String,
+    /// The run was given it in place of one that the runner makes, so that one will not do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overrides: bool,
 }
 
 /// How a run began.

@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use super::{
     Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, GateAnswer, History, Image, Json, Judgement, Message,
-    PendingCall, PendingKind, Reply, Ruling, RunStatus, Start, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
+    PendingCall, PendingKind, Reply, Ruling, RunStatus, Start, StateType, Thread, Timestamp, ToolCall, ToolResult,
+    Usage, Verdict,
 };
 
 const BYTES_PER_TOKEN: usize = 4;
 /// What stands in the conversation for an answer that did not pass its checks.
 const WITHHELD: &str = "(This answer was withheld.)";
-const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it failed or was \
-                       refused. If it should run all the same, ask for it again.";
+const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it did not \
+                       succeed. If it should run all the same, ask for it again.";
 
 /// All that a run's events add up to.
 #[derive(Debug, Default)]
@@ -32,7 +33,7 @@ pub(crate) struct RunState {
     /// A policy file has governed the run, so the built-in rules may not.
     pub(crate) had_policy_file: bool,
     /// The types of state that were given to this run, and not only to its runner.
-    pub(crate) own_state: Vec<String>,
+    pub(crate) own_state: Vec<StateType>,
     /// How many messages the run was started with.
     input_len: usize,
     next_call: Option<CallId>,

@@ -22,7 +22,7 @@ pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, Verificatio
 pub use decision::{Decision, Fault, GateAnswer, Issue, Opinion, RuleMatch, Ruling, Verdict};
 pub use endpoint::{Endpoint, InvalidEndpoint};
 pub use event::{
-    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start, Thread, Trust,
+    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start, StateType, Thread, Trust,
 };
 pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
 pub use intercept::{Body, Content, Ending, Intercept};

@@ -207,11 +207,14 @@ impl Order {
     fn check_state(&self, run: &Loaded) -> Result<(), ConfigError> {
         let mut given = self.states.own_types();
         for needed in &run.state.own_state {
-            let Some(found) = given.iter().position(|kind| kind == needed) else {
+            let Some(found) =
+                given.iter().position(|kind| kind.name == needed.name && kind.overrides >= needed.overrides)
+            else {
                 return Err(ConfigError::new(format!(
-                    "run {} had a State<{needed}> of its own; give it again with `.state(..)` on the resume, or let \
-                     the runner make it with `state_with`",
-                    run.id()
+                    "run {} had a State<{}> of its own; give it again with `.state(..)` on the resume, or let \
+                     the runner make it with `state_with` from the start",
+                    run.id(),
+                    needed.name
                 )));
             };
             given.remove(found);

@@ -22,7 +22,7 @@ pub(super) fn table(entries: &[Entry]) -> Table<3> {
 fn describe(event: &Event) -> (&'static str, String) {
     match event {
         Event::Started(start) => ("started", format!("under policy {}", start.policy.version)),
-        Event::StateGiven { types } => ("state", types.join(", ")),
+        Event::StateGiven { types } => ("state", types.iter().map(|kind| &*kind.name).collect::<Vec<_>>().join(", ")),
         Event::Briefed { agent, instructions, .. } => ("briefed", format!("{agent}: {instructions}")),
         Event::Prompted { messages, .. } => ("prompted", messages.iter().map(said).collect::<Vec<_>>().join(" | ")),
         Event::Replied { reply, .. } => ("replied", said(&Message::Assistant(reply.clone()))),

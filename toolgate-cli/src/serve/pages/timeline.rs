@@ -56,7 +56,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
         // The page's heading tells of the start, and a question of the pause.
         Event::Started(_) | Event::Paused => None,
         Event::StateGiven { types } => {
-            note(Tone::Plain, html! { "It has its own " code { (Line(&types.join(", "))) } })
+            note(Tone::Plain, html! { "It has its own " @for kind in types { code { (Line(&kind.name)) } " " } })
         }
         Event::Briefed { thread, agent, instructions, .. } => item(
             Tone::Plain,

@@ -9,7 +9,7 @@
 //!
 //! Any other edit waits for a person. Both versions then decide, and the stricter one wins.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
@@ -99,6 +99,10 @@ impl Followed {
         Ok(followed)
     }
 
+    fn key(&self) -> String {
+        self.policy.0.file.as_ref().map(|file| file.key.clone()).unwrap_or_default()
+    }
+
     fn decides(&self) -> bool {
         matches!(self.purpose, Purpose::Runner(_) | Purpose::Checker)
     }
@@ -183,10 +187,10 @@ impl Followed {
 
     async fn standing(&self, path: &Path, rules: &Rules, changed_at: Timestamp) -> Result<Standing, StoreError> {
         if self.unmarked_edit.load(Ordering::Relaxed) {
-            self.store.mark_policy_edit(key(path), rules.to_text()).await?;
+            self.store.mark_policy_edit(self.key(), rules.to_text()).await?;
             self.unmarked_edit.store(false, Ordering::Relaxed);
         }
-        let edit = PolicyEdit { file: key(path), text: rules.to_text(), changed_at, is_writable: is_writable(path) };
+        let edit = PolicyEdit { file: self.key(), text: rules.to_text(), changed_at, is_writable: is_writable(path) };
         self.store.review_policy_edit(edit).await
     }
 
@@ -228,7 +232,7 @@ impl Followed {
             Content::Text(text) => file::text_of(text),
             Content::Missing | Content::Unreadable(_) => Policy::builtin().rules().to_text(),
         };
-        if let Err(error) = Box::pin(self.store.mark_policy_edit(key(path), text)).await {
+        if let Err(error) = Box::pin(self.store.mark_policy_edit(self.key(), text)).await {
             tracing::error!("the policy changed while an effect ran, and that could not be recorded: {error}");
             self.unmarked_edit.store(true, Ordering::Relaxed);
         }
@@ -252,7 +256,7 @@ impl Policy {
     pub async fn waits_to_replace(&self, store: &Store) -> Result<Option<String>, StoreError> {
         let Some(file) = &self.0.file else { return Ok(None) };
         let edit = PolicyEdit {
-            file: key(&file.path),
+            file: file.key.clone(),
             text: self.latest_rules().to_text(),
             changed_at: file.changed_at,
             is_writable: true,
@@ -268,16 +272,9 @@ impl Policy {
     /// called does not end within five seconds, since that tool may be the caller.
     pub async fn accept(&self, store: &Store, by: &str) -> Result<(), StoreError> {
         let no_file = || StoreError::Refused("only a policy that was loaded from a file has edits to accept".into());
-        let path = self.path().ok_or_else(no_file)?;
-        store.accept_policy(key(path), self.latest_rules().to_text(), by).await
+        let file = self.0.file.as_ref().ok_or_else(no_file)?;
+        store.accept_policy(file.key.clone(), self.latest_rules().to_text(), by).await
     }
-}
-
-/// What the store knows a policy file by. The file may be a link that is swapped, so only its folder is resolved.
-fn key(path: &Path) -> String {
-    let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
-    let resolved: Option<PathBuf> = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
-    resolved.as_deref().unwrap_or(path).to_string_lossy().into_owned()
 }
 
 /// Whether this process, and so any of its tools, could change what the path holds.

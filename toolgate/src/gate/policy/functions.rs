@@ -122,6 +122,9 @@ pub(super) fn under(intent: &Intent, path: &str, folder: &str, policy_folder: &P
     let unreadable = |_| "a path is empty or too long, or its links go in a circle";
     let folder = Readings::of(&policy_folder.join(folder)).map_err(unreadable)?;
     let path = Readings::of(Path::new(path)).map_err(unreadable)?;
+    if intent.host == ToolHost::Other && path.depends_on_process {
+        return Err("a path through /proc means something else to each process; give the path of the file itself");
+    }
 
     // The folder may itself be a link, and the path may name that link.
     let is_inside = |place: &Path| place.starts_with(&folder.target) || place == folder.entry;

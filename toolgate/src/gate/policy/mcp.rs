@@ -17,7 +17,7 @@ use crate::tool::{ToolSpec, check_label, check_name};
 pub(crate) const UNLABELLED: &str = "unlabelled";
 
 /// One `[mcp.NAME]` table.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct McpServer {
@@ -44,7 +44,7 @@ pub struct McpServer {
 }
 
 /// What the operator declares of one tool. The fields are those of a [`ToolSpec`](crate::ToolSpec).
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct McpLabels {
@@ -98,9 +98,15 @@ impl fmt::Debug for McpServer {
 
 impl Policy {
     /// Its `[mcp.NAME]` tables, by name.
+    ///
+    /// A table starts a program, so while an edit waits, only those count that are the same in both versions.
     pub fn mcp_servers(&self) -> BTreeMap<String, McpServer> {
-        let (mut servers, folder) = (self.rules().mcp.0.clone(), self.path().and_then(Path::parent));
-        servers.values_mut().for_each(|server| server.folder = folder.map(Path::to_owned));
+        let in_force = self.in_force();
+        let mut servers = in_force.rules.mcp.0.clone();
+        servers.retain(|name, server| in_force.all().all(|rules| rules.mcp.0.get(name) == Some(server)));
+        for server in servers.values_mut() {
+            server.folder = self.path().and_then(Path::parent).map(Path::to_owned);
+        }
         servers
     }
 

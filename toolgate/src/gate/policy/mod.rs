@@ -96,13 +96,20 @@ impl InForce {
 #[derive(Clone)]
 struct PolicyFile {
     path: PathBuf,
+    /// What the store knows it by. It is worked out once, so that moving the folder does not make it another file.
+    key: String,
     /// When it had last changed, as it was read.
     changed_at: Timestamp,
 }
 
 impl PolicyFile {
     fn at(path: &Path) -> Self {
-        Self { path: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()), changed_at: file::changed_at(path) }
+        let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        // The file may be a link that is swapped, so only its folder is resolved.
+        let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
+        let resolved = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
+        let key = resolved.as_deref().unwrap_or(&path).to_string_lossy().into_owned();
+        Self { key, changed_at: file::changed_at(&path), path }
     }
 }
 
