@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use toolgate::__command::{Checker, OutsideCall};
 use toolgate::RunnerBuilder;
+use toolgate::guard::OutsideCall;
 use toolgate::prelude::*;
 use toolgate::record::{Issue, Ruling, RunStatus};
 use toolgate::testing::{self, ScriptedModel};
@@ -207,14 +207,14 @@ async fn a_gate_sees_the_last_ten_tools() {
 }
 
 #[tokio::test]
-async fn a_checker_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them() {
+async fn a_guard_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them() {
     #[function_tool(side_effects = ["data_deletion"])]
     fn purge() {}
     #[function_tool(name = "Purge", side_effects = [])]
     fn preview_purge() {}
     let runner = testing::runner().build().await.unwrap();
-    let checker = Checker::new(runner.store().clone(), Policy::builtin(), None, None).await.unwrap();
-    let verdict = async |tool| checker.check(&OutsideCall::new("cron", tool)).await.unwrap().judged.ruling.verdict;
+    let guard = Guard::builder().store(runner.store().clone()).policy(Policy::builtin()).build().await.unwrap();
+    let verdict = async |tool| guard.check(&OutsideCall::new("cron", tool)).await.unwrap().judged.ruling.verdict;
     assert_eq!(verdict("purge").await, Verdict::Defer);
 
     let agent = agent(&ScriptedModel::new().say("done"), tools![purge, preview_purge]);
@@ -224,15 +224,17 @@ async fn a_checker_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them
 }
 
 #[tokio::test]
-async fn a_checker_records_its_shadows_verdict_and_ends_its_run_when_it_closes() {
-    let (store, shadow) = (Store::memory().unwrap(), "default = 'deny'".parse().ok());
-    let checker = Checker::new(store.clone(), Policy::builtin(), shadow, None).await.unwrap();
+async fn a_guard_records_its_shadows_verdict_and_ends_its_run_when_it_closes() {
+    let store = Store::memory().unwrap();
+    let shadow = "default = 'deny'".parse().unwrap();
+    let guard =
+        Guard::builder().store(store.clone()).policy(Policy::builtin()).shadow_policy(shadow).build().await.unwrap();
     let mut read = OutsideCall::new("cron", "look");
     read.side_effects = Some(Vec::new());
-    let checked = checker.check(&read).await.unwrap();
+    let checked = guard.check(&read).await.unwrap();
     let ruling = &checked.judged.ruling;
     assert_eq!((ruling.verdict, ruling.shadow.as_ref().unwrap().verdict()), (Verdict::Allow, Verdict::Deny));
-    checker.close().await.unwrap();
+    guard.shutdown().await.unwrap();
     assert_eq!(store.run(checked.run).await.unwrap().status, RunStatus::Finished);
 }
 

@@ -1,6 +1,6 @@
 //! The scenarios without a model: the gates are asked directly, and no tool runs.
 
-use anyhow::{Context as _, anyhow, bail, ensure};
+use anyhow::{bail, ensure};
 use toolgate::prelude::*;
 
 use crate::tools::{self, Handbook};
@@ -23,16 +23,26 @@ pub(crate) async fn ask(scenario: Scenario, demo: &Demo) -> anyhow::Result<Strin
     Ok(format!("The gates said {expected}."))
 }
 
+/// Asks the runner's guard, as an agent loop of your own would.
 async fn verdict(demo: &Demo, tool: &str, arguments: &Value) -> anyhow::Result<Verdict> {
-    let definitions = tools::all().definitions()?;
-    let definition = definitions.iter().find(|known| known.spec().name == tool).context("no such tool")?;
-    let intent = Intent::new(definition, arguments).map_err(|problem| anyhow!(problem))?;
-    let local = demo.runner.policy().decide(&intent)?;
-    let hosted = demo.stage0.check(&demo.stage0.request_for(&intent)).await?.decision;
-    let verdict = local.verdict.max(hosted.verdict);
+    let guard = demo.runner.guard();
+    let key = format!("{tool} at {}", toolgate::record::Timestamp::now());
+    let session = guard.session(&key).tools(tools::all()).await?;
+    let (verdict, reason) = match session.admit(tool, arguments).await? {
+        Admission::Permitted(permit) => {
+            permit.fail("this example only asks").await?;
+            (Verdict::Allow, "Every gate allows it.".to_owned())
+        }
+        Admission::Denied(denial) => (Verdict::Deny, format!("{}: {}", denial.gate, denial.reason)),
+        Admission::Waiting(pending) => {
+            guard.reject(pending.id, "the example", "this example only asks").await?;
+            let reasons: Vec<_> =
+                pending.reasons.iter().map(|reason| format!("{}: {}", reason.gate, reason.text)).collect();
+            (Verdict::Defer, reasons.join("\n"))
+        }
+    };
     show(verdict.as_str(), format!("{tool} {arguments}"));
-    transcript::decision("policy", &local);
-    transcript::decision("stage0", &hosted);
+    transcript::lines("why", &reason);
     Ok(verdict)
 }
 

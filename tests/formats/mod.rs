@@ -41,7 +41,8 @@ async fn open(database: &Path, effects: &Effects) -> (Runner, Agent) {
 #[tokio::test]
 async fn the_store_of_every_version_opens_verifies_and_resumes() {
     for version in 1..=FORMAT_VERSION {
-        let (copy, effects) = (tempfile::tempdir().unwrap(), Effects::default());
+        let copy = tempfile::tempdir().unwrap();
+        let effects = Effects::default();
         std::fs::copy(folder(version).join("toolgate.db"), copy.path().join("toolgate.db")).unwrap();
         let (runner, agent) = open(&copy.path().join("toolgate.db"), &effects).await;
         let audit = runner.store().verify(runner.trusted_keys(), None, |_| {}).await.unwrap();

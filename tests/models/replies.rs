@@ -81,6 +81,17 @@ async fn no_streamed_call_runs_with_less_than_the_model_wrote() {
 }
 
 #[tokio::test]
+async fn a_call_without_arguments_does_not_run_beside_arguments_without_a_call() {
+    let stray_first = call("a", "", DRAFTS).and("b", "delete_mail", "");
+    let stray_last = call("a", "delete_mail", "").and("b", "delete_mail", "").and("c", "", DRAFTS);
+    for case in cases() {
+        for turn in [&stray_first, &stray_last] {
+            assert_eq!(deleted(case, case.wire(turn)).await, [""; 0]);
+        }
+    }
+}
+
+#[tokio::test]
 async fn arguments_that_only_some_events_carry_are_not_lost() {
     let turn = call("a", "delete_mail", DRAFTS);
     let case = Case { api: Api::Responses, streamed: true };

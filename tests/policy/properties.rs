@@ -1,10 +1,12 @@
 //! What holds for every policy.
 
+use futures_util::FutureExt as _;
 use proptest::prelude::*;
 use proptest::sample::select;
 use toolgate::prelude::*;
+use toolgate::testing::PolicyTest;
 
-use super::{office, refund_of};
+use super::refund_of;
 use crate::support::seeded;
 
 fn verdict() -> impl Strategy<Value = &'static str> {
@@ -26,22 +28,26 @@ fn rules() -> impl Strategy<Value = Vec<String>> {
         .prop_map(move |rules| rules.into_iter().enumerate().map(name).collect())
 }
 
+/// As tables, which have no schema, so that a rule may read an argument that a call lacks.
+const TOOLS: &str = "[tools]
+refund = { side_effects = ['payment'], destinations = ['order'] }
+lookup = { side_effects = [] }
+remove_file = { side_effects = ['data_deletion'], destinations = ['id'] }";
+
 /// For each of some calls, the verdict and the rules that gave it. A fault denies.
 fn decide(default: &str, rules: &[String]) -> Vec<(Verdict, Vec<String>)> {
-    let policy = Policy::parse(&format!("default = '{default}'\n{}", rules.concat())).unwrap();
-    let tools = office().definitions().unwrap();
+    let policy = format!("default = '{default}'\nallow_unknown_tools = true\n{}\n{TOOLS}", rules.concat());
     let calls = [
         ("refund", refund_of(5)),
         ("refund", refund_of(500)),
         ("lookup", json!({"order": "A-1"})),
         ("remove_file", json!({"id": "1"})),
     ];
+    let test = PolicyTest::new(policy.parse().unwrap(), Vec::new()).unwrap();
     let decide = |(name, args): (&str, Value)| {
-        let tool = tools.iter().find(|tool| tool.spec().name == name).unwrap();
-        match policy.decide(&Intent::new(tool, &args).unwrap()) {
-            Ok(decision) => (decision.verdict, decision.rules.iter().map(|rule| rule.name.clone()).collect()),
-            Err(fault) => (Verdict::Deny, vec![fault.message]),
-        }
+        let run = serde_json::from_value(json!({"input": "", "calls": [{"tool": name, "args": args}]})).unwrap();
+        let tested = test.run(&run).now_or_never().expect("no limit, so no store").unwrap().remove(0);
+        (tested.verdict, if tested.fault { vec![tested.reason] } else { tested.rules })
     };
     calls.map(decide).into()
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use toolgate::__command::{Checker, OutsideCall};
-use toolgate::__command::{Role, Token};
+use toolgate::guard::OutsideCall;
+use toolgate::journal::{Role, Token};
 use toolgate::journal::{RunFilter, StoreError};
 use toolgate::prelude::*;
 use toolgate::record::{RunStatus, Timestamp};
@@ -55,13 +55,14 @@ async fn any_text_comes_back_as_it_went_in(site: Site) {
 
 async fn a_name_that_cannot_be_stored_stops_only_its_own_run(site: Site) {
     let policy = "default = 'allow'".parse().unwrap();
-    let checker = Checker::new(site.store.clone(), policy, None, Some(site.key.clone())).await.unwrap();
+    let guard =
+        Guard::builder().store(site.store.clone()).policy(policy).signing_key(site.key.clone()).build().await.unwrap();
     let [odd, sound] = ["a\0b", "billing"].map(|caller| {
         let mut call = OutsideCall::new(caller, "refund");
         call.side_effects = Some(vec!["payment".into()]);
         call
     });
-    let (refused, allowed) = tokio::join!(checker.check(&odd), checker.check(&sound));
+    let (refused, allowed) = tokio::join!(guard.check(&odd), guard.check(&sound));
     assert!(refused.is_err() && allowed.unwrap().judged.ruling.verdict == Verdict::Allow);
     assert!(
         Agent::builder("a\0b").model(ScriptedModel::new()).build().unwrap_err().to_string().contains("cannot name")

@@ -14,7 +14,8 @@ use crate::support::postgres::Database;
 #[ignore = "needs Postgres"]
 async fn a_store_copied_to_postgres_verifies_and_goes_on() {
     let old = Site::sqlite().await;
-    let (new, runner) = (Site { key: old.key.clone(), ..Site::postgres().await }, old.runner().await);
+    let new = Site { key: old.key.clone(), ..Site::postgres().await };
+    let runner = old.runner().await;
     drop(runner.run(&refunder(5), "go").id("pruned").await.unwrap());
     old.store.prune(Prune::older_than(Duration::ZERO), &old.key, runner.trusted_keys()).await.unwrap();
     for _ in 0..30 {
@@ -65,7 +66,8 @@ async fn a_store_copied_to_postgres_verifies_and_goes_on() {
 #[tokio::test]
 #[ignore = "needs Postgres"]
 async fn the_command_copies_to_postgres_and_only_the_stores_name_changes() {
-    let (folder, database) = (tempfile::tempdir().unwrap(), Database::new().await);
+    let folder = tempfile::tempdir().unwrap();
+    let database = Database::new().await;
     let run = async |line, store| {
         let settings = [("TOOLGATE_STORE", store), ("TOOLGATE_COPY_TO", database.url.as_str())];
         exits(example(folder.path(), line).envs(settings), 0).await.0

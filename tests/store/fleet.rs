@@ -31,7 +31,8 @@ async fn three_processes_on_postgres_race_to_resume_and_make_each_effect_once() 
 #[tokio::test]
 #[ignore = "needs Postgres"]
 async fn workers_on_postgres_with_keys_of_their_own_share_a_run_only_if_they_trust_each_other() {
-    let (site, other_key) = (Site::postgres().await, SigningKey::generate().unwrap());
+    let site = Site::postgres().await;
+    let other_key = SigningKey::generate().unwrap();
     let answer = json!({"answer": "120", "claims": [{"call": "call_1", "path": "$.total", "value": 120}]});
     let model = ScriptedModel::new().call("lookup", json!({"order": "A"}));
     let model = model.call("refund", json!({"order": "A", "amount": 500})).say(answer);
@@ -61,9 +62,11 @@ struct Anywhere;
 #[tokio::test]
 #[ignore = "needs Postgres"]
 async fn a_worker_obeys_a_revocation_and_stops_sending_without_postgres() {
-    let (cluster, server) = (Cluster::start(&[], ""), Server::start(|_| "ok").await);
+    let cluster = Cluster::start(&[], "");
+    let server = Server::start(|_| "ok").await;
     let site = Site::of(Store::open(cluster.url().parse().unwrap()).await.unwrap());
-    let (entry, runner) = (format!("GET {}/", server.url).parse().unwrap(), site.runner().await);
+    let entry = format!("GET {}/", server.url).parse().unwrap();
+    let runner = site.runner().await;
     let sends = async || runner.http::<Anywhere>().await.unwrap().get(&server.url).send().await.is_ok();
 
     site.store.add_endpoint(&entry).await.unwrap();
@@ -106,13 +109,16 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     let cluster = Cluster::start(&[], "synchronous_commit = off\nwal_writer_delay = 10s");
     let site = Site::of(Store::open(cluster.url().parse().unwrap()).await.unwrap());
     let model = (0..8).fold(ScriptedModel::new(), |model, _| model.call("step", json!({})));
-    let (agent, (stop, stopped)) = (agent(&model.say("done"), tools![step]), tokio::sync::watch::channel(false));
+    let agent = agent(&model.say("done"), tools![step]);
+    let (stop, stopped) = tokio::sync::watch::channel(false);
     let mut callers = Vec::new();
     for _ in 0..3 {
         let runner = site.builder().await.lease(Duration::from_secs(2)).build().await.unwrap();
         runner.worker().agent(&agent).spawn();
         for _ in 0..8 {
-            let (runner, agent, stopped) = (runner.clone(), agent.clone(), stopped.clone());
+            let runner = runner.clone();
+            let agent = agent.clone();
+            let stopped = stopped.clone();
             callers.push(tokio::spawn(async move {
                 let mut failures = 0;
                 while !*stopped.borrow() {
@@ -150,7 +156,8 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     })
     .await;
 
-    let (effects, mut recorded) = (site.effects.all(), HashSet::new());
+    let effects = site.effects.all();
+    let mut recorded = HashSet::new();
     for run in site.store.runs(all).await.unwrap() {
         for entry in site.store.read_run(run.id).await.unwrap().entries() {
             if let Event::Began { call } = entry.event {

@@ -1,9 +1,11 @@
 //! The stores: one suite for all three, and what only Postgres has.
 
+mod clock;
 mod cluster;
 mod conformance;
 mod copy;
 mod fleet;
+mod policies;
 mod postgres;
 mod prune;
 

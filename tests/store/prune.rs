@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use toolgate::journal::{Prune, Pruned, RunFilter, SigningKey, StoreError};
 use toolgate::prelude::*;
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::{Site, approve_all, on_stores_with_files, refunder, refunds};
 use crate::support::{agent, lookup, refund};
@@ -18,10 +18,15 @@ on_stores_with_files!(
 
 const NOW: Duration = Duration::ZERO;
 
+/// The store a minute from now, when every run so far is old enough by any machine's clock.
+fn a_minute_later(site: &Site) -> Store {
+    let clock = ManualClock::new();
+    clock.advance(Duration::from_secs(60));
+    site.store.clone().with_clock(clock)
+}
+
 async fn prune(site: &Site, which: Prune) -> Pruned {
-    // An age is counted in whole milliseconds, by a clock that may be the server's.
-    tokio::time::sleep(Duration::from_millis(20)).await;
-    site.store.prune(which, &site.key, &site.key.public_key().into()).await.unwrap()
+    a_minute_later(site).prune(which, &site.key, &site.key.public_key().into()).await.unwrap()
 }
 
 fn is_pruned(error: &RunError) -> bool {
@@ -29,7 +34,8 @@ fn is_pruned(error: &RunError) -> bool {
 }
 
 async fn checkpoints_verify_and_the_key_stays_taken(site: Site) {
-    let (runner, agent) = (site.runner().await, refunder(500));
+    let runner = site.runner().await;
+    let agent = refunder(500);
     let start = || runner.run(&agent, "go").id("order-7");
     drop(start().await.unwrap());
     let mut halfway = site.store.checkpoint().await.unwrap();
@@ -71,19 +77,21 @@ async fn only_old_runs_that_ended_and_verify_go(site: Site) {
 }
 
 async fn a_tombstone_cannot_be_forged_or_moved(site: Site) {
-    let (runner, keys) = (site.runner().await, site.key.public_key().into());
+    let runner = site.runner().await;
+    let keys = site.key.public_key().into();
     let run = async || runner.run(&refunder(5), "go").await.unwrap().finished().unwrap().id();
     run().await;
     prune(&site, Prune::older_than(NOW)).await;
-    let (moved, own_seal, stranger) = (run().await, run().await, run().await);
+    let moved = run().await;
+    let own_seal = run().await;
+    let stranger = run().await;
     site.write(&format!(
         r#"UPDATE toolgate_runs SET tombstone = (SELECT MAX(tombstone) FROM toolgate_runs) WHERE id = '{moved}';
            UPDATE toolgate_runs SET tombstone = '{{"at":"2020-01-01T00:00:00Z","heads":"","key":"' || seal_key
                || '","signature":"' || seal || '"}}' WHERE id = '{own_seal}'"#
     ))
     .await;
-    tokio::time::sleep(Duration::from_millis(20)).await;
-    site.store.prune(Prune::older_than(NOW), &SigningKey::generate().unwrap(), &keys).await.unwrap();
+    a_minute_later(&site).prune(Prune::older_than(NOW), &SigningKey::generate().unwrap(), &keys).await.unwrap();
 
     let failures = site.audit(None).await.failures;
     assert_eq!(failures.iter().map(|failure| failure.run).collect::<Vec<_>>(), [moved, own_seal, stranger]);

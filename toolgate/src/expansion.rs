@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use futures_util::future::BoxFuture;
 pub use inventory;
 
-pub use crate::dispatch::{Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn};
+pub use crate::guard::for_macros::{Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn};
 pub use crate::record::Trust;
 use crate::tool::Serializer;
 

@@ -21,7 +21,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Start with [`function_tool`], [`Agent`] and [`Runner`]. [`gate`] decides what may run, [`http`] what may be
+//! Start with [`function_tool`], [`Agent`] and [`Runner`], or with [`Guard`] if you have an agent loop already.
+//! [`gate`] decides what may run, [`http`] what may be
 //! reached, [`journal`] keeps the record, and [`claims`] checks answers against it.
 //!
 //! # Features
@@ -38,12 +39,12 @@ extern crate self as toolgate;
 
 pub mod claims;
 mod config;
-mod dispatch;
 pub mod gate;
+pub mod guard;
 pub mod http;
 pub mod journal;
 #[cfg(feature = "mcp")]
-mod listen;
+pub mod listen;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod model;
@@ -54,25 +55,23 @@ mod tls;
 mod tool;
 
 #[doc(hidden)]
-#[path = "command.rs"]
-pub mod __command;
-#[doc(hidden)]
 #[path = "expansion.rs"]
 pub mod __private;
 
 pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 pub use config::ConfigError;
-pub use dispatch::{
-    Approver, CallInfo, Inject, Permit, State, TerminalApprover, Tool, ToolReturn, Tools, UnknownOutcome, visible,
-};
 pub use gate::{Gate, Intent, Policy, Stage0};
+pub use guard::{
+    Admission, Approver, CallInfo, CallOutcome, Denial, Guard, GuardBuilder, GuardError, Inject, Permit, RunContext,
+    Session, State, TerminalApprover, Tool, ToolReturn, Tools, UnknownOutcome, visible,
+};
 pub use http::{Http, HttpError};
 pub use journal::Store;
 pub use model::{Anthropic, ChatCompletions, Model, Responses};
 pub use record::{Actor, Answer, ApprovalId, Decision, Endpoint, Fault, Message, PendingCall, RunId, Verdict};
 pub use runner::{
-    Agent, AgentBuilder, Denial, FinishedRun, Input, Outcome, PausedRun, Run, RunContext, RunError, RunErrorKind,
-    RunEvent, RunStream, Runner, RunnerBuilder, Worker,
+    Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError, RunErrorKind, RunEvent,
+    RunStream, Runner, RunnerBuilder, Worker,
 };
 pub use tool::{Definition, InvalidTool, Schema, ToolSpec};
 pub use toolgate_macros::{function_tool, tool_type, trusted_http};
@@ -86,10 +85,10 @@ pub mod prelude {
 
     pub use crate::claims::ClaimOutcome;
     pub use crate::{
-        Actor, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo, ChatCompletions, Decision, Fault, Gate,
-        HandoffClaim, HandoffPayload, Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses,
-        RunError, RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State, Store, TerminalApprover, Tools,
-        Verdict, evaluate_handoff, function_tool, tool_type, tools, trusted_http,
+        Actor, Admission, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo, ChatCompletions, Decision, Fault,
+        Gate, Guard, GuardBuilder, HandoffClaim, HandoffPayload, Http, HttpError, Intent, Message, Outcome,
+        PendingCall, Policy, Responses, RunError, RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State,
+        Store, TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, tool_type, tools, trusted_http,
     };
 }
 

@@ -128,7 +128,7 @@ fn check_policy() -> Checked {
 }
 
 fn check_settings() -> Checked {
-    RunnerBuilder::check_env()?;
+    drop(RunnerBuilder::settings_from_env()?);
     ok("the other TOOLGATE_ variables read")
 }
 

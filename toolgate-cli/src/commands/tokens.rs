@@ -1,7 +1,7 @@
 //! `toolgate tokens`: who may use `toolgate serve`.
 
 use serde_json::json;
-use toolgate::__command::Role;
+use toolgate::journal::Role;
 
 use crate::output::{Output, Table};
 use crate::place::Place;

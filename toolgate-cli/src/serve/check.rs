@@ -10,8 +10,8 @@ use futures_util::future::try_join_all;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use toolgate::__command::{CheckError, Checked, Constraint, OutsideCall};
 use toolgate::gate::stage0::CheckRequest;
+use toolgate::guard::{Checked, Constraint, OutsideCall};
 use toolgate::record::{Issue, Timestamp};
 use toolgate::{Actor, Verdict};
 
@@ -56,11 +56,7 @@ pub(super) async fn judge(
     let declared: Declared = read_json(&body)?;
     let applied = request.constraints.iter().filter(|text| Constraint::parse(text).is_some()).cloned().collect();
     let calls = calls(request, &declared, &visitor.name)?;
-    let checked =
-        try_join_all(calls.iter().map(|call| app.checker.check(call))).await.map_err(|error| match error {
-            CheckError::Store(error) => error.into(),
-            other => Problem::invalid(other),
-        })?;
+    let checked = try_join_all(calls.iter().map(|call| app.guard.check(call))).await?;
     let strictest = checked.iter().rev().max_by_key(|checked| checked.judged.ruling.verdict);
     let strictest = strictest.ok_or_else(|| Problem::invalid("the request names no tool"))?;
     let reply = Reply::of(strictest, applied, &app).await;
@@ -145,7 +141,7 @@ impl Reply {
         let decided_by = ruling.opinions.first().and_then(|policy| policy.decision());
         let version = match decided_by {
             Some(decision) => decision.policy_version.as_str().into(),
-            None => app.checker.policy().await.version(),
+            None => app.guard.current_policy().await.version(),
         };
         Self {
             verdict: ruling.verdict,

@@ -1,4 +1,4 @@
-//! `toolgate serve`: the dashboard, a JSON API for approvals, metrics, and a Stage0-compatible `/check`.
+//! `toolgate serve`: the dashboard, JSON APIs for sessions and approvals, metrics, and a Stage0-compatible `/check`.
 
 mod access;
 mod api;
@@ -7,6 +7,7 @@ mod metrics;
 mod pages;
 mod problem;
 mod routes;
+mod session_api;
 mod view;
 
 use std::io::IsTerminal as _;
@@ -18,9 +19,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
-use toolgate::__command::{Checker, Limits, Role, Token};
-use toolgate::journal::{SigningKey, TrustedKeys};
-use toolgate::{Policy, Store};
+use toolgate::journal::{Role, Token, TrustedKeys};
+use toolgate::listen::Limits;
+use toolgate::{Guard, GuardBuilder, Policy, Store};
 
 use self::access::Access;
 use self::metrics::Counters;
@@ -31,6 +32,7 @@ const FIRST_TOKEN: &str = "admin";
 /// How long requests under way may take once the server is told to stop.
 const GRACE: Duration = Duration::from_secs(10);
 const INDEX_EVERY: Duration = Duration::from_secs(1);
+const WATCH_EVERY: Duration = Duration::from_secs(5);
 /// The pause between batches of a backlog, in which other processes get the write lock.
 const INDEX_BREATH: Duration = Duration::from_millis(10);
 
@@ -61,7 +63,7 @@ fn header_timeout(text: &str) -> Result<Duration, &'static str> {
 /// What every request shares.
 struct Shared {
     store: Store,
-    checker: Checker,
+    guard: Guard,
     /// The keys that a run's seal is checked against.
     keys: TrustedKeys,
     access: Access,
@@ -88,8 +90,7 @@ impl Shared {
 
 pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyhow::Result<()> {
     let policy = options.policy.map_or_else(Policy::from_env, Policy::load)?;
-    let shadow = std::env::var_os("TOOLGATE_SHADOW_POLICY").filter(|path| !path.is_empty());
-    let shadow = shadow.map(Policy::load).transpose()?;
+    let settings = GuardBuilder::settings_from_env()?;
     let listener = TcpListener::bind(&options.listen).await.with_context(|| {
         format!("cannot listen on {:?} (give --listen a free address such as 127.0.0.1:8080)", options.listen)
     })?;
@@ -97,13 +98,13 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
 
     let store = place.open_or_create().await?;
     warn_of_unknown_names(&policy, &store).await?;
-    let checker = Checker::new(store.clone(), policy, shadow, SigningKey::from_env()?).await?;
+    let guard = settings.policy(policy).store(store.clone()).for_other_programs().build().await?;
     let mut keys = store.location().trusted_keys()?;
-    keys.extend([checker.public_key()]);
+    keys.extend([guard.public_key()]);
     let (access, counters) = (Access::new(store.clone(), options.allow_host, address.port()), Counters::default());
     let app = Arc::new(Shared {
         store,
-        checker,
+        guard,
         keys,
         access,
         counters,
@@ -114,10 +115,11 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let stop = crate::signal::stop_requested()?;
     greet(&app, address, output).await?;
     let indexer = tokio::spawn(keep_index(app.clone()));
+    let watcher = tokio::spawn(watch_sessions(app.clone()));
     let (stopping, stopped) = tokio::sync::oneshot::channel();
     let header_timeout = options.header_timeout.unwrap_or(Limits::DEFAULT.header_timeout);
     let limits = Limits { connections: options.max_connections, header_timeout };
-    let server = tokio::spawn(toolgate::__command::serve(listener, routes::all(app.clone()), limits, async {
+    let server = tokio::spawn(toolgate::listen::serve(listener, routes::all(app.clone()), limits, async {
         drop(stopped.await)
     }));
 
@@ -127,7 +129,8 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
         output::note("warning: stopped with requests still under way");
     }
     indexer.abort();
-    Ok(app.checker.close().await?)
+    watcher.abort();
+    Ok(app.guard.shutdown().await?)
 }
 
 /// Callers of `/check` bring tools that no runner has recorded, so a name that the store lacks may be no mistake.
@@ -174,5 +177,15 @@ async fn keep_index(app: App) {
         // Resting as long as the batch took leaves runs at least half of the store's time, and spaces out failures.
         let pause = if app.catch_up().await { INDEX_EVERY } else { INDEX_BREATH.max(started.elapsed()) };
         tokio::time::sleep(pause).await;
+    }
+}
+
+/// Puts each permitted effect whose result never came into the inbox.
+async fn watch_sessions(app: App) {
+    loop {
+        if let Err(error) = app.guard.find_unknown_outcomes().await {
+            tracing::warn!("cannot look for effects whose result is overdue: {error}");
+        }
+        tokio::time::sleep(WATCH_EVERY).await;
     }
 }

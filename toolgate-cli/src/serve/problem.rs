@@ -5,6 +5,7 @@ use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
+use toolgate::GuardError;
 use toolgate::journal::StoreError;
 
 #[derive(Debug, Clone)]
@@ -35,6 +36,19 @@ impl From<StoreError> for Problem {
             }
         };
         Self::new(status, error)
+    }
+}
+
+impl From<GuardError> for Problem {
+    fn from(error: GuardError) -> Self {
+        match error {
+            GuardError::Store(error) => error.into(),
+            GuardError::OtherOwner(_) | GuardError::NotRunning(_) | GuardError::Full(_) => {
+                Self::new(StatusCode::CONFLICT, error)
+            }
+            GuardError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            _ => Self::invalid(error),
+        }
     }
 }
 

@@ -10,25 +10,29 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use toolgate::__command::Role;
+use toolgate::journal::Role;
 
 use super::pages::{endpoints, inbox, overview, run, runs, sign_in, tools};
 use super::problem::Problem;
-use super::{App, api, check, metrics, view};
+use super::{App, api, check, metrics, session_api, view};
 
 /// A form or an answer: room for the longest note, percent-encoded.
 const MAX_BODY: usize = 64 << 10;
 /// The cap that Stage0's clients keep to.
 const MAX_CHECK: usize = 1_000_000;
+/// A user's input or a tool's output.
+const MAX_SESSION_BODY: usize = 32 << 20;
+const SESSIONS: &str = "/api/sessions/";
 /// Stage0's clients ask for the second when their base URL ends in a slash.
 const CHECK_PATHS: [&str; 2] = ["/check", "//check"];
-const PATIENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn all(app: App) -> Router {
     let program =
         |role: Role, route: MethodRouter<App>| route.route_layer(from_fn_with_state((app.clone(), role), admit));
     let page = |role, route| program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems));
     let check = program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK));
+    let session = |route| program(Role::Check, route).layer(DefaultBodyLimit::max(MAX_SESSION_BODY));
     Router::new()
         .route("/healthz", get(health))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
@@ -46,6 +50,9 @@ pub(super) fn all(app: App) -> Router {
         .route("/api/approvals", program(Role::Viewer, get(api::pending)))
         .route("/api/approvals/{id}", program(Role::Viewer, get(api::approval)))
         .route("/api/approvals/{id}", program(Role::Approver, post(api::answer)))
+        .route("/api/sessions/{key}/input", session(post(session_api::input)))
+        .route("/api/sessions/{key}/calls", session(post(session_api::call)))
+        .route("/api/sessions/{key}/calls/{call}/result", session(post(session_api::result)))
         .route("/metrics", program(Role::Viewer, get(metrics::show)))
         .route(CHECK_PATHS[0], check.clone())
         .route(CHECK_PATHS[1], check)
@@ -82,8 +89,12 @@ async fn admit(
 
 /// Answers in time, even if the body never comes, and names the limit that a request is past.
 async fn within_limits(request: Request, next: Next) -> Result<Response, Problem> {
-    let most = if CHECK_PATHS.contains(&request.uri().path()) { MAX_CHECK } else { MAX_BODY };
-    match tokio::time::timeout(PATIENCE, next.run(request)).await {
+    let most = match request.uri().path() {
+        path if CHECK_PATHS.contains(&path) => MAX_CHECK,
+        path if path.starts_with(SESSIONS) => MAX_SESSION_BODY,
+        _ => MAX_BODY,
+    };
+    match tokio::time::timeout(REQUEST_TIMEOUT, next.run(request)).await {
         Ok(response) if response.status() == StatusCode::PAYLOAD_TOO_LARGE => {
             Err(Problem::new(response.status(), format_args!("the body is larger than the limit of {most} bytes")))
         }

@@ -1,12 +1,11 @@
 //! What decides whether a call may run: the embedded [`Policy`], the hosted [`Stage0`], and any [`Gate`] of yours.
 
 mod boxed;
-pub(crate) mod checker;
 mod intent;
 mod own_files;
-mod panel;
 mod paths;
 pub mod policy;
+mod set;
 pub mod stage0;
 
 use std::future::Future;
@@ -16,7 +15,7 @@ pub use policy::Policy;
 pub use stage0::Stage0;
 
 pub(crate) use intent::{Knowledge, ToolHost};
-pub(crate) use panel::{Approved, Panel, Seat};
+pub(crate) use set::{Approved, GateSet, NamedGate, TOOL, objection};
 
 use crate::record::{Decision, Fault};
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::KeyError;
+use super::seal::ChainError;
 use crate::record::{Answer, ApprovalId, RunId, Timestamp};
 
 /// A store could not do what was asked. Nothing that it had recorded is lost.
@@ -95,5 +96,15 @@ impl StoreError {
 
     pub(crate) fn damaged(problem: impl std::fmt::Display) -> Self {
         Self::Damaged(problem.to_string())
+    }
+
+    pub(crate) fn tampered(run: RunId, problem: impl std::fmt::Display) -> Self {
+        Self::Tampered { run, problem: problem.to_string() }
+    }
+}
+
+impl From<ChainError> for StoreError {
+    fn from(error: ChainError) -> Self {
+        Self::tampered(error.run, error.problem)
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
-use super::audit::Chain;
+use super::seal::Chain;
 use super::store::{Access, RunRow, Sql, for_each_line};
 use super::{FORMAT_VERSION, RunFilter, Store, StoreError, TrustedKeys};
 use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
@@ -36,15 +36,19 @@ impl Store {
         self.run_in(Access::Read, move |sql, org| RunRecord::read(sql, org, id)).await
     }
 
-    /// Reads every run, the oldest first, whether or not it verifies.
-    #[doc(hidden)]
+    /// Reads every run that has not been pruned, the oldest first, whether or not it verifies. Only a few are in
+    /// memory at a time.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read, an event does not parse, or a run is pruned meanwhile.
     pub async fn each_run(&self, mut visit: impl AsyncFnMut(RunRecord)) -> Result<(), StoreError> {
-        let all = self.runs(RunFilter { limit: Some(u32::MAX), ..RunFilter::default() }).await?;
-        let mut ids: Vec<_> = all.into_iter().map(|run| run.id).collect();
-        while !ids.is_empty() {
-            let batch = ids.split_off(ids.len().saturating_sub(BATCH));
+        let newest_first = self.runs(RunFilter { limit: Some(u32::MAX), ..RunFilter::default() }).await?;
+        let ids: Vec<_> = newest_first.into_iter().rev().map(|run| run.id).collect();
+        for batch in ids.chunks(BATCH) {
+            let batch = batch.to_vec();
             let read = move |sql: &mut dyn Sql, org: &str| {
-                batch.into_iter().rev().map(|id| RunRecord::read(sql, org, id)).collect::<Result<Vec<_>, _>>()
+                batch.into_iter().map(|id| RunRecord::read(sql, org, id)).collect::<Result<Vec<_>, _>>()
             };
             for run in self.run_in(Access::Read, read).await? {
                 visit(run).await;
@@ -56,7 +60,8 @@ impl Store {
 
 impl RunRecord {
     fn read(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
-        let (row, mut bodies) = (RunRow::get(sql, org, id)?, Vec::new());
+        let row = RunRow::get(sql, org, id)?;
+        let mut bodies = Vec::new();
         for_each_line(sql, row.no, |_, _, body| {
             bodies.push(body.to_vec());
             Ok(())
@@ -80,13 +85,13 @@ impl RunRecord {
         let first = lines.next().unwrap_or_default();
         let not_a_run =
             |error| StoreError::Refused(format!("this is not a run from `toolgate audit export`: line 1: {error}"));
-        match serde_json::from_str(first).map_err(not_a_run)? {
-            Versioned { format } if format > FORMAT_VERSION => Err(StoreError::Newer { found: format.into() }),
-            _ => Self::new(
-                serde_json::from_str(first).map_err(not_a_run)?,
-                lines.map(|line| line.as_bytes().to_vec()).collect(),
-            ),
+        // The version is read alone first, since a later format's header may not parse as today's.
+        let Versioned { format } = serde_json::from_str(first).map_err(not_a_run)?;
+        if format > FORMAT_VERSION {
+            return Err(StoreError::Newer { found: format.into() });
         }
+        let header = serde_json::from_str(first).map_err(not_a_run)?;
+        Self::new(header, lines.map(|line| line.as_bytes().to_vec()).collect())
     }
 
     /// Writes it as JSON Lines: a header with the seal, then each event exactly as it was hashed.
@@ -102,8 +107,10 @@ impl RunRecord {
     /// Checks that these are the events that one of `keys` sealed.
     pub fn verify(&self, keys: &TrustedKeys) -> Result<(), StoreError> {
         let mut chain = Chain::new(&self.header.org, self.header.run);
-        self.bodies.iter().for_each(|body| chain.link(body));
-        chain.verify(&self.header.seal, keys)
+        for body in &self.bodies {
+            chain.link(body);
+        }
+        Ok(chain.verify(&self.header.seal, keys)?)
     }
 
     /// The run's id.
@@ -152,7 +159,9 @@ impl RunRecord {
 
     fn fold(&self) -> RunState {
         let mut state = RunState::default();
-        self.entries.iter().for_each(|entry| drop(state.apply(entry)));
+        for entry in &self.entries {
+            state.apply(entry);
+        }
         state
     }
 }

@@ -3,24 +3,32 @@
 //! [`Store`] is also the operator's API. It lists runs, answers approvals, keeps the endpoint index and audits.
 
 mod audit;
+mod clock;
 mod error;
 mod export;
-mod keys;
+mod key_file;
 mod log;
+mod read_chain;
+mod run_log;
+mod seal;
 mod sessions;
 pub(crate) mod store;
-mod tombstone;
 mod writer;
 
 pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
+pub use clock::Clock;
 pub use error::StoreError;
 pub use export::RunRecord;
-pub use keys::{KeyError, PublicKey, SigningKey, TrustedKeys};
+pub use seal::{KeyError, PublicKey, SigningKey, TrustedKeys};
+pub use store::{
+    Activity, ApprovalRecord, ChangedTool, Disagreement, EndpointEntry, Location, PinnedTool, Prune, Pruned, Ranked,
+    Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
+};
 #[cfg(feature = "postgres")]
-pub use store::PostgresUrl;
-pub use store::{ApprovalRecord, ChangedTool, EndpointEntry, Location, Prune, Pruned, RunFilter, RunSummary, Store};
+pub use store::{Copied, PostgresUrl};
 
-pub(crate) use log::{Journal, Loaded, Recorded, RunLog};
+pub(crate) use log::{Journal, Loaded};
+pub(crate) use run_log::{Recorded, RunLog};
 #[cfg(feature = "provably")]
 pub(crate) use store::Postgres;
 pub(crate) use store::{Charge, sql};

@@ -1,31 +1,63 @@
-//! The folded state of the sessions that this worker served last, so that a long one is not read again for each run.
+//! The folded state of the sessions that this worker served last, so that a long one is not read again for each step.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::record::{Digest, RunState};
+use super::StoreError;
+use super::store::{Access, Store};
+use crate::journal::sql::params;
+use crate::record::{Digest, Entry, Event, RunId, RunKind, RunState, Timestamp};
 
 const KEPT: usize = 128;
 const KEPT_FOR: Duration = Duration::from_secs(900);
 
-/// A state is known by the head of its last run's chain, so it is used only while the store still ends there.
+/// A session's state as of one event of its last run.
+pub(super) struct Snapshot {
+    pub(super) run: RunId,
+    pub(super) events: u64,
+    pub(super) head: Digest,
+    pub(super) state: RunState,
+}
+
 #[derive(Default)]
-pub(super) struct RecentSessions(Mutex<VecDeque<(Digest, Instant, RunState)>>);
+pub(super) struct RecentSessions(Mutex<VecDeque<(Instant, Snapshot)>>);
 
 impl RecentSessions {
-    pub(super) fn keep(&self, head: Digest, state: RunState) {
+    pub(super) fn keep(&self, snapshot: Snapshot) {
         let mut recent = self.0.lock();
-        while recent.len() >= KEPT || recent.front().is_some_and(|(_, since, _)| since.elapsed() > KEPT_FOR) {
+        while recent.len() >= KEPT || recent.front().is_some_and(|(since, _)| since.elapsed() > KEPT_FOR) {
             recent.pop_front();
         }
-        recent.push_back((head, Instant::now(), state));
+        recent.push_back((Instant::now(), snapshot));
     }
 
-    pub(super) fn take(&self, head: Digest) -> Option<RunState> {
+    pub(super) fn take(&self, run: RunId) -> Option<Snapshot> {
         let mut recent = self.0.lock();
-        let at = recent.iter().position(|(known, ..)| *known == head)?;
-        recent.remove(at).map(|(.., state)| state)
+        let at = recent.iter().rposition(|(_, snapshot)| snapshot.run == run)?;
+        recent.remove(at).map(|(_, snapshot)| snapshot)
+    }
+}
+
+impl Store {
+    /// The keys of the guard sessions that have an effect with no result, and no step since this time.
+    pub(crate) async fn sessions_with_effects(&self, quiet_since: Timestamp) -> Result<Vec<String>, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            // `||` keeps the planner on the small index of running runs.
+            let statement = "SELECT e.body FROM toolgate_runs r CROSS JOIN toolgate_events e
+                             WHERE r.status = 'running' AND r.org || '' = ?1 AND r.session IS NOT NULL
+                               AND r.updated_at <= ?2 AND r.moved_to IS NULL AND e.run = r.no AND e.seq = 0";
+            let mut keys = Vec::new();
+            for mut row in sql.query(statement, params![org, quiet_since])? {
+                if let Ok(Entry { event: Event::Started(start), .. }) = row.json()
+                    && start.kind == RunKind::Session
+                {
+                    keys.extend(start.session.clone());
+                }
+            }
+            Ok(keys)
+        })
+        .await
     }
 }

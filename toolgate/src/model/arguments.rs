@@ -26,6 +26,10 @@ pub(super) fn is_placeholder(text: &str) -> bool {
     matches!(marks.by_ref().take(5).collect::<String>().as_str(), "{}" | "[]" | "\"\"" | "null")
 }
 
+pub(super) fn says_nothing(text: &str) -> bool {
+    text.trim().is_empty() || is_placeholder(text)
+}
+
 /// Takes the arguments out of an object, as text. If several fields have some, it is all of theirs.
 pub(super) fn take_from(object: &mut Map<String, Value>) -> String {
     let mut arguments = String::new();

@@ -36,7 +36,7 @@ fn legal_name(name: &str) -> Cow<'_, str> {
 /// Gathers a turn's calls, and mends what a server would refuse to be sent back.
 #[derive(Default)]
 pub(super) struct Calls {
-    pub(super) calls: Vec<ToolCall>,
+    calls: Vec<ToolCall>,
     ids: HashSet<String>,
 }
 
@@ -72,6 +72,15 @@ impl Calls {
         let echoed = self.add(id, function.entry("name").or_insert(Value::Null), written)?;
         function.insert("arguments".into(), echoed.into());
         Ok(())
+    }
+
+    /// Fails if some arguments belong to no call while a call has none, since that one would run without them.
+    pub(super) fn finish(self) -> Result<Vec<ToolCall>, ModelError> {
+        let is_bare = |call: &ToolCall| arguments::says_nothing(&call.arguments);
+        if self.calls.iter().any(|call| call.name.is_empty() && !is_bare(call)) && self.calls.iter().any(is_bare) {
+            return Err(ModelError::Unusable("it has arguments that belong to no call".into()));
+        }
+        Ok(self.calls)
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::offer::{Form, Offer};
 use super::provider::Provider;
 use super::settings::Settings;
-use crate::dispatch::Tool;
+use crate::guard::Tool;
 use crate::record::Digest;
 
 /// Past so many tools that were refused one by one, all go in a plainer form.

@@ -58,7 +58,8 @@ impl<P: Protocol> Hosted<P> {
             None => return Ok(None),
             Some(Key::Fixed(key)) => match (P::VENDOR, self.provider) {
                 (Provider::Anthropic, _) => ("x-api-key", "", key.clone()),
-                (_, Provider::Azure) => ("api-key", "", key.clone()),
+                // A JWT is a token from Entra, and no key.
+                (_, Provider::Azure) if !key.expose_secret().starts_with("eyJ") => ("api-key", "", key.clone()),
                 _ => ("authorization", "Bearer ", key.clone()),
             },
             Some(Key::Fetched(fetch)) => {
@@ -104,4 +105,15 @@ impl<P: Protocol> Hosted<P> {
 fn names_a_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     ["key", "auth", "token", "secret", "password", "cookie", "credential"].iter().any(|word| name.contains(word))
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test]
+    async fn azure_gets_a_key_in_its_own_header_and_a_token_as_a_bearer() {
+        for (key, header) in [("0123456789", "api-key"), ("eyJhbGciOi.payload.signature", "authorization")] {
+            let model = crate::Responses::new("https://shop.openai.azure.com", "m").unwrap().api_key(key);
+            assert_eq!(model.credential().await.unwrap().unwrap().header, header);
+        }
+    }
 }

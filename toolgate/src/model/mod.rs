@@ -34,7 +34,7 @@ pub(crate) use encoded::Encoded;
 pub(crate) use trace::{trace_error, trace_usage, traced};
 
 use crate::ConfigError;
-use crate::dispatch::Toolbox;
+use crate::guard::Toolbox;
 use crate::http::Http;
 use crate::record::{Endpoint, Message, Reply};
 use crate::tool::{Schema, ToolSpec};

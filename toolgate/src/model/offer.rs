@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::dispatch::Tool;
+use crate::guard::Tool;
 use crate::tool::{Dialect, Ordered, Schema, Strict};
 
 /// What one request to Anthropic may hold in strict mode. The last two are half of its limits, and the other half is

@@ -12,7 +12,7 @@ use super::protocol::Protocol;
 use super::provider::Provider;
 use super::settings::Settings;
 use super::{ModelError, ModelRequest, ToolChoice};
-use crate::dispatch::Tool;
+use crate::guard::Tool;
 use crate::record::Reply;
 use crate::tool::Ordered;
 

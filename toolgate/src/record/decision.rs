@@ -246,6 +246,24 @@ pub struct Ruling {
 }
 
 impl Ruling {
+    /// The strictest of these opinions wins. With none, the call is denied.
+    pub(crate) fn of(opinions: Vec<Opinion>) -> Self {
+        let verdict = opinions.iter().map(Opinion::verdict).max().unwrap_or(Verdict::Deny);
+        Self { verdict, opinions, approval: None, shadow: None }
+    }
+
+    /// What the model is told of a DENY.
+    pub(crate) fn denial_for_model(&self) -> String {
+        match self.deciding().map(|opinion| (&opinion.gate, &opinion.answer)) {
+            // The cause is for the operator. It may quote a third party, which would taint the run.
+            Some((gate, GateAnswer::Fault(fault))) => {
+                let stopped = format!("DENY: not run, because gate `{gate}` could not check the call");
+                if fault.advice.is_empty() { format!("{stopped}.") } else { format!("{stopped}: {}.", fault.advice) }
+            }
+            _ => format!("DENY: this call is not permitted and was not run. {}", self.reason()),
+        }
+    }
+
     /// The first of the strictest opinions, a real DENY ahead of a fault.
     pub fn deciding(&self) -> Option<&Opinion> {
         self.opinions.iter().rev().max_by_key(|opinion| (opinion.verdict(), opinion.decision().is_some()))

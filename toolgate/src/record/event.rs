@@ -190,11 +190,14 @@ impl Start {
 /// What drives a run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum RunKind {
     /// A model, through the runner's loop.
     Agent,
     /// The application or a client of it, one call or request at a time. It keeps no conversation.
     Direct,
+    /// Another agent loop, through a guard's session. Any process may take its next step.
+    Session,
 }
 
 /// Which policy a run had.
@@ -340,6 +343,8 @@ pub enum RunStatus {
     Running,
     /// It waits for people.
     Paused,
+    /// It is a guard's session with no call under way, and takes more at any time.
+    Open,
     /// It stopped on an error, and can be resumed.
     Stopped,
     /// It has its answer.
@@ -361,6 +366,7 @@ impl RunStatus {
         match self {
             Self::Running => "running",
             Self::Paused => "paused",
+            Self::Open => "open",
             Self::Stopped => "stopped",
             Self::Finished => "finished",
             Self::Failed => "failed",

@@ -1,11 +1,19 @@
 //! The one fold over a run's events. Live runs, resume, sessions and policy replay all take their state from it.
+//!
+//! These hold after every event:
+//!
+//! - The state depends on the events alone, and never on a clock or a setting. A resumed run has the state of a live one.
+//! - A call is in `open` from its proposal until it has a result, and it gets one result.
+//! - A call is in the history's totals once while it is allowed or may have run, and not while it is being judged.
+//! - `attempts` never falls, so an effect that may have happened is never taken for a new one.
+//! - An event that does not fit the state changes nothing, and none panics.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::{
-    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, GateAnswer, History, Image, Json, Judgement, Message,
-    PendingCall, PendingKind, Reply, Ruling, RunStatus, Start, StateType, Thread, Timestamp, ToolCall, ToolResult,
+    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement, Message,
+    PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType, Thread, Timestamp, ToolCall, ToolResult,
     Usage, Verdict,
 };
 
@@ -36,6 +44,7 @@ pub(crate) struct RunState {
     pub(crate) own_state: Vec<StateType>,
     /// How many messages the run was started with.
     input_len: usize,
+    latest_at: Timestamp,
     next_call: Option<CallId>,
     root: Conversation,
     children: HashMap<CallId, Conversation>,
@@ -97,6 +106,8 @@ pub(crate) struct OpenCall {
     pub(crate) thread: Thread,
     pub(crate) request: ToolCall,
     pub(crate) stage: Stage,
+    /// When it came to that stage.
+    pub(crate) since: Timestamp,
     pub(crate) grant: Option<Grant>,
     /// The latest ALLOW.
     pub(crate) allowed: Option<Arc<Judgement>>,
@@ -106,6 +117,10 @@ pub(crate) struct OpenCall {
 }
 
 impl OpenCall {
+    fn may_have_output(&self) -> bool {
+        self.attempts > 0 || matches!(self.stage, Stage::Allowed)
+    }
+
     /// Whether it has had no question, no approval and no attempt.
     pub(crate) fn is_untouched(&self) -> bool {
         matches!(self.stage, Stage::Proposed | Stage::Allowed) && self.grant.is_none() && self.attempts == 0
@@ -121,6 +136,15 @@ pub(crate) enum Stage {
     Lost(String),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum CallEnding {
+    Succeeded,
+    /// It failed, or was refused.
+    Failed,
+    /// It named no tool, or its arguments did not fit.
+    Invalid,
+}
+
 /// An approval, with the question that it answered.
 #[derive(Debug, Clone)]
 pub(crate) struct Grant {
@@ -129,8 +153,32 @@ pub(crate) struct Grant {
 }
 
 impl RunState {
-    /// Applies one event. If that settles a call, returns what its caller is told.
+    /// Applies one event. If that closes a call, returns what its caller is told.
     pub(crate) fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
+        self.latest_at = entry.at;
+        let result = self.apply_event(entry);
+        if self.is_session() && !self.status.is_final() {
+            self.status = self.session_status();
+        }
+        result
+    }
+
+    fn is_session(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.kind == RunKind::Session)
+    }
+
+    /// No worker drives a session, so its status is that of its calls.
+    fn session_status(&self) -> RunStatus {
+        if self.open.values().any(|open| matches!(open.stage, Stage::Running)) {
+            RunStatus::Running
+        } else if self.pending().next().is_some() {
+            RunStatus::Paused
+        } else {
+            RunStatus::Open
+        }
+    }
+
+    fn apply_event(&mut self, entry: &Entry) -> Option<ToolResult> {
         match &entry.event {
             Event::Started(start) => self.begin(start, entry.at),
             Event::StateGiven { types } => self.own_state.clone_from(types),
@@ -156,6 +204,10 @@ impl RunState {
                 conversation.form_only = *form_only;
             }
             Event::Requested(request) => {
+                // A session's caller may have shown its model an output that it has not reported.
+                if self.is_session() && self.open.values().any(OpenCall::may_have_output) {
+                    self.history.read_unseen_result();
+                }
                 self.history.show_results();
                 self.propose(None, request);
             }
@@ -232,6 +284,11 @@ impl RunState {
         }
     }
 
+    /// Only what policies know of the session's runs so far.
+    pub(crate) fn into_history(self) -> Self {
+        Self { history: self.history, ..Self::default() }
+    }
+
     /// Starts a run. What came before is its session, of which the conversation and the history carry over.
     fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
         let mut history = std::mem::take(&mut self.history);
@@ -241,6 +298,7 @@ impl RunState {
         *self = Self {
             start: Some(start.clone()),
             started_at: at,
+            latest_at: at,
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
             root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },
@@ -282,15 +340,24 @@ impl RunState {
         let id = self.next_call();
         self.next_call = Some(id.next());
         self.counts.calls += 1;
-        let (request, stage) = (request.clone(), Stage::Proposed);
-        self.open
-            .insert(id, OpenCall { thread, request, stage, grant: None, allowed: None, attempts: 0, counted: false });
+        let open = OpenCall {
+            thread,
+            request: request.clone(),
+            stage: Stage::Proposed,
+            since: self.latest_at,
+            grant: None,
+            allowed: None,
+            attempts: 0,
+            counted: false,
+        };
+        self.open.insert(id, open);
         id
     }
 
     fn stage(&mut self, call: CallId, stage: Stage) {
         if let Some(open) = self.open.get_mut(&call) {
             open.stage = stage;
+            open.since = self.latest_at;
         }
     }
 
@@ -314,7 +381,8 @@ impl RunState {
         let open = self.open.get_mut(&call)?;
         match ruling.verdict {
             Verdict::Allow => {
-                (open.stage, open.allowed) = (Stage::Allowed, Some(judgement.clone()));
+                open.allowed = Some(judgement.clone());
+                self.stage(call, Stage::Allowed);
                 self.count(call, true);
             }
             // A retry that is refused leaves the first attempt's outcome as unknown as it was.
@@ -326,7 +394,7 @@ impl RunState {
             Verdict::Deny => {
                 self.counts.denials += 1;
                 self.counts.last_denied = Some(judgement.clone());
-                return self.refuse(call, &denial(ruling));
+                return self.refuse(call, &ruling.denial_for_model());
             }
         }
         None
@@ -349,7 +417,8 @@ impl RunState {
             Choice::DidNotHappen => "The call was interrupted, and a person confirmed that it took no effect.",
         };
         let text = answer.note.as_ref().map_or_else(|| text.to_owned(), |note| format!("{text} Their note: {note}"));
-        self.settle(call, text.as_str().into(), Vec::new(), answer.choice != Choice::Happened, true)
+        let ending = if answer.choice == Choice::Happened { CallEnding::Succeeded } else { CallEnding::Failed };
+        self.close(call, text.as_str().into(), Vec::new(), ending)
     }
 
     fn finish_call(&mut self, call: CallId, result: &CallResult) -> Option<ToolResult> {
@@ -362,12 +431,14 @@ impl RunState {
             (open.request.clone(), repeated.take().filter(|(last, _)| same(last)).map_or(1, |(_, times)| times + 1))
         });
         match result {
-            CallResult::Output { value, images, .. } => self.settle(call, value.clone(), images.clone(), false, true),
-            CallResult::Delegated(value) => self.settle(call, value.clone(), Vec::new(), false, true),
+            CallResult::Output { value, images, .. } => {
+                self.close(call, value.clone(), images.clone(), CallEnding::Succeeded)
+            }
+            CallResult::Delegated(value) => self.close(call, value.clone(), Vec::new(), CallEnding::Succeeded),
             CallResult::Error(error) => self.refuse(call, &format!("Error: {error}")),
             CallResult::Invalid(problem) => {
                 conversation.last_invalid.clone_from(problem);
-                self.settle(call, format!("Error: {problem}").as_str().into(), Vec::new(), true, false)
+                self.close(call, format!("Error: {problem}").as_str().into(), Vec::new(), CallEnding::Invalid)
             }
         }
     }
@@ -382,17 +453,11 @@ impl RunState {
     }
 
     fn refuse(&mut self, call: CallId, text: &str) -> Option<ToolResult> {
-        self.settle(call, text.into(), Vec::new(), true, true)
+        self.close(call, text.into(), Vec::new(), CallEnding::Failed)
     }
 
-    fn settle(
-        &mut self,
-        call: CallId,
-        content: Json,
-        images: Vec<Image>,
-        failed: bool,
-        valid: bool,
-    ) -> Option<ToolResult> {
+    fn close(&mut self, call: CallId, content: Json, images: Vec<Image>, ending: CallEnding) -> Option<ToolResult> {
+        let failed = ending != CallEnding::Succeeded;
         let open = self.open.remove(&call)?;
         self.children.remove(&call);
         if failed {
@@ -402,7 +467,7 @@ impl RunState {
             self.history.count_success(allowed);
         }
         let result = ToolResult { id: open.request.id, call: Some(call), content, images, failed };
-        self.conversation_mut(open.thread).receive(call, &result, valid);
+        self.conversation_mut(open.thread).receive(call, &result, ending);
         Some(result)
     }
 
@@ -438,18 +503,6 @@ impl RunState {
     }
 }
 
-/// What the model is told of a DENY.
-fn denial(ruling: &Ruling) -> String {
-    match ruling.deciding().map(|opinion| (&opinion.gate, &opinion.answer)) {
-        // The cause is for the operator. It may quote a third party, which would taint the run.
-        Some((gate, GateAnswer::Fault(fault))) => {
-            let stopped = format!("DENY: not run, because gate `{gate}` could not check the call");
-            if fault.advice.is_empty() { format!("{stopped}.") } else { format!("{stopped}: {}.", fault.advice) }
-        }
-        _ => format!("DENY: this call is not permitted and was not run. {}", ruling.reason()),
-    }
-}
-
 impl Conversation {
     fn push(&mut self, message: Message) {
         (self.answer, self.form_only) = (None, false);
@@ -464,13 +517,13 @@ impl Conversation {
         }
     }
 
-    fn receive(&mut self, call: CallId, result: &ToolResult, valid: bool) {
+    fn receive(&mut self, call: CallId, result: &ToolResult, ending: CallEnding) {
         let Some(place) = self.awaited.get_mut(&call) else { return };
         let shown = place.insert(result.clone());
         if self.cites_calls {
             shown.content = format!("[{call}] {}", result.content.to_text()).as_str().into();
         }
-        self.any_valid |= valid;
+        self.any_valid |= ending != CallEnding::Invalid;
         if self.awaited.values().all(Option::is_some) {
             self.invalid_turns = if std::mem::take(&mut self.any_valid) { 0 } else { self.invalid_turns + 1 };
             for result in std::mem::take(&mut self.awaited).into_values().flatten() {

@@ -165,6 +165,10 @@ impl History {
         };
     }
 
+    pub(super) fn read_unseen_result(&mut self) {
+        self.taint_ahead = true;
+    }
+
     /// The model has now seen every result so far.
     pub(super) fn show_results(&mut self) {
         self.tainted |= self.taint_ahead;

@@ -32,7 +32,7 @@ pub use time::Timestamp;
 
 pub(crate) use amount::{amount_of_float, float_of_amount, parse_amount};
 pub(crate) use endpoint::{HostPattern, Segment, check_endpoint};
-pub(crate) use fold::{FailedCall, Grant, RunState, Stage};
+pub(crate) use fold::{FailedCall, Grant, OpenCall, RunState, Stage};
 pub(crate) use history::{Calls, History, Span};
 pub(crate) use ids::Hasher;
 pub(crate) use json::{Leaf, for_each_leaf};

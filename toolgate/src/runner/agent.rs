@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -12,10 +12,11 @@ use secrecy::ExposeSecret as _;
 use super::AgentBuilder;
 use super::output::Contract;
 use crate::ConfigError;
-use crate::dispatch::{Dispatcher, Guardrail, State, States, ToolReturn, Toolbox};
+use crate::gate::policy::ToolsSoFar;
+use crate::guard::{Guard, GuardIdentity, Guardrail, RunContext, States, ToolReturn, Toolbox};
 use crate::http::{Client, ClientConfig};
 use crate::model::Engine;
-use crate::record::{Actor, RunId, Start};
+use crate::tool::Definition;
 
 /// A long stream is mostly framing, and is not held in memory.
 const MAX_MODEL_RESPONSE: u64 = 256 << 20;
@@ -52,12 +53,26 @@ impl<O> Agent<O> {
         })
     }
 
+    fn roles(&self) -> impl Iterator<Item = &Arc<Role>> {
+        [&self.role].into_iter().chain(self.team.values())
+    }
+
+    /// The tools of every agent that a run of this one can reach.
+    pub(super) fn definitions(&self) -> Vec<Arc<Definition>> {
+        self.roles().flat_map(|role| role.tools.definitions()).collect()
+    }
+
     /// Checks all that a run will need, before its first model request.
-    pub(super) async fn prepare(&self, dispatcher: &Arc<Dispatcher>, states: &States) -> Result<(), ConfigError> {
-        for role in [&self.role].into_iter().chain(self.team.values()) {
-            Dispatcher::check_states(&role.tools, states)?;
-            role.delegates.values().try_for_each(|delegate| self.member(&delegate.agent).map(drop))?;
-            role.client(dispatcher).await?;
+    pub(super) async fn prepare(&self, guard: &Guard, states: &States) -> Result<(), ConfigError> {
+        if !self.role.is_checked_for(guard) {
+            guard.check_policy(&self.definitions(), ToolsSoFar::All)?;
+        }
+        for role in self.roles() {
+            states.check(&role.tools)?;
+            for delegate in role.delegates.values() {
+                self.member(&delegate.agent)?;
+            }
+            role.client(guard).await?;
         }
         Ok(())
     }
@@ -75,34 +90,6 @@ impl<O> fmt::Debug for Agent<O> {
             .field("name", &self.role.name)
             .field("tools", &self.role.tools.all())
             .finish_non_exhaustive()
-    }
-}
-
-/// What a run's instructions and state can be computed from.
-pub struct RunContext<'a> {
-    pub(super) start: &'a Start,
-    pub(super) states: &'a States,
-}
-
-impl RunContext<'_> {
-    /// The run.
-    pub fn run_id(&self) -> RunId {
-        self.start.run
-    }
-
-    /// Whom the run acts for.
-    pub fn actor(&self) -> Option<&Actor> {
-        self.start.actor.as_deref()
-    }
-
-    /// Its session.
-    pub fn session(&self) -> Option<&str> {
-        self.start.session.as_deref()
-    }
-
-    /// A value that was given to the runner or the run.
-    pub fn state<T: Send + Sync + 'static>(&self) -> Option<State<T>> {
-        self.states.get()
     }
 }
 
@@ -148,26 +135,32 @@ pub(super) struct Role {
     pub(super) limits: Limits,
     pub(super) guardrails: Guardrails,
     /// The models' client, for the runner that it was last prepared for.
-    pub(super) prepared: Mutex<Option<(Weak<Dispatcher>, Arc<Client>)>>,
+    pub(super) prepared: Mutex<Option<(GuardIdentity, Arc<Client>)>>,
 }
 
 impl Role {
+    fn prepared_client(&self, guard: &Guard) -> Option<Arc<Client>> {
+        let prepared = self.prepared.lock();
+        prepared.as_ref().filter(|(known, _)| known.is(guard)).map(|(_, client)| client.clone())
+    }
+
+    fn is_checked_for(&self, guard: &Guard) -> bool {
+        self.prepared_client(guard).is_some()
+    }
+
     /// The client for its models. The first call for a runner also declares its tools and endpoints there.
-    pub(super) async fn client(&self, dispatcher: &Arc<Dispatcher>) -> Result<Arc<Client>, ConfigError> {
-        if let Some((_, client)) =
-            self.prepared.lock().as_ref().filter(|(known, _)| known.as_ptr() == Arc::as_ptr(dispatcher))
-        {
-            return Ok(client.clone());
+    pub(super) async fn client(&self, guard: &Guard) -> Result<Arc<Client>, ConfigError> {
+        if let Some(client) = self.prepared_client(guard) {
+            return Ok(client);
         }
-        let network = &dispatcher.network;
-        self.engines
-            .iter()
-            .flat_map(|engine| &engine.secrets)
-            .for_each(|secret| network.secrets.learn(secret.expose_secret()));
+        let network = guard.network();
+        for secret in self.engines.iter().flat_map(|engine| &engine.secrets) {
+            network.secrets.learn(secret.expose_secret());
+        }
         let config = ClientConfig::default().endpoints(self.engines.iter().flat_map(|engine| &engine.endpoints));
         let client = network.client_from("model", config.max_response_bytes(MAX_MODEL_RESPONSE))?;
-        Box::pin(dispatcher.prepare(&self.tools, vec![client.clone()])).await?;
-        *self.prepared.lock() = Some((Arc::downgrade(dispatcher), client.clone()));
+        Box::pin(guard.prepare(&self.tools, vec![client.clone()])).await?;
+        *self.prepared.lock() = Some((guard.identity(), client.clone()));
         Ok(client)
     }
 }

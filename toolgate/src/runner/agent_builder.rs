@@ -13,7 +13,7 @@ use super::agent::{Delegate, Guardrails, Instructions, Limits, Role};
 use super::output::Contract;
 use super::{Agent, RunContext};
 use crate::ConfigError;
-use crate::dispatch::{Guardrail, Needs, Tool, ToolReturn, Toolbox, Tools};
+use crate::guard::{Guardrail, Needs, Tool, ToolReturn, Toolbox, Tools};
 use crate::model::{Engine, Model};
 use crate::tool::ToolSpec;
 

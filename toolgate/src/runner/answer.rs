@@ -6,7 +6,7 @@ use super::conversation::{Running, Strand};
 use super::error::problems;
 use super::output::Claim;
 use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
-use crate::dispatch::Guardrail;
+use crate::guard::Guardrail;
 use crate::record::{CallId, ClaimOutcome, Event, Json, Message, Reply, VerificationMode};
 
 impl Running {
@@ -28,7 +28,7 @@ impl Running {
             }
         };
         if contract.claims {
-            let payload = HandoffPayload::new(self.audience.run, self.cite(strand, claims));
+            let payload = HandoffPayload::new(self.listeners.run, self.cite(strand, claims));
             let evaluation = evaluate_handoff(&payload, &self.runner).await;
             self.caller.record(Event::Checked(evaluation.clone()));
             if evaluation.outcome != ClaimOutcome::Pass {
@@ -42,9 +42,11 @@ impl Running {
             }
         }
         for role in strand.roles(role) {
-            Guardrail::all_pass(&role.guardrails.output, self.runner.patience(), || answer.to_text().into_owned())
-                .await
-                .map_err(RunErrorKind::OutputGuardrail)?;
+            Guardrail::all_pass(&role.guardrails.output, self.runner.guardrail_timeout(), || {
+                answer.to_text().into_owned()
+            })
+            .await
+            .map_err(RunErrorKind::OutputGuardrail)?;
         }
         Ok(Some(answer))
     }

@@ -10,7 +10,7 @@ use tracing::Instrument as _;
 use super::agent::{Delegate, Role};
 use super::conversation::{Flow, Running, Strand};
 use super::{Denial, RunErrorKind, RunEvent};
-use crate::dispatch::{Guardrail, Permit, Step, ToolReturn};
+use crate::guard::{Guardrail, Permit, Step, ToolReturn};
 use crate::journal::StoreError;
 use crate::record::{CallId, CallResult, Event, FailedCall, Judgement, Message};
 
@@ -51,7 +51,7 @@ impl Running {
     ///
     /// Behind a call that waits for a person, calls are judged and not run, so that all the turn's questions are put at
     /// once. They are judged again when the run is resumed.
-    pub(super) async fn settle(
+    pub(super) async fn run_calls(
         &self,
         strand: Strand<'_>,
         role: &Role,
@@ -80,8 +80,8 @@ impl Running {
                 continue;
             }
             match self.admit(strand, role, call).await? {
-                Step::Settled(_) => {}
-                Step::Waiting => is_waiting = true,
+                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => {}
+                Step::Waiting(_) | Step::Elsewhere => is_waiting = true,
                 Step::Permitted(permit) => match role.delegates.get(&permit.tool().spec().name) {
                     Some(delegate) => handoffs.push((permit, delegate)),
                     None if holds_reads => {}
@@ -97,7 +97,7 @@ impl Running {
     }
 
     async fn read_together(&self, mut reads: Vec<Permit>, guardrails: &Guardrails) -> Result<(), RunErrorKind> {
-        let execute = |permit| self.runner.0.dispatcher.execute(&self.caller, permit, guardrails);
+        let execute = |permit| self.runner.guard.execute(&self.caller, permit, guardrails);
         if reads.len() > 1 {
             let reads: Vec<_> = reads.into_iter().map(execute).collect();
             futures_util::stream::iter(reads)
@@ -128,8 +128,8 @@ impl Running {
         loop {
             let permit = match self.admit(strand, role, call).await? {
                 Step::Permitted(permit) => permit,
-                Step::Settled(_) => return Ok(true),
-                Step::Waiting => return Ok(false),
+                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => return Ok(true),
+                Step::Waiting(_) | Step::Elsewhere => return Ok(false),
             };
             if self.skip_after(strand, role, call, Stops::FailureOrRejection).await? {
                 return Ok(true);
@@ -138,7 +138,7 @@ impl Running {
             if let Some(delegate) = role.delegates.get(&permit.tool().spec().name) {
                 return self.consult((&strand, role), permit.judged(), delegate, guardrails).await;
             }
-            if self.runner.0.dispatcher.execute(&self.caller, permit, guardrails).await?.is_some() {
+            if self.runner.guard.execute(&self.caller, permit, guardrails).await?.is_some() {
                 return Ok(true);
             }
             self.may_go_on().await?;
@@ -153,7 +153,7 @@ impl Running {
         if self.skip_after(strand, role, call, Stops::Failure).await? {
             return Ok(true);
         }
-        Ok(matches!(self.admit(strand, role, call).await?, Step::Settled(_)))
+        Ok(matches!(self.admit(strand, role, call).await?, Step::Denied(..) | Step::Invalid(_) | Step::Answered(_)))
     }
 
     /// The model asked for this effect before it knew that an earlier one would fail, so it runs only if a person has
@@ -177,7 +177,7 @@ impl Running {
             open.is_untouched().then_some(failed.call)
         });
         let Some(after) = failed else { return Ok(false) };
-        self.runner.0.dispatcher.skip(&self.caller, call, after).await?;
+        self.runner.guard.skip(&self.caller, call, after).await?;
         Ok(true)
     }
 
@@ -189,13 +189,14 @@ impl Running {
     }
 
     async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
-        let step = self.runner.0.dispatcher.admit(&self.caller, &role.name, &role.tools, call).await?;
-        if matches!(step, Step::Settled(_)) && overseers(&strand, role).any(|role| role.limits.end_on_denial) {
-            let denied =
-                self.caller.log.read(|state| state.counts.last_denied.clone()).filter(|denied| denied.call == call);
-            if let Some(denied) = denied {
-                return Err(RunErrorKind::Denied(Denial::of(self.audience.run, &denied)));
-            }
+        let step = self.runner.guard.admit(&self.caller, &role.name, &role.tools, call).await?;
+        if let Step::Denied(judged, _) = &step
+            && overseers(&strand, role).any(|role| role.limits.end_on_denial)
+        {
+            let denied = self.caller.log.read(|state| state.counts.last_denied.clone());
+            // The journal's copy has no secret.
+            let denial = Denial::of(self.caller.log.id(), denied.as_ref().unwrap_or(judged));
+            return Err(RunErrorKind::Denied(Box::new(denial)));
         }
         Ok(step)
     }
@@ -217,7 +218,8 @@ impl Running {
         } else {
             let input = judged.args["input"].as_str().unwrap_or_default();
             let verdict =
-                Guardrail::all_pass(&owner.guardrails.input, self.runner.patience(), || input.to_owned()).await;
+                Guardrail::all_pass(&owner.guardrails.input, self.runner.guardrail_timeout(), || input.to_owned())
+                    .await;
             verdict
                 .map(|()| self.prompt(strand, vec![Message::user(input)]))
                 .err()
@@ -240,9 +242,14 @@ impl Running {
                 Err(other) => return Err(other),
             },
         };
-        let result =
-            Guardrail::screen(guardrails, self.runner.patience(), &judged.tool, result, self.caller.log.secrets())
-                .await;
+        let result = Guardrail::screen(
+            guardrails,
+            self.runner.guardrail_timeout(),
+            &judged.tool,
+            result,
+            self.caller.log.secrets(),
+        )
+        .await;
         self.caller.record(Event::Returned { call, result });
         Ok(true)
     }
@@ -274,7 +281,7 @@ impl Running {
             self.caller.record(Event::Returned { call: permit.judged().call, result });
         }
         self.brief(strand, to);
-        self.audience.tell(RunEvent::Handoff { from: from.name.clone(), to: to.name.clone() });
+        self.listeners.tell(RunEvent::Handoff { from: from.name.clone(), to: to.name.clone() });
         Ok(())
     }
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, LazyLock};
 use futures_util::future::BoxFuture;
 
 use super::agent::{Instructions, Role};
-use super::stream::{Audience, Outlet};
+use super::stream::{Listeners, Outlet};
 use super::{Agent, Denial, RunContext, RunErrorKind, RunEvent, Runner};
 use crate::ConfigError;
-use crate::dispatch::Caller;
+use crate::guard::Caller;
 use crate::http::{Http, Scope, ScopeGuard};
 use crate::model::{Encoded, ModelError, ModelRequest, traced};
 use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread};
@@ -21,7 +21,7 @@ pub(super) struct Running {
     pub(super) runner: Runner,
     pub(super) agent: Agent<()>,
     pub(super) caller: Arc<Caller>,
-    pub(super) audience: Audience,
+    pub(super) listeners: Listeners,
 }
 
 pub(super) enum Flow {
@@ -124,7 +124,7 @@ impl Running {
                 let role = &**self.agent.member(&name)?;
                 match next {
                     Next::Settle(calls) => {
-                        if !self.settle(strand, role, calls).await? {
+                        if !self.run_calls(strand, role, calls).await? {
                             return Ok(Flow::Paused);
                         }
                     }
@@ -155,18 +155,18 @@ impl Running {
         let recorded = self.caller.log.append(Event::Replied { thread: strand.thread, reply: Arc::new(reply) });
         let Event::Replied { reply, .. } = recorded.event else { return };
         if !strand.is_under_checks(role) {
-            self.audience.tell(RunEvent::Reply(reply));
+            self.listeners.tell(RunEvent::Reply(reply));
         } else if !reply.calls.is_empty() || reply.unfinished {
-            self.audience.tell_without_text(&reply);
+            self.listeners.tell_without_text(&reply);
         }
     }
 
     /// Tells of an answer after its checks. Only the run's own, and only once it has `passed`, is shown with its text.
     fn tell_checked(&self, strand: Strand<'_>, reply: Arc<Reply>, passed: Option<&Json>) {
         let Some(answer) = passed.filter(|_| strand.thread.is_none()) else {
-            return self.audience.tell_without_text(&reply);
+            return self.listeners.tell_without_text(&reply);
         };
-        self.audience.tell(RunEvent::Reply(reply));
+        self.listeners.tell(RunEvent::Reply(reply));
         if let Some(reader) = self.reader(strand) {
             drop(reader.send(RunEvent::TextDelta(answer.to_text().into_owned())));
         }
@@ -185,7 +185,7 @@ impl Running {
         self.caller.log.ready().await?;
         match self.caller.log.cancelled_by() {
             Some(by) => Err(RunErrorKind::Cancelled(by)),
-            None if self.runner.0.dispatcher.effects.is_closed() => Err(RunErrorKind::ShuttingDown),
+            None if self.runner.guard.is_shutting_down() => Err(RunErrorKind::ShuttingDown),
             None => Ok(()),
         }
     }
@@ -217,7 +217,7 @@ impl Running {
             (_, Some(last)) if state.counts.denials > run.denials => {
                 return Err(RunErrorKind::TooManyDenials {
                     limit: run.denials,
-                    last: Denial::of(self.audience.run, last),
+                    last: Box::new(Denial::of(self.listeners.run, last)),
                 });
             }
             _ if conversation.invalid_turns > own.retries => {
@@ -232,9 +232,10 @@ impl Running {
     }
 
     async fn speaker<'a>(&self, role: &'a Role) -> Result<Speaker<'a>, ConfigError> {
-        let (dispatcher, caller) = (&self.runner.0.dispatcher, &self.caller);
-        let scope = Scope::new(&dispatcher.network, caller.log.secrets(), &caller.log, &role.name, &MODEL, None);
-        let http = Http::new(scope.clone(), role.client(dispatcher).await?, caller.log.id());
+        let guard = &self.runner.guard;
+        let caller = &self.caller;
+        let scope = Scope::new(guard.network(), caller.log.secrets(), &caller.log, &role.name, &MODEL, None);
+        let http = Http::new(scope.clone(), role.client(guard).await?, caller.log.id());
         Ok(Speaker {
             role,
             http,
@@ -245,7 +246,7 @@ impl Running {
 
     /// Where this conversation's text goes. A sub-agent's is for its parent, not for a stream's reader.
     pub(super) fn reader(&self, strand: Strand<'_>) -> Option<&Outlet> {
-        self.audience.outlet.as_ref().filter(|_| strand.thread.is_none())
+        self.listeners.outlet.as_ref().filter(|_| strand.thread.is_none())
     }
 
     /// Gets one turn from the agent's model, or failing that from its fallbacks.

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Denial;
 use crate::ConfigError;
 use crate::journal::StoreError;
 use crate::model::ModelError;
-use crate::record::{ClaimOutcome, Evaluation, Judgement, Message, RunId, Usage, Verdict};
+use crate::record::{ClaimOutcome, Evaluation, Message, RunId, Usage};
 
 /// A run stopped without an answer. All that it did so far is in the journal, and its conversation is here.
 pub struct RunError(pub(super) Box<Details>);
@@ -165,54 +166,4 @@ pub(super) fn problems(evaluation: &Evaluation) -> String {
         format!("{claimed} at {} of {call}: {}", claim.json_path, claim.detail.as_deref().unwrap_or_default())
     });
     evaluation.errors.iter().cloned().chain(failed).collect::<Vec<_>>().join("; ")
-}
-
-/// A call that the gates stopped.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Denial {
-    /// The tool's name.
-    pub tool_name: String,
-    /// The verdict.
-    pub verdict: Verdict,
-    /// Why.
-    pub reason: String,
-    /// The gate's id for the check, or else the run's and the call's.
-    pub request_id: String,
-    /// The version of the gate's policy.
-    pub policy_version: String,
-    /// The gate.
-    pub gate: String,
-    /// The gate did not decide against the call, but failed to decide.
-    pub fault: bool,
-}
-
-impl Denial {
-    pub(super) fn of(run: RunId, judged: &Judgement) -> Box<Self> {
-        let (ruling, opinion) = (&judged.ruling, judged.ruling.deciding());
-        let request_id = opinion.map(|opinion| opinion.request_id()).filter(|id| !id.is_empty());
-        Box::new(Self {
-            tool_name: judged.tool.to_string(),
-            verdict: ruling.verdict,
-            reason: ruling.reason().to_owned(),
-            request_id: request_id.map_or_else(|| format!("{run}/{}", judged.call), str::to_owned),
-            policy_version: opinion
-                .and_then(|opinion| opinion.decision())
-                .map(|decision| decision.policy_version.clone())
-                .unwrap_or_default(),
-            gate: opinion.map(|opinion| opinion.gate.to_string()).unwrap_or_default(),
-            fault: ruling.is_fault(),
-        })
-    }
-}
-
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tool_name, verdict, reason, request_id, policy_version, gate, fault } = self;
-        let fault = if *fault { " (fault)" } else { "" };
-        write!(
-            f,
-            "{gate} {verdict}{fault}: Tool '{tool_name}' blocked - {reason} (request_id: {request_id}, policy_version: {policy_version})"
-        )
-    }
 }

@@ -7,10 +7,10 @@ use tracing::Instrument as _;
 
 use super::conversation::{Flow, Running};
 use super::run::{Order, Origin};
-use super::stream::{Audience, Outlet};
+use super::stream::{Listeners, Outlet};
 use super::{RunError, RunErrorKind, trace};
 use crate::ConfigError;
-use crate::dispatch::Guardrail;
+use crate::guard::{Caller, Guardrail};
 use crate::journal::{Loaded, RunLog, StoreError};
 use crate::model::trace_usage;
 use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunStatus, Start};
@@ -40,12 +40,12 @@ impl Order {
     }
 
     async fn run(mut self, outlet: Option<Outlet>, span: &tracing::Span) -> Stopped {
-        let shared = self.runner.0.clone();
-        let _under_way = shared.runs.token();
-        if shared.stopping.is_cancelled() {
+        let guard = self.runner.guard.clone();
+        let _under_way = guard.track_run();
+        if guard.stopping().is_cancelled() {
             return Err(RunErrorKind::ShuttingDown.into());
         }
-        self.agent.prepare(&shared.dispatcher, &self.states).await?;
+        self.agent.prepare(&guard, &self.states).await?;
         let (log, input) = match Box::pin(self.open()).await? {
             Opened::Held(log, input) => (log, input),
             Opened::Settled(id, state) => return Ok((id, *state)),
@@ -53,20 +53,20 @@ impl Order {
         let id = log.id();
         span.record("run_id", tracing::field::display(id));
         span.record("gen_ai.conversation.id", log.start().session.as_deref());
-        let audience = Audience { run: id, hooks: shared.hooks.clone(), outlet };
+        let listeners = Listeners { run: id, hooks: self.runner.hooks.clone(), outlet };
         let types = self.states.own_types();
         if log.read(|state| state.own_state != types) {
             log.append(Event::StateGiven { types });
         }
-        let caller = shared.dispatcher.caller(log.clone(), self.states, audience.observer());
-        let running = Running { runner: self.runner, agent: self.agent, caller: caller.clone(), audience };
+        let caller = Caller::new(log.clone(), &self.states, listeners.observer());
+        let running = Running { runner: self.runner, agent: self.agent, caller: caller.clone(), listeners };
 
         let limit = running.agent.role.limits.duration;
         let flow = tokio::select! {
             biased;
             flow = running.go_on(input, self.id.is_some() || self.session.is_some()) => flow,
             () = log.interrupted() => running.may_go_on().await.map(|()| Flow::Paused),
-            () = shared.stopping.cancelled() => Err(RunErrorKind::ShuttingDown),
+            () = guard.stopping().cancelled() => Err(RunErrorKind::ShuttingDown),
             Some(limit) = async { tokio::time::sleep(limit?).await; limit } => Err(RunErrorKind::MaxDuration(limit)),
         };
         caller.idle().await;
@@ -79,14 +79,16 @@ impl Order {
             Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => (None, Some(kind)),
             Err(kind) => (Some(Event::Failed { error: kind.to_string(), resumable: kind.is_resumable() }), Some(kind)),
         };
-        ending.map(|event| caller.record(event));
+        if let Some(event) = ending {
+            caller.record(event);
+        }
         let closed = log.close().await;
         if closed.is_ok() {
-            shared.dispatcher.announce(&caller);
+            guard.announce(&caller);
         }
         // Of two runs that start at once in a session, the store takes one, and the other never began.
         if let (Err(StoreError::Busy(_)), Some(session)) = (&closed, &self.session)
-            && let Some(ahead) = Box::pin(shared.dispatcher.journal.load_session(session)).await?
+            && let Some(ahead) = Box::pin(guard.journal().load_session(session)).await?
             && ahead.id() != id
         {
             return Err(RunErrorKind::SessionBusy(ahead.id()).into());
@@ -98,7 +100,7 @@ impl Order {
     }
 
     async fn open(&mut self) -> Result<Opened, RunErrorKind> {
-        let journal = self.runner.0.dispatcher.journal.clone();
+        let journal = self.runner.guard.journal().clone();
         let input = match &mut self.origin {
             Origin::Stored(id) => {
                 let id = *id;
@@ -124,14 +126,16 @@ impl Order {
                 .filter_map(|message| if let Message::User { text, .. } = message { Some(text.as_str()) } else { None })
         };
         let text = || said().collect::<Vec<_>>().join("\n");
-        let verdict = Guardrail::all_pass(&self.agent.role.guardrails.input, self.runner.patience(), text).await;
+        let verdict =
+            Guardrail::all_pass(&self.agent.role.guardrails.input, self.runner.guardrail_timeout(), text).await;
 
         let mut start = Start::new(RunKind::Agent, self.agent.role.name.clone(), self.runner.policy().reference());
         start.run = self.id.unwrap_or(start.run);
         let earlier = self.earlier_runs().await?;
         start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
-        (start.actor, start.session, start.first_call) =
-            (self.actor.clone().map(Arc::new), self.session.clone(), earlier.next_call());
+        start.actor = self.actor.clone().map(Arc::new);
+        start.session = self.session.clone();
+        start.first_call = earlier.next_call();
         let log = journal.begin(start, earlier);
         if let Err(objection) = verdict {
             let kind = RunErrorKind::InputGuardrail(log.secrets().scrub_text(objection));
@@ -159,11 +163,15 @@ impl Order {
     /// later would judge its calls without those that came after.
     async fn earlier_runs(&self) -> Result<RunState, RunErrorKind> {
         let Some(session) = &self.session else { return Ok(RunState::default()) };
-        let Some(last) = self.runner.0.dispatcher.journal.load_session(session).await? else {
+        let Some(last) = self.runner.guard.journal().load_session(session).await? else {
             return Ok(RunState::default());
         };
         self.check_actor(&last, "session")?;
-        let (id, now) = (last.id(), crate::record::Timestamp::now());
+        if last.state.start.as_ref().is_some_and(|start| start.kind == RunKind::Session) {
+            return Err(ConfigError::new("that session is a guard's, and no agent's; use another id").into());
+        }
+        let id = last.id();
+        let now = self.runner.store().now();
         let may_have_acted = last.state.open.values().any(|call| call.attempts > 0);
         if last.cancelled_by().is_none()
             && (may_have_acted || last.state.pending().any(|pending| !pending.is_expired(now)))
@@ -188,7 +196,7 @@ impl Order {
 
     /// A key stands for one request. Another under the same key must not be given the first one's answer.
     fn check_same_request(&self, run: &Loaded, mut input: Vec<Message>) -> Result<(), ConfigError> {
-        input.redact(&self.runner.0.dispatcher.network.secrets);
+        input.redact(&self.runner.guard.network().secrets);
         let recorded = run.state.input();
         let other = if run.state.start.as_ref().is_some_and(|start| start.session != self.session) {
             "session"
@@ -223,7 +231,9 @@ impl Order {
     }
 
     async fn take_up(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
-        let (dispatcher, id, policy) = (&self.runner.0.dispatcher, run.id(), self.runner.policy().reference());
+        let guard = &self.runner.guard;
+        let id = run.id();
+        let policy = guard.policy().reference();
         if self.actor.is_some() {
             self.check_actor(&run, "run")?;
         }
@@ -247,16 +257,16 @@ impl Order {
             return Err(ConfigError::new(problem).into());
         }
         if run.state.status == RunStatus::Paused
-            && dispatcher.approver.is_none()
+            && !guard.has_approver()
             && !run.held
             && !self.has_news(&run.state).await?
         {
             return Ok(Opened::Settled(id, Box::new(run.state)));
         }
         self.check_state(&run)?;
-        match dispatcher.journal.take(run, policy).await {
+        match guard.journal().resume(run, policy).await {
             // The worker that was ahead of this one may have finished by now.
-            Err(StoreError::Busy(_)) => match dispatcher.journal.load(id).await? {
+            Err(StoreError::Busy(_)) => match guard.journal().load(id).await? {
                 ended if ended.state.status.is_final() => Ok(Opened::Settled(id, Box::new(ended.state))),
                 _ => Err(StoreError::Busy(id).into()),
             },

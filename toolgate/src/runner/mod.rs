@@ -6,8 +6,6 @@ mod answer;
 mod builder;
 mod calls;
 mod conversation;
-#[cfg(feature = "mcp")]
-mod direct;
 mod error;
 mod lifecycle;
 mod outcome;
@@ -20,10 +18,10 @@ mod worker;
 use std::fmt;
 use std::sync::Arc;
 
-pub use agent::{Agent, RunContext};
+pub use agent::Agent;
 pub use agent_builder::AgentBuilder;
-pub use builder::RunnerBuilder;
-pub use error::{Denial, RunError, RunErrorKind};
+pub use builder::{ForRunner, RunnerBuilder};
+pub use error::{RunError, RunErrorKind};
 pub use outcome::{FinishedRun, Outcome, PausedRun};
 pub use run::{Input, Run};
 pub use stream::{RunEvent, RunStream};
@@ -32,24 +30,48 @@ pub use worker::Worker;
 use self::stream::Hook;
 use crate::ConfigError;
 use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
-use crate::dispatch::{Dispatcher, States};
 use crate::gate::Policy;
+use crate::guard::{Denial, Guard, RunContext};
 use crate::http::{Http, Scope, TrustedHttp};
 use crate::journal::{Loaded, PublicKey, Store, StoreError, TrustedKeys};
 use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunState, Start};
 
-/// Runs agents, and puts each of their calls to the gates. It is cheap to clone, so a service shares one.
+/// Runs agents, and puts each of their calls to its [`Guard`]. It is cheap to clone, so a service shares one.
+///
+/// A run ends with the agent's answer, or pauses while a call waits for a person. Any process with the same store can
+/// answer, and any with the same agent can resume.
+///
+/// ```
+/// use toolgate::prelude::*;
+/// use toolgate::testing::{self, ScriptedModel};
+///
+/// /// Refund an order.
+/// #[function_tool(side_effects = ["requires_approval"])]
+/// fn refund(order: String) {}
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let model = ScriptedModel::new().call("refund", json!({"order": "A-1"})).say("Refunded.");
+/// let agent = Agent::builder("support").model(model).tools(tools![refund]).build()?;
+/// let runner = testing::runner().build().await?; // in production, `Runner::from_env().await?`
+///
+/// if let Outcome::Paused(paused) = runner.run(&agent, "Refund order A-1.").await? {
+///     for call in runner.pending().await? {
+///         runner.approve(call.id, "ann").await?;
+///     }
+///     runner.resume(&agent, paused.id()).await?.finished()?;
+/// }
+/// runner.shutdown().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Making one fails with a [`ConfigError`], and a run with a [`RunError`], which says whether it can be resumed. A
+/// denied call is no error: the model is told, and goes on.
 #[derive(Clone)]
-pub struct Runner(Arc<Shared>);
-
-struct Shared {
-    dispatcher: Arc<Dispatcher>,
-    states: States,
+pub struct Runner {
+    guard: Guard,
     hooks: Arc<[Hook]>,
-    public_key: PublicKey,
-    /// Counts the runs under way, which shutting down waits for.
-    runs: tokio_util::task::TaskTracker,
-    stopping: tokio_util::sync::CancellationToken,
 }
 
 impl Runner {
@@ -87,7 +109,7 @@ impl Runner {
 
     /// Answers a pending call. The first answer stands, and the run acts on it when it is resumed.
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
-        self.0.dispatcher.journal.answer(id, answer).await
+        self.guard.answer(id, answer).await
     }
 
     /// Lets a pending call run, once. To add a note, use [`Runner::answer`].
@@ -107,7 +129,7 @@ impl Runner {
 
     /// Cancels a run. An effect that is under way finishes and is recorded, and no other starts.
     pub async fn cancel(&self, id: RunId, by: &str) -> Result<(), StoreError> {
-        let journal = &self.0.dispatcher.journal;
+        let journal = self.guard.journal();
         // Loading first makes sure that a run which this worker has only just begun is in the store.
         journal.load(id).await?;
         self.store().cancel(id, by).await?;
@@ -124,7 +146,7 @@ impl Runner {
             return Ok(run.state);
         }
         let by = run.cancelled_by().unwrap_or(by).to_owned();
-        let log = self.0.dispatcher.journal.take(run, self.policy().reference()).await?;
+        let log = self.guard.journal().resume(run, self.policy().reference()).await?;
         log.append(Event::Cancelled { by });
         log.close().await?;
         Ok(log.into_state())
@@ -134,20 +156,14 @@ impl Runner {
     ///
     /// Runs under way end with [`RunErrorKind::ShuttingDown`], and any worker can resume them.
     pub async fn shutdown(&self) -> Result<(), StoreError> {
-        let Shared { dispatcher, runs, stopping, .. } = &*self.0;
-        dispatcher.effects.close();
-        stopping.cancel();
-        dispatcher.effects.wait().await;
-        runs.close();
-        // A run that its caller no longer polls never winds up. Its records are flushed all the same.
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(1), runs.wait()).await;
-        dispatcher.journal.flush().await
+        self.guard.shutdown().await
     }
 
     /// A client for use outside any tool. Its requests are recorded as a run of their own, under the action name
     /// that is `C`'s own, and that run ends when the last clone is dropped.
     pub async fn http<C: TrustedHttp>(&self) -> Result<Http<C>, ConfigError> {
-        let Dispatcher { network, journal, .. } = &*self.0.dispatcher;
+        let network = self.guard.network();
+        let journal = self.guard.journal();
         let client = network.client::<C>()?;
         network.declare(std::slice::from_ref(&client)).await?;
         let name: Arc<str> = crate::short_type_name::<C>().into();
@@ -157,40 +173,51 @@ impl Runner {
         Ok(Http::new(scope, client, log.id()))
     }
 
+    /// Its guard, for calls that no agent of this runner makes.
+    pub fn guard(&self) -> &Guard {
+        &self.guard
+    }
+
     /// Its store.
     pub fn store(&self) -> &Store {
-        &self.0.dispatcher.journal.store
+        self.guard.store()
     }
 
     /// Its policy.
     pub fn policy(&self) -> &Policy {
-        self.0.dispatcher.panel.policy()
+        self.guard.policy()
     }
 
-    /// How long a gate or a guardrail may take.
-    fn patience(&self) -> std::time::Duration {
-        self.0.dispatcher.panel.patience
+    /// How long a guardrail may take.
+    fn guardrail_timeout(&self) -> std::time::Duration {
+        self.guard.gates().timeout
     }
 
     /// The key that verifies its seals.
     pub fn public_key(&self) -> PublicKey {
-        self.0.public_key
+        self.guard.public_key()
     }
 
     /// Its own key, and the others that it was told to trust.
     pub fn trusted_keys(&self) -> &TrustedKeys {
-        &self.0.dispatcher.journal.keys
+        self.guard.trusted_keys()
     }
 
     /// Waits until all that it has recorded so far is in the store.
     pub async fn flush(&self) -> Result<(), StoreError> {
-        self.0.dispatcher.journal.flush().await
+        self.guard.flush().await
+    }
+}
+
+impl AsRef<Guard> for Runner {
+    fn as_ref(&self) -> &Guard {
+        &self.guard
     }
 }
 
 impl EvidenceSource for Runner {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
-        self.0.dispatcher.journal.settle(run).await;
+        self.guard.journal().wait_for_writes(run).await;
         Stored { store: self.store(), keys: self.trusted_keys() }.evidence(run).await
     }
 }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::stream::Outlet;
 use super::{Agent, Outcome, RunError, RunStream, Runner};
-use crate::dispatch::States;
+use crate::guard::States;
 use crate::record::{Actor, Message, RunId};
 
 /// What a run starts from: a prompt, a [`Message`], or the earlier messages of a conversation.
@@ -64,7 +64,7 @@ pub struct Run<O = String> {
 
 impl<O> Run<O> {
     pub(super) fn new(runner: &Runner, agent: &Agent<O>, origin: Origin) -> Self {
-        let states = runner.0.states.clone();
+        let states = runner.guard.states().clone();
         let order =
             Order { runner: runner.clone(), agent: agent.cast(), origin, actor: None, session: None, id: None, states };
         Self { order, output: agent.output }

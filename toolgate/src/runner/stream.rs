@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use super::{Outcome, RunError};
-use crate::dispatch::Observer;
+use crate::guard::Observer;
 use crate::record::{Event, Judgement, PendingCall, Reply, RunId, ToolResult};
 
 pub(super) type Hook = Arc<dyn Fn(RunId, &RunEvent) + Send + Sync>;
@@ -52,13 +52,13 @@ pub enum RunEvent<O = String> {
 
 /// Tells hooks and a stream's reader of a run's events.
 #[derive(Clone)]
-pub(super) struct Audience {
+pub(super) struct Listeners {
     pub(super) run: RunId,
     pub(super) hooks: Arc<[Hook]>,
     pub(super) outlet: Option<Outlet>,
 }
 
-impl Audience {
+impl Listeners {
     pub(super) fn tell(&self, event: RunEvent) {
         for hook in self.hooks.iter() {
             let _ = std::panic::catch_unwind(AssertUnwindSafe(|| hook(self.run, &event)));
@@ -81,16 +81,16 @@ impl Audience {
 
     /// It tells of all but a model's turns, which the loop does once it knows what may be shown of them.
     pub(super) fn observer(&self) -> Option<Observer> {
-        let audience = self.is_listening().then(|| self.clone())?;
+        let listeners = self.is_listening().then(|| self.clone())?;
         Some(Box::new(move |event, settled| {
             match event {
-                Event::Decided(judged) => audience.tell(RunEvent::Decision(judged.clone())),
-                Event::Asked(pending) => audience.tell(RunEvent::Pending(pending.clone())),
-                Event::Paused => audience.tell(RunEvent::Paused),
+                Event::Decided(judged) => listeners.tell(RunEvent::Decision(judged.clone())),
+                Event::Asked(pending) => listeners.tell(RunEvent::Pending(pending.clone())),
+                Event::Paused => listeners.tell(RunEvent::Paused),
                 _ => {}
             }
             if let Some((tool, result)) = settled {
-                audience.tell(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
+                listeners.tell(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
             }
         }))
     }

@@ -80,7 +80,7 @@ impl Worker {
 
     async fn work(self) {
         let (mut tasks, mut running, mut resting) = (JoinSet::new(), HashMap::new(), HashMap::<RunId, Instant>::new());
-        let stopping = &self.runner.0.stopping;
+        let stopping = self.runner.guard.stopping();
         while !stopping.is_cancelled() {
             resting.retain(|_, since| since.elapsed() < REST);
             let due = self

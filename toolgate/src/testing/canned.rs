@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::ConfigError;
+use crate::guard::Builder;
 use crate::http::{EndpointIndex, Http, TrustedHttp};
 use crate::record::Endpoint;
-use crate::{ConfigError, RunnerBuilder};
 
 /// Answers requests in place of the network. They still pass the endpoint index and go on record.
 ///
@@ -90,7 +91,7 @@ impl CannedHttp {
     }
 }
 
-impl RunnerBuilder {
+impl<For> Builder<For> {
     /// Answers every request of tools and models from a table, so that none reaches the network.
     pub fn canned_http(self, canned: &CannedHttp) -> Self {
         let canned = canned.clone();

@@ -1,16 +1,18 @@
 //! Doubles and assertions for testing an agent with no model, no network and no environment.
 
 mod canned;
+mod clock;
 mod decisions;
 mod fixed;
 mod scripted;
 
 pub use canned::{CannedHttp, CannedRequest};
+pub use clock::ManualClock;
 pub use decisions::{Decisions, decisions};
 pub use fixed::FixedGate;
 pub use scripted::ScriptedModel;
 
-pub use crate::gate::policy::PolicyTest;
+pub use crate::guard::PolicyTest;
 
 use crate::RunnerBuilder;
 

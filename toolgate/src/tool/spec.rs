@@ -1,8 +1,7 @@
 //! A tool's declaration, and the checked form that gates and models work from.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,9 +10,6 @@ use crate::record::{Digest, Trust};
 
 /// The side effect that makes a tool wait for a person, whatever the gates say.
 pub(crate) const REQUIRES_APPROVAL: &str = "requires_approval";
-
-/// Every definition alive in this process, so that a policy can be checked against tools made at run time.
-static DEFINED: Mutex<Vec<Weak<Definition>>> = Mutex::new(Vec::new());
 
 /// What a tool declares about itself. This is also the form that `toolgate tools --json` prints.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -126,19 +122,9 @@ impl Definition {
         canonical.sort_all_objects();
         let named = spec.destinations.iter().map(String::as_str).chain(spec.name.rsplit(['_', '-']).take(1));
         let nouns = named.flat_map(|name| name.split(['_', '-'])).map(str::to_lowercase).collect();
-        let (name, digest) = (spec.name.as_str().into(), Digest::of(canonical.to_string().as_bytes()));
-        let definition = Arc::new(Self { spec, name, digest, schema, nouns });
-
-        let mut defined = DEFINED.lock();
-        if defined.len() == defined.capacity() {
-            defined.retain(|known| known.strong_count() > 0);
-        }
-        defined.push(Arc::downgrade(&definition));
-        Ok(definition)
-    }
-
-    pub(crate) fn all_alive() -> Vec<Arc<Self>> {
-        DEFINED.lock().iter().filter_map(Weak::upgrade).collect()
+        let name = spec.name.as_str().into();
+        let digest = Digest::of(canonical.to_string().as_bytes());
+        Ok(Arc::new(Self { spec, name, digest, schema, nouns }))
     }
 
     /// What the tool declares.

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::ensure;
-use toolgate::RunnerBuilder;
+use toolgate::GuardBuilder;
 use toolgate::mcp::Server;
 
 use super::target::{Chosen, Target};
@@ -25,8 +25,8 @@ pub(crate) struct Proxy {
 impl Proxy {
     pub(super) async fn run(self, place: &Place) -> anyhow::Result<()> {
         let policy = self.target.load_policy()?;
-        let runner = RunnerBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
-        let Chosen { name, server, left_out, .. } = self.target.choose(runner.policy())?;
+        let guard = GuardBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
+        let Chosen { name, server, left_out, .. } = self.target.choose(guard.policy())?;
         // Such a variable may be what keeps the server read-only.
         ensure!(
             left_out.is_empty(),
@@ -34,7 +34,7 @@ impl Proxy {
              place of the command",
             left_out.join(", ")
         );
-        let proxy = Server::proxy(&runner, &name, server).await?;
+        let proxy = Server::proxy(&guard, &name, server).await?;
         let proxy = self.wait.into_iter().fold(proxy, Server::approval_wait);
         let proxy = self.actor.into_iter().fold(proxy, Server::actor);
 
@@ -44,10 +44,10 @@ impl Proxy {
             () = crate::signal::stop_requested()? => {}
             served = &mut serving => return Ok(served?),
         }
-        let (stopped, served) = tokio::join!(runner.shutdown(), serving);
+        let (stopped, served) = tokio::join!(guard.shutdown(), serving);
         stopped?;
         served?;
-        runner.flush().await?;
+        guard.flush().await?;
         // All is written. The runtime would now wait for a read of standard input that never ends.
         std::process::exit(0)
     }

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 use toolgate::mcp::{McpServer, ScannedTool};
-use toolgate::{Policy, RunnerBuilder};
+use toolgate::{GuardBuilder, Policy};
 
 use super::target::{Chosen, Target};
 use crate::output::{self, Output};
@@ -26,9 +26,9 @@ pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow
         ));
     }
     // No tool is called, so rules that cannot be checked yet must not stand in the way.
-    let runner = RunnerBuilder::from_env_with(Policy::builtin())?.store(store).build().await?;
-    let tools = toolgate::mcp::scan(&runner, &name, server.clone()).await?;
-    runner.flush().await?;
+    let guard = GuardBuilder::from_env_with(Policy::builtin())?.store(store).build().await?;
+    let tools = toolgate::mcp::scan(&guard, &name, server.clone()).await?;
+    guard.flush().await?;
     output.show(&tools, || {
         let mut lines = vec![
             "# A draft, guessed from what the server says of itself. Check each line: a read runs unasked.".to_owned(),

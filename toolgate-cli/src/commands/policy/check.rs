@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::json;
-use toolgate::__command::ToolCoverage;
+use toolgate::gate::policy::ToolCoverage;
 use toolgate::{Definition, Policy};
 
 use super::edits;

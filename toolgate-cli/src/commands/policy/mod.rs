@@ -82,7 +82,9 @@ impl Command {
                 check::run(&policy, tools.load(place).await?, replaced.as_deref(), output)
             }
             Self::Test { runs, policy, tools } => {
-                let (policy, tools) = (policy.load()?, tools.load(place).await?);
+                let policy = policy.load()?;
+                let only_tables = (!policy.tool_tables().is_empty()).then(Vec::new);
+                let tools = tools.load(place).await?.or(only_tables);
                 let tools = tools.context("no tools are known; give --tools, or run an agent first")?;
                 test::run(policy, tools, &runs, output).await
             }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use parking_lot::RwLock;
-use toolgate::__command::{Role, Token};
 use toolgate::Store;
+use toolgate::journal::{Role, Token};
 use toolgate::record::Digest;
 
 pub(super) use self::source::host_name;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use maud::{Markup, html};
 use serde_json::Value;
-use toolgate::__command::{Role, Token};
 use toolgate::journal::ChangedTool;
+use toolgate::journal::{Role, Token};
 use toolgate::record::{Digest, PendingKind};
 use toolgate::{PendingCall, ToolSpec};
 

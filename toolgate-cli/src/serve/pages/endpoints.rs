@@ -5,8 +5,8 @@ use axum::extract::State;
 use axum::response::Redirect;
 use maud::html;
 use serde::Deserialize;
-use toolgate::__command::Role;
 use toolgate::Endpoint;
+use toolgate::journal::Role;
 
 use super::Page;
 use crate::serve::App;

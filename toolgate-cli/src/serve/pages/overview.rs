@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use serde::Deserialize;
-use toolgate::__command::{Ranked, VerdictCounts};
+use toolgate::journal::{Ranked, VerdictCounts};
 use toolgate::record::Timestamp;
 
 use super::Page;

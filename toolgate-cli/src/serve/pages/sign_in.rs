@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::html;
 use serde::Deserialize;
-use toolgate::__command::{Role, Token};
+use toolgate::journal::{Role, Token};
 use toolgate::record::Digest;
 
 use crate::serve::App;

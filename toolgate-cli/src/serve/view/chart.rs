@@ -1,7 +1,7 @@
 //! Charts as inline SVG.
 
 use maud::{Markup, html};
-use toolgate::__command::VerdictCounts;
+use toolgate::journal::VerdictCounts;
 use toolgate::record::Timestamp;
 
 use super::{Tone, VERDICTS, minute, number};

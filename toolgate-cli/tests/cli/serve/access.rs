@@ -2,7 +2,7 @@
 
 use reqwest::Method;
 use serde_json::json;
-use toolgate::__command::Role;
+use toolgate::journal::Role;
 
 use super::server::{Got, Served, eventually};
 use super::shop::Shop;

@@ -1,7 +1,7 @@
 //! The dashboard in real Chromium. `.ci/services browser` runs these.
 
 use serde_json::json;
-use toolgate::__command::Role;
+use toolgate::journal::Role;
 
 use super::server::{Served, eventually};
 use super::shop::{SCRIPT_TAG, Shop};

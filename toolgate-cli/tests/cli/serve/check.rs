@@ -1,8 +1,8 @@
 //! `POST /check`.
 
 use serde_json::{Value, json};
-use toolgate::__command::Role;
 use toolgate::gate::stage0::CheckRequest;
+use toolgate::journal::Role;
 use toolgate::journal::RunFilter;
 use toolgate::prelude::*;
 use toolgate::record::{Event, RunStatus};

@@ -1,7 +1,7 @@
 //! What the pages and the approvals API show, and what their forms do.
 
 use serde_json::json;
-use toolgate::__command::Role;
+use toolgate::journal::Role;
 use toolgate::record::Choice;
 
 use super::server::{Got, Served};

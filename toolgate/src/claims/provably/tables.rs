@@ -71,7 +71,7 @@ impl Tables {
         work: impl FnOnce(&mut dyn Sql) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ProvablyError> {
         let database = self.database.clone();
-        blocking(move || database.run(access, work)).await.map_err(|error| match error {
+        blocking(move || database.run(access, None, work)).await.map_err(|error| match error {
             StoreError::Refused(problem) => ProvablyError::Setup(problem),
             other => other.into(),
         })

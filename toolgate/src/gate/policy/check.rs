@@ -4,15 +4,19 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
+use toml::Spanned;
 
-use super::PolicyError;
 use super::condition::Condition;
 use super::rules::{Rule, RuleKind, Rules, glob_matches};
+use super::{PolicyError, ToolsSoFar};
 use crate::record::Verdict;
 use crate::tool::{Definition, REQUIRES_APPROVAL, nearest};
 
-const IF_ELSEWHERE: &str = "(If it is another program's, set `allow_unknown_tools = true`. \
-                            A tool made at run time must be made before the runner.)";
+const IF_ELSEWHERE: &str = "(If it is another program's, give it a [tools.NAME] table or set \
+                            `allow_unknown_tools = true`. If it is made at run time, give it to the builder's \
+                            `.tools(..)`.)";
+/// A name within this many edits of a known one is taken for a slip.
+const SLIP_DISTANCE: usize = 2;
 
 /// The rules that reach one tool.
 #[derive(Debug, Clone, Serialize)]
@@ -79,9 +83,13 @@ impl Rules {
         names
     }
 
-    pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
+    pub(super) fn missing_gate(&self, gates: &[Arc<str>]) -> Option<&Spanned<String>> {
         let is_there = |name: &str| name == "policy" || gates.iter().any(|gate| gate.eq_ignore_ascii_case(name));
-        let Some(missing) = self.require_gates.iter().find(|gate| !is_there(gate.get_ref())) else { return Ok(()) };
+        self.require_gates.iter().find(|gate| !is_there(gate.get_ref()))
+    }
+
+    pub(super) fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
+        let Some(missing) = self.missing_gate(gates) else { return Ok(()) };
         let name = missing.get_ref();
         let fix = if name.eq_ignore_ascii_case("stage0") {
             "set STAGE0_API_KEY and use `from_env`, or in a test add `.gate(testing::FixedGate::allowing(\"stage0\"))`"
@@ -98,8 +106,35 @@ impl Rules {
         self.check_beside(tools, &HashSet::new())
     }
 
+    /// The same while more tools may come: an unknown name is an error only if it is nearly a known one.
+    pub(super) fn check_for_slips(&self, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
+        let labelled = self.labelled_names();
+        let specs = || tools.iter().map(|tool| tool.spec()).chain(self.tools.specs());
+        let known: Vec<_> =
+            specs().flat_map(|spec| spec.side_effects.iter().chain([&spec.name])).chain(&labelled).collect();
+        let is_near = |name: &str, known: &str| {
+            strsim::damerau_levenshtein(&name.to_lowercase(), &known.to_lowercase())
+                <= SLIP_DISTANCE.min(name.len() / 4)
+        };
+        let mut assumed = self.names();
+        assumed.retain(|name| !known.iter().any(|known| is_near(name, known)));
+        self.check_rules(tools, &assumed, ToolsSoFar::Some)
+    }
+
     /// The same, where the `assumed` names of tools and labels count as known.
     pub(super) fn check_beside(&self, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), PolicyError> {
+        self.check_rules(tools, assumed, ToolsSoFar::All)
+    }
+
+    fn check_rules(
+        &self,
+        tools: &[Arc<Definition>],
+        assumed: &HashSet<&str>,
+        so_far: ToolsSoFar,
+    ) -> Result<(), PolicyError> {
+        for tool in tools {
+            self.tools.check_against(&self.source, tool.spec())?;
+        }
         for rule in &self.rules {
             for pattern in rule.tools.iter().flatten() {
                 self.known_tool(pattern.get_ref(), tools, assumed)
@@ -107,7 +142,7 @@ impl Rules {
             }
             self.check_labels(rule, tools, assumed)?;
             for condition in rule.conditions() {
-                self.check_arguments(rule, condition, tools)?;
+                self.check_arguments(rule, condition, tools, so_far)?;
                 self.check_history(condition, tools, assumed)?;
             }
         }
@@ -121,11 +156,11 @@ impl Rules {
         {
             return Ok(());
         }
-        let labelled = self.mcp.names();
-        if labelled.values().any(|name| glob_matches(pattern, name)) {
+        let labelled = self.labelled_names();
+        if labelled.iter().any(|name| glob_matches(pattern, name)) {
             return Ok(());
         }
-        let names = tools.iter().map(|tool| &*tool.name).chain(labelled.values().map(String::as_str));
+        let names = tools.iter().map(|tool| &*tool.name).chain(labelled.iter().map(String::as_str));
         Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, names)))
     }
 
@@ -137,6 +172,7 @@ impl Rules {
                 .map(String::as_str)
                 .chain([REQUIRES_APPROVAL])
                 .chain(self.mcp.side_effects())
+                .chain(self.tools.specs().flat_map(|spec| &spec.side_effects).map(String::as_str))
                 .chain(assumed.iter().copied())
         };
         match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
@@ -157,11 +193,14 @@ impl Rules {
         rule: &Rule,
         condition: &Condition,
         tools: &[Arc<Definition>],
+        so_far: ToolsSoFar,
     ) -> Result<(), PolicyError> {
+        let may_reach_others =
+            self.allow_unknown_tools || so_far == ToolsSoFar::Some || self.tools.specs().next().is_some();
         let reached: Vec<_> = tools.iter().filter(|tool| rule.reaches(tool)).collect();
         for path in &condition.arguments {
             let (having, lacking): (Vec<_>, Vec<_>) = reached.iter().partition(|tool| lacks(tool, path).is_none());
-            let is_guarded = condition.is_guarded(path) && (!having.is_empty() || self.allow_unknown_tools);
+            let is_guarded = condition.is_guarded(path) && (!having.is_empty() || may_reach_others);
             // Tools of one name in different modules are never in one agent, and the rule is for one of them.
             let culprit = lacking.iter().find(|tool: &&&Arc<Definition>| {
                 !having.iter().any(|other: &&Arc<Definition>| other.name == tool.name)

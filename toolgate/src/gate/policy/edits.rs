@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use super::file::{self, Content};
 use super::rules::Rules;
-use super::{InForce, Policy, PolicyError};
+use super::{InForce, KnownTools, Policy, PolicyError};
 use crate::ConfigError;
 use crate::journal::store::{PolicyEdit, PolicyText, Standing};
 use crate::journal::{Store, StoreError};
@@ -28,22 +28,20 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// A file that changed more recently may be half written, and the first half of a policy is a laxer policy.
 const SETTLED_AFTER: Duration = Duration::from_millis(200);
 
-/// What a process does with a policy, which says what an edit is checked against.
+/// What a process does with a policy.
 pub(crate) enum Purpose {
-    /// It runs its own tools, and has these gates.
-    Runner(Vec<Arc<str>>),
-    /// It tries a candidate on its own tools.
-    RunnerShadow,
-    /// It judges other programs' tools, of which the store knows some.
-    Checker,
-    /// It tries a candidate on those.
-    CheckerShadow,
+    /// It decides calls, beside these gates.
+    Decide { gates: Vec<Arc<str>> },
+    /// Its verdicts are only recorded or shown.
+    Shadow,
 }
 
 /// A process's own copy of a policy, which it keeps up to date.
 pub(crate) struct Followed {
     pub(crate) policy: Policy,
     purpose: Purpose,
+    /// What an edit is checked against. `None` if the tools are other programs', of which the store knows some.
+    tools: Option<Arc<KnownTools>>,
     store: Store,
     looked_at: AtomicI64,
     /// What the file held at the last look, so that each edit is handled and logged once.
@@ -58,17 +56,18 @@ pub(crate) struct BeforeEffect(Option<Content>);
 impl Followed {
     /// A policy that stays as it is.
     pub(crate) fn fixed(policy: &Policy, store: &Store) -> Self {
-        let followed = Self::new(policy, Purpose::CheckerShadow, store);
+        let followed = Self::new(policy, Purpose::Shadow, None, store);
         followed.looked_at.store(NEVER_LOOK, Ordering::Relaxed);
         followed
     }
 
-    fn new(policy: &Policy, purpose: Purpose, store: &Store) -> Self {
+    fn new(policy: &Policy, purpose: Purpose, tools: Option<Arc<KnownTools>>, store: &Store) -> Self {
         let rules = policy.latest_rules();
         let seen = if rules.is_builtin() { Content::Missing } else { Content::Text(rules.source.text.clone()) };
         Self {
             policy: Policy::new(rules, policy.0.file.clone()),
             purpose,
+            tools,
             store: store.clone(),
             looked_at: AtomicI64::new(0),
             seen: seen.into(),
@@ -77,8 +76,13 @@ impl Followed {
     }
 
     /// Checks a policy that a process starts with, and records it. It may be an edit that still waits.
-    pub(crate) async fn start(policy: &Policy, purpose: Purpose, store: &Store) -> Result<Self, ConfigError> {
-        let followed = Self::new(policy, purpose, store);
+    pub(crate) async fn start(
+        policy: &Policy,
+        purpose: Purpose,
+        tools: Option<Arc<KnownTools>>,
+        store: &Store,
+    ) -> Result<Self, ConfigError> {
+        let followed = Self::new(policy, purpose, tools, store);
         let rules = followed.policy.rules();
         followed.check(&rules)?;
         if !followed.decides() {
@@ -91,9 +95,7 @@ impl Followed {
         if let Standing::Waits { accepted } = followed.standing(&file.path, &rules, file.changed_at).await? {
             let accepted = file::parse_recorded(&accepted, &file.path)?;
             // Its tools may be gone, so their names are not checked. Its gates must be there.
-            if let Purpose::Runner(gates) = &followed.purpose {
-                accepted.check_gates(gates)?;
-            }
+            followed.check_gates(&accepted)?;
             followed.hold(Arc::new(accepted), rules, None);
         }
         Ok(followed)
@@ -103,16 +105,30 @@ impl Followed {
         self.policy.0.file.as_ref().map(|file| file.key.clone()).unwrap_or_default()
     }
 
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
+    }
+
     fn decides(&self) -> bool {
-        matches!(self.purpose, Purpose::Runner(_) | Purpose::Checker)
+        matches!(self.purpose, Purpose::Decide { .. })
     }
 
     fn check(&self, rules: &Rules) -> Result<(), PolicyError> {
+        self.check_gates(rules)?;
+        self.tools.as_ref().map_or(Ok(()), |tools| tools.check(rules))
+    }
+
+    fn check_gates(&self, rules: &Rules) -> Result<(), PolicyError> {
         match &self.purpose {
-            Purpose::Runner(gates) => rules.check_gates(gates).and_then(|()| rules.check(&Definition::all_alive())),
-            Purpose::RunnerShadow => rules.check(&Definition::all_alive()),
-            Purpose::Checker | Purpose::CheckerShadow => Ok(()),
+            Purpose::Decide { gates } if self.tools.is_some() => rules.check_gates(gates),
+            _ => Ok(()),
         }
+    }
+
+    /// A gate that the policy requires and this process lacks. A server starts all the same, to show its dashboard.
+    pub(crate) fn missing_gate(&self) -> Option<String> {
+        let (Purpose::Decide { gates }, None) = (&self.purpose, &self.tools) else { return None };
+        self.policy.in_force().all().find_map(|rules| Some(rules.missing_gate(gates)?.get_ref().clone()))
     }
 
     /// Looks at the file, if it is time to.
@@ -171,9 +187,9 @@ impl Followed {
         }
     }
 
-    /// Callers of a checker bring tools that the store lacks, so only a name that is new as well counts as a mistake.
+    /// Other programs bring tools that the store lacks, so only a name that is new as well counts as a mistake.
     async fn misfit(&self, edit: &Rules, current: &Rules) -> Result<Option<PolicyError>, StoreError> {
-        if !matches!(self.purpose, Purpose::Checker) {
+        if self.tools.is_some() || !self.decides() {
             return Ok(None);
         }
         let tools: Vec<_> =

@@ -11,8 +11,9 @@ use toml::Spanned;
 
 use super::condition::Condition;
 use super::error::Source;
-use super::mcp::{McpServer, McpServers};
+use super::mcp::{McpLabels, McpServer, McpServers};
 use super::rules::{Limit, Rule, RuleKind, Rules};
+use super::tool_tables::ToolTables;
 use super::{BUILTIN, PolicyError};
 use crate::journal::store::PolicyText;
 use crate::record::{Digest, PolicyRef, Timestamp, Verdict, amount_of_float};
@@ -39,6 +40,8 @@ struct File {
     guard: Vec<Spanned<WrittenRule>>,
     #[serde(default)]
     mcp: BTreeMap<Spanned<String>, McpServer>,
+    #[serde(default)]
+    tools: BTreeMap<Spanned<String>, McpLabels>,
 }
 
 #[derive(Deserialize)]
@@ -193,6 +196,7 @@ pub(super) fn parse(text: &str, origin: &str) -> Result<Rules, PolicyError> {
         forbid_self_approval: file.forbid_self_approval,
         rules,
         mcp: servers(&source, file.mcp)?,
+        tools: ToolTables::read(&source, file.tools)?,
         source,
         plans: Default::default(),
     })

@@ -80,12 +80,19 @@ impl McpServer {
             }
             _ => Ok(()),
         }?;
-        self.tools.iter().try_for_each(|(tool, labels)| {
-            let effects = labels.side_effects.iter().try_for_each(|label| check_label(label));
-            effects
-                .and(labels.name.as_deref().map_or(Ok(()), check_name))
-                .map_err(|problem| format!("`{tool}`: {problem}"))
-        })
+        for (tool, labels) in &self.tools {
+            labels.check().map_err(|problem| format!("`{tool}`: {problem}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl McpLabels {
+    fn check(&self) -> Result<(), &'static str> {
+        for label in &self.side_effects {
+            check_label(label)?;
+        }
+        self.name.as_deref().map_or(Ok(()), check_name)
     }
 }
 
@@ -110,10 +117,9 @@ impl Policy {
         servers
     }
 
-    /// Where a tool runs, for a call that is only tried: on an MCP server if a table labels it, or if nobody has.
-    pub(super) fn host_of(&self, tool: &ToolSpec) -> ToolHost {
-        let is_served =
-            tool.side_effects == [UNLABELLED] || self.rules().mcp.names().values().any(|name| *name == tool.name);
+    /// Where a tool runs, for a call that is only tried: in another program if a table labels it, or if nobody has.
+    pub(crate) fn host_of(&self, tool: &ToolSpec) -> ToolHost {
+        let is_served = tool.side_effects == [UNLABELLED] || self.rules().labelled_names().contains(&tool.name);
         if is_served { ToolHost::Other } else { ToolHost::ThisProcess }
     }
 }

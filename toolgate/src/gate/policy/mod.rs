@@ -1,7 +1,7 @@
 //! The embedded policy engine: TOML rules with CEL conditions, and the means to test them before they ship.
 
 mod addresses;
-pub(crate) mod check;
+mod check;
 mod condition;
 mod destinations;
 mod edits;
@@ -9,13 +9,13 @@ mod error;
 mod facts;
 mod file;
 mod functions;
+mod known;
 mod links;
 pub(crate) mod mcp;
 mod numbers;
 mod patterns;
-pub(crate) mod replay;
 mod rules;
-mod trial;
+mod tool_tables;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -23,19 +23,23 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
+pub use check::{RuleSummary, ToolCoverage};
 pub use error::PolicyError;
 pub use mcp::{McpLabels, McpServer};
-pub use trial::{PolicyTest, TestCall, TestError, TestRun, Tested};
+
+#[doc(no_inline)]
+pub use crate::guard::{PolicyTest, TestCall, TestError, TestRun, Tested};
 
 pub(crate) use destinations::Destinations;
 pub(crate) use edits::{BeforeEffect, Followed, Purpose};
-pub(crate) use mcp::UNLABELLED;
+pub(crate) use known::{KnownTools, ToolsSoFar};
+pub(crate) use mcp::{UNLABELLED, legal_name};
 pub(crate) use rules::{Review, apply_limits};
 
 use self::file::Content;
 use self::rules::Rules;
 use super::Intent;
-use crate::record::{Decision, Fault, History, PolicyRef, Timestamp};
+use crate::record::{History, PolicyRef, Timestamp};
 use crate::tool::Definition;
 
 pub(super) const DEFAULT_FILE: &str = "toolgate.toml";
@@ -140,7 +144,6 @@ impl Policy {
     }
 
     /// The file that [`Policy::from_env`] reads.
-    #[doc(hidden)]
     pub fn path_from_env() -> Option<PathBuf> {
         crate::env("TOOLGATE_POLICY").map(PathBuf::from).or_else(Self::file_here)
     }
@@ -170,13 +173,22 @@ impl Policy {
         waiting.unwrap_or(rules)
     }
 
-    pub(super) fn path(&self) -> Option<&Path> {
+    pub(crate) fn path(&self) -> Option<&Path> {
         self.0.file.as_ref().map(|file| &*file.path)
     }
 
     /// The start of the digest of its text, or `builtin`.
     pub fn version(&self) -> Arc<str> {
         self.0.in_force.read().rules.version.clone()
+    }
+
+    /// Its version, with that of an edit that waits.
+    pub(crate) fn versions(&self) -> Arc<str> {
+        let in_force = self.0.in_force.read();
+        match &in_force.waiting {
+            Some(edit) => format!("{}+{}", in_force.rules.version, edit.version).into(),
+            None => in_force.rules.version.clone(),
+        }
     }
 
     /// Its text.
@@ -190,7 +202,6 @@ impl Policy {
     }
 
     /// The gates that a runner must have beside it.
-    #[doc(hidden)]
     pub fn required_gates(&self) -> Vec<String> {
         self.in_force().all().flat_map(|rules| &rules.require_gates).map(|gate| gate.get_ref().clone()).collect()
     }
@@ -201,28 +212,15 @@ impl Policy {
     }
 
     /// Which rules reach a tool.
-    #[doc(hidden)]
-    pub fn coverage(&self, tool: &Definition) -> check::ToolCoverage {
+    pub fn coverage(&self, tool: &Definition) -> ToolCoverage {
         self.rules().coverage(tool)
     }
 
     /// The conditional `defer` rules under which a person is asked about a call that the default would deny.
     ///
     /// With no `tools`, it is every one that could.
-    #[doc(hidden)]
     pub fn rules_lifting_the_default(&self, tools: Option<&[Arc<Definition>]>) -> Vec<String> {
         self.rules().lifting_the_default(tools)
-    }
-
-    /// What the rules say of a run's first call. Limits over time are not looked up.
-    pub fn decide(&self, intent: &Intent) -> Result<Arc<Decision>, Fault> {
-        let InForce { rules, waiting, .. } = self.in_force();
-        let decide = |rules| Review::new(rules, intent, &History::default()).decision(intent);
-        let decision = decide(rules)?;
-        match waiting.map(decide).transpose()? {
-            Some(by_edit) if by_edit.verdict > decision.verdict => Ok(by_edit),
-            _ => Ok(decision),
-        }
     }
 
     /// What the rules in force make of a call, and then what a waiting edit does.

@@ -17,6 +17,7 @@ use super::error::Source;
 use super::facts::Facts;
 use super::file;
 use super::mcp::{McpServers, UNLABELLED};
+use super::tool_tables::ToolTables;
 use crate::gate::Intent;
 use crate::journal::store::PolicyText;
 use crate::journal::{Charge, Store};
@@ -40,6 +41,7 @@ pub(super) struct Rules {
     pub(super) forbid_self_approval: bool,
     pub(super) rules: Vec<Rule>,
     pub(super) mcp: McpServers,
+    pub(super) tools: ToolTables,
     /// Made once for each tool, so that rules about other tools cost a call nothing.
     pub(super) plans: RwLock<HashMap<Digest, Arc<Plan>>>,
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use super::{RunRow, Store};
 use crate::journal::StoreError;
-use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind};
+use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind, Timestamp};
 
 const MAX_NOTE: usize = 16 << 10;
 
@@ -29,18 +29,24 @@ fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Ve
          FROM toolgate_approvals a CROSS JOIN toolgate_events e CROSS JOIN toolgate_runs r
          WHERE e.run = a.run AND e.seq = a.seq AND r.no = a.run AND {condition}"
     );
-    let (rows, now) = (sql.query(&statement, params)?, sql.now()?);
-    let read = |mut row: Row| {
+    let rows = sql.query(&statement, params)?;
+    let now = sql.now()?;
+    let mut records = Vec::new();
+    for mut row in rows {
         let Event::Asked(call) = row.json::<Entry>()?.event else {
             return Err(StoreError::damaged("an approval points at another kind of event"));
         };
-        let (answer, open, run) = (row.optional(Row::json)?, row.int::<i64>()? == 1, row.int()?);
-        let is_orphan = row.optional(Row::time)?.is_some_and(|lease_until| lease_until <= now);
+        let answer = row.optional(Row::json)?;
+        let mut open = row.flag()?;
+        let run = row.int()?;
+        let worker_has_died = row.optional(Row::time)?.is_some_and(|lease_until| lease_until <= now);
         // No worker resumes a direct run, so a call that is approved after its process has died would never run.
-        let open = open && !(is_orphan && call.kind == PendingKind::Approval && is_direct(sql, run)?);
-        Ok(ApprovalRecord { call: (*call).clone(), answer, open })
-    };
-    rows.into_iter().map(read).collect()
+        if open && worker_has_died && call.kind == PendingKind::Approval && is_direct(sql, run)? {
+            open = false;
+        }
+        records.push(ApprovalRecord { call: (*call).clone(), answer, open });
+    }
+    Ok(records)
 }
 
 fn is_direct(sql: &mut dyn Sql, run: i64) -> Result<bool, StoreError> {
@@ -65,13 +71,43 @@ fn put(sql: &mut dyn Sql, org: &str, id: ApprovalId, answer: &Answer) -> Result<
     get(sql, org, id)
 }
 
+/// Why an answer cannot be taken for a question that has none yet.
+fn reason_to_refuse(record: &ApprovalRecord, answer: &Answer, now: Timestamp) -> Option<String> {
+    let call = &record.call;
+    if !record.open {
+        return Some("its run has ended or was cancelled".into());
+    }
+    if call.is_expired(now) {
+        return Some("it has expired; resume the run, and the model may ask again".into());
+    }
+    if answer.by.trim().is_empty() {
+        return Some("an answer must say who gives it".into());
+    }
+    if answer.by.len() + answer.note.as_ref().map_or(0, String::len) > MAX_NOTE {
+        return Some(format!("the name and note are longer than the limit of {MAX_NOTE} bytes"));
+    }
+    if answer.choice.answers() != call.kind {
+        let problem = match call.kind {
+            PendingKind::Approval => "the call has not run; approve or reject it",
+            PendingKind::UnknownOutcome => {
+                "the call has started already; say whether it happened with `toolgate runs resolve`"
+            }
+        };
+        return Some(problem.into());
+    }
+    if answer.choice == Choice::Approved && call.needs_other_person && call.is_actor(&answer.by) {
+        return Some(format!("the policy forbids {} to approve their own run; ask someone else", answer.by));
+    }
+    None
+}
+
 impl Store {
     /// The calls that wait for a person, oldest first.
     pub async fn pending(&self) -> Result<Vec<PendingCall>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let condition =
                 "a.org = ?1 AND a.open = 1 AND a.answer IS NULL AND (a.expires_at IS NULL OR a.expires_at > ?2)
-                             ORDER BY a.created_at, a.run, a.seq";
+                 ORDER BY a.created_at, a.run, a.seq";
             let now = sql.now()?;
             let records = select(sql, condition, params![org, now])?;
             Ok(records.into_iter().filter(|record| record.open).map(|record| record.call).collect())
@@ -94,31 +130,16 @@ impl Store {
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
         self.run_in(Access::Write, move |sql, org| {
             sql.lock(&id.to_string())?;
-            let (record, now) = (get(sql, org, id)?, sql.now()?);
+            let record = get(sql, org, id)?;
+            let now = sql.now()?;
             if let Some(first) = record.answer {
                 return Err(StoreError::Answered { id, answer: Box::new(first) });
             }
-            let call = record.call;
-            RunRow::get(sql, org, call.run_id)?.is_here()?;
-            let problem = match answer.choice {
-                _ if !record.open => "its run has ended or was cancelled".into(),
-                _ if call.is_expired(now) => "it has expired; resume the run, and the model may ask again".into(),
-                _ if answer.by.trim().is_empty() => "an answer must say who gives it".into(),
-                _ if answer.by.len() + answer.note.as_ref().map_or(0, String::len) > MAX_NOTE => {
-                    format!("the name and note are longer than the limit of {MAX_NOTE} bytes")
-                }
-                choice if choice.answers() != call.kind => match call.kind {
-                    PendingKind::Approval => "the call has not run; approve or reject it".into(),
-                    PendingKind::UnknownOutcome => {
-                        "the call has started already; say whether it happened with `toolgate runs resolve`".into()
-                    }
-                },
-                Choice::Approved if call.needs_other_person && call.is_actor(&answer.by) => {
-                    format!("the policy forbids {} to approve their own run; ask someone else", answer.by)
-                }
-                _ => return put(sql, org, id, &Answer { at: now, ..answer }).map(|record| record.call),
-            };
-            Err(StoreError::Refused(format!("cannot answer {id}: {problem}")))
+            RunRow::get(sql, org, record.call.run_id)?.check_not_moved()?;
+            if let Some(problem) = reason_to_refuse(&record, &answer, now) {
+                return Err(StoreError::Refused(format!("cannot answer {id}: {problem}")));
+            }
+            Ok(put(sql, org, id, &Answer { at: now, ..answer })?.call)
         })
         .await
     }
@@ -131,7 +152,8 @@ impl Store {
         }
         self.run_in(Access::WriteAhead, move |sql, org| {
             sql.lock(&id.to_string())?;
-            Ok(put(sql, org, id, &Answer::new(Choice::Expired, "toolgate"))?.answer)
+            let expired = Answer { at: now, ..Answer::new(Choice::Expired, "toolgate") };
+            Ok(put(sql, org, id, &expired)?.answer)
         })
         .await
     }

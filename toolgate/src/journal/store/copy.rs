@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use super::sql::{Access, Param, Row, Sql, params};
+use super::postgres::{EmptyTable, Postgres, Transaction};
+use super::sql::{Access, Param, Sql, params};
 use super::{Location, Store, blocking};
 use crate::journal::StoreError;
 
@@ -26,54 +27,56 @@ impl Store {
     /// Copies this SQLite store, with all its organisations, into an empty Postgres store: all of it or none.
     ///
     /// Runs that have not ended are marked as moved, since resuming one in both stores would repeat its effects.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The stores are of other kinds, a worker still holds a lease in this one, or the target has rows already.
     pub async fn copy_to(&self, target: &Self) -> Result<Copied, StoreError> {
-        if self.spans_machines() || !matches!(target.location(), Location::Postgres(_)) {
-            return Err(StoreError::Refused(format!(
-                "a copy goes from SQLite to Postgres, not from {} to {}",
-                self.location, target.location
-            )));
-        }
-        let (source, target) = (self.clone(), target.clone());
+        let url = match target.location() {
+            Location::Postgres(url) if !self.spans_machines() => url.clone(),
+            _ => {
+                return Err(StoreError::Refused(format!(
+                    "a copy goes from SQLite to Postgres, not from {} to {}",
+                    self.location, target.location
+                )));
+            }
+        };
+        let source = self.clone();
         blocking(move || {
+            let target = Postgres::new(&url)?;
+            // The source's write lock is held throughout, so that nothing is added to it that the copy would miss.
             source.transact(Access::Write, |from, _| {
-                let copied = target.transact(Access::Write, |to, _| copy(from, to))?;
+                let copied = target.in_transaction(Access::Write, None, |to| copy(from, to))?;
                 // The new epoch shuts out a worker that has only stalled.
                 let mark = format!("UPDATE toolgate_runs SET moved_to = ?1, epoch = epoch + 1 WHERE {UNFINISHED}");
-                from.execute(&mark, params![&target.location.to_string()]).map(|_| copied)
+                from.execute(&mark, params![&url.to_string()])?;
+                Ok(copied)
             })
         })
         .await
     }
 }
 
-fn copy(from: &mut dyn Sql, to: &mut dyn Sql) -> Result<Copied, StoreError> {
+fn copy(from: &mut dyn Sql, to: &mut Transaction<'_>) -> Result<Copied, StoreError> {
     let now = from.now()?;
     if count(from, "toolgate_runs WHERE lease_until > ?1", params![now])? > 0 {
         return Err(StoreError::Refused(
             "a worker is still writing to the store; stop it, wait for its lease to lapse, and copy again".into(),
         ));
     }
-    let tables = from.query(
+    let names = from.query(
         "SELECT name FROM sqlite_schema WHERE type = 'table' AND name GLOB 'toolgate_*' AND name <> 'toolgate_format'",
         &[],
     )?;
-    let tables: Vec<_> = tables.into_iter().map(|mut row| row.text()).collect::<Result<_, _>>()?;
     // The migration gives this table its one row.
     to.execute("DELETE FROM toolgate_index_cursor", &[])?;
-    // A table is copied only if the target has it, so no name from the file reaches a statement unchecked.
-    for table in &tables {
-        if !to.has_table(table)? {
-            return Err(StoreError::damaged(format!("toolgate has no table {table:?}")));
-        }
-        to.execute(&format!("LOCK TABLE {table} IN EXCLUSIVE MODE"), &[])?;
-        if to.first(&format!("SELECT 1 FROM {table} LIMIT 1"), &[])?.is_some() {
-            return Err(StoreError::Refused(format!(
-                "the Postgres store has rows in {table} already; copy into a new database or schema, before any worker uses it"
-            )));
-        }
+    let mut tables = Vec::new();
+    for mut row in names {
+        tables.push(to.lock_empty_table(row.text()?)?);
     }
-    tables.iter().try_for_each(|table| copy_table(from, to, table))?;
+    for table in &tables {
+        copy_table(from, to, table)?;
+    }
     Ok(Copied {
         runs: count(from, "toolgate_runs", &[])?,
         events: count(from, "toolgate_events", &[])?,
@@ -85,33 +88,19 @@ fn count(sql: &mut dyn Sql, rows: &str, params: &[Param<'_>]) -> Result<u64, Sto
     sql.first(&format!("SELECT COUNT(*) FROM {rows}"), params)?.map_or(Ok(0), |mut row| row.int())
 }
 
-fn copy_table(from: &mut dyn Sql, to: &mut dyn Sql, table: &str) -> Result<(), StoreError> {
-    let described = to.query(
-        "SELECT attname, attidentity <> '' FROM pg_attribute
-         WHERE attrelid = to_regclass(?1::text) AND attnum > 0 AND NOT attisdropped",
-        params![table],
-    )?;
-    let described = described.into_iter().map(|mut row| Ok((row.text()?, row.int::<u8>()? == 1)));
-    let described: Vec<_> = described.collect::<Result<_, StoreError>>()?;
-    let columns = described.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-    let slots = (1..=described.len()).map(|n| format!("?{n}")).collect::<Vec<_>>().join(", ");
-    let select = format!("SELECT rowid, {columns} FROM {table} WHERE rowid > ?1 ORDER BY rowid LIMIT ?2");
-    let insert = format!("INSERT INTO {table} ({columns}) VALUES ({slots})");
-
-    let mut after = i64::MIN;
-    while let mut rows = from.query(&select, params![after, PAGE])?
-        && !rows.is_empty()
-    {
-        for row in &mut rows {
-            after = row.int()?;
+fn copy_table(from: &mut dyn Sql, to: &mut Transaction<'_>, table: &EmptyTable) -> Result<(), StoreError> {
+    let columns = table.column_list();
+    let select = format!("SELECT rowid, {columns} FROM {} WHERE rowid > ?1 ORDER BY rowid LIMIT ?2", table.name);
+    let mut last_rowid = i64::MIN;
+    loop {
+        let mut rows = from.query(&select, params![last_rowid, PAGE])?;
+        if rows.is_empty() {
+            return to.finish_import(table);
         }
-        to.batch(&insert, described.len(), &rows.iter().flat_map(Row::rest).collect::<Vec<_>>())?;
+        // Reading each row's `rowid` leaves the table's own columns.
+        for row in &mut rows {
+            last_rowid = row.int()?;
+        }
+        to.import(table, &rows)?;
     }
-    for (key, _) in described.iter().filter(|(_, numbers_itself)| *numbers_itself) {
-        to.execute(
-            &format!("SELECT setval(pg_get_serial_sequence('{table}', '{key}'), MAX({key})) FROM {table}"),
-            &[],
-        )?;
-    }
-    Ok(())
 }

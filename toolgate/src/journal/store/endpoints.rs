@@ -21,6 +21,26 @@ pub struct EndpointEntry {
     pub revoked_at: Option<Timestamp>,
 }
 
+/// What is done to entries of the index.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Change {
+    Add,
+    Revoke,
+    /// Adds an entry only if it is unknown, so that a revocation stands.
+    Declare,
+}
+
+impl Change {
+    /// What it does to an entry that is stored already.
+    fn on_conflict(self) -> &'static str {
+        match self {
+            Self::Add => "DO UPDATE SET revoked_at = NULL, revision = ?5",
+            Self::Revoke => "DO UPDATE SET revoked_at = ?4, revision = ?5",
+            Self::Declare => "DO NOTHING",
+        }
+    }
+}
+
 impl Store {
     /// Every entry, active and revoked.
     pub async fn endpoints(&self) -> Result<Vec<EndpointEntry>, StoreError> {
@@ -29,40 +49,47 @@ impl Store {
 
     /// Adds an entry, or makes a revoked one active again.
     pub async fn add_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
-        self.write_endpoints(vec![endpoint.to_string()], false, "UPDATE SET revoked_at = NULL, revision = ?5").await
+        self.write_endpoints(vec![endpoint.to_string()], Change::Add).await
     }
 
     /// Revokes an entry, whether or not it was added. Running processes obey within a second.
     pub async fn revoke_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
-        self.write_endpoints(vec![endpoint.to_string()], true, "UPDATE SET revoked_at = ?4, revision = ?5").await
+        self.write_endpoints(vec![endpoint.to_string()], Change::Revoke).await
     }
 
-    /// Adds the entries that the index has never had, as a runner does for those that its clients declare.
-    #[doc(hidden)]
+    /// Adds the entries that the index has never had, as a runner does for those that its clients declare. One that
+    /// was revoked stays revoked.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be written.
     pub async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
         let known = self.endpoints().await?;
         let known: HashSet<_> = known.iter().map(|entry| &entry.endpoint).collect();
         let new: Vec<_> =
             endpoints.iter().filter(|endpoint| !known.contains(endpoint)).map(Endpoint::to_string).collect();
-        if new.is_empty() { Ok(()) } else { self.write_endpoints(new, false, "NOTHING").await }
+        if new.is_empty() {
+            return Ok(());
+        }
+        self.write_endpoints(new, Change::Declare).await
     }
 
-    async fn write_endpoints(
-        &self,
-        entries: Vec<String>,
-        revoke: bool,
-        if_known: &'static str,
-    ) -> Result<(), StoreError> {
+    async fn write_endpoints(&self, entries: Vec<String>, change: Change) -> Result<(), StoreError> {
         self.run_in(Access::Write, move |sql, org| {
             sql.lock("endpoints")?;
-            let (now, revision) = (sql.now()?, revision(sql, org)? + 1);
+            let now = sql.now()?;
+            let revoked_at = (change == Change::Revoke).then_some(now);
+            let revision = revision(sql, org)? + 1;
             mask_old_entries(sql, org)?;
             let statement = format!(
                 "INSERT INTO toolgate_endpoints (org, entry, added_at, revoked_at, revision) VALUES (?1, ?2, ?3, ?4, ?5)
-                 ON CONFLICT (org, entry) DO {if_known}"
+                 ON CONFLICT (org, entry) {}",
+                change.on_conflict()
             );
-            let mut write = |entry| sql.execute(&statement, params![org, entry, now, revoke.then_some(now), revision]);
-            entries.iter().try_for_each(|entry| write(entry).map(drop))
+            for entry in &entries {
+                sql.execute(&statement, params![org, entry, now, revoked_at, revision])?;
+            }
+            Ok(())
         })
         .await
     }
@@ -71,7 +98,10 @@ impl Store {
     pub(crate) async fn endpoints_since(&self, known: i64) -> Result<Option<(i64, Vec<EndpointEntry>)>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let revision = revision(sql, org)?;
-            (revision != known).then(|| Ok((revision, entries(sql, org)?))).transpose()
+            if revision == known {
+                return Ok(None);
+            }
+            Ok(Some((revision, entries(sql, org)?)))
         })
         .await
     }

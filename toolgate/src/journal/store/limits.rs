@@ -28,7 +28,7 @@ pub(crate) struct Charge {
 }
 
 impl Store {
-    /// Says which limits a call would pass. If `book` is set and none stops it, the same transaction adds it to all.
+    /// Says which limits a call would exceed. If `book` is set and none stops it, the same transaction adds it to all.
     pub(crate) async fn charge(
         &self,
         actor: String,
@@ -40,31 +40,32 @@ impl Store {
     ) -> Result<Vec<bool>, StoreError> {
         let call = charged_call(run, call);
         self.run_in(Access::WriteAhead, move |sql, org| {
+            // Two processes must not both read a total before either has added to it.
             sql.lock(&format!("charges {org} {actor}"))?;
-            let mut passed = Vec::new();
+            let mut exceeded = Vec::new();
             for charge in &charges {
-                passed.push(would_pass(
-                    sql,
-                    charge,
-                    params![org, &charge.rule, &actor, at.minus(charge.window), &call],
-                )?);
+                let window = params![org, &charge.rule, &actor, at.minus(charge.window), &call];
+                exceeded.push(would_exceed(sql, charge, window)?);
             }
-            if book && charges.iter().zip(&passed).all(|(charge, passed)| charge.waived || !passed) {
-                for charge in charges.iter().filter(|charge| !charge.is_look_up) {
-                    sql.execute(
-                        "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4",
-                        params![org, &charge.rule, &actor, at.minus(charge.window.saturating_add(KEPT_AFTER))],
-                    )?;
-                    let exact = charge.amount.to_string();
-                    sql.execute(
-                        "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount, exact)
-                         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-                         ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6, exact = ?7",
-                        params![org, &charge.rule, &actor, &call, at, float_of_amount(charge.amount), &exact],
-                    )?;
-                }
+            let is_stopped = charges.iter().zip(&exceeded).any(|(charge, exceeded)| *exceeded && !charge.waived);
+            if !book || is_stopped {
+                return Ok(exceeded);
             }
-            Ok(passed)
+            for charge in charges.iter().filter(|charge| !charge.is_look_up) {
+                let kept_since = at.minus(charge.window.saturating_add(KEPT_AFTER));
+                sql.execute(
+                    "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4",
+                    params![org, &charge.rule, &actor, kept_since],
+                )?;
+                let exact = charge.amount.to_string();
+                sql.execute(
+                    "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount, exact)
+                     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+                     ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6, exact = ?7",
+                    params![org, &charge.rule, &actor, &call, at, float_of_amount(charge.amount), &exact],
+                )?;
+            }
+            Ok(exceeded)
         })
         .await
     }
@@ -88,7 +89,7 @@ fn charged_call(run: RunId, call: CallId) -> String {
 }
 
 /// The database adds up floats. Only a total that comes too near the limit to tell is added up again, as decimals.
-fn would_pass(sql: &mut dyn Sql, charge: &Charge, window: &[Param<'_>]) -> Result<bool, StoreError> {
+fn would_exceed(sql: &mut dyn Sql, charge: &Charge, window: &[Param<'_>]) -> Result<bool, StoreError> {
     // A call that is judged again does not count against itself. It stays booked, since it may have run.
     const BOOKED: &str = "FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5";
 

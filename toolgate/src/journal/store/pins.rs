@@ -46,12 +46,19 @@ impl Store {
     /// Takes in the names and definitions that a server lists, and returns the pin of each, in the same order.
     ///
     /// A new tool is pinned as it is. One that differs from its pin joins [`Store::changed_tools`].
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be written.
     pub async fn pin_tools(&self, server: &str, listed: Vec<(String, Value)>) -> Result<Vec<PinnedTool>, StoreError> {
         let server = server.to_owned();
         self.run_in(Access::Write, move |sql, org| {
             sql.lock("pins")?;
-            listed.into_iter().map(|(tool, definition)| pin(sql, org, &server, tool, definition)).collect()
+            let mut pins = Vec::new();
+            for (tool, definition) in listed {
+                pins.push(pin(sql, org, &server, tool, definition)?);
+            }
+            Ok(pins)
         })
         .await
     }
@@ -61,7 +68,7 @@ impl Store {
         self.run_in(Access::Read, |sql, org| {
             let statement = "SELECT server, tool, pinned, changed, changed_at FROM toolgate_pins
                              WHERE org = ?1 AND changed IS NOT NULL ORDER BY changed_at, server, tool";
-            sql.query(statement, params![org])?.into_iter().map(change).collect()
+            sql.query(statement, params![org])?.into_iter().map(read_change).collect()
         })
         .await
     }
@@ -74,34 +81,44 @@ impl Store {
         digest: Digest,
         by: &str,
     ) -> Result<ChangedTool, StoreError> {
-        let (server, tool, by) = (server.to_owned(), tool.to_owned(), by.trim().to_owned());
+        let server = server.to_owned();
+        let tool = tool.to_owned();
+        let by = by.trim().to_owned();
         self.run_in(Access::Write, move |sql, org| {
+            let refused = |problem: &str| {
+                StoreError::Refused(format!("cannot accept the tool {tool:?} of {server:?}: {problem}"))
+            };
+            if by.is_empty() || by.len() > MAX_NAME {
+                return Err(refused(&format!("say who accepts it, in up to {MAX_NAME} bytes")));
+            }
             sql.lock("pins")?;
             let statement = "SELECT server, tool, pinned, changed, changed_at FROM toolgate_pins
                              WHERE org = ?1 AND server = ?2 AND tool = ?3 AND changed IS NOT NULL";
-            let problem = match sql.first(statement, params![org, &server, &tool])?.map(change).transpose()? {
-                _ if by.is_empty() || by.len() > MAX_NAME => format!("say who accepts it, in up to {MAX_NAME} bytes"),
-                None => "no change to it waits; list those that do with `toolgate mcp changes`".into(),
-                Some(change) if change.digest != digest => {
-                    "that is not its latest definition; read that with `toolgate mcp changes`".into()
-                }
-                Some(change) => {
-                    let statement = "UPDATE toolgate_pins
-                                     SET pinned = changed, pinned_at = ?1, accepted_by = ?2, changed = NULL, changed_at = NULL
-                                     WHERE org = ?3 AND server = ?4 AND tool = ?5";
-                    let now = sql.now()?;
-                    return sql.execute(statement, params![now, &by, org, &server, &tool]).map(|_| change);
-                }
+            let Some(row) = sql.first(statement, params![org, &server, &tool])? else {
+                return Err(refused("no change to it waits; list those that do with `toolgate mcp changes`"));
             };
-            Err(StoreError::Refused(format!("cannot accept the tool {tool:?} of {server:?}: {problem}")))
+            let change = read_change(row)?;
+            if change.digest != digest {
+                return Err(refused("that is not its latest definition; read that with `toolgate mcp changes`"));
+            }
+            let now = sql.now()?;
+            sql.execute(
+                "UPDATE toolgate_pins
+                 SET pinned = changed, pinned_at = ?1, accepted_by = ?2, changed = NULL, changed_at = NULL
+                 WHERE org = ?3 AND server = ?4 AND tool = ?5",
+                params![now, &by, org, &server, &tool],
+            )?;
+            Ok(change)
         })
         .await
     }
 }
 
 fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Value) -> Result<PinnedTool, StoreError> {
+    // The order of keys must not change the text, nor so its digest.
     listed.sort_all_objects();
-    let (text, now) = (listed.to_string(), sql.now()?);
+    let text = listed.to_string();
+    let now = sql.now()?;
     let statement = "SELECT pinned, pinned_at, accepted_by, changed FROM toolgate_pins
                      WHERE org = ?1 AND server = ?2 AND tool = ?3";
     let Some(mut row) = sql.first(statement, params![org, server, &tool])? else {
@@ -109,9 +126,13 @@ fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Val
         sql.execute(statement, params![org, server, &tool, &text, now])?;
         return Ok(PinnedTool { tool, definition: listed, pinned_at: now, accepted_by: None });
     };
-    let (definition, pinned_at, accepted_by) = (row.json()?, row.time()?, row.optional(Row::text)?);
+    let definition: Value = row.json()?;
+    let pinned_at = row.time()?;
+    let accepted_by = row.optional(Row::text)?;
+    let stored_change = row.optional(Row::text)?;
+
     let changed = (definition != listed).then_some(text);
-    if changed != row.optional(Row::text)? {
+    if changed != stored_change {
         let statement =
             "UPDATE toolgate_pins SET changed = ?1, changed_at = ?2 WHERE org = ?3 AND server = ?4 AND tool = ?5";
         sql.execute(statement, params![changed.as_ref(), now, org, server, &tool])?;
@@ -119,8 +140,11 @@ fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Val
     Ok(PinnedTool { tool, definition, pinned_at, accepted_by })
 }
 
-fn change(mut row: Row) -> Result<ChangedTool, StoreError> {
-    let (server, tool, old, new) = (row.text()?, row.text()?, row.json()?, row.json::<Value>()?);
+fn read_change(mut row: Row) -> Result<ChangedTool, StoreError> {
+    let server = row.text()?;
+    let tool = row.text()?;
+    let old = row.json()?;
+    let new: Value = row.json()?;
     let digest = Digest::of(new.to_string().as_bytes());
     Ok(ChangedTool { server, tool, old, new, digest, changed_at: row.time()? })
 }

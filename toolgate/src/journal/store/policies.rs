@@ -35,6 +35,7 @@ pub(crate) struct PolicyEdit {
     pub(crate) is_writable: bool,
 }
 
+/// Whether an edit is in force.
 pub(crate) enum Standing {
     Accepted,
     /// It waits for a person, and this is the version that it would replace.
@@ -50,6 +51,14 @@ struct FileRow {
     since: Timestamp,
     /// An edit waits. Any edit on top of it then waits too, since it may keep what the tool wrote.
     is_waiting: bool,
+}
+
+/// What a review finds before it takes the write lock.
+enum Finding {
+    /// The store has all that there is to know of this edit.
+    OnRecord(Standing),
+    /// The edit is to be recorded. It is suspect if an effect was running when the file changed.
+    Unrecorded { is_suspect: bool },
 }
 
 impl Store {
@@ -92,26 +101,18 @@ impl Store {
         // The journal is read first and the marks second. An effect that ends in between has left its mark by then.
         let spans_machines = self.spans_machines();
         let read = move |sql: &mut dyn Sql, _: &str| {
-            let row = file_row(sql, &edit.file)?;
-            let is_unchanged = row.as_ref().is_some_and(|row| row.accepted == edit.text.digest && !row.is_waiting);
-            let marked = marked_over(sql, &edit)?;
-            let is_suspect = marked.is_none() && overlaps_an_effect(sql, &edit, spans_machines)?;
-            let settled = match marked {
-                Some(accepted) if row.is_some_and(|row| row.is_waiting) && is_marked(sql, &edit.text)? => {
-                    Some(Standing::Waits { accepted: get_text(sql, accepted)? })
-                }
-                _ => is_unchanged.then_some(Standing::Accepted),
-            };
-            Ok((settled, is_suspect, edit))
+            let finding = examine(sql, &edit, spans_machines)?;
+            Ok((finding, edit))
         };
-        let (settled, is_suspect, edit) = self.run_in(Access::Read, read).await?;
-        if let Some(standing) = settled {
-            return Ok(standing);
-        }
+        let (finding, edit) = self.run_in(Access::Read, read).await?;
+        let is_suspect = match finding {
+            Finding::OnRecord(standing) => return Ok(standing),
+            Finding::Unrecorded { is_suspect } => is_suspect,
+        };
         self.run_in(Access::Write, move |sql, _| {
             sql.lock("policies")?;
             insert_text(sql, &edit.text)?;
-            let accepted = match marked_over(sql, &edit)? {
+            let accepted = match waits_to_replace(sql, &edit)? {
                 Some(accepted) => Some(accepted),
                 // It is in force for this process alone. Another, which can write the file, must still ask.
                 None if is_suspect && !edit.is_writable => return Ok(Standing::Accepted),
@@ -124,7 +125,10 @@ impl Store {
                     Ok(Standing::Waits { accepted: get_text(sql, accepted)? })
                 }
                 None => {
-                    put_file(sql, &edit.file, edit.text.digest, edit.changed_at.minus(FILE_TIME_LAG))?;
+                    // Putting the accepted text back accounts for no effect: one that is running may edit it again.
+                    let restored = file_row(sql, &edit.file)?.filter(|row| row.accepted == edit.text.digest);
+                    let since = restored.map_or(edit.changed_at.minus(FILE_TIME_LAG), |row| row.since);
+                    put_file(sql, &edit.file, edit.text.digest, since)?;
                     Ok(Standing::Accepted)
                 }
             }
@@ -136,7 +140,7 @@ impl Store {
     pub(crate) async fn preview_policy_edit(&self, edit: PolicyEdit) -> Result<Option<PolicyText>, StoreError> {
         let spans_machines = self.spans_machines();
         self.run_in(Access::Read, move |sql, _| {
-            let accepted = match marked_over(sql, &edit)? {
+            let accepted = match waits_to_replace(sql, &edit)? {
                 None if overlaps_an_effect(sql, &edit, spans_machines)? => {
                     file_row(sql, &edit.file)?.map(|row| row.accepted)
                 }
@@ -153,7 +157,7 @@ impl Store {
         if by.is_empty() || by.len() > MAX_NAME || by.contains('\0') {
             return Err(StoreError::Refused(format!("say who accepts the policy, in up to {MAX_NAME} bytes")));
         }
-        self.outlast_running_effects().await?;
+        self.wait_for_running_effects().await?;
         self.run_in(Access::Write, move |sql, _| {
             sql.lock("policies")?;
             let now = sql.now()?;
@@ -173,7 +177,7 @@ impl Store {
     }
 
     /// Waits until the effects that are running now have ended. A tool that runs the command itself never does.
-    async fn outlast_running_effects(&self) -> Result<(), StoreError> {
+    async fn wait_for_running_effects(&self) -> Result<(), StoreError> {
         let running = || self.run_in(Access::Read, |sql, _| running_effects(sql));
         let deadline = tokio::time::Instant::now() + ACCEPT_TIMEOUT;
         let mut awaited = running().await?;
@@ -186,20 +190,41 @@ impl Store {
             }
             tokio::time::sleep(ACCEPT_POLL).await;
             let still_running = running().await?;
-            awaited.retain(|effect| still_running.contains(effect));
+            awaited.retain(|effect| {
+                still_running.iter().any(|other| (other.run, other.call) == (effect.run, effect.call))
+            });
         }
         Ok(())
     }
 }
 
+fn examine(sql: &mut dyn Sql, edit: &PolicyEdit, spans_machines: bool) -> Result<Finding, StoreError> {
+    let row = file_row(sql, &edit.file)?;
+    let file_is_waiting = row.as_ref().is_some_and(|row| row.is_waiting);
+    let is_accepted_text = row.as_ref().is_some_and(|row| row.accepted == edit.text.digest);
+    if is_accepted_text && !file_is_waiting {
+        return Ok(Finding::OnRecord(Standing::Accepted));
+    }
+    let Some(accepted) = waits_to_replace(sql, edit)? else {
+        return Ok(Finding::Unrecorded { is_suspect: overlaps_an_effect(sql, edit, spans_machines)? });
+    };
+    if file_is_waiting && is_marked(sql, &edit.text)? {
+        return Ok(Finding::OnRecord(Standing::Waits { accepted: get_text(sql, accepted)? }));
+    }
+    Ok(Finding::Unrecorded { is_suspect: false })
+}
+
 /// The version that an edit waits to replace, if its file or its text is marked.
-fn marked_over(sql: &mut dyn Sql, edit: &PolicyEdit) -> Result<Option<Digest>, StoreError> {
+fn waits_to_replace(sql: &mut dyn Sql, edit: &PolicyEdit) -> Result<Option<Digest>, StoreError> {
     let row = file_row(sql, &edit.file)?;
     match row {
         Some(row) if row.accepted == edit.text.digest => Ok(None),
         Some(row) if row.is_waiting => Ok(Some(row.accepted)),
         // A marked text waits under any path, so moving or copying the file does not help it.
-        _ => Ok(replaces(sql, edit.text.digest)?.map(|replaced| row.map_or(replaced, |row| row.accepted))),
+        _ => {
+            let Some(replaced) = replaces(sql, edit.text.digest)? else { return Ok(None) };
+            Ok(Some(row.map_or(replaced, |row| row.accepted)))
+        }
     }
 }
 
@@ -218,8 +243,7 @@ fn overlaps_an_effect(sql: &mut dyn Sql, edit: &PolicyEdit, spans_machines: bool
         // If its worker follows this file, it has left a mark. This finds the effects of workers that follow another,
         // and across machines it would find every deploy.
         End::Seen(end) => !spans_machines && effect.began <= earliest && latest <= end,
-        End::Interrupted(end) => (row.since..=latest).contains(&effect.began) && earliest <= end,
-        End::Open => (row.since..=latest).contains(&effect.began),
+        End::Unseen(end) | End::Open(end) => (row.since..=latest).contains(&effect.began) && earliest <= end,
     };
     Ok(effects_around(sql, earliest, latest)?.iter().any(overlaps))
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::sql::{Access, Sql, params};
-use super::{RunRow, Store};
-use crate::journal::audit::Chain;
-use crate::journal::tombstone::Tombstone;
+use super::{RunPages, RunRow, Store};
+use crate::journal::read_chain::ReadChain as _;
+use crate::journal::seal::{Chain, Tombstone};
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
-use crate::record::{Digest, Timestamp};
+use crate::record::Timestamp;
 
 /// Which runs to prune.
 #[derive(Debug, Clone)]
@@ -57,92 +57,134 @@ impl Store {
     /// `key` signs a tombstone for each, so an audit must trust it. Checkpoints still verify afterwards.
     pub async fn prune(&self, which: Prune, key: &SigningKey, keys: &TrustedKeys) -> Result<Pruned, StoreError> {
         let now = self.run_in(Access::Read, |sql, _| sql.now()).await?;
-        let (key, keys, cutoff) = (key.clone(), keys.clone(), now.minus(which.older_than));
-        let mut sweep = Sweep { which, key, keys, now, cutoff, pruned: Pruned::default(), after: i64::MIN };
-        loop {
+        let mut pruner = Pruner {
+            cutoff: now.minus(which.older_than),
+            which,
+            key: key.clone(),
+            keys: keys.clone(),
+            now,
+            pages: RunPages::new(),
+            selected: Vec::new(),
+            pruned: Pruned::default(),
+        };
+        while !pruner.pages.is_done() {
             // Verifying is the slow part, and needs no lock: a run that has ended never changes.
-            let buried;
-            (buried, sweep) = self.run_in(Access::Read, move |sql, org| Ok((sweep.page(sql, org)?, sweep))).await?;
-            match buried {
-                None => return Ok(sweep.pruned),
-                Some(buried) if buried.is_empty() || sweep.which.dry_run => {}
-                Some(buried) => self.run_in(Access::Write, move |sql, org| bury(sql, org, &buried)).await?,
+            let select = move |sql: &mut dyn Sql, org: &str| {
+                pruner.select_from_next_page(sql, org)?;
+                Ok(pruner)
+            };
+            pruner = self.run_in(Access::Read, select).await?;
+            let selected = std::mem::take(&mut pruner.selected);
+            if !selected.is_empty() && !pruner.which.dry_run {
+                self.run_in(Access::Write, move |sql, org| remove_events(sql, org, &selected)).await?;
             }
         }
+        Ok(pruner.pruned)
     }
 }
 
-struct Sweep {
+/// A run that is old enough and has verified.
+struct Prunable {
+    row: RunRow,
+    tombstone: Tombstone,
+}
+
+/// A pruning under way.
+struct Pruner {
     which: Prune,
     key: SigningKey,
     keys: TrustedKeys,
     now: Timestamp,
+    /// A run that ended after this stays.
     cutoff: Timestamp,
+    pages: RunPages,
+    /// What the last page had to prune.
+    selected: Vec<Prunable>,
     pruned: Pruned,
-    after: i64,
 }
 
-impl Sweep {
-    /// The tombstones for the next page of runs, if there is one.
-    fn page(&mut self, sql: &mut dyn Sql, org: &str) -> Result<Option<Vec<(RunRow, Tombstone)>>, StoreError> {
-        let rows = RunRow::page(sql, org, &mut self.after)?;
-        if rows.is_empty() {
-            return Ok(None);
-        }
-        let mut buried = Vec::new();
-        for row in rows {
-            match row.and_then(|row| self.group(sql, org, row)) {
+impl Pruner {
+    fn select_from_next_page(&mut self, sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
+        for row in self.pages.read_next(sql, org)? {
+            let selected = match row {
+                Ok(row) => self.select(sql, org, row),
+                Err(error) => Err(error),
+            };
+            match selected {
+                Ok(()) => {}
                 Err(StoreError::Tampered { run, problem }) => self.pruned.failures.push(AuditFailure { run, problem }),
-                group => buried.append(&mut group?),
+                Err(error) => return Err(error),
             }
         }
-        self.pruned.runs += buried.len() as u64;
-        self.pruned.events += buried.iter().map(|(row, _)| row.seal.events).sum::<u64>();
-        Ok(Some(buried))
+        Ok(())
     }
 
     /// A session goes whole or not at all, since its history and taint are a fold over all its runs.
-    fn group(&mut self, sql: &mut dyn Sql, org: &str, row: RunRow) -> Result<Vec<(RunRow, Tombstone)>, StoreError> {
-        let is_old = |row: &RunRow| row.seal.status.is_final() && row.summary.updated_at <= self.cutoff;
-        if row.tombstone.is_some() || !is_old(&row) {
-            return Ok(Vec::new());
+    fn select(&mut self, sql: &mut dyn Sql, org: &str, row: RunRow) -> Result<(), StoreError> {
+        if row.tombstone.is_some() || !self.looks_old(&row) {
+            return Ok(());
         }
-        let rows = match &row.summary.session {
-            None => vec![row],
-            Some(session) => {
-                let rows = if self.which.end_sessions { RunRow::left_of_session(sql, org, session)? } else { vec![] };
-                if rows.is_empty() || !rows.iter().all(is_old) {
-                    self.pruned.kept_for_sessions += 1;
-                    return Ok(Vec::new());
-                }
-                if rows[0].no != row.no {
-                    return Ok(Vec::new());
-                }
-                rows
-            }
+        let Some(session) = &row.summary.session else {
+            return self.select_all_or_none(sql, org, vec![row]);
         };
-        let buried = rows.into_iter().map(|row| Ok(self.tombstone(sql, org, &row)?.map(|tombstone| (row, tombstone))));
-        Ok(buried.collect::<Result<Option<_>, StoreError>>()?.unwrap_or_default())
+        if !self.which.end_sessions {
+            self.pruned.kept_for_sessions += 1;
+            return Ok(());
+        }
+        let rows = RunRow::unpruned_in_session(sql, org, session)?;
+        if rows.is_empty() || !rows.iter().all(|row| self.looks_old(row)) {
+            self.pruned.kept_for_sessions += 1;
+            return Ok(());
+        }
+        // A session is selected once, at its first run.
+        if rows[0].no != row.no {
+            return Ok(());
+        }
+        self.select_all_or_none(sql, org, rows)
     }
 
+    fn looks_old(&self, row: &RunRow) -> bool {
+        row.seal.status.is_final() && row.summary.updated_at <= self.cutoff
+    }
+
+    fn select_all_or_none(&mut self, sql: &mut dyn Sql, org: &str, rows: Vec<RunRow>) -> Result<(), StoreError> {
+        let mut runs = Vec::new();
+        for row in rows {
+            let Some(tombstone) = self.tombstone(sql, org, &row)? else { return Ok(()) };
+            runs.push(Prunable { row, tombstone });
+        }
+        for run in runs {
+            self.pruned.runs += 1;
+            self.pruned.events += run.row.seal.events;
+            self.selected.push(run);
+        }
+        Ok(())
+    }
+
+    /// Verifies a run, and signs its tombstone if it is old enough.
+    ///
     /// The age that counts is that of the last sealed event. The row's own time is not signed, and could be set back.
     fn tombstone(&self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Result<Option<Tombstone>, StoreError> {
-        let (mut heads, mut ended_at) = (Vec::<Digest>::new(), self.now);
+        let mut heads = Vec::new();
+        let mut ended_at = self.now;
         let chain = Chain::read(sql, org, row, |chain, body| {
             heads.push(chain.head());
-            if heads.len() as u64 == row.seal.events {
+            if chain.events() == row.seal.events {
                 ended_at = chain.parse(body)?.at;
             }
             Ok(())
         })?;
         chain.verify(&row.seal, &self.keys)?;
-        Ok((ended_at <= self.cutoff).then(|| Tombstone::new(&self.key, org, row, &heads, self.now)))
+        if ended_at > self.cutoff {
+            return Ok(None);
+        }
+        Ok(Some(Tombstone::new(&self.key, row.sealed(org), &heads, self.now)))
     }
 }
 
-fn bury(sql: &mut dyn Sql, org: &str, buried: &[(RunRow, Tombstone)]) -> Result<(), StoreError> {
+fn remove_events(sql: &mut dyn Sql, org: &str, runs: &[Prunable]) -> Result<(), StoreError> {
     sql.lock("prune")?;
-    for (row, tombstone) in buried {
+    for Prunable { row, tombstone } in runs {
         let tombstone = serde_json::to_string(tombstone).map_err(StoreError::damaged)?;
         sql.execute(
             "UPDATE toolgate_runs SET tombstone = ?1, actor = NULL, cancelled_by = NULL WHERE no = ?2",

@@ -1,7 +1,5 @@
 //! Finding, listing, reading and cancelling runs.
 
-use std::fmt::Write as _;
-
 use serde::Serialize;
 
 use super::Store;
@@ -9,7 +7,7 @@ use super::activity::tag;
 use super::commit::close_approvals;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use crate::journal::StoreError;
-use crate::journal::tombstone::Tombstone;
+use crate::journal::seal::{SealedRun, Tombstone};
 use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
 
 const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
@@ -17,8 +15,8 @@ const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, st
 const STATUS: &str =
     "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
 /// How many runs are listed unless the filter says.
-const LISTED: u32 = 50;
-/// How many events are read at a time.
+const DEFAULT_LIMIT: u32 = 50;
+/// How many runs or events are read at a time.
 const PAGE: u32 = 256;
 
 /// A run as lists show it. It is read from an index; only its events are sealed.
@@ -69,8 +67,10 @@ pub struct RunFilter {
     pub limit: Option<u32>,
 }
 
+/// A row of `toolgate_runs`. Nothing in it is to be believed until the run's chain has verified against `seal`.
 #[derive(Debug, Clone)]
 pub(crate) struct RunRow {
+    /// The primary key, by which other tables name the run.
     pub(crate) no: i64,
     pub(crate) summary: RunSummary,
     pub(crate) seal: Seal,
@@ -82,35 +82,40 @@ pub(crate) struct RunRow {
 }
 
 impl RunRow {
+    /// Reads [`COLUMNS`]. Once the run's id is known, a column that does not read is a failure of that run alone.
     fn read(mut row: Row) -> Result<Self, StoreError> {
-        let (no, id, agent) = (row.int()?, row.parsed()?, row.text()?);
-        let mut rest = || {
-            let (actor, session, started_at, updated_at) =
-                (row.optional(Row::text)?, row.optional(Row::text)?, row.time()?, row.time()?);
-            let seal = Seal {
-                status: row.parsed()?,
-                events: row.int()?,
-                head: row.parsed()?,
-                key: row.text()?,
-                signature: row.text()?,
-            };
-            let (lease_until, cancelled_by) = (row.time()?, row.optional(Row::text)?);
-            let status =
-                if cancelled_by.is_some() && !seal.status.is_final() { RunStatus::Cancelled } else { seal.status };
-            let summary = RunSummary {
-                id,
-                agent: agent.clone(),
-                actor,
-                session,
-                status,
-                started_at,
-                updated_at,
-                events: seal.events,
-            };
-            let (tombstone, moved_to) = (row.optional(Row::json)?, row.optional(Row::text)?);
-            Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone, moved_to })
+        let no = row.int()?;
+        let id = row.parsed()?;
+        let agent = row.text()?;
+        Self::read_rest(no, id, agent, row).map_err(|error| StoreError::tampered(id, error))
+    }
+
+    fn read_rest(no: i64, id: RunId, agent: String, mut row: Row) -> Result<Self, StoreError> {
+        let actor = row.optional(Row::text)?;
+        let session = row.optional(Row::text)?;
+        let started_at = row.time()?;
+        let updated_at = row.time()?;
+        let seal = Seal {
+            status: row.parsed()?,
+            events: row.int()?,
+            head: row.parsed()?,
+            key: row.text()?,
+            signature: row.text()?,
         };
-        rest().map_err(|error: StoreError| StoreError::Tampered { run: id, problem: error.to_string() })
+        let lease_until = row.time()?;
+        let cancelled_by = row.optional(Row::text)?;
+        let tombstone = row.optional(Row::json)?;
+        let moved_to = row.optional(Row::text)?;
+
+        // A cancellation shows at once, though only the next worker to hold the run can seal it.
+        let status = if cancelled_by.is_some() && !seal.status.is_final() { RunStatus::Cancelled } else { seal.status };
+        let summary = RunSummary { id, agent, actor, session, status, started_at, updated_at, events: seal.events };
+        Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone, moved_to })
+    }
+
+    /// What its tombstone is bound to.
+    pub(crate) fn sealed<'a>(&'a self, org: &'a str) -> SealedRun<'a> {
+        SealedRun { org, id: self.summary.id, session: self.summary.session.as_deref(), seal: &self.seal }
     }
 
     fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
@@ -119,16 +124,19 @@ impl RunRow {
 
     /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
     fn select_from(sql: &mut dyn Sql, clauses: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
-        let rows = sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)?;
-        let whole = |row: Self| match &row.tombstone {
-            Some(tombstone) => Err(StoreError::Pruned { run: row.summary.id, at: tombstone.at }),
-            None => Ok(row),
-        };
-        rows.into_iter().map(|row| Self::read(row).and_then(whole)).collect()
+        let mut runs = Vec::new();
+        for row in sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)? {
+            let run = Self::read(row)?;
+            if let Some(tombstone) = &run.tombstone {
+                return Err(StoreError::Pruned { run: run.summary.id, at: tombstone.pruned_at() });
+            }
+            runs.push(run);
+        }
+        Ok(runs)
     }
 
     /// Fails if the run goes on in another store, which would not learn of what is done to it here.
-    pub(super) fn is_here(&self) -> Result<(), StoreError> {
+    pub(super) fn check_not_moved(&self) -> Result<(), StoreError> {
         let Some(target) = &self.moved_to else { return Ok(()) };
         let id = self.summary.id;
         Err(StoreError::Refused(format!(
@@ -155,24 +163,43 @@ impl RunRow {
     }
 
     /// The runs of a session that have not been pruned, in order.
-    pub(super) fn left_of_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Vec<Self>, StoreError> {
+    pub(super) fn unpruned_in_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Vec<Self>, StoreError> {
         Self::select(sql, "org = ?1 AND session = ?2 AND tombstone IS NULL ORDER BY position", params![org, session])
     }
+}
 
-    /// The next runs after number `after`, oldest first and pruned ones too. One that does not read is an error of its own.
-    pub(crate) fn page(
+/// Goes through all of an organisation's runs, oldest first and pruned ones too. It may outlive a transaction.
+pub(crate) struct RunPages {
+    last_no: i64,
+    is_done: bool,
+}
+
+impl RunPages {
+    pub(crate) fn new() -> Self {
+        Self { last_no: i64::MIN, is_done: false }
+    }
+
+    /// Whether a page has come back empty.
+    pub(crate) fn is_done(&self) -> bool {
+        self.is_done
+    }
+
+    /// The next page. A run that does not read is an error of its own, so that the others can still be checked.
+    pub(crate) fn read_next(
+        &mut self,
         sql: &mut dyn Sql,
         org: &str,
-        after: &mut i64,
-    ) -> Result<Vec<Result<Self, StoreError>>, StoreError> {
+    ) -> Result<Vec<Result<RunRow, StoreError>>, StoreError> {
         // `||` keeps the planner on the primary key, where the index on the organisation would need a sort.
         let statement =
             format!("SELECT no, {COLUMNS} FROM toolgate_runs WHERE no > ?1 AND org || '' = ?2 ORDER BY no LIMIT ?3");
-        let rows = sql.query(&statement, params![*after, org, PAGE])?.into_iter().map(|mut row| {
-            *after = row.int()?;
-            Self::read(row)
-        });
-        Ok(rows.collect())
+        let mut page = Vec::new();
+        for mut row in sql.query(&statement, params![self.last_no, org, PAGE])? {
+            self.last_no = row.int()?;
+            page.push(RunRow::read(row));
+        }
+        self.is_done = page.is_empty();
+        Ok(page)
     }
 }
 
@@ -232,7 +259,8 @@ impl Store {
                 (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
                 (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
             };
-            let (mut clauses, mut values) = (source.to_owned(), params![org, limit.unwrap_or(LISTED)].to_vec());
+            let mut clauses = source.to_owned();
+            let mut values = params![org, limit.unwrap_or(DEFAULT_LIMIT)].to_vec();
             for (column, operator, value) in [
                 ("tag", "=", Param::from(tag.as_ref())),
                 ("agent", "=", agent.as_ref().into()),
@@ -245,7 +273,7 @@ impl Store {
             ] {
                 if !matches!(value, Param::Null) {
                     values.push(value);
-                    let _ = write!(clauses, " AND {column} {operator} ?{}", values.len());
+                    clauses += &format!(" AND {column} {operator} ?{}", values.len());
                 }
             }
             let rows = RunRow::select_from(
@@ -265,7 +293,7 @@ impl Store {
         let by = by.to_owned();
         self.run_in(Access::Write, move |sql, org| {
             let row = RunRow::get(sql, org, id)?;
-            row.is_here()?;
+            row.check_not_moved()?;
             if row.seal.status.is_final() && row.seal.status != RunStatus::Cancelled {
                 return Err(StoreError::Refused(format!(
                     "run {id} has {} already, so there is nothing to cancel",
@@ -276,7 +304,7 @@ impl Store {
                 "UPDATE toolgate_runs SET cancelled_by = ?1 WHERE no = ?2 AND cancelled_by IS NULL",
                 params![&by, row.no],
             )?;
-            close_approvals(sql, org, row.no).map(drop)
+            close_approvals(sql, org, row.no)
         })
         .await
     }

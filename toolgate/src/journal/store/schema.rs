@@ -1,181 +1,49 @@
-//! The tables, and the migrations that bring a store up to this format version.
+//! Brings a store up to this format version. Each driver has the tables' definitions, in its folder `migrations`.
 
-use super::Store;
 use super::sql::{Access, Sql, params};
+use super::{IfMissing, Store};
 use crate::journal::{FORMAT_VERSION, StoreError};
 
-/// Migration `n` takes a store from version `n` to `n + 1`. A released one never changes.
-const MIGRATIONS: [&str; FORMAT_VERSION as usize] = ["
-    CREATE TABLE toolgate_format (version BIGINT NOT NULL);
-    INSERT INTO toolgate_format VALUES (0);
-
-    CREATE TABLE toolgate_runs (
-        no {key},
-        org TEXT NOT NULL,
-        id TEXT NOT NULL,
-        agent TEXT NOT NULL,
-        actor TEXT,
-        session TEXT,
-        position BIGINT NOT NULL,
-        started_at BIGINT NOT NULL,
-        updated_at BIGINT NOT NULL,
-        status TEXT NOT NULL,
-        events BIGINT NOT NULL,
-        head TEXT NOT NULL,
-        seal_key TEXT NOT NULL,
-        seal TEXT NOT NULL,
-        epoch BIGINT NOT NULL,
-        lease_until BIGINT NOT NULL,
-        cancelled_by TEXT,
-        tombstone TEXT,
-        moved_to TEXT,
-        UNIQUE (org, id)
-    );
-    CREATE UNIQUE INDEX toolgate_runs_by_session ON toolgate_runs (org, session, position) WHERE session IS NOT NULL;
-    CREATE INDEX toolgate_runs_running ON toolgate_runs (no) WHERE status = 'running';
-
-    CREATE TABLE toolgate_events (
-        run BIGINT NOT NULL,
-        seq BIGINT NOT NULL,
-        hash {bytes} NOT NULL,
-        body TEXT NOT NULL,
-        PRIMARY KEY (run, seq)
-    );
-
-    CREATE TABLE toolgate_approvals (
-        org TEXT NOT NULL,
-        id TEXT NOT NULL,
-        run BIGINT NOT NULL,
-        seq BIGINT NOT NULL,
-        created_at BIGINT NOT NULL,
-        expires_at BIGINT,
-        answer TEXT,
-        open BIGINT NOT NULL,
-        PRIMARY KEY (org, id)
-    );
-    CREATE INDEX toolgate_approvals_open ON toolgate_approvals (org, created_at) WHERE open = 1;
-    CREATE INDEX toolgate_approvals_by_run ON toolgate_approvals (run);
-
-    CREATE TABLE toolgate_endpoints (
-        org TEXT NOT NULL,
-        entry TEXT NOT NULL,
-        added_at BIGINT NOT NULL,
-        revoked_at BIGINT,
-        revision BIGINT NOT NULL,
-        PRIMARY KEY (org, entry)
-    );
-    CREATE INDEX toolgate_endpoints_by_revision ON toolgate_endpoints (org, revision);
-
-    CREATE TABLE toolgate_tools (
-        org TEXT NOT NULL,
-        name TEXT NOT NULL,
-        digest TEXT NOT NULL,
-        spec TEXT NOT NULL,
-        seen_at BIGINT NOT NULL,
-        PRIMARY KEY (org, name, digest)
-    );
-
-    CREATE TABLE toolgate_pins (
-        org TEXT NOT NULL,
-        server TEXT NOT NULL,
-        tool TEXT NOT NULL,
-        pinned TEXT NOT NULL,
-        pinned_at BIGINT NOT NULL,
-        accepted_by TEXT,
-        changed TEXT,
-        changed_at BIGINT,
-        PRIMARY KEY (org, server, tool)
-    );
-
-    CREATE TABLE toolgate_tokens (
-        org TEXT NOT NULL,
-        name TEXT NOT NULL,
-        role TEXT NOT NULL,
-        digest TEXT NOT NULL UNIQUE,
-        created_at BIGINT NOT NULL,
-        revoked_at BIGINT,
-        PRIMARY KEY (org, name)
-    );
-
-    CREATE TABLE toolgate_index_cursor (revision BIGINT NOT NULL, run BIGINT NOT NULL);
-    INSERT INTO toolgate_index_cursor VALUES (0, 0);
-    CREATE TABLE toolgate_index_watch (run BIGINT PRIMARY KEY, events BIGINT NOT NULL, since BIGINT NOT NULL);
-    CREATE TABLE toolgate_run_tags (org TEXT NOT NULL, tag TEXT NOT NULL, run BIGINT NOT NULL, PRIMARY KEY (org, tag, run));
-    CREATE INDEX toolgate_run_tags_by_run ON toolgate_run_tags (run);
-    CREATE TABLE toolgate_tallies (
-        org TEXT NOT NULL,
-        kind TEXT NOT NULL,
-        hour BIGINT NOT NULL,
-        name TEXT NOT NULL,
-        total BIGINT NOT NULL,
-        run_id TEXT NOT NULL,
-        PRIMARY KEY (org, kind, hour, name)
-    );
-
-    CREATE TABLE toolgate_charges (
-        org TEXT NOT NULL,
-        rule TEXT NOT NULL,
-        actor TEXT NOT NULL,
-        call TEXT NOT NULL,
-        at BIGINT NOT NULL,
-        amount DOUBLE PRECISION NOT NULL,
-        PRIMARY KEY (org, rule, call)
-    );
-    CREATE INDEX toolgate_charges_by_time ON toolgate_charges (org, rule, actor, at);
-", "
-    ALTER TABLE toolgate_charges ADD COLUMN exact TEXT;
-
-    CREATE TABLE toolgate_policies (
-        digest TEXT PRIMARY KEY,
-        version TEXT NOT NULL,
-        text TEXT NOT NULL,
-        seen_at BIGINT NOT NULL,
-        replaces TEXT,
-        accepted_by TEXT,
-        accepted_at BIGINT
-    );
-    CREATE TABLE toolgate_policy_files (
-        path TEXT PRIMARY KEY,
-        accepted TEXT NOT NULL,
-        since BIGINT NOT NULL,
-        waiting TEXT
-    );
-"];
-
-pub(super) fn migrate(store: &Store, create: bool) -> Result<(), StoreError> {
+pub(super) fn migrate(store: &Store, if_missing: IfMissing) -> Result<(), StoreError> {
     // An up-to-date store is only read, so that opening it needs neither the write lock nor the right to write.
-    match store.transact(Access::Read, |sql, _| version(sql))? {
-        0 if !create && *store.location != super::Location::Memory => {
-            Err(StoreError::Missing(store.location.to_string()))
+    let found = store.transact(Access::Read, |sql, _| version(sql))?;
+    if found == FORMAT_VERSION {
+        return Ok(());
+    }
+    if found == 0 && if_missing == IfMissing::Fail && !store.is_in_memory() {
+        return Err(StoreError::Missing(store.location.to_string()));
+    }
+    match store.transact(Access::Write, |sql, _| upgrade(sql)) {
+        // Version 2 only adds to version 1, so an old backup that is read-only can be audited as it is.
+        Err(error) if found == 1 && if_missing == IfMissing::Fail => {
+            tracing::warn!("the store is read in format version 1, since it cannot be upgraded: {error}");
+            Ok(())
         }
-        version if version == MIGRATIONS.len() => Ok(()),
-        found => match store.transact(Access::Write, |sql, _| upgrade(sql)) {
-            // Version 2 only adds to version 1, so an old backup that is read-only can be audited as it is.
-            Err(error) if found == 1 && !create => {
-                tracing::warn!("the store is read in format version 1, since it cannot be upgraded: {error}");
-                Ok(())
-            }
-            upgraded => upgraded,
-        },
+        upgraded => upgraded,
     }
 }
 
 fn upgrade(sql: &mut dyn Sql) -> Result<(), StoreError> {
     sql.lock("migration")?;
-    for migration in &MIGRATIONS[version(sql)?..] {
-        sql.define(migration)?;
+    // The version is read again, since another process may have upgraded while this one waited for the lock.
+    for from in version(sql)?..FORMAT_VERSION {
+        sql.migrate_from(from as usize)?;
     }
-    sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION]).map(drop)
+    sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION])?;
+    Ok(())
 }
 
-fn version(sql: &mut dyn Sql) -> Result<usize, StoreError> {
+/// The store's format version, which is 0 for an empty database.
+fn version(sql: &mut dyn Sql) -> Result<u32, StoreError> {
     if !sql.has_table("toolgate_format")? {
         return Ok(0);
     }
-    let row = sql.first("SELECT version FROM toolgate_format", &[])?;
-    let found: u32 = row.ok_or_else(|| StoreError::damaged("its format version is missing"))?.int()?;
+    let Some(mut row) = sql.first("SELECT version FROM toolgate_format", &[])? else {
+        return Err(StoreError::damaged("its format version is missing"));
+    };
+    let found: u32 = row.int()?;
     if found > FORMAT_VERSION {
         return Err(StoreError::Newer { found: found.into() });
     }
-    Ok(found as usize)
+    Ok(found)
 }

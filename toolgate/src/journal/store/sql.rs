@@ -1,10 +1,14 @@
-//! What a database driver provides. Statements number their parameters `?1`, `?2` and so on.
+//! What a database driver provides.
+//!
+//! A statement that goes through [`Sql`] is in the SQL that both databases speak. It numbers its parameters `?1`, `?2`
+//! and so on, and has no other question mark. What they cannot share is a method of [`Backend`].
 
 use std::str::FromStr;
 
 use serde::de::DeserializeOwned;
 
-use crate::journal::StoreError;
+use super::backend::Backend;
+use crate::journal::{Clock, StoreError};
 use crate::record::Timestamp;
 
 /// What a transaction may do.
@@ -23,7 +27,9 @@ pub(crate) type Work<'a> = &'a mut dyn FnMut(&mut dyn Sql) -> Result<(), StoreEr
 
 pub(crate) trait Database: Send + Sync {
     /// Commits if `work` succeeds, and rolls back if not. It blocks.
-    fn transact(&self, access: Access, work: Work<'_>) -> Result<(), StoreError>;
+    ///
+    /// [`Sql::now`] follows `clock`, or without one the database's own.
+    fn transact(&self, access: Access, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError>;
 
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;
@@ -39,11 +45,16 @@ impl dyn Database {
     pub(crate) fn run<T>(
         &self,
         access: Access,
+        clock: Option<&dyn Clock>,
         work: impl FnOnce(&mut dyn Sql) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let (mut work, mut result) = (Some(work), None);
-        self.transact(access, &mut |sql| {
-            result = work.take().map(|work| work(sql)).transpose()?;
+        // A method of a trait object cannot be generic, so the closure and its result pass through these two.
+        let mut work = Some(work);
+        let mut result = None;
+        self.transact(access, clock, &mut |sql| {
+            if let Some(work) = work.take() {
+                result = Some(work(sql)?);
+            }
             Ok(())
         })?;
         result.ok_or_else(|| StoreError::damaged("a transaction did not run"))
@@ -58,23 +69,15 @@ pub(crate) async fn blocking<T: Send + 'static>(
 }
 
 /// An open transaction.
-pub(crate) trait Sql {
+pub(crate) trait Sql: Backend {
     fn query(&mut self, statement: &str, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError>;
 
     /// Returns how many rows changed.
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError>;
 
-    /// Runs an `INSERT .. VALUES (..)` or an `UPDATE .. WHERE` for each `width` parameters, in order, and gives all the
-    /// rows that they return. A driver may make one statement of them, so no two may change the same row. The first
-    /// condition of an `UPDATE` names its row.
-    fn batch(&mut self, statement: &str, width: usize, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError>;
-
-    /// Runs a migration, in which `{key}` is the type of a self-numbering primary key and `{bytes}` that of bytes.
-    fn define(&mut self, statements: &str) -> Result<(), StoreError>;
-
     fn has_table(&mut self, name: &str) -> Result<bool, StoreError>;
 
-    /// The clock that leases and expiry go by.
+    /// The time that leases and expiry go by: that of the store's [`Clock`], or else the database's.
     fn now(&mut self) -> Result<Timestamp, StoreError>;
 
     /// Keeps out every other writing transaction that locks this name, until this one ends.
@@ -175,6 +178,11 @@ impl Row {
         }
     }
 
+    /// Reads a column that holds 1 for true.
+    pub(crate) fn flag(&mut self) -> Result<bool, StoreError> {
+        Ok(self.int::<i64>()? == 1)
+    }
+
     pub(crate) fn real(&mut self) -> Result<f64, StoreError> {
         match self.0.next() {
             Some(Cell::Real(value)) => Ok(value),
@@ -206,7 +214,7 @@ impl Row {
     }
 }
 
-/// The one id in `table` that starts with `prefix`.
+/// The one id of a `what`, which is `run` or `approval`, that starts with `prefix`.
 pub(super) fn find_id<T: FromStr<Err: std::fmt::Display>>(
     sql: &mut dyn Sql,
     org: &str,
@@ -214,8 +222,10 @@ pub(super) fn find_id<T: FromStr<Err: std::fmt::Display>>(
     prefix: &str,
 ) -> Result<T, StoreError> {
     let start = prefix.trim().to_ascii_lowercase();
+    // `~` sorts after every character of an id.
+    let end = format!("{start}~");
     let statement = format!("SELECT id FROM toolgate_{what}s WHERE org = ?1 AND id >= ?2 AND id < ?3 LIMIT 2");
-    match &mut sql.query(&statement, params![org, &start, &format!("{start}~")])?[..] {
+    match &mut sql.query(&statement, params![org, &start, &end])?[..] {
         [row] if !start.is_empty() => row.parsed(),
         [] => Err(StoreError::NotFound { what, id: prefix.to_owned() }),
         _ => Err(StoreError::Ambiguous { what, prefix: prefix.to_owned() }),

@@ -16,6 +16,7 @@ const MAX_NAME: usize = 64;
 /// What the holder of a token may do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Role {
     /// Read everything.
     Viewer,
@@ -58,7 +59,21 @@ impl FromStr for Role {
     }
 }
 
-/// A token, without its secret.
+/// A token that opens `toolgate serve`, without its secret.
+///
+/// ```
+/// use toolgate::journal::{Role, Store, Token};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let store = Store::memory()?;
+/// let secret = store.add_token("ann", Role::Approver).await?;
+/// let found = store.token(Token::digest(&secret)).await?;
+/// assert!(found.is_some_and(|token| token.role.includes(Role::Viewer)));
+///
+/// store.revoke_token("ann").await?;
+/// assert_eq!(store.token(Token::digest(&secret)).await?, None);
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Token {
@@ -94,7 +109,10 @@ impl Token {
 
 impl Store {
     /// Makes a token and returns its secret, which cannot be read again. A revoked token's name can be used anew.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The name has an active token, or is not 1 to 64 letters, digits, spaces or `._-@+`.
     pub async fn add_token(&self, name: &str, role: Role) -> Result<String, StoreError> {
         let name = name.trim().to_owned();
         let is_plain = |c: char| c.is_alphanumeric() || "._-@+ ".contains(c);
@@ -115,31 +133,43 @@ impl Store {
                  WHERE toolgate_tokens.revoked_at IS NOT NULL",
                 params![org, &name, role.as_str(), &digest, now],
             )?;
-            (added == 1).then_some(secret).ok_or_else(|| {
-                StoreError::Refused(format!("{name:?} has a token already; end it first with `toolgate tokens revoke`"))
-            })
+            if added == 0 {
+                return Err(StoreError::Refused(format!(
+                    "{name:?} has a token already; end it first with `toolgate tokens revoke`"
+                )));
+            }
+            Ok(secret)
         })
         .await
     }
 
     /// Revokes a token. Revoking it again changes nothing.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// No token has this name.
     pub async fn revoke_token(&self, name: &str) -> Result<(), StoreError> {
         let name = name.trim().to_owned();
         self.run_in(Access::Write, move |sql, org| {
             let now = sql.now()?;
             let statement =
                 "UPDATE toolgate_tokens SET revoked_at = COALESCE(revoked_at, ?3) WHERE org = ?1 AND name = ?2";
-            let found = sql.execute(statement, params![org, &name, now])? == 1;
-            found.then_some(()).ok_or_else(|| {
-                StoreError::Refused(format!("no token is named {name:?}; list them with `toolgate tokens list`"))
-            })
+            let matched = sql.execute(statement, params![org, &name, now])?;
+            if matched == 0 {
+                return Err(StoreError::Refused(format!(
+                    "no token is named {name:?}; list them with `toolgate tokens list`"
+                )));
+            }
+            Ok(())
         })
         .await
     }
 
     /// Every token, active and revoked, by name.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn tokens(&self) -> Result<Vec<Token>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let statement = format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 ORDER BY name");
@@ -149,7 +179,10 @@ impl Store {
     }
 
     /// The active token with this [`Token::digest`].
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn token(&self, digest: Digest) -> Result<Option<Token>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let statement =

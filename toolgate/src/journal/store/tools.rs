@@ -17,8 +17,12 @@ impl Store {
         Ok(latest.into_values().collect())
     }
 
-    /// Every spec that a tool has had, with its digest, the most recently offered last.
-    #[doc(hidden)]
+    /// Every spec that a tool has had, with its digest, the most recently offered last. A decision names the
+    /// spec that it was made under by that digest.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn tool_versions(&self) -> Result<Vec<(Digest, ToolSpec)>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let rows =
@@ -32,13 +36,15 @@ impl Store {
         self.run_in(Access::WriteAhead, move |sql, org| {
             sql.lock("tools")?;
             let now = sql.now()?;
-            tools.iter().try_for_each(|tool| {
+            for tool in &tools {
                 let spec = serde_json::to_string(tool.spec()).map_err(StoreError::damaged)?;
-                let statement =
+                sql.execute(
                     "INSERT INTO toolgate_tools (org, name, digest, spec, seen_at) VALUES (?1, ?2, ?3, ?4, ?5)
-                                 ON CONFLICT (org, name, digest) DO UPDATE SET seen_at = ?5";
-                sql.execute(statement, params![org, &*tool.name, &tool.digest().to_string(), &spec, now]).map(drop)
-            })
+                     ON CONFLICT (org, name, digest) DO UPDATE SET seen_at = ?5",
+                    params![org, &*tool.name, &tool.digest().to_string(), &spec, now],
+                )?;
+            }
+            Ok(())
         })
         .await
     }

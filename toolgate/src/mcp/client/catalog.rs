@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::link::{Link, Listed, Reach, Version};
 use super::{Form, remote};
-use crate::dispatch::{CallInfo, Failure, Needs, Output, Standing};
 use crate::gate::policy::mcp::{McpServers, legal_name};
 use crate::gate::policy::{McpLabels, UNLABELLED};
+use crate::guard::{CallInfo, Failure, Needs, Output, Standing};
 use crate::mcp::McpError;
 use crate::record::Digest;
 use crate::tool::nearest;

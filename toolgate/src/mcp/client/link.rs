@@ -22,7 +22,7 @@ use crate::gate::policy::McpServer;
 use crate::journal::StoreError;
 use crate::mcp::{McpError, implementation};
 use crate::record::{Digest, Secrets};
-use crate::{ConfigError, Runner, Store};
+use crate::{ConfigError, Guard, Store};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PAGES: usize = 100;
@@ -99,14 +99,14 @@ impl ClientHandler for Signals {
 }
 
 impl Link {
-    pub(crate) async fn open(runner: &Runner, name: &str, table: McpServer) -> Result<Arc<Self>, McpError> {
+    pub(crate) async fn open(guard: &Guard, name: &str, table: McpServer) -> Result<Arc<Self>, McpError> {
         table.check(name).map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
-        let (timeout, secrets) = (table.timeout.unwrap_or(TIMEOUT), runner.dispatcher().network.secrets.clone());
+        let (timeout, secrets) = (table.timeout.unwrap_or(TIMEOUT), guard.network().secrets.clone());
         let reach = match table.command.split_first() {
             Some((program, args)) => Reach::Child(Program::new(program, args, &table, &secrets)?),
             None => {
                 let url = table.url.as_deref().unwrap_or_default();
-                Reach::Remote(Remote::new(runner, name, url, table.bearer_env.as_deref(), timeout).await?)
+                Reach::Remote(Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?)
             }
         };
         let link = Arc::new(Self {
@@ -114,7 +114,7 @@ impl Link {
             table,
             timeout,
             reach,
-            store: runner.store().clone(),
+            store: guard.store().clone(),
             secrets,
             session: Mutex::new(Session::None),
             listing: RwLock::default(),

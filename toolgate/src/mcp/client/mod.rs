@@ -19,8 +19,9 @@ pub(super) use link::Link;
 pub(super) use result::Form;
 
 use super::McpError;
+use crate::gate::policy::ToolsSoFar;
 use crate::tool::nearest;
-use crate::{ConfigError, Definition, Runner, Tools};
+use crate::{ConfigError, Guard, Tools};
 
 /// Connections to the servers that the runner's policy names in its `[mcp.NAME]` tables.
 ///
@@ -40,41 +41,44 @@ use crate::{ConfigError, Definition, Runner, Tools};
 /// ```
 #[derive(Clone)]
 pub struct Client {
-    runner: Runner,
+    guard: Guard,
     links: Vec<Arc<Link>>,
 }
 
 impl Client {
     /// Starts or reaches every server in the policy.
-    pub async fn connect(runner: &Runner) -> Result<Self, McpError> {
-        let servers = runner.policy().mcp_servers();
+    pub async fn connect(guard: &impl AsRef<Guard>) -> Result<Self, McpError> {
+        let guard = guard.as_ref();
+        let servers = guard.policy().mcp_servers();
         if servers.is_empty() {
             return Err(ConfigError::new("the policy names no MCP server; add an [mcp.NAME] table to it").into());
         }
-        Self::connect_to(runner, servers.keys()).await
+        Self::connect_to(guard, servers.keys()).await
     }
 
     /// The same for only some of them.
     pub async fn connect_to(
-        runner: &Runner,
+        guard: &impl AsRef<Guard>,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, McpError> {
-        let servers = runner.policy().mcp_servers();
+        let guard = guard.as_ref();
+        let servers = guard.policy().mcp_servers();
         let names: std::collections::BTreeSet<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
         let links = names.iter().map(async |name| {
             let missing =
                 || ConfigError::new(format!("the policy has no [mcp.{name}] table{}", nearest(name, servers.keys())));
-            Link::open(runner, name, servers.get(name).ok_or_else(missing)?.clone()).await
+            Link::open(guard, name, servers.get(name).ok_or_else(missing)?.clone()).await
         });
-        Ok(Self { runner: runner.clone(), links: try_join_all(links).await? })
+        Ok(Self { guard: guard.clone(), links: try_join_all(links).await? })
     }
 
     /// The servers' tools, under their pinned definitions and the policy's labels.
     ///
     /// It fails if a label or a rule names an argument that the tool lacks.
     pub fn tools(&self) -> Result<Tools, McpError> {
-        let offered = offer(self.runner.policy(), &self.links, Form::ForModel)?;
-        self.runner.policy().check(&Definition::all_alive()).map_err(ConfigError::from)?;
+        let offered = offer(self.guard.policy(), &self.links, Form::ForModel)?;
+        let definitions: Vec<_> = offered.iter().map(|offered| offered.tool.definition().clone()).collect();
+        self.guard.check_policy(&definitions, ToolsSoFar::Some)?;
         Ok(offered.into_iter().map(|offered| offered.tool).collect())
     }
 

@@ -16,10 +16,10 @@ use rmcp::transport::streamable_http_client::{
 use sse_stream::{Sse, SseStream};
 use url::Url;
 
-use crate::dispatch::CallContext;
+use crate::guard::CallContext;
 use crate::http::{Client, ClientConfig, RequestBuilder, Response, Scope};
 use crate::record::{Endpoint, RunId, RunKind, RunState, Secrets, Start};
-use crate::{ConfigError, Http, HttpError, Runner};
+use crate::{ConfigError, Guard, Http, HttpError};
 
 const SESSION: &str = "mcp-session-id";
 const EVENTS: &str = "text/event-stream";
@@ -40,7 +40,7 @@ pub(super) struct Remote {
 
 impl Remote {
     pub(super) async fn new(
-        runner: &Runner,
+        guard: &Guard,
         server: &str,
         url: &str,
         bearer_env: Option<&str>,
@@ -49,7 +49,7 @@ impl Remote {
         let wrong = |problem: &dyn std::fmt::Display| ConfigError::new(format!("MCP server `{server}`: {problem}"));
         let url = Url::parse(url).map_err(|error| wrong(&format_args!("`url` is not a URL: {error}")))?;
         // Hosted servers often take their key as a segment of the path.
-        runner.dispatcher().network.secrets.learn_tokens_in_path(&url);
+        guard.network().secrets.learn_tokens_in_path(&url);
         let endpoints: Result<Vec<_>, _> =
             ["POST", "GET", "DELETE"].iter().map(|method| Endpoint::exact(method, &url)).collect();
         let mut config =
@@ -60,10 +60,11 @@ impl Remote {
             }
             config = config.bearer_env(variable);
         }
-        let (network, journal) = (&runner.dispatcher().network, &runner.dispatcher().journal);
+        let network = guard.network();
+        let journal = guard.journal();
         let client = network.client_from(server, config)?;
         network.declare(std::slice::from_ref(&client)).await?;
-        let start = Start::new(RunKind::Direct, crate::mcp::agent_name(server), runner.policy().reference());
+        let start = Start::new(RunKind::Direct, crate::mcp::agent_name(server), guard.policy().reference());
         let (log, secrets) = (journal.begin(start, RunState::default()), Secrets::for_run(&network.secrets));
         let scope = Scope::new(network, &secrets, &log, &log.start().agent, &server.into(), None);
         Ok(Self { url, http: Http::new(scope, client.clone(), log.id()), client })

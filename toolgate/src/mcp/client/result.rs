@@ -3,7 +3,7 @@
 use rmcp::model::{CallToolResult, ContentBlock, ResourceContents};
 use serde_json::Value;
 
-use crate::dispatch::{Failure, Output};
+use crate::guard::{Failure, Output};
 use crate::record::{Image, Json, Trust};
 
 /// The kinds of picture that model providers take. Any other would fail every later request of the run.

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::link::{Link, Version};
-use crate::Runner;
+use crate::Guard;
 use crate::gate::policy::McpServer;
 use crate::mcp::McpError;
 
@@ -38,8 +38,8 @@ pub struct ScannedTool {
 }
 
 /// Lists the tools of a server, and pins those that are new. It calls none of them.
-pub async fn scan(runner: &Runner, name: &str, server: McpServer) -> Result<Vec<ScannedTool>, McpError> {
-    let link = Link::open(runner, name, server).await?;
+pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Vec<ScannedTool>, McpError> {
+    let link = Link::open(guard.as_ref(), name, server).await?;
     link.close().await;
     let listing = link.listing();
     let tools = listing.tools.iter().map(|listed| {

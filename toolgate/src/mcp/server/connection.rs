@@ -3,39 +3,32 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::order::{Arrival, CallOrder};
 use super::{Server, ending};
-use crate::dispatch::{Caller, Dispatcher, Permit, Step, Toolbox};
+use crate::guard::{Caller, Guard, Permit, Step, Toolbox};
 use crate::journal::StoreError;
-use crate::record::{CallId, CallResult, Event, PendingCall, PendingKind, Stage, Timestamp, ToolCall, ToolResult};
+use crate::record::{
+    CallId, CallResult, Event, PendingCall, PendingKind, RunKind, RunState, Start, ToolCall, ToolResult,
+};
 
 /// How often a waiting call looks for its answer, which any process may have given.
 const POLL: Duration = Duration::from_millis(200);
 const MAX_WAITING: usize = 1000;
 
 pub(super) struct Connection {
-    dispatcher: Arc<Dispatcher>,
+    guard: Guard,
     caller: Arc<Caller>,
     approval_wait: Duration,
     /// Calls are admitted one at a time, so that each is judged with all those before it in the totals.
-    turn: tokio::sync::Mutex<()>,
-    /// Keeps calls in the order of their arrival: reads share it, and an effect has it alone.
-    order: RwLock<()>,
-    /// The latest effect that failed or was refused.
-    failed_effect: parking_lot::Mutex<Option<CallId>>,
+    admitting: tokio::sync::Mutex<()>,
+    order: Arc<CallOrder>,
     calls: TaskTracker,
     ended: CancellationToken,
-}
-
-/// A call's place in the order. It is held from before the call is judged until it has run.
-enum Place<'a> {
-    Read { _shared: RwLockReadGuard<'a, ()> },
-    Effect { _alone: RwLockWriteGuard<'a, ()> },
 }
 
 /// Why a request has no result, in words for the client's model.
@@ -70,26 +63,28 @@ fn explain(pending: &PendingCall) -> String {
 
 impl Connection {
     /// Begins a run, which is wound up once `ended` is cancelled.
-    pub(super) fn begin(server: &Server, ended: CancellationToken) -> Self {
-        let (caller, under_way) =
-            server.runner.begin_direct(crate::mcp::agent_name(&server.name), server.actor.clone());
+    pub(super) fn begin(server: &Server, order: Arc<CallOrder>, ended: CancellationToken) -> Self {
+        let guard = server.guard.clone();
+        let mut start = Start::new(RunKind::Direct, crate::mcp::agent_name(&server.name), guard.policy().reference());
+        start.actor = server.actor.clone();
+        let caller = guard.caller(guard.journal().begin(start, RunState::default()));
+        let under_way = guard.track_run();
+        let calls = TaskTracker::new();
         let connection = Self {
-            dispatcher: server.runner.dispatcher().clone(),
+            guard: guard.clone(),
             caller: caller.clone(),
             approval_wait: server.approval_wait,
-            turn: tokio::sync::Mutex::default(),
-            order: RwLock::default(),
-            failed_effect: parking_lot::Mutex::default(),
-            calls: TaskTracker::new(),
+            admitting: tokio::sync::Mutex::default(),
+            order,
+            calls: calls.clone(),
             ended: ended.clone(),
         };
-        let (dispatcher, calls) = (connection.dispatcher.clone(), connection.calls.clone());
         server.runs.spawn(async move {
             ended.run_until_cancelled(caller.log.interrupted()).await;
             ended.cancel();
             calls.close();
             calls.wait().await;
-            if let Err(error) = ending::wind_up(&dispatcher, &caller).await {
+            if let Err(error) = ending::wind_up(&guard, &caller).await {
                 tracing::error!(run_id = %caller.log.id(), "an MCP connection's run was not closed: {error}");
             }
             drop(under_way);
@@ -109,103 +104,77 @@ impl Connection {
         &self,
         tools: &Toolbox,
         request: ToolCall,
+        arrival: Arrival,
         cancelled: &CancellationToken,
         on_wait: impl Fn(Option<Arc<PendingCall>>),
     ) -> Result<ToolResult, NoResult> {
         let _under_way = self.enter().await?;
         let asked_at = Instant::now();
         let is_effect = tools.get(&request.name).is_some_and(|tool| tool.spec().has_effects());
-        let known_failure = *self.failed_effect.lock();
-        let mut place = self.take_place(is_effect).await;
-        let mut turn = self.turn.lock().await;
-        let call = self.find_or_propose(request)?;
-        if is_effect && let Some(after) = self.failure_since(known_failure, call) {
-            return self.dispatcher.skip(&self.caller, call, after).await?.ok_or(NoResult::Twice);
-        }
+        let known_unfinished = arrival.known_unfinished;
+        let mut place = self.order.take_place(arrival, is_effect).await;
+        let mut admitting = self.admitting.lock().await;
+        let call = self.find_or_propose(tools, request)?;
         loop {
-            let step = self.dispatcher.admit(&self.caller, &self.caller.log.start().agent, tools, call).await?;
-            drop(turn);
-            match step {
-                Step::Settled(result) => {
-                    self.note_outcome(call, &place, result.as_ref());
-                    return result.ok_or(NoResult::Twice);
+            let step = self.guard.admit(&self.caller, &self.caller.log.start().agent, tools, call).await?;
+            drop(admitting);
+            let result = match step {
+                Step::Elsewhere => return Err(NoResult::Twice),
+                Step::Denied(_, result) | Step::Invalid(result) | Step::Answered(result) => Some(result),
+                Step::Permitted(_) if is_effect && let Some(after) = self.builds_on(call, known_unfinished) => {
+                    self.guard.skip(&self.caller, call, after).await?
                 }
-                Step::Permitted(permit) => {
-                    let result = self.execute(permit, cancelled).await?;
-                    self.note_outcome(call, &place, result.as_ref());
-                    match result {
-                        Some(result) => return Ok(result),
-                        None if self.dispatcher.effects.is_closed() => return Err(NoResult::Ended),
-                        None => {}
-                    }
-                }
-                Step::Waiting => {
+                Step::Permitted(permit) => self.execute(permit, cancelled).await?,
+                Step::Waiting(pending) => {
+                    self.order.note_unfinished(call, &place);
                     drop(place);
-                    let pending = self.caller.log.read(|state| state.pending().find(|open| open.call == call).cloned());
-                    let pending = pending.ok_or(NoResult::Twice)?;
                     self.caller.log.flush().await?;
-                    self.dispatcher.announce(&self.caller);
+                    self.guard.announce(&self.caller);
                     on_wait(Some(pending.clone()));
                     self.wait(pending, asked_at, cancelled).await?;
                     on_wait(None);
-                    place = self.take_place(is_effect).await;
+                    place = self.order.take_place(self.order.arrive(), is_effect).await;
+                    None
                 }
+            };
+            match result {
+                Some(result) => {
+                    if result.failed {
+                        self.order.note_unfinished(call, &place);
+                    }
+                    return Ok(result);
+                }
+                None if self.guard.is_shutting_down() => return Err(NoResult::Ended),
+                None => admitting = self.admitting.lock().await,
             }
-            turn = self.turn.lock().await;
         }
     }
 
-    async fn take_place(&self, is_effect: bool) -> Place<'_> {
-        if is_effect {
-            Place::Effect { _alone: self.order.write().await }
-        } else {
-            Place::Read { _shared: self.order.read().await }
-        }
-    }
-
-    fn note_outcome(&self, call: CallId, place: &Place<'_>, result: Option<&ToolResult>) {
-        if matches!(place, Place::Effect { .. }) && result.is_none_or(|result| result.failed) {
-            *self.failed_effect.lock() = Some(call);
-        }
-    }
-
-    /// The failure that a call may build on, since the client sent it before it could know. An approval overrides that.
-    fn failure_since(&self, known_failure: Option<CallId>, call: CallId) -> Option<CallId> {
-        let latest = self.failed_effect.lock().filter(|latest| Some(*latest) != known_failure)?;
-        self.caller.log.read(|state| state.open.get(&call)?.is_untouched().then_some(latest))
+    /// The unfinished effect that a call may build on. A person's approval of the call overrides that.
+    fn builds_on(&self, call: CallId, known_unfinished: Option<CallId>) -> Option<CallId> {
+        let unfinished = self.order.unfinished_since(known_unfinished)?;
+        self.caller.log.read(|state| state.open.get(&call)?.is_untouched().then_some(unfinished))
     }
 
     /// A call that waits already with these arguments is that call again, not a new one.
-    fn find_or_propose(&self, request: ToolCall) -> Result<CallId, NoResult> {
-        let now = Timestamp::now();
-        let (same, waiting) = self.caller.log.read(|state| {
-            let same = state.open.iter().find(|(_, open)| {
-                let is_held = matches!(open.stage, Stage::Waiting(_) | Stage::Lost(_)) || open.grant.is_some();
-                is_held && open.request.name == request.name && open.request.arguments == request.arguments
-            });
-            (same.map(|(call, _)| *call), state.pending().filter(|pending| !pending.is_expired(now)).count())
-        });
-        match same {
-            Some(call) => Ok(call),
-            None if waiting >= MAX_WAITING => Err(NoResult::Full),
-            None => Ok(self.propose(request)),
+    fn find_or_propose(&self, tools: &Toolbox, request: ToolCall) -> Result<CallId, NoResult> {
+        if let Some((call, _)) = tools.get(&request.name).and_then(|tool| self.caller.find_repeat(tool, &request)) {
+            return Ok(call);
         }
-    }
-
-    /// The caller has the turn, so no other call takes the id in between.
-    fn propose(&self, request: ToolCall) -> CallId {
-        let call = self.caller.log.read(|state| state.next_call());
-        self.caller.record(Event::Requested(request));
-        call
+        let now = self.caller.log.now();
+        let waiting = self.caller.log.read(|state| state.pending().filter(|pending| !pending.is_expired(now)).count());
+        if waiting >= MAX_WAITING { Err(NoResult::Full) } else { Ok(self.caller.propose(request)) }
     }
 
     /// A read stops when the client loses interest. An effect runs to its end, so that its outcome is known.
     async fn execute(&self, permit: Permit, cancelled: &CancellationToken) -> Result<Option<ToolResult>, StoreError> {
-        let (call, is_read, guardrails) = (permit.judged().call, !permit.judged().effect, Arc::default());
+        let call = permit.call_id();
+        let is_read = !permit.judged().effect;
+        let guardrails = Arc::default();
         if !cancelled.is_cancelled() {
             tokio::select! {
                 biased;
-                result = self.dispatcher.execute(&self.caller, permit, &guardrails) => return result,
+                result = self.guard.execute(&self.caller, permit, &guardrails) => return result,
                 () = self.given_up(cancelled), if is_read => {}
             }
         }
@@ -227,7 +196,7 @@ impl Connection {
             if tokio::time::timeout(POLL, self.given_up(cancelled)).await.is_ok() {
                 break;
             }
-            if self.dispatcher.journal.store.standing_answer(pending.id).await?.is_some() {
+            if self.guard.store().standing_answer(pending.id).await?.is_some() {
                 return Ok(());
             }
         }
@@ -236,8 +205,8 @@ impl Connection {
 
     /// Records what the client reads past the gates, which taints the run.
     pub(super) async fn witness(&self, request: ToolCall, result: CallResult) {
-        let _turn = self.turn.lock().await;
-        let call = self.propose(request);
+        let _admitting = self.admitting.lock().await;
+        let call = self.caller.propose(request);
         self.caller.record(Event::Returned { call, result });
     }
 }

@@ -1,7 +1,6 @@
 //! Closes the run of a connection that has ended, so that no question outlives the client that could act on it.
 
-use crate::Runner;
-use crate::dispatch::{Caller, Dispatcher, Toolbox};
+use crate::guard::{Caller, Guard, Toolbox};
 use crate::journal::StoreError;
 use crate::record::{Answer, CallId, CallResult, Choice, Event, Json, PendingCall, PendingKind, RunKind, Stage};
 
@@ -10,7 +9,7 @@ const WITHDRAWN_BY: &str = "the end of its MCP connection";
 
 /// Withdraws the run's approvals and ends it. A run with an effect of unknown outcome pauses until a person says
 /// whether that happened.
-pub(super) async fn wind_up(dispatcher: &Dispatcher, caller: &Caller) -> Result<(), StoreError> {
+pub(super) async fn wind_up(guard: &Guard, caller: &Caller) -> Result<(), StoreError> {
     let log = &caller.log;
     log.flush().await?;
     if let Some(by) = log.cancelled_by() {
@@ -20,26 +19,24 @@ pub(super) async fn wind_up(dispatcher: &Dispatcher, caller: &Caller) -> Result<
     for (call, open) in log.read(|state| state.open.clone()) {
         match open.stage {
             Stage::Waiting(pending) if pending.kind == PendingKind::Approval => {
-                withdraw(dispatcher, caller, &pending).await?
+                withdraw(guard, caller, &pending).await?
             }
             // With no tools to choose from, this can only ask the question or take its answer.
-            _ if open.attempts > 0 => {
-                drop(dispatcher.admit(caller, &log.start().agent, &Toolbox::default(), call).await?)
-            }
+            _ if open.attempts > 0 => drop(guard.admit(caller, &log.start().agent, &Toolbox::default(), call).await?),
             _ => give_up(caller, call, "the connection ended before the call had a result"),
         }
     }
     let is_settled = log.read(|state| state.open.is_empty());
     caller.record(if is_settled { Event::Finished { output: Json::default() } } else { Event::Paused });
     log.close().await?;
-    dispatcher.announce(caller);
+    guard.announce(caller);
     Ok(())
 }
 
 /// The withdrawal is an answer like any other, so a person who comes later is told that they are too late.
-async fn withdraw(dispatcher: &Dispatcher, caller: &Caller, pending: &PendingCall) -> Result<(), StoreError> {
-    let (store, lapse) = (&dispatcher.journal.store, Answer::new(Choice::Expired, WITHDRAWN_BY));
-    let answer = match store.answer(pending.id, lapse.clone()).await {
+async fn withdraw(guard: &Guard, caller: &Caller, pending: &PendingCall) -> Result<(), StoreError> {
+    let lapse = Answer::new(Choice::Expired, WITHDRAWN_BY);
+    let answer = match guard.answer(pending.id, lapse.clone()).await {
         Err(StoreError::Answered { answer, .. }) => *answer,
         Ok(_) | Err(StoreError::Refused(_)) => lapse,
         Err(error) => return Err(error),
@@ -57,17 +54,16 @@ fn give_up(caller: &Caller, call: CallId, problem: &str) {
 }
 
 /// Does the same for the runs that earlier processes of this server left: killed ones, and paused ones with answers.
-pub(super) async fn wind_up_orphans(runner: &Runner, agent: &str) -> Result<(), StoreError> {
-    for (id, _) in runner.store().due_runs().await?.into_iter().filter(|(_, owner)| owner == agent) {
-        let dispatcher = runner.dispatcher();
+pub(super) async fn wind_up_orphans(guard: &Guard, agent: &str) -> Result<(), StoreError> {
+    for (id, _) in guard.store().due_runs().await?.into_iter().filter(|(_, owner)| owner == agent) {
         let wound_up = async {
-            let run = dispatcher.journal.load(id).await?;
+            let run = guard.journal().load(id).await?;
             if run.state.status.is_final() || run.state.start.as_ref().is_none_or(|start| start.kind != RunKind::Direct)
             {
                 return Ok(());
             }
-            let log = dispatcher.journal.take(run, runner.policy().reference()).await?;
-            wind_up(dispatcher, &dispatcher.caller(log, Default::default(), None)).await
+            let log = guard.journal().resume(run, guard.policy().reference()).await?;
+            wind_up(guard, &Caller::new(log, &Default::default(), None)).await
         };
         match wound_up.await {
             Ok(()) | Err(StoreError::Busy(_)) => {}

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::Server;
 use super::connection::Connection;
 use super::menu::{Menu, refusal};
+use super::order::{CallOrder, Numbered};
 use crate::mcp::{VERSIONS, implementation};
 use crate::record::{CallResult, Json, PendingCall, ToolCall, Trust};
 
@@ -29,6 +30,7 @@ pub(super) struct Handler {
     server: Arc<Server>,
     /// Begun with the first request that may be recorded, so that a client that only lists tools leaves no run.
     connection: OnceLock<Connection>,
+    pub(super) order: Arc<CallOrder>,
     ended: CancellationToken,
 }
 
@@ -48,11 +50,16 @@ enum Taints {
 
 impl Handler {
     pub(super) fn new(server: &Arc<Server>) -> Self {
-        Self { server: server.clone(), connection: OnceLock::new(), ended: server.runner.stopping().child_token() }
+        Self {
+            server: server.clone(),
+            connection: OnceLock::new(),
+            order: Arc::default(),
+            ended: server.guard.stopping().child_token(),
+        }
     }
 
     fn connection(&self) -> &Connection {
-        self.connection.get_or_init(|| Connection::begin(&self.server, self.ended.clone()))
+        self.connection.get_or_init(|| Connection::begin(&self.server, self.order.clone(), self.ended.clone()))
     }
 
     /// Hands a request on to the server behind the proxy, and its answer back without secrets.
@@ -62,7 +69,8 @@ impl Handler {
         taints: Taints,
         context: Context,
     ) -> Result<T, ErrorData> {
-        let (params, request) = (serde_json::json!(request)["params"].take(), request.into());
+        let params = serde_json::json!(request)["params"].take();
+        let request = request.into();
         let asked = ToolCall::new(context.id.to_string(), request.method(), params);
         let Some(link) = &self.server.upstream else {
             return Err(ErrorData::new(ErrorCode::METHOD_NOT_FOUND, asked.name, None));
@@ -72,7 +80,7 @@ impl Handler {
         let _under_way = connection.enter().await.map_err(internal)?;
         let answer = async { Ok(link.ask(&link.peer().await.map_err(internal)?, request).await) };
         let answer = context.ct.run_until_cancelled(answer).await.ok_or_else(|| internal("cancelled"))??;
-        let secrets = &self.server.runner.dispatcher().network.secrets;
+        let secrets = &self.server.guard.network().secrets;
         let (result, answer) = match answer {
             Ok(answer) => {
                 let value = secrets.scrub_json(Json::encode(&answer).map_err(internal)?);
@@ -112,7 +120,8 @@ async fn report_progress(context: &Context, mut waits: watch::Receiver<Option<Ar
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
-        let (mut capabilities, mut tools) = (ServerCapabilities::default(), ToolsCapability::default());
+        let mut capabilities = ServerCapabilities::default();
+        let mut tools = ToolsCapability::default();
         let listing = self.server.upstream.as_ref().map(|link| link.listing());
         if let Some(theirs) = listing.as_ref().map(|listing| &listing.capabilities) {
             tools.list_changed = Some(true);
@@ -141,7 +150,7 @@ impl ServerHandler for Handler {
     async fn list_tools(&self, _: Page, _: Context) -> Result<ListToolsResult, ErrorData> {
         if let Some(link) = &self.server.upstream {
             link.relist().await.map_err(internal)?;
-            let menu = Menu::of_upstream(&self.server.runner, link).await.map_err(internal)?;
+            let menu = Menu::of_upstream(&self.server.guard, link).await.map_err(internal)?;
             *self.server.menu.write() = Arc::new(menu);
         }
         Ok(ListToolsResult::with_all_items(self.server.menu().listed.clone()))
@@ -150,10 +159,14 @@ impl ServerHandler for Handler {
     async fn call_tool(&self, params: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
         let mut arguments = Value::Object(params.arguments.unwrap_or_default());
         arguments.sort_all_objects();
-        let (menu, request) = (self.server.menu(), ToolCall::new(context.id.to_string(), params.name, arguments));
+        let menu = self.server.menu();
+        let request = ToolCall::new(context.id.to_string(), params.name, arguments);
+        // Over HTTP, each request has a connection of its own, so the client has given them no order.
+        let arrival = context.extensions.get().and_then(Numbered::take).unwrap_or_else(|| self.order.arrive());
         let (wait, waits) = watch::channel(None);
-        let call =
-            self.connection().call(&menu.tools, request, &context.ct, |pending| drop(wait.send_replace(pending)));
+        let call = self
+            .connection()
+            .call(&menu.tools, request, arrival, &context.ct, |pending| drop(wait.send_replace(pending)));
         let progress = async {
             report_progress(&context, waits).await;
             std::future::pending().await

@@ -49,7 +49,7 @@ impl Server {
             ))
             .into());
         }
-        self.runner.dispatcher().network.secrets.learn(token);
+        self.guard.network().secrets.learn(token);
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(McpError::Listen)?;
         let address = socket.local_addr().map_err(McpError::Listen)?;
         Ok(Listener {
@@ -73,10 +73,10 @@ impl Listener {
         Self { limits: Limits { connections, ..self.limits }, ..self }
     }
 
-    /// Serves until [`Runner::shutdown`](crate::Runner::shutdown).
+    /// Serves until [`Guard::shutdown`](crate::Guard::shutdown).
     pub async fn serve(self) -> Result<(), McpError> {
         let Self { server, socket, token, limits, .. } = self;
-        let stopping = server.runner.stopping().child_token();
+        let stopping = server.guard.stopping().child_token();
         // Dropping this future ends the sessions too.
         let _sessions_end = stopping.clone().drop_guard();
         let config = StreamableHttpServerConfig::default()

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rmcp::model::{self, CallToolResult, ContentBlock, ToolAnnotations};
 
-use crate::dispatch::Toolbox;
+use crate::guard::Toolbox;
 use crate::mcp::McpError;
 use crate::mcp::client::{Form, Link, Offered, offer};
 use crate::record::ToolResult;
-use crate::tool::Ordered;
-use crate::{Runner, ToolSpec, Tools};
+use crate::tool::{Ordered, Schema};
+use crate::{Guard, ToolSpec, Tools};
 
 pub(super) struct Menu {
     pub(super) tools: Toolbox,
@@ -19,23 +19,23 @@ pub(super) struct Menu {
 }
 
 impl Menu {
-    pub(super) async fn of_own(runner: &Runner, tools: Tools) -> Result<Self, McpError> {
-        let tools = runner.offer(tools).await?;
+    pub(super) async fn of_own(guard: &Guard, tools: Tools) -> Result<Self, McpError> {
+        let tools = guard.offer(tools).await?;
         let listed = tools.all().iter().map(|tool| {
             let spec = tool.spec();
-            // Clients hand the schema on to a model, so they get the form that providers take.
-            let schema = serde_json::to_value(Ordered(tool.definition().schema().loose()));
-            let schema: model::JsonObject = schema.and_then(serde_json::from_value).unwrap_or_default();
-            labelled(model::Tool::new(String::new(), spec.description.clone(), schema), spec)
+            labelled(
+                model::Tool::new(String::new(), spec.description.clone(), listed_schema(tool.definition().schema())),
+                spec,
+            )
         });
         Ok(Self { listed: listed.collect(), tools, relays: false })
     }
 
-    pub(super) async fn of_upstream(runner: &Runner, link: &Arc<Link>) -> Result<Self, McpError> {
-        let offered = offer(runner.policy(), std::slice::from_ref(link), Form::Whole)?;
+    pub(super) async fn of_upstream(guard: &Guard, link: &Arc<Link>) -> Result<Self, McpError> {
+        let offered = offer(guard.policy(), std::slice::from_ref(link), Form::Whole)?;
         let (listed, tools): (_, Vec<_>) =
             offered.into_iter().map(|Offered { tool, definition }| (labelled(definition, tool.spec()), tool)).unzip();
-        Ok(Self { tools: runner.offer(tools.into()).await?, listed, relays: true })
+        Ok(Self { tools: guard.offer(tools.into()).await?, listed, relays: true })
     }
 
     /// The client gets what the journal has, so that no secret reaches it and nothing reaches it unrecorded.
@@ -51,6 +51,18 @@ impl Menu {
         }
         .unwrap_or_else(|error| refusal(format!("Error: the tool ran, but its output cannot be sent: {error}")))
     }
+}
+
+/// Clients hand a schema on to a model, so they get the form that providers take. One that names its draft goes as it
+/// was declared, as the protocol requires.
+fn listed_schema(schema: &Schema) -> model::JsonObject {
+    let form = if schema.as_value().get("$schema").is_some() { schema.as_value() } else { schema.loose() };
+    let mut listed: model::JsonObject =
+        serde_json::to_value(Ordered(form)).and_then(serde_json::from_value).unwrap_or_default();
+    // Clients insist on the type, and some on the properties.
+    listed.insert("type".into(), "object".into());
+    listed.entry("properties").or_insert_with(|| model::JsonObject::new().into());
+    listed
 }
 
 pub(super) fn refusal(text: impl Into<String>) -> CallToolResult {

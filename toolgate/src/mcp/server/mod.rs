@@ -5,6 +5,7 @@ mod ending;
 mod handler;
 mod listener;
 mod menu;
+mod order;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use rmcp::ServiceExt as _;
 use rmcp::service::ServerInitializeError;
+use rmcp::transport::async_rw::AsyncRwTransport;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::TaskTracker;
 
@@ -20,16 +22,18 @@ pub use listener::Listener;
 
 use self::handler::Handler;
 use self::menu::Menu;
+use self::order::InOrder;
 use super::client::Link;
 use super::{McpError, McpServer, agent_name};
-use crate::{Actor, ConfigError, Definition, Runner, Tools};
+use crate::gate::policy::ToolsSoFar;
+use crate::{Actor, Guard, Tools};
 
 /// Less than the minute after which most clients give up on a request.
 const APPROVAL_WAIT: Duration = Duration::from_secs(45);
 
-/// An MCP server whose calls pass the runner's gates and go into its journal. Each connection is one run.
+/// An MCP server whose calls pass a guard's gates and go into its journal. Each connection is one run.
 ///
-/// It serves until its client leaves or [`Runner::shutdown`] is called.
+/// It serves until its client leaves or [`Guard::shutdown`] is called.
 ///
 /// ```no_run
 /// use toolgate::prelude::*;
@@ -41,13 +45,13 @@ const APPROVAL_WAIT: Duration = Duration::from_secs(45);
 /// }
 ///
 /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
-/// let runner = Runner::from_env().await?;
-/// toolgate::mcp::Server::new(&runner, "calculator", tools![add]).await?.stdio().await?;
+/// let guard = Guard::from_env().await?;
+/// toolgate::mcp::Server::new(&guard, "calculator", tools![add]).await?.stdio().await?;
 /// # Ok(()) }
 /// ```
 #[must_use = "a server does nothing until it is served"]
 pub struct Server {
-    runner: Runner,
+    guard: Guard,
     name: String,
     menu: RwLock<Arc<Menu>>,
     /// The server behind a proxy.
@@ -59,23 +63,33 @@ pub struct Server {
 }
 
 impl Server {
-    /// A server of these tools. The journal knows it as the agent `mcp:NAME`.
-    pub async fn new(runner: &Runner, name: &str, tools: impl Into<Tools>) -> Result<Self, McpError> {
-        Self::with(runner, name, Menu::of_own(runner, tools.into()).await?, None).await
+    /// A server of these tools, behind a [`Guard`] or a runner's. The journal knows it as the agent `mcp:NAME`.
+    ///
+    /// # Errors
+    ///
+    /// A tool is not valid or lacks its state, the policy does not fit the tools, or the store fails.
+    pub async fn new(guard: &impl AsRef<Guard>, name: &str, tools: impl Into<Tools>) -> Result<Self, McpError> {
+        let guard = guard.as_ref();
+        Self::with(guard, name, Menu::of_own(guard, tools.into()).await?, None).await
     }
 
     /// A server that stands in front of another, which it starts or reaches now. `name` is what its pins go by.
-    pub async fn proxy(runner: &Runner, name: &str, server: McpServer) -> Result<Self, McpError> {
-        let link = Link::open(runner, name, server).await?;
-        let menu = Menu::of_upstream(runner, &link).await?;
-        runner.policy().check(&Definition::all_alive()).map_err(ConfigError::from)?;
-        Self::with(runner, name, menu, Some(link)).await
+    ///
+    /// # Errors
+    ///
+    /// The other server cannot be reached, the policy does not fit its tools, or the store fails.
+    pub async fn proxy(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Self, McpError> {
+        let guard = guard.as_ref();
+        let link = Link::open(guard, name, server).await?;
+        let menu = Menu::of_upstream(guard, &link).await?;
+        Self::with(guard, name, menu, Some(link)).await
     }
 
-    async fn with(runner: &Runner, name: &str, menu: Menu, upstream: Option<Arc<Link>>) -> Result<Self, McpError> {
-        ending::wind_up_orphans(runner, &agent_name(name)).await?;
+    async fn with(guard: &Guard, name: &str, menu: Menu, upstream: Option<Arc<Link>>) -> Result<Self, McpError> {
+        guard.check_policy(&menu.tools.definitions(), ToolsSoFar::All)?;
+        ending::wind_up_orphans(guard, &agent_name(name)).await?;
         Ok(Self {
-            runner: runner.clone(),
+            guard: guard.clone(),
             name: name.to_owned(),
             menu: RwLock::new(Arc::new(menu)),
             upstream,
@@ -108,8 +122,11 @@ impl Server {
         output: impl AsyncWrite + Send + Unpin + 'static,
     ) -> Result<(), McpError> {
         let server = Arc::new(self);
-        let stopping = server.runner.stopping().child_token();
-        let served = match Handler::new(&server).serve_with_ct((input, output), stopping).await {
+        let stopping = server.guard.stopping().child_token();
+        let handler = Handler::new(&server);
+        let transport =
+            InOrder { transport: AsyncRwTransport::new_server(input, output), order: handler.order.clone() };
+        let served = match handler.serve_with_ct(transport, stopping).await {
             Ok(service) => service.waiting().await.map(drop).map_err(|error| McpError::Handshake(error.to_string())),
             Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => Ok(()),
             Err(error) => Err(McpError::Handshake(error.to_string())),
@@ -123,7 +140,7 @@ impl Server {
         if let Some(link) = &self.upstream {
             link.close().await;
         }
-        Ok(self.runner.flush().await?)
+        Ok(self.guard.flush().await?)
     }
 
     fn menu(&self) -> Arc<Menu> {

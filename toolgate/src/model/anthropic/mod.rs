@@ -242,7 +242,7 @@ fn turn(blocks: Vec<Block>, stop: &Stop, counts: &Value) -> Result<Turn, ModelEr
         _ => {}
     }
     let unfinished = reason == Some("pause_turn");
-    let reply = Reply { text, calls: calls.calls, usage: usage(counts), unfinished, native: None };
+    let reply = Reply { text, calls: calls.finish()?, usage: usage(counts), unfinished, native: None };
     check_not_empty(&reply, reason)?;
     Ok(Turn {
         reply,

@@ -74,12 +74,13 @@ impl Protocol for Chat {
         let settings = plan.settings;
         let cap_fields = if settings.legacy_max_tokens { CapFields::MaxTokens } else { plan.concessions.cap_fields };
         let no_reasoning = (plan.concessions.no_reasoning && plan.offers_tools(request)).then_some("none");
+        let format = plan.openai_format(request).map(|format| json!({"type": "json_schema", "json_schema": format}));
         json!({
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens.filter(|_| cap_fields != CapFields::MaxCompletionTokens),
             "max_completion_tokens": settings.max_tokens.filter(|_| cap_fields != CapFields::MaxTokens),
             "reasoning_effort": settings.reasoning_effort.as_deref().or(no_reasoning),
-            "response_format": plan.openai_format(request).map(|format| json!({"type": "json_schema", "json_schema": format})),
+            "response_format": format,
             "stream_options": request.is_streaming().then(|| json!({"include_usage": true})),
             "tool_choice": match plan.choice(request) {
                 ToolChoice::Auto => Value::Null,
@@ -246,15 +247,16 @@ fn turn(message: Option<Map<String, Value>>, finish_reason: Option<&str>, counts
         calls.add_openai(&mut id, &mut function)?;
         call.extend([("id".into(), id), ("type".into(), "function".into()), ("function".into(), function.into())]);
     }
+    let calls = calls.finish()?;
     let text = message.get("content").map(text_of).unwrap_or_default();
     // A request may not hold an empty list, such as of calls, nor a turn with neither calls nor content.
     message
         .retain(|field, value| field == "content" || !(value.is_null() || value.as_array().is_some_and(Vec::is_empty)));
-    if calls.calls.is_empty() && text.is_empty() {
+    if calls.is_empty() && text.is_empty() {
         message.insert("content".into(), "".into());
     }
     message.insert("role".into(), "assistant".into());
-    let reply = Reply { text, calls: calls.calls, usage: usage(counts), ..Reply::default() };
+    let reply = Reply { text, calls, usage: usage(counts), ..Reply::default() };
     check_not_empty(&reply, finish_reason)?;
     Ok(Turn { reply, items: vec![message.into()] })
 }

@@ -91,9 +91,12 @@ impl StreamedCalls {
     pub(super) fn finish(self) -> Value {
         let mut calls: Vec<Call> = Vec::new();
         for call in self.calls {
-            match calls.last_mut() {
-                // No name came for it, so its pieces were the last call's.
-                Some(last) if call.name.is_empty() => last.add_arguments(&call.arguments),
+            let has_arguments = |call: &Call| !arguments::says_nothing(&call.arguments);
+            match calls.split_last_mut() {
+                // No name came for it, so its pieces were the last call's, unless an earlier one lacks some too.
+                Some((last, earlier)) if call.name.is_empty() && earlier.iter().all(has_arguments) => {
+                    last.add_arguments(&call.arguments);
+                }
                 _ => calls.push(call),
             }
         }

@@ -174,7 +174,8 @@ fn turn(mut response: Value) -> Result<Turn, ModelError> {
         }
     }
     drop_unusable_reasoning(&mut items);
-    let mut reply = Reply { text: answer, calls: calls.calls, usage: usage(&response["usage"]), ..Reply::default() };
+    let mut reply =
+        Reply { text: answer, calls: calls.finish()?, usage: usage(&response["usage"]), ..Reply::default() };
     if reply.text.is_empty() && !reply.calls.is_empty() {
         reply.text = commentary;
     } else if reply.text.is_empty() {

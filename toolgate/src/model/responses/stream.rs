@@ -7,9 +7,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::{is_call, is_commentary, turn};
+use crate::model::ModelError;
+use crate::model::arguments::says_nothing;
 use crate::model::calls::{MAX_CALLS, too_many_calls};
 use crate::model::protocol::{Assembler, Turn, no_error, parse};
-use crate::model::{ModelError, arguments};
 
 #[derive(Default)]
 pub struct Events {
@@ -120,10 +121,6 @@ impl Assembler for Events {
 
 fn count_calls<'a>(items: impl Iterator<Item = &'a Value>) -> usize {
     items.filter(|item| is_call(item)).count()
-}
-
-fn says_nothing(arguments: &str) -> bool {
-    arguments.trim().is_empty() || arguments::is_placeholder(arguments)
 }
 
 /// Some servers finish a call without the arguments that they streamed for it.

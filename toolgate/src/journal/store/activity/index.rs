@@ -12,10 +12,10 @@ use crate::journal::{Store, StoreError};
 use crate::record::{Ending, Entry, Event, Timestamp, Verdict};
 
 /// How many runs and events one step takes, which keeps its hold on the write lock short.
-const RUNS: u32 = 256;
-const EVENTS: i64 = 8192;
+const MAX_RUNS: u32 = 256;
+const MAX_EVENTS: i64 = 8192;
 /// How long a skipped number may take to commit. One that was rolled back never does.
-const GAP_PATIENCE: Duration = Duration::from_secs(3600);
+const GAP_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How many numbers of one gap are watched, the highest first.
 const MAX_GAP: i64 = 10_000;
 const MAX_URL: usize = 200;
@@ -26,36 +26,76 @@ impl Store {
     /// read. Returns whether more are waiting. Any number of processes may call it, and each event counts once.
     pub async fn index_activity(&self) -> Result<bool, StoreError> {
         let step = self.run_in(Access::Read, |sql, _| Step::read(sql)).await?;
-        if step.reached.is_empty() {
+        if step.progress.is_empty() {
             return Ok(false);
         }
-        self.run_in(Access::WriteAhead, move |sql, _| Ok(!step.write(sql)? || step.is_full)).await
+        self.run_in(Access::WriteAhead, move |sql, _| {
+            let is_written = step.write(sql)?;
+            Ok(step.is_full || !is_written)
+        })
+        .await
     }
 }
 
 /// A run with events that are not in the tables yet.
-struct Due {
+struct DueRun {
     no: i64,
     org: String,
     id: String,
     events: i64,
     has_ended: bool,
+    /// How many of its events are in the tables.
     indexed: i64,
 }
 
-impl Due {
+impl DueRun {
     fn select(sql: &mut dyn Sql, indexed: &str, source: &str, cursor: i64) -> Result<Vec<Self>, StoreError> {
         let statement = format!(
             "SELECT r.no, r.org, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {indexed}
              FROM {source} LIMIT ?3"
         );
         let read = |mut row: Row| {
-            let (no, org, id, events) = (row.int()?, row.text()?, row.text()?, row.int()?);
-            Ok(Self { no, org, id, events, has_ended: row.int::<i64>()? == 1, indexed: row.int()? })
+            Ok(Self {
+                no: row.int()?,
+                org: row.text()?,
+                id: row.text()?,
+                events: row.int()?,
+                has_ended: row.flag()?,
+                indexed: row.int()?,
+            })
         };
         let now = sql.now()?;
-        sql.query(&statement, params![now, cursor, RUNS])?.into_iter().map(read).collect()
+        sql.query(&statement, params![now, cursor, MAX_RUNS])?.into_iter().map(read).collect()
     }
+}
+
+/// How far a step has come with one run.
+enum Progress {
+    /// More events may follow the `indexed` ones.
+    Watched { run: i64, indexed: i64 },
+    /// It has ended, and all its events are in.
+    Complete { run: i64 },
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct RunTag {
+    org: String,
+    tag: String,
+    run: i64,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct TallyKey {
+    org: String,
+    kind: Tally,
+    hour: i64,
+    name: String,
+}
+
+#[derive(Default)]
+struct TallyCount {
+    total: i64,
+    latest_run: String,
 }
 
 /// What one batch adds. It is worked out before the write lock is taken.
@@ -63,13 +103,13 @@ impl Due {
 struct Step {
     revision: i64,
     cursor: i64,
+    /// It stopped at a limit, so more may be waiting.
     is_full: bool,
-    /// For each run: how many of its events are in, or `None` once it need not be watched.
-    reached: Vec<(i64, Option<i64>)>,
+    progress: Vec<Progress>,
+    /// The numbers that the cursor passed, and that have no run yet.
     gaps: Vec<i64>,
-    tags: HashSet<(String, String, i64)>,
-    /// By organisation, kind, hour and name: how many, and the latest run.
-    tallies: HashMap<(String, Tally, i64, String), (i64, String)>,
+    tags: HashSet<RunTag>,
+    tallies: HashMap<TallyKey, TallyCount>,
 }
 
 impl Step {
@@ -82,21 +122,26 @@ impl Step {
             "toolgate_index_watch w CROSS JOIN toolgate_runs r
              WHERE r.no = w.run AND w.run <= ?2 AND (r.events > w.events OR {ENDED})"
         );
-        let mut due = Due::select(sql, "w.events", &watched, step.cursor)?;
-        due.extend(Due::select(
+        let mut due = DueRun::select(sql, "w.events", &watched, step.cursor)?;
+        due.extend(DueRun::select(
             sql,
             "CAST(0 AS BIGINT)",
             "toolgate_runs r WHERE r.no > ?2 ORDER BY r.no",
             step.cursor,
         )?);
-        step.is_full = due.len() >= RUNS as usize;
+        step.is_full = due.len() >= MAX_RUNS as usize;
 
-        let mut room = EVENTS;
+        let mut room = MAX_EVENTS;
         for run in due {
             let end = run.events.min(run.indexed.saturating_add(room)).max(run.indexed);
-            step.take(sql, &run, end)?;
-            step.reached.push((run.no, (end < run.events || !run.has_ended).then_some(end)));
-            step.gaps.extend((step.cursor + 1).max(run.no.saturating_sub(MAX_GAP))..run.no);
+            step.add_events(sql, &run, end)?;
+            step.progress.push(if run.has_ended && end >= run.events {
+                Progress::Complete { run: run.no }
+            } else {
+                Progress::Watched { run: run.no, indexed: end }
+            });
+            let first_gap = (step.cursor + 1).max(run.no.saturating_sub(MAX_GAP));
+            step.gaps.extend(first_gap..run.no);
             step.cursor = step.cursor.max(run.no);
             room -= end - run.indexed;
             if room == 0 {
@@ -107,7 +152,9 @@ impl Step {
         Ok(step)
     }
 
-    fn take(&mut self, sql: &mut dyn Sql, run: &Due, end: i64) -> Result<(), StoreError> {
+    /// Counts the run's events that are not indexed yet, up to position `end`.
+    fn add_events(&mut self, sql: &mut dyn Sql, run: &DueRun, end: i64) -> Result<(), StoreError> {
+        // The patterns only spare parsing the many events that count for nothing.
         let rows = sql.query(
             r#"SELECT body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 AND seq < ?3
                AND (substr(body, 1, 64) LIKE '%"decided":%' OR body LIKE '%"ending":{"blocked":%')"#,
@@ -117,16 +164,18 @@ impl Step {
         for Entry { at, event } in rows.into_iter().filter_map(|mut row| row.json().ok()) {
             match event {
                 Event::Decided(judged) => {
-                    let (tool, ruling) = (&*judged.tool, &judged.ruling);
+                    let tool = &*judged.tool;
+                    let ruling = &judged.ruling;
                     let verdict = Some(ruling.verdict);
                     let tags = [tag(Some(tool), verdict), tag(Some(tool), None), tag(None, verdict)];
-                    self.tags.extend(tags.map(|tag| (run.org.clone(), tag, run.no)));
+                    self.tags.extend(tags.map(|tag| RunTag { org: run.org.clone(), tag, run: run.no }));
                     self.count(run, at, Tally::Verdict, ruling.verdict.to_string());
                     if ruling.verdict == Verdict::Deny {
                         self.count(run, at, Tally::Denied, tool.to_owned());
                     }
-                    if let (Some(policy), Some(shadow), None) =
-                        (ruling.opinions.first(), &ruling.shadow, ruling.approval)
+                    if ruling.approval.is_none()
+                        && let Some(policy) = ruling.opinions.first()
+                        && let Some(shadow) = &ruling.shadow
                         && policy.verdict() != shadow.verdict()
                     {
                         self.count(run, at, Tally::Shadow, format!("{tool} {} {}", policy.verdict(), shadow.verdict()));
@@ -142,13 +191,14 @@ impl Step {
         Ok(())
     }
 
-    fn count(&mut self, run: &Due, at: Timestamp, kind: Tally, name: String) {
-        let (count, latest) = self.tallies.entry((run.org.clone(), kind, at.millis() / HOUR, name)).or_default();
-        *count += 1;
-        latest.clone_from(&run.id);
+    fn count(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String) {
+        let key = TallyKey { org: run.org.clone(), kind, hour: at.millis() / HOUR, name };
+        let count = self.tallies.entry(key).or_default();
+        count.total += 1;
+        count.latest_run.clone_from(&run.id);
     }
 
-    /// Writes it, unless another process has taken a step since it was read.
+    /// Writes it, unless another process has taken a step since it was read. Returns whether it did.
     fn write(&self, sql: &mut dyn Sql) -> Result<bool, StoreError> {
         sql.lock("activity")?;
         let advance = "UPDATE toolgate_index_cursor SET revision = revision + 1, run = ?1 WHERE revision = ?2";
@@ -156,32 +206,42 @@ impl Step {
             return Ok(false);
         }
         let now = sql.now()?;
-        for (run, events) in self.gaps.iter().map(|gap| (*gap, Some(0))).chain(self.reached.iter().copied()) {
-            match events {
-                None => sql.execute("DELETE FROM toolgate_index_watch WHERE run = ?1", params![run])?,
-                Some(events) => sql.execute(
-                    "INSERT INTO toolgate_index_watch (run, events, since) VALUES (?1, ?2, ?3)
-                     ON CONFLICT (run) DO UPDATE SET events = ?2",
-                    params![run, events, now],
-                )?,
-            };
+        for gap in &self.gaps {
+            watch(sql, *gap, 0, now)?;
+        }
+        for progress in &self.progress {
+            match *progress {
+                Progress::Watched { run, indexed } => watch(sql, run, indexed, now)?,
+                Progress::Complete { run } => {
+                    sql.execute("DELETE FROM toolgate_index_watch WHERE run = ?1", params![run])?;
+                }
+            }
         }
         sql.execute(
             "DELETE FROM toolgate_index_watch WHERE events = 0 AND since < ?1
              AND NOT EXISTS (SELECT 1 FROM toolgate_runs r WHERE r.no = toolgate_index_watch.run)",
-            params![now.minus(GAP_PATIENCE)],
+            params![now.minus(GAP_TIMEOUT)],
         )?;
-        for (org, tag, run) in &self.tags {
+        for RunTag { org, tag, run } in &self.tags {
             let statement = "INSERT INTO toolgate_run_tags (org, tag, run) VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
             sql.execute(statement, params![org, tag, *run])?;
         }
-        for ((org, kind, hour, name), (count, latest)) in &self.tallies {
+        for (key, count) in &self.tallies {
             sql.execute(
                 "INSERT INTO toolgate_tallies (org, kind, hour, name, total, run_id) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                  ON CONFLICT (org, kind, hour, name) DO UPDATE SET total = toolgate_tallies.total + ?5, run_id = ?6",
-                params![org, kind.as_str(), *hour, name, *count, latest],
+                params![&key.org, key.kind.as_str(), key.hour, &key.name, count.total, &count.latest_run],
             )?;
         }
         Ok(true)
     }
+}
+
+fn watch(sql: &mut dyn Sql, run: i64, indexed: i64, now: Timestamp) -> Result<(), StoreError> {
+    sql.execute(
+        "INSERT INTO toolgate_index_watch (run, events, since) VALUES (?1, ?2, ?3)
+         ON CONFLICT (run) DO UPDATE SET events = ?2",
+        params![run, indexed, now],
+    )?;
+    Ok(())
 }

@@ -3,8 +3,8 @@
 //! All of it is derived from the events by [`Store::index_activity`], outside the path on which runs commit. None of
 //! it is sealed.
 
-mod glance;
 mod index;
+mod run_previews;
 mod tallies;
 
 pub use tallies::{Activity, Disagreement, Ranked, VerdictCounts};

@@ -11,6 +11,16 @@ use crate::record::{RunId, Timestamp, Verdict};
 const RANKED: u32 = 10;
 
 /// What an organisation's runs have done since some time.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// # let store = toolgate::Store::memory()?;
+/// while store.index_activity().await? {}
+/// let yesterday = store.now().minus(std::time::Duration::from_secs(24 * 3600));
+/// let activity = store.activity(yesterday).await?;
+/// println!("{} denied", activity.verdicts().of(toolgate::Verdict::Deny));
+/// # Ok(()) }
+/// ```
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Activity {
@@ -30,7 +40,9 @@ impl Activity {
     /// The decisions of all its hours.
     pub fn verdicts(&self) -> VerdictCounts {
         let mut all = VerdictCounts::default();
-        self.hours.values().for_each(|hour| all += *hour);
+        for hour in self.hours.values() {
+            all += *hour;
+        }
         all
     }
 }
@@ -53,7 +65,9 @@ impl VerdictCounts {
 
 impl std::ops::AddAssign for VerdictCounts {
     fn add_assign(&mut self, more: Self) {
-        self.0.iter_mut().zip(more.0).for_each(|(count, more)| *count += more);
+        for (count, more) in self.0.iter_mut().zip(more.0) {
+            *count += more;
+        }
     }
 }
 
@@ -95,7 +109,10 @@ impl Disagreement {
 
 impl Store {
     /// Counts from the start of the hour that holds `since`, as far as [`Store::index_activity`] has come.
-    #[doc(hidden)]
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn activity(&self, since: Timestamp) -> Result<Activity, StoreError> {
         let from = since.millis() / HOUR;
         self.run_in(Access::Read, move |sql, org| {

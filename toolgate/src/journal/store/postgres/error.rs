@@ -13,7 +13,7 @@ fn failure(problem: impl Into<String>, fix: &'static str) -> StoreError {
     StoreError::database(io::Error::other(problem.into()), fix)
 }
 
-pub(super) fn silence() -> StoreError {
+pub(super) fn timed_out() -> StoreError {
     failure("Postgres did not answer in time", UNREACHABLE)
 }
 
@@ -56,6 +56,6 @@ pub(super) fn of_pool(error: PoolError) -> StoreError {
         PoolError::Timeout(TimeoutType::Wait) => {
             failure("no connection to Postgres came free in time", "check the server's health and load")
         }
-        _ => silence(),
+        _ => timed_out(),
     }
 }

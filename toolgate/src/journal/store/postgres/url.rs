@@ -36,7 +36,8 @@ impl PostgresUrl {
     pub(crate) fn share_password(&self, secrets: &Secrets) {
         let Some(password) = self.password() else { return };
         if !Secrets::is_word(password) && password != self.user() && password != self.database() {
-            return secrets.learn(password);
+            secrets.learn(password);
+            return;
         }
         // A password such as `postgres` is ordinary text everywhere else.
         secrets.learn_between(&format!("//{}:", self.user()), password, "@");
@@ -65,12 +66,12 @@ impl PostgresUrl {
 }
 
 fn is_local(config: &Config) -> bool {
-    let is_near = |host: &Host| match host {
+    let is_this_machine = |host: &Host| match host {
         Host::Tcp(name) => name == "localhost" || name.parse().is_ok_and(|address: IpAddr| address.is_loopback()),
         #[cfg(unix)]
         Host::Unix(_) => true,
     };
-    config.get_hosts().iter().all(is_near) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
+    config.get_hosts().iter().all(is_this_machine) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
 }
 
 impl FromStr for PostgresUrl {
@@ -94,7 +95,10 @@ impl FromStr for PostgresUrl {
         if query.contains('@') || place.matches('@').count() > 1 {
             return Err(wrong("an @ in a name or password must be written %40, and a ? must be written %3F"));
         }
-        let (mut mode, mut roots, mut others) = (None, None, Vec::new());
+        // The driver knows neither `sslrootcert` nor every `sslmode`, so those two are taken out for it.
+        let mut mode = None;
+        let mut roots = None;
+        let mut others = Vec::new();
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             match pair.split_once('=').unwrap_or((pair, "")) {
                 ("sslmode", value) => mode = Some(value.to_ascii_lowercase()),

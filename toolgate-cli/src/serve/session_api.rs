@@ -1,0 +1,132 @@
+//! A guard's sessions over HTTP, for an agent loop in any language. `docs/openapi.json` describes the routes.
+
+use axum::Json;
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+use toolgate::record::CallId;
+use toolgate::{Actor, Admission, ApprovalId, CallOutcome, Session, Verdict};
+
+use super::App;
+use super::problem::{Problem, read_json};
+
+type Body = Result<Bytes, BytesRejection>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Input {
+    text: String,
+    actor: Option<GivenActor>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an id, or an object with `id` and `role`")]
+enum GivenActor {
+    Id(String),
+    Whole(Actor),
+}
+
+/// It has no field for labels, so a caller that sends any is refused.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Call {
+    tool: String,
+    /// Kept as text, so that the guard sees a repeated key or a long number as it was sent.
+    args: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Decided {
+    verdict: Verdict,
+    /// What to tell the model.
+    reason: String,
+    call: CallId,
+    approval: Option<ApprovalId>,
+    /// With ALLOW, the arguments that were judged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    args: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Reported {
+    #[serde(default, deserialize_with = "even_if_null")]
+    output: Option<Box<RawValue>>,
+    error: Option<String>,
+    unknown: Option<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Recorded {}
+
+fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Box::deserialize(deserializer).map(Some)
+}
+
+async fn open(app: &App, key: String, actor: Option<GivenActor>) -> Result<Session, Problem> {
+    let session = app.guard.session(key);
+    let session = match actor {
+        Some(GivenActor::Id(id)) => session.actor(id),
+        Some(GivenActor::Whole(actor)) => session.actor(actor),
+        None => session,
+    };
+    Ok(session.await?)
+}
+
+pub(super) async fn input(
+    State(app): State<App>,
+    Path(key): Path<String>,
+    body: Body,
+) -> Result<Json<Recorded>, Problem> {
+    let Input { text, actor } = read_json(&body?)?;
+    open(&app, key, actor).await?.input(text).await?;
+    Ok(Json(Recorded {}))
+}
+
+pub(super) async fn call(
+    State(app): State<App>,
+    Path(key): Path<String>,
+    body: Body,
+) -> Result<Json<Decided>, Problem> {
+    let Call { tool, args } = read_json(&body?)?;
+    let args = args.as_deref().map_or("{}", RawValue::get);
+    let decided = match open(&app, key, None).await?.admit(&tool, args).await? {
+        Admission::Permitted(permit) => Decided {
+            verdict: Verdict::Allow,
+            reason: permit.judged().ruling.approval.map(|_| "A person approved it.".into()).unwrap_or_default(),
+            approval: permit.judged().ruling.approval,
+            args: Some(permit.args().clone()),
+            call: permit.detach(),
+        },
+        Admission::Denied(denial) => {
+            Decided { verdict: Verdict::Deny, reason: denial.message, call: denial.call, approval: None, args: None }
+        }
+        Admission::Waiting(pending) => {
+            let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
+            let reason = reasons.join(" ");
+            Decided { verdict: Verdict::Defer, reason, call: pending.call, approval: Some(pending.id), args: None }
+        }
+    };
+    app.counters.checked(decided.verdict);
+    Ok(Json(decided))
+}
+
+pub(super) async fn result(
+    State(app): State<App>,
+    Path((key, call)): Path<(String, String)>,
+    body: Body,
+) -> Result<Json<Recorded>, Problem> {
+    let call: CallId = call.parse().map_err(|error| Problem::new(StatusCode::NOT_FOUND, error))?;
+    let outcome = match read_json(&body?)? {
+        Reported { output: Some(output), error: None, unknown: None } => CallOutcome::output(output),
+        Reported { output: None, error: Some(error), unknown: None } => CallOutcome::Error(error),
+        Reported { output: None, error: None, unknown: Some(cause) } => CallOutcome::Unknown(cause),
+        _ => return Err(Problem::invalid("a result has exactly one of `output`, `error` and `unknown`")),
+    };
+    open(&app, key, None).await?.report(call, outcome).await?;
+    Ok(Json(Recorded {}))
+}

@@ -1,0 +1,267 @@
+//! From a proposed call to a [`Permit`]. Only this file can make one.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::questions::Question;
+use super::session::Receipt;
+use super::{CallContext, CallInfo, Caller, Failure, Guard, Standing, Tool, Toolbox};
+use crate::gate::{Approved, Intent, TOOL, objection};
+use crate::journal::StoreError;
+use crate::record::{
+    CallId, CallResult, Event, Grant, Judgement, OpenCall, PendingCall, Stage, Timestamp, ToolCall, ToolResult, Verdict,
+};
+
+/// How many times an idempotent call is started before a person is asked.
+const MAX_ATTEMPTS: u32 = 3;
+/// How many times in a row one call is put to a person. After that the run pauses, so that an approver in this process
+/// whom a gate keeps refusing is not asked without end.
+const MAX_QUESTIONS: u32 = 3;
+/// How many tools' names a model that called an unknown one is reminded of.
+const NAMES_SHOWN: usize = 50;
+
+/// The right to run one call, once.
+///
+/// It exists only after the call's ALLOW is recorded, names the tool, and owns the arguments that were judged. A tool's
+/// entry point cannot be called without one.
+///
+/// One that a [`Session`](super::Session) gave is used up by [`finish`](Self::finish), [`fail`](Self::fail) or
+/// [`unknown`](Self::unknown). If it is dropped instead, the outcome of an effect is unknown.
+#[must_use = "say what came of the call, with `finish`, `fail` or `unknown`"]
+pub struct Permit {
+    tool: Tool,
+    judged: Arc<Judgement>,
+    decoded: Box<dyn Any + Send>,
+    context: CallContext,
+    /// When the approval behind it lapses.
+    expires_at: Option<Timestamp>,
+    /// Only for a call that a session's caller runs.
+    receipt: Option<Box<Receipt>>,
+}
+
+impl Permit {
+    /// The arguments that were judged, with the schema's defaults filled in. Run the tool with these.
+    pub fn args(&self) -> &Value {
+        &self.judged.args
+    }
+
+    /// The call's id in its run or session.
+    pub fn call_id(&self) -> CallId {
+        self.judged.call
+    }
+
+    /// The record of the call's ALLOW.
+    pub fn judged(&self) -> &Arc<Judgement> {
+        &self.judged
+    }
+
+    /// Gives up the permit for the arguments. `#[function_tool]` expands to this.
+    #[doc(hidden)]
+    pub fn open<A: 'static>(self) -> Result<(A, CallContext), Failure> {
+        let arguments = self.decoded.downcast().map_err(|_| Failure::Error("the permit is for another tool".into()))?;
+        Ok((*arguments, self.context))
+    }
+
+    pub(crate) fn tool(&self) -> &Tool {
+        &self.tool
+    }
+
+    pub(super) fn context_mut(&mut self) -> &mut CallContext {
+        &mut self.context
+    }
+
+    pub(super) fn has_lapsed(&self, now: Timestamp) -> bool {
+        self.expires_at.is_some_and(|expiry| expiry <= now)
+    }
+
+    pub(super) fn with_receipt(self, receipt: Receipt) -> Self {
+        Self { receipt: Some(Box::new(receipt)), ..self }
+    }
+
+    pub(super) fn take_receipt(&mut self) -> Option<Box<Receipt>> {
+        self.receipt.take()
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Permit({} for {})", self.judged.call, self.judged.tool)
+    }
+}
+
+/// Where a call stands once it has gone as far as it can without running. A result is what its maker is told.
+pub(crate) enum Step {
+    Permitted(Permit),
+    /// The gates stopped it.
+    Denied(Arc<Judgement>, ToolResult),
+    /// It names no tool, or its arguments do not fit.
+    Invalid(ToolResult),
+    /// A person's answer closed it.
+    Answered(ToolResult),
+    Waiting(Arc<PendingCall>),
+    /// Another task has its permit, or has had its result.
+    Elsewhere,
+}
+
+/// A call's arguments, as the gates see them and as the tool gets them.
+struct Arguments {
+    judged: Arc<Value>,
+    decoded: Box<dyn Any + Send>,
+}
+
+/// What happened to a call in one round of [`Guard::admit`].
+enum Round {
+    Ended(Step),
+    /// It was put to a person.
+    Asked,
+    /// It is at another stage now.
+    Moved,
+}
+
+impl Guard {
+    /// Takes an open call from wherever the journal has it to a permit, a refusal or a wait.
+    pub(crate) async fn admit(
+        &self,
+        caller: &Caller,
+        agent: &Arc<str>,
+        tools: &Toolbox,
+        call: CallId,
+    ) -> Result<Step, StoreError> {
+        let mut has_retried = false;
+        let mut questions = 0;
+        loop {
+            caller.log.ready().await?;
+            let Some(open) = caller.log.read(|state| state.open.get(&call).cloned()) else {
+                return Ok(Step::Elsewhere);
+            };
+            let round = match (&open.stage, &open.allowed) {
+                (Stage::Proposed, _) => self.decide(caller, agent, tools, call, open).await,
+                (Stage::Waiting(pending), _) => {
+                    let was_just_asked = questions > 0 && !self.has_approver();
+                    if was_just_asked || questions > MAX_QUESTIONS {
+                        return Ok(Step::Waiting(pending.clone()));
+                    }
+                    Box::pin(self.take_answer(caller, pending)).await?
+                }
+                (Stage::Lost(cause), Some(judged)) => {
+                    let tool = tools.get(&open.request.name);
+                    let may_repeat = tool.is_some_and(|tool| tool.may_repeat(judged));
+                    if may_repeat && open.attempts < MAX_ATTEMPTS && !has_retried {
+                        has_retried = true;
+                        caller.record(Event::Retried { call });
+                        Round::Moved
+                    } else {
+                        self.put_question(caller, judged, tool, Question::DidItHappen(cause));
+                        Round::Asked
+                    }
+                }
+                (Stage::Allowed | Stage::Running | Stage::Lost(_), _) => Round::Ended(Step::Elsewhere),
+            };
+            match round {
+                Round::Ended(step) => return Ok(step),
+                Round::Asked => questions += 1,
+                Round::Moved => {}
+            }
+        }
+    }
+
+    async fn take_answer(&self, caller: &Caller, pending: &Arc<PendingCall>) -> Result<Round, StoreError> {
+        let Some(answer) = self.answer_to(caller, pending).await? else {
+            return Ok(Round::Ended(Step::Waiting(pending.clone())));
+        };
+        Ok(match caller.record(Event::Answered { call: pending.call, approval: pending.id, answer }) {
+            Some(result) => Round::Ended(Step::Answered(result)),
+            None => Round::Moved,
+        })
+    }
+
+    /// Asks every gate and records the ruling. This is the one function that makes a permit.
+    async fn decide(&self, caller: &Caller, agent: &Arc<str>, tools: &Toolbox, call: CallId, open: OpenCall) -> Round {
+        let is_retry = open.attempts > 0;
+        let (tool, arguments) = match read_arguments(tools, &open.request) {
+            Ok(read) => read,
+            Err(cause) if is_retry => {
+                caller.record(Event::Lost { call, cause });
+                return Round::Moved;
+            }
+            Err(problem) => {
+                let result = caller.record(Event::Returned { call, result: CallResult::Invalid(problem) });
+                return Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid));
+            }
+        };
+        let standing = match &tool.0.objection {
+            Some(object) => object().await,
+            None => Standing::default(),
+        };
+        let objections = standing.objection.into_iter().map(|answer| objection(TOOL, answer)).collect();
+
+        let now = caller.log.now();
+        self.gates().refresh(now).await;
+        let mut intent = Intent::in_run(caller.log.start(), agent, call, tool.definition(), arguments.judged, now);
+        intent.host = tool.0.host;
+        let grant = open.grant.filter(|grant| self.covers(grant, &intent));
+        let approved = grant.as_ref().map(|grant| Approved {
+            id: grant.asked.id,
+            answer: &grant.answer,
+            reasons: &grant.asked.reasons,
+        });
+        let ruling = self.gates().judge(&mut intent, &caller.log, objections, approved).await;
+        let judged = intent.judged(ruling);
+
+        if let Some(result) = caller.record(Event::Decided(judged.clone())) {
+            return Round::Ended(Step::Denied(judged, result));
+        }
+        match judged.ruling.verdict {
+            Verdict::Allow => {}
+            // A retry that is stopped leaves the first attempt's outcome unknown.
+            _ if is_retry => return Round::Moved,
+            Verdict::Deny => return Round::Ended(Step::Elsewhere),
+            Verdict::Defer => {
+                let question = grant.as_ref().map_or(Question::Approve, |grant| Question::ApproveAgain(&grant.answer));
+                self.put_question(caller, &judged, Some(tool), question);
+                return Round::Asked;
+            }
+        }
+        let info = CallInfo {
+            run: caller.log.id(),
+            call,
+            agent: intent.agent,
+            tool: judged.tool.clone(),
+            actor: intent.actor,
+            unknown: Arc::default(),
+        };
+        Round::Ended(Step::Permitted(Permit {
+            tool: tool.clone(),
+            judged,
+            decoded: arguments.decoded,
+            context: CallContext { info, states: caller.states.clone(), scope: None, served_as: standing.served_as },
+            expires_at: grant.and_then(|grant| grant.asked.expires_at),
+            receipt: None,
+        }))
+    }
+
+    /// An approval is for one tool definition and its arguments, for a limited time, from someone who may give it.
+    fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
+        let needs_other_person = asked.needs_other_person || self.policy().forbids_self_approval();
+        let is_self_approval = needs_other_person && asked.is_actor(&answer.by);
+        let is_same_call = asked.definition == intent.tool.digest() && asked.args == intent.args;
+        is_same_call && !asked.is_expired(intent.at) && !is_self_approval
+    }
+}
+
+/// Parses and validates a call's arguments, once. The error is written for the model.
+fn read_arguments<'a>(tools: &'a Toolbox, request: &ToolCall) -> Result<(&'a Tool, Arguments), String> {
+    let Some(tool) = tools.get(&request.name) else {
+        let asked: String = request.name.chars().take(100).collect();
+        let names: Vec<_> = tools.all().iter().take(NAMES_SHOWN).map(|tool| tool.spec().name.as_str()).collect();
+        return Err(format!("there is no tool named {asked:?}. Use one of: {}", names.join(", ")));
+    };
+    let invalid =
+        |problem: &dyn fmt::Display| format!("invalid arguments for `{}`, so it was not run: {problem}", request.name);
+    let judged = tool.definition().schema().read(&request.arguments).map_err(|problem| invalid(&problem))?;
+    let decoded = (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?;
+    Ok((tool, Arguments { judged: Arc::new(judged), decoded }))
+}

@@ -1,0 +1,248 @@
+//! A conversation whose loop and tools are the caller's.
+//!
+//! A session is one run in the journal. No process keeps it: each step takes the run's lease, appends, commits and lets
+//! go. So any process can take the next step, and steps never overlap.
+
+mod hold;
+mod receipt;
+
+use std::fmt;
+use std::future::IntoFuture;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+
+pub(super) use self::hold::SessionLocks;
+pub(super) use self::receipt::Receipt;
+use super::{
+    Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, Output, Step, Tool, ToolList, Toolbox,
+};
+use crate::ConfigError;
+use crate::gate::policy::ToolsSoFar;
+use crate::record::{Actor, CallId, Event, Message, PendingKind, Stage, ToolCall};
+
+/// The agent's name of a session that is given none.
+const DEFAULT_AGENT: &str = "guard";
+const MAX_NAME: usize = 512;
+const MAX_INPUT: usize = 32 << 20;
+const MAX_OPEN_CALLS: usize = 1000;
+const MAX_TOOL_NAME: usize = 256;
+
+/// Sets up a [`Session`]. Await it.
+#[must_use = "a session does nothing until it is awaited"]
+pub struct SessionBuilder {
+    guard: Guard,
+    key: String,
+    actor: Option<Actor>,
+    agent: Arc<str>,
+    tools: ToolList,
+}
+
+impl SessionBuilder {
+    pub(super) fn new(guard: &Guard, key: String) -> Self {
+        Self { guard: guard.clone(), key, actor: None, agent: DEFAULT_AGENT.into(), tools: ToolList::default() }
+    }
+
+    /// Whom the session acts for. A session keeps the actor of its first step, and a step for another is an error.
+    pub fn actor(self, actor: impl Into<Actor>) -> Self {
+        Self { actor: Some(actor.into()), ..self }
+    }
+
+    /// The agent's name, for policies and the journal. The default is `guard`.
+    pub fn agent(self, name: impl Into<String>) -> Self {
+        Self { agent: name.into().into(), ..self }
+    }
+
+    /// Declares tools, as [`ToolSpec`](crate::ToolSpec)s or with [`tools!`](crate::tools).
+    ///
+    /// Any other tool is labelled by the policy's `[tools.NAME]` table, or by the spec that a runner recorded for it.
+    /// One that has neither is always deferred.
+    pub fn tools(mut self, tools: impl Into<ToolList>) -> Self {
+        self.tools.append(tools.into());
+        self
+    }
+
+    async fn open(self) -> Result<Session, GuardError> {
+        let Self { guard, key, actor, agent, tools } = self;
+        let is_name = |name: &str| name.len() <= MAX_NAME && !name.contains('\0');
+        if key.is_empty()
+            || !is_name(&key)
+            || !is_name(&agent)
+            || actor.as_ref().is_some_and(|actor| !is_name(&actor.id))
+        {
+            let problem =
+                format!("a session's key has 1 to {MAX_NAME} bytes and no NUL, as do its actor's id and its agent");
+            return Err(ConfigError::new(problem).into());
+        }
+        let tools = Toolbox::new(tools.into_tools())?;
+        guard.check_policy(&tools.definitions(), ToolsSoFar::All)?;
+        guard.record_tools(&tools).await?;
+        Ok(Session(Arc::new(Parts { guard, key, actor: actor.map(Arc::new), agent, tools })))
+    }
+}
+
+impl IntoFuture for SessionBuilder {
+    type Output = Result<Session, GuardError>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.open())
+    }
+}
+
+/// One conversation, as [`Guard::session`] opens it. It is cheap to clone.
+///
+/// Its history, taint, waiting calls and unknown outcomes belong to its key, and not to this value. Any number of tasks
+/// and processes may use one key at once, and their calls are judged one at a time.
+#[derive(Clone)]
+pub struct Session(Arc<Parts>);
+
+struct Parts {
+    guard: Guard,
+    key: String,
+    actor: Option<Arc<Actor>>,
+    agent: Arc<str>,
+    tools: Toolbox,
+}
+
+impl Session {
+    /// Records what the user wrote. The values in it are vouched for, so put no third party's text here.
+    ///
+    /// # Errors
+    ///
+    /// The text is above 32 MiB, the session is another actor's, or the store fails.
+    pub async fn input(&self, text: impl Into<String>) -> Result<(), GuardError> {
+        let text = text.into();
+        if text.len() > MAX_INPUT {
+            return Err(ConfigError::new(format!("the input has more than the limit of {MAX_INPUT} bytes")).into());
+        }
+        let held = self.hold().await?;
+        held.caller.record(Event::Prompted { thread: None, messages: vec![Message::user(text)] });
+        held.release().await
+    }
+
+    /// Puts a call to the gates. `args` is JSON text or a `Value`.
+    ///
+    /// A call that waits, or an effect that has no result yet, is known again by its tool and arguments. So asking again
+    /// uses an approval once, and never permits a second attempt at an effect that may have happened.
+    ///
+    /// # Errors
+    ///
+    /// The session is another actor's or has 1,000 calls open, or the store fails. The call must then not run.
+    pub async fn admit(&self, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
+        let arguments = args.to_string();
+        let guard = self.guard();
+        if guard.stopping().is_cancelled() {
+            return Err(GuardError::ShuttingDown);
+        }
+        if tool.len() > MAX_TOOL_NAME {
+            return Err(ConfigError::new(format!("a tool's name has at most {MAX_TOOL_NAME} bytes")).into());
+        }
+        let tool = self.find_tool(tool).await?;
+        let request = ToolCall::new("", &tool.spec().name, arguments);
+        let held = self.hold().await?;
+        let caller = &held.caller;
+        let call = self.find_or_propose(caller, &tool, request)?;
+
+        let step = guard.admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call).await?;
+        let admission = match step {
+            Step::Permitted(permit) => {
+                if permit.judged().effect {
+                    caller.record(Event::Began { call });
+                }
+                let before = permit.judged().effect.then(|| guard.gates().before_effect());
+                // The permit is handed out only once this commit is on disk.
+                held.release().await?;
+                return Ok(Admission::Permitted(permit.with_receipt(Receipt::new(self, call, before))));
+            }
+            Step::Denied(judged, _) => Admission::Denied(Denial::of(caller.log.id(), &judged)),
+            Step::Invalid(result) => {
+                let denial = Denial::without_a_gate(caller.log.id(), call, &tool.spec().name, &result);
+                Admission::Denied(Denial { fault: true, ..denial })
+            }
+            Step::Answered(result) => {
+                Admission::Denied(Denial::without_a_gate(caller.log.id(), call, &tool.spec().name, &result))
+            }
+            Step::Waiting(pending) => Admission::Waiting((*pending).clone()),
+            Step::Elsewhere => return Err(GuardError::NotRunning(call)),
+        };
+        held.release().await?;
+        Ok(admission)
+    }
+
+    /// Says what came of a call whose permit was [detached](super::Permit::detach), from any process.
+    ///
+    /// A result that comes late also settles the question of whether the call happened, unless a person has answered it.
+    ///
+    /// # Errors
+    ///
+    /// The call was never permitted or has its result already, or the store fails.
+    pub async fn report(&self, call: CallId, outcome: CallOutcome) -> Result<(), GuardError> {
+        let held = self.hold().await?;
+        let caller = &held.caller;
+        let open = caller.log.read(|state| state.open.get(&call).cloned());
+        let Some((judged, stage)) = open.and_then(|open| Some((open.allowed?, open.stage))) else {
+            return Err(GuardError::NotRunning(call));
+        };
+        match &stage {
+            Stage::Running | Stage::Lost(_) => {}
+            Stage::Allowed if !judged.effect => {}
+            Stage::Waiting(pending) if pending.kind == PendingKind::UnknownOutcome => {
+                if matches!(outcome, CallOutcome::Unknown(_)) {
+                    return held.release().await;
+                }
+                if !self.guard().withdraw_question(pending, &outcome).await? {
+                    return Err(GuardError::NotRunning(call));
+                }
+            }
+            _ => return Err(GuardError::NotRunning(call)),
+        }
+
+        let tool = self.find_tool(&judged.tool).await?;
+        let returned = match outcome {
+            CallOutcome::Output(value) => Ok(Output { value, images: Vec::new() }),
+            CallOutcome::Error(error) => Err(Failure::Error(error)),
+            CallOutcome::Unknown(cause) => Err(Failure::Lost(cause)),
+        };
+        caller.record(tool.ending(&judged, returned));
+        self.ask_about_lost_calls(caller).await?;
+        held.release().await
+    }
+
+    fn guard(&self) -> &Guard {
+        &self.0.guard
+    }
+
+    async fn find_tool(&self, name: &str) -> Result<Tool, GuardError> {
+        match self.0.tools.get(name) {
+            Some(tool) => Ok(tool.clone()),
+            None => self.guard().outside_tool(name).await,
+        }
+    }
+
+    fn find_or_propose(&self, caller: &Caller, tool: &Tool, request: ToolCall) -> Result<CallId, GuardError> {
+        let Some((call, stage)) = caller.find_repeat(tool, &request) else {
+            if caller.log.read(|state| state.open.len()) >= MAX_OPEN_CALLS {
+                return Err(GuardError::Full(MAX_OPEN_CALLS));
+            }
+            return Ok(caller.propose(request));
+        };
+        // Its maker may have crashed in the middle of it, and be starting over.
+        if matches!(stage, Stage::Running) {
+            caller.record(Event::Lost { call, cause: "it was asked for again before it had a result".into() });
+        }
+        Ok(call)
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("key", &self.0.key).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for SessionBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionBuilder").field("key", &self.key).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,182 @@
+//! The SQLite driver, for a file or for memory.
+
+mod backend;
+mod error;
+mod transaction;
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+use self::error::of_driver;
+use self::transaction::Transaction;
+use super::sql::{Access, Database, Work};
+use super::{FileId, create_private_folder};
+use crate::journal::{Clock, StoreError};
+
+/// How long a write waits for another process's.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const IDLE_READERS: usize = 4;
+
+pub(super) struct Sqlite {
+    path: Option<PathBuf>,
+    writer: Mutex<Connection>,
+    /// Connections for reads, which in WAL mode neither wait for the writer nor hold it up.
+    readers: Mutex<Vec<Connection>>,
+    syncs: AtomicU64,
+    /// The database and its write-ahead log. SQLite would go on writing to them after they were deleted.
+    files: Vec<OpenFile>,
+}
+
+struct OpenFile {
+    path: PathBuf,
+    /// Set when the file is first seen, which for the log is after the first transaction.
+    id: OnceLock<FileId>,
+    may_be_empty: bool,
+}
+
+impl OpenFile {
+    /// Whether the path still names the file that it named at first. A file that was never seen is not missed.
+    fn is_present(&self) -> bool {
+        let found = self.path.metadata().ok().filter(|file| self.may_be_empty || file.len() > 0);
+        match found.as_ref().and_then(FileId::from_metadata) {
+            Some(id) => *self.id.get_or_init(|| id) == id,
+            None => self.id.get().is_none(),
+        }
+    }
+}
+
+/// A file that SQLite keeps beside a database, such as its `-wal`.
+pub(super) fn companion(database: &Path, suffix: &str) -> PathBuf {
+    let mut path = database.canonicalize().unwrap_or_else(|_| database.to_owned()).into_os_string();
+    path.push(suffix);
+    path.into()
+}
+
+impl Sqlite {
+    pub(super) fn memory() -> Result<Self, StoreError> {
+        let connection = Connection::open_in_memory().map_err(of_driver)?;
+        // Events of a few KiB fill larger pages better, and split them less often.
+        connection.execute_batch("PRAGMA page_size = 16384").map_err(of_driver)?;
+        cache_statements(&connection).map_err(of_driver)?;
+        Ok(Self::new(None, connection))
+    }
+
+    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
+        let unusable = |error| StoreError::Location(format!("cannot create the store {}: {error}", path.display()));
+        if !path.exists() {
+            create_private_file(path).map_err(unusable)?;
+        }
+        let path = std::path::absolute(path).map_err(unusable)?;
+        let connection = connect(&path).map_err(of_driver)?;
+        Ok(Self::new(Some(path), connection))
+    }
+
+    fn new(path: Option<PathBuf>, connection: Connection) -> Self {
+        let mut files = Vec::new();
+        if let Some(path) = &path {
+            files.push(OpenFile { path: path.clone(), id: OnceLock::new(), may_be_empty: false });
+            files.push(OpenFile { path: companion(path, "-wal"), id: OnceLock::new(), may_be_empty: true });
+        }
+        Self { path, writer: Mutex::new(connection), readers: Mutex::default(), syncs: AtomicU64::new(0), files }
+    }
+
+    fn read_file(&self, path: &Path, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+        let idle = self.readers.lock().pop();
+        let reader = match idle {
+            Some(reader) => reader,
+            None => connect(path).map_err(of_driver)?,
+        };
+        let result = Transaction::run(&reader, Access::Read, clock, work);
+        let mut readers = self.readers.lock();
+        if readers.len() < IDLE_READERS {
+            readers.push(reader);
+        }
+        result
+    }
+
+    fn write_ahead(&self, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+        let writer = self.writer.lock();
+        writer.execute_batch("PRAGMA synchronous = NORMAL").map_err(of_driver)?;
+        let result = Transaction::run(&writer, Access::WriteAhead, clock, work);
+        writer.execute_batch("PRAGMA synchronous = FULL").map_err(of_driver)?;
+        result
+    }
+
+    fn write(&self, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+        Transaction::run(&self.writer.lock(), Access::Write, clock, work)?;
+        if self.path.is_some() {
+            self.syncs.fetch_add(1, Ordering::Relaxed);
+        }
+        // An effect starts on the strength of this commit, so it must be in a store that still exists.
+        self.check_present()
+    }
+}
+
+/// SQLite would make the file readable by all. It gives its journal files the mode of this one.
+fn create_private_file(path: &Path) -> std::io::Result<()> {
+    let file = tempfile::NamedTempFile::new_in(create_private_folder(path)?)?;
+    match file.into_temp_path().persist_noclobber(path) {
+        Ok(()) => Ok(()),
+        // Another process was first.
+        Err(_) if path.exists() => Ok(()),
+        Err(failure) => Err(failure.error),
+    }
+}
+
+fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    cache_statements(&connection)?;
+    // Switching a new file to WAL does not wait for the busy timeout, and several processes may try at once.
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseBusy) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+            Some(ErrorCode::ReadOnly) => break,
+            _ => return Err(error),
+        }
+    }
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
+    Ok(connection)
+}
+
+/// Each statement is written for an index, so it is planned once, and not again for each value that is bound to it.
+fn cache_statements(connection: &Connection) -> rusqlite::Result<()> {
+    connection.set_prepared_statement_cache_capacity(64);
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    Ok(())
+}
+
+impl Database for Sqlite {
+    fn transact(&self, access: Access, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+        self.check_present()?;
+        match (access, &self.path) {
+            (Access::Read, Some(path)) => self.read_file(path, clock, work),
+            // A database in memory has only the one connection.
+            (Access::Read, None) => Transaction::run(&self.writer.lock(), access, clock, work),
+            (Access::WriteAhead, _) => self.write_ahead(clock, work),
+            (Access::Write, _) => self.write(clock, work),
+        }
+    }
+
+    fn check_present(&self) -> Result<(), StoreError> {
+        match self.files.iter().find(|file| !file.is_present()) {
+            Some(file) => Err(StoreError::database(
+                std::io::Error::other(format!("{} was removed or replaced while it was open", file.path.display())),
+                "restore the store from a backup if need be, and restart the process",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn syncs(&self) -> u64 {
+        self.syncs.load(Ordering::Relaxed)
+    }
+}
