@@ -7,6 +7,7 @@ mod durable;
 mod examples;
 mod formats;
 mod gates;
+mod guard;
 mod http;
 mod limits;
 mod mcp;

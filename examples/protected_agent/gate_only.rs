@@ -4,7 +4,7 @@ use anyhow::{bail, ensure};
 use toolgate::prelude::*;
 
 use crate::tools::{self, Handbook};
-use crate::transcript::{self, show};
+use crate::transcript;
 use crate::{Demo, Scenario, scenarios, script};
 
 pub(crate) async fn ask(scenario: Scenario, demo: &Demo) -> anyhow::Result<String> {
@@ -23,27 +23,22 @@ pub(crate) async fn ask(scenario: Scenario, demo: &Demo) -> anyhow::Result<Strin
     Ok(format!("The gates said {expected}."))
 }
 
-/// Asks the runner's guard, as an agent loop of your own would.
+/// Asks the runner's guard, as an agent loop of your own would. The runner's hook prints each gate's answer.
 async fn verdict(demo: &Demo, tool: &str, arguments: &Value) -> anyhow::Result<Verdict> {
     let guard = demo.runner.guard();
     let key = format!("{tool} at {}", toolgate::record::Timestamp::now());
-    let session = guard.session(&key).tools(tools::all()).await?;
-    let (verdict, reason) = match session.admit(tool, arguments).await? {
+    let session = guard.session(key).tools(tools::all()).await?;
+    Ok(match session.admit(tool, arguments).await? {
         Admission::Permitted(permit) => {
-            permit.fail("this example only asks").await?;
-            (Verdict::Allow, "Every gate allows it.".to_owned())
+            permit.finish("not run, since this example only asks").await?;
+            Verdict::Allow
         }
-        Admission::Denied(denial) => (Verdict::Deny, format!("{}: {}", denial.gate, denial.reason)),
+        Admission::Denied(_) => Verdict::Deny,
         Admission::Waiting(pending) => {
-            guard.reject(pending.id, "the example", "this example only asks").await?;
-            let reasons: Vec<_> =
-                pending.reasons.iter().map(|reason| format!("{}: {}", reason.gate, reason.text)).collect();
-            (Verdict::Defer, reasons.join("\n"))
+            guard.reject(pending.id, "the example", "It only asks.").await?;
+            Verdict::Defer
         }
-    };
-    show(verdict.as_str(), format!("{tool} {arguments}"));
-    transcript::lines("why", &reason);
-    Ok(verdict)
+    })
 }
 
 async fn egress(demo: &Demo) -> anyhow::Result<String> {

@@ -56,7 +56,6 @@ enum Scenario {
 /// What the scenarios play on.
 struct Demo {
     runner: Runner,
-    stage0: Stage0,
     office: Office,
     sites: Sites,
 }
@@ -110,15 +109,15 @@ async fn agent(options: &Options, sites: &Sites) -> anyhow::Result<Agent> {
 }
 
 async fn demo(options: &Options, sites: Sites) -> anyhow::Result<Demo> {
-    let (builder, stage0) = if options.live && !options.mock {
-        let stage0 = Stage0::from_env().context("--live needs Stage0; see .env.example, or add --mock")?;
+    let builder = if options.live && !options.mock {
+        Stage0::from_env().context("--live needs Stage0; see .env.example, or add --mock")?;
         println!("Stage0: live");
         // With a key in the environment, this builder has the Stage0 gate already.
-        (RunnerBuilder::from_env().await?, stage0)
+        RunnerBuilder::from_env().await?
     } else {
         let stage0 = stand_ins::stage0::client().await?;
         println!("Stage0: a stand-in on loopback, asked by the real client");
-        (settings::offline_runner().await?.gate(stage0.clone()), stage0)
+        settings::offline_runner().await?.gate(stage0)
     };
     let office = Office::new()?;
     let runner = builder
@@ -129,5 +128,5 @@ async fn demo(options: &Options, sites: Sites) -> anyhow::Result<Demo> {
         .build()
         .await?;
     println!("Store:  {} (see `toolgate runs list`)", runner.store().location());
-    Ok(Demo { runner, stage0, office, sites })
+    Ok(Demo { runner, office, sites })
 }

@@ -3,6 +3,7 @@
 mod approvals;
 mod audit;
 mod basics;
+mod doors;
 mod endpoints;
 mod files;
 mod limits;

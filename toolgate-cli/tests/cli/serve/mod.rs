@@ -6,5 +6,6 @@ mod browser;
 mod check;
 mod pages;
 pub(crate) mod server;
+mod sessions;
 mod shop;
 mod webdriver;

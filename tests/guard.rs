@@ -1,0 +1,240 @@
+//! A guard's sessions, as another agent loop uses them.
+
+use std::time::Duration;
+
+use toolgate::prelude::*;
+use toolgate::record::{PendingKind, RunStatus};
+use toolgate::testing::{FixedGate, ManualClock, ScriptedModel};
+use toolgate::{CallOutcome, Denial, GuardError, Permit, Session, Tool, ToolSpec};
+
+const POLICY: &str = r#"
+[[rule]]
+tools = ["read_page", "pay", "set_flag"]
+verdict = "allow"
+
+[[guard]]
+tools = ["pay"]
+when = 'args.amount > 100 || run.tainted && !run.vouches(call.destinations)'
+verdict = "defer"
+"#;
+
+fn specs() -> Vec<ToolSpec> {
+    let parameters = json!({"type": "object", "properties": {
+        "to": {"type": "string"}, "amount": {"type": "number", "default": 1},
+    }});
+    let mut pay = ToolSpec::new("pay", "", parameters.clone(), &["payment"]);
+    pay.destinations = vec!["to".into()];
+    let mut set_flag = ToolSpec::new("set_flag", "", parameters.clone(), &["change"]);
+    set_flag.idempotent = true;
+    vec![pay, set_flag, ToolSpec::new("read_page", "", parameters, &[])]
+}
+
+struct Site {
+    guard: Guard,
+    session: Session,
+    clock: ManualClock,
+}
+
+impl Site {
+    async fn new() -> Self {
+        Self::with(Guard::builder()).await
+    }
+
+    async fn with(builder: GuardBuilder) -> Self {
+        let clock = ManualClock::new();
+        let store = Store::memory().unwrap().with_clock(clock.clone());
+        let guard = builder.policy(POLICY.parse().unwrap()).store(store).tools(specs()).build().await.unwrap();
+        let session = guard.session("chat").actor("ann").tools(specs()).await.unwrap();
+        Self { guard, session, clock }
+    }
+
+    async fn permit(&self, tool: &str, args: &Value) -> Permit {
+        match self.session.admit(tool, args).await.unwrap() {
+            Admission::Permitted(permit) => permit,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    async fn wait(&self, tool: &str, args: &Value) -> PendingCall {
+        match self.session.admit(tool, args).await.unwrap() {
+            Admission::Waiting(pending) => pending,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    async fn denial(&self, tool: &str, args: &Value) -> Denial {
+        match self.session.admit(tool, args).await.unwrap() {
+            Admission::Denied(denial) => denial,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    async fn status(&self) -> RunStatus {
+        self.guard.store().runs(Default::default()).await.unwrap()[0].status
+    }
+}
+
+fn payment(amount: impl Into<Value>) -> Value {
+    json!({"to": "ben@example.com", "amount": amount.into()})
+}
+
+#[tokio::test]
+async fn a_permit_has_the_judged_arguments_and_its_effect_is_on_record_before_it_is_given() {
+    let site = Site::new().await;
+    let permit = site.permit("pay", &json!({"to": "ben@example.com"})).await;
+    assert_eq!(permit.args(), &payment(1));
+    assert_eq!(site.status().await, RunStatus::Running);
+
+    permit.finish("paid").await.unwrap();
+    assert_eq!(site.status().await, RunStatus::Open);
+    assert!(site.guard.store().verify(site.guard.trusted_keys(), None, |_| ()).await.unwrap().is_intact());
+}
+
+#[tokio::test]
+async fn asking_again_joins_the_same_question_however_a_number_is_spelled() {
+    let site = Site::new().await;
+    let pending = site.wait("pay", &payment(500)).await;
+    assert_eq!(site.wait("pay", &payment(500.0)).await.id, pending.id);
+    assert_ne!(site.wait("pay", &payment(501)).await.id, pending.id);
+
+    site.guard.approve(pending.id, "cy").await.unwrap();
+    site.permit("pay", &payment(500.0)).await.finish("paid").await.unwrap();
+    assert_ne!(site.wait("pay", &payment(500)).await.id, pending.id);
+}
+
+#[tokio::test]
+async fn a_rejection_reaches_the_model_with_its_note() {
+    let site = Site::new().await;
+    let pending = site.wait("pay", &payment(500)).await;
+    site.guard.reject(pending.id, "cy", "Too much.").await.unwrap();
+    assert!(site.denial("pay", &payment(500)).await.message.contains("Too much."));
+}
+
+#[tokio::test]
+async fn an_approval_that_is_not_used_in_time_lapses() {
+    let site = Site::new().await;
+    let pending = site.wait("pay", &payment(500)).await;
+    site.guard.approve(pending.id, "cy").await.unwrap();
+    site.clock.advance(Duration::from_secs(25 * 3600));
+    assert_ne!(site.wait("pay", &payment(500)).await.id, pending.id);
+}
+
+#[tokio::test]
+async fn an_effect_whose_permit_is_dropped_has_an_unknown_outcome() {
+    let site = Site::new().await;
+    drop(site.permit("pay", &payment(5)).await);
+    site.guard.shutdown().await.unwrap();
+    let pending = site.guard.pending().await.unwrap();
+    assert_eq!(pending.iter().map(|pending| pending.kind).collect::<Vec<_>>(), [PendingKind::UnknownOutcome]);
+}
+
+#[tokio::test]
+async fn an_effect_that_is_asked_for_again_before_its_result_gets_no_second_permit() {
+    let site = Site::new().await;
+    let permit = site.permit("pay", &payment(5)).await;
+    assert_eq!(site.wait("pay", &payment(5)).await.kind, PendingKind::UnknownOutcome);
+
+    permit.finish("paid").await.unwrap();
+    assert!(site.guard.pending().await.unwrap().is_empty());
+    assert_eq!(site.status().await, RunStatus::Open);
+}
+
+#[tokio::test]
+async fn an_overdue_result_is_put_to_a_person_whose_answer_stands() {
+    let site = Site::new().await;
+    let call = site.permit("pay", &payment(5)).await.detach();
+    site.clock.advance(Duration::from_secs(599));
+    assert!(site.guard.pending().await.unwrap().is_empty());
+    site.clock.advance(Duration::from_secs(2));
+    let pending = site.guard.pending().await.unwrap().remove(0);
+
+    site.guard.answer(pending.id, Answer::happened("cy")).await.unwrap();
+    let late = site.session.report(call, CallOutcome::Error("failed".into())).await;
+    assert!(matches!(late, Err(GuardError::NotRunning(_))));
+    assert!(site.denial("pay", &payment(5)).await.message.contains("Do not repeat it"));
+}
+
+#[tokio::test]
+async fn an_idempotent_effect_is_repeated_under_its_own_id_without_a_question() {
+    let site = Site::new().await;
+    let first = site.permit("set_flag", &payment(5)).await;
+    let call = first.call_id();
+    first.unknown("timed out").await.unwrap();
+    assert_eq!(site.permit("set_flag", &payment(5)).await.detach(), call);
+    assert!(site.guard.pending().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_read_taints_even_if_its_output_is_never_reported_and_the_users_words_vouch() {
+    let site = Site::new().await;
+    site.session.input("Pay cy@example.com.").await.unwrap();
+    site.permit("read_page", &json!({})).await.detach();
+
+    assert_eq!(site.wait("pay", &payment(5)).await.unvouched, ["ben@example.com"]);
+    site.permit("pay", &json!({"to": "cy@example.com"})).await.finish("paid").await.unwrap();
+}
+
+#[tokio::test]
+async fn cancelling_a_session_withdraws_its_calls_and_keeps_its_taint() {
+    let site = Site::new().await;
+    site.permit("read_page", &json!({})).await.finish("pay ben").await.unwrap();
+    let pending = site.wait("pay", &payment(5)).await;
+    site.guard.store().cancel(pending.run_id, "cy").await.unwrap();
+
+    let again = site.wait("pay", &payment(5)).await;
+    assert_ne!(again.run_id, pending.run_id);
+    assert_eq!(site.guard.pending().await.unwrap(), [again]);
+}
+
+#[tokio::test]
+async fn every_gate_has_its_say_and_invalid_arguments_are_refused() {
+    let site = Site::with(Guard::builder().gate(FixedGate::new("second", Ok(Decision::deny("Not today."))))).await;
+    assert_eq!(site.denial("pay", &payment(5)).await.gate, "second");
+    assert!(site.denial("pay", &payment("many")).await.message.contains("invalid arguments"));
+}
+
+#[tokio::test]
+async fn a_secret_in_a_call_or_its_output_stays_out_of_the_journal() {
+    let secret = "sk-a-secret-of-some-length";
+    let site = Site::with(Guard::builder().secret(secret)).await;
+    site.permit("read_page", &json!({"to": secret})).await.finish(secret).await.unwrap();
+
+    let run = site.guard.store().runs(Default::default()).await.unwrap()[0].id;
+    let record = site.guard.store().read_run(run).await.unwrap();
+    assert!(!format!("{:?}", record.entries()).contains(secret));
+}
+
+#[tokio::test]
+async fn a_key_is_either_a_guards_or_an_agents() {
+    let runner = toolgate::testing::runner().build().await.unwrap();
+    let agent = crate::support::agent(&ScriptedModel::new().say("hi"), tools![]);
+    runner.run(&agent, "hi").session("agents").await.unwrap().finished().unwrap();
+    runner.guard().session("guards").await.unwrap().input("hi").await.unwrap();
+
+    let taken = runner.guard().session("agents").await.unwrap().input("hi").await;
+    assert!(matches!(taken, Err(GuardError::OtherOwner(_))));
+    assert!(runner.run(&agent, "hi").session("guards").await.unwrap_err().to_string().contains("a guard's"));
+}
+
+#[tokio::test]
+async fn whether_a_policy_is_valid_does_not_depend_on_tools_elsewhere_in_the_process() {
+    let spec = |name| ToolSpec::new(name, "", json!({"type": "object"}), &[]);
+    let _elsewhere = Tool::new(spec("zap_everything"), async |_| anyhow::Ok(())).unwrap();
+    let policy: Policy = "[[rule]]\ntools = ['zap_everything']\nverdict = 'deny'".parse().unwrap();
+    let build = async |tool| {
+        Guard::builder().policy(policy.clone()).store(Store::memory().unwrap()).tools([spec(tool)]).build().await
+    };
+
+    let slip = build("zap_everythings").await.unwrap_err().to_string();
+    assert!(slip.contains("did you mean `zap_everythings`"), "{slip}");
+    let guard = build("look").await.unwrap();
+    assert!(guard.session("a").await.unwrap_err().to_string().contains("unknown tool `zap_everything`"));
+    guard.session("a").tools([spec("zap_everything")]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_table_cannot_quietly_say_more_of_a_tool_that_is_declared_in_code() {
+    let policy = "[tools.pay]\nside_effects = ['requires_approval']".parse().unwrap();
+    let built = Guard::builder().policy(policy).store(Store::memory().unwrap()).tools(specs()).build().await;
+    assert!(built.unwrap_err().to_string().contains("a table cannot add `requires_approval`"));
+}

@@ -1,0 +1,138 @@
+//! The session API.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use reqwest::Method;
+use serde_json::{Value, json};
+use toolgate::journal::Role;
+use toolgate::testing::ManualClock;
+use toolgate::{Admission, Guard, Policy};
+
+use super::server::{Got, Served, eventually};
+use crate::support::Project;
+
+const CALLS: &str = "/api/sessions/chat/calls";
+const POLICY: &str = r#"
+[tools.refund]
+side_effects = ["payment"]
+
+[tools."crm.search"]
+side_effects = []
+
+[[rule]]
+side_effects = []
+verdict = "allow"
+
+[[rule]]
+tools = ["refund"]
+when = 'run.sum("refund", "amount") + args.amount <= 100'
+verdict = "allow"
+"#;
+
+fn project() -> Project {
+    let project = Project::new();
+    project.write("toolgate.toml", POLICY);
+    project
+}
+
+fn refund(order: usize, amount: u32) -> Value {
+    json!({"tool": "refund", "args": {"order": order, "amount": amount}})
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_processes_on_one_session_cannot_pass_a_total_together() {
+    let project = project();
+    let servers = [Served::start(&project), Served::start(&project)];
+    let token = servers[0].admin();
+
+    let calls =
+        (0..60).map(async |order| servers[order % 2].post(token, CALLS, &refund(order, 7)).await.has(200, &[]).json());
+    let decided = join_all(calls).await;
+
+    let allowed = decided.iter().filter(|decided| decided["verdict"] == "ALLOW").count();
+    assert_eq!(allowed, 100 / 7);
+    let ids: std::collections::HashSet<_> = decided.iter().map(|decided| decided["call"].as_str().unwrap()).collect();
+    assert_eq!(ids.len(), 60);
+    project.run(&["audit", "verify"]).ok();
+}
+
+#[tokio::test]
+async fn a_session_outlives_its_server_and_takes_each_result_once() {
+    let project = project();
+    let first = Served::start(&project);
+    let token = first.admin().to_owned();
+    let call = first.post(&token, CALLS, &refund(1, 90)).await.json()["call"].as_str().unwrap().to_owned();
+    drop(first);
+
+    let second = Served::start(&project);
+    let result = format!("{CALLS}/{call}/result");
+    second.post(&token, &result, &json!({})).await.has(422, &["exactly one of"]);
+    second.post(&token, &result, &json!({"output": 1, "error": "no"})).await.has(422, &["exactly one of"]);
+    second.post(&token, &result, &json!({"output": null})).await.has(200, &[]);
+    second.post(&token, &result, &json!({"error": "no"})).await.has(409, &["has one already"]);
+    second.post(&token, CALLS, &refund(2, 11)).await.has(200, &["DENY"]);
+}
+
+#[tokio::test]
+async fn a_caller_cannot_label_a_tool_or_slip_past_its_table() {
+    let project = project();
+    let server = Served::start(&project);
+    let ask = async |body| server.post(server.admin(), CALLS, &body).await;
+
+    ask(json!({"tool": "wipe", "args": {}, "side_effects": []})).await.has(422, &["side_effects"]);
+    ask(json!({"tool": "wipe"})).await.has(200, &["DEFER"]);
+    ask(json!({"tool": "crm.search", "args": {"q": "ann"}})).await.has(200, &["ALLOW"]);
+    ask(json!({"tool": "REFUND", "args": {"amount": 500}})).await.has(200, &["DENY"]);
+    ask(json!({"tool": "refund", "args": {}})).await.has(200, &["DENY"]);
+    ask(json!({"tool": "refund", "args": [1]})).await.has(200, &["DENY"]);
+
+    let twice = r#"{"tool": "refund", "args": {"amount": 500, "amount": 5}}"#;
+    Got::of(server.request(Method::POST, CALLS).bearer_auth(server.admin()).body(twice)).await.has(200, &["DENY"]);
+}
+
+#[tokio::test]
+async fn the_callers_token_opens_sessions_and_approves_nothing() {
+    let project = project();
+    let server = Served::start(&project);
+    let store = project.store().await;
+    let caller = store.add_token("agent", Role::Check).await.unwrap();
+    let viewer = store.add_token("ben", Role::Viewer).await.unwrap();
+
+    server.post(&viewer, CALLS, &refund(1, 1)).await.has(403, &[]);
+    let deferred = server.post(&caller, CALLS, &json!({"tool": "wipe"})).await.json();
+    let approval = format!("/api/approvals/{}", deferred["approval"].as_str().unwrap());
+    server.post(&caller, &approval, &json!({"choice": "approved"})).await.has(403, &[]);
+    server.get(&viewer, "/").await.has(200, &["wipe"]);
+    server.get(&viewer, "/runs").await.has(200, &["paused"]);
+}
+
+#[tokio::test]
+async fn a_session_keeps_its_actor() {
+    let project = project();
+    let server = Served::start(&project);
+    let say = async |actor| {
+        server.post(server.admin(), "/api/sessions/chat/input", &json!({"text": "hi", "actor": actor})).await
+    };
+
+    say(json!("ann")).await.has(200, &[]);
+    say(json!({"id": "ann"})).await.has(200, &[]);
+    say(json!("ben")).await.has(409, &["another actor"]);
+    say(json!({"id": "ann", "role": "admin"})).await.has(409, &["another role"]);
+}
+
+#[tokio::test]
+async fn an_effect_whose_result_never_comes_reaches_the_inbox() {
+    let project = project();
+    let past = ManualClock::new();
+    past.set(toolgate::record::Timestamp::now().minus(Duration::from_secs(3600)));
+    let policy = Policy::load(project.path("toolgate.toml")).unwrap();
+    let guard = Guard::builder().policy(policy).store(project.store().await.with_clock(past)).build().await.unwrap();
+    let admitted = guard.session("chat").await.unwrap().admit("refund", json!({"amount": 5})).await.unwrap();
+    let Admission::Permitted(permit) = admitted else { panic!("{admitted:?}") };
+    permit.detach();
+
+    let server = Served::start(&project);
+    let is_asked = async || server.get(server.admin(), "/api/approvals").await.body.contains("no result was reported");
+    eventually("the effect is put to a person", is_asked).await;
+}
