@@ -20,7 +20,8 @@ pub(crate) fn text(path: &Path) -> anyhow::Result<String> {
     let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
     let bytes = bytes.with_context(|| format!("{name} is larger than the limit of 1 GiB; split it"))?;
     let mut text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text; save it as that"))?;
-    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    let mark_length = text.len() - text.trim_start_matches('\u{feff}').len();
+    text.replace_range(..mark_length, "");
     Ok(text)
 }
 
@@ -29,7 +30,8 @@ fn read(from: impl Read, size: u64) -> io::Result<Option<Vec<u8>>> {
     if size > MAX_BYTES {
         return Ok(None);
     }
-    let (mut bytes, mut from) = (Vec::new(), from.take(MAX_BYTES + 1));
+    let mut bytes = Vec::new();
+    let mut from = from.take(MAX_BYTES + 1);
     bytes.try_reserve_exact(size as usize)?;
     from.read_to_end(&mut bytes)?;
     Ok((from.limit() > 0).then_some(bytes))

@@ -10,6 +10,31 @@ use proc_macro::TokenStream;
 
 /// Turns a function into a tool with a JSON schema, registered at link time. The function stays callable as it is.
 ///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// /// Send an email.
+/// #[function_tool(side_effects = ["communication"], timeout = "30s")]
+/// async fn send_email(
+///     /// The recipient's address.
+///     #[destination]
+///     to: String,
+///     body: &str,
+///     #[default(false)] urgent: bool,
+/// ) -> std::io::Result<String> {
+///     Ok(format!("Queued {} bytes for {to}, urgent: {urgent}", body.len()))
+/// }
+///
+/// // Give these to an agent.
+/// let tools = tools![send_email];
+/// ```
+///
+/// The model reads the doc comments, and writes the arguments. The gate sees each call before the function runs, and
+/// decides by the `side_effects` labels and the arguments. A function that is not `async` runs on a thread that may
+/// block. It returns a value that is `Serialize`, or a `Result` of one whose error is `Display`.
+///
+/// # Options
+///
 /// | Option | Meaning |
 /// |---|---|
 /// | `side_effects = [..]` | Labels for what it changes. Required; `[]` for a tool that only reads |
@@ -19,14 +44,57 @@ use proc_macro::TokenStream;
 /// | `idempotent` | It may be retried unasked when its outcome is unknown |
 /// | `trusted_output` | No third party can write its output. `trusted_output = ["$.id"]` trusts only those paths |
 ///
-/// A parameter takes doc comments, `#[default(value)]`, `#[serde(..)]` and `#[schemars(..)]`. `#[destination]` marks one that says where
-/// the effect lands, and `#[inject]` one that comes from the runner: `Http<C>`, `State<T>` or `CallInfo`.
+/// # Parameters
+///
+/// | Attribute | Meaning |
+/// |---|---|
+/// | A doc comment | Its description in the schema |
+/// | `#[default(value)]` | The model may leave it out |
+/// | `#[destination]` | It says where the effect lands, such as a recipient |
+/// | `#[inject]` | It comes from the runner: `Http<C>`, `State<T>` or `CallInfo` |
+/// | `#[serde(..)]`, `#[schemars(..)]` | As on a struct's field |
+///
+/// For a struct or an enum of your own, see [`macro@tool_type`].
+///
+/// # Errors
+///
+/// It does not compile, and the error names the fix, if:
+///
+/// - `side_effects` is missing, or an option is unknown or given twice;
+/// - the function is generic or `unsafe`, takes `self`, or has a future that is not `Send`;
+/// - a parameter is a pattern, borrows other than as `&T` or `Option<&T>`, or has a serde `alias`.
+///
+/// A schema that cannot be used is an `InvalidTool` when the agent is built. At run time, arguments that do not fit the
+/// schema go back to the model, and the function does not run.
 #[proc_macro_attribute]
 pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
     tool::expand(options.into(), item.into()).into()
 }
 
 /// Makes a unit struct the name of an HTTP client, for use as `#[inject] http: Http<Name>`.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// #[trusted_http(
+///     base_url = "https://api.example.com",
+///     endpoints = ["GET https://api.example.com/orders/{id}"],
+///     bearer_env = "SHOP_TOKEN",
+/// )]
+/// struct Shop;
+///
+/// /// Look an order up.
+/// #[function_tool(side_effects = [])]
+/// async fn order(#[inject] http: Http<Shop>, id: String) -> Result<Value, HttpError> {
+///     http.get("/orders/{id}").path_param("id", id).send().await?.error_for_status()?.json().await
+/// }
+/// ```
+///
+/// An endpoint is `[METHOD ]scheme://host[:port]/path`. `{name}` stands for one segment, a last `{*rest}` for the
+/// remainder, and a leading `*.` for subdomains. The credential goes to one origin: that of `base_url`, or else the
+/// only one among the endpoints. `RunnerBuilder::client` changes the settings at run time.
+///
+/// # Options
 ///
 /// | Option | Meaning |
 /// |---|---|
@@ -39,6 +107,16 @@ pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `secret_fields = [..]` | Query, body and header fields to keep out of the record |
 /// | `root_certificates = "ca.pem"` | Roots to trust beside the system's, read at run time |
 /// | `max_response_bytes = 1_000_000` | By default 32 MiB |
+///
+/// # Errors
+///
+/// It does not compile if the item is not a unit struct, an option is unknown or given twice, an endpoint is not well
+/// formed, `endpoints` is an empty list, or there are two credentials.
+///
+/// It is a `ConfigError` when a runner first needs the client if the credential's variable is not set, the credential
+/// has no one origin or would go over plain HTTP to another machine, or `root_certificates` cannot be read.
+///
+/// For the errors of a request, see `Http`.
 #[proc_macro_attribute]
 pub fn trusted_http(options: TokenStream, item: TokenStream) -> TokenStream {
     client::expand(options.into(), item.into()).into()
@@ -46,7 +124,36 @@ pub fn trusted_http(options: TokenStream, item: TokenStream) -> TokenStream {
 
 /// Derives `Serialize`, `Deserialize` and `JsonSchema`, with no need to depend on serde or schemars.
 ///
-/// Put it first on a struct or enum that a tool takes or returns, or that an agent answers with.
+/// Put it first on a struct or enum that a tool takes or returns, or that an agent answers with. Doc comments become
+/// descriptions in the schema, and `#[serde(..)]` and `#[schemars(..)]` work as usual.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// #[tool_type]
+/// #[derive(Debug)]
+/// #[serde(rename_all = "lowercase")]
+/// enum Unit {
+///     Celsius,
+///     Fahrenheit,
+/// }
+///
+/// /// The temperature at which water boils.
+/// #[function_tool(side_effects = [])]
+/// fn boiling_point(unit: Unit) -> u32 {
+///     match unit {
+///         Unit::Celsius => 100,
+///         Unit::Fahrenheit => 212,
+///     }
+/// }
+///
+/// assert_eq!(json!(Unit::Celsius), "celsius");
+/// ```
+///
+/// # Errors
+///
+/// It does not compile if it is given options, if the item is not a struct or an enum, or if the type of a field lacks
+/// one of the three traits.
 #[proc_macro_attribute]
 pub fn tool_type(options: TokenStream, item: TokenStream) -> TokenStream {
     tool_type::expand(options.into(), item.into()).into()

@@ -22,10 +22,10 @@ pub(crate) fn parse(
                 .iter()
                 .min_by_key(|known| strsim::damerau_levenshtein(known, &name))
                 .filter(|known| strsim::jaro(known, &name) > 0.75);
-            let fix = nearest.map_or_else(
-                || format!("the options are {}", known.join(", ")),
-                |nearest| format!("did you mean `{nearest}`?"),
-            );
+            let fix = match nearest {
+                Some(nearest) => format!("did you mean `{nearest}`?"),
+                None => format!("the options are {}", known.join(", ")),
+            };
             return Err(Error::new_spanned(&meta.path, format!("unknown option `{name}`; {fix}")));
         }
         if seen.contains(&name) {
@@ -100,7 +100,8 @@ impl Given<'_, '_> {
             span.filter(|span| !span.is_zero())
                 .ok_or_else(|| Error::new(literal.span(), "expected a span of time above zero"))
         })?;
-        let (seconds, nanos) = (span.as_secs(), span.subsec_nanos());
+        let seconds = span.as_secs();
+        let nanos = span.subsec_nanos();
         Ok(quote!(::core::time::Duration::new(#seconds, #nanos)))
     }
 }

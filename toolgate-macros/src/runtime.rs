@@ -28,8 +28,10 @@ impl Runtime {
 
     /// The attributes that derive `traits` from serde, and `JsonSchema`, through toolgate's own copies.
     pub(crate) fn derive(&self, traits: &[&str]) -> TokenStream {
-        let (toolgate, traits) = (self.path(), traits.iter().map(|name| Ident::new(name, Span::call_site())));
-        let [serde, schemars] = ["serde", "schemars"].map(|library| format!("::{}::{library}", self.0));
+        let toolgate = self.path();
+        let traits = traits.iter().map(|name| Ident::new(name, Span::call_site()));
+        let serde = format!("::{}::serde", self.0);
+        let schemars = format!("::{}::schemars", self.0);
         quote! {
             #[derive(#(#toolgate::serde::#traits,)* #toolgate::schemars::JsonSchema)]
             #[serde(crate = #serde)]
@@ -39,7 +41,8 @@ impl Runtime {
 
     /// Runs one of the runtime's own checks on a literal at compile time, so that the rule is written only there.
     pub(crate) fn check(&self, function: &str, literal: &LitStr) -> TokenStream {
-        let (toolgate, function) = (self.at(literal.span()), Ident::new(function, literal.span()));
+        let toolgate = self.at(literal.span());
+        let function = Ident::new(function, literal.span());
         quote_spanned! {literal.span()=>
             const _: () = if let ::core::result::Result::Err(problem) = #toolgate::__private::#function(#literal) {
                 ::core::panic!("{}", problem)

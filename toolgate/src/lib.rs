@@ -31,7 +31,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `mcp` | The module `mcp`: a client, a server and a proxy for the Model Context Protocol |
+//! | `mcp` | The module `mcp`: a client, a server and a proxy for the Model Context Protocol. Also `listen`, the HTTP server under them |
 //! | `postgres` | `postgres://` stores, for workers on several machines |
 //! | `provably` | The module `claims::provably`: proofs from the Provably backend. It turns `postgres` on |
 

@@ -1,22 +1,42 @@
-//! The connections of an HTTP server, for the MCP listener and `toolgate serve`.
+//! An HTTP/1 server that bounds what its clients may hold. The MCP listener and `toolgate serve` run on it.
 //!
-//! `axum::serve` gives hyper no timer and counts nothing, so clients that stall could hold every file descriptor.
+//! A server that counts no connections and sets no timer lets clients that stall hold every file descriptor, and the
+//! store then cannot open its files. [`serve`] takes any hyper service. For an axum router or another tower service,
+//! wrap it in `hyper_util::service::TowerToHyperService`.
+//!
+//! ```
+//! use std::convert::Infallible;
+//!
+//! use hyper::{Request, Response, body::Incoming, service::service_fn};
+//! use toolgate::listen::{self, Limits, Peer};
+//!
+//! async fn greet(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+//!     Ok(Response::new(format!("Hello, {:?}", request.extensions().get::<Peer>())))
+//! }
+//!
+//! # #[tokio::main] async fn main() -> std::io::Result<()> {
+//! # let stop = async {};
+//! let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+//! listen::serve(socket, service_fn(greet), Limits::DEFAULT, stop).await;
+//! # Ok(()) }
+//! ```
 
+use std::convert::Infallible;
+use std::error::Error;
+use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::ConnectInfo;
-use axum::http::{Request, StatusCode, header};
+use ::http::header::{CONNECTION, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use ::http::{Request, Response, StatusCode};
 use axum::serve::Listener;
-use axum::{Json, Router};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
-use hyper::service::{Service as _, service_fn};
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -24,66 +44,119 @@ use tokio_util::task::TaskTracker;
 /// A request's first line and headers.
 const MAX_HEAD: usize = 64 << 10;
 /// How many connections past the limit are being told so at once. Any more wait in the system's queue.
-const REFUSALS: usize = 64;
+const MAX_REFUSALS: usize = 64;
 
-/// What clients may hold of a server.
+/// What clients may hold of a server. Start from [`Limits::DEFAULT`], and set the fields.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Limits {
-    /// Connections that are served at once.
+    /// Connections that are served at once. One past that gets 503.
     pub connections: NonZeroU16,
     /// How long a connection may go without a whole request head, when it is new and after each answer.
     pub header_timeout: Duration,
 }
 
 impl Limits {
-    /// Leaves room for the store within the usual limit of 1,024 open files.
+    /// 512 connections and 30 seconds. That leaves room for the store within the usual limit of 1,024 open files.
     pub const DEFAULT: Self =
         Self { connections: NonZeroU16::new(512).unwrap(), header_timeout: Duration::from_secs(30) };
 }
 
-/// Serves until `stop`, and then until the requests under way are answered. Each has its peer as a [`ConnectInfo`].
-pub async fn serve(mut socket: TcpListener, app: Router, limits: Limits, stop: impl Future<Output = ()>) {
-    let most = usize::from(limits.connections.get());
-    let (open, served) = (Arc::new(Semaphore::new(most + REFUSALS)), Arc::new(Semaphore::new(most)));
-    let (tasks, stopping, full) = (TaskTracker::new(), CancellationToken::new(), refusal(most));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_header_size(MAX_HEAD);
+/// The address that a request came from. [`serve`] puts it among each request's extensions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Peer(pub SocketAddr);
+
+/// Serves until `stop`, and then until the requests under way are answered.
+///
+/// A request's first line and headers may take 64 KiB. The size of its body, and the time that takes, are for
+/// `service` to limit. An error ends only its own connection.
+pub async fn serve<S, B>(mut socket: TcpListener, service: S, limits: Limits, stop: impl Future<Output = ()>)
+where
+    S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
+    S::Future: Send,
+    S::Error: Into<Box<dyn Error + Send + Sync>>,
+    B: Body + Send + 'static,
+    B::Data: Send,
+    B::Error: Into<Box<dyn Error + Send + Sync>>,
+{
+    let max_served = usize::from(limits.connections.get());
+    let open = Arc::new(Semaphore::new(max_served + MAX_REFUSALS));
+    let served = Arc::new(Semaphore::new(max_served));
+    let tasks = TaskTracker::new();
+    let stopping = CancellationToken::new();
 
     let accept = async {
-        while let Ok(slot) = open.clone().acquire_owned().await {
+        // Moved in, since a borrow across `await` would need the service to be `Sync`.
+        let service = service;
+        while let Ok(open_permit) = open.clone().acquire_owned().await {
             // axum's `accept` waits out errors such as a lack of file descriptors.
             let (stream, peer) = Listener::accept(&mut socket).await;
-            _ = stream.set_nodelay(true);
-            let seat = served.clone().try_acquire_owned();
-            let routes = TowerToHyperService::new(if seat.is_ok() { app.clone() } else { full.clone() });
-            let service = service_fn(move |mut request: Request<Incoming>| {
-                request.extensions_mut().insert(ConnectInfo(peer));
-                routes.call(request)
-            });
-            let (connection, stopping) = (http.serve_connection(TokioIo::new(stream), service), stopping.child_token());
+            let connection = Connection { stream, peer: Peer(peer), limits, stopping: stopping.child_token() };
+            let served_permit = served.clone().try_acquire_owned();
+            let service = service.clone();
             tasks.spawn(async move {
-                let mut connection = pin!(connection);
-                if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
-                    connection.as_mut().graceful_shutdown();
-                    _ = connection.await;
+                if served_permit.is_ok() {
+                    connection.serve(service).await;
+                } else {
+                    connection.serve(service_fn(move |_| std::future::ready(refusal(max_served)))).await;
                 }
-                drop((seat, slot));
+                drop(served_permit);
+                drop(open_permit);
             });
         }
     };
-    // Dropping this future winds the connections up too.
-    let wind_up = stopping.clone().drop_guard();
+    // A guard, so that dropping this future also tells the connections to close.
+    let close_connections = stopping.clone().drop_guard();
     tokio::select! {
         () = accept => {}
         () = stop => {}
     }
-    drop((socket, wind_up));
+    drop(socket);
+    drop(close_connections);
     tasks.close();
     tasks.wait().await;
 }
 
-fn refusal(most: usize) -> Router {
-    let detail = format!("this server is at its limit of open connections, {most}; close one, or try again");
-    let headers = [(header::CONNECTION, "close"), (header::RETRY_AFTER, "1")];
-    Router::new().fallback((StatusCode::SERVICE_UNAVAILABLE, headers, Json(serde_json::json!({"detail": detail}))))
+struct Connection {
+    stream: TcpStream,
+    peer: Peer,
+    limits: Limits,
+    stopping: CancellationToken,
+}
+
+impl Connection {
+    async fn serve<S, B>(self, service: S)
+    where
+        S: Service<Request<Incoming>, Response = Response<B>>,
+        S::Error: Into<Box<dyn Error + Send + Sync>>,
+        B: Body + 'static,
+        B::Error: Into<Box<dyn Error + Send + Sync>>,
+    {
+        let Self { stream, peer, limits, stopping } = self;
+        _ = stream.set_nodelay(true);
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer);
+            service.call(request)
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_header_size(MAX_HEAD);
+
+        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+        let was_stopped = stopping.run_until_cancelled(connection.as_mut()).await.is_none();
+        if was_stopped {
+            connection.as_mut().graceful_shutdown();
+            _ = connection.await;
+        }
+    }
+}
+
+fn refusal(max_served: usize) -> Result<Response<String>, Infallible> {
+    let detail = format!("this server is at its limit of open connections, {max_served}; close one, or try again");
+    let mut response = Response::new(serde_json::json!({"detail": detail}).to_string());
+    *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CONNECTION, HeaderValue::from_static("close"));
+    headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    Ok(response)
 }

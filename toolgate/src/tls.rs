@@ -5,6 +5,8 @@ use std::sync::{Arc, LazyLock};
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 
+use crate::ConfigError;
+
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -38,14 +40,18 @@ pub(crate) fn client(extra_roots: &[CertificateDer<'static>]) -> reqwest::Client
 /// `path` at a hosted service, if its origin is HTTPS or plain HTTP on loopback, and has no user or query.
 pub(crate) fn service_url(origin: &str, path: &str) -> Option<url::Url> {
     let url = url::Url::parse(&format!("{}/{path}", origin.trim().trim_end_matches('/'))).ok()?;
-    let is_safe = url.scheme() == "https" || url.scheme() == "http" && is_loopback(&url);
+    let is_safe = url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url));
     let has_user = !url.username().is_empty() || url.password().is_some();
     (is_safe && !has_user && url.query().is_none() && url.fragment().is_none()).then_some(url)
 }
 
 /// A client for a hosted service. What is meant for this machine goes through no proxy.
-pub(crate) fn service_client(url: &url::Url) -> Result<reqwest::Client, String> {
-    if is_loopback(url) { client(&[]).no_proxy() } else { client(&[]) }.build().map_err(describe)
+pub(crate) fn service_client(url: &url::Url) -> Result<reqwest::Client, ConfigError> {
+    let mut builder = client(&[]);
+    if is_loopback(url) {
+        builder = builder.no_proxy();
+    }
+    builder.build().map_err(|error| ConfigError::new(describe(error)))
 }
 
 /// Whether a URL names this machine.

@@ -28,7 +28,7 @@ pub(crate) struct Reply {
     /// The approval's id, or a unique start of it
     id: String,
     #[command(flatten)]
-    signed: Signed,
+    options: AnswerOptions,
 }
 
 /// Who acts.
@@ -41,7 +41,7 @@ pub(crate) struct Person {
 
 /// Who answers, and why.
 #[derive(clap::Args)]
-pub(crate) struct Signed {
+pub(crate) struct AnswerOptions {
     #[command(flatten)]
     person: Person,
     /// Why
@@ -52,19 +52,19 @@ pub(crate) struct Signed {
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         let store = place.open_existing().await?;
-        let (Reply { id, signed }, choice) = match self {
+        let (Reply { id, options }, choice) = match self {
             Self::List => {
                 let pending = store.pending().await?;
                 return output.show(&pending, || table(&pending));
             }
             Self::Show { id } => {
                 let record = store.approval(store.find_approval(&id).await?).await?;
-                return output.show(&record, || details(&record));
+                return output.show(&record, || details(&record, store.now()));
             }
             Self::Approve(reply) => (reply, Choice::Approved),
             Self::Reject(reply) => (reply, Choice::Rejected),
         };
-        signed.answer(&store, store.find_approval(&id).await?, choice, output).await
+        options.answer(&store, store.find_approval(&id).await?, choice, output).await
     }
 }
 
@@ -75,7 +75,7 @@ impl Person {
     }
 }
 
-impl Signed {
+impl AnswerOptions {
     pub(crate) async fn answer(
         self,
         store: &Store,
@@ -104,31 +104,42 @@ fn table(pending: &[PendingCall]) -> Table<6> {
     table
 }
 
-fn details(record: &ApprovalRecord) -> Vec<String> {
+fn details(record: &ApprovalRecord, now: Timestamp) -> Vec<String> {
     let call = &record.call;
     let status = match (&record.answer, call.kind) {
         (Some(answer), _) => format!("{} by {} at {}", answer.choice, answer.by, answer.at),
         _ if !record.open => "withdrawn, since its run has ended".into(),
-        _ if call.is_expired(Timestamp::now()) => "expired".into(),
+        _ if call.is_expired(now) => "expired".into(),
         (None, PendingKind::Approval) if call.needs_other_person => "waits for someone other than its actor".into(),
         (None, PendingKind::Approval) => "waits for approval".into(),
         (None, PendingKind::UnknownOutcome) => "started and left no result; see `toolgate runs resolve`".into(),
     };
     let mut fields = vec![("id", call.id.to_string()), ("status", status)];
-    fields.extend(record.answer.iter().flat_map(|answer| answer.note.clone()).map(|note| ("note", note)));
-    fields.extend([("run", call.run_id.to_string()), ("agent", call.agent.to_string())]);
-    fields.extend(call.actor.iter().map(|actor| ("actor", actor.id.clone())));
-    fields.extend([
-        ("tool", call.tool.to_string()),
-        ("arguments", call.args.to_string()),
-        ("side effects", call.side_effects.join(", ")),
-    ]);
-    fields.extend(call.reasons.iter().map(|reason| {
+    if let Some(answer) = &record.answer
+        && let Some(note) = &answer.note
+    {
+        fields.push(("note", note.clone()));
+    }
+    fields.push(("run", call.run_id.to_string()));
+    fields.push(("agent", call.agent.to_string()));
+    if let Some(actor) = &call.actor {
+        fields.push(("actor", actor.id.clone()));
+    }
+    fields.push(("tool", call.tool.to_string()));
+    fields.push(("arguments", call.args.to_string()));
+    fields.push(("side effects", call.side_effects.join(", ")));
+    for reason in &call.reasons {
         let rule = reason.rule.as_ref().map(|rule| format!(", {rule}")).unwrap_or_default();
-        ("reason", format!("{} ({}{rule})", reason.text, reason.gate))
-    }));
-    fields.extend(call.questions.iter().map(|question| ("question", question.clone())));
-    fields.extend(call.unvouched.iter().map(|value| ("not vouched", value.clone())));
-    fields.extend(call.expires_at.map(|expiry| ("expires", expiry.to_string())));
+        fields.push(("reason", format!("{} ({}{rule})", reason.text, reason.gate)));
+    }
+    for question in &call.questions {
+        fields.push(("question", question.clone()));
+    }
+    for value in &call.unvouched {
+        fields.push(("not vouched", value.clone()));
+    }
+    if let Some(expiry) = call.expires_at {
+        fields.push(("expires", expiry.to_string()));
+    }
     crate::output::fields(fields)
 }

@@ -1,6 +1,6 @@
 //! `toolgate audit`: seals, checkpoints and exports.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -64,7 +64,8 @@ impl Command {
                 }
             }
             Self::Export { run, target } => {
-                let (store, mut lines) = (place.open_existing().await?, Vec::new());
+                let store = place.open_existing().await?;
+                let mut lines = Vec::new();
                 store.read_run(store.find_run(&run).await?).await?.export(&mut lines)?;
                 if let Some(file) = target.output {
                     return write(&file, &lines);
@@ -101,10 +102,10 @@ fn write(file: &Path, content: &[u8]) -> anyhow::Result<()> {
     let mut options = std::fs::File::options();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let opened = options.write(true).create(true).truncate(true).open(file);
-    opened
-        .and_then(|mut opened| std::io::Write::write_all(&mut opened, content))
-        .with_context(|| format!("cannot write {}", file.display()))
+    options.write(true).create(true).truncate(true);
+    let failed = || format!("cannot write {}", file.display());
+    let mut opened = options.open(file).with_context(failed)?;
+    opened.write_all(content).with_context(failed)
 }
 
 async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, output: Output) -> anyhow::Result<()> {
@@ -118,11 +119,18 @@ async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, out
     let audit = store.verify(&keys.trusted(place)?, checkpoint.as_ref(), |audit| progress.set(audit.runs)).await?;
     drop(progress);
     output.show(&audit, || {
-        let failures = audit.failures.iter().map(|failure| format!("FAILED run {}: {}", failure.run, failure.problem));
-        let pruned =
-            if audit.pruned > 0 { format!(" Pruned, with a tombstone: {}.", audit.pruned) } else { String::new() };
-        let intact = format!("Verified {} with {}.{pruned}", count(audit.runs, "run"), count(audit.events, "event"));
-        failures.chain(audit.is_intact().then_some(intact))
+        let mut lines = Vec::new();
+        for failure in &audit.failures {
+            lines.push(format!("FAILED run {}: {}", failure.run, failure.problem));
+        }
+        if audit.is_intact() {
+            let mut line = format!("Verified {} with {}.", count(audit.runs, "run"), count(audit.events, "event"));
+            if audit.pruned > 0 {
+                line += &format!(" Pruned, with a tombstone: {}.", audit.pruned);
+            }
+            lines.push(line);
+        }
+        lines
     })?;
     ensure!(audit.is_intact(), "runs that do not verify: {}", audit.failures.len());
     Ok(())
@@ -135,7 +143,9 @@ fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Res
     match record.and_then(|record| record.verify(keys).map(|()| record.id())) {
         Ok(run) => output.show(&report(json!([])), || [format!("Verified run {run} with {}.", count(events, "event"))]),
         Err(error) => {
-            if let (StoreError::Tampered { run, problem }, true) = (&error, output.is_json()) {
+            if output.is_json()
+                && let StoreError::Tampered { run, problem } = &error
+            {
                 output.json(&report(json!([{"run": run, "problem": problem}])))?;
             }
             Err(error).context(file.display().to_string())

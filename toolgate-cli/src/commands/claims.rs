@@ -35,14 +35,15 @@ impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         let Self::Evaluate { file, run, provably, keys } = self;
         let payload: HandoffPayload = input::json(&file, "a payload, {\"run_id\": .., \"claims\": [..]}")?;
+        let provably = provably.then(Provably::from_env).transpose()?;
         let evaluation = match run {
             Some(export) => {
                 let run = RunRecord::import(&input::text(&export)?).context(export.display().to_string())?;
-                evaluate(&payload, &Exported { run: &run, keys: &keys.trusted(place)? }, provably).await?
+                evaluate(&payload, &Exported { run: &run, keys: &keys.trusted(place)? }, provably).await
             }
             None => {
                 let store = place.open_existing().await?;
-                evaluate(&payload, &Stored { store: &store, keys: &keys.trusted(place)? }, provably).await?
+                evaluate(&payload, &Stored { store: &store, keys: &keys.trusted(place)? }, provably).await
             }
         };
         output.show(&evaluation, || report(&evaluation))?;
@@ -51,21 +52,18 @@ impl Command {
     }
 }
 
-async fn evaluate(
-    payload: &HandoffPayload,
-    source: &impl EvidenceSource,
-    provably: bool,
-) -> anyhow::Result<Evaluation> {
-    if provably {
-        return Ok(evaluate_handoff(payload, &Provably::from_env()?.proving(source)).await);
+async fn evaluate(payload: &HandoffPayload, source: &impl EvidenceSource, provably: Option<Provably>) -> Evaluation {
+    match provably {
+        Some(provably) => evaluate_handoff(payload, &provably.proving(source)).await,
+        None => evaluate_handoff(payload, source).await,
     }
-    Ok(evaluate_handoff(payload, source).await)
 }
 
 fn report(evaluation: &Evaluation) -> impl Iterator<Item = String> {
     let mut table = Table::new(["RESULT", "ACTION", "PATH", "CLAIMED", "RECORDED", "EVIDENCE", "DETAIL"], "No claims.");
     for claim in &evaluation.per_claim {
-        let [claimed, recorded] = [&claim.claimed, &claim.recorded].map(|value| value.as_ref().map_or("-", Json::get));
+        let claimed = claim.claimed.as_ref().map_or("-", Json::get);
+        let recorded = claim.recorded.as_ref().map_or("-", Json::get);
         let evidence = match claim.evidence {
             Some(EvidenceKind::HttpIntercept) => claim.source_url.as_deref().unwrap_or("HTTP"),
             Some(EvidenceKind::ToolOutput) => "tool output",

@@ -16,7 +16,7 @@ use crate::place::Place;
 
 /// How many of the latest runs are verified.
 const SAMPLE: u32 = 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const SERVICE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -59,7 +59,9 @@ pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) 
         ("stage0", check_stage0().await),
         ("provably", check_provably().await),
     ];
-    checks.extend(dotenv.map(|dotenv| (".env", check_dotenv(dotenv))));
+    if let Some(dotenv) = dotenv {
+        checks.push((".env", check_dotenv(dotenv)));
+    }
     let findings = checks.into_iter().map(|(check, checked)| {
         let (status, detail) = checked.unwrap_or_else(|error| (Status::Failed, error.to_string()));
         Finding { check, status, detail }
@@ -68,7 +70,12 @@ pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) 
     output.show(&findings, || {
         let mut table = Table::new(["CHECK", "STATUS", "DETAIL"], "");
         for Finding { check, status, detail } in &findings {
-            let status = ["ok", "warning", "FAILED", "skipped"][*status as usize];
+            let status = match status {
+                Status::Ok => "ok",
+                Status::Warning => "warning",
+                Status::Failed => "FAILED",
+                Status::Skipped => "skipped",
+            };
             for (number, line) in detail.lines().enumerate() {
                 table.row(if number == 0 { [check, &status, &line] } else { [&"", &"", &line] });
             }
@@ -88,15 +95,17 @@ async fn check_store(store: &Result<Store, StoreError>) -> Checked {
     if *store.location() == Location::Memory {
         return warning("a memory store loses every run when its process ends; unset TOOLGATE_STORE");
     }
-    let (pending, endpoints) =
-        (count(store.pending().await?.len(), "pending call"), count(store.endpoints().await?.len(), "endpoint entry"));
-    let (location, org) = (store.location(), store.org());
+    let pending = count(store.pending().await?.len(), "pending call");
+    let endpoints = count(store.endpoints().await?.len(), "endpoint entry");
+    let location = store.location();
+    let org = store.org();
     ok(format_args!("{location}, organisation {org}: {pending}, {endpoints}"))
 }
 
 async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
     let Ok(location) = place.location() else { return warning("not checked, since the store's location is wrong") };
-    let (own, trusted) = (location.public_key()?, location.trusted_keys()?);
+    let own = location.public_key()?;
+    let trusted = location.trusted_keys()?;
     if let Some(store) = store {
         let mut latest = RunFilter::default();
         latest.limit = Some(SAMPLE);
@@ -156,7 +165,7 @@ async fn check_stage0() -> Checked {
         return skipped("STAGE0_API_KEY");
     }
     let request = CheckRequest::new("Check that this key works, for `toolgate doctor`");
-    Stage0::from_env()?.timeout(PATIENCE).check(&request).await?;
+    Stage0::from_env()?.timeout(SERVICE_TIMEOUT).check(&request).await?;
     ok("it answered one check")
 }
 
@@ -164,6 +173,6 @@ async fn check_provably() -> Checked {
     if !Provably::is_configured() {
         return skipped("PROVABLY_API_KEY");
     }
-    Provably::from_env()?.timeout(PATIENCE).check().await?;
+    Provably::from_env()?.timeout(SERVICE_TIMEOUT).check().await?;
     ok("the table and its registration are there")
 }

@@ -36,7 +36,8 @@ impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         match self {
             Self::Add(entries) => {
-                let (endpoints, store) = (entries.parse()?, place.open_or_create().await?);
+                let endpoints = entries.parse()?;
+                let store = place.open_or_create().await?;
                 for endpoint in &endpoints {
                     store.add_endpoint(endpoint).await?;
                 }
@@ -44,7 +45,8 @@ impl Command {
             }
             Self::List => list(&place.open_existing().await?, |_| true, output).await,
             Self::Revoke(entries) => {
-                let (endpoints, store) = (entries.parse()?, place.open_existing().await?);
+                let endpoints = entries.parse()?;
+                let store = place.open_existing().await?;
                 let known = store.endpoints().await?;
                 for endpoint in &endpoints {
                     store.revoke_endpoint(endpoint).await?;
@@ -86,7 +88,7 @@ async fn check(store: &Store, request: &str, output: Output) -> anyhow::Result<(
     const FORM: &str = "a request is `[METHOD] URL`, such as GET https://api.example.com/users/7";
     let (method, url) = request.trim().split_once(' ').unwrap_or(("GET", request));
     let method: Method = method.to_ascii_uppercase().parse().context(FORM)?;
-    let path = toolgate::http::check_path(url.trim());
+    let path = toolgate::record::check_path(url.trim());
     let url: Url = url.parse().context(FORM)?;
     let index = EndpointIndex::load(store).await?;
     let admission = index.check(method.as_str(), &url);

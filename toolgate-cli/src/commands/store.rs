@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, ensure};
+use anyhow::{Context as _, anyhow, ensure};
 use toolgate::Store;
 use toolgate::journal::{Location, Prune, SigningKey};
 
@@ -32,8 +32,8 @@ pub(crate) enum Command {
     },
 }
 
-fn age(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text).map_err(|error| format!("{error}; give a span such as 90d or 12h"))
+fn age(text: &str) -> anyhow::Result<Duration> {
+    humantime::parse_duration(text).map_err(|error| anyhow!("{error}; give a span such as 90d or 12h"))
 }
 
 impl Command {
@@ -79,10 +79,15 @@ async fn prune(store: &Store, which: Prune, verb: &str, output: Output) -> anyho
     })?;
     let pruned = store.prune(which, &key, &store.location().trusted_keys()?).await?;
     output.show(&pruned, || {
-        let failures = pruned.failures.iter().map(|failure| format!("KEPT run {}: {}", failure.run, failure.problem));
-        let kept = format!("Kept {} of sessions; see --end-sessions.", count(pruned.kept_for_sessions, "old run"));
-        let done = format!("{verb} {} with {}.", count(pruned.runs, "run"), count(pruned.events, "event"));
-        failures.chain([done]).chain((pruned.kept_for_sessions > 0).then_some(kept))
+        let mut lines = Vec::new();
+        for failure in &pruned.failures {
+            lines.push(format!("KEPT run {}: {}", failure.run, failure.problem));
+        }
+        lines.push(format!("{verb} {} with {}.", count(pruned.runs, "run"), count(pruned.events, "event")));
+        if pruned.kept_for_sessions > 0 {
+            lines.push(format!("Kept {} of sessions; see --end-sessions.", count(pruned.kept_for_sessions, "old run")));
+        }
+        lines
     })?;
     ensure!(pruned.failures.is_empty(), "old runs that do not verify, and were kept: {}", pruned.failures.len());
     Ok(())

@@ -135,13 +135,13 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
         }
         let earlier = taken.iter().find(|earlier| earlier.name == name);
         let fault = if setting.names_a_variable {
-            "names a variable, and none is expanded; write the value out, in single quotes if it has a `$`"
+            Some("names a variable, and none is expanded; write the value out, in single quotes if it has a `$`")
         } else if earlier.is_some_and(|earlier| earlier.value != setting.value) {
-            "is set twice; keep one"
+            Some("is set twice; keep one")
         } else {
-            ""
+            None
         };
-        if !fault.is_empty() {
+        if let Some(fault) = fault {
             // A setting that may be another program's stops only the commands that need it.
             ensure!(is_shared && !is_one_of(command_line, PROVABLY_COMMANDS), "{name} in .env {fault}");
         } else if earlier.is_none() && may_be_paired(&setting, command_line)? {
@@ -153,11 +153,14 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
 
 /// Whether a setting is no address for a key from the shell.
 fn may_be_paired(Setting { name, value, .. }: &Setting, command_line: &ArgMatches) -> anyhow::Result<bool> {
-    let is_a_file = name == "TOOLGATE_STORE" && !value.contains("://");
+    // A SQLite file is on this machine, so no key goes anywhere.
+    if name == "TOOLGATE_STORE" && !value.contains("://") {
+        return Ok(true);
+    }
     let is_given =
-        |key: &&&str| std::env::var_os(key).is_some_and(|value| !value.is_empty()) || has_option(command_line, key);
-    for pairing in PAIRINGS.iter().filter(|pairing| !is_a_file && pairing.addresses.contains(&name.as_str())) {
-        let Some(key) = pairing.keys.iter().find(is_given) else { continue };
+        |key: &str| std::env::var_os(key).is_some_and(|value| !value.is_empty()) || has_option(command_line, key);
+    for pairing in PAIRINGS.iter().filter(|pairing| pairing.addresses.contains(&name.as_str())) {
+        let Some(key) = pairing.keys.iter().find(|key| is_given(key)) else { continue };
         ensure!(
             pairing.commands.is_some_and(|commands| !is_one_of(command_line, commands)),
             "{name} is set in .env, and {key} is not; a file may not say where that goes, so set both in the same place"

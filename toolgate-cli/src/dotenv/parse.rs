@@ -19,9 +19,9 @@ pub(super) fn settings(text: &str) -> anyhow::Result<Vec<Setting>> {
     );
     // The parser cannot be told not to expand. With a NUL after each `$`, every variable's name is empty: a `$` that it
     // would have expanded leaves the NUL alone, and one that was quoted or escaped leaves both.
-    let defused = text.replace('$', "$\0");
+    let marked = text.replace('$', "$\0");
     let mut settings = Vec::<Setting>::new();
-    for parsed in dotenvy::from_read_iter(defused.as_bytes()) {
+    for parsed in dotenvy::from_read_iter(marked.as_bytes()) {
         let Ok((name, value)) = parsed else {
             let place =
                 settings.last().map_or("its first setting".into(), |last| format!("the setting after {}", last.name));

@@ -65,7 +65,11 @@ fn escape_json(json: &str) -> String {
             '\t' | '\r' | '\n' => escaped.push(' '),
             ' '..='~' => escaped.push(c),
             _ if visible(c.encode_utf8(&mut [0; 4])).starts_with(c) => escaped.push(c),
-            _ => c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(escaped, "\\u{unit:04x}")),
+            _ => {
+                for unit in c.encode_utf16(&mut [0; 2]) {
+                    _ = write!(escaped, "\\u{unit:04x}");
+                }
+            }
         }
     }
     escaped

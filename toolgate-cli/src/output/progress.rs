@@ -22,8 +22,9 @@ impl Progress {
     pub(crate) fn set(&mut self, done: u64) {
         if self.last_drawn.elapsed() >= REDRAW {
             self.last_drawn = Instant::now();
-            self.is_drawn =
-                io::stderr().is_terminal() && write!(io::stderr(), "{CLEAR_LINE}{done} {}", self.label).is_ok();
+            if io::stderr().is_terminal() {
+                self.is_drawn = write!(io::stderr(), "{CLEAR_LINE}{done} {}", self.label).is_ok();
+            }
         }
     }
 }

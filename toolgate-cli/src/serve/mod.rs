@@ -18,9 +18,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use toolgate::journal::{Role, Token, TrustedKeys};
-use toolgate::listen::Limits;
+use toolgate::listen::{self, Limits};
 use toolgate::{Guard, GuardBuilder, Policy, Store};
 
 use self::access::Access;
@@ -34,7 +35,7 @@ const GRACE: Duration = Duration::from_secs(10);
 const INDEX_EVERY: Duration = Duration::from_secs(1);
 const WATCH_EVERY: Duration = Duration::from_secs(5);
 /// The pause between batches of a backlog, in which other processes get the write lock.
-const INDEX_BREATH: Duration = Duration::from_millis(10);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -101,13 +102,13 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let guard = settings.policy(policy).store(store.clone()).for_other_programs().build().await?;
     let mut keys = store.location().trusted_keys()?;
     keys.extend([guard.public_key()]);
-    let (access, counters) = (Access::new(store.clone(), options.allow_host, address.port()), Counters::default());
+    let access = Access::new(store.clone(), options.allow_host, address.port());
     let app = Arc::new(Shared {
         store,
         guard,
         keys,
         access,
-        counters,
+        counters: Counters::default(),
         indexing: Default::default(),
         store_answers: true.into(),
     });
@@ -117,11 +118,11 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let indexer = tokio::spawn(keep_index(app.clone()));
     let watcher = tokio::spawn(watch_sessions(app.clone()));
     let (stopping, stopped) = tokio::sync::oneshot::channel();
-    let header_timeout = options.header_timeout.unwrap_or(Limits::DEFAULT.header_timeout);
-    let limits = Limits { connections: options.max_connections, header_timeout };
-    let server = tokio::spawn(toolgate::listen::serve(listener, routes::all(app.clone()), limits, async {
-        drop(stopped.await)
-    }));
+    let mut limits = Limits::DEFAULT;
+    limits.connections = options.max_connections;
+    limits.header_timeout = options.header_timeout.unwrap_or(limits.header_timeout);
+    let routes = TowerToHyperService::new(routes::all(app.clone()));
+    let server = tokio::spawn(listen::serve(listener, routes, limits, async { drop(stopped.await) }));
 
     stop.await;
     _ = stopping.send(());
@@ -175,7 +176,7 @@ async fn keep_index(app: App) {
     loop {
         let started = tokio::time::Instant::now();
         // Resting as long as the batch took leaves runs at least half of the store's time, and spaces out failures.
-        let pause = if app.catch_up().await { INDEX_EVERY } else { INDEX_BREATH.max(started.elapsed()) };
+        let pause = if app.catch_up().await { INDEX_EVERY } else { BACKLOG_PAUSE.max(started.elapsed()) };
         tokio::time::sleep(pause).await;
     }
 }

@@ -1,16 +1,16 @@
 //! Every route, and the role that it needs.
 
-use std::net::SocketAddr;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{ConnectInfo, DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, Extension, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use toolgate::journal::Role;
+use toolgate::listen::Peer;
 
 use super::pages::{endpoints, inbox, overview, run, runs, sign_in, tools};
 use super::problem::Problem;
@@ -74,7 +74,7 @@ async fn health(State(app): State<App>) -> (StatusCode, &'static str) {
 /// Lets a request through if its token has the role, and hands the token on.
 async fn admit(
     State((app, needed)): State<(App, Role)>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(Peer(peer)): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {

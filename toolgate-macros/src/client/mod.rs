@@ -25,11 +25,15 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         fields => Err(misplaced(fields)),
     };
     // After an error the type is still a client, so that its uses add no errors of their own.
-    let (client, error) =
-        parsed.map_or_else(|error| (Client::default(), Some(error.into_compile_error())), |client| (client, None));
-    let (runtime, name, Client { endpoints, settings }) = (Runtime::find(), &named.ident, client);
-    let (toolgate, checks) =
-        (runtime.path(), endpoints.iter().map(|endpoint| runtime.check("check_endpoint", endpoint)));
+    let (client, error) = match parsed {
+        Ok(client) => (client, None),
+        Err(error) => (Client::default(), Some(error.into_compile_error())),
+    };
+    let Client { endpoints, settings } = client;
+    let name = &named.ident;
+    let runtime = Runtime::find();
+    let toolgate = runtime.path();
+    let checks = endpoints.iter().map(|endpoint| runtime.check("check_endpoint", endpoint));
     quote! {
         #error
         #[allow(dead_code)]

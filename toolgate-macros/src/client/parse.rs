@@ -31,8 +31,9 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn parse(tokens: TokenStream) -> Result<Self> {
         let mut client = Self::default();
-        let (mut bearer, mut key_header, mut key_env): (Option<LitStr>, Option<LitStr>, Option<LitStr>) =
-            (None, None, None);
+        let mut bearer = None;
+        let mut key_header = None;
+        let mut key_env = None;
         options::parse(tokens, OPTIONS, |name, given| {
             let method = quote::format_ident!("{name}");
             let mut set = |value: TokenStream| client.settings.push(quote!(.#method(#value)));
@@ -40,7 +41,9 @@ impl Client {
                 "endpoints" => {
                     client.endpoints = given.strings("[\"GET https://api.example.com/v1/items\"]")?;
                     if client.endpoints.is_empty() {
-                        return Err(given.error("a client without endpoints may reach the whole index; list some, or leave the option out to mean that"));
+                        let problem = "a client without endpoints may reach the whole index; \
+                                       list some, or leave the option out to mean that";
+                        return Err(given.error(problem));
                     }
                 }
                 "base_url" => {
@@ -59,10 +62,19 @@ impl Client {
                 "key_env" => key_env = Some(variable(given.value("\"API_KEY\"")?)?),
                 "key_header" => key_header = Some(header_name(given.value("\"X-Api-Key\"")?)?),
                 "secret_fields" => {
-                    given.strings("[\"card_number\"]").map(|names| set(quote!([#(#names),*].map(|name: &str| name))))?
+                    let names = given.strings("[\"card_number\"]")?;
+                    // The closure gives an empty list its type.
+                    set(quote!([#(#names),*].map(|name: &str| name)));
                 }
-                "root_certificates" => given.value("\"ca.pem\"").map(|path: LitStr| set(quote!(#path)))?,
-                _ => given.value("1_000_000").map(|limit: LitInt| set(quote!(#limit)))?,
+                "root_certificates" => {
+                    let path: LitStr = given.value("\"ca.pem\"")?;
+                    set(quote!(#path));
+                }
+                "max_response_bytes" => {
+                    let limit: LitInt = given.value("1_000_000")?;
+                    set(quote!(#limit));
+                }
+                _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
             }
             Ok(())
         })?;
@@ -87,7 +99,9 @@ impl Client {
 fn header(input: ParseStream<'_>) -> Result<(LitStr, LitStr)> {
     let pair;
     parenthesized!(pair in input);
-    let (name, _, value): (_, Token![,], _) = (pair.parse()?, pair.parse()?, pair.parse()?);
+    let name = pair.parse()?;
+    pair.parse::<Token![,]>()?;
+    let value = pair.parse()?;
     Ok((header_name(name)?, value))
 }
 

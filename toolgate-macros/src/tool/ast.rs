@@ -89,14 +89,16 @@ impl Tool {
                 }
                 "timeout" => tool.timeout = Some(given.duration()?),
                 "idempotent" => tool.idempotent = given.flag()?,
-                _ if given.is_list() => {
+                "trusted_output" if given.is_list() => {
                     tool.trusted_output = Trust::Paths(given.strings("[\"$.id\"]").and_then(valid::paths)?)
                 }
-                _ => tool.trusted_output = Trust::Whole(given.flag()?),
+                "trusted_output" => tool.trusted_output = Trust::Whole(given.flag()?),
+                _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
             }
             Ok(())
         })?;
-        let missing = "`side_effects` is required: list what the tool changes, or write `side_effects = []` for a tool that only reads";
+        let missing = "`side_effects` is required: list what the tool changes, \
+                       or write `side_effects = []` for a tool that only reads";
         tool.side_effects = side_effects.ok_or_else(|| Error::new(Span::call_site(), missing))?;
         tool.parameters = function.sig.inputs.iter().map(Parameter::parse).collect::<Result<_>>()?;
         valid::distinct_names(&tool)?;
@@ -116,13 +118,12 @@ impl Parameter {
         let FnArg::Typed(typed) = input else { return Err(valid::receiver(input)) };
         let marker = |name: &str| typed.attrs.iter().find(|attribute| attribute.path().is_ident(name));
         if marker("inject").is_some() {
-            return match marker("destination") {
-                Some(mark) => Err(Error::new_spanned(
-                    mark,
-                    "a destination is something that the model chooses; remove this or `#[inject]`",
-                )),
-                None => valid::injected(&typed.ty).map(|()| Self::Injected(typed.ty.clone())),
-            };
+            if let Some(mark) = marker("destination") {
+                let problem = "a destination is something that the model chooses; remove this or `#[inject]`";
+                return Err(Error::new_spanned(mark, problem));
+            }
+            valid::injected(&typed.ty)?;
+            return Ok(Self::Injected(typed.ty.clone()));
         }
         let ident = valid::argument(typed)?.clone();
         let attributes: Vec<_> = typed
@@ -166,9 +167,11 @@ fn referent(ty: &Type) -> Option<Type> {
         Type::Group(group) => referent(&group.elem),
         Type::Reference(reference) if reference.mutability.is_none() && reference.lifetime.is_none() => {
             let borrowed = &reference.elem;
-            Some(parse_quote!(<#borrowed as ::std::borrow::ToOwned>::Owned))
-                .filter(|_| is_unsized(borrowed))
-                .or_else(|| Some((**borrowed).clone()))
+            if is_unsized(borrowed) {
+                Some(parse_quote!(<#borrowed as ::std::borrow::ToOwned>::Owned))
+            } else {
+                Some((**borrowed).clone())
+            }
         }
         _ => None,
     }

@@ -10,7 +10,8 @@ use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
 use crate::runtime::Runtime;
 
 pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
-    let (runtime, ident) = (Runtime::find(), &function.sig.ident);
+    let runtime = Runtime::find();
+    let ident = &function.sig.ident;
     let toolgate = runtime.path();
     let Tool { name, description, side_effects, idempotent, .. } = tool;
     let checks =
@@ -22,7 +23,8 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
     };
     let description = description.as_ref().map_or_else(|| quote!(""), |text| quote!(#text.trim()));
     let timeout = tool.timeout.iter();
-    let (group, parameters) = (group(&runtime, tool), parameters(&runtime, tool));
+    let group = group(&runtime, tool);
+    let parameters = parameters(&runtime, tool);
     let (needs, entry) = entry(&runtime, tool, function);
     // The call is spanned so that the location which it records is the function's.
     let at_function = runtime.at(ident.span());
@@ -59,7 +61,10 @@ pub(super) fn fallback(error: Error, function: &ItemFn) -> TokenStream {
 }
 
 fn item(runtime: &Runtime, function: &ItemFn, body: &TokenStream) -> TokenStream {
-    let (toolgate, ident, visibility, plain) = (runtime.path(), &function.sig.ident, &function.vis, plain(function));
+    let toolgate = runtime.path();
+    let ident = &function.sig.ident;
+    let visibility = &function.vis;
+    let plain = plain(function);
     quote! {
         #plain
 
@@ -100,54 +105,92 @@ fn group(runtime: &Runtime, tool: &Tool) -> Option<TokenStream> {
         let Argument { ident, name, owned, default, description, attributes, is_renamed, .. } = argument;
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
         let description = description.as_ref().map(|description| quote!(#[doc = #description]));
-        let default = default.as_ref().map(|value| {
+        let mut default_attribute = None;
+        if let Some(value) = default {
             let make = format_ident!("__default{index}");
             let is_text = matches!(value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. }));
             let value = if is_text { quote!(::core::convert::Into::into(#value)) } else { quote!(#value) };
             statements.push(quote!(fn #make() -> #owned { #value }));
             let make = make.to_string();
-            quote!(#[serde(default = #make)])
-        });
-        statements.extend(argument.has_default.then(|| quote!(#toolgate::__private::has_default::<#owned>();)));
+            default_attribute = Some(quote!(#[serde(default = #make)]));
+        }
+        if argument.has_default {
+            statements.push(quote!(#toolgate::__private::has_default::<#owned>();));
+        }
         if !argument.has_serializer {
             // A bound with `for` may be false, and then the struct is simply not `Serialize`.
             let alias = format_ident!("__Type{index}");
             statements.push(quote!(type #alias = #owned;));
             bounds.push(quote!(for<'__any> #alias: #toolgate::serde::Serialize));
         }
-        fields.push(quote!(#description #rename #default #(#attributes)* #ident: #owned));
+        fields.push(quote!(#description #rename #default_attribute #(#attributes)* #ident: #owned));
     }
     let bounds = quote!(#(#bounds),*).to_string();
     let group = quote!(#(#statements)* #derive #[serde(bound(serialize = #bounds))] struct __Group { #(#fields),* });
     (!fields.is_empty()).then_some(group)
 }
 
-/// The arguments as the runtime decodes them: each by itself, and `None` for the group, in its first member's place.
-fn decoded(tool: &Tool) -> impl Iterator<Item = Option<&Argument>> {
-    let first = tool.arguments().position(Argument::needs_derive);
-    let places = tool.arguments().map(|argument| Some(argument).filter(|argument| !argument.needs_derive()));
-    places.enumerate().filter(move |(index, own)| own.is_some() || Some(*index) == first).map(|(_, own)| own)
+/// What the runtime decodes as one value.
+#[derive(Clone, Copy)]
+enum Decoded<'a> {
+    Single(&'a Argument),
+    /// All the arguments that need derives.
+    Group,
+}
+
+impl Decoded<'_> {
+    fn ty(self) -> TokenStream {
+        match self {
+            Self::Single(argument) => argument.owned.to_token_stream(),
+            Self::Group => quote!(__Group),
+        }
+    }
+
+    /// The local that holds it.
+    fn local(self) -> Ident {
+        let name = match self {
+            Self::Single(argument) => format!("__value{}", argument.ident.unraw()),
+            Self::Group => "__group".into(),
+        };
+        Ident::new(&name, Span::call_site())
+    }
+}
+
+/// The values that the runtime decodes, in order. The group takes its first member's place.
+fn decoded(tool: &Tool) -> Vec<Decoded<'_>> {
+    let mut values = Vec::new();
+    let mut has_group = false;
+    for argument in tool.arguments() {
+        if !argument.needs_derive() {
+            values.push(Decoded::Single(argument));
+        } else if !has_group {
+            values.push(Decoded::Group);
+            has_group = true;
+        }
+    }
+    values
 }
 
 /// An expression for the list of the runtime's `Parameter`s.
 fn parameters(runtime: &Runtime, tool: &Tool) -> TokenStream {
     let toolgate = runtime.path();
-    let parameters = decoded(tool).map(|own| {
-        let (parameter, decoded) = match own {
-            Some(Argument { name, owned, description, .. }) => {
+    let parameters = decoded(tool).into_iter().map(|value| {
+        let ty = value.ty();
+        let parameter = match value {
+            Decoded::Single(Argument { name, owned, description, .. }) => {
                 let description = description.clone().unwrap_or_else(|| quote!(""));
-                (quote!(#toolgate::__private::parameter::<#owned>(#name, #description)), owned.to_token_stream())
+                quote!(#toolgate::__private::parameter::<#owned>(#name, #description))
             }
-            None => {
+            Decoded::Group => {
                 let names = tool.arguments().map(|argument| &argument.name);
                 let members = tool.arguments().filter(|argument| argument.needs_derive());
                 let types = members.clone().map(|member| &member.owned);
                 let is_plain = members.clone().all(|member| !member.has_deserializer);
                 let read_as = if is_plain { quote!((#(#types,)*)) } else { quote!(__Group) };
-                (quote!(#toolgate::__private::Parameter::group::<__Group, #read_as>(&[#(#names),*])), quote!(__Group))
+                quote!(#toolgate::__private::Parameter::group::<__Group, #read_as>(&[#(#names),*]))
             }
         };
-        quote!(#parameter.serialized_by((&::core::marker::PhantomData::<#decoded>).toolgate_serializer()))
+        quote!(#parameter.serialized_by((&::core::marker::PhantomData::<#ty>).toolgate_serializer()))
     });
     quote!({
         #[allow(unused_imports)]
@@ -156,18 +199,15 @@ fn parameters(runtime: &Runtime, tool: &Tool) -> TokenStream {
     })
 }
 
-/// The local that holds an argument, or the group.
-fn local(own: Option<&Argument>) -> Ident {
-    let name = own.map_or_else(|| "__group".into(), |argument| format!("__value{}", argument.ident.unraw()));
-    Ident::new(&name, Span::call_site())
-}
-
 /// Statements that gather what the tool injects, and the closure that spends a permit on the function.
 fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, TokenStream) {
-    let (toolgate, ident) = (runtime.path(), &function.sig.ident);
-    let (mut declared, mut injected, mut passed) = (Vec::new(), Vec::new(), Vec::new());
+    let toolgate = runtime.path();
+    let ident = &function.sig.ident;
+    let mut declared = Vec::new();
+    let mut injected = Vec::new();
+    let mut passed = Vec::new();
     for (index, parameter) in tool.parameters.iter().enumerate() {
-        passed.push(match parameter {
+        let value = match parameter {
             Parameter::Injected(ty) => {
                 let local = format_ident!("__injected{index}");
                 declared.push(quote!(__needs.add::<#ty>();));
@@ -175,15 +215,21 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
                 quote!(#local)
             }
             Parameter::Argument(argument) => {
-                let (ident, own, group) = (&argument.ident, local(Some(argument)), local(None));
-                let value = if argument.needs_derive() { quote!(#group.#ident) } else { quote!(#own) };
+                let value = if argument.needs_derive() {
+                    let group = Decoded::Group.local();
+                    let field = &argument.ident;
+                    quote!(#group.#field)
+                } else {
+                    Decoded::Single(argument).local().to_token_stream()
+                };
                 match argument.passing {
                     Passing::Value => value,
                     Passing::Reference => quote!(&#value),
                     Passing::OptionalReference => quote!(#value.as_ref().map(::std::borrow::Borrow::borrow)),
                 }
             }
-        });
+        };
+        passed.push(value);
     }
     let returns = match &function.sig.output {
         ReturnType::Type(_, ty) => ty.span(),
@@ -191,7 +237,8 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
     };
     let at_return = runtime.at(returns);
     // A local has one span wherever it is used, since the user's spans may have the hygiene of a `macro_rules!`.
-    let (returned, permit) = (Ident::new("__returned", returns), Ident::new("__permit", Span::call_site()));
+    let returned = Ident::new("__returned", returns);
+    let permit = Ident::new("__permit", Span::call_site());
     let output = quote_spanned! {returns=>
         #[allow(unused_imports)]
         use #at_return::__private::{FallibleKind as _, PlainKind as _};
@@ -204,9 +251,9 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
             quote!(#toolgate::__private::blocking(move || { let #returned = #ident(#(#passed),*); #output }).await)
         }
     };
-    let taken = decoded(tool).map(|own| {
-        let (local, ty) =
-            (local(own), own.map_or_else(|| quote!(__Group), |argument| argument.owned.to_token_stream()));
+    let taken = decoded(tool).into_iter().map(|value| {
+        let local = value.local();
+        let ty = value.ty();
         quote!(#[allow(non_snake_case)] let #local = __arguments.take::<#ty>()?;)
     });
     let future = quote!(async move {
@@ -218,8 +265,10 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
     });
     let at_function = runtime.at(ident.span());
     let entry = quote_spanned!(ident.span()=> |#permit| #at_function::__private::tool_must_be_send(#future));
-    (
-        quote!(#[allow(unused_mut)] let mut __needs = <#toolgate::__private::Needs as ::core::default::Default>::default(); #(#declared)*),
-        entry,
-    )
+    let needs = quote! {
+        #[allow(unused_mut)]
+        let mut __needs = <#toolgate::__private::Needs as ::core::default::Default>::default();
+        #(#declared)*
+    };
+    (needs, entry)
 }

@@ -50,7 +50,7 @@ pub(super) fn injected(ty: &Type) -> Result<()> {
 /// The name of a parameter that the model writes.
 pub(super) fn argument(typed: &PatType) -> Result<&Ident> {
     let comes_from_runner = |last: &&syn::PathSegment| {
-        last.ident == "CallInfo" || (last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty()
+        last.ident == "CallInfo" || ((last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty())
     };
     if let Some(last) = last_segment(&typed.ty).filter(comes_from_runner) {
         return Err(Error::new_spanned(
@@ -85,7 +85,10 @@ pub(super) fn owned(ty: &Type) -> Result<()> {
             _ => None,
         })
     }
-    offender(ty.to_token_stream()).map_or(Ok(()), Err)
+    match offender(ty.to_token_stream()) {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
 }
 
 /// The value in `#[default(..)]`.
@@ -149,13 +152,13 @@ pub(super) fn serde_options(attributes: &[Attribute]) -> Result<SerdeOptions> {
 
 pub(super) fn distinct_names(tool: &Tool) -> Result<()> {
     let mut seen = HashSet::new();
-    match tool.arguments().find(|argument| !seen.insert(&argument.name)) {
-        Some(second) => Err(Error::new(
-            second.ident.span(),
-            format!("the model would know two parameters as `{}`; rename one", second.name),
-        )),
-        None => Ok(()),
+    for argument in tool.arguments() {
+        if !seen.insert(&argument.name) {
+            let problem = format!("the model would know two parameters as `{}`; rename one", argument.name);
+            return Err(Error::new(argument.ident.span(), problem));
+        }
     }
+    Ok(())
 }
 
 pub(super) fn paths(paths: Vec<LitStr>) -> Result<Vec<LitStr>> {

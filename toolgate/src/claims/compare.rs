@@ -19,6 +19,24 @@ const MAX_DESCENTS: usize = 2;
 const MAX_COMMAS: usize = 8;
 const MAX_DEPTH: usize = 128;
 
+/// Why a claim cannot be checked, whatever the evidence.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InvalidClaim {
+    #[error("the claim is empty: it has no {0}")]
+    Missing(&'static str),
+    #[error("a bound is not a number")]
+    Bound,
+    #[error("expected_json_schema is not valid: {0}")]
+    Schema(String),
+    #[error(
+        "a json_path has at most {MAX_PATH} bytes, {MAX_NESTING} filters and parentheses, {MAX_DESCENTS} `..` and \
+         {MAX_COMMAS} commas"
+    )]
+    PathTooComplex,
+    #[error("json_path {text:?} is not an RFC 9535 path: {source}")]
+    Path { text: String, source: serde_json_path::ParseError },
+}
+
 /// An RFC 9535 path. The leading `$.` may be left out.
 pub(super) struct Path {
     pub(super) text: String,
@@ -26,7 +44,7 @@ pub(super) struct Path {
 }
 
 impl Path {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(super) fn parse(text: &str) -> Result<Self, InvalidClaim> {
         let text = match text.trim() {
             text if text.starts_with('$') => text.to_owned(),
             text if text.is_empty() || text.starts_with(['[', '.']) => format!("${text}"),
@@ -39,13 +57,12 @@ impl Path {
             || count("..") > MAX_DESCENTS
             || count(",") > MAX_COMMAS
         {
-            return Err(format!(
-                "a json_path has at most {MAX_PATH} bytes, {MAX_NESTING} filters and parentheses, {MAX_DESCENTS} `..` and {MAX_COMMAS} commas"
-            ));
+            return Err(InvalidClaim::PathTooComplex);
         }
-        let parsed =
-            JsonPath::parse(&text).map_err(|error| format!("json_path {text:?} is not an RFC 9535 path: {error}"))?;
-        Ok(Self { text, parsed })
+        match JsonPath::parse(&text) {
+            Ok(parsed) => Ok(Self { text, parsed }),
+            Err(source) => Err(InvalidClaim::Path { text, source }),
+        }
     }
 
     pub(super) fn is_root(&self) -> bool {
@@ -76,10 +93,14 @@ impl Records {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert((record.decode()?, Part::from(record.clone()))),
         };
-        let matches = path.parsed.query_located(value);
-        let found =
-            matches.locations().filter_map(|at| Some(at.iter().try_fold(&mut *root, Part::child)?.text.clone()));
-        Ok(found.collect())
+        // The path runs on the parsed value, whose numbers may be rounded. So each match is then taken from the text.
+        let mut found = Vec::new();
+        for location in path.parsed.query_located(value).locations() {
+            if let Some(part) = location.iter().try_fold(&mut *root, Part::child) {
+                found.push(part.text.clone());
+            }
+        }
+        Ok(found)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Instant;
 
-use super::compare::{Decimal, Path, Records, same};
+use super::compare::{Decimal, InvalidClaim, Path, Records, same};
 use super::evidence::Action;
 use super::{Evidence, EvidenceSource, HandoffClaim, HandoffPayload, NoEvidence};
 use crate::REDACTED;
@@ -45,14 +45,15 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
     };
     let proof_time_ms = millis_since(started);
     let records = Records::default();
-    let per_claim = payload.claims.iter().take(MAX_CLAIMS).map(|claim| {
+    let mut per_claim = Vec::new();
+    for claim in payload.claims.iter().take(MAX_CLAIMS) {
         let started = Instant::now();
-        let finding = match (&evidence, Test::new(claim, &records)) {
+        let finding = match (&evidence, Check::new(claim, &records)) {
             (Err(missing), _) => Finding::new(missing.outcome, &missing.problem),
-            (_, Err(problem)) => Finding::new(Error, problem),
-            (Ok(evidence), Ok(test)) => test.against(evidence),
+            (_, Err(problem)) => Finding::new(Error, problem.to_string()),
+            (Ok(evidence), Ok(check)) => check.against(evidence),
         };
-        ClaimResult {
+        per_claim.push(ClaimResult {
             action_name: claim.action_name.clone(),
             result: finding.outcome,
             verification_mode: claim.mode(),
@@ -65,19 +66,21 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
             detail: Some(finding.detail).filter(|detail| !detail.is_empty()),
             proof_time_ms,
             verify_time_ms: millis_since(started),
+        });
+    }
+    let mut errors = Vec::new();
+    let outcome = match evidence {
+        Ok(evidence) => {
+            source.confirm(&evidence, &mut per_claim).await;
+            per_claim.iter().map(|claim| claim.result).max().unwrap_or(Error)
         }
-    });
-    let mut per_claim: Vec<_> = per_claim.collect();
-    if let Ok(evidence) = &evidence {
-        source.confirm(evidence, &mut per_claim).await;
-    }
-    let missing = evidence.err();
-    let outcome = per_claim.iter().map(|claim| claim.result).chain(missing.iter().map(|missing| missing.outcome)).max();
-    Evaluation {
-        outcome: outcome.unwrap_or(Error),
-        per_claim,
-        errors: missing.into_iter().map(|missing| missing.problem).collect(),
-    }
+        // Each claim has this outcome too.
+        Err(missing) => {
+            errors.push(missing.problem);
+            missing.outcome
+        }
+    };
+    Evaluation { outcome, per_claim, errors }
 }
 
 fn millis_since(start: Instant) -> f64 {
@@ -92,82 +95,86 @@ struct Finding {
     kind: Option<EvidenceKind>,
     url: Option<String>,
     recorded: Option<Json>,
-    /// The evidence is sound, and has nothing at the claim's path.
-    silent: bool,
+    /// The evidence is sound, and says nothing either way: it has no value at the claim's path, or only a secret.
+    is_inconclusive: bool,
 }
 
 impl Finding {
     fn new(outcome: ClaimOutcome, detail: impl Into<String>) -> Self {
-        Self { outcome, detail: detail.into(), call: None, kind: None, url: None, recorded: None, silent: false }
+        Self {
+            outcome,
+            detail: detail.into(),
+            call: None,
+            kind: None,
+            url: None,
+            recorded: None,
+            is_inconclusive: false,
+        }
     }
 
     /// One piece of evidence that bears a claim out is enough. Short of that, the latest that speaks to it is shown.
     fn best(findings: impl IntoIterator<Item = Self>) -> Option<Self> {
         findings
             .into_iter()
-            .max_by_key(|finding| (finding.outcome == Pass, finding.recorded.is_some(), !finding.silent))
+            .max_by_key(|finding| (finding.outcome == Pass, finding.recorded.is_some(), !finding.is_inconclusive))
     }
 }
 
-/// A claim that says something.
-struct Test<'a> {
+/// A well-formed claim, ready to be held against evidence.
+struct Check<'a> {
     claim: &'a HandoffClaim,
     records: &'a Records,
     path: Path,
     schema: Option<jsonschema::Validator>,
-    bounds: [Option<Decimal>; 2],
+    min: Option<Decimal>,
+    max: Option<Decimal>,
 }
 
-impl<'a> Test<'a> {
-    fn new(claim: &'a HandoffClaim, records: &'a Records) -> Result<Self, String> {
+impl<'a> Check<'a> {
+    fn new(claim: &'a HandoffClaim, records: &'a Records) -> Result<Self, InvalidClaim> {
         let mode = claim.mode();
-        let bound = |bound: &Option<Json>| {
-            bound.as_ref().map(|bound| Decimal::read(bound.get()).ok_or("a bound is not a number")).transpose()
-        };
-        let bounds = [bound(&claim.range_min)?, bound(&claim.range_max)?];
+        let read_bound = |bound: &Json| Decimal::read(bound.get()).ok_or(InvalidClaim::Bound);
+        let min = claim.range_min.as_ref().map(read_bound).transpose()?;
+        let max = claim.range_max.as_ref().map(read_bound).transpose()?;
+        // `{}` and `true` fit every value, so they count as no schema.
         let schema = claim
             .expected_json_schema
             .as_ref()
             .filter(|schema| schema.as_object().is_some_and(|schema| !schema.is_empty()));
-        let missing = match mode {
-            _ if claim.action_name.trim().is_empty() => "action_name",
-            Mode::Verbatim | Mode::FieldExtraction if claim.claimed_value.is_none() => "claimed_value",
-            Mode::SchemaType if schema.is_none() => "expected_json_schema",
-            Mode::RangeThreshold if bounds == [None, None] => "range_min or range_max",
-            _ => "",
-        };
-        if !missing.is_empty() {
-            return Err(format!("the claim is empty: it has no {missing}"));
+        if claim.action_name.trim().is_empty() {
+            return Err(InvalidClaim::Missing("action_name"));
         }
-        let schema = schema
-            .map(jsonschema::validator_for)
-            .transpose()
-            .map_err(|error| format!("expected_json_schema is not valid: {error}"))?;
-        Ok(Self {
-            claim,
-            records,
-            path: Path::parse(if mode == Mode::Verbatim { "" } else { &claim.json_path })?,
-            schema,
-            bounds,
-        })
+        let missing = match mode {
+            Mode::Verbatim | Mode::FieldExtraction if claim.claimed_value.is_none() => Some("claimed_value"),
+            Mode::SchemaType if schema.is_none() => Some("expected_json_schema"),
+            Mode::RangeThreshold if min.is_none() && max.is_none() => Some("range_min or range_max"),
+            _ => None,
+        };
+        if let Some(field) = missing {
+            return Err(InvalidClaim::Missing(field));
+        }
+        let schema = schema.map(jsonschema::validator_for).transpose();
+        let schema = schema.map_err(|error| InvalidClaim::Schema(error.to_string()))?;
+        let path = Path::parse(if mode == Mode::Verbatim { "" } else { &claim.json_path })?;
+        Ok(Self { claim, records, path, schema, min, max })
     }
 
     fn against(&self, evidence: &Evidence) -> Finding {
-        let (name, call) = (&self.claim.action_name, self.claim.call);
-        let actions = evidence
-            .by_action
-            .get(name.as_str())
-            .into_iter()
-            .flatten()
-            .filter(|action| call.is_none() || action.call == call);
-        let findings = (actions.clone())
-            .filter_map(|action| Some(Finding { call: action.call, ..self.against_action(action, evidence)? }));
-        Finding::best(findings).unwrap_or_else(|| {
-            let which = call.map_or_else(String::new, |call| format!(" as {call}"));
-            let is_empty = actions.clone().next().is_some() && actions.clone().all(|action| action.output.is_none());
-            let why = if is_empty { "; the call was not allowed, or it failed" } else { "" };
-            Finding::new(Caught, format!("this run has no such evidence from `{name}`{which}{why}"))
-        })
+        let name = &self.claim.action_name;
+        let call = self.claim.call;
+        let with_name = evidence.by_action.get(name.as_str()).into_iter().flatten();
+        let actions: Vec<_> = with_name.filter(|action| call.is_none() || action.call == call).collect();
+        let findings = actions.iter().filter_map(|action| {
+            let finding = self.against_action(action, evidence)?;
+            Some(Finding { call: action.call, ..finding })
+        });
+        if let Some(best) = Finding::best(findings) {
+            return best;
+        }
+        let which = call.map_or_else(String::new, |call| format!(" as {call}"));
+        let none_returned = !actions.is_empty() && actions.iter().all(|action| action.output.is_none());
+        let why = if none_returned { "; the call was not allowed, or it failed" } else { "" };
+        Finding::new(Caught, format!("this run has no such evidence from `{name}`{which}{why}"))
     }
 
     fn against_action(&self, action: &Action, evidence: &Evidence) -> Option<Finding> {
@@ -180,27 +187,26 @@ impl<'a> Test<'a> {
             return from_output();
         }
         // Of the answers to one request, such as a poll or a retry, only the last still holds.
-        let mut asked = HashSet::new();
-        let latest = action
-            .intercepts
-            .iter()
-            .rev()
-            .filter(|seen| asked.insert((&seen.method, &seen.url, seen.request.as_ref().map(|body| body.digest))));
-        let wanted = latest.filter(|seen| {
-            claim.url.as_ref().is_none_or(|url| *url == seen.url || seen.url.split('?').next() == Some(url))
-        });
-        let mut findings: Vec<_> = wanted
-            .map(|seen| Finding {
-                kind: Some(EvidenceKind::HttpIntercept),
-                url: Some(seen.url.clone()),
-                ..self.against_intercept(seen, evidence)
-            })
-            .collect();
+        let mut requests = HashSet::new();
+        let mut findings = Vec::new();
+        for seen in action.intercepts.iter().rev() {
+            let is_latest = requests.insert((&seen.method, &seen.url, seen.request.as_ref().map(|body| body.digest)));
+            let is_cited =
+                claim.url.as_ref().is_none_or(|url| *url == seen.url || seen.url.split('?').next() == Some(url));
+            if is_latest && is_cited {
+                findings.push(Finding {
+                    kind: Some(EvidenceKind::HttpIntercept),
+                    url: Some(seen.url.clone()),
+                    ..self.against_intercept(seen, evidence)
+                });
+            }
+        }
         findings.reverse();
 
         // A tool's output stands in only where every endpoint answered soundly and none speaks to the claim.
         let needs_http = claim.evidence.is_some() || claim.status.is_some() || claim.url.is_some();
-        let output = (!needs_http && findings.iter().all(|finding| finding.silent)).then(from_output).flatten();
+        let may_use_output = !needs_http && findings.iter().all(|finding| finding.is_inconclusive);
+        let output = if may_use_output { from_output() } else { None };
         Finding::best(output.into_iter().chain(findings))
     }
 
@@ -241,7 +247,10 @@ impl<'a> Test<'a> {
         // The record no longer says what the endpoint did, so it can neither bear the claim out nor catch it.
         let is_claimed_redacted = is_redacted(&self.claim.claimed_value);
         if is_redacted(&finding.recorded) && (finding.outcome == Caught || is_claimed_redacted) {
-            return Finding { silent: true, ..Finding::new(Error, "the value was kept out of the record as a secret") };
+            return Finding {
+                is_inconclusive: true,
+                ..Finding::new(Error, "the value was kept out of the record as a secret")
+            };
         }
         finding
     }
@@ -250,7 +259,7 @@ impl<'a> Test<'a> {
         let found = match self.records.find(&self.path, record) {
             Ok(found) if found.is_empty() => {
                 return Finding {
-                    silent: true,
+                    is_inconclusive: true,
                     ..Finding::new(Caught, format!("the record has nothing at {}", self.path.text))
                 };
             }
@@ -260,46 +269,50 @@ impl<'a> Test<'a> {
         let found: Vec<_> = found.iter().map(Json::get).collect();
         let claimed = self.claim.claimed_value.as_ref().map(Json::get);
         let list = format!("[{}]", found.join(","));
-        let as_list = found.len() > 1 || self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list));
+        let as_list = found.len() > 1 || (self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list)));
         let recorded = if as_list { &list } else { found[0] };
-        let (outcome, detail) = self.judge(claimed, recorded, &found).err().unwrap_or((Pass, String::new()));
+        let finding = self.compare(claimed, recorded, &found);
         // A tool that returns one value out of a response is cited at `$`, where the response has something else.
         let is_container = |json: &str| json.starts_with(['{', '[']);
-        let silent = self.claim.mode() == Mode::FieldExtraction
+        let is_inconclusive = self.claim.mode() == Mode::FieldExtraction
             && self.path.is_root()
             && is_container(recorded)
             && claimed.is_some_and(|claimed| !is_container(claimed));
-        Finding { recorded: Json::parse(recorded).ok(), silent, ..Finding::new(outcome, detail) }
+        Finding { recorded: Json::parse(recorded).ok(), is_inconclusive, ..finding }
     }
 
-    fn judge(&self, claimed: Option<&str>, recorded: &str, each: &[&str]) -> Result<(), (ClaimOutcome, String)> {
-        let is_range = self.bounds != [None, None];
+    /// `recorded` is what the path found as one value, and `each` is its matches one by one.
+    fn compare(&self, claimed: Option<&str>, recorded: &str, each: &[&str]) -> Finding {
+        let is_range = self.min.is_some() || self.max.is_some();
         let agrees = |claimed| {
             same(claimed, recorded)
-                || is_range && Decimal::read(claimed).is_some_and(|claimed| Decimal::read(recorded) == Some(claimed))
+                || (is_range && Decimal::read(claimed).is_some_and(|claimed| Decimal::read(recorded) == Some(claimed)))
         };
-        if let Some(claimed) = claimed.filter(|claimed| !agrees(claimed)) {
+        if let Some(claimed) = claimed
+            && !agrees(claimed)
+        {
             let says_nothing =
                 self.path.is_root() && ["null", "[]", "{}", "\"\""].iter().any(|empty| same(claimed, empty));
-            return Err(if says_nothing {
-                (Error, "the claim is empty".into())
-            } else {
-                (Caught, "the claimed value is not the recorded one".into())
-            });
+            if says_nothing {
+                return Finding::new(Error, "the claim is empty");
+            }
+            return Finding::new(Caught, "the claimed value is not the recorded one");
         }
         if let Some(schema) = &self.schema {
-            let value = serde_json::from_str(recorded).map_err(|error| (Error, error.to_string()))?;
-            schema
-                .validate(&value)
-                .map_err(|error| (Caught, format!("the recorded value does not fit the schema: {}", error.masked())))?;
+            let value = match serde_json::from_str(recorded) {
+                Ok(value) => value,
+                Err(error) => return Finding::new(Error, error.to_string()),
+            };
+            if let Err(error) = schema.validate(&value) {
+                return Finding::new(Caught, format!("the recorded value does not fit the schema: {}", error.masked()));
+            }
         }
-        let [min, max] = &self.bounds;
         let within = |number: Decimal| {
-            min.as_ref().is_none_or(|min| *min <= number) && max.as_ref().is_none_or(|max| number <= *max)
+            self.min.as_ref().is_none_or(|min| *min <= number) && self.max.as_ref().is_none_or(|max| number <= *max)
         };
         if is_range && !each.iter().all(|value| Decimal::read(value).is_some_and(within)) {
-            return Err((Caught, "the recorded value is not a number within the bounds".into()));
+            return Finding::new(Caught, "the recorded value is not a number within the bounds");
         }
-        Ok(())
+        Finding::new(Pass, "")
     }
 }

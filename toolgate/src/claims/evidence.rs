@@ -1,11 +1,12 @@
 //! Where the record that claims are held against comes from.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::http::EndpointIndex;
 use crate::journal::{RunRecord, Store, StoreError, TrustedKeys};
-use crate::record::{CallId, CallResult, ClaimOutcome, ClaimResult, Ending, Event, Intercept, Json, RunId, RunKind};
+use crate::record::{
+    CallId, CallResult, ClaimOutcome, ClaimResult, Ending, EndpointIndex, Event, Intercept, Json, RunId, RunKind,
+};
 
 /// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
 pub trait EvidenceSource: Sync {
@@ -33,13 +34,21 @@ pub struct Evidence {
 }
 
 /// One call, or the requests of one client outside any tool.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Action {
+    /// The tool, or the client.
+    name: Arc<str>,
     pub(super) call: Option<CallId>,
     #[cfg_attr(not(feature = "provably"), expect(dead_code))]
     pub(super) agent: Arc<str>,
     pub(super) intercepts: Vec<Intercept>,
     pub(super) output: Option<Json>,
+}
+
+impl Action {
+    fn new(call: Option<CallId>, name: &Arc<str>, agent: &Arc<str>) -> Self {
+        Self { name: name.clone(), call, agent: agent.clone(), intercepts: Vec::new(), output: None }
+    }
 }
 
 /// There is no authentic record: CAUGHT if it was altered, and ERROR if it is out of reach.
@@ -69,26 +78,25 @@ impl Evidence {
         }
         record.verify(keys)?;
         let is_direct = record.start().is_some_and(|start| start.kind == RunKind::Direct);
-        let mut actions = std::collections::BTreeMap::<Option<CallId>, (Arc<str>, Action)>::new();
+        let mut actions = BTreeMap::<Option<CallId>, Action>::new();
         for entry in record.entries() {
-            let mut action = |call, name: &Arc<str>, agent: &Arc<str>| {
-                actions
-                    .entry(call)
-                    .or_insert_with(|| (name.clone(), Action { call, agent: agent.clone(), ..Action::default() }));
-            };
             match &entry.event {
-                Event::Decided(judged) => action(Some(judged.call), &judged.tool, &judged.agent),
+                Event::Decided(judged) => {
+                    let call = Some(judged.call);
+                    actions.entry(call).or_insert_with(|| Action::new(call, &judged.tool, &judged.agent));
+                }
                 // In an agent's run, an exchange outside any call is the model's, and its words are no evidence.
                 Event::Exchanged(intercept)
                     if (intercept.call.is_some() || is_direct) && intercept.ending != Ending::Redirected =>
                 {
-                    action(intercept.call, &intercept.action_name, &intercept.agent);
-                    actions
-                        .entry(intercept.call)
-                        .and_modify(|(_, action)| action.intercepts.push((**intercept).clone()));
+                    let new = || Action::new(intercept.call, &intercept.action_name, &intercept.agent);
+                    let action = actions.entry(intercept.call).or_insert_with(new);
+                    action.intercepts.push((**intercept).clone());
                 }
                 Event::Returned { call, result: CallResult::Output { value, .. } } => {
-                    actions.entry(Some(*call)).and_modify(|(_, action)| action.output = Some(value.clone()));
+                    if let Some(action) = actions.get_mut(&Some(*call)) {
+                        action.output = Some(value.clone());
+                    }
                 }
                 _ => {}
             }
@@ -98,7 +106,9 @@ impl Evidence {
             origin: record.origin(),
             ..Self::default()
         };
-        actions.into_values().for_each(|(name, action)| evidence.by_action.entry(name).or_default().push(action));
+        for action in actions.into_values() {
+            evidence.by_action.entry(action.name.clone()).or_default().push(action);
+        }
         Ok(evidence)
     }
 }

@@ -45,12 +45,14 @@ impl Resolver {
         let problem = match (self.reach, forbidden.first()) {
             (Reach::PublicOnly, Some(address)) => {
                 format!(
-                    "{host} resolves to {address}, and a wildcard entry reaches only public addresses. Add an entry that names the host."
+                    "{host} resolves to {address}, and a wildcard entry reaches only public addresses. \
+                     Add an entry that names the host."
                 )
             }
             (Reach::Named, Some(address)) if usable.is_empty() => {
                 format!(
-                    "{host} resolves to the link-local address {address}. Use that address in the URL, with an entry that spells it out."
+                    "{host} resolves to the link-local address {address}. \
+                     Use that address in the URL, with an entry that spells it out."
                 )
             }
             _ => return Ok(usable),
@@ -70,7 +72,7 @@ impl Resolve for Resolver {
 }
 
 /// The IPv4 address that an IPv6 one stands for, when mapped or behind NAT64.
-fn plain(address: IpAddr) -> IpAddr {
+fn canonical(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V6(v6) if v6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
             Ipv4Addr::from_bits(v6.to_bits() as u32).into()
@@ -81,7 +83,7 @@ fn plain(address: IpAddr) -> IpAddr {
 
 /// Two clouds keep their metadata service outside the link-local ranges, and those addresses count too.
 fn is_link_local(address: IpAddr) -> bool {
-    match plain(address) {
+    match canonical(address) {
         IpAddr::V4(v4) => v4.is_link_local() || v4.octets() == [100, 100, 100, 200],
         IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.segments() == [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254],
     }
@@ -89,7 +91,7 @@ fn is_link_local(address: IpAddr) -> bool {
 
 /// By IANA's registries of special-purpose addresses.
 fn is_public(address: IpAddr) -> bool {
-    match plain(address) {
+    match canonical(address) {
         IpAddr::V4(v4) => {
             let reserved =
                 matches!(v4.octets(), [0 | 224..=255, ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]);

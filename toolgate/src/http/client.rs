@@ -4,16 +4,18 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use reqwest::Method;
+use ::http::Method;
 use url::Url;
 
 use super::path::Target;
 use super::{Client, HttpError, RequestBuilder, Scope};
 use crate::record::RunId;
 
-/// An HTTP client with reqwest's feel, whose requests pass the endpoint index and go on record.
+/// An HTTP client whose requests are checked against the endpoint index, and recorded.
 ///
-/// A tool gets one through `#[inject]`, and it stops working when that call ends. Clones share that fate.
+/// Declare a client with [`#[trusted_http]`](macro@crate::trusted_http), and take it in a tool as
+/// `#[inject] http: Http<Name>`. Requests are built as with reqwest. The client and its clones stop working when the
+/// tool's call ends.
 ///
 /// ```
 /// use toolgate::prelude::*;
@@ -27,6 +29,28 @@ use crate::record::RunId;
 ///     http.get("/users/{name}").path_param("name", name).send().await?.error_for_status()?.json().await
 /// }
 /// ```
+///
+/// # What happens to a request
+///
+/// 1. Its URL must match an endpoint that the client declares and an active entry of the index, and no revoked one.
+///    No name is looked up before that. Each redirect is checked in the same way.
+/// 2. The client's credential is added, if the request goes to the origin that the credential is for.
+/// 3. The request and its response go into the run's journal, without their secrets. So does a blocked request.
+///
+/// To test a tool without a network, use [`CannedHttp`](crate::testing::CannedHttp).
+///
+/// # Errors
+///
+/// Building a request never fails. A mistake shows in [`RequestBuilder::send`], which returns an [`HttpError`]:
+///
+/// - [`Blocked`](HttpError::Blocked) if the index refuses the request or it is not safe to send. It names the fix.
+/// - [`Invalid`](HttpError::Invalid) if the URL, a header or the body cannot be used.
+/// - [`Store`](HttpError::Store) if the request cannot be checked or recorded, so it is not sent.
+/// - [`Connection`](HttpError::Connection), [`Timeout`](HttpError::Timeout), [`Redirect`](HttpError::Redirect) or
+///   [`TooLarge`](HttpError::TooLarge) if no whole answer can be had. The server may have acted on the request.
+/// - [`CallEnded`](HttpError::CallEnded) if the tool has already returned.
+///
+/// A 4xx or 5xx status is an error only after [`error_for_status`](super::Response::error_for_status).
 pub struct Http<C> {
     scope: Arc<Scope>,
     client: Arc<Client>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use ::http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject as _;
 use secrecy::{ExposeSecret as _, SecretString};
@@ -14,6 +14,7 @@ use url::{Origin, Url};
 
 use super::pools::{CONNECT_TIMEOUT, Pools};
 use super::{EndpointIndex, Network, credential, redact};
+use crate::ConfigError;
 use crate::record::{Endpoint, Secrets};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -165,56 +166,30 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(super) fn new(config: ClientConfig, network: &Network) -> Result<Self, String> {
+    pub(super) fn new(config: ClientConfig, network: &Network) -> Result<Self, ConfigError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
-        let endpoints: Vec<Endpoint> = config
-            .endpoints
-            .iter()
-            .map(|text| text.parse::<Endpoint>())
-            .collect::<Result<_, _>>()
-            .map_err(|error| error.to_string())?;
-        let base_url = config
-            .base_url
-            .as_deref()
-            .map(Url::parse)
-            .transpose()
-            .map_err(|error| format!("`base_url` is not a URL: {error}"))?;
-        let mut headers = HeaderMap::new();
-        for (name, value) in &config.headers {
-            let (name, mut value) = header(name, value.expose_secret())?;
-            value.set_sensitive(redact::is_secret_header(&name, &config.secret_fields));
-            if value.is_sensitive() {
-                // Only its name suggests a secret, and `X-Auth-Type: internal` must not erase the word.
-                let secrets = redact::secrets_in_header(&name, &value);
-                secrets
-                    .iter()
-                    .filter(|secret| !Secrets::is_word(secret))
-                    .for_each(|secret| network.secrets.learn(secret));
-            }
-            headers.append(name, value);
+        let mut endpoints = Vec::new();
+        for text in &config.endpoints {
+            endpoints.push(text.parse::<Endpoint>().map_err(|error| ConfigError::new(error.to_string()))?);
         }
+        let base_url = config.base_url.as_deref().map(Url::parse).transpose();
+        let base_url = base_url.map_err(|error| ConfigError::new(format!("`base_url` is not a URL: {error}")))?;
+
+        let mut headers = default_headers(&config, &network.secrets)?;
         // Canned responses go nowhere, so a test needs no real key.
-        if let Some(Credential { header: name, source }) =
-            config.credential.as_ref().filter(|_| network.canned.is_none())
+        if let Some(credential) = &config.credential
+            && network.canned.is_none()
         {
-            let secret = match source {
-                Source::Variable(variable) => crate::required_env(variable).map_err(|error| error.to_string())?,
-                Source::Value(value) => value.expose_secret().trim().to_owned(),
-            };
-            let (name, mut value) = name.as_ref().map_or_else(
-                || header(AUTHORIZATION.as_str(), &format!("Bearer {secret}")),
-                |name| header(name, &secret),
-            )?;
-            value.set_sensitive(true);
-            network.secrets.learn(&secret);
-            redact::secrets_in_header(&name, &value).iter().for_each(|secret| network.secrets.learn(secret));
+            let (name, value) = credential_header(credential, &network.secrets)?;
             headers.insert(name, value);
         }
-        let credential_origin = match headers.values().any(HeaderValue::is_sensitive) {
-            true => Some(credential::origin(base_url.as_ref(), &endpoints)?),
-            false => None,
+        let credential_origin = if headers.values().any(HeaderValue::is_sensitive) {
+            Some(credential::origin(base_url.as_ref(), &endpoints).map_err(ConfigError::new)?)
+        } else {
+            None
         };
+
         for url in config.endpoints.iter().chain(&config.base_url) {
             network.secrets.learn_webhook(url, |_| true);
         }
@@ -258,20 +233,59 @@ impl Client {
     }
 }
 
-fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), String> {
-    let parsed = name.parse().map_err(|_| format!("{name:?} is not a header's name"))?;
-    Ok((
-        parsed,
-        value
-            .parse()
-            .map_err(|_| format!("the value for the header `{name}` has a line break or a control character"))?,
-    ))
+/// The client's default headers. The secret values among them are added to `secrets`.
+fn default_headers(config: &ClientConfig, secrets: &Secrets) -> Result<HeaderMap, ConfigError> {
+    let mut headers = HeaderMap::new();
+    for (name, value) in &config.headers {
+        let (name, mut value) = parse_header(name, value.expose_secret())?;
+        if redact::is_secret_header(&name, &config.secret_fields) {
+            value.set_sensitive(true);
+            for secret in redact::secrets_in_header(&name, &value) {
+                // Only its name suggests a secret, and `X-Auth-Type: internal` must not erase the word.
+                if !Secrets::is_word(&secret) {
+                    secrets.learn(&secret);
+                }
+            }
+        }
+        headers.append(name, value);
+    }
+    Ok(headers)
 }
 
-fn read_roots(path: &std::path::Path) -> Result<Vec<CertificateDer<'static>>, String> {
+/// The header that carries a credential. The credential is added to `secrets`.
+fn credential_header(credential: &Credential, secrets: &Secrets) -> Result<(HeaderName, HeaderValue), ConfigError> {
+    let secret = match &credential.source {
+        Source::Variable(variable) => crate::required_env(variable)?,
+        Source::Value(value) => value.expose_secret().trim().to_owned(),
+    };
+    let (name, mut value) = match &credential.header {
+        Some(name) => parse_header(name, &secret)?,
+        None => parse_header(AUTHORIZATION.as_str(), &format!("Bearer {secret}"))?,
+    };
+    value.set_sensitive(true);
+    secrets.learn(&secret);
+    for part in redact::secrets_in_header(&name, &value) {
+        secrets.learn(&part);
+    }
+    Ok((name, value))
+}
+
+fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), ConfigError> {
+    let Ok(parsed_name) = name.parse() else {
+        return Err(ConfigError::new(format!("{name:?} is not a header's name")));
+    };
+    let Ok(value) = value.parse() else {
+        let problem = format!("the value for the header `{name}` has a line break or a control character");
+        return Err(ConfigError::new(problem));
+    };
+    Ok((parsed_name, value))
+}
+
+fn read_roots(path: &std::path::Path) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
+    let file = path.display();
     match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(roots) if !roots.is_empty() => Ok(roots),
-        Ok(_) => Err(format!("{} holds no PEM certificate", path.display())),
-        Err(error) => Err(format!("cannot read root certificates from {}: {error}", path.display())),
+        Ok(_) => Err(ConfigError::new(format!("{file} holds no PEM certificate"))),
+        Err(error) => Err(ConfigError::new(format!("cannot read root certificates from {file}: {error}"))),
     }
 }

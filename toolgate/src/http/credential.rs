@@ -1,7 +1,7 @@
 //! Where a credential may go: to one origin, and never over plain HTTP to another machine.
 
+use ::http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use reqwest::Request;
-use reqwest::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use url::{Origin, Url};
 
 use super::Client;

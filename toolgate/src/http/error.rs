@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use reqwest::StatusCode;
+use ::http::StatusCode;
 
 use crate::journal::StoreError;
 
@@ -46,7 +46,8 @@ pub enum HttpError {
     },
     /// The response is larger than the client's limit.
     #[error(
-        "the response from {url} is larger than the limit of {limit} bytes; a `#[trusted_http]` client can raise `max_response_bytes`"
+        "the response from {url} is larger than the limit of {limit} bytes; \
+         a `#[trusted_http]` client can raise `max_response_bytes`"
     )]
     TooLarge {
         /// The URL.

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ::http::Method;
 use base64::Engine as _;
 use parking_lot::Mutex;
-use reqwest::Method;
-use reqwest::header::{CONTENT_TYPE, HeaderMap};
+
 use serde_json::Value;
 use sha2::Digest as _;
 
 use super::error::BlockedBy;
-use super::outcome::{Unsettled, is_refusal};
-use super::redact::{Author, CallTraffic, Redactor};
+use super::outcome::{PossibleEffects, is_refusal};
+use super::redact::{Author, BodyKind, CallTraffic, Redactor};
 use super::{Client, HttpError, Network};
 use crate::journal::RunLog;
 use crate::record::{Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets};
@@ -28,14 +28,16 @@ pub(crate) struct Scope {
     agent: Arc<str>,
     action: Arc<str>,
     call: Option<(CallId, CallTraffic)>,
+    /// `None` once the scope has ended. No request starts after that.
     open: Mutex<Option<Open>>,
 }
 
 struct Open {
     log: RunLog,
+    /// The exchanges that are not yet recorded, by id. Whoever removes one records it, so each is recorded once.
     drafts: BTreeMap<u64, Draft>,
-    next: u64,
-    unsettled: Unsettled,
+    last_id: u64,
+    effects: PossibleEffects,
 }
 
 /// Ends a scope when it is dropped.
@@ -44,7 +46,9 @@ pub(crate) struct ScopeGuard(pub(crate) Arc<Scope>);
 impl Drop for ScopeGuard {
     fn drop(&mut self) {
         let Some(open) = self.0.open.lock().take() else { return };
-        open.drafts.into_values().for_each(|draft| self.0.record(&open.log, draft, Ending::Unread));
+        for draft in open.drafts.into_values() {
+            self.0.record(&open.log, draft, Ending::Unread);
+        }
     }
 }
 
@@ -60,8 +64,8 @@ impl Scope {
         let open = Mutex::new(Some(Open {
             log: log.clone(),
             drafts: BTreeMap::new(),
-            next: 0,
-            unsettled: Unsettled::default(),
+            last_id: 0,
+            effects: PossibleEffects::default(),
         }));
         Arc::new(Self {
             network: network.clone(),
@@ -87,7 +91,7 @@ impl Scope {
     /// What became of the call's requests that may have changed something, such as "POST https://a.test/ got 504".
     /// It is `None` if each was clearly refused, or never left.
     pub(crate) fn unanswered(&self) -> Option<String> {
-        self.open.lock().as_ref()?.unsettled.describe()
+        self.open.lock().as_ref()?.effects.describe()
     }
 
     fn traffic(&self) -> Option<&CallTraffic> {
@@ -147,10 +151,12 @@ impl Exchange {
         author: Author,
     ) -> Result<Self, HttpError> {
         let redactor = scope.redactor(client, author);
-        redactor.headers(request.headers());
+        redactor.learn_from_headers(request.headers());
         // The body goes first: a secret that it names may stand in the URL too.
-        let body = (!body.is_empty()).then(|| describe(&redactor.body(body, is_form(request.headers()))));
-        let (url, method) = (redactor.url(request.url()), request.method().to_string());
+        let body =
+            if body.is_empty() { None } else { Some(describe(&redactor.body(body, BodyKind::of(request.headers())))) };
+        let url = redactor.url(request.url());
+        let method = request.method().to_string();
         let draft = Draft {
             client: client.clone(),
             method,
@@ -165,53 +171,52 @@ impl Exchange {
         if let Some(traffic) = scope.traffic() {
             traffic.add_names(&client.secret_fields);
         }
-        open.next += 1;
-        open.drafts.insert(open.next, draft);
-        Ok(Self { scope: scope.clone(), url, client: client.clone(), id: open.next })
+        open.last_id += 1;
+        let id = open.last_id;
+        open.drafts.insert(id, draft);
+        Ok(Self { scope: scope.clone(), url, client: client.clone(), id })
     }
 
-    fn draft<T>(&self, change: impl FnOnce(&mut Draft) -> T) -> Result<T, HttpError> {
-        self.scope
-            .open
-            .lock()
-            .as_mut()
-            .and_then(|open| open.drafts.get_mut(&self.id))
-            .map(change)
-            .ok_or(HttpError::CallEnded)
+    fn update_draft(&self, change: impl FnOnce(&mut Draft)) -> Result<(), HttpError> {
+        let mut open = self.scope.open.lock();
+        let draft = open.as_mut().and_then(|open| open.drafts.get_mut(&self.id)).ok_or(HttpError::CallEnded)?;
+        change(draft);
+        Ok(())
     }
 
-    fn unsettled(&self, change: impl FnOnce(&mut Unsettled)) {
+    fn update_effects(&self, change: impl FnOnce(&mut PossibleEffects)) {
         if let Some(open) = self.scope.open.lock().as_mut() {
-            change(&mut open.unsettled);
+            change(&mut open.effects);
         }
     }
 
     /// Notes that the request is about to leave. From here on it may have changed something.
     pub(super) fn sending(&self, method: &Method) {
         if self.scope.call.is_some() && !method.is_safe() {
-            self.unsettled(|requests| requests.add(self.id, format!("{method} {}", self.url)));
+            self.update_effects(|requests| requests.add(self.id, format!("{method} {}", self.url)));
         }
     }
 
     /// Takes that back, for a request that got no connection.
     pub(super) fn never_left(&self) {
-        self.unsettled(|requests| requests.remove(self.id));
+        self.update_effects(|requests| requests.remove(self.id));
     }
 
     pub(super) fn answered(&self, response: &reqwest::Response) -> Result<(), HttpError> {
         let status = response.status();
-        if is_refusal(status) || self.client.is_mcp && status.is_success() {
-            self.unsettled(|requests| requests.remove(self.id));
+        // An MCP server's answer carries the tool's own result, which says how the call went.
+        if is_refusal(status) || (self.client.is_mcp && status.is_success()) {
+            self.update_effects(|requests| requests.remove(self.id));
         } else {
-            self.unsettled(|requests| requests.answered(self.id, status));
+            self.update_effects(|requests| requests.answered(self.id, status));
         }
         if let Some(traffic) = self.scope.traffic() {
             traffic.received(response.headers().values().map(|value| value.as_bytes()));
         }
-        self.response_redactor().headers(response.headers());
-        self.draft(|draft| {
+        self.response_redactor().learn_from_headers(response.headers());
+        self.update_draft(|draft| {
             draft.status = Some(status.as_u16());
-            draft.response.is_form = is_form(response.headers());
+            draft.response.kind = BodyKind::of(response.headers());
         })
     }
 
@@ -219,7 +224,7 @@ impl Exchange {
         if let Some(traffic) = self.scope.traffic() {
             traffic.received([chunk]);
         }
-        self.draft(|draft| draft.response.push(chunk, &self.response_redactor()))
+        self.update_draft(|draft| draft.response.push(chunk, &self.response_redactor()))
     }
 
     fn response_redactor(&self) -> Redactor<'_> {
@@ -232,7 +237,7 @@ impl Exchange {
     }
 
     pub(super) fn withhold(&self, withheld: bool) {
-        let _ = self.draft(|draft| draft.response.withheld = withheld);
+        let _ = self.update_draft(|draft| draft.response.withheld = withheld);
     }
 
     pub(super) fn end(&self, ending: Ending) {
@@ -268,16 +273,16 @@ impl Exchange {
         self.fail(super::Blocked { url: self.url.clone(), org, detail, by }.into())
     }
 
-    pub(super) fn broke(&self, error: reqwest::Error) -> HttpError {
+    pub(super) fn transport_failed(&self, error: reqwest::Error) -> HttpError {
         let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         if let Some(forbidden) = causes.find_map(|cause| cause.downcast_ref::<super::address::ForbiddenAddress>()) {
             return self.blocked(forbidden.0.clone());
         }
         let url = self.url.clone();
-        self.fail(match error.is_timeout() {
-            true => HttpError::Timeout { url },
-            false => HttpError::Connection { url, cause: self.scrub(crate::tls::describe(error)) },
-        })
+        if error.is_timeout() {
+            return self.fail(HttpError::Timeout { url });
+        }
+        self.fail(HttpError::Connection { url, cause: self.scrub(crate::tls::describe(error)) })
     }
 }
 
@@ -285,13 +290,6 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         self.end(Ending::Unread);
     }
-}
-
-pub(super) fn is_form(headers: &HeaderMap) -> bool {
-    const FORM: &[u8] = b"application/x-www-form-urlencoded";
-    headers
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().get(..FORM.len()).is_some_and(|kind| kind.eq_ignore_ascii_case(FORM)))
 }
 
 /// A response's body as it arrives, in bounded memory.
@@ -302,7 +300,7 @@ struct Capture {
     kept: Vec<u8>,
     overflow: Option<Box<Hasher>>,
     holds_secret: bool,
-    is_form: bool,
+    kind: BodyKind,
     withheld: bool,
 }
 
@@ -311,7 +309,8 @@ impl Capture {
         self.size += chunk.len() as u64;
         self.kept.extend_from_slice(chunk);
         if self.kept.len() > MAX_KEPT {
-            self.holds_secret |= redactor.finds_secret_in(&self.kept, self.is_form);
+            self.holds_secret |= redactor.finds_secret_in(&self.kept, self.kind);
+            // Percent-encoding makes a secret up to three times as long.
             let passed = self.kept.len() - MAX_SECRET * 3;
             self.overflow.get_or_insert_default().update(&self.kept[..passed]);
             self.kept.drain(..passed);
@@ -323,10 +322,11 @@ impl Capture {
             return Some(Body { size: self.size, digest: None, content: None });
         }
         let Some(hasher) = self.overflow else {
-            return (self.size > 0).then(|| describe(&redactor.body(&self.kept, self.is_form)));
+            return (self.size > 0).then(|| describe(&redactor.body(&self.kept, self.kind)));
         };
-        let holds_secret = redactor.finds_secret_in(&self.kept, self.is_form) || self.holds_secret;
-        let is_clean = !holds_secret && !self.is_form && redactor.client.secret_fields.is_empty();
+        let holds_secret = redactor.finds_secret_in(&self.kept, self.kind) || self.holds_secret;
+        // A digest would confirm a guess at a secret, so it is kept only for a body that cannot have held one.
+        let is_clean = !holds_secret && self.kind != BodyKind::Form && redactor.client.secret_fields.is_empty();
         Some(Body {
             size: self.size,
             digest: is_clean.then(|| Digest(hasher.chain_update(&self.kept).finalize().into())),

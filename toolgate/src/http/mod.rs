@@ -19,12 +19,13 @@ mod response;
 pub use client::Http;
 pub use config::{ClientConfig, TrustedHttp};
 pub use error::{Blocked, HttpError};
-pub use index::{Admission, EndpointIndex};
-#[doc(hidden)]
-pub use path::check_path;
 pub use request::RequestBuilder;
-pub use reqwest::{Method, StatusCode, Url, header};
 pub use response::Response;
+
+pub use ::http::{Method, StatusCode, header};
+pub use url::Url;
+
+pub use crate::record::{Admission, EndpointIndex};
 
 pub(crate) use config::Client;
 pub(crate) use exchange::{Scope, ScopeGuard};

@@ -3,23 +3,18 @@
 use std::any::TypeId;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use hyper_util::client::proxy::matcher::Matcher;
 use parking_lot::{Mutex, RwLock};
 use url::{Host, Url};
 
 use super::address::{ForbiddenAddress, Lookup, Reach};
+use super::index::IndexCache;
 use super::pools::{CONNECT_TIMEOUT, Pools, Route};
-use super::{Admission, Client, ClientConfig, EndpointIndex, TrustedHttp};
+use super::{Admission, Client, ClientConfig, TrustedHttp};
 use crate::ConfigError;
 use crate::journal::{Store, StoreError};
 use crate::record::{Endpoint, HostPattern, Secrets};
-
-/// The index is read again before a request if it is older than this.
-const FRESH: Duration = Duration::from_millis(500);
-/// If it cannot be read, requests go on by the old one until it is this old.
-const STALE: Duration = Duration::from_secs(5);
 
 /// Answers in place of the network.
 pub(crate) type Canned = Arc<dyn Fn(&reqwest::Request) -> ::http::Response<Vec<u8>> + Send + Sync>;
@@ -34,12 +29,6 @@ pub(crate) struct NetworkOptions {
     pub(crate) configs: HashMap<TypeId, ClientConfig>,
 }
 
-struct Snapshot {
-    index: Arc<EndpointIndex>,
-    revision: i64,
-    read_at: Option<Instant>,
-}
-
 pub(crate) struct Network {
     pub(super) store: Store,
     pub(crate) secrets: Arc<Secrets>,
@@ -50,9 +39,9 @@ pub(crate) struct Network {
     proxies: Option<Matcher>,
     configs: HashMap<TypeId, ClientConfig>,
     clients: RwLock<HashMap<TypeId, Arc<Client>>>,
+    /// The endpoints that this process has put into the index already.
     declared: Mutex<HashSet<Endpoint>>,
-    snapshot: RwLock<Snapshot>,
-    refreshing: tokio::sync::Mutex<()>,
+    index: IndexCache,
 }
 
 /// Why a request may not leave.
@@ -64,10 +53,10 @@ pub(super) enum Refusal {
 impl Network {
     pub(crate) fn new(store: Store, options: NetworkOptions) -> Arc<Self> {
         let NetworkOptions { managed, proxies_from_env, lookup, canned, configs } = options;
-        let has_proxy = ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"]
-            .iter()
-            .any(|name| proxies_from_env && crate::env(name).or_else(|| crate::env(&name.to_lowercase())).is_some());
+        let is_set = |name: &str| crate::env(name).is_some() || crate::env(&name.to_lowercase()).is_some();
+        let has_proxy = proxies_from_env && ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].into_iter().any(is_set);
         Arc::new(Self {
+            index: IndexCache::new(store.clone()),
             store,
             secrets: Arc::default(),
             pools: Arc::new(Pools::new(lookup.clone(), Vec::new(), CONNECT_TIMEOUT)),
@@ -78,8 +67,6 @@ impl Network {
             configs,
             clients: RwLock::default(),
             declared: Mutex::default(),
-            snapshot: RwLock::new(Snapshot { index: Arc::default(), revision: -1, read_at: None }),
-            refreshing: tokio::sync::Mutex::default(),
         })
     }
 
@@ -89,8 +76,9 @@ impl Network {
         if let Some(client) = self.clients.read().get(&id) {
             return Ok(client.clone());
         }
-        let client =
-            self.client_from(std::any::type_name::<C>(), self.configs.get(&id).cloned().unwrap_or_else(C::config))?;
+        let config = self.configs.get(&id).cloned().unwrap_or_else(C::config);
+        let client = self.client_from(std::any::type_name::<C>(), config)?;
+        // If another thread made one meanwhile, all use that one.
         Ok(self.clients.write().entry(id).or_insert(client).clone())
     }
 
@@ -102,82 +90,51 @@ impl Network {
 
     /// Adds the clients' endpoints to the index, unless an operator keeps it.
     pub(crate) async fn declare(&self, clients: &[Arc<Client>]) -> Result<(), StoreError> {
+        if self.managed {
+            return Ok(());
+        }
         let endpoints = clients.iter().flat_map(|client| &client.endpoints);
-        let new: Vec<_> =
-            endpoints.filter(|endpoint| !self.managed && !self.declared.lock().contains(*endpoint)).cloned().collect();
+        let new: Vec<_> = endpoints.filter(|endpoint| !self.declared.lock().contains(*endpoint)).cloned().collect();
         if !new.is_empty() {
             self.store.declare_endpoints(&new).await?;
-            let _refreshing = self.refreshing.lock().await;
-            self.refresh().await?;
+            self.index.refresh().await?;
             self.declared.lock().extend(new);
         }
         Ok(())
     }
 
-    fn index_within(&self, age: Duration) -> Option<Arc<EndpointIndex>> {
-        let snapshot = self.snapshot.read();
-        snapshot.read_at.filter(|read_at| read_at.elapsed() < age).map(|_| snapshot.index.clone())
-    }
-
-    async fn index(&self) -> Result<Arc<EndpointIndex>, StoreError> {
-        let _refreshing = self.refreshing.lock().await;
-        match self.index_within(FRESH) {
-            Some(index) => Ok(index),
-            None => self.refresh().await.or_else(|error| self.index_within(STALE).ok_or(error)),
-        }
-    }
-
-    async fn refresh(&self) -> Result<Arc<EndpointIndex>, StoreError> {
-        let (known, read_at) = (self.snapshot.read().revision, Instant::now());
-        let changed = self
-            .store
-            .endpoints_since(known)
-            .await?
-            .map(|(revision, entries)| (revision, Arc::new(EndpointIndex::new(entries))));
-        let mut snapshot = self.snapshot.write();
-        if let Some(changed) = changed {
-            (snapshot.revision, snapshot.index) = changed;
-        }
-        snapshot.read_at = Some(read_at);
-        Ok(snapshot.index.clone())
-    }
-
     /// Decides whether a request may leave, and by which way. No name is looked up before the index has agreed.
     pub(super) async fn admit(&self, client: &Client, method: &str, url: &Url) -> Result<Route, Refusal> {
-        let index = match self.index_within(FRESH) {
-            Some(index) => index,
-            None => Box::pin(self.index()).await.map_err(Refusal::Store)?,
+        let index = self.index.current().await.map_err(Refusal::Store)?;
+        let listed = index.check(method, url);
+        let declared = client.declared.as_ref().map(|declared| declared.check(method, url));
+        let entries = match (listed, declared) {
+            (Admission::Revoked(revoked), _) => {
+                let fix = format!("It was revoked. To trust it again: toolgate endpoints add '{revoked}'");
+                return Err(Refusal::Blocked(fix));
+            }
+            (_, Some(Admission::Unlisted)) => {
+                let entry = self.suggested_entry(method, url);
+                let fix = format!(
+                    "The client does not declare it. To trust it, add \"{entry}\" to the client's `endpoints`."
+                );
+                return Err(Refusal::Blocked(fix));
+            }
+            (Admission::Unlisted, _) => {
+                let entry = self.suggested_entry(method, url);
+                return Err(Refusal::Blocked(format!("To trust it: toolgate endpoints add '{entry}'")));
+            }
+            (Admission::Allowed(listed), Some(Admission::Allowed(declared))) => [listed, declared],
+            (Admission::Allowed(listed), _) => [listed, listed],
         };
-        let entry = || {
-            Endpoint::exact(method, url)
-                .map_or_else(|_| "METHOD https://host/path".into(), |entry| entry.masked(&self.secrets).to_string())
-        };
-        let listed =
-            match (index.check(method, url), client.declared.as_ref().map(|declared| declared.check(method, url))) {
-                (Admission::Revoked(revoked), _) => {
-                    return Err(Refusal::Blocked(format!(
-                        "It was revoked. To trust it again: toolgate endpoints add '{revoked}'"
-                    )));
-                }
-                (_, Some(Admission::Unlisted)) => {
-                    return Err(Refusal::Blocked(format!(
-                        "The client does not declare it. To trust it, add \"{}\" to the client's `endpoints`.",
-                        entry()
-                    )));
-                }
-                (Admission::Unlisted, _) => {
-                    return Err(Refusal::Blocked(format!("To trust it: toolgate endpoints add '{}'", entry())));
-                }
-                (Admission::Allowed(listed), Some(Admission::Allowed(declared))) => [listed, declared],
-                (Admission::Allowed(listed), _) => [listed, listed],
-            };
-        let is_named = listed.iter().all(|entry| matches!(entry.host, HostPattern::Exact(_)));
+        // A private address needs both the index and the client to name the host.
+        let is_named = entries.iter().all(|entry| matches!(entry.host, HostPattern::Exact(_)));
         let reach = if is_named { Reach::Named } else { Reach::PublicOnly };
-        let proxy = self.proxies.as_ref().filter(|_| !crate::tls::is_loopback(url));
-        if proxy.and_then(|proxies| proxies.intercept(&url.origin().ascii_serialization().parse().ok()?)).is_none() {
+        if !self.is_proxied(url) {
             return Ok(Route::Direct(reach));
         }
-        // A proxy does its own look-up, so ours can only stand in for it. Behind one, a named host may not resolve here.
+        // A proxy does its own look-up, so ours can only stand in for it. Behind one, a named host may not resolve
+        // here, and that alone does not block it.
         if let Some(Host::Domain(host)) = url.host()
             && let Err(error) = Box::pin(client.pools.resolver(reach).addresses(host.to_owned())).await
             && (reach == Reach::PublicOnly || error.is::<ForbiddenAddress>())
@@ -185,5 +142,22 @@ impl Network {
             return Err(Refusal::Blocked(format!("Its address could not be cleared for the proxy: {error}")));
         }
         Ok(Route::Proxied)
+    }
+
+    /// The entry that would allow a request, for a message.
+    fn suggested_entry(&self, method: &str, url: &Url) -> String {
+        match Endpoint::exact(method, url) {
+            Ok(entry) => entry.masked(&self.secrets).to_string(),
+            Err(_) => "METHOD https://host/path".into(),
+        }
+    }
+
+    fn is_proxied(&self, url: &Url) -> bool {
+        let Some(proxies) = &self.proxies else { return false };
+        if crate::tls::is_loopback(url) {
+            return false;
+        }
+        let origin = url.origin().ascii_serialization().parse();
+        origin.is_ok_and(|origin| proxies.intercept(&origin).is_some())
     }
 }

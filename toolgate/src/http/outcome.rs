@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use reqwest::StatusCode;
+use ::http::StatusCode;
 
 /// How many requests a person is told of. The journal has them all.
 const SHOWN: usize = 5;
@@ -21,16 +21,22 @@ pub(crate) fn is_refusal(status: StatusCode) -> bool {
 
 /// The unsafe requests that have left and were not refused, by the id of their exchange.
 #[derive(Default)]
-pub(super) struct Unsettled(BTreeMap<u64, (String, Option<StatusCode>)>);
+pub(super) struct PossibleEffects(BTreeMap<u64, Sent>);
 
-impl Unsettled {
+struct Sent {
+    /// Its method and URL.
+    request: String,
+    answer: Option<StatusCode>,
+}
+
+impl PossibleEffects {
     pub(super) fn add(&mut self, id: u64, request: String) {
-        self.0.insert(id, (request, None));
+        self.0.insert(id, Sent { request, answer: None });
     }
 
     pub(super) fn answered(&mut self, id: u64, status: StatusCode) {
-        if let Some((_, answer)) = self.0.get_mut(&id) {
-            *answer = Some(status);
+        if let Some(sent) = self.0.get_mut(&id) {
+            sent.answer = Some(status);
         }
     }
 
@@ -45,7 +51,7 @@ impl Unsettled {
         if earlier > 0 {
             phrases.push(format!("{earlier} more went before these"));
         }
-        for (request, answer) in self.0.values().skip(earlier) {
+        for Sent { request, answer } in self.0.values().skip(earlier) {
             phrases.push(match answer {
                 Some(status) => format!("{request} got {}", status.as_u16()),
                 None => format!("{request} got no answer"),

@@ -1,15 +1,24 @@
 //! A request's URL as the caller wrote it. The URL parser resolves `..` and drops tabs without a trace, so the text is
 //! what has to be checked.
 
+use ::http::Method;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::Method;
 use url::Url;
 
 use super::HttpError;
-use super::index::has_dot_segment;
+use crate::record::{UnsafePath, check_path};
 
 /// All but the unreserved characters of RFC 3986.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// Why the text of a URL is not sent.
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+pub(super) enum UnsafeTarget {
+    #[error(transparent)]
+    Path(#[from] UnsafePath),
+    #[error("Its URL has a `#`, and what follows that is never sent. Fill values in with `path_param`.")]
+    Fragment,
+}
 
 /// A URL or a path, and the values for its `{name}`s.
 pub(super) struct Target {
@@ -47,7 +56,7 @@ impl Target {
         if self.params.is_empty() && !path.contains('{') {
             return Ok(self);
         }
-        let path = expand(path, &self.params).map_err(HttpError::Invalid)?;
+        let path = expand(path, &self.params)?;
         let filled = Self { text: path + query, params: Vec::new() };
         let parsed = filled.parse(base)?;
         if parsed.origin() != url.origin() {
@@ -58,27 +67,14 @@ impl Target {
     }
 
     /// Refuses a URL that leads elsewhere than its text appears to.
-    pub(super) fn check(&self, method: &Method) -> Result<(), &'static str> {
+    pub(super) fn check(&self, method: &Method) -> Result<(), UnsafeTarget> {
         check_path(&self.text)?;
         // A link to a page may have a fragment. Anywhere else a `#` came with a value, and cuts the path short.
         if self.text.contains('#') && !(method.is_safe() && Url::parse(&self.text).is_ok()) {
-            return Err("Its URL has a `#`, and what follows that is never sent. Fill values in with `path_param`.");
+            return Err(UnsafeTarget::Fragment);
         }
         Ok(())
     }
-}
-
-/// Refuses the text of a URL whose path has a dot segment in any spelling, or something else that parsing would hide.
-pub fn check_path(url: &str) -> Result<(), &'static str> {
-    let (path, _) = split_query(url);
-    if path.bytes().any(|byte| byte == b'\\' || byte.is_ascii_control()) {
-        return Err("Its path has a backslash or a control character. Fill values in with `path_param`.");
-    }
-    if path.split('/').any(|segment| has_dot_segment(segment.as_bytes())) {
-        return Err("Its path has a `.` or `..` segment, which leads to another endpoint. Write the path without it, \
-                    and fill values in with `path_param`.");
-    }
-    Ok(())
 }
 
 fn split_query(url: &str) -> (&str, &str) {
@@ -86,7 +82,7 @@ fn split_query(url: &str) -> (&str, &str) {
 }
 
 /// Fills a template in, in one pass, so that no value is taken for a name.
-fn expand(template: &str, params: &[(String, String)]) -> Result<String, String> {
+fn expand(template: &str, params: &[(String, String)]) -> Result<String, HttpError> {
     let mut pieces = template.split('{');
     let mut path = pieces.next().unwrap_or_default().to_owned();
     let mut unused: Vec<_> = params.iter().map(|(name, _)| name.as_str()).collect();
@@ -97,21 +93,25 @@ fn expand(template: &str, params: &[(String, String)]) -> Result<String, String>
         };
         let name = placeholder.trim_start_matches('*');
         let Some((_, value)) = params.iter().find(|(known, _)| known == name) else {
-            return Err(format!("the path has {{{placeholder:.40}}}, and no value for it; give one with `path_param`"));
+            let problem =
+                format!("the path has {{{placeholder:.40}}}, and no value for it; give one with `path_param`");
+            return Err(HttpError::Invalid(problem));
         };
         let segments: Vec<_> = if placeholder.starts_with('*') { value.split('/').collect() } else { vec![value] };
         // Without a value the path is another one: `/customers/` is the list of them all.
         if segments[0].is_empty() {
-            return Err(format!("the value for {{{placeholder}}} is empty, or starts with a slash"));
+            let problem = format!("the value for {{{placeholder}}} is empty, or starts with a slash");
+            return Err(HttpError::Invalid(problem));
         }
         let encoded: Vec<_> = segments.iter().map(|part| utf8_percent_encode(part, ENCODED).to_string()).collect();
         path.extend([encoded.join("/").as_str(), rest]);
         unused.retain(|known| *known != name);
     }
-    match unused.first() {
-        Some(name) => Err(format!("the path has no {{{name}}} to fill in; for a value in the query, use `query`")),
-        None => Ok(path),
+    if let Some(name) = unused.first() {
+        let problem = format!("the path has no {{{name}}} to fill in; for a value in the query, use `query`");
+        return Err(HttpError::Invalid(problem));
     }
+    Ok(path)
 }
 
 fn is_name(placeholder: &str) -> bool {

@@ -21,12 +21,17 @@ pub(super) struct Pools {
     lookup: Option<Lookup>,
     roots: Vec<CertificateDer<'static>>,
     connect_timeout: Duration,
-    clients: [OnceLock<Result<reqwest::Client, HttpError>>; 3],
+    named: Pool,
+    public_only: Pool,
+    proxied: Pool,
 }
+
+/// Made on first use, since that reads the system's certificates.
+type Pool = OnceLock<Result<reqwest::Client, HttpError>>;
 
 impl Pools {
     pub(super) fn new(lookup: Option<Lookup>, roots: Vec<CertificateDer<'static>>, connect_timeout: Duration) -> Self {
-        Self { lookup, roots, connect_timeout, clients: Default::default() }
+        Self { lookup, roots, connect_timeout, named: Pool::new(), public_only: Pool::new(), proxied: Pool::new() }
     }
 
     pub(super) fn resolver(&self, reach: Reach) -> Resolver {
@@ -34,11 +39,12 @@ impl Pools {
     }
 
     pub(super) fn client(&self, route: Route) -> Result<&reqwest::Client, HttpError> {
-        let slot = match route {
-            Route::Direct(reach) => reach as usize,
-            Route::Proxied => 2,
+        let pool = match route {
+            Route::Direct(Reach::Named) => &self.named,
+            Route::Direct(Reach::PublicOnly) => &self.public_only,
+            Route::Proxied => &self.proxied,
         };
-        let client = self.clients[slot].get_or_init(|| {
+        let client = pool.get_or_init(|| {
             let builder = tls::client(&self.roots).connect_timeout(self.connect_timeout);
             let builder = match route {
                 Route::Direct(reach) => builder.no_proxy().dns_resolver(self.resolver(reach)),

@@ -2,14 +2,13 @@
 
 use std::borrow::Cow;
 
-use bytes::Bytes;
-use reqwest::header::{
+use ::http::header::{
     ACCEPT, ACCEPT_LANGUAGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, LOCATION, RANGE, USER_AGENT,
 };
+use bytes::Bytes;
 use reqwest::{Method, Request, Response};
 
-use super::exchange::is_form;
-use super::redact::Redactor;
+use super::redact::{BodyKind, Redactor};
 
 /// The request that `response` redirects to, if it does. `body` is dropped if the method changes.
 pub(super) fn follow(
@@ -20,21 +19,39 @@ pub(super) fn follow(
     redactor: &Redactor<'_>,
 ) -> Result<Option<Request>, &'static str> {
     let status = response.status().as_u16();
-    let (301..=303 | 307 | 308, Some(location)) = (status, response.headers().get(LOCATION)) else { return Ok(None) };
+    if !matches!(status, 301..=303 | 307 | 308) {
+        return Ok(None);
+    }
+    let Some(location) = response.headers().get(LOCATION) else { return Ok(None) };
     let from = response.url();
     let mut to = from.join(&String::from_utf8_lossy(location.as_bytes())).map_err(|_| "its Location is not a URL")?;
 
-    if status == 303 && method != Method::HEAD || matches!(status, 301 | 302) && method == Method::POST {
-        (method, *body) = (Method::GET, None);
-        [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING].iter().for_each(|name| drop(headers.remove(name)));
+    let becomes_get = match status {
+        301 | 302 => method == Method::POST,
+        303 => method != Method::HEAD,
+        _ => false,
+    };
+    if becomes_get {
+        method = Method::GET;
+        *body = None;
+        for name in [CONTENT_TYPE, CONTENT_LENGTH, CONTENT_ENCODING] {
+            headers.remove(name);
+        }
     }
     if to.origin() != from.origin() {
-        if body.as_ref().is_some_and(|body| matches!(redactor.body(body, is_form(&headers)), Cow::Owned(_))) {
+        if let Some(body) = body
+            && let Cow::Owned(_redacted) = redactor.body(body, BodyKind::of(&headers))
+        {
             return Err("it would take a body that holds a credential to another origin");
         }
         // Any other header may be a credential under a name of its own.
-        let harmless = [ACCEPT, ACCEPT_LANGUAGE, CONTENT_TYPE, CONTENT_ENCODING, RANGE, USER_AGENT];
-        headers = harmless.into_iter().filter_map(|name| Some((name.clone(), headers.remove(name)?))).collect();
+        let mut harmless = HeaderMap::new();
+        for name in [ACCEPT, ACCEPT_LANGUAGE, CONTENT_TYPE, CONTENT_ENCODING, RANGE, USER_AGENT] {
+            if let Some(value) = headers.remove(&name) {
+                harmless.insert(name, value);
+            }
+        }
+        headers = harmless;
 
         // Servers copy the query into the Location. What is new there, such as a signature, is for the new origin.
         let sent: Vec<_> =

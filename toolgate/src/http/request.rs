@@ -1,19 +1,20 @@
-//! Builds a request and sends it, hop by hop.
+//! Builds a request and sends it, and each request that it is redirected to.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ::http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue};
 use base64::Engine as _;
 use bytes::Bytes;
 use reqwest::Request;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderName, HeaderValue};
 use serde::Serialize;
 
 use super::exchange::Exchange;
 use super::network::Refusal;
 use super::path::Target;
 use super::redact::Author;
+use super::response::Reading;
 use super::{Client, HttpError, Response, Scope, credential, redirect};
 use crate::record::Ending;
 
@@ -32,7 +33,7 @@ pub struct RequestBuilder {
     body: Option<Bytes>,
     recorded: Option<Bytes>,
     timeout: Duration,
-    read_ahead: bool,
+    reading: Reading,
 }
 
 fn invalid(problem: impl Display) -> HttpError {
@@ -49,7 +50,7 @@ impl RequestBuilder {
             target: None,
             body: None,
             recorded: None,
-            read_ahead: true,
+            reading: Reading::Ahead,
         }
     }
 
@@ -83,7 +84,12 @@ impl RequestBuilder {
     }
 
     fn change(mut self, change: impl FnOnce(&mut Request) -> Result<(), HttpError>) -> Self {
-        self.request = self.request.and_then(|mut request| change(&mut request).map(|()| request));
+        // The first mistake is the one that is reported.
+        if let Ok(request) = &mut self.request
+            && let Err(error) = change(request)
+        {
+            self.request = Err(error);
+        }
         self
     }
 
@@ -102,10 +108,7 @@ impl RequestBuilder {
     /// Sets several headers.
     pub fn headers(self, headers: HeaderMap) -> Self {
         self.change(|request| {
-            match request.headers_mut() {
-                none if none.is_empty() => *none = headers,
-                some => some.extend(headers),
-            }
+            request.headers_mut().extend(headers);
             Ok(())
         })
     }
@@ -173,22 +176,28 @@ impl RequestBuilder {
 
     /// Leaves even a small body unread, and so unrecorded, until it is asked for.
     pub(crate) fn streamed(self) -> Self {
-        Self { read_ahead: false, ..self }
+        Self { reading: Reading::OnDemand, ..self }
     }
 
     /// Checks the request against the endpoint index, sends it, and does the same for each redirect.
+    ///
+    /// # Errors
+    ///
+    /// See [`Http`](super::Http#errors). A 4xx or 5xx status is not an error.
     pub async fn send(self) -> Result<Response, HttpError> {
-        let Self { scope, client, request, target, mut body, recorded, timeout, read_ahead } = self;
-        let (mut request, started) = (request?, Instant::now());
+        let Self { scope, client, request, target, mut body, recorded, timeout, reading } = self;
+        let mut request = request?;
+        let started = Instant::now();
         if request.headers().contains_key(HOST) {
             return Err(invalid(
                 "a Host header would reach another site than the one that was checked; put the host in the URL",
             ));
         }
-        let mut fault = None;
+        // It is refused only once its exchange has begun, so that the refusal is on record.
+        let mut unsafe_target = None;
         if let Some(target) = target {
             let target = target.fill_in(request.url_mut(), client.base_url.as_ref())?;
-            fault = target.check(request.method()).err();
+            unsafe_target = target.check(request.method()).err();
         }
         client.add_headers(&mut request);
         let mut author = Author::Caller;
@@ -196,23 +205,26 @@ impl RequestBuilder {
             if request.url().as_str().len() > MAX_URL {
                 return Err(invalid(format_args!("the URL is longer than the limit of {MAX_URL} bytes")));
             }
-            let shown = body.as_ref().map_or(&[][..], |body| recorded.as_ref().unwrap_or(body));
+            let shown: &[u8] = match &body {
+                Some(body) => recorded.as_ref().unwrap_or(body),
+                None => &[],
+            };
             let exchange = Exchange::begin(&scope, &client, &request, shown, author)?;
-            if let Some(problem) = fault {
-                return Err(exchange.unsafe_to_send(problem));
+            if let Some(problem) = unsafe_target {
+                return Err(exchange.unsafe_to_send(&problem.to_string()));
             }
-            let (method, headers) = (request.method().clone(), request.headers().clone());
+            let method = request.method().clone();
+            let headers = request.headers().clone();
             *request.body_mut() = body.clone().map(Into::into);
             *request.timeout_mut() = Some(timeout.saturating_sub(started.elapsed()));
 
-            let response = hop(&exchange, &client, request).await?;
+            let response = send_once(&exchange, &client, request).await?;
             exchange.answered(&response)?;
             let redirect = redirect::follow(&response, method, headers, &mut body, &scope.redactor(&client, author));
-            match redirect
-                .map_err(|problem| exchange.fail(HttpError::Redirect { url: exchange.url.clone(), problem }))?
-            {
-                None => return Response::new(response, exchange, client.max_response, read_ahead).await,
-                Some(next) => request = next,
+            match redirect {
+                Ok(Some(next)) => request = next,
+                Ok(None) => return Response::new(response, exchange, client.max_response, reading).await,
+                Err(problem) => return Err(exchange.fail(HttpError::Redirect { url: exchange.url.clone(), problem })),
             }
             exchange.end(Ending::Redirected);
             author = Author::Server;
@@ -225,7 +237,7 @@ impl RequestBuilder {
 }
 
 /// The one place from which a request leaves. The URL that is checked is the very one that is sent.
-async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<reqwest::Response, HttpError> {
+async fn send_once(exchange: &Exchange, client: &Client, request: Request) -> Result<reqwest::Response, HttpError> {
     let network = &exchange.scope.network;
     let route = match network.admit(client, request.method().as_str(), request.url()).await {
         Ok(route) => route,
@@ -243,6 +255,7 @@ async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<r
         Some(canned) => {
             exchange.sending(request.method());
             let (mut parts, body) = canned(&request).into_parts();
+            // reqwest keeps a response's URL in an extension that only a builder can set.
             let with_url = reqwest::ResponseBuilderExt::url(::http::Response::builder(), request.url().clone());
             parts.extensions = with_url.extensions_ref().cloned().unwrap_or_default();
             Ok(::http::Response::from_parts(parts, body).into())
@@ -254,7 +267,7 @@ async fn hop(exchange: &Exchange, client: &Client, request: Request) -> Result<r
             if answer.as_ref().is_err_and(|error| error.is_connect() || error.is_builder()) {
                 exchange.never_left();
             }
-            answer.map_err(|error| exchange.broke(error))
+            answer.map_err(|error| exchange.transport_failed(error))
         }
     }
 }

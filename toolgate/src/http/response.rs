@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use ::http::StatusCode;
+use ::http::header::HeaderMap;
 use bytes::Bytes;
 use futures_util::Stream;
 use futures_util::stream::try_unfold;
-use reqwest::StatusCode;
-use reqwest::header::HeaderMap;
 use serde::de::DeserializeOwned;
 use url::Url;
 
@@ -14,7 +14,21 @@ use super::HttpError;
 use super::exchange::{Exchange, MAX_KEPT};
 use crate::record::Ending;
 
+/// When a response's body is read.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reading {
+    /// A small body at once, so that it is on record even if the caller only looks at the status.
+    Ahead,
+    /// Only as the caller asks for it.
+    OnDemand,
+}
+
 /// The answer to a request. Its methods are those of reqwest's.
+///
+/// # Errors
+///
+/// Reading the body fails if the connection breaks, the request's time runs out, the body passes the client's
+/// `max_response_bytes`, or the tool's call has ended.
 pub struct Response {
     inner: reqwest::Response,
     exchange: Exchange,
@@ -27,19 +41,21 @@ pub struct Response {
 }
 
 impl Response {
-    /// A small body is read at once, so that it is on record even if the caller only looks at the status.
     pub(super) async fn new(
         inner: reqwest::Response,
         exchange: Exchange,
         limit: u64,
-        read_ahead: bool,
+        reading: Reading,
     ) -> Result<Self, HttpError> {
         let length = inner.content_length();
         let mut response = Self { inner, exchange, limit, received: 0, ahead: None, ended: None };
         match length {
             Some(length) if length > limit => return Err(response.too_large()),
-            Some(length) if read_ahead && length <= MAX_KEPT as u64 => {
-                response.ahead = Some(response.read_all().await?).filter(|body| !body.is_empty())
+            Some(length) if reading == Reading::Ahead && length <= MAX_KEPT as u64 => {
+                let body = response.read_all().await?;
+                if !body.is_empty() {
+                    response.ahead = Some(body);
+                }
             }
             _ => {}
         }
@@ -74,7 +90,8 @@ impl Response {
     /// The next piece of the body, or `None` at its end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, HttpError> {
         if let Some(ended) = &self.ended {
-            return ended.clone().map(|()| self.ahead.take());
+            ended.clone()?;
+            return Ok(self.ahead.take());
         }
         let chunk = self.receive().await;
         if !matches!(chunk, Ok(Some(_))) {
@@ -85,14 +102,15 @@ impl Response {
     }
 
     async fn receive(&mut self) -> Result<Option<Bytes>, HttpError> {
-        let Some(chunk) = self.inner.chunk().await.map_err(|error| self.exchange.broke(error))? else {
+        let Some(chunk) = self.inner.chunk().await.map_err(|error| self.exchange.transport_failed(error))? else {
             return Ok(None);
         };
         self.received += chunk.len() as u64;
         if self.received > self.limit {
             return Err(self.too_large());
         }
-        self.exchange.received(&chunk).map(|()| Some(chunk))
+        self.exchange.received(&chunk)?;
+        Ok(Some(chunk))
     }
 
     fn too_large(&self) -> HttpError {
@@ -101,6 +119,7 @@ impl Response {
 
     async fn read_all(&mut self) -> Result<Bytes, HttpError> {
         let Some(first) = self.chunk().await? else { return Ok(Bytes::new()) };
+        // Most bodies come in one chunk, which is then not copied.
         let Some(second) = self.chunk().await? else { return Ok(first) };
         let mut body = [first, second].concat();
         while let Some(chunk) = self.chunk().await? {
@@ -135,7 +154,9 @@ impl Response {
         })
     }
 
-    /// Has only the body's size recorded, or takes that back. Redaction cannot find a secret that is spread over events.
+    /// Has only the body's size recorded, or takes that back.
+    ///
+    /// Redaction cannot find a secret that is spread over events.
     pub(crate) fn withhold(&self, withheld: bool) {
         self.exchange.withhold(withheld);
     }

@@ -20,7 +20,7 @@ mod vouch;
 pub use approval::{Answer, Choice, PendingCall, PendingKind, Reason};
 pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, VerificationMode};
 pub use decision::{Decision, Fault, GateAnswer, Issue, Opinion, RuleMatch, Ruling, Verdict};
-pub use endpoint::{Endpoint, InvalidEndpoint};
+pub use endpoint::{Admission, Endpoint, EndpointIndex, EndpointSource, InvalidEndpoint, UnsafePath, check_path};
 pub use event::{
     Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start, StateType, Thread, Trust,
 };

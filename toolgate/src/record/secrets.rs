@@ -1,4 +1,7 @@
 //! Finds secrets by their value, wherever they recur, so that they stay out of the record.
+//!
+//! Each spelling has a searcher of its own. One automaton for all of them cannot be added to, so it would be built
+//! again for each new value, and a server may set a new cookie with every response.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -58,12 +61,13 @@ impl Secrets {
     /// Remembers a value for one client's record only.
     pub(crate) fn learn_for_client(&self, client: u64, value: &str) {
         let mut clients = self.clients.write();
-        let known = clients.iter().position(|(id, _)| *id == client);
-        let at = known.unwrap_or(clients.len());
-        if known.is_none() {
-            clients.push((client, Arc::new(Self::limited())));
+        if let Some((_, secrets)) = clients.iter().find(|(id, _)| *id == client) {
+            secrets.learn(value);
+            return;
         }
-        clients[at].1.learn(value);
+        let secrets = Self::limited();
+        secrets.learn(value);
+        clients.push((client, Arc::new(secrets)));
     }
 
     pub(crate) fn some_client_knows(&self, value: &str) -> bool {
@@ -90,8 +94,11 @@ impl Secrets {
     /// Remembers a value that is a secret only between these two texts, which are not secret themselves.
     pub(crate) fn learn_between(&self, before: &str, value: &str, after: &str) {
         let whole = [before, value, after].concat();
+        if !(MIN_SECRET..=MAX_SECRET).contains(&whole.len()) || self.knows(&whole) {
+            return;
+        }
         // A part of the marker would be found again in what was already redacted.
-        if !(MIN_SECRET..=MAX_SECRET).contains(&whole.len()) || REDACTED.contains(value) || self.knows(&whole) {
+        if REDACTED.contains(value) {
             return;
         }
         let in_form: String = form_urlencoded::byte_serialize(value.as_bytes()).collect();
@@ -200,8 +207,11 @@ mod tests {
     fn past_the_limit_a_run_forgets_its_oldest_secret_and_none_of_the_runners() {
         let runner = Arc::new(Secrets::default());
         runner.learn("the-runners-key");
-        let (run, secret) = (Secrets::for_run(&runner), |n| format!("secret{n:04}"));
-        (0..=REMEMBERED).for_each(|n| run.learn(&secret(n)));
+        let run = Secrets::for_run(&runner);
+        let secret = |n| format!("secret{n:04}");
+        for n in 0..=REMEMBERED {
+            run.learn(&secret(n));
+        }
         let known = [secret(0), secret(1), "the-runners-key".into()].map(|value| run.occurs_in(value.as_bytes()));
         assert_eq!(known, [false, true, true]);
     }
@@ -210,7 +220,9 @@ mod tests {
     fn a_clients_values_neither_erase_nor_push_out_the_runs() {
         let run = Secrets::for_run(&Arc::default());
         run.learn("the-runs-key");
-        (0..=REMEMBERED).for_each(|n| run.learn_for_client(1, &format!("cookie{n:04}")));
+        for n in 0..=REMEMBERED {
+            run.learn_for_client(1, &format!("cookie{n:04}"));
+        }
         assert_eq!(run.scrub_text("the-runs-key cookie0007".into()), "[REDACTED] cookie0007");
         assert!(run.of_client(1).unwrap().knows("cookie0007") && run.of_client(2).is_none());
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::bail;
 use serde::Serialize;
 use toolgate::journal::{RunFilter, RunSummary, StoreError};
-use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Timestamp, Usage};
+use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Usage};
 use toolgate::{ApprovalId, Store};
 
 pub(super) use self::timeline::grounds;
-use super::approvals::{Person, Signed};
+use super::approvals::{AnswerOptions, Person};
 use crate::output::{self, Output, Table, short};
 use crate::place::Place;
 
@@ -36,7 +36,7 @@ pub(crate) enum Command {
         #[arg(long, group = "outcome")]
         did_not_happen: bool,
         #[command(flatten)]
-        signed: Signed,
+        options: AnswerOptions,
     },
     /// End a run: its pending calls are withdrawn, and it starts no further effect
     Cancel {
@@ -78,9 +78,9 @@ impl Command {
         match self {
             Self::List(filter) => list(&store, filter, output).await,
             Self::Show { id } => show(&store, &id, output).await,
-            Self::Resolve { id, happened, signed, .. } => {
+            Self::Resolve { id, happened, options, .. } => {
                 let choice = if happened { Choice::Happened } else { Choice::DidNotHappen };
-                signed.answer(&store, unknown_outcome(&store, &id).await?, choice, output).await
+                options.answer(&store, unknown_outcome(&store, &id).await?, choice, output).await
             }
             Self::Cancel { id, person } => {
                 let id = store.find_run(&id).await?;
@@ -93,9 +93,12 @@ impl Command {
 
 async fn list(store: &Store, wanted: Filter, output: Output) -> anyhow::Result<()> {
     let mut filter = RunFilter::default();
-    (filter.agent, filter.actor, filter.session) = (wanted.agent, wanted.actor, wanted.session);
-    (filter.status, filter.limit) = (wanted.status, Some(wanted.limit.saturating_add(1)));
-    filter.since = wanted.since.map(|span| Timestamp::now().minus(span));
+    filter.agent = wanted.agent;
+    filter.actor = wanted.actor;
+    filter.session = wanted.session;
+    filter.status = wanted.status;
+    filter.limit = Some(wanted.limit.saturating_add(1));
+    filter.since = wanted.since.map(|span| store.now().minus(span));
     if let Some(before) = wanted.before {
         filter.before = Some(store.find_run(&before).await?);
     }
@@ -110,7 +113,7 @@ async fn list(store: &Store, wanted: Filter, output: Output) -> anyhow::Result<(
         }
         table
     })?;
-    if let Some(last) = runs.last().filter(|_| has_more) {
+    if has_more && let Some(last) = runs.last() {
         output::note(format_args!("There are more; raise --limit, or go on with --before {}.", short(last.id)));
     }
     Ok(())
@@ -129,9 +132,11 @@ struct Shown<'a> {
 
 async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
     let id = store.find_run(id).await?;
-    let (summary, record) = (store.run(id).await?, store.read_run(id).await?);
+    let summary = store.run(id).await?;
+    let record = store.read_run(id).await?;
     let problem = store.location().trusted_keys().and_then(|keys| record.verify(&keys)).err();
-    let (verified, problem) = (problem.is_none(), problem.map(|problem| problem.to_string()));
+    let verified = problem.is_none();
+    let problem = problem.map(|problem| problem.to_string());
     let shown = Shown { summary: &summary, verified, problem, usage: record.usage(), entries: record.entries() };
     output.show(&shown, || {
         let seal = shown.problem.as_ref().map_or("verified".into(), |problem| format!("NOT VERIFIED: {problem}"));
@@ -141,8 +146,12 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
             ("seal", seal),
             ("agent", summary.agent.clone()),
         ];
-        fields.extend(summary.actor.clone().map(|actor| ("actor", actor)));
-        fields.extend(summary.session.clone().map(|session| ("session", session)));
+        if let Some(actor) = &summary.actor {
+            fields.push(("actor", actor.clone()));
+        }
+        if let Some(session) = &summary.session {
+            fields.push(("session", session.clone()));
+        }
         fields.push(("tokens", format!("{} in, {} out", shown.usage.input_tokens, shown.usage.output_tokens)));
         output::fields(fields).into_iter().chain([String::new()]).chain(timeline::table(shown.entries))
     })

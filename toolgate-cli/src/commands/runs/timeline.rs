@@ -5,13 +5,13 @@ use toolgate::record::{CallResult, Ending, Entry, Event, Intercept, Judgement, M
 use crate::output::Table;
 
 /// Longer text is cut. `--json` has all of it.
-const LONGEST: usize = 400;
+const MAX_DETAIL: usize = 400;
 
 pub(super) fn table(entries: &[Entry]) -> Table<3> {
     let mut table = Table::new(["TIME", "EVENT", "DETAIL"], "It has no events.");
     for entry in entries {
         let (name, mut detail) = describe(&entry.event);
-        if let Some((end, _)) = detail.char_indices().nth(LONGEST) {
+        if let Some((end, _)) = detail.char_indices().nth(MAX_DETAIL) {
             detail.replace_range(end.., "… (cut; see --json)");
         }
         table.row([&entry.at, &name, &detail]);
@@ -24,11 +24,13 @@ fn describe(event: &Event) -> (&'static str, String) {
         Event::Started(start) => ("started", format!("under policy {}", start.policy.version)),
         Event::StateGiven { types } => ("state", types.iter().map(|kind| &*kind.name).collect::<Vec<_>>().join(", ")),
         Event::Briefed { agent, instructions, .. } => ("briefed", format!("{agent}: {instructions}")),
-        Event::Prompted { messages, .. } => ("prompted", messages.iter().map(said).collect::<Vec<_>>().join(" | ")),
-        Event::Replied { reply, .. } => ("replied", said(&Message::Assistant(reply.clone()))),
+        Event::Prompted { messages, .. } => {
+            ("prompted", messages.iter().map(describe_message).collect::<Vec<_>>().join(" | "))
+        }
+        Event::Replied { reply, .. } => ("replied", describe_message(&Message::Assistant(reply.clone()))),
         Event::Corrected { text, .. } => ("corrected", text.clone()),
-        Event::Requested(call) => ("requested", asked_for(call)),
-        Event::Decided(judged) => ("decided", ruled(judged)),
+        Event::Requested(call) => ("requested", describe_call(call)),
+        Event::Decided(judged) => ("decided", describe_decision(judged)),
         Event::Asked(pending) => ("asked", format!("{} {} waits as {}", pending.call, pending.tool, pending.id)),
         Event::Answered { call, answer, .. } => {
             let note = answer.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
@@ -43,7 +45,7 @@ fn describe(event: &Event) -> (&'static str, String) {
             CallResult::Error(error) => ("erred", format!("{call} {error}")),
             CallResult::Invalid(problem) => ("invalid", format!("{call} {problem}")),
         },
-        Event::Exchanged(intercept) => ("http", exchanged(intercept)),
+        Event::Exchanged(intercept) => ("http", describe_exchange(intercept)),
         Event::Checked(evaluation) => ("checked", format!("claims: {}", evaluation.outcome)),
         Event::Paused => ("paused", String::new()),
         Event::Resumed { policy, .. } => ("resumed", format!("under policy {}", policy.version)),
@@ -54,22 +56,26 @@ fn describe(event: &Event) -> (&'static str, String) {
     }
 }
 
-fn said(message: &Message) -> String {
+fn describe_message(message: &Message) -> String {
     match message {
         Message::User { text, .. } => text.clone(),
         Message::Assistant(reply) => {
-            let text = Some(reply.text.clone()).filter(|text| !text.is_empty());
-            text.into_iter().chain(reply.calls.iter().map(asked_for)).collect::<Vec<_>>().join(" ")
+            let mut parts = Vec::new();
+            if !reply.text.is_empty() {
+                parts.push(reply.text.clone());
+            }
+            parts.extend(reply.calls.iter().map(describe_call));
+            parts.join(" ")
         }
         Message::Tool(result) => result.content.to_text().into_owned(),
     }
 }
 
-fn asked_for(call: &ToolCall) -> String {
+fn describe_call(call: &ToolCall) -> String {
     format!("{}({})", call.name, call.arguments)
 }
 
-fn ruled(judged: &Judgement) -> String {
+fn describe_decision(judged: &Judgement) -> String {
     let ruling = &judged.ruling;
     let why = match ruling.approval {
         Some(approval) => format!("on approval {approval}"),
@@ -87,7 +93,7 @@ pub(crate) fn grounds(opinion: &Opinion) -> String {
     format!("[{}] {}", names.join(", "), opinion.reason())
 }
 
-fn exchanged(intercept: &Intercept) -> String {
+fn describe_exchange(intercept: &Intercept) -> String {
     let outcome = match (&intercept.ending, intercept.status) {
         (Ending::Blocked(reason), _) => format!("BLOCKED: {reason}"),
         (Ending::Failed(reason), _) => format!("failed: {reason}"),

@@ -19,21 +19,37 @@ pub(super) fn check_host(headers: &HeaderMap, allowed: &[String]) -> Result<(), 
     let authority = text(headers, "host").and_then(|host| host.parse::<Authority>().ok());
     let host = authority.as_ref().map_or("", Authority::host);
     let is_address = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    if is_address || allowed.iter().map(String::as_str).chain(["localhost"]).any(|name| name.eq_ignore_ascii_case(host))
-    {
+    let is_allowed =
+        host.eq_ignore_ascii_case("localhost") || allowed.iter().any(|name| name.eq_ignore_ascii_case(host));
+    if is_address || is_allowed {
         return Ok(());
     }
     let detail = format!("this server does not answer to the name {host:?}; if it is yours, give it to --allow-host");
     Err(Problem::new(StatusCode::FORBIDDEN, detail))
 }
 
-/// Whether a browser says that a page of this server made the request. Other programs say nothing.
-pub(super) fn is_own_page(headers: &HeaderMap) -> Option<bool> {
+/// Whose page a browser says that a request came from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sender {
+    OwnPage,
+    OtherSite,
+    /// Programs other than browsers say nothing.
+    Unknown,
+}
+
+pub(super) fn sender(headers: &HeaderMap) -> Sender {
     // Browsers send the first only over HTTPS and to loopback, and the second with every POST.
-    text(headers, "sec-fetch-site").map(|site| site == "same-origin").or_else(|| {
-        let origin = text(headers, "origin")?.split_once("://").map(|(_, host)| host);
-        Some(origin.zip(text(headers, "host")).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host)))
-    })
+    let is_own = if let Some(site) = text(headers, "sec-fetch-site") {
+        site == "same-origin"
+    } else if let Some(origin) = text(headers, "origin") {
+        match (origin.split_once("://"), text(headers, "host")) {
+            (Some((_, origin)), Some(host)) => origin.eq_ignore_ascii_case(host),
+            _ => false,
+        }
+    } else {
+        return Sender::Unknown;
+    };
+    if is_own { Sender::OwnPage } else { Sender::OtherSite }
 }
 
 pub(super) fn forged() -> Problem {

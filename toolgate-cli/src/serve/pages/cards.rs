@@ -14,11 +14,9 @@ use crate::serve::view::{self, Line, Lines, Tone};
 const MAX_PROSE: usize = 600;
 
 pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolSpec>, visitor: &Token) -> Markup {
-    let (tone, kind, [no, yes]) = match call.kind {
-        PendingKind::Approval => (Tone::Wait, "Needs approval", [("rejected", "Reject"), ("approved", "Approve")]),
-        PendingKind::UnknownOutcome => {
-            (Tone::Bad, "Outcome unknown", [("did_not_happen", "It did not happen"), ("happened", "It happened")])
-        }
+    let (tone, kind) = match call.kind {
+        PendingKind::Approval => (Tone::Wait, "Needs approval"),
+        PendingKind::UnknownOutcome => (Tone::Bad, "Outcome unknown"),
     };
     let about = spec.and_then(|spec| spec.description.lines().next()).filter(|about| !about.is_empty());
     html! {
@@ -66,8 +64,16 @@ pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolS
             (actions(visitor, &format!("/approvals/{}", call.id), html! {
                 // In a one-line field, Enter would press the first button.
                 textarea name="note" rows="1" maxlength="4000" aria-label="Note" placeholder="Add a note (optional)" {}
-                button name="choice" value=(no.0) { (no.1) }
-                button.primary[call.kind == PendingKind::Approval] name="choice" value=(yes.0) { (yes.1) }
+                @match call.kind {
+                    PendingKind::Approval => {
+                        button name="choice" value="rejected" { "Reject" }
+                        button.primary name="choice" value="approved" { "Approve" }
+                    },
+                    PendingKind::UnknownOutcome => {
+                        button name="choice" value="did_not_happen" { "It did not happen" }
+                        button name="choice" value="happened" { "It happened" }
+                    },
+                }
             }))
         }
     }

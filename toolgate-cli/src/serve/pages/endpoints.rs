@@ -26,7 +26,8 @@ impl Named {
 }
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> Page {
-    let (entries, may_edit) = (app.store.endpoints().await?, visitor.role.includes(Role::Admin));
+    let entries = app.store.endpoints().await?;
+    let may_edit = visitor.role.includes(Role::Admin);
     let content = html! {
         header.title {
             h1 { "Endpoints" }

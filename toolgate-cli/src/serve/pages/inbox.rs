@@ -38,6 +38,7 @@ pub(in crate::serve) struct Change {
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(at): Query<Position>) -> Page {
     let (pending, changed) = tokio::try_join!(app.store.pending(), app.store.changed_tools())?;
     let rest = &pending[pending.partition_point(|call| Some(call.created_at) <= at.after)..];
+    // A page takes all the calls of its last millisecond, since the next page starts after that.
     let last = rest.iter().take(PAGE).next_back().map(|call| call.created_at);
     let (calls, later) = rest.split_at(rest.partition_point(|call| Some(call.created_at) <= last));
     let runs = calls.iter().map(|call| call.run_id).collect();
@@ -76,8 +77,10 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
             }
             nav.pages aria-label="Pages" {
                 @if at.after.is_some() { a.button href="/" { "Oldest" } }
-                @if let (Some(last), 1..) = (last, later.len()) {
-                    a.button href={ "/?after=" (last) } { (view::number(later.len() as u64)) " newer" }
+                @if !later.is_empty() {
+                    @if let Some(last) = last {
+                        a.button href={ "/?after=" (last) } { (view::number(later.len() as u64)) " newer" }
+                    }
                 }
             }
         }

@@ -22,12 +22,43 @@ enum Span {
     Month,
 }
 
-/// Each span with its name in a URL and in words, the hours in one column of its chart, and how many there are.
-const SPANS: [(Span, &str, &str, u32, u32); 3] = [
-    (Span::Day, "day", "24 hours", 1, 24),
-    (Span::Week, "week", "7 days", 6, 28),
-    (Span::Month, "month", "30 days", 24, 30),
-];
+impl Span {
+    const ALL: [Self; 3] = [Self::Day, Self::Week, Self::Month];
+
+    /// Its name in a URL.
+    fn key(self) -> &'static str {
+        match self {
+            Self::Day => "day",
+            Self::Week => "week",
+            Self::Month => "month",
+        }
+    }
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Day => "24 hours",
+            Self::Week => "7 days",
+            Self::Month => "30 days",
+        }
+    }
+
+    /// The time that one column of its chart covers.
+    fn period(self) -> Duration {
+        match self {
+            Self::Day => Duration::from_hours(1),
+            Self::Week => Duration::from_hours(6),
+            Self::Month => Duration::from_hours(24),
+        }
+    }
+
+    fn columns(self) -> u32 {
+        match self {
+            Self::Day => 24,
+            Self::Week => 28,
+            Self::Month => 30,
+        }
+    }
+}
 
 #[derive(Deserialize)]
 pub(in crate::serve) struct Choice {
@@ -36,14 +67,18 @@ pub(in crate::serve) struct Choice {
 }
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(choice): Query<Choice>) -> Page {
-    let (.., hours, columns) = SPANS[choice.span as usize];
-    let (period, now) = (Duration::from_hours(hours.into()), Timestamp::now().millis());
-    let since = Timestamp::from_millis(now - now % period.as_millis() as i64).minus(period * (columns - 1));
+    let period = choice.span.period();
+    let columns = choice.span.columns();
+    let now = app.store.now().millis();
+    let last_column = Timestamp::from_millis(now - now % period.as_millis() as i64);
+    let since = last_column.minus(period * (columns - 1));
     let is_behind = !app.catch_up().await;
     let activity = app.store.activity(since).await?;
     let column = |start: Timestamp| {
         let mut counts = VerdictCounts::default();
-        activity.hours.range(start..start.plus(period)).for_each(|(_, hour)| counts += *hour);
+        for (_, hour) in activity.hours.range(start..start.plus(period)) {
+            counts += *hour;
+        }
         (start, counts)
     };
     let periods: Vec<_> = (0..columns).map(|index| column(since.plus(period * index))).collect();
@@ -54,8 +89,8 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
             h1 { "Overview" }
             p { "Every decision since " (view::minute(since)) " UTC." }
             nav.switch aria-label="Span" {
-                @for (span, key, name, ..) in SPANS {
-                    a href={ "/overview?span=" (key) } aria-current=[(span == choice.span).then_some("true")] { (name) }
+                @for span in Span::ALL {
+                    a href={ "/overview?span=" (span.key()) } aria-current=[(span == choice.span).then_some("true")] { (span.label()) }
                 }
             }
         }

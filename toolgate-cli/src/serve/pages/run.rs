@@ -27,8 +27,11 @@ pub(in crate::serve) async fn show(
 ) -> Page {
     let id = app.store.find_run(&id).await?;
     // The summary comes first: once it says that the run has ended, the record is whole.
-    let (summary, record) = (app.store.run(id).await?, app.store.read_run(id).await?);
-    let (seal, start, events) = (record.verify(&app.keys), record.start(), record.entries().len());
+    let summary = app.store.run(id).await?;
+    let record = app.store.read_run(id).await?;
+    let seal = record.verify(&app.keys);
+    let start = record.start();
+    let events = record.entries().len();
     let shown = from.min(events)..from.saturating_add(PAGE).min(events);
     let tokens = record.usage().total_tokens();
 

@@ -32,11 +32,14 @@ pub(in crate::serve) struct Filters {
 impl Filters {
     fn search(&self) -> Result<RunFilter, Problem> {
         let mut search = RunFilter::default();
-        [search.agent, search.actor, search.tool] =
-            [&self.agent, &self.actor, &self.tool].map(|field| given(field).map(str::to_owned));
+        search.agent = given(&self.agent).map(str::to_owned);
+        search.actor = given(&self.actor).map(str::to_owned);
+        search.tool = given(&self.tool).map(str::to_owned);
         search.verdict = given(&self.verdict).map(str::parse).transpose().map_err(Problem::invalid)?;
         search.before = given(&self.before).map(str::parse).transpose().map_err(Problem::invalid)?;
-        (search.since, search.until) = (time(&self.since)?, time(&self.until)?);
+        search.since = time(&self.since)?;
+        search.until = time(&self.until)?;
+        // One more than a page tells whether there is another page.
         search.limit = Some(PAGE as u32 + 1);
         Ok(search)
     }
@@ -60,10 +63,13 @@ fn time(field: &str) -> Result<Option<Timestamp>, Problem> {
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(filters): Query<Filters>) -> Page {
     let search = filters.search()?;
-    let (verdict, is_first_page) = (search.verdict, search.before.is_none());
-    let is_behind = !app.catch_up().await && (search.tool.is_some() || verdict.is_some());
+    let verdict = search.verdict;
+    let is_first_page = search.before.is_none();
+    let is_up_to_date = app.catch_up().await;
+    let is_behind = !is_up_to_date && (search.tool.is_some() || verdict.is_some());
     let mut runs = app.store.runs(search).await?;
-    let has_older = runs.split_off(runs.len().min(PAGE)).pop().is_some();
+    let has_older = runs.len() > PAGE;
+    runs.truncate(PAGE);
     let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
     let (prompts, denied) =
         tokio::try_join!(app.store.prompts(ids.clone()), app.store.had_verdict(ids, Verdict::Deny))?;
@@ -97,7 +103,7 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
         form.pages action="/runs" {
             @for (name, field) in filters.fields() { @if given(field).is_some() { input type="hidden" name=(name) value=(field); } }
             @if !is_first_page { button { "Newest" } }
-            @if let Some(last) = runs.last().filter(|_| has_older) { button name="before" value=(last.id) { "Older" } }
+            @if has_older { @if let Some(last) = runs.last() { button name="before" value=(last.id) { "Older" } } }
         }
     };
     view::framed(&app, &visitor, Section::Runs, None, content).await

@@ -3,13 +3,14 @@
 use std::net::SocketAddr;
 
 use axum::Form;
-use axum::extract::{ConnectInfo, Query, Request, State};
+use axum::extract::{Extension, Query, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::html;
 use serde::Deserialize;
 use toolgate::journal::{Role, Token};
+use toolgate::listen::Peer;
 use toolgate::record::Digest;
 
 use crate::serve::App;
@@ -30,20 +31,20 @@ pub(in crate::serve) struct Credentials {
 
 pub(in crate::serve) async fn by_link(
     State(app): State<App>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(Peer(peer)): Extension<Peer>,
     headers: HeaderMap,
     Query(link): Query<Link>,
 ) -> Response {
-    match link.code.map(|code| app.access.sessions.redeem(&code)) {
-        Some(Some(token)) => begin(&app, token, peer, &headers, "/").await,
-        Some(None) => form(StatusCode::UNAUTHORIZED, Some("that link has been used, or has lapsed"), "/"),
-        None => form(StatusCode::UNAUTHORIZED, None, "/"),
+    let Some(code) = link.code else { return form(StatusCode::UNAUTHORIZED, None, "/") };
+    match app.access.sessions.redeem(&code) {
+        Some(token) => begin(&app, token, peer, &headers, "/").await,
+        None => form(StatusCode::UNAUTHORIZED, Some("that link has been used, or has lapsed"), "/"),
     }
 }
 
 pub(in crate::serve) async fn by_token(
     State(app): State<App>,
-    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    Extension(Peer(peer)): Extension<Peer>,
     headers: HeaderMap,
     Form(Credentials { token, next }): Form<Credentials>,
 ) -> Response {
@@ -54,16 +55,18 @@ pub(in crate::serve) async fn by_token(
 }
 
 async fn begin(app: &App, token: Digest, peer: SocketAddr, headers: &HeaderMap, next: &str) -> Response {
-    let cookie = app.access.look_up(token, peer.ip()).await.and_then(|found| {
-        if !found.role.includes(Role::Viewer) {
-            return Err(Problem::new(StatusCode::FORBIDDEN, "that token is only for /check"));
-        }
-        app.access.sessions.begin(token, headers).map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))
-    });
-    match cookie {
+    match session_cookie(app, token, peer, headers).await {
         Ok(cookie) => ([(header::SET_COOKIE, cookie)], Redirect::to(next)).into_response(),
         Err(problem) => form(problem.status, Some(&problem.detail), next),
     }
+}
+
+async fn session_cookie(app: &App, token: Digest, peer: SocketAddr, headers: &HeaderMap) -> Result<String, Problem> {
+    let found = app.access.look_up(token, peer.ip()).await?;
+    if !found.role.includes(Role::Viewer) {
+        return Err(Problem::new(StatusCode::FORBIDDEN, "that token is only for /check"));
+    }
+    app.access.sessions.begin(token, headers).map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
 pub(in crate::serve) async fn out(State(app): State<App>, headers: HeaderMap) -> impl IntoResponse {
@@ -72,7 +75,8 @@ pub(in crate::serve) async fn out(State(app): State<App>, headers: HeaderMap) ->
 
 /// Turns a page's [`Problem`] into the sign-in form, or into words for a person.
 pub(in crate::serve) async fn explain_problems(request: Request, next: Next) -> Response {
-    let wanted = request.uri().path_and_query().filter(|_| request.method().is_safe()).cloned();
+    // After signing in, a visitor goes back only to a page that can be fetched again.
+    let wanted = if request.method().is_safe() { request.uri().path_and_query().cloned() } else { None };
     let mut response = next.run(request).await;
     match response.extensions_mut().remove() {
         None => response,

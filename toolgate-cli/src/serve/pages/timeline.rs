@@ -39,7 +39,7 @@ pub(super) fn items(entries: &[Entry], shown: Range<usize>) -> Markup {
         @for (index, entry) in shown.clone().zip(&entries[shown]) {
             @if let Some(Item { tone, title, body }) = describe(&entry.event, &tools) {
                 li.(tone) id={ "e" (index) } {
-                    header { div { (title) } time datetime=(entry.at) title=(entry.at) { (entry.at.to_string()[11..19]) } }
+                    header { div { (title) } time datetime=(entry.at) title=(entry.at) { (view::utc(entry.at, "%H:%M:%S")) } }
                     (body)
                 }
             }
@@ -74,7 +74,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             message(&Message::Assistant(reply.clone())),
         ),
         Event::Corrected { thread, text, .. } => {
-            item(Tone::Wait, html! { "The answer was sent back" (within(thread)) }, speech(text))
+            item(Tone::Wait, html! { "The answer was sent back" (within(thread)) }, quotation(text))
         }
         Event::Requested(call) => item(
             Tone::Plain,
@@ -93,7 +93,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
         Event::Answered { call, answer, .. } => item(
             if matches!(answer.choice, Choice::Approved | Choice::Happened) { Tone::Good } else { Tone::Bad },
             html! { (tool(call)) " was " strong { (answer.choice) } " by " strong { (Line(&answer.by)) } },
-            html! { @if let Some(note) = &answer.note { (speech(note)) } },
+            html! { @if let Some(note) = &answer.note { (quotation(note)) } },
         ),
         Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
         Event::Skipped { call, after } => {
@@ -118,7 +118,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
         Event::Finished { output } => item(
             Tone::Good,
             html! { strong { "Finished" } },
-            html! { @if output.get() != "null" { (speech(&view::pretty(output))) } },
+            html! { @if output.get() != "null" { (quotation(&view::pretty(output))) } },
         ),
         Event::Failed { error, resumable } => {
             item(Tone::Bad, html! { strong { @if *resumable { "Stopped" } @else { "Failed" } } }, block(error))
@@ -132,12 +132,12 @@ fn message(message: &Message) -> Markup {
     html! {
         @match message {
             Message::User { text, images } => {
-                (speech(text))
+                (quotation(text))
                 @if !images.is_empty() { p.muted { "Pictures: " (images.len()) } }
             },
             Message::Assistant(reply) => {
                 @if reply.text.starts_with('{') { (block(&reply.text)) }
-                @else if !reply.text.is_empty() { (speech(&reply.text)) }
+                @else if !reply.text.is_empty() { (quotation(&reply.text)) }
                 @for call in &reply.calls { (folded(html! { "Asks for " (view::clipped(&call.name, 100)) }, &call.arguments)) }
             },
             Message::Tool(result) => (folded("An earlier tool result", &view::pretty(&result.content))),
@@ -181,24 +181,26 @@ fn exchange(intercept: &Intercept) -> Option<Item> {
         (_, Some(status @ ..400)) => (Tone::Plain, status.to_string(), None),
         (_, status) => (Tone::Wait, status.map_or("no answer".to_owned(), |status| status.to_string()), None),
     };
-    let body = |label: &str, body: &Option<Body>| {
-        html! { @if let Some(body) = body {
-            (folded(format!("{label}, {} byte{}", view::number(body.size), if body.size == 1 { "" } else { "s" }), &match &body.content {
-                Some(Content::Json(json)) => view::pretty(json),
-                Some(Content::Text(text) | Content::Base64(text)) => text.clone(),
-                None => "The body was not kept.".to_owned(),
-            }))
-        } }
-    };
     let title = html! {
         (view::badge(tone, outcome)) " " code { (Line(&intercept.method)) " " (view::clipped(&intercept.url, 500)) } " "
         span.muted { "by " (Line(&intercept.action_name)) " · " (intercept.duration_us / 1000) " ms" }
     };
     let body = html! {
         @if let Some(cause) = cause { p.muted { (Lines(cause)) } }
-        (body("Request", &intercept.request)) (body("Response", &intercept.response))
+        @if let Some(request) = &intercept.request { (http_body("Request", request)) }
+        @if let Some(response) = &intercept.response { (http_body("Response", response)) }
     };
     item(tone, title, body)
+}
+
+fn http_body(label: &str, body: &Body) -> Markup {
+    let unit = if body.size == 1 { "byte" } else { "bytes" };
+    let text = match &body.content {
+        Some(Content::Json(json)) => view::pretty(json),
+        Some(Content::Text(text) | Content::Base64(text)) => text.clone(),
+        None => "The body was not kept.".to_owned(),
+    };
+    folded(format!("{label}, {} {unit}", view::number(body.size)), &text)
 }
 
 fn claims(evaluation: &Evaluation) -> Option<Item> {
@@ -228,7 +230,7 @@ fn claims(evaluation: &Evaluation) -> Option<Item> {
     )
 }
 
-fn speech(text: &str) -> Markup {
+fn quotation(text: &str) -> Markup {
     html! { blockquote { (view::clipped(text, MAX_TEXT)) } }
 }
 

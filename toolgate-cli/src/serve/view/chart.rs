@@ -4,7 +4,7 @@ use maud::{Markup, html};
 use toolgate::journal::VerdictCounts;
 use toolgate::record::Timestamp;
 
-use super::{Tone, VERDICTS, minute, number};
+use super::{Tone, VERDICTS, minute, number, utc};
 
 const HEIGHT: f64 = 100.0;
 /// One denial among thousands of calls must still show.
@@ -39,7 +39,7 @@ pub(in crate::serve) fn chart(periods: &[(Timestamp, VerdictCounts)]) -> Markup 
             }
             figcaption aria-hidden="true" {
                 @for label in 0..LABELS {
-                    @if let Some((start, _)) = periods.get(label * periods.len() / LABELS) { span { (minute(*start)[5..]) } }
+                    @if let Some((start, _)) = periods.get(label * periods.len() / LABELS) { span { (utc(*start, "%m-%d %H:%M")) } }
                 }
             }
         }

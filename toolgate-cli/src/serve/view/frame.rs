@@ -38,14 +38,40 @@ pub(in crate::serve) enum Section {
     Tools,
 }
 
-/// Each section with its name, its path and the outline of its icon.
-const SECTIONS: [(Section, &str, &str, &str); 5] = [
-    (Section::Inbox, "Inbox", "/", "M3 13l3-8h12l3 8v6H3zM3 13h5l1.5 3h5l1.5-3h5"),
-    (Section::Runs, "Runs", "/runs", "M9 6h12M9 12h12M9 18h12M4 6h.5M4 12h.5M4 18h.5"),
-    (Section::Overview, "Overview", "/overview", "M5 20v-7M12 20V4M19 20V9"),
-    (Section::Endpoints, "Endpoints", "/endpoints", "M10 5H4v15h15v-6M14 4h6v6M20 4l-9 9"),
-    (Section::Tools, "Tools", "/tools", "M3 8h18v12H3zM8 8V4h8v4M3 13h18M12 12v3"),
-];
+impl Section {
+    const ALL: [Self; 5] = [Self::Inbox, Self::Runs, Self::Overview, Self::Endpoints, Self::Tools];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Inbox => "Inbox",
+            Self::Runs => "Runs",
+            Self::Overview => "Overview",
+            Self::Endpoints => "Endpoints",
+            Self::Tools => "Tools",
+        }
+    }
+
+    fn path(self) -> &'static str {
+        match self {
+            Self::Inbox => "/",
+            Self::Runs => "/runs",
+            Self::Overview => "/overview",
+            Self::Endpoints => "/endpoints",
+            Self::Tools => "/tools",
+        }
+    }
+
+    /// Its icon, as an SVG path.
+    fn outline(self) -> &'static str {
+        match self {
+            Self::Inbox => "M3 13l3-8h12l3 8v6H3zM3 13h5l1.5 3h5l1.5-3h5",
+            Self::Runs => "M9 6h12M9 12h12M9 18h12M4 6h.5M4 12h.5M4 18h.5",
+            Self::Overview => "M5 20v-7M12 20V4M19 20V9",
+            Self::Endpoints => "M10 5H4v15h15v-6M14 4h6v6M20 4l-9 9",
+            Self::Tools => "M3 8h18v12H3zM8 8V4h8v4M3 13h18M12 12v3",
+        }
+    }
+}
 
 /// A page for someone who is signed in. `waiting` is the size of the inbox, if the page knows it already.
 pub(in crate::serve) async fn framed(
@@ -59,16 +85,16 @@ pub(in crate::serve) async fn framed(
         Some(waiting) => waiting,
         None => app.store.pending().await?.len() + app.store.changed_tools().await?.len(),
     };
-    let name = SECTIONS[section as usize].1;
+    let name = section.name();
     let title = if section == Section::Inbox && waiting > 0 { format!("({waiting}) {name}") } else { name.into() };
     let body = html! {
         a.skip href="#content" { "Skip to the content" }
         header.side {
             (brand())
             nav aria-label="Sections" {
-                @for (this, name, path, outline) in SECTIONS {
-                    a href=(path) aria-current=[(this == section).then_some("page")] {
-                        (icon(outline)) span { (name) }
+                @for this in Section::ALL {
+                    a href=(this.path()) aria-current=[(this == section).then_some("page")] {
+                        (icon(this.outline())) span { (this.name()) }
                         @if this == Section::Inbox { span.count #waiting data-live="swap" { @if waiting > 0 { (waiting) } } }
                     }
                 }

@@ -26,7 +26,14 @@ pub(super) enum Tone {
 
 impl maud::Render for Tone {
     fn render_to(&self, html: &mut String) {
-        html.push_str(["good", "wait", "bad", "info", "plain"][*self as usize]);
+        let class = match self {
+            Self::Good => "good",
+            Self::Wait => "wait",
+            Self::Bad => "bad",
+            Self::Info => "info",
+            Self::Plain => "plain",
+        };
+        html.push_str(class);
     }
 }
 
@@ -95,7 +102,12 @@ pub(super) fn behind() -> Markup {
 
 /// `2026-03-01 14:05`, in UTC.
 pub(super) fn minute(at: Timestamp) -> String {
-    at.to_string()[..16].replace('T', " ")
+    utc(at, "%Y-%m-%d %H:%M")
+}
+
+/// A moment in UTC, in a `strftime` format.
+pub(super) fn utc(at: Timestamp, format: &'static str) -> String {
+    chrono::DateTime::from_timestamp_millis(at.millis()).unwrap_or_default().format(format).to_string()
 }
 
 /// `5 min ago` or `in 3 h`, with the exact time a hover away.

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use ::http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
+use ::http::{Method, StatusCode};
 use backon::{ExponentialBuilder, Retryable as _};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderName, HeaderValue};
-use reqwest::{Method, StatusCode};
 use secrecy::ExposeSecret as _;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use url::Url;
 
-use super::{Credential, ProvablyError};
+use super::{Credential, ProvablyError, Scheme};
 use crate::{ConfigError, REDACTED, tls};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -40,8 +40,10 @@ impl Backend {
         if org.trim_matches('.').is_empty() {
             return Err(ConfigError::new("Provably needs the organisation's id; set PROVABLY_ORG_ID"));
         }
-        _ = base.path_segments_mut().map(|mut path| _ = path.push(org));
-        Ok(Self { client: tls::service_client(&base).map_err(ConfigError::new)?, base, org: org.into(), credential })
+        if let Ok(mut path) = base.path_segments_mut() {
+            path.push(org);
+        }
+        Ok(Self { client: tls::service_client(&base)?, base, org: org.into(), credential })
     }
 
     pub(super) fn org(&self) -> &str {
@@ -86,10 +88,12 @@ impl Backend {
             request = request.body(body.to_string());
         }
         let response = request.send().await.map_err(unavailable)?;
-        let (status, reply) = (response.status(), tls::read_within(response, MAX_REPLY).await.map_err(unavailable)?);
+        let status = response.status();
+        let reply = tls::read_within(response, MAX_REPLY).await.map_err(unavailable)?;
         let reply =
             reply.ok_or_else(|| ProvablyError::Backend(format!("sent more than the limit of {MAX_REPLY} bytes")))?;
         if status.is_success() {
+            // A route that has nothing to say may answer with no body, or with plain text.
             let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&reply).is_ok();
             // serde's own message may quote the reply, and so a key.
             return serde_json::from_slice(if is_json { &reply } else { b"{}" }).map(Some).map_err(|_| {
@@ -98,14 +102,16 @@ impl Backend {
         }
         let password = body.and_then(|body| body["password"].as_str());
         let problem = format!("answered {status} to {method} {path}{}", self.description(&reply, password));
-        Err(match status {
-            StatusCode::NOT_FOUND => return Ok(None),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => ProvablyError::Backend(format!(
+        match status {
+            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(ProvablyError::Backend(format!(
                 "{problem}; check the organisation's id, and the API key or access token, which may have expired"
-            )),
-            _ if matches!(status.as_u16(), 408 | 429 | 500..) => ProvablyError::Unavailable(format!("it {problem}")),
-            _ => ProvablyError::Backend(problem),
-        })
+            ))),
+            _ if matches!(status.as_u16(), 408 | 429 | 500..) => {
+                Err(ProvablyError::Unavailable(format!("it {problem}")))
+            }
+            _ => Err(ProvablyError::Backend(problem)),
+        }
     }
 
     fn description(&self, reply: &[u8], password: Option<&str>) -> String {
@@ -113,8 +119,11 @@ impl Backend {
         struct Refusal {
             description: String,
         }
-        let Ok(Refusal { description }) = serde_json::from_slice(reply) else { return String::new() };
-        format!(" ({})", self.quote(password.map_or(description.clone(), |it| description.replace(it, REDACTED))))
+        let Ok(Refusal { mut description }) = serde_json::from_slice(reply) else { return String::new() };
+        if let Some(password) = password {
+            description = description.replace(password, REDACTED);
+        }
+        format!(" ({})", self.quote(description))
     }
 
     /// The backend's own words, fit for a message.
@@ -126,8 +135,10 @@ impl Backend {
 
 impl Credential {
     fn header(&self) -> Result<(HeaderName, HeaderValue), ProvablyError> {
-        let (name, scheme) =
-            if self.is_token { (AUTHORIZATION, "Bearer ") } else { (HeaderName::from_static("x-api-key"), "") };
+        let (name, scheme) = match self.scheme {
+            Scheme::Bearer => (AUTHORIZATION, "Bearer "),
+            Scheme::ApiKey => (HeaderName::from_static("x-api-key"), ""),
+        };
         let mut value = HeaderValue::try_from(format!("{scheme}{}", self.secret.expose_secret())).map_err(|_| {
             ProvablyError::Setup("Provably's key or token has a control character; copy it again".into())
         })?;
@@ -145,12 +156,12 @@ where
     F: Future<Output = Result<T, ProvablyError>>,
 {
     let waits = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(RETRIES);
-    let is_passing = |error: &_| matches!(error, ProvablyError::Unavailable(_));
-    request.retry(waits.with_jitter()).sleep(tokio::time::sleep).when(is_passing).await
+    let is_transient = |error: &_| matches!(error, ProvablyError::Unavailable(_));
+    request.retry(waits.with_jitter()).sleep(tokio::time::sleep).when(is_transient).await
 }
 
 /// Asks until there is an answer, less often as time goes on. The caller bounds it.
-pub(super) async fn poll<T, F>(mut ask: impl FnMut() -> F) -> Result<T, ProvablyError>
+pub(super) async fn poll<T, F>(mut attempt: impl FnMut() -> F) -> Result<T, ProvablyError>
 where
     F: Future<Output = Result<Option<T>, ProvablyError>>,
 {
@@ -158,7 +169,7 @@ where
         ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(Duration::from_secs(1));
     let mut waits = backon::BackoffBuilder::build(waits.without_max_times());
     loop {
-        if let Some(answer) = ask().await? {
+        if let Some(answer) = attempt().await? {
             return Ok(answer);
         }
         tokio::time::sleep(waits.next().unwrap_or_default()).await;

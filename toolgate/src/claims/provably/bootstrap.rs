@@ -77,25 +77,35 @@ impl Provably {
     ///
     /// This sends `reader`'s name and password to Provably, so that role must be able to write nothing, and to read
     /// none of toolgate's own tables. Its host is the database's address as the backend sees it.
+    ///
+    /// # Errors
+    ///
+    /// [`ProvablyError::Setup`] if `reader` is no such role, and its password is then not sent. Otherwise the
+    /// database or the backend failed.
     pub async fn init(&self, reader: &PostgresUrl) -> Result<(), ProvablyError> {
         let database = self.tables.url.database();
-        let problem = if reader.database() != database {
-            format!("the reader's URL must name the database {database:?}, into which the rows are written")
-        } else if reader.password().is_none_or(str::is_empty) {
-            "the reader's URL needs a password, with which the backend logs in".into()
-        } else if reader.password() == self.tables.url.password() {
-            "the reader has the password of the role that writes; make a read-only role with one of its own".into()
-        } else {
-            self.tables.prepare(reader.user()).await?;
-            return self.deadline().bound(self.register(reader)).await;
-        };
-        Err(ProvablyError::Setup(problem))
+        if reader.database() != database {
+            let problem =
+                format!("the reader's URL must name the database {database:?}, into which the rows are written");
+            return Err(ProvablyError::Setup(problem));
+        }
+        if reader.password().is_none_or(str::is_empty) {
+            let problem = "the reader's URL needs a password, with which the backend logs in";
+            return Err(ProvablyError::Setup(problem.into()));
+        }
+        if reader.password() == self.tables.url.password() {
+            let problem =
+                "the reader has the password of the role that writes; make a read-only role with one of its own";
+            return Err(ProvablyError::Setup(problem.into()));
+        }
+        self.tables.prepare(reader.user()).await?;
+        self.deadline().run(self.register(reader)).await
     }
 
     /// Checks the credential, the table and the registration, and changes nothing.
     pub async fn check(&self) -> Result<(), ProvablyError> {
         self.tables.check().await?;
-        self.deadline().bound(self.locate()).await.map(drop)
+        self.deadline().run(self.locate()).await.map(drop)
     }
 
     async fn register(&self, reader: &PostgresUrl) -> Result<(), ProvablyError> {

@@ -54,7 +54,11 @@ fn spell_text(text: &str, out: &mut String) -> serde_json::Result<()> {
     for c in serde_json::to_string(text)?.chars() {
         match c {
             ' '..='~' => out.push(c),
-            _ => c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}")),
+            _ => {
+                for unit in c.encode_utf16(&mut [0; 2]) {
+                    _ = write!(out, "\\u{unit:04x}");
+                }
+            }
         }
     }
     Ok(())
@@ -99,7 +103,8 @@ mod tests {
 
         #[test]
         fn a_spelling_is_ascii_and_means_the_same(key: String, text: String, number in proptest::num::f64::NORMAL) {
-            let (value, mut spelt) = (serde_json::json!({key: [text, number]}), String::new());
+            let value = serde_json::json!({key: [text, number]});
+            let mut spelt = String::new();
             spell(&serde_json::value::to_raw_value(&value).unwrap(), 0, &mut spelt).unwrap();
             proptest::prop_assert!(spelt.is_ascii());
             proptest::prop_assert_eq!(serde_json::from_str::<serde_json::Value>(&spelt).unwrap(), value);

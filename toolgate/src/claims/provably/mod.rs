@@ -53,18 +53,24 @@ pub struct Provably {
 #[derive(Debug, Clone)]
 pub struct Credential {
     secret: SecretString,
-    is_token: bool,
+    scheme: Scheme,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Scheme {
+    ApiKey,
+    Bearer,
 }
 
 impl Credential {
     /// An account's API key.
     pub fn api_key(key: impl Into<String>) -> Self {
-        Self { secret: key.into().trim().into(), is_token: false }
+        Self { secret: key.into().trim().into(), scheme: Scheme::ApiKey }
     }
 
     /// An OAuth access token. It is not refreshed.
     pub fn bearer(token: impl Into<String>) -> Self {
-        Self { is_token: true, ..Self::api_key(token) }
+        Self { scheme: Scheme::Bearer, ..Self::api_key(token) }
     }
 }
 
@@ -88,6 +94,10 @@ pub enum ProvablyError {
 
 impl Provably {
     /// `origin` is HTTPS, or plain HTTP on loopback. The role in `database` writes the rows, and is never sent.
+    ///
+    /// # Errors
+    ///
+    /// The origin is neither, the organisation is blank, or the database's settings cannot be used.
     pub fn new(origin: &str, org: &str, credential: Credential, database: PostgresUrl) -> Result<Self, ConfigError> {
         Ok(Self {
             backend: Backend::new(origin, org, credential)?,
@@ -101,6 +111,10 @@ impl Provably {
 
     /// Reads `PROVABLY_API_KEY` or `PROVABLY_ACCESS_TOKEN`, `PROVABLY_ORG_ID`, `PROVABLY_RUST_BE_URL` and
     /// `POSTGRES_URL`, or the `SOURCERYKIT_` variables that go before them.
+    ///
+    /// # Errors
+    ///
+    /// The credential, the organisation or the database is not set, or a value cannot be used.
     pub fn from_env() -> Result<Self, ConfigError> {
         let either = |newer, older| crate::env(newer).map_or_else(|| crate::required_env(older), Ok);
         let credential = match crate::env("PROVABLY_ACCESS_TOKEN") {
@@ -117,8 +131,9 @@ impl Provably {
         })
     }
 
-    /// Whether the environment has a credential for Provably.
-    #[doc(hidden)]
+    /// Whether the environment has `PROVABLY_API_KEY` or `PROVABLY_ACCESS_TOKEN`.
+    ///
+    /// It tells a program that does not use Provably from one whose settings [`Self::from_env`] refuses.
     pub fn is_configured() -> bool {
         ["PROVABLY_ACCESS_TOKEN", "PROVABLY_API_KEY"].into_iter().any(|name| crate::env(name).is_some())
     }
@@ -157,7 +172,7 @@ struct Deadline {
 }
 
 impl Deadline {
-    async fn bound<T>(self, work: impl Future<Output = Result<T, ProvablyError>>) -> Result<T, ProvablyError> {
+    async fn run<T>(self, work: impl Future<Output = Result<T, ProvablyError>>) -> Result<T, ProvablyError> {
         let late = || format!("it did not finish within {}", humantime::format_duration(self.timeout));
         let result = tokio::time::timeout(self.timeout.saturating_sub(self.started.elapsed()), work).await;
         result.unwrap_or_else(|_| Err(ProvablyError::Unavailable(late())))

@@ -14,7 +14,7 @@ use super::hash::response_hash;
 use super::tables::InterceptRow;
 use super::{Provably, ProvablyError};
 use crate::claims::{ClaimOutcome, ClaimResult, Evidence, EvidenceKind, EvidenceSource, NoEvidence};
-use crate::http::EndpointIndex;
+
 use crate::record::{Content, Digest, Ending, Intercept, RunId};
 
 /// How many rows are being proved at a time.
@@ -37,22 +37,24 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
         if !listed.is_empty() {
             // There, a revoked row only stops counting. It does not override the others.
             let active = listed.into_iter().filter(|entry| entry.revoked_at.is_none());
-            evidence.also_listed = Some(EndpointIndex::new(active.collect()));
+            evidence.also_listed = Some(active.map(|entry| entry.endpoint).collect());
         }
         Ok(evidence)
     }
 
     async fn confirm(&self, evidence: &Evidence, results: &mut [ClaimResult]) {
         self.source.confirm(evidence, results).await;
-        let (mut rows, mut claims) = (BTreeMap::new(), Vec::new());
+        let mut rows = BTreeMap::new();
+        let mut claims = Vec::new();
         for result in results.iter_mut().filter(|result| result.recorded.is_some()) {
-            (result.proof_time_ms, result.verify_time_ms) = (0.0, 0.0);
+            result.proof_time_ms = 0.0;
+            result.verify_time_ms = 0.0;
             match rows_of(evidence, result) {
                 Ok(own) => {
                     claims.push((result, own.iter().map(|row| row.call_ref).collect::<Vec<_>>()));
                     rows.extend(own.into_iter().map(|row| (row.call_ref, row)));
                 }
-                Err(problem) => worsen(result, ClaimOutcome::Error, problem),
+                Err(problem) => worsen(result, ClaimOutcome::Error, problem.to_string()),
             }
         }
         if rows.is_empty() {
@@ -66,7 +68,9 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
                     Ok(Finding { proof, objection }) => {
                         result.proof_time_ms += proof.execution_time_ms.unwrap_or_default();
                         result.verify_time_ms += proof.verification_time_ms.unwrap_or_default();
-                        objection.iter().for_each(|objection| worsen(result, ClaimOutcome::Caught, objection.clone()));
+                        if let Some(objection) = objection {
+                            worsen(result, ClaimOutcome::Caught, objection.clone());
+                        }
                     }
                 }
             }
@@ -76,17 +80,29 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
 
 fn worsen(result: &mut ClaimResult, outcome: ClaimOutcome, detail: String) {
     if outcome > result.result {
-        (result.result, result.detail) = (outcome, Some(detail));
+        result.result = outcome;
+        result.detail = Some(detail);
     }
 }
 
+/// Why a claim's evidence cannot be put into a row.
+#[derive(Debug, thiserror::Error)]
+enum Unprovable {
+    #[error("the claim's evidence is not in the record")]
+    NotRecorded,
+    #[error("the evidence cannot be hashed: {0}")]
+    Hash(#[from] serde_json::Error),
+    #[error("the claim's evidence has no body to prove")]
+    NoBody,
+}
+
 /// The rows for what a claim was compared with. Nothing else of the run is copied out of the journal.
-fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow>, String> {
-    let found = evidence.by_action.get_key_value(result.action_name.as_str());
-    let found = found.and_then(|(name, all)| Some((name, all.iter().find(|action| action.call == result.call)?)));
-    let (name, action) = found.ok_or("the claim's evidence is not in the record")?;
-    let row = |place: String, source_url: String, request: Value, raw_response: String| {
-        let hash = response_hash(&raw_response).map_err(|error| format!("the evidence cannot be hashed: {error}"))?;
+fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow>, Unprovable> {
+    let (name, actions) =
+        evidence.by_action.get_key_value(result.action_name.as_str()).ok_or(Unprovable::NotRecorded)?;
+    let action = actions.iter().find(|action| action.call == result.call).ok_or(Unprovable::NotRecorded)?;
+    let row = |place: String, source_url: String, request: Value, raw_response: String| -> Result<_, Unprovable> {
+        let hash = response_hash(&raw_response)?;
         let key = Digest::of(
             format!("{} {:?} {place}", evidence.origin, action.call.map(|call| call.to_string())).as_bytes(),
         );
@@ -100,32 +116,34 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
             response_hash: hash.to_string(),
         })
     };
-    let exchanges = action
-        .intercepts
-        .iter()
-        .enumerate()
-        .filter(|(_, seen)| seen.ending == Ending::Complete && result.source_url.as_ref() == Some(&seen.url));
-    let rows: Result<Vec<_>, String> = match (result.evidence, &action.output) {
-        (Some(EvidenceKind::ToolOutput), Some(output)) => {
-            row("output".into(), format!("tool:{name}"), json!({}), output.get().into()).map(|row| vec![row])
+    if result.evidence == Some(EvidenceKind::ToolOutput)
+        && let Some(output) = &action.output
+    {
+        return Ok(vec![row("output".into(), format!("tool:{name}"), json!({}), output.get().into())?]);
+    }
+    let mut rows = Vec::new();
+    for (index, seen) in action.intercepts.iter().enumerate() {
+        if seen.ending == Ending::Complete
+            && result.source_url.as_ref() == Some(&seen.url)
+            && let Some(response) = raw_response(seen)
+        {
+            let request = json!({"method": seen.method, "url": seen.url});
+            rows.push(row(index.to_string(), seen.url.clone(), request, response)?);
         }
-        _ => exchanges
-            .filter_map(|(index, seen)| {
-                let request = json!({"method": seen.method, "url": seen.url});
-                Some(row(index.to_string(), seen.url.clone(), request, raw_response(seen)?))
-            })
-            .collect(),
-    };
-    Some(rows?).filter(|rows| !rows.is_empty()).ok_or_else(|| "the claim's evidence has no body to prove".into())
+    }
+    if rows.is_empty() {
+        return Err(Unprovable::NoBody);
+    }
+    Ok(rows)
 }
 
+/// A response as its row holds it, unless the body was not kept.
 fn raw_response(seen: &Intercept) -> Option<String> {
-    Some(match seen.response.as_ref().map(|body| &body.content) {
-        Some(None) => return None,
-        Some(Some(Content::Json(json))) => json.get().into(),
-        Some(Some(Content::Text(text) | Content::Base64(text))) => json!({"text": text}).to_string(),
-        None => json!({"text": ""}).to_string(),
-    })
+    let Some(body) = &seen.response else { return Some(json!({"text": ""}).to_string()) };
+    match body.content.as_ref()? {
+        Content::Json(json) => Some(json.get().into()),
+        Content::Text(text) | Content::Base64(text) => Some(json!({"text": text}).to_string()),
+    }
 }
 
 /// What came of one row's proof.
@@ -184,17 +202,19 @@ impl Provably {
         let prepare = async {
             let setup = self.setup().await?;
             self.tables.insert(rows.clone()).await?;
-            self.preprocess(setup).await.map(|()| setup)
+            self.preprocess(setup).await?;
+            Ok(setup)
         };
-        let setup = deadline.bound(prepare).await?;
-        let prove = |row: InterceptRow| async move { (row.call_ref, deadline.bound(self.prove(setup, &row)).await) };
+        let setup = deadline.run(prepare).await?;
+        let prove = |row: InterceptRow| async move { (row.call_ref, deadline.run(self.prove(setup, &row)).await) };
         Ok(futures_util::stream::iter(rows).map(prove).buffer_unordered(CONCURRENCY).collect().await)
     }
 
     async fn preprocess(&self, setup: &Setup) -> Result<(), ProvablyError> {
         let path = format!("middlewares/{}/tables/{}/preprocess", setup.middleware, setup.table);
         let is_over = |job: &Job| !is_one_of(&job.status, &["pending", "processing"]);
-        let _turn = self.preprocessing.lock().await;
+        let _preprocessing = self.preprocessing.lock().await;
+        // Another process may have a job under way, which began before these rows were written.
         poll(|| async { Ok(self.backend.find(&path).await?.as_ref().is_none_or(is_over).then_some(())) }).await?;
         self.backend.post::<IgnoredAny>(&path, &json!({"force": true})).await?;
         let job = poll(|| async { Ok(self.backend.find(&path).await?.filter(is_over)) }).await?;
@@ -214,7 +234,7 @@ impl Provably {
         let Query { query_id } = self.backend.post(&format!("middlewares/{}/query", setup.middleware), &query).await?;
         let path = format!("queries/{query_id}");
         let (proof, _) =
-            until(&self.backend, &path, |proof| is_one_of(&proof.status, &["completed", "failed"])).await?;
+            poll_proof(&self.backend, &path, |proof| is_one_of(&proof.status, &["completed", "failed"])).await?;
         if is_one_of(&proof.status, &["failed"]) {
             return Ok(Finding { proof, objection: Some(format!("Provably's proof of query {query_id} failed")) });
         }
@@ -223,7 +243,7 @@ impl Provably {
         verifier.post::<IgnoredAny>(&format!("{path}/verify"), &json!({})).await?;
         let has =
             |proof: &Proof, words: &[&str]| proof.verification_status.as_ref().is_some_and(|it| is_one_of(it, words));
-        let (proof, result) = until(&verifier, &path, |proof| has(proof, &["verified", "failed"])).await?;
+        let (proof, result) = poll_proof(&verifier, &path, |proof| has(proof, &["verified", "failed"])).await?;
         let objection = if has(&proof, &["verified"]) {
             difference(&result, row)?.map(|what| format!("{what} in Provably's query {query_id} is not the sealed one"))
         } else {
@@ -233,14 +253,14 @@ impl Provably {
     }
 }
 
-async fn until(
+async fn poll_proof(
     backend: &Backend,
     path: &str,
-    is_settled: impl Fn(&Proof) -> bool,
+    is_done: impl Fn(&Proof) -> bool,
 ) -> Result<(Proof, Value), ProvablyError> {
     poll(|| async {
         let Record { result, proof } = backend.get(path).await?;
-        Ok(proof.filter(&is_settled).map(|proof| (proof, result)))
+        Ok(proof.filter(&is_done).map(|proof| (proof, result)))
     })
     .await
 }
@@ -263,7 +283,9 @@ fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, Prov
         ("source_url", &row.source_url),
         ("request_payload", &row.request_payload),
     ];
-    cell("raw_response").ok_or_else(|| unusable("a row with no raw_response"))?;
+    if cell("raw_response").is_none() {
+        return Err(unusable("a row with no raw_response"));
+    }
     let changed = sealed.into_iter().find(|(name, value)| cell(name).is_some_and(|cell| cell != value));
     Ok(changed.map(|(name, _)| format!("the {name}")))
 }

@@ -26,7 +26,7 @@ const CREATE: &str = "
 const INDEX: &str = "CREATE INDEX ix_intercepts_agent_action ON intercepts (agent_id, action_name)";
 
 /// The first thing that a role may do, itself or through a role that it can become, beyond reading.
-const POWER: &str = r"
+const EXCESS_PRIVILEGE: &str = r"
     WITH roles AS (SELECT * FROM pg_roles WHERE pg_has_role(?1, oid, 'MEMBER')),
          tables AS (SELECT c.oid, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND nspname !~ '^(pg_|information_schema$)')
@@ -98,7 +98,7 @@ impl Tables {
             }
             // An application's own table of this name must not be opened to a third party.
             sql.query("SELECT call_ref::text, raw_response, response_hash FROM intercepts LIMIT 0", &[])?;
-            if let Some(mut row) = sql.first(POWER, params![&reader])? {
+            if let Some(mut row) = sql.first(EXCESS_PRIVILEGE, params![&reader])? {
                 return refuse(format!("can {}", row.text()?));
             }
             sql.execute(&format!("GRANT SELECT ON intercepts TO {quoted}"), &[]).map(drop)
@@ -155,10 +155,13 @@ impl Tables {
             )?;
             let mut entries = Vec::new();
             for mut row in rows {
-                let (url, is_prefix) = (row.text()?, row.int::<u8>()? == 1);
-                let (added_at, revoked_at): (Timestamp, _) = (row.time()?, row.optional(Row::time)?);
+                let url = row.text()?;
+                let has_uuid_org = row.int::<u8>()? == 1;
+                let layout = if has_uuid_org { Layout::Prefixes } else { Layout::WholeUrls };
+                let added_at: Timestamp = row.time()?;
+                let revoked_at = row.optional(Row::time)?;
                 let entry = |endpoint| EndpointEntry { endpoint, added_at, revoked_at };
-                entries.extend(endpoints(&url, is_prefix)?.into_iter().map(entry));
+                entries.extend(endpoints(&url, layout)?.into_iter().map(entry));
             }
             Ok(entries)
         })
@@ -167,15 +170,26 @@ impl Tables {
 }
 
 fn require_table(sql: &mut dyn Sql) -> Result<(), StoreError> {
-    let missing = || StoreError::Refused("the database has no table intercepts; run `toolgate provably init`".into());
-    sql.has_table(INTERCEPTS)?.then_some(()).ok_or_else(missing)
+    if !sql.has_table(INTERCEPTS)? {
+        return Err(StoreError::Refused("the database has no table intercepts; run `toolgate provably init`".into()));
+    }
+    Ok(())
 }
 
-/// In the newer layout, whose organisations are UUIDs, a URL stands for all below it. Here that goes by whole segments.
-fn endpoints(url: &str, is_prefix: bool) -> Result<Vec<Endpoint>, StoreError> {
+/// What a row of `trusted_endpoints` stands for.
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    /// Its URL alone.
+    WholeUrls,
+    /// Its URL and all below it, which here goes by whole segments. This is the newer layout, whose
+    /// organisations are UUIDs.
+    Prefixes,
+}
+
+fn endpoints(url: &str, layout: Layout) -> Result<Vec<Endpoint>, StoreError> {
     let spellings = match url.strip_suffix(":path}").and_then(|start| start.rsplit_once('{')) {
         Some((start, name)) => vec![format!("{start}{{*{name}}}")],
-        None if is_prefix => vec![url.to_owned(), format!("{url}/{{*rest}}")],
+        None if layout == Layout::Prefixes => vec![url.to_owned(), format!("{url}/{{*rest}}")],
         None => vec![url.to_owned()],
     };
     spellings.iter().map(|spelling| spelling.parse()).collect::<Result<_, _>>().map_err(|error| {

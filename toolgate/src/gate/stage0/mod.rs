@@ -5,14 +5,15 @@ mod request;
 
 use std::time::Duration;
 
-use reqwest::header::HeaderValue;
+use ::http::{HeaderValue, StatusCode};
 use secrecy::{ExposeSecret as _, SecretString};
 use serde_json::{Map, Value};
 use url::Url;
 
 pub use reply::CheckReply;
-pub use request::CheckRequest;
+pub use request::{CheckRequest, InvalidRequest};
 
+use self::reply::LocalRules;
 use super::{Gate, Intent};
 use crate::record::{Decision, Fault, Verdict};
 use crate::{ConfigError, tls};
@@ -39,12 +40,23 @@ pub struct Stage0 {
     /// What every request starts from.
     template: CheckRequest,
     send_arguments: bool,
-    risk_threshold: Option<f64>,
-    deny_on_issues: bool,
+    local_rules: LocalRules,
+}
+
+/// What came back, before it is read.
+struct RawReply {
+    status: StatusCode,
+    /// In seconds.
+    retry_after: Option<f64>,
+    body: Vec<u8>,
 }
 
 impl Stage0 {
     /// A client for an origin that is HTTPS, or plain HTTP on loopback.
+    ///
+    /// # Errors
+    ///
+    /// The origin is neither, or has a user or a query. Or the key is empty, a placeholder or not plain text.
     pub fn new(origin: &str, api_key: impl Into<String>) -> Result<Self, ConfigError> {
         let key = api_key.into().trim().to_owned();
         if key.is_empty() || key == "your_api_key_here" || HeaderValue::from_str(&key).is_err() {
@@ -53,21 +65,27 @@ impl Stage0 {
             ));
         }
         let url = tls::service_url(origin, "check").ok_or_else(|| {
-            ConfigError::new("Stage0's origin must be https://host, or http:// on loopback, with no user or query; check STAGE0_BASE_URL")
+            ConfigError::new(
+                "Stage0's origin must be https://host, or http:// on loopback, with no user or query; \
+                 check STAGE0_BASE_URL",
+            )
         })?;
         Ok(Self {
-            client: tls::service_client(&url).map_err(ConfigError::new)?,
+            client: tls::service_client(&url)?,
             url,
             key: key.into(),
             timeout: Duration::from_secs(30),
             template: CheckRequest::new(""),
             send_arguments: false,
-            risk_threshold: None,
-            deny_on_issues: false,
+            local_rules: LocalRules::default(),
         })
     }
 
     /// Reads `STAGE0_API_KEY`, `STAGE0_BASE_URL` (or `STAGE0_API_BASE`) and `STAGE0_TIMEOUT_SECONDS`.
+    ///
+    /// # Errors
+    ///
+    /// The key is not set, or a variable's value cannot be used.
     pub fn from_env() -> Result<Self, ConfigError> {
         let origin = crate::env("STAGE0_BASE_URL").or_else(|| crate::env("STAGE0_API_BASE"));
         let stage0 = Self::new(origin.as_deref().unwrap_or(DEFAULT_ORIGIN), crate::required_env("STAGE0_API_KEY")?)?;
@@ -124,25 +142,37 @@ impl Stage0 {
     }
 
     /// Denies a call whose risk score is this or more. A reply without a readable score is then a fault.
-    pub fn risk_threshold(self, threshold: impl Into<f64>) -> Self {
-        Self { risk_threshold: Some(threshold.into()), ..self }
+    pub fn risk_threshold(mut self, threshold: impl Into<f64>) -> Self {
+        self.local_rules.risk_threshold = Some(threshold.into());
+        self
     }
 
     /// Denies a call that has a HIGH or CRITICAL issue.
-    pub fn deny_on_issues(self, deny_on_issues: bool) -> Self {
-        Self { deny_on_issues, ..self }
+    pub fn deny_on_issues(mut self, deny_on_issues: bool) -> Self {
+        self.local_rules.deny_on_issues = deny_on_issues;
+        self
     }
 
     /// The request that it would send for a call.
     pub fn request_for(&self, intent: &Intent) -> CheckRequest {
-        self.template.for_call(intent, self.send_arguments)
+        let mut request = self.template.for_call(intent);
+        if self.send_arguments && !intent.args().is_null() {
+            request.context.insert("arguments".into(), intent.args().clone());
+        }
+        request
     }
 
-    /// Asks Stage0 directly. Anything but a readable verdict is a fault, and nothing is retried.
+    /// Asks Stage0 directly.
+    ///
+    /// # Errors
+    ///
+    /// Anything but a readable verdict is a fault. Nothing is retried.
     pub async fn check(&self, request: &CheckRequest) -> Result<CheckReply, Fault> {
         let request_id = uuid::Uuid::new_v4().to_string();
-        let fault = |message: String| Fault { request_id: request_id.clone(), ..Fault::new(message) };
-        let (status, retry_after, body) = self.post(request, &request_id).await.map_err(fault)?;
+        let RawReply { status, retry_after, body } = match self.post(request, &request_id).await {
+            Ok(reply) => reply,
+            Err(fault) => return Err(Fault { request_id, ..fault }),
+        };
         // A service that quotes the key back must not get it into the journal.
         let body = String::from_utf8_lossy(&body);
         let key = self.key.expose_secret();
@@ -157,37 +187,34 @@ impl Stage0 {
         let mut reply = CheckReply::read(body, request_id)?;
         // An approved DEFER is about to run, so it must pass the same local rules as an ALLOW.
         let is_approved = request.context.get("approval_status").is_some_and(|status| status == "approved");
-        if reply.decision.verdict == Verdict::Allow || reply.decision.verdict == Verdict::Defer && is_approved {
-            reply.apply_local_rules(self.risk_threshold, self.deny_on_issues)?;
+        let verdict = reply.decision.verdict;
+        if verdict == Verdict::Allow || (verdict == Verdict::Defer && is_approved) {
+            reply.apply(self.local_rules)?;
         }
         Ok(reply)
     }
 
-    async fn post(
-        &self,
-        request: &CheckRequest,
-        request_id: &str,
-    ) -> Result<(reqwest::StatusCode, Option<f64>, Vec<u8>), String> {
-        let unreachable = |error| format!("Stage0 could not be reached: {}", tls::describe(error));
-        let mut key = HeaderValue::from_str(self.key.expose_secret()).map_err(|error| error.to_string())?;
+    async fn post(&self, request: &CheckRequest, request_id: &str) -> Result<RawReply, Fault> {
+        let unreachable = |error| Fault::new(format!("Stage0 could not be reached: {}", tls::describe(error)));
+        let mut key = HeaderValue::from_str(self.key.expose_secret()).map_err(Fault::new)?;
         key.set_sensitive(true);
-        let sent = self
+        let response = self
             .client
             .post(self.url.clone())
             .timeout(self.timeout)
             .header("x-api-key", key)
-            .header("x-request-id", request_id);
-        let response = sent
+            .header("x-request-id", request_id)
             .header("content-type", "application/json")
             .body(request.encode(MAX_BODY)?)
             .send()
             .await
             .map_err(unreachable)?;
+        let status = response.status();
         let retry_after = response.headers().get("retry-after").and_then(|delay| delay.to_str().ok()?.parse().ok());
-        let (status, body) =
-            (response.status(), crate::tls::read_within(response, MAX_BODY).await.map_err(unreachable)?);
-        let body = body.ok_or_else(|| format!("Stage0's reply is larger than the limit of {MAX_BODY} bytes"))?;
-        Ok((status, retry_after, body))
+        let Some(body) = tls::read_within(response, MAX_BODY).await.map_err(unreachable)? else {
+            return Err(Fault::new(format!("Stage0's reply is larger than the limit of {MAX_BODY} bytes")));
+        };
+        Ok(RawReply { status, retry_after, body })
     }
 }
 

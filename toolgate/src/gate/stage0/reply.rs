@@ -1,11 +1,18 @@
 //! Reads Stage0's answers and its errors.
 
-use reqwest::StatusCode;
+use ::http::StatusCode;
 use serde_json::{Map, Value};
 
 use crate::record::{Decision, Fault, Issue, Verdict};
 
 type Body = Map<String, Value>;
+
+/// The client's own rules, which can only turn a verdict into DENY.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct LocalRules {
+    pub(super) risk_threshold: Option<f64>,
+    pub(super) deny_on_issues: bool,
+}
 
 /// What Stage0 answered.
 #[derive(Debug, Clone)]
@@ -42,9 +49,16 @@ impl CheckReply {
         };
         let issues: Vec<_> = list(&raw, "issues").filter_map(Value::as_object).map(issue).collect();
         let listed = issues.iter().map(describe).collect::<Vec<_>>().join("; ");
-        let reason = text(&raw, "reason").or(Some(listed.as_str()).filter(|listed| !listed.is_empty()));
-        let reason = reason.or_else(|| text(&raw, "decision_trace_summary")).unwrap_or("No reason provided");
-        let questions = |key| list(&raw, key).filter_map(Value::as_str).map(str::to_owned).collect::<Vec<_>>();
+        let reason = match text(&raw, "reason") {
+            Some(reason) => reason,
+            None if !listed.is_empty() => &listed,
+            None => text(&raw, "decision_trace_summary").unwrap_or("No reason provided"),
+        };
+        let strings = |key| list(&raw, key).filter_map(Value::as_str).map(str::to_owned).collect::<Vec<_>>();
+        let mut questions = strings("defer_questions");
+        if questions.is_empty() {
+            questions = strings("clarifying_questions");
+        }
         let decision = Decision {
             request_id,
             policy_version: text(&raw, "policy_version")
@@ -52,40 +66,40 @@ impl CheckReply {
                 .unwrap_or_default()
                 .to_owned(),
             risk_score: raw.get("risk_score").and_then(Value::as_f64).filter(|score| *score >= 0.0),
-            questions: Some(questions("defer_questions"))
-                .filter(|own| !own.is_empty())
-                .unwrap_or_else(|| questions("clarifying_questions")),
+            questions,
             issues,
             ..Decision::new(verdict, reason)
         };
         Ok(Self { decision, raw })
     }
 
-    pub(super) fn apply_local_rules(&mut self, risk_threshold: Option<f64>, deny_on_issues: bool) -> Result<(), Fault> {
+    pub(super) fn apply(&mut self, rules: LocalRules) -> Result<(), Fault> {
         let decision = &mut self.decision;
         let unreadable = |what: &str| Fault {
             advice: String::new(),
             message: format!("Stage0's reply has no readable {what}"),
             request_id: decision.request_id.clone(),
         };
-        if let Some(threshold) = risk_threshold {
+        if let Some(threshold) = rules.risk_threshold {
             let score = decision.risk_score.ok_or_else(|| unreadable("risk_score to hold against the threshold"))?;
             if score >= threshold || threshold.is_nan() {
                 let message = format!("risk score {score} reaches the threshold of {threshold}");
                 let issue = Issue { code: "RISK_THRESHOLD_EXCEEDED".into(), severity: "HIGH".into(), message };
-                (decision.verdict, decision.reason) = (Verdict::Deny, describe(&issue));
+                decision.verdict = Verdict::Deny;
+                decision.reason = describe(&issue);
                 decision.issues.push(issue);
                 return Ok(());
             }
         }
-        if deny_on_issues {
+        if rules.deny_on_issues {
             if self.raw.get("issues").is_some_and(|issues| !issues.is_array() && !issues.is_null()) {
                 return Err(unreadable("list of issues"));
             }
-            if let Some(grave) =
+            if let Some(severe) =
                 decision.issues.iter().find(|issue| matches!(issue.severity.as_str(), "HIGH" | "CRITICAL"))
             {
-                (decision.verdict, decision.reason) = (Verdict::Deny, describe(grave));
+                decision.verdict = Verdict::Deny;
+                decision.reason = describe(severe);
             }
         }
         Ok(())

@@ -4,9 +4,22 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::gate::Intent;
+use crate::record::Fault;
 
 const MAX_GOAL: usize = 8000;
 const MAX_ITEMS: usize = 200;
+
+/// A [`CheckRequest`] is outside the limits of Stage0's contract.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidRequest {
+    /// The goal is blank, or too long.
+    #[error("a goal must have 1 to {MAX_GOAL} characters")]
+    Goal,
+    /// There are too many tools or side effects.
+    #[error("a check names at most {MAX_ITEMS} tools and {MAX_ITEMS} side effects")]
+    TooManyItems,
+}
 
 /// What Stage0 is asked.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -40,21 +53,22 @@ pub struct CheckRequest {
 impl CheckRequest {
     /// A request with only a goal.
     pub fn new(goal: impl Into<String>) -> Self {
-        let (success_criteria, constraints, tools, side_effects, context, policy_pack_version) = Default::default();
         Self {
             goal: goal.into(),
-            success_criteria,
-            constraints,
-            tools,
-            side_effects,
-            context,
+            success_criteria: Vec::new(),
+            constraints: Vec::new(),
+            tools: Vec::new(),
+            side_effects: Vec::new(),
+            context: Map::new(),
             pro: false,
-            policy_pack_version,
+            policy_pack_version: String::new(),
         }
     }
 
-    pub(super) fn for_call(&self, intent: &Intent, with_arguments: bool) -> Self {
-        let (tool, progress, mut request) = (intent.tool(), intent.progress(), self.clone());
+    pub(super) fn for_call(&self, intent: &Intent) -> Self {
+        let tool = intent.tool();
+        let progress = intent.progress();
+        let mut request = self.clone();
         request.goal = format!("Execute tool: {}", tool.name);
         request.tools = vec![tool.name.clone()];
         request.side_effects.clone_from(&tool.side_effects);
@@ -67,7 +81,8 @@ impl CheckRequest {
         } else if tool.requires_approval() {
             request.constraints.push("approval required".into());
         }
-        let (actor, approval) = (intent.actor(), intent.approval_to_report());
+        let actor = intent.actor();
+        let approval = intent.approval_to_report();
         let facts = [
             ("agent_name", json!(intent.agent())),
             ("tool_name", json!(tool.name)),
@@ -83,31 +98,38 @@ impl CheckRequest {
             ("approved_by", json!(approval.map(|approval| &approval.by))),
             ("approved_at", json!(approval.map(|approval| approval.at))),
             ("approval_reason", json!(approval.and_then(|approval| approval.note.as_ref()))),
-            ("arguments", json!(with_arguments.then(|| intent.args()))),
         ];
-        request
-            .context
-            .extend(facts.into_iter().filter(|(_, fact)| !fact.is_null()).map(|(key, fact)| (key.to_owned(), fact)));
+        for (key, fact) in facts {
+            if !fact.is_null() {
+                request.context.insert(key.to_owned(), fact);
+            }
+        }
         request
     }
 
-    /// Says what puts it outside the contract's limits, if anything does.
-    #[doc(hidden)]
-    pub fn validate(&self) -> Result<(), String> {
+    /// Checks it against the limits of Stage0's contract. The client does so before it sends one.
+    ///
+    /// # Errors
+    ///
+    /// The goal is blank or has more than 8,000 characters, or there are more than 200 tools or side effects.
+    pub fn validate(&self) -> Result<(), InvalidRequest> {
         if self.goal.trim().is_empty() || self.goal.chars().count() > MAX_GOAL {
-            return Err(format!("a goal must have 1 to {MAX_GOAL} characters"));
+            return Err(InvalidRequest::Goal);
         }
-        if self.tools.len().max(self.side_effects.len()) > MAX_ITEMS {
-            return Err(format!("a check names at most {MAX_ITEMS} tools and {MAX_ITEMS} side effects"));
+        if self.tools.len() > MAX_ITEMS || self.side_effects.len() > MAX_ITEMS {
+            return Err(InvalidRequest::TooManyItems);
         }
         Ok(())
     }
 
-    pub(super) fn encode(&self, limit: usize) -> Result<Vec<u8>, String> {
-        self.validate()?;
-        let body = serde_json::to_vec(self).map_err(|error| error.to_string())?;
+    pub(super) fn encode(&self, limit: usize) -> Result<Vec<u8>, Fault> {
+        self.validate().map_err(Fault::new)?;
+        let body = serde_json::to_vec(self).map_err(Fault::new)?;
         if body.len() > limit {
-            return Err(format!("the request to Stage0 has {} bytes, and the limit is {limit}", body.len()));
+            return Err(Fault::new(format!(
+                "the request to Stage0 has {} bytes, and the limit is {limit}",
+                body.len()
+            )));
         }
         Ok(body)
     }

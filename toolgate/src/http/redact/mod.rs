@@ -10,8 +10,8 @@ mod traffic;
 
 use std::borrow::Cow;
 
+use ::http::header::{CONTENT_TYPE, COOKIE, HeaderMap, HeaderName, HeaderValue, SET_COOKIE};
 use base64::Engine as _;
-use reqwest::header::{COOKIE, HeaderMap, HeaderName, HeaderValue, SET_COOKIE};
 use serde::de::IgnoredAny;
 use url::{Url, form_urlencoded};
 
@@ -31,6 +31,22 @@ pub(super) enum Author {
     Caller,
     /// A response, or a request that follows a redirect.
     Server,
+}
+
+/// What a body's `Content-Type` says that it is.
+#[derive(Clone, Copy, PartialEq, Default)]
+pub(super) enum BodyKind {
+    Form,
+    #[default]
+    Other,
+}
+
+impl BodyKind {
+    pub(super) fn of(headers: &HeaderMap) -> Self {
+        const FORM: &[u8] = b"application/x-www-form-urlencoded";
+        let start = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..FORM.len()));
+        if start.is_some_and(|start| start.eq_ignore_ascii_case(FORM)) { Self::Form } else { Self::Other }
+    }
 }
 
 /// The secret values in a header whose name says that it has some.
@@ -79,10 +95,8 @@ impl Redactor<'_> {
     /// Looks for the value of this field or header from now on.
     fn learn(&self, name: &str, value: &str) {
         // `?key=customers` must not erase the word, unless the client says that this field is secret.
-        if Secrets::is_word(value) && !self.is_named(name)
-            || value.len() < crate::MIN_SECRET
-            || self.secrets.knows(value)
-        {
+        let is_plain_word = Secrets::is_word(value) && !self.is_named(name);
+        if is_plain_word || value.len() < crate::MIN_SECRET || self.secrets.knows(value) {
             return;
         }
         if self.is_the_applications(value) {
@@ -98,7 +112,7 @@ impl Redactor<'_> {
 
     /// Where to note a secret field, so that it is also taken out of the tool's output.
     fn output(&self) -> Option<&CallTraffic> {
-        self.traffic.filter(|_| !self.client.is_mcp)
+        if self.client.is_mcp { None } else { self.traffic }
     }
 
     /// Whether this name in a query or a form is a secret's.
@@ -106,12 +120,14 @@ impl Redactor<'_> {
         names::is_secret_in_query(innermost(name)) || self.is_named(innermost(name))
     }
 
-    pub(super) fn headers(&self, headers: &HeaderMap) {
+    pub(super) fn learn_from_headers(&self, headers: &HeaderMap) {
         for (name, value) in headers {
             if name == COOKIE {
                 self.cookies_sent(&String::from_utf8_lossy(value.as_bytes()));
             } else if value.is_sensitive() || is_secret_header(name, &self.client.secret_fields) {
-                secrets_in_header(name, value).iter().for_each(|secret| self.learn(name.as_str(), secret));
+                for secret in secrets_in_header(name, value) {
+                    self.learn(name.as_str(), &secret);
+                }
             }
         }
     }
@@ -119,27 +135,29 @@ impl Redactor<'_> {
     /// A server chose each cookie once, if perhaps in another run, so none counts as the application's.
     fn cookies_sent(&self, header: &str) {
         for (name, value) in cookies(&COOKIE, header).filter(|(_, value)| !Secrets::is_word(value)) {
-            if let Some(output) = self.output().filter(|_| value.len() >= crate::MIN_SECRET) {
+            if value.len() >= crate::MIN_SECRET
+                && let Some(output) = self.output()
+            {
                 output.add_pair(name, value);
             }
             self.secrets.learn_for_client(self.client.id, value);
         }
     }
 
+    /// The URL as it is recorded. Its secrets are looked for from now on.
     pub(super) fn url(&self, url: &Url) -> String {
         self.secrets.learn_webhook(url.as_str(), |token| self.is_the_applications(token));
         let query = url.query().and_then(|query| self.pairs(query, None));
         let has_user = !url.username().is_empty() || url.password().is_some();
-        let mut shown = Cow::Borrowed(url);
-        if query.is_some() || has_user || url.fragment().is_some() {
-            let shown = shown.to_mut();
-            if has_user {
-                let _ = shown.set_username("REDACTED");
-                let _ = shown.set_password(None);
-            }
-            shown.set_query(query.as_deref().or(url.query()));
-            shown.set_fragment(None);
+        let mut shown = url.clone();
+        if has_user {
+            _ = shown.set_username("REDACTED");
+            _ = shown.set_password(None);
         }
+        if let Some(query) = &query {
+            shown.set_query(Some(query));
+        }
+        shown.set_fragment(None);
         let mut shown = self.secrets.scrub_text(self.secrets.mask_path(shown.as_str()).into_owned());
         // No server gets to hide from the record which host a request went to.
         if let Some(own) = self.secrets.of_client(self.client.id)
@@ -153,24 +171,24 @@ impl Redactor<'_> {
 
     /// A query or form without its secret values, if it has any. Credentials among them are noted in `output`.
     fn pairs(&self, text: &str, output: Option<&CallTraffic>) -> Option<String> {
-        let secret_of = |pair: &str| {
-            let (name, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
-            (self.is_secret_field(&name) && !value.is_empty())
-                .then(|| (innermost(&name).to_owned(), value.into_owned()))
-        };
-        text.split('&').find_map(secret_of)?;
+        if text.split('&').all(|pair| self.secret_in_pair(pair).is_none()) {
+            return None;
+        }
         let mut clean = Vec::new();
         for pair in text.split('&') {
-            let (Some((name, secret)), Some((written_name, written_secret))) = (secret_of(pair), pair.split_once('='))
-            else {
+            let Some((name, secret)) = self.secret_in_pair(pair) else {
                 clean.push(pair.to_owned());
                 continue;
             };
+            let (written_name, written_secret) = pair.split_once('=').unwrap_or((pair, ""));
             self.learn(&name, &secret);
+            // The caller may have percent-encoded it in a way of its own.
             if self.secrets.knows(&secret) {
                 self.secrets.learn(written_secret);
             }
-            if let Some(output) = output.filter(|_| is_credential_name(&name) || self.is_named(&name)) {
+            if let Some(output) = output
+                && (is_credential_name(&name) || self.is_named(&name))
+            {
                 output.add_pair(written_name, written_secret);
             }
             clean.push(format!("{written_name}={REDACTED}"));
@@ -178,8 +196,18 @@ impl Redactor<'_> {
         Some(clean.join("&"))
     }
 
-    pub(super) fn body<'b>(&self, bytes: &'b [u8], is_form: bool) -> Cow<'b, [u8]> {
-        let mut clean = self.fields(bytes, is_form).map_or(Cow::Borrowed(bytes), Cow::Owned);
+    /// The decoded name and value of a `name=value`, if it is a secret's.
+    fn secret_in_pair(&self, pair: &str) -> Option<(String, String)> {
+        let (name, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
+        if value.is_empty() || !self.is_secret_field(&name) {
+            return None;
+        }
+        Some((innermost(&name).to_owned(), value.into_owned()))
+    }
+
+    /// The body as it is recorded, which is borrowed only if it has no secret. Its secrets are looked for from now on.
+    pub(super) fn body<'b>(&self, bytes: &'b [u8], kind: BodyKind) -> Cow<'b, [u8]> {
+        let mut clean = self.fields(bytes, kind).map_or(Cow::Borrowed(bytes), Cow::Owned);
         let own = self.secrets.of_client(self.client.id);
         for secrets in std::iter::once(self.secrets).chain(own.as_deref()) {
             if !secrets.occurs_in(&clean) {
@@ -208,19 +236,22 @@ impl Redactor<'_> {
     }
 
     /// Whether this part of a body holds such a value, or a secret field.
-    pub(super) fn finds_secret_in(&self, bytes: &[u8], is_form: bool) -> bool {
-        self.fields(bytes, is_form).is_some() || self.finds_value_in(bytes)
+    pub(super) fn finds_secret_in(&self, bytes: &[u8], kind: BodyKind) -> bool {
+        self.fields(bytes, kind).is_some() || self.finds_value_in(bytes)
     }
 
     /// A body without its secret fields, if it has any.
-    fn fields(&self, bytes: &[u8], is_form: bool) -> Option<Vec<u8>> {
+    fn fields(&self, bytes: &[u8], kind: BodyKind) -> Option<Vec<u8>> {
+        let is_form = kind == BodyKind::Form;
         // The content type may be missing or wrong, either way round.
         let starts_as_json = matches!(bytes.trim_ascii_start().first(), Some(b'{' | b'[' | b'"'));
         let looks_like_a_form = || !bytes.trim_ascii().iter().any(u8::is_ascii_whitespace) && bytes.contains(&b'=');
         let mut clean = json::redact(bytes, |field| self.is_secret_json(field));
         if !starts_as_json && (is_form || looks_like_a_form()) {
             let text = String::from_utf8_lossy(clean.as_deref().unwrap_or(bytes).trim_ascii());
-            clean = self.pairs(&text, self.output()).map(String::into_bytes).or(clean);
+            if let Some(form) = self.pairs(&text, self.output()) {
+                clean = Some(form.into_bytes());
+            }
             if is_form || clean.is_some() {
                 return clean;
             }
@@ -239,7 +270,9 @@ impl Redactor<'_> {
     fn is_secret_json(&self, field: &json::Field<'_>) -> bool {
         let name = &*field.name;
         if self.is_named(name) {
-            field.scalars().iter().for_each(|value| self.learn(name, value));
+            for value in field.scalars() {
+                self.learn(name, &value);
+            }
             return true;
         }
         let is_credential = is_credential_name(name);
@@ -253,7 +286,7 @@ impl Redactor<'_> {
         }
         self.learn(name, &value);
         // A bare `token` may be the cursor of the next page, which the model needs.
-        if let Some(output) = self.output().filter(|_| is_credential) {
+        if is_credential && let Some(output) = self.output() {
             output.add_json_field(name, &value);
         }
         true

@@ -1,6 +1,6 @@
 //! The names of fields and headers that hold secrets. Names are compared without their case, `_` and `-`.
 
-use reqwest::header::HeaderName;
+use ::http::header::HeaderName;
 
 /// A name that ends in one of these is a credential's, wherever it stands.
 const CREDENTIAL_ENDINGS: &[&str] = &[
@@ -77,6 +77,8 @@ pub(in crate::http) fn is_secret_header(name: &HeaderName, named: &[String]) -> 
     let name = name.as_str();
     let is_secret =
         |word| matches!(word, "authorization" | "auth" | "cookie" | "key" | "apikey" | "token" | "secret" | "password");
-    name.split(['-', '_']).any(is_secret) && !name.contains("idempotency") && !name.starts_with("x-ratelimit")
-        || is_named(name, named)
+    let has_secret_word = name.split(['-', '_']).any(is_secret);
+    // `Idempotency-Key` and `X-RateLimit-Token-Limit` only sound secret.
+    let is_harmless = name.contains("idempotency") || name.starts_with("x-ratelimit");
+    (has_secret_word && !is_harmless) || is_named(name, named)
 }

@@ -42,7 +42,9 @@ impl CallTraffic {
     pub(in crate::http) fn received<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
         let mut received = self.received.lock();
         let Some(kept) = received.as_mut() else { return };
-        pieces.into_iter().for_each(|piece| kept.extend_from_slice(piece));
+        for piece in pieces {
+            kept.extend_from_slice(piece);
+        }
         if kept.len() > MAX_RECEIVED {
             *received = None;
         }

@@ -11,6 +11,7 @@ use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse as _, Response};
+use hyper_util::service::TowerToHyperService;
 use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use tokio::net::TcpListener;
@@ -91,6 +92,7 @@ impl Listener {
             .route_service(PATH, service)
             .layer(middleware::from_fn_with_state(sessions, limit_sessions))
             .layer(middleware::from_fn_with_state(token, admit));
+        let app = TowerToHyperService::new(app);
         stopping.run_until_cancelled(listen::serve(socket, app, limits, std::future::pending())).await;
         server.finish().await
     }

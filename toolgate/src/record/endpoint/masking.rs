@@ -18,11 +18,11 @@ const HOOK_WORDS: [&str; 5] = ["hook", "hooks", "webhook", "webhooks", "webhookb
 
 impl Segment {
     /// What stands for a percent-decoded segment. Case is ignored, as it is by a revocation.
-    pub(crate) fn mask(segment: &[u8]) -> String {
+    pub(super) fn mask(segment: &[u8]) -> String {
         format!("{MASK_START}{:.MASK_DIGITS$}}}", Digest::of(&segment.to_ascii_lowercase()))
     }
 
-    pub(crate) fn is_mask(segment: &[u8]) -> bool {
+    pub(super) fn is_mask(segment: &[u8]) -> bool {
         let digits = segment.strip_prefix(MASK_START.as_bytes()).and_then(|rest| rest.strip_suffix(b"}"));
         digits.is_some_and(|digits| digits.len() == MASK_DIGITS && digits.iter().all(u8::is_ascii_hexdigit))
     }
@@ -70,13 +70,10 @@ impl Secrets {
 /// Where each segment of the path is, in a whole URL or an entry.
 fn path_segments(url: &str) -> impl Iterator<Item = Range<usize>> + Clone {
     let without_query = url.split(['?', '#']).next().unwrap_or(url);
-    let pieces = without_query.split('/').scan(0, |start, piece| {
-        let place = *start..*start + piece.len();
-        *start = place.end + 1;
-        Some(place)
-    });
-    // The scheme's two slashes and the host come first.
-    pieces.skip(3)
+    let starts = without_query.match_indices('/').map(|(slash, _)| slash + 1);
+    let segments = without_query.split('/').skip(1);
+    // The scheme's two slashes come first.
+    starts.zip(segments).skip(2).map(|(start, segment)| start..start + segment.len())
 }
 
 /// Whether a segment looks made by a machine.
