@@ -1,7 +1,7 @@
 //! Sets of tools, and the list of all that were linked into the program.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::Tool;
 use crate::ConfigError;
@@ -130,8 +130,6 @@ macro_rules! tools {
 pub(crate) struct Toolbox {
     tools: Vec<Tool>,
     by_name: HashMap<Arc<str>, usize>,
-    /// The list as each wire protocol sends it, strict and not, rendered on first use.
-    pub(crate) rendered: [[OnceLock<Arc<str>>; 2]; 3],
 }
 
 impl Toolbox {
@@ -158,7 +156,7 @@ impl Toolbox {
 
     pub(super) fn of(tool: Tool) -> Self {
         let by_name = HashMap::from([(tool.definition().name.clone(), 0)]);
-        Self { tools: vec![tool], by_name, ..Self::default() }
+        Self { tools: vec![tool], by_name }
     }
 
     pub(crate) fn definitions(&self) -> Vec<Arc<Definition>> {

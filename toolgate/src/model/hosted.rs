@@ -16,9 +16,9 @@ use super::plan::Plan;
 use super::protocol::{Protocol, Turn};
 use super::provider::Provider;
 use super::settings::Settings;
+use super::wire::Dialect;
 use super::{Model, ModelError, ModelRequest, ToolChoice, arguments};
 use crate::record::{Endpoint, Json, Native, Reply};
-use crate::tool::Dialect;
 use crate::{ConfigError, ToolSpec, env, required_env};
 
 /// A model behind an HTTP API. Use it as [`Responses`](super::Responses), [`Anthropic`](super::Anthropic) or
@@ -145,7 +145,7 @@ impl<P: Protocol> Hosted<P> {
         if P::DIALECT == Dialect::Anthropic {
             for call in &mut reply.calls {
                 if let Some(tool) = request.tools.get(&call.name) {
-                    tool.definition().schema().renaming().undo(&mut call.arguments);
+                    request.tools.wire_schema(tool).renaming().undo(&mut call.arguments);
                 }
             }
         }

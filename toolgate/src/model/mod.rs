@@ -20,8 +20,10 @@ mod protocol;
 mod provider;
 mod responses;
 mod retry;
+mod schemas;
 mod settings;
 mod trace;
+pub(crate) mod wire;
 
 use std::sync::Arc;
 
@@ -31,10 +33,10 @@ pub use named::{from_env, named};
 pub use settings::ToolChoice;
 
 pub(crate) use encoded::Encoded;
+pub(crate) use schemas::{OfferedTools, OutputSchema};
 pub(crate) use trace::{trace_error, trace_usage, traced};
 
 use crate::ConfigError;
-use crate::guard::Toolbox;
 use crate::http::Http;
 use crate::record::{Endpoint, Message, Reply};
 use crate::tool::{Schema, ToolSpec};
@@ -121,8 +123,8 @@ pub struct ModelRequest<'a> {
     /// Where the messages start that the model has not been sent before.
     pub(crate) new_from: usize,
     pub(crate) first_turn: bool,
-    pub(crate) tools: &'a Toolbox,
-    pub(crate) output: Option<&'a Schema>,
+    pub(crate) tools: &'a OfferedTools,
+    pub(crate) output: Option<&'a OutputSchema>,
     pub(crate) answer_only: bool,
     pub(crate) http: &'a Http<ModelClient>,
     pub(crate) deltas: Option<&'a (dyn Fn(&str) + Sync)>,
@@ -157,7 +159,7 @@ impl<'a> ModelRequest<'a> {
 
     /// The schema that a final answer must fit. The instructions give it too.
     pub fn output(&self) -> Option<&'a Schema> {
-        self.output
+        self.output.map(OutputSchema::declared)
     }
 
     /// The last answer had the wrong form, and this turn should only put that right.

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
+use super::schemas::OfferedTools;
+use super::wire::{Dialect, Strict, WireSchema};
 use crate::guard::Tool;
-use crate::tool::{Dialect, Ordered, Schema, Strict};
+use crate::tool::Ordered;
 
 /// What one request to Anthropic may hold in strict mode. The last two are half of its limits, and the other half is
 /// for the output's schema.
@@ -53,7 +55,7 @@ struct Budget {
 impl Budget {
     const WHOLE: Self = Self { tools: STRICT_TOOLS, optional: STRICT_OPTIONAL, unions: STRICT_UNIONS };
 
-    fn spend<'a>(&mut self, schema: &'a Schema, dialect: Dialect) -> Result<&'a Strict, &'a str> {
+    fn spend<'a>(&mut self, schema: &'a WireSchema, dialect: Dialect) -> Result<&'a Strict, &'a str> {
         let strict = schema.strict(dialect)?;
         if dialect == Dialect::Anthropic {
             if self.tools == 0 || strict.optional > self.optional || strict.unions > self.unions {
@@ -68,11 +70,16 @@ impl Budget {
 }
 
 /// Each tool in the best form that it has, and that `allowed` leaves it.
-pub(super) fn offers(tools: &[Tool], dialect: Dialect, allowed: impl Fn(&Tool) -> Form) -> Vec<Offer<'_>> {
+pub(super) fn offers<'a>(
+    offered: &OfferedTools,
+    tools: &'a [Tool],
+    dialect: Dialect,
+    allowed: impl Fn(&Tool) -> Form,
+) -> Vec<Offer<'a>> {
     let mut budget = Budget::WHOLE;
     let mut offers = Vec::new();
     for tool in tools {
-        let declared = tool.definition().schema();
+        let declared = offered.wire_schema(tool);
         let mut description = tool.spec().description.clone();
         let (form, mut schema) = match allowed(tool) {
             Form::Strict => match budget.spend(declared, dialect) {
@@ -98,7 +105,7 @@ pub(super) fn offers(tools: &[Tool], dialect: Dialect, allowed: impl Fn(&Tool) -
 }
 
 /// The schema of an answer and its form, unless it is left to the instructions, which always give it.
-pub(super) fn output(schema: &Schema, dialect: Dialect, allowed: Form) -> Option<(&Value, Form)> {
+pub(super) fn output(schema: &WireSchema, dialect: Dialect, allowed: Form) -> Option<(&Value, Form)> {
     if allowed == Form::Strict {
         let mut budget = Budget::WHOLE;
         match budget.spend(schema, dialect) {

@@ -84,7 +84,7 @@ impl<P: Protocol> Plan<'_, P> {
     /// The schema that the answer is asked to have, and its form.
     pub(super) fn output<'r>(&self, request: &ModelRequest<'r>) -> Option<(&'r Value, Form)> {
         let schema = request.output.filter(|_| P::asks_for_format(request))?;
-        offer::output(schema, P::DIALECT, self.concessions.output.max(self.best_form()))
+        offer::output(schema.wire_schema(), P::DIALECT, self.concessions.output.max(self.best_form()))
     }
 
     /// The same as OpenAI's APIs spell it.
@@ -103,7 +103,7 @@ impl<P: Protocol> Plan<'_, P> {
 
     fn offers<'r>(&self, request: &ModelRequest<'r>) -> Vec<Offer<'r>> {
         let tools = self.only_tool(request).map_or(request.tools.all(), std::slice::from_ref);
-        offer::offers(tools, P::DIALECT, |tool| self.concessions.form_of(tool).max(self.best_form()))
+        offer::offers(request.tools, tools, P::DIALECT, |tool| self.concessions.form_of(tool).max(self.best_form()))
     }
 
     /// The list of tools, as JSON.

@@ -9,9 +9,9 @@ use serde_json::{Map, Value};
 use super::offer::Offer;
 use super::plan::Plan;
 use super::provider::Provider;
+use super::wire::Dialect;
 use super::{ModelError, ModelRequest};
 use crate::record::{Image, Json, Reply, ToolResult};
-use crate::tool::Dialect;
 
 pub trait Protocol: Sized + Send + Sync + 'static {
     /// Which of a toolbox's rendered lists is this protocol's.

@@ -13,9 +13,9 @@ use super::AgentBuilder;
 use super::output::Contract;
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
-use crate::guard::{Guard, GuardIdentity, Guardrail, RunContext, States, ToolReturn, Toolbox};
+use crate::guard::{Guard, GuardIdentity, Guardrail, RunContext, States, ToolReturn};
 use crate::http::{Client, ClientConfig};
-use crate::model::Engine;
+use crate::model::{Engine, OfferedTools};
 use crate::tool::Definition;
 
 /// A long stream is mostly framing, and is not held in memory.
@@ -59,7 +59,7 @@ impl<O> Agent<O> {
 
     /// The tools of every agent that a run of this one can reach.
     pub(super) fn definitions(&self) -> Vec<Arc<Definition>> {
-        self.roles().flat_map(|role| role.tools.definitions()).collect()
+        self.roles().flat_map(|role| role.tools.toolbox().definitions()).collect()
     }
 
     /// Checks all that a run will need, before its first model request.
@@ -68,7 +68,7 @@ impl<O> Agent<O> {
             guard.check_policy(&self.definitions(), ToolsSoFar::All)?;
         }
         for role in self.roles() {
-            states.check(&role.tools)?;
+            states.check(role.tools.toolbox())?;
             for delegate in role.delegates.values() {
                 self.member(&delegate.agent)?;
             }
@@ -129,7 +129,7 @@ pub(super) struct Role {
     pub(super) instructions: Instructions,
     /// The model, then its fallbacks.
     pub(super) engines: Vec<Engine>,
-    pub(super) tools: Toolbox,
+    pub(super) tools: OfferedTools,
     pub(super) delegates: HashMap<String, Delegate>,
     pub(super) contract: Contract,
     pub(super) limits: Limits,
@@ -159,7 +159,7 @@ impl Role {
         }
         let config = ClientConfig::default().endpoints(self.engines.iter().flat_map(|engine| &engine.endpoints));
         let client = network.client_from("model", config.max_response_bytes(MAX_MODEL_RESPONSE))?;
-        Box::pin(guard.prepare(&self.tools, vec![client.clone()])).await?;
+        Box::pin(guard.prepare(self.tools.toolbox(), vec![client.clone()])).await?;
         *self.prepared.lock() = Some((guard.identity(), client.clone()));
         Ok(client)
     }

@@ -14,7 +14,7 @@ use super::output::Contract;
 use super::{Agent, RunContext};
 use crate::ConfigError;
 use crate::guard::{Guardrail, Needs, Tool, ToolReturn, Toolbox, Tools};
-use crate::model::{Engine, Model};
+use crate::model::{Engine, Model, OfferedTools};
 use crate::tool::ToolSpec;
 
 /// Builds an [`Agent`].
@@ -266,7 +266,7 @@ impl<O> AgentBuilder<O> {
             name: name.into(),
             instructions,
             engines,
-            tools,
+            tools: OfferedTools::new(tools),
             delegates: by_tool,
             limits,
             guardrails,

@@ -189,7 +189,7 @@ impl Running {
     }
 
     async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
-        let step = self.runner.guard.admit(&self.caller, &role.name, &role.tools, call).await?;
+        let step = self.runner.guard.admit(&self.caller, &role.name, role.tools.toolbox(), call).await?;
         if let Step::Denied(judged, _) = &step
             && overseers(&strand, role).any(|role| role.limits.end_on_denial)
         {

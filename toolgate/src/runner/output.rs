@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::model::OutputSchema;
 use crate::record::Json;
 use crate::tool::{Ordered, Schema, schema_of_type};
 
@@ -43,7 +44,7 @@ fn scalar(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
 
 pub(super) struct Contract {
     /// `None` for plain text.
-    pub(super) schema: Option<Schema>,
+    pub(super) schema: Option<OutputSchema>,
     pub(super) claims: bool,
     /// What the instructions say of it.
     pub(super) hint: String,
@@ -71,7 +72,7 @@ impl Contract {
             )
         });
         Ok(Self {
-            schema: schema.map(Schema::new).transpose()?,
+            schema: schema.map(Schema::new).transpose()?.map(OutputSchema::new),
             claims,
             hint,
             wrapped,
@@ -91,7 +92,7 @@ impl Contract {
         if text.trim().is_empty() {
             return Err("it is empty".into());
         }
-        let value = schema.read(text)?;
+        let value = schema.declared().read(text)?;
         let answer = if self.wrapped {
             Wrapped::<Value>::deserialize(&value).map_or(Value::Null, |wrapped| wrapped.answer)
         } else {

@@ -1,14 +1,13 @@
 //! What a tool is: its spec, its schema, and the arguments that fit it.
 
 mod arguments;
-mod order;
+pub(crate) mod order;
 mod problems;
 mod schema;
 mod shape;
 mod spec;
-mod subschemas;
+pub(crate) mod subschemas;
 mod typed;
-mod wire;
 
 pub use schema::Schema;
 pub use spec::{Definition, InvalidTool, ToolSpec};
@@ -19,4 +18,3 @@ pub(crate) use schema::Reconcile;
 pub(crate) use shape::Place;
 pub(crate) use spec::{REQUIRES_APPROVAL, check_label, check_name, nearest};
 pub(crate) use typed::{FieldNames, RustType, Serializer, schema_of_parameters, schema_of_type};
-pub(crate) use wire::{Dialect, Renaming, Strict};

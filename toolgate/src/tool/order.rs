@@ -11,10 +11,10 @@ use serde_json::Value;
 use super::subschemas::{self, listed};
 
 /// The keyword that lists an object's properties in order. It is never sent or stored.
-pub(super) const ORDER: &str = "x-toolgate-order";
+pub(crate) const ORDER: &str = "x-toolgate-order";
 
 /// The names of a schema's properties, in the order that it declares or failing that suggests.
-pub(super) fn names(schema: &Value) -> Vec<&str> {
+pub(crate) fn names(schema: &Value) -> Vec<&str> {
     let Some(properties) = schema["properties"].as_object() else { return Vec::new() };
     let first = match schema.get(ORDER) {
         Some(order) => order,

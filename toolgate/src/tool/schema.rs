@@ -1,7 +1,6 @@
-//! A JSON Schema, compiled once for validation and rendered once for each provider.
+//! A JSON Schema, compiled once for validation.
 
 use std::fmt;
-use std::sync::OnceLock;
 
 use jsonschema::Validator;
 use serde::de::DeserializeOwned;
@@ -9,8 +8,7 @@ use serde_json::{Map, Value};
 
 use super::order::without_order;
 use super::shape::Shape;
-use super::wire::{self, Portable};
-use super::{Dialect, Place, Renaming, Strict, parse_strictly, problems};
+use super::{Place, parse_strictly, problems};
 
 /// Changes valid arguments into what a tool's Rust types will make of them, and says whether it changed any.
 pub(crate) type Reconcile = Box<dyn Fn(&mut Value) -> Result<bool, String> + Send + Sync>;
@@ -23,9 +21,6 @@ pub struct Schema {
     validator: Validator,
     shape: Shape,
     reconcile: Option<Reconcile>,
-    portable: OnceLock<Portable>,
-    strict: [OnceLock<Result<Strict, String>>; 2],
-    renaming: OnceLock<Renaming>,
 }
 
 impl Schema {
@@ -40,9 +35,6 @@ impl Schema {
             ordered: (given != value).then_some(given),
             value,
             reconcile: None,
-            portable: OnceLock::new(),
-            strict: Default::default(),
-            renaming: OnceLock::new(),
         })
     }
 
@@ -87,32 +79,9 @@ impl Schema {
         self.shape.root()
     }
 
-    fn portable(&self) -> &Portable {
-        self.portable.get_or_init(|| Portable::of(self.ordered.as_ref().unwrap_or(&self.value)))
-    }
-
-    /// The form for a provider that does not enforce it. Write it, like the other forms, through [`super::Ordered`].
-    pub(crate) fn loose(&self) -> &Value {
-        &self.portable().schema
-    }
-
-    /// The form with only the keywords that every provider knows.
-    pub(crate) fn basic(&self) -> Value {
-        wire::basic(self.loose())
-    }
-
-    /// The form that a provider can enforce, or why there is none.
-    pub(crate) fn strict(&self, dialect: Dialect) -> Result<&Strict, &str> {
-        let render = || {
-            let nulls = if self.ordered.is_some() { wire::Nulls::MeanNone } else { wire::Nulls::MayDiffer };
-            Strict::render(self.portable(), dialect, nulls)
-        };
-        self.strict[dialect as usize].get_or_init(render).as_ref().map_err(String::as_str)
-    }
-
-    /// Other names for the properties whose own Anthropic refuses.
-    pub(crate) fn renaming(&self) -> &Renaming {
-        self.renaming.get_or_init(|| Renaming::of(self.loose()))
+    /// The schema with the order of its properties, if it came from Rust types.
+    pub(crate) fn with_order(&self) -> Option<&Value> {
+        self.ordered.as_ref()
     }
 }
 

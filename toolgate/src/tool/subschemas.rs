@@ -22,7 +22,7 @@ const UNNAMED: &[&str] = &[
 const NAMED: &[&str] = &["properties", "patternProperties", "dependentSchemas", "$defs"];
 
 /// What a `$ref` within `root` points at.
-pub(super) fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
+pub(crate) fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
     root.pointer(&pointer_of(target)?)
 }
 
@@ -31,12 +31,12 @@ pub(super) fn pointer_of(target: &str) -> Option<String> {
     Some(percent_encoding::percent_decode_str(target.strip_prefix('#')?).decode_utf8().ok()?.into_owned())
 }
 
-pub(super) fn holds_schemas(keyword: &str) -> bool {
+pub(crate) fn holds_schemas(keyword: &str) -> bool {
     UNNAMED.contains(&keyword) || NAMED.contains(&keyword)
 }
 
 /// The schemas in one keyword's value.
-pub(super) fn under<'a>(keyword: &str, value: &'a mut Value) -> Vec<&'a mut Value> {
+pub(crate) fn under<'a>(keyword: &str, value: &'a mut Value) -> Vec<&'a mut Value> {
     if !holds_schemas(keyword) {
         return Vec::new();
     }
@@ -48,7 +48,7 @@ pub(super) fn under<'a>(keyword: &str, value: &'a mut Value) -> Vec<&'a mut Valu
 }
 
 /// Calls `change` on a schema, and then on each within it.
-pub(super) fn for_each(schema: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>)) {
+pub(crate) fn for_each(schema: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>)) {
     let Value::Object(keywords) = schema else { return };
     change(keywords);
     for (keyword, value) in keywords {
@@ -59,20 +59,20 @@ pub(super) fn for_each(schema: &mut Value, change: &mut impl FnMut(&mut Map<Stri
 }
 
 /// The items of a keyword's list, if it is one.
-pub(super) fn listed(list: &Value) -> impl Iterator<Item = &Value> + Clone {
+pub(crate) fn listed(list: &Value) -> impl Iterator<Item = &Value> + Clone {
     list.as_array().into_iter().flatten()
 }
 
-pub(super) fn has_type(schema: &Value, kind: &str) -> bool {
+pub(crate) fn has_type(schema: &Value, kind: &str) -> bool {
     schema["type"] == kind || listed(&schema["type"]).any(|known| known == kind)
 }
 
-pub(super) fn requires(schema: &Value, name: &str) -> bool {
+pub(crate) fn requires(schema: &Value, name: &str) -> bool {
     listed(&schema["required"]).any(|known| known == name)
 }
 
 /// Adds the keywords of `other` that `schema` lacks, and joins their fields.
-pub(super) fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
+pub(crate) fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
     let mut clashing = Vec::new();
     for (keyword, theirs) in other {
         match (keyword.as_str(), schema.get_mut(keyword), theirs) {

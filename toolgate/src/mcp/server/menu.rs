@@ -7,6 +7,7 @@ use rmcp::model::{self, CallToolResult, ContentBlock, ToolAnnotations};
 use crate::guard::Toolbox;
 use crate::mcp::McpError;
 use crate::mcp::client::{Form, Link, Offered, offer};
+use crate::model::wire::WireSchema;
 use crate::record::ToolResult;
 use crate::tool::{Ordered, Schema};
 use crate::{Guard, ToolSpec, Tools};
@@ -56,7 +57,8 @@ impl Menu {
 /// Clients hand a schema on to a model, so they get the form that providers take. One that names its draft goes as it
 /// was declared, as the protocol requires.
 fn listed_schema(schema: &Schema) -> model::JsonObject {
-    let form = if schema.as_value().get("$schema").is_some() { schema.as_value() } else { schema.loose() };
+    let wire = WireSchema::of(schema);
+    let form = if schema.as_value().get("$schema").is_some() { schema.as_value() } else { wire.loose() };
     let mut listed: model::JsonObject =
         serde_json::to_value(Ordered(form)).and_then(serde_json::from_value).unwrap_or_default();
     // Clients insist on the type, and some on the properties.

@@ -14,9 +14,9 @@ use super::offer::{Form, Offer};
 use super::plan::Plan;
 use super::protocol::{AsText, Items, Protocol, Turn, check_not_empty, count, no_error, parse};
 use super::provider::Provider;
+use super::wire::Dialect;
 use super::{ModelError, ModelRequest, ToolChoice};
 use crate::record::{Image, Json, Reply, ToolResult, Usage};
-use crate::tool::Dialect;
 
 pub struct Messages;
 

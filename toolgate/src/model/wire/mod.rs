@@ -7,14 +7,66 @@ mod portable;
 mod strict;
 mod unions;
 
+use std::sync::OnceLock;
+
 use serde_json::{Map, Value};
 
-pub(crate) use names::Renaming;
-pub(crate) use strict::{Dialect, Strict};
+pub(super) use names::Renaming;
+pub(super) use strict::{Dialect, Strict};
 
-pub(super) use basic::basic;
-pub(super) use portable::Portable;
-pub(super) use strict::Nulls;
+use crate::tool::Schema;
+use portable::Portable;
+use strict::Nulls;
+
+/// One schema in every form that it can be sent in. Write a form through [`crate::tool::Ordered`].
+pub(crate) struct WireSchema {
+    portable: Portable,
+    nulls: Nulls,
+    strict_for_openai: OnceLock<Result<Strict, String>>,
+    strict_for_anthropic: OnceLock<Result<Strict, String>>,
+    renaming: OnceLock<Renaming>,
+}
+
+impl WireSchema {
+    pub(crate) fn of(schema: &Schema) -> Self {
+        let (declared, nulls) = match schema.with_order() {
+            Some(from_rust_types) => (from_rust_types, Nulls::MeanNone),
+            None => (schema.as_value(), Nulls::MayDiffer),
+        };
+        Self {
+            portable: Portable::of(declared),
+            nulls,
+            strict_for_openai: OnceLock::new(),
+            strict_for_anthropic: OnceLock::new(),
+            renaming: OnceLock::new(),
+        }
+    }
+
+    /// The form for a provider that does not enforce it.
+    pub(crate) fn loose(&self) -> &Value {
+        &self.portable.schema
+    }
+
+    /// The form with only the keywords that every provider knows.
+    pub(super) fn basic(&self) -> Value {
+        basic::basic(self.loose())
+    }
+
+    /// The form that a provider can enforce, or why there is none.
+    pub(super) fn strict(&self, dialect: Dialect) -> Result<&Strict, &str> {
+        let cache = match dialect {
+            Dialect::OpenAi => &self.strict_for_openai,
+            Dialect::Anthropic => &self.strict_for_anthropic,
+        };
+        let strict = cache.get_or_init(|| Strict::render(&self.portable, dialect, self.nulls));
+        strict.as_ref().map_err(String::as_str)
+    }
+
+    /// Other names for the properties whose own Anthropic refuses.
+    pub(super) fn renaming(&self) -> &Renaming {
+        self.renaming.get_or_init(|| Renaming::of(self.loose()))
+    }
+}
 
 /// Tells the model in the description what the form cannot say in keywords.
 fn add_notes(schema: &mut Map<String, Value>, notes: &[String]) {
@@ -31,7 +83,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::tool::{Ordered, Schema};
+    use crate::tool::Ordered;
 
     /// Schemas of every construction that the forms rewrite, references that go round in circles included.
     fn schemas() -> impl Strategy<Value = Value> {
@@ -65,6 +117,7 @@ mod tests {
             let other = json!({"type": "object", "properties": {"next": other}});
             for keyword in ["allOf", "oneOf"] {
                 let schema = Schema::new(json!({keyword: variants, "$defs": {"other": other}})).unwrap();
+                let schema = WireSchema::of(&schema);
                 let strict = [Dialect::OpenAi, Dialect::Anthropic].map(|dialect| schema.strict(dialect).ok());
                 let strict = strict.into_iter().flatten().map(|strict| strict.schema.clone());
                 for form in strict.chain([schema.loose().clone(), schema.basic()]) {

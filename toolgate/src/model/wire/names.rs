@@ -27,7 +27,7 @@ fn stand_in(name: &str) -> Option<String> {
 }
 
 impl Renaming {
-    pub(in crate::tool) fn of(schema: &Value) -> Self {
+    pub(super) fn of(schema: &Value) -> Self {
         let mut declared = BTreeMap::new();
         subschemas::for_each(&mut schema.clone(), &mut |keywords| {
             let names = keywords.get("properties").and_then(Value::as_object).into_iter().flat_map(|all| all.keys());

@@ -8,7 +8,7 @@ use crate::tool::Ordered;
 use crate::tool::order::ORDER;
 use crate::tool::subschemas::{self, listed};
 
-pub(in crate::tool) fn basic(portable: &Value) -> Value {
+pub(super) fn basic(portable: &Value) -> Value {
     let mut schema = portable.clone();
     subschemas::for_each(&mut schema, &mut reduce);
     schema

@@ -66,14 +66,14 @@ const SPARE_BYTES: usize = 32 << 10;
 /// Below this depth a reference stays one.
 const MAX_INLINED_DEPTH: usize = 32;
 
-pub(in crate::tool) struct Portable {
-    pub(in crate::tool) schema: Value,
+pub(super) struct Portable {
+    pub(super) schema: Value,
     /// The root had variants, and now takes more than the declared schema does.
     pub(super) has_variants: bool,
 }
 
 impl Portable {
-    pub(in crate::tool) fn of(declared: &Value) -> Self {
+    pub(super) fn of(declared: &Value) -> Self {
         let budget = SPARE_BYTES + 2 * declared.to_string().len();
         let mut writer = Writer { root: declared, budget, inlining: vec!["#".into()], referenced: Vec::new() };
         let root = writer.write(declared, 0);

@@ -20,7 +20,7 @@ pub enum Dialect {
 
 /// What null says in a field that may also be left out.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(in crate::tool) enum Nulls {
+pub(super) enum Nulls {
     /// The same as nothing, as in Rust's `Option`.
     MeanNone,
     /// Perhaps something else, such as "clear this field".
@@ -36,7 +36,7 @@ pub(crate) struct Strict {
 }
 
 impl Strict {
-    pub(in crate::tool) fn render(portable: &Portable, dialect: Dialect, nulls: Nulls) -> Result<Self, String> {
+    pub(super) fn render(portable: &Portable, dialect: Dialect, nulls: Nulls) -> Result<Self, String> {
         if portable.has_variants {
             return Err("its root is a union".into());
         }
