@@ -70,7 +70,7 @@ async fn bringing_in_a_helper_is_a_call_that_the_gate_can_deny() {
     let by_handoff = by_handoff.build().unwrap();
     let policy =
         "default = 'allow'\n[[rule]]\nname = 'alone'\ntools = ['helper', 'transfer_to_helper']\nverdict = 'deny'";
-    let (runner, _) = runner_with(|builder| builder.policy(policy.parse().unwrap())).await;
+    let (runner, _) = runner_with(|builder| builder.policy(policy.parse().unwrap()).agent(&by_handoff)).await;
     for root in [as_tool, by_handoff] {
         assert_eq!(finish(runner.run(&root, "go")).await.output(), "done");
     }

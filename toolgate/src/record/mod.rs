@@ -31,7 +31,7 @@ pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use time::Timestamp;
 
 pub(crate) use amount::{amount_of_float, float_of_amount, parse_amount};
-pub(crate) use endpoint::{HostPattern, Segment, check_endpoint};
+pub(crate) use endpoint::{HostPattern, check_endpoint};
 pub(crate) use fold::{FailedCall, Grant, OpenCall, RunState, Stage};
 pub(crate) use history::{Calls, History, Span};
 pub(crate) use ids::Hasher;
