@@ -34,8 +34,10 @@ async fn open(database: &Path, effects: &Effects) -> (Runner, Agent) {
         .call("pay", json!({"amount": 500}))
         .say("Paid 500.");
     let runner = Runner::builder().store(Store::sqlite(database).await.unwrap()).policy(POLICY.parse().unwrap());
-    let runner = runner.signing_key(KEY.parse().unwrap()).approval_ttl(Duration::MAX).build().await.unwrap();
-    (runner, agent(&model, pay.unwrap().into()))
+    let pay = pay.unwrap();
+    let runner =
+        runner.tools(pay.clone()).signing_key(KEY.parse().unwrap()).approval_ttl(Duration::MAX).build().await.unwrap();
+    (runner, agent(&model, pay.into()))
 }
 
 #[tokio::test]

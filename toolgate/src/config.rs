@@ -1,13 +1,11 @@
-//! Settings from the environment, and the error for any setting that is wrong.
+//! The error for any setting that is wrong.
 
-use crate::gate::policy::PolicyError;
-use crate::journal::{KeyError, StoreError};
-use crate::tool::InvalidTool;
+use toolgate_core::policy::PolicyError;
+use toolgate_core::seal::KeyError;
+use toolgate_core::tool::InvalidTool;
 
-/// What stands in the record where a secret was.
-pub(crate) const REDACTED: &str = "[REDACTED]";
-/// A shorter secret is removed where it is named, but not hunted for elsewhere, where it would match plain words.
-pub(crate) const MIN_SECRET: usize = 8;
+use crate::env;
+use crate::journal::StoreError;
 
 /// An agent, a runner or one of their parts cannot be set up as asked.
 #[derive(Clone, thiserror::Error)]
@@ -43,17 +41,6 @@ impl std::fmt::Debug for ConfigError {
     }
 }
 
-/// A variable's value, unless it is unset or blank.
-pub(crate) fn env(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
-}
-
 pub(crate) fn required_env(name: &str) -> Result<String, ConfigError> {
     env(name).ok_or_else(|| ConfigError::new(format!("{name} is not set; put it in the environment")))
-}
-
-/// What a gate or a client is called unless it is given a name: its type's, without path or generic arguments.
-pub(crate) fn short_type_name<T: ?Sized>() -> &'static str {
-    let path = std::any::type_name::<T>().split('<').next().unwrap_or_default();
-    path.rsplit("::").next().unwrap_or(path)
 }

@@ -48,11 +48,11 @@ pub mod listen;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod model;
+mod plumbing;
 pub mod record;
 mod runner;
 pub mod testing;
 mod tls;
-mod tool;
 
 #[doc(hidden)]
 #[path = "expansion.rs"]
@@ -73,11 +73,14 @@ pub use runner::{
     Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError, RunErrorKind, RunEvent,
     RunStream, Runner, RunnerBuilder, Worker,
 };
-pub use tool::{Definition, InvalidTool, Schema, ToolSpec};
+#[doc(inline)]
+pub use toolgate_core::tool::{Definition, InvalidArguments, InvalidTool, Schema, ToolSpec};
 pub use toolgate_macros::{function_tool, tool_type, trusted_http};
 pub use {schemars, serde, serde_json};
 
-use config::{MIN_SECRET, REDACTED, env, required_env, short_type_name};
+use config::required_env;
+use plumbing::{env, short_type_name};
+use toolgate_core::{MIN_SECRET, REDACTED, tool};
 
 /// What most programs need.
 pub mod prelude {

@@ -53,20 +53,17 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
             (_, Err(problem)) => Finding::new(Error, problem.to_string()),
             (Ok(evidence), Ok(check)) => check.against(evidence),
         };
-        per_claim.push(ClaimResult {
-            action_name: claim.action_name.clone(),
-            result: finding.outcome,
-            verification_mode: claim.mode(),
-            json_path: Some(claim.json_path.trim()).filter(|path| !path.is_empty()).unwrap_or("$").to_owned(),
-            call: finding.call.or(claim.call),
-            evidence: finding.kind,
-            source_url: finding.url,
-            claimed: claim.claimed_value.clone(),
-            recorded: finding.recorded,
-            detail: Some(finding.detail).filter(|detail| !detail.is_empty()),
-            proof_time_ms,
-            verify_time_ms: millis_since(started),
-        });
+        let mut result = ClaimResult::new(claim.action_name.clone(), finding.outcome, claim.mode());
+        result.json_path = Some(claim.json_path.trim()).filter(|path| !path.is_empty()).unwrap_or("$").to_owned();
+        result.call = finding.call.or(claim.call);
+        result.evidence = finding.kind;
+        result.source_url = finding.url;
+        result.claimed = claim.claimed_value.clone();
+        result.recorded = finding.recorded;
+        result.detail = Some(finding.detail).filter(|detail| !detail.is_empty());
+        result.proof_time_ms = proof_time_ms;
+        result.verify_time_ms = millis_since(started);
+        per_claim.push(result);
     }
     let mut errors = Vec::new();
     let outcome = match evidence {
@@ -80,7 +77,7 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
             missing.outcome
         }
     };
-    Evaluation { outcome, per_claim, errors }
+    Evaluation::new(outcome, per_claim, errors)
 }
 
 fn millis_since(start: Instant) -> f64 {

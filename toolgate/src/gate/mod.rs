@@ -1,7 +1,6 @@
 //! What decides whether a call may run: the embedded [`Policy`], the hosted [`Stage0`], and any [`Gate`] of yours.
 
 mod boxed;
-mod intent;
 mod own_files;
 mod paths;
 pub mod policy;
@@ -10,12 +9,13 @@ pub mod stage0;
 
 use std::future::Future;
 
-pub use intent::{Intent, Progress};
 pub use policy::Policy;
 pub use stage0::Stage0;
+#[doc(inline)]
+pub use toolgate_core::policy::{Intent, Progress};
 
-pub(crate) use intent::{Knowledge, ToolHost};
 pub(crate) use set::{Approved, GateSet, NamedGate, TOOL, objection};
+pub(crate) use toolgate_core::policy::{Knowledge, ToolHost};
 
 use crate::record::{Decision, Fault};
 

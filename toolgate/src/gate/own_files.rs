@@ -10,10 +10,11 @@ use serde_json::Value;
 use url::Url;
 
 use super::Intent;
-use super::paths::{Readings, tidy};
+use super::paths::{resolve, tidy};
 use crate::journal::store::{DEFAULT_FOLDER, FileId};
 use crate::journal::{Location, Store};
 use crate::record::Decision;
+use toolgate_core::policy::Readings;
 
 const SETTINGS_FILE: &str = ".env";
 
@@ -102,7 +103,7 @@ impl OwnFiles {
 }
 
 fn add(places: &mut Vec<PathBuf>, path: &Path) {
-    for place in Readings::of(path).iter().flat_map(Readings::all) {
+    for place in resolve(path).iter().flat_map(Readings::all) {
         if !places.iter().any(|known| known == place) {
             places.push(place.to_owned());
         }
@@ -166,7 +167,7 @@ impl Aim {
         if is_one_name && is_only_a_word() {
             return Self { written, readings: None, file: None };
         }
-        let readings = Readings::of(&path).or_else(|_| Readings::of(&written)).ok();
+        let readings = resolve(&path).or_else(|_| resolve(&written)).ok();
         // For another process, only the end of such a path is known.
         if readings.as_ref().is_some_and(|readings| readings.depends_on_process) {
             written = written.iter().skip_while(|part| *part != "cwd").skip(1).collect();

@@ -3,47 +3,29 @@
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
+use toolgate_core::policy::Readings;
+
 /// How many links the kernel follows in one path.
 const MAX_LINKS: usize = 40;
 /// The kernel refuses a longer path.
 const MAX_BYTES: usize = 4096;
 
-/// The places that one path can stand for. They are the same unless the path has a link.
-#[derive(Debug)]
-pub(super) struct Readings {
-    /// What opening it reaches.
-    pub(super) target: PathBuf,
-    /// What deleting or renaming it reaches: a link at its end is not followed.
-    pub(super) entry: PathBuf,
-    /// What a program reaches that takes `..` out of the text first, as those in Node and Go do.
-    pub(super) tidied: PathBuf,
-    /// It goes through `/proc`, as `/proc/self/cwd` does, and so leads elsewhere from another process.
-    pub(super) depends_on_process: bool,
-}
-
-impl Readings {
-    /// Follows a path from the current folder. What does not exist yet is taken as it is written.
-    pub(super) fn of(path: &Path) -> io::Result<Self> {
-        if path.as_os_str().len() > MAX_BYTES {
-            return Err(io::Error::other("the path is too long"));
-        }
-        let path = std::path::absolute(path)?;
-        let mut walk = Walk::default();
-        let entry = match (path.parent(), path.file_name()) {
-            (Some(folder), Some(name)) => walk.follow(folder)?.join(name),
-            _ => walk.follow(&path)?,
-        };
-        let target = if entry.is_symlink() { walk.follow(&entry)? } else { entry.clone() };
-        let goes_up = path.components().any(|part| part == Component::ParentDir);
-        let tidied = if goes_up { walk.follow(&tidy(&path))? } else { target.clone() };
-        Ok(Self { target, entry, tidied, depends_on_process: walk.passed_proc })
+/// Follows a path from the current folder. What does not exist yet is taken as it is written.
+pub(super) fn resolve(path: &Path) -> io::Result<Readings> {
+    if path.as_os_str().len() > MAX_BYTES {
+        return Err(io::Error::other("the path is too long"));
     }
-
-    pub(super) fn all(&self) -> [&Path; 3] {
-        [&self.target, &self.entry, &self.tidied]
-    }
+    let path = std::path::absolute(path)?;
+    let mut walk = Walk::default();
+    let entry = match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) => walk.follow(folder)?.join(name),
+        _ => walk.follow(&path)?,
+    };
+    let target = if entry.is_symlink() { walk.follow(&entry)? } else { entry.clone() };
+    let goes_up = path.components().any(|part| part == Component::ParentDir);
+    let tidied = if goes_up { walk.follow(&tidy(&path))? } else { target.clone() };
+    Ok(Readings { target, entry, tidied, depends_on_process: walk.passed_proc })
 }
-
 /// The path with `.` and `..` taken out of its text. A `..` that would leave it is dropped.
 pub(super) fn tidy(path: &Path) -> PathBuf {
     let mut tidied = PathBuf::new();
@@ -115,7 +97,7 @@ mod tests {
             std::os::unix::fs::symlink(root.path().join("a/up/a/b"), root.path().join("deep")).unwrap();
             let path = root.path().join(parts.join("/"));
             if let Ok(real) = path.canonicalize() {
-                prop_assert_eq!(Readings::of(&path).unwrap().target, real);
+                prop_assert_eq!(resolve(&path).unwrap().target, real);
             }
         }
     }

@@ -12,8 +12,8 @@ use tracing::Instrument as _;
 use tracing::field::Empty;
 
 use super::own_files::OwnFiles;
-use super::policy::{BeforeEffect, Followed, Review, UNLABELLED, apply_limits};
-use super::{Gate, Intent, Policy, Progress};
+use super::policy::{BeforeEffect, Followed, Review, UNLABELLED, apply_limits, apply_shadow_limits};
+use super::{Gate, Intent, Policy};
 use crate::REDACTED;
 use crate::journal::{RunLog, StoreError};
 use crate::record::{
@@ -156,7 +156,7 @@ impl GateSet {
     ) -> Ruling {
         let (mut enforced, mut shadow) = log.read(|state| {
             if !self.gates.is_empty() {
-                intent.progress = Progress::of(state, intent.at);
+                intent.set_progress(state);
             }
             let shadow = self.shadow.as_ref().map(|shadow| shadow.policy.review(intent, &state.history));
             (self.policy().review(intent, &state.history), shadow.unwrap_or_default())
@@ -184,15 +184,13 @@ impl GateSet {
 
         // Limits come last, so that a call is booked only if nothing else stops it.
         if enforced.iter().any(Review::has_limits) && ruling.verdict != Verdict::Deny {
-            let book = ruling.verdict == Verdict::Allow;
-            let waived = |reason: &Reason| approved.is_some_and(|approved| approved.reasons.contains(reason));
-            Box::pin(apply_limits(&mut enforced, log.store(), intent, "", book, waived)).await;
+            let approved_reasons = approved.map_or(&[][..], |approved| approved.reasons);
+            Box::pin(apply_limits(&mut enforced, log.store(), intent, ruling.verdict, approved_reasons)).await;
             ruling.opinions.splice(..enforced.len(), enforced.iter().map(opinion_of));
             ruling = combine(ruling.opinions, approved);
         }
         if shadow.iter().any(Review::has_limits) {
-            let book = ruling.verdict == Verdict::Allow;
-            Box::pin(apply_limits(&mut shadow, log.store(), intent, "shadow:", book, |_| true)).await;
+            Box::pin(apply_shadow_limits(&mut shadow, log.store(), intent, ruling.verdict)).await;
         }
         ruling.shadow = shadow.first().map(opinion_of);
         ruling

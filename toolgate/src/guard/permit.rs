@@ -96,7 +96,7 @@ impl fmt::Debug for Permit {
 pub(crate) enum Step {
     Permitted(Permit),
     /// The gates stopped it.
-    Denied(Arc<Judgement>, ToolResult),
+    Denied(Arc<Judgement>, #[cfg_attr(not(feature = "mcp"), expect(dead_code))] ToolResult),
     /// It names no tool, or its arguments do not fit.
     Invalid(ToolResult),
     /// A person's answer closed it.
@@ -201,7 +201,7 @@ impl Guard {
         let now = caller.log.now();
         self.gates().refresh(now).await;
         let mut intent = Intent::in_run(caller.log.start(), agent, call, tool.definition(), arguments.judged, now);
-        intent.host = tool.0.host;
+        intent.set_host(tool.0.host);
         let grant = open.grant.filter(|grant| self.covers(grant, &intent));
         let approved = grant.as_ref().map(|grant| Approved {
             id: grant.asked.id,
@@ -228,9 +228,9 @@ impl Guard {
         let info = CallInfo {
             run: caller.log.id(),
             call,
-            agent: intent.agent,
+            agent: agent.clone(),
             tool: judged.tool.clone(),
-            actor: intent.actor,
+            actor: caller.log.start().actor.clone(),
             unknown: Arc::default(),
         };
         Round::Ended(Step::Permitted(Permit {
@@ -247,8 +247,8 @@ impl Guard {
     fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
         let needs_other_person = asked.needs_other_person || self.policy().forbids_self_approval();
         let is_self_approval = needs_other_person && asked.is_actor(&answer.by);
-        let is_same_call = asked.definition == intent.tool.digest() && asked.args == intent.args;
-        is_same_call && !asked.is_expired(intent.at) && !is_self_approval
+        let is_same_call = asked.definition == intent.definition().digest() && *asked.args == *intent.args();
+        is_same_call && !asked.is_expired(intent.time()) && !is_self_approval
     }
 }
 

@@ -8,9 +8,7 @@ use futures_util::FutureExt as _;
 use super::{CallOutcome, Caller, Guard, Tool};
 use crate::gate::policy::Destinations;
 use crate::journal::StoreError;
-use crate::record::{
-    Answer, ApprovalId, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, ToolResult,
-};
+use crate::record::{Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, ToolResult};
 
 /// Stands where a person's name would.
 const LATE_RESULT: &str = "its late result";
@@ -51,7 +49,7 @@ impl Guard {
         let now = caller.log.now();
         let unvouched = tool.map(|tool| {
             let destinations = Destinations::of(tool.definition(), &judged.args);
-            caller.log.read(|state| destinations.unvouched(&state.history, &tool.definition().nouns).cloned().collect())
+            caller.log.read(|state| destinations.strangers(&state.history, tool.definition()))
         });
         let (kind, reasons) = match question {
             Question::Approve | Question::ApproveAgain(_) => (PendingKind::Approval, judged.ruling.reasons_to_defer()),
@@ -68,26 +66,16 @@ impl Guard {
             let decisions = judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision());
             questions.extend(decisions.flat_map(|decision| decision.questions.clone()));
         }
-        let pending = Arc::new(PendingCall {
-            id: ApprovalId::random(),
-            run_id: caller.log.id(),
-            call: judged.call,
-            kind,
-            agent: judged.agent.clone(),
-            actor: caller.log.start().actor.clone(),
-            tool: judged.tool.clone(),
-            definition: judged.definition,
-            args: judged.args.clone(),
-            side_effects: tool.map(|tool| tool.spec().side_effects.clone()).unwrap_or_default(),
-            reasons,
-            questions,
-            unvouched: unvouched.unwrap_or_default(),
-            needs_other_person: self.policy().forbids_self_approval(),
-            created_at: now,
-            expires_at: (kind == PendingKind::Approval).then(|| now.plus(self.0.approval_ttl)),
-        });
+        let mut pending = PendingCall::new(caller.log.start(), judged, kind, now);
+        pending.side_effects = tool.map(|tool| tool.spec().side_effects.clone()).unwrap_or_default();
+        pending.reasons = reasons;
+        pending.questions = questions;
+        pending.unvouched = unvouched.unwrap_or_default();
+        pending.needs_other_person = self.policy().forbids_self_approval();
+        pending.expires_at = (kind == PendingKind::Approval).then(|| now.plus(self.0.approval_ttl));
+
         caller.unannounced.lock().push(pending.id);
-        caller.record(Event::Asked(pending));
+        caller.record(Event::Asked(Arc::new(pending)));
     }
 
     /// The answer that a question has, or that the in-process approver gives it now.

@@ -146,7 +146,7 @@ impl Toolbox {
                     )));
                 }
                 None => {
-                    toolbox.by_name.insert(tool.definition().name.clone(), toolbox.tools.len());
+                    toolbox.by_name.insert(tool.definition().name().clone(), toolbox.tools.len());
                     toolbox.tools.push(tool);
                 }
             }
@@ -155,7 +155,7 @@ impl Toolbox {
     }
 
     pub(super) fn of(tool: Tool) -> Self {
-        let by_name = HashMap::from([(tool.definition().name.clone(), 0)]);
+        let by_name = HashMap::from([(tool.definition().name().clone(), 0)]);
         Self { tools: vec![tool], by_name }
     }
 

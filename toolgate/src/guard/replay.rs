@@ -108,7 +108,7 @@ impl Replayer {
         let tool = self.tools.get(&then.definition)?;
         let gates = self.guard.gates();
         let mut intent = Intent::in_run(log.start(), &then.agent, then.call, tool, then.args.clone(), log.now());
-        intent.host = gates.policy().host_of(tool.spec());
+        intent.set_host(gates.policy().host_of(tool.spec()));
         let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
         // The call did run, so later calls are judged with it booked against the limits.
         if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {

@@ -135,12 +135,12 @@ impl Tool {
     #[doc(hidden)]
     #[track_caller]
     pub fn from_function(
-        spec: ToolSpec,
+        mut spec: ToolSpec,
         parameters: Vec<Parameter>,
         needs: Needs,
         entry: fn(Permit) -> BoxFuture<'static, Result<Output, Failure>>,
     ) -> Result<Self, InvalidTool> {
-        let spec = ToolSpec { parameters: Parameter::schema_of(&parameters), ..spec };
+        spec.parameters = Parameter::schema_of(&parameters);
         let parameters: Arc<[Parameter]> = parameters.into();
         let reconcile = Parameter::reconciler(&parameters);
         let decode: Decode = Arc::new(move |args| Ok(Box::new(Parameter::decode_all(&parameters, args)?)));
@@ -149,14 +149,14 @@ impl Tool {
 
     #[track_caller]
     fn assemble(
-        spec: ToolSpec,
+        mut spec: ToolSpec,
         needs: Needs,
         decode: Decode,
         reconcile: Option<Reconcile>,
         entry: Option<Entry>,
     ) -> Result<Self, InvalidTool> {
-        let definition =
-            Definition::reconciling(ToolSpec { http: spec.http || !needs.clients.is_empty(), ..spec }, reconcile)?;
+        spec.http |= !needs.clients.is_empty();
+        let definition = Definition::reconciling(spec, reconcile)?;
         Ok(Self::of(definition, needs, decode, entry))
     }
 

@@ -133,7 +133,7 @@ impl PolicyTest {
         let mut by_name = HashMap::new();
         for definition in of_tables.chain(tools) {
             let host = policy.host_of(definition.spec());
-            by_name.insert(definition.name.clone(), Tool::declared(definition).hosted_by(host));
+            by_name.insert(definition.name().clone(), Tool::declared(definition).hosted_by(host));
         }
         Ok(Self { guard: Guard::for_trials(&policy)?, tools: by_name })
     }

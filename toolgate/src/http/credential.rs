@@ -6,7 +6,7 @@ use url::{Origin, Url};
 
 use super::Client;
 use super::redact::{is_credential_name, is_named};
-use crate::record::{Endpoint, HostPattern, Secrets};
+use crate::record::{Endpoint, Secrets};
 use crate::tls;
 
 /// The origin that a client's credential is for: that of its base URL, or else the only one that it declares.
@@ -17,8 +17,8 @@ pub(super) fn origin(base_url: Option<&Url>, endpoints: &[Endpoint]) -> Result<O
             return Err("its credential would go to any endpoint in the index; give it `endpoints` or a `base_url`");
         }
         (None, [first, others @ ..]) => {
-            let is_shared = |origin: &Url| others.iter().all(|other| origin_of(other).as_ref() == Some(origin));
-            origin_of(first).filter(is_shared).ok_or(
+            let is_shared = |origin: &Url| others.iter().all(|other| other.origin().as_ref() == Some(origin));
+            first.origin().filter(is_shared).ok_or(
                 "it declares more than one host, and its credential may go to only one; name that one as its \
                  `base_url`, and declare another client for another host that needs a credential",
             )?
@@ -28,13 +28,6 @@ pub(super) fn origin(base_url: Option<&Url>, endpoints: &[Endpoint]) -> Result<O
         return Err("its credential would go over plain HTTP to another machine; use https, or a tunnel on loopback");
     }
     Ok(url.origin())
-}
-
-/// An entry with a wildcard in its host has no one origin.
-fn origin_of(endpoint: &Endpoint) -> Option<Url> {
-    let HostPattern::Exact(host) = &endpoint.host else { return None };
-    let scheme = if endpoint.https { "https" } else { "http" };
-    format!("{scheme}://{host}:{}", endpoint.port).parse().ok()
 }
 
 fn is_in_the_clear(url: &Url) -> bool {

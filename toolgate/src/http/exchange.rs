@@ -108,18 +108,13 @@ impl Scope {
 
     fn record(&self, log: &RunLog, draft: Draft, ending: Ending) {
         let response = draft.response.finish(&self.redactor(&draft.client, Author::Server));
-        log.append(Event::Exchanged(Box::new(Intercept {
-            agent: self.agent.clone(),
-            action_name: self.action.clone(),
-            call: self.call.as_ref().map(|(call, _)| *call),
-            method: draft.method,
-            url: draft.url,
-            status: draft.status,
-            request: draft.request,
-            response,
-            ending,
-            duration_us: draft.started.elapsed().as_micros().try_into().unwrap_or(u64::MAX),
-        })));
+        let mut intercept = Intercept::new(self.agent.clone(), self.action.clone(), draft.method, draft.url, ending);
+        intercept.call = self.call.as_ref().map(|(call, _)| *call);
+        intercept.status = draft.status;
+        intercept.request = draft.request;
+        intercept.response = response;
+        intercept.duration_us = draft.started.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
+        log.append(Event::Exchanged(Box::new(intercept)));
     }
 }
 
@@ -319,7 +314,7 @@ impl Capture {
 
     fn finish(self, redactor: &Redactor<'_>) -> Option<Body> {
         if self.withheld {
-            return Some(Body { size: self.size, digest: None, content: None });
+            return Some(Body::new(self.size, None, None));
         }
         let Some(hasher) = self.overflow else {
             return (self.size > 0).then(|| describe(&redactor.body(&self.kept, self.kind)));
@@ -327,11 +322,8 @@ impl Capture {
         let holds_secret = redactor.finds_secret_in(&self.kept, self.kind) || self.holds_secret;
         // A digest would confirm a guess at a secret, so it is kept only for a body that cannot have held one.
         let is_clean = !holds_secret && self.kind != BodyKind::Form && redactor.client.secret_fields.is_empty();
-        Some(Body {
-            size: self.size,
-            digest: is_clean.then(|| Digest(hasher.chain_update(&self.kept).finalize().into())),
-            content: None,
-        })
+        let digest = is_clean.then(|| Digest(hasher.chain_update(&self.kept).finalize().into()));
+        Some(Body::new(self.size, digest, None))
     }
 }
 
@@ -340,5 +332,5 @@ fn describe(bytes: &[u8]) -> Body {
         Ok(text) => Json::parse(text).map_or_else(|_| Content::Text(text.to_owned()), Content::Json),
         Err(_) => Content::Base64(base64::prelude::BASE64_STANDARD.encode(bytes)),
     });
-    Body { size: bytes.len() as u64, digest: Some(Digest::of(bytes)), content }
+    Body::new(bytes.len() as u64, Some(Digest::of(bytes)), content)
 }

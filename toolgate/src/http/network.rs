@@ -14,7 +14,7 @@ use super::pools::{CONNECT_TIMEOUT, Pools, Route};
 use super::{Admission, Client, ClientConfig, TrustedHttp};
 use crate::ConfigError;
 use crate::journal::{Store, StoreError};
-use crate::record::{Endpoint, HostPattern, Secrets};
+use crate::record::{Endpoint, Secrets};
 
 /// Answers in place of the network.
 pub(crate) type Canned = Arc<dyn Fn(&reqwest::Request) -> ::http::Response<Vec<u8>> + Send + Sync>;
@@ -128,7 +128,7 @@ impl Network {
             (Admission::Allowed(listed), _) => [listed, listed],
         };
         // A private address needs both the index and the client to name the host.
-        let is_named = entries.iter().all(|entry| matches!(entry.host, HostPattern::Exact(_)));
+        let is_named = !entries.iter().any(|entry| entry.has_wildcard_host());
         let reach = if is_named { Reach::Named } else { Reach::PublicOnly };
         if !self.is_proxied(url) {
             return Ok(Route::Direct(reach));

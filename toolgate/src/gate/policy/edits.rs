@@ -15,13 +15,13 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use super::file::{self, Content};
-use super::rules::Rules;
 use super::{InForce, KnownTools, Policy, PolicyError};
 use crate::ConfigError;
-use crate::journal::store::{PolicyEdit, PolicyText, Standing};
+use crate::journal::store::{PolicyEdit, Standing};
 use crate::journal::{Store, StoreError};
 use crate::record::Timestamp;
 use crate::tool::Definition;
+use toolgate_core::policy::{PolicyText, Rules};
 
 /// How often a running process looks at its policy file.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -63,7 +63,7 @@ impl Followed {
 
     fn new(policy: &Policy, purpose: Purpose, tools: Option<Arc<KnownTools>>, store: &Store) -> Self {
         let rules = policy.latest_rules();
-        let seen = if rules.is_builtin() { Content::Missing } else { Content::Text(rules.source.text.clone()) };
+        let seen = if rules.is_builtin() { Content::Missing } else { Content::Text(rules.text().to_owned()) };
         Self {
             policy: Policy::new(rules, policy.0.file.clone()),
             purpose,
@@ -128,7 +128,7 @@ impl Followed {
     /// A gate that the policy requires and this process lacks. A server starts all the same, to show its dashboard.
     pub(crate) fn missing_gate(&self) -> Option<String> {
         let (Purpose::Decide { gates }, None) = (&self.purpose, &self.tools) else { return None };
-        self.policy.in_force().all().find_map(|rules| Some(rules.missing_gate(gates)?.get_ref().clone()))
+        self.policy.in_force().all().find_map(|rules| rules.missing_gate(gates).map(str::to_owned))
     }
 
     /// Looks at the file, if it is time to.
@@ -179,7 +179,7 @@ impl Followed {
         };
         match standing {
             Ok(Standing::Accepted) => {
-                tracing::info!(version = &*edit.version, "reloaded the policy from {}", edit.source.origin);
+                tracing::info!(version = &**edit.version(), "reloaded the policy from {}", edit.origin());
                 self.report(InForce::of(edit));
             }
             Ok(Standing::Waits { .. }) => self.hold(current, edit, None),
@@ -218,7 +218,7 @@ impl Followed {
         );
         let notice = format!(
             "THE POLICY EDIT IS NOT IN FORCE, except where it is stricter than version {}: {cause}",
-            rules.version
+            rules.version()
         );
         self.report(InForce { rules, waiting: Some(edit), notice: Some(notice.into()) });
     }
@@ -245,7 +245,7 @@ impl Followed {
         }
         // A file that is gone leaves the next process with the built-in rules, which is an edit too.
         let text = match &after {
-            Content::Text(text) => file::text_of(text),
+            Content::Text(text) => PolicyText::of(text),
             Content::Missing | Content::Unreadable(_) => Policy::builtin().rules().to_text(),
         };
         if let Err(error) = Box::pin(self.store.mark_policy_edit(self.key(), text)).await {
@@ -260,7 +260,7 @@ impl Followed {
 const NEVER_LOOK: i64 = -1;
 
 fn not_in_force(rules: &Rules, error: &PolicyError) -> Arc<str> {
-    format!("THE POLICY EDIT IS NOT IN FORCE, and version {} still is: {error}", rules.version).into()
+    format!("THE POLICY EDIT IS NOT IN FORCE, and version {} still is: {error}", rules.version()).into()
 }
 
 impl Policy {

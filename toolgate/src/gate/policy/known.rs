@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::rules::Rules;
+use toolgate_core::policy::{Rules, ToolsSoFar};
+
 use super::{Policy, PolicyError};
 use crate::record::Digest;
 use crate::tool::Definition;
@@ -19,15 +20,6 @@ pub(crate) struct KnownTools(Mutex<Known>);
 struct Known {
     tools: HashMap<Digest, Arc<Definition>>,
     so_far: ToolsSoFar,
-}
-
-/// Whether every tool that the policy names must be known by now.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum ToolsSoFar {
-    /// More may come, so an unknown name is an error only if it looks like a slip for a known one.
-    Some,
-    /// Calls are about to be judged.
-    All,
 }
 
 impl KnownTools {

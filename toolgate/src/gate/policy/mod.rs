@@ -1,61 +1,37 @@
 //! The embedded policy engine: TOML rules with CEL conditions, and the means to test them before they ship.
 
-mod addresses;
-mod check;
-mod condition;
-mod destinations;
 mod edits;
-mod error;
-mod facts;
 mod file;
-mod functions;
 mod known;
-mod links;
-pub(crate) mod mcp;
-mod numbers;
-mod patterns;
-mod rules;
-mod tool_tables;
+mod limits;
+mod servers;
+mod tables;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use toolgate_core::policy::Rules;
 
-pub use check::{RuleSummary, ToolCoverage};
-pub use error::PolicyError;
-pub use mcp::{McpLabels, McpServer};
+pub use servers::McpServer;
+#[doc(inline)]
+pub use toolgate_core::policy::{McpLabels, PolicyError, RuleSummary, ToolCoverage};
 
 #[doc(no_inline)]
 pub use crate::guard::{PolicyTest, TestCall, TestError, TestRun, Tested};
 
-pub(crate) use destinations::Destinations;
 pub(crate) use edits::{BeforeEffect, Followed, Purpose};
-pub(crate) use known::{KnownTools, ToolsSoFar};
-pub(crate) use mcp::{UNLABELLED, legal_name};
-pub(crate) use rules::{Review, apply_limits};
+pub(crate) use known::KnownTools;
+pub(crate) use limits::{apply_limits, apply_shadow_limits};
+pub(crate) use toolgate_core::policy::{Destinations, Review, ToolsSoFar, UNLABELLED, legal_name};
 
 use self::file::Content;
-use self::rules::Rules;
 use super::Intent;
 use crate::record::{History, PolicyRef, Timestamp};
 use crate::tool::Definition;
 
 pub(super) const DEFAULT_FILE: &str = "toolgate.toml";
-
-const BUILTIN: &str = r#"
-[[rule]]
-name = "builtin-reads"
-side_effects = []
-verdict = "allow"
-
-[[rule]]
-name = "builtin-approval"
-side_effects = ["requires_approval"]
-verdict = "defer"
-reason = "The tool always needs approval."
-"#;
 
 /// A set of rules. One that came from a file follows that file's edits while a runner has it.
 ///
@@ -125,7 +101,7 @@ impl Policy {
 
     /// Reads rules from TOML text.
     pub fn parse(text: &str) -> Result<Self, PolicyError> {
-        Ok(Self::new(Arc::new(file::parse(text, "policy")?), None))
+        Ok(Self::new(Arc::new(file::parse(text, "policy", PathBuf::new())?), None))
     }
 
     /// Reads rules from a file.
@@ -179,21 +155,21 @@ impl Policy {
 
     /// The start of the digest of its text, or `builtin`.
     pub fn version(&self) -> Arc<str> {
-        self.0.in_force.read().rules.version.clone()
+        self.0.in_force.read().rules.version().clone()
     }
 
     /// Its version, with that of an edit that waits.
     pub(crate) fn versions(&self) -> Arc<str> {
         let in_force = self.0.in_force.read();
         match &in_force.waiting {
-            Some(edit) => format!("{}+{}", in_force.rules.version, edit.version).into(),
-            None => in_force.rules.version.clone(),
+            Some(edit) => format!("{}+{}", in_force.rules.version(), edit.version()).into(),
+            None => in_force.rules.version().clone(),
         }
     }
 
     /// Its text.
     pub fn text(&self) -> String {
-        self.rules().source.text.clone()
+        self.rules().text().to_owned()
     }
 
     /// For a runner's policy whose file has an edit that is not in force: why not, and what to do about it.
@@ -203,7 +179,7 @@ impl Policy {
 
     /// The gates that a runner must have beside it.
     pub fn required_gates(&self) -> Vec<String> {
-        self.in_force().all().flat_map(|rules| &rules.require_gates).map(|gate| gate.get_ref().clone()).collect()
+        self.in_force().all().flat_map(|rules| rules.required_gates()).cloned().collect()
     }
 
     /// Checks every tool, label and argument that the rules name against `tools`.
@@ -230,9 +206,7 @@ impl Policy {
 
     /// The names that its limits keep their totals under.
     pub(super) fn limit_names(&self) -> Vec<String> {
-        let in_force = self.in_force();
-        let limits = in_force.all().flat_map(|rules| &rules.rules).filter(|rule| rule.limit.is_some());
-        limits.map(|rule| rule.name.clone()).collect()
+        self.in_force().all().flat_map(|rules| rules.limit_names()).cloned().collect()
     }
 
     pub(crate) fn reference(&self) -> PolicyRef {
@@ -240,7 +214,7 @@ impl Policy {
     }
 
     pub(crate) fn forbids_self_approval(&self) -> bool {
-        self.0.in_force.read().all().any(|rules| rules.forbid_self_approval)
+        self.0.in_force.read().all().any(|rules| rules.forbids_self_approval())
     }
 }
 

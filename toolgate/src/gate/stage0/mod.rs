@@ -171,7 +171,7 @@ impl Stage0 {
         let request_id = uuid::Uuid::new_v4().to_string();
         let RawReply { status, retry_after, body } = match self.post(request, &request_id).await {
             Ok(reply) => reply,
-            Err(fault) => return Err(Fault { request_id, ..fault }),
+            Err(fault) => return Err(fault.with_request_id(request_id)),
         };
         // A service that quotes the key back must not get it into the journal.
         let body = String::from_utf8_lossy(&body);

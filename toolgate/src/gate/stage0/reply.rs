@@ -36,11 +36,8 @@ impl CheckReply {
     pub(super) fn read(raw: Body, sent_id: String) -> Result<Self, Fault> {
         let request_id = text(&raw, "request_id").map_or(sent_id, str::to_owned);
         let Some(verdict) = text(&raw, "verdict").and_then(|verdict| verdict.parse().ok()) else {
-            return Err(Fault {
-                advice: String::new(),
-                message: "Stage0's reply is not a JSON object with a verdict of ALLOW, DENY or DEFER".into(),
-                request_id,
-            });
+            let problem = "Stage0's reply is not a JSON object with a verdict of ALLOW, DENY or DEFER";
+            return Err(Fault::new(problem).with_request_id(request_id));
         };
         let issue = |issue: &Body| Issue {
             code: text(issue, "code").unwrap_or("UNKNOWN").to_owned(),
@@ -59,26 +56,21 @@ impl CheckReply {
         if questions.is_empty() {
             questions = strings("clarifying_questions");
         }
-        let decision = Decision {
-            request_id,
-            policy_version: text(&raw, "policy_version")
-                .or_else(|| text(&raw, "policy_pack_version"))
-                .unwrap_or_default()
-                .to_owned(),
-            risk_score: raw.get("risk_score").and_then(Value::as_f64).filter(|score| *score >= 0.0),
-            questions,
-            issues,
-            ..Decision::new(verdict, reason)
-        };
+        let mut decision = Decision::new(verdict, reason);
+        decision.request_id = request_id;
+        decision.policy_version =
+            text(&raw, "policy_version").or_else(|| text(&raw, "policy_pack_version")).unwrap_or_default().to_owned();
+        decision.risk_score = raw.get("risk_score").and_then(Value::as_f64).filter(|score| *score >= 0.0);
+        decision.questions = questions;
+        decision.issues = issues;
+
         Ok(Self { decision, raw })
     }
 
     pub(super) fn apply(&mut self, rules: LocalRules) -> Result<(), Fault> {
         let decision = &mut self.decision;
-        let unreadable = |what: &str| Fault {
-            advice: String::new(),
-            message: format!("Stage0's reply has no readable {what}"),
-            request_id: decision.request_id.clone(),
+        let unreadable = |what: &str| {
+            Fault::new(format_args!("Stage0's reply has no readable {what}")).with_request_id(&decision.request_id)
         };
         if let Some(threshold) = rules.risk_threshold {
             let score = decision.risk_score.ok_or_else(|| unreadable("risk_score to hold against the threshold"))?;
@@ -128,9 +120,6 @@ pub(super) fn failure(status: StatusCode, retry_after: Option<f64>, body: &Body,
     if let Some(seconds) = delay.or(retry_after) {
         message = format!("{message}; retry after {seconds} seconds");
     }
-    Fault {
-        advice: String::new(),
-        message,
-        request_id: text(nested, "request_id").or_else(|| text(body, "request_id")).map_or(sent_id, str::to_owned),
-    }
+    let request_id = text(nested, "request_id").or_else(|| text(body, "request_id")).map_or(sent_id, str::to_owned);
+    Fault::new(message).with_request_id(request_id)
 }

@@ -61,7 +61,8 @@ impl Ledger {
             run.calls += 1;
             return (run.log.clone(), run.last);
         }
-        let start = Start { actor: call.actor.clone(), ..Start::new(RunKind::Direct, call.caller.clone(), policy) };
+        let mut start = Start::new(RunKind::Direct, call.caller.clone(), policy);
+        start.actor = call.actor.clone();
         let log = self.journal.begin(start, RunState::default());
         if open.len() < MAX_OPEN || open.contains_key(&key) {
             open.insert(key.clone(), Open { log: log.clone(), last: CallId::FIRST, calls: 1 });

@@ -111,16 +111,18 @@ impl Guard {
         let Listed { tool, has_schema } = self.look_up(&call.tool, call.side_effects.as_deref()).await?;
         let (log, id) = ledger.next_call(call, self.policy()).await?;
 
-        let mut intent = Intent::in_run(log.start(), &call.agent, id, tool.definition(), Arc::default(), log.now());
-        intent.host = ToolHost::Other;
-        intent.knowledge = Knowledge::NameOnly;
         let sent = call.args.as_ref().map(Value::to_string);
-        let mut ruling = match sent.as_ref().map(|sent| tool.definition().schema().read(sent)).transpose() {
-            Ok(args) => {
-                if let Some(args) = args {
-                    intent.args = Arc::new(args);
-                    intent.knowledge = if has_schema { Knowledge::Arguments } else { Knowledge::LooseArguments };
-                }
+        let read = sent.as_ref().map(|sent| tool.definition().schema().read(sent)).transpose();
+        let (args, knowledge) = match &read {
+            Ok(Some(args)) if has_schema => (args.clone(), Knowledge::Arguments),
+            Ok(Some(args)) => (args.clone(), Knowledge::LooseArguments),
+            Ok(None) | Err(_) => (Value::Null, Knowledge::NameOnly),
+        };
+        let mut intent = Intent::in_run(log.start(), &call.agent, id, tool.definition(), Arc::new(args), log.now());
+        intent.set_host(ToolHost::Other);
+        intent.set_knowledge(knowledge);
+        let ruling = match read {
+            Ok(_) => {
                 let unmet = call.constraints.iter().filter_map(|constraint| constraint.objection(call, tool.spec()));
                 let objections = unmet.map(|decision| objection("constraints", Ok(decision))).collect();
                 self.gates().judge(&mut intent, &log, objections, None).await
@@ -130,8 +132,9 @@ impl Guard {
             }
         };
 
-        redactor.clean(&sent.unwrap_or_default(), &mut intent.args, &mut ruling);
-        let judged = intent.judged(ruling);
+        let mut judged = intent.judged(ruling);
+        let Judgement { args, ruling, .. } = Arc::make_mut(&mut judged);
+        redactor.clean(&sent.unwrap_or_default(), args, ruling);
         log.append(Event::Decided(judged.clone()));
         if judged.effect && judged.ruling.verdict == Verdict::Allow {
             log.flush().await?;

@@ -139,7 +139,9 @@ impl Store {
             if let Some(problem) = reason_to_refuse(&record, &answer, now) {
                 return Err(StoreError::Refused(format!("cannot answer {id}: {problem}")));
             }
-            Ok(put(sql, org, id, &Answer { at: now, ..answer })?.call)
+            let mut answer = answer;
+            answer.at = now;
+            Ok(put(sql, org, id, &answer)?.call)
         })
         .await
     }
@@ -152,7 +154,8 @@ impl Store {
         }
         self.run_in(Access::WriteAhead, move |sql, org| {
             sql.lock(&id.to_string())?;
-            let expired = Answer { at: now, ..Answer::new(Choice::Expired, "toolgate") };
+            let mut expired = Answer::new(Choice::Expired, "toolgate");
+            expired.at = now;
             Ok(put(sql, org, id, &expired)?.answer)
         })
         .await

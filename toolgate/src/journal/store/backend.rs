@@ -104,7 +104,7 @@ pub(super) struct StoredSeal<'a> {
 
 impl<'a> StoredSeal<'a> {
     pub(super) fn new(seal: &'a Seal) -> Self {
-        let Seal { status, events, head, key, signature } = seal;
+        let Seal { status, events, head, key, signature, .. } = seal;
         Self { status: *status, events: *events, head: head.to_string(), key, signature }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rust_decimal::Decimal;
+use toolgate_core::policy::Charge;
 
 use super::Store;
 use super::sql::{Access, Param, Row, Sql, params};
@@ -13,19 +13,6 @@ use crate::record::{CallId, RunId, Timestamp, amount_of_float, float_of_amount};
 const KEPT_AFTER: Duration = Duration::from_secs(31 * 24 * 3600);
 /// A sum of floats is off by far less than this share of itself.
 const ROUNDING: f64 = 1e-6;
-
-/// What one call adds to one rule's total.
-#[derive(Debug, Clone)]
-pub(crate) struct Charge {
-    pub(crate) rule: String,
-    pub(crate) amount: Decimal,
-    pub(crate) max: Decimal,
-    pub(crate) window: Duration,
-    /// The call goes ahead even past this limit: a person has approved that, or the rule is only a shadow's.
-    pub(crate) waived: bool,
-    /// The total is only looked up, since another version of the rule keeps it.
-    pub(crate) is_look_up: bool,
-}
 
 impl Store {
     /// Says which limits a call would exceed. If `book` is set and none stops it, the same transaction adds it to all.

@@ -45,10 +45,9 @@ pub use tokens::{Role, Token};
 
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
 pub(crate) use file_id::FileId;
-pub(crate) use limits::Charge;
 pub(crate) use location::DEFAULT_FOLDER;
 pub(super) use location::create_private_folder;
-pub(crate) use policies::{PolicyEdit, PolicyText, Standing};
+pub(crate) use policies::{PolicyEdit, Standing};
 pub(super) use runs::{RunPages, RunRow, for_each_line, for_each_line_from};
 pub(super) use sql::{Access, Sql};
 

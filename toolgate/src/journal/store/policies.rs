@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use toolgate_core::policy::PolicyText;
+
 use super::Store;
 use super::effects::{Effect, End, effects_around, running_effects};
 use super::sql::{Access, Row, Sql, params};
@@ -16,15 +18,6 @@ const FILE_TIME_LAG: Duration = Duration::from_millis(50);
 /// How long an acceptance waits for the effects that were running when it was asked for.
 const ACCEPT_TIMEOUT: Duration = Duration::from_secs(5);
 const ACCEPT_POLL: Duration = Duration::from_millis(50);
-
-/// One version of a policy.
-#[derive(Debug, Clone)]
-pub(crate) struct PolicyText {
-    pub(crate) digest: Digest,
-    /// What decisions call it.
-    pub(crate) version: String,
-    pub(crate) text: String,
-}
 
 /// What a process has found in a policy file.
 pub(crate) struct PolicyEdit {

@@ -95,13 +95,7 @@ impl RunRow {
         let session = row.optional(Row::text)?;
         let started_at = row.time()?;
         let updated_at = row.time()?;
-        let seal = Seal {
-            status: row.parsed()?,
-            events: row.int()?,
-            head: row.parsed()?,
-            key: row.text()?,
-            signature: row.text()?,
-        };
+        let seal = Seal::new(row.parsed()?, row.int()?, row.parsed()?, row.text()?, row.text()?);
         let lease_until = row.time()?;
         let cancelled_by = row.optional(Row::text)?;
         let tombstone = row.optional(Row::json)?;

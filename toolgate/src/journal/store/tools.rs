@@ -41,7 +41,7 @@ impl Store {
                 sql.execute(
                     "INSERT INTO toolgate_tools (org, name, digest, spec, seen_at) VALUES (?1, ?2, ?3, ?4, ?5)
                      ON CONFLICT (org, name, digest) DO UPDATE SET seen_at = ?5",
-                    params![org, &*tool.name, &tool.digest().to_string(), &spec, now],
+                    params![org, &tool.spec().name, &tool.digest().to_string(), &spec, now],
                 )?;
             }
             Ok(())

@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use super::link::{Link, Listed, Reach, Version};
 use super::{Form, remote};
-use crate::gate::policy::mcp::{McpServers, legal_name};
-use crate::gate::policy::{McpLabels, UNLABELLED};
+use crate::gate::policy::McpLabels;
 use crate::guard::{CallInfo, Failure, Needs, Output, Standing};
 use crate::mcp::McpError;
 use crate::record::Digest;
 use crate::tool::nearest;
 use crate::{ConfigError, Decision, Fault, InvalidTool, Permit, Policy, Tool, ToolSpec, Tools};
+use toolgate_core::policy::{McpServers, legal_name};
 
 /// A tool, and the definition that it was made from.
 pub(crate) struct Offered {
@@ -25,13 +25,13 @@ pub(crate) struct Offered {
 
 /// Makes the tools of some servers, each from its pinned definition, so that no model reads a change unaccepted.
 pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<Vec<Offered>, McpError> {
-    let mut servers = McpServers(policy.mcp_servers());
-    servers.0.extend(links.iter().map(|link| (link.name.clone(), link.table.clone())));
+    let mut servers = McpServers(policy.mcp_servers().into_iter().map(|(name, server)| (name, server.tools)).collect());
+    servers.0.extend(links.iter().map(|link| (link.name.clone(), link.table.tools.clone())));
     let labelled = servers.names();
     // A server must not be able to take the name of another tool, and with it that tool's place.
     let linked = Tools::registered().definitions().unwrap_or_default();
     let mut taken: HashSet<_> =
-        labelled.values().cloned().chain(linked.iter().map(|tool| tool.name.to_string())).collect();
+        labelled.values().cloned().chain(linked.iter().map(|tool| tool.spec().name.clone())).collect();
 
     let mut offered = Vec::new();
     for link in links {
@@ -86,17 +86,16 @@ fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result
         None if link.table.trust_read_only_hints && version.claims_to_read() => {
             (McpLabels::default(), Labelled::ByHint)
         }
-        None => (McpLabels { side_effects: vec![UNLABELLED.into()], ..McpLabels::default() }, Labelled::Not),
+        None => (McpLabels::unlabelled(), Labelled::Not),
     };
     let description = definition.description.as_deref().unwrap_or_default();
-    let spec = ToolSpec {
-        side_effects: labels.side_effects,
-        destinations: labels.destinations,
-        trusted_output: form.trust(labels.trusted_output),
-        idempotent: labels.idempotent,
-        http: matches!(link.reach, Reach::Remote(_)),
-        ..ToolSpec::new(name, description, Value::Object((*definition.input_schema).clone()), &[])
-    };
+    let mut spec = ToolSpec::new(name, description, Value::Object((*definition.input_schema).clone()), &[]);
+    spec.side_effects = labels.side_effects;
+    spec.destinations = labels.destinations;
+    spec.trusted_output = form.trust(labels.trusted_output);
+    spec.idempotent = labels.idempotent;
+    spec.http = matches!(link.reach, Reach::Remote(_));
+
     let served = Arc::new(Served { link: link.clone(), own_name: definition.name.to_string(), labelled, form });
     let called = served.clone();
     let tool =

@@ -1,0 +1,133 @@
+//! Matches one call against the rules.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rust_decimal::Decimal;
+
+use super::cel::{Facts, Unjudged};
+use super::intent::Intent;
+use super::rules::{Limit, Plan, RuleKind, Rules};
+use crate::record::{Decision, Fault, History, Reason, Verdict};
+
+/// What one call adds to one rule's total.
+#[derive(Debug, Clone)]
+pub struct Charge {
+    /// The name that the total is kept under.
+    pub rule: String,
+    /// What the call adds.
+    pub amount: Decimal,
+    /// The most that the total may be.
+    pub max: Decimal,
+    /// How far back the total goes.
+    pub window: Duration,
+    /// The call goes ahead even past this limit: a person has approved that, or the rule is only a shadow's.
+    pub waived: bool,
+    /// The total is only looked up, since another version of the rule keeps it.
+    pub is_look_up: bool,
+}
+
+/// Which rules match a call.
+pub struct Review {
+    rules: Arc<Rules>,
+    found: Result<Found, Fault>,
+}
+
+enum Found {
+    Fixed(Arc<Decision>),
+    Matched {
+        rules: Vec<usize>,
+        /// Rules that match if the call passes their limit, each with what the call adds.
+        limits: Vec<(usize, Charge)>,
+    },
+}
+
+impl Review {
+    /// Evaluates every condition that reaches the call. Limits are still to be looked up.
+    pub fn new(rules: Arc<Rules>, intent: &Intent, history: &History) -> Self {
+        let plan = rules.plan(&intent.tool);
+        let found = match &plan.fixed {
+            Some(decision) => Ok(Found::Fixed(decision.clone())),
+            None => evaluate(&rules, &plan, &Facts::new(intent, history, &rules.settings)),
+        };
+        Self { rules, found }
+    }
+
+    /// What the matching rules say.
+    pub fn decision(&self, intent: &Intent) -> Result<Arc<Decision>, Fault> {
+        match &self.found {
+            Ok(Found::Fixed(decision)) => Ok(decision.clone()),
+            Ok(Found::Matched { rules, .. }) => Ok(self.rules.decision(rules, intent.tool())),
+            Err(fault) => Err(fault.clone()),
+        }
+    }
+
+    /// Whether the decision depends on totals that the store has.
+    pub fn has_limits(&self) -> bool {
+        matches!(&self.found, Ok(Found::Matched { limits, .. }) if !limits.is_empty())
+    }
+
+    /// What the call would add to each limit. A `defer` limit is waived if its reason is among those `approved`.
+    pub fn charges(&self, approved: &[Reason]) -> Vec<Charge> {
+        let Ok(Found::Matched { limits, .. }) = &self.found else { return Vec::new() };
+        let charge = |(index, charge): &(usize, Charge)| {
+            let rule = &self.rules.rules[*index];
+            let reason = Reason { gate: "policy".into(), rule: Some(rule.name.clone()), text: rule.reason.clone() };
+            Charge { waived: rule.verdict == Verdict::Defer && approved.contains(&reason), ..charge.clone() }
+        };
+        limits.iter().map(charge).collect()
+    }
+
+    /// The rules that it is of.
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// Makes its decision this fault.
+    pub fn fail(&mut self, fault: Fault) {
+        self.found = Err(fault);
+    }
+
+    /// Takes in, for each of its charges, whether the call would pass that limit.
+    pub fn match_limits(&mut self, passed: &mut impl Iterator<Item = bool>) {
+        let Ok(Found::Matched { rules: matched, limits }) = &mut self.found else { return };
+        for (index, _) in limits.drain(..) {
+            if passed.next().unwrap_or(true) {
+                matched.push(index);
+            }
+        }
+        matched.sort_unstable();
+    }
+}
+
+fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Fault> {
+    let mut matched = Vec::new();
+    let mut limits = Vec::new();
+    for &index in &plan.rules {
+        let rule = &rules.rules[index];
+        let fault = |unjudged: Unjudged| Fault {
+            advice: unjudged.advice.unwrap_or_default(),
+            ..Fault::new(format_args!("rule `{}`: {}", rule.name, unjudged.problem))
+        };
+        let holds = match rule.when.as_ref().map_or(Ok(true), |when| when.holds(facts)) {
+            // The worst that the history could say is that the guard holds.
+            Err(unjudged) if unjudged.lacks_history && rule.kind == RuleKind::Guard => true,
+            other => other.map_err(fault)?,
+        };
+        if !holds {
+            continue;
+        }
+        match &rule.limit {
+            None => matched.push(index),
+            Some(Limit { max, window, sum }) => {
+                let amount = sum.as_ref().map_or(Ok(Decimal::ONE), |sum| sum.amount(facts)).map_err(fault)?;
+                let rule = rule.name.clone();
+                limits.push((
+                    index,
+                    Charge { rule, amount, max: *max, window: *window, waived: false, is_look_up: false },
+                ));
+            }
+        }
+    }
+    Ok(Found::Matched { rules: matched, limits })
+}

@@ -1,0 +1,415 @@
+//! The events that make up a run. Their JSON form is the stored format.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, PendingCall, Reply, Ruling, RunId,
+    Timestamp, ToolCall,
+};
+
+/// An event and its time: one link of a run's hash chain.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    /// When it was recorded.
+    pub at: Timestamp,
+    /// What happened.
+    pub event: Event,
+}
+
+/// Which conversation of a run an event belongs to: `None` for the root's, else the call that started a sub-agent.
+pub type Thread = Option<CallId>;
+
+/// Something that happened in a run.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    /// The run began.
+    Started(Arc<Start>),
+    /// The run was given state of its own. It goes on only where it is given these types again.
+    StateGiven {
+        /// The types.
+        types: Vec<StateType>,
+    },
+    /// An agent took over a conversation.
+    Briefed {
+        /// The conversation.
+        thread: Thread,
+        /// The agent's name.
+        agent: Arc<str>,
+        /// Its instructions.
+        instructions: Arc<str>,
+        /// It must cite calls, so each result is shown to it with the call's id.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        cites_calls: bool,
+    },
+    /// A conversation was given its input.
+    Prompted {
+        /// The conversation.
+        thread: Thread,
+        /// The messages.
+        messages: Vec<Message>,
+    },
+    /// The model took a turn.
+    Replied {
+        /// The conversation.
+        thread: Thread,
+        /// The turn.
+        reply: Arc<Reply>,
+    },
+    /// The model's answer was refused, and it was asked for another.
+    Corrected {
+        /// The conversation.
+        thread: Thread,
+        /// What it was told.
+        text: String,
+        /// The answer had the wrong form, so the next turn needs no tools.
+        form_only: bool,
+    },
+    /// A call was asked for outside any conversation.
+    Requested(ToolCall),
+    /// The gates judged a call.
+    Decided(Arc<Judgement>),
+    /// A call began to wait for a person.
+    Asked(Arc<PendingCall>),
+    /// A waiting call got its answer.
+    Answered {
+        /// The call.
+        call: CallId,
+        /// The question.
+        approval: ApprovalId,
+        /// The answer.
+        answer: Answer,
+    },
+    /// An allowed call with side effects is about to start.
+    Began {
+        /// The call.
+        call: CallId,
+    },
+    /// A call with side effects was not run, since one that was asked for with it had failed or been refused.
+    Skipped {
+        /// The call.
+        call: CallId,
+        /// The call that failed.
+        after: CallId,
+    },
+    /// A call with side effects ended without a result.
+    Lost {
+        /// The call.
+        call: CallId,
+        /// How.
+        cause: String,
+    },
+    /// An idempotent call that left no result goes back to the gates.
+    Retried {
+        /// The call.
+        call: CallId,
+    },
+    /// A call has its result.
+    Returned {
+        /// The call.
+        call: CallId,
+        /// The result.
+        result: CallResult,
+    },
+    /// An HTTP request was made or blocked.
+    Exchanged(Box<Intercept>),
+    /// An answer's claims were checked.
+    Checked(Evaluation),
+    /// The run stopped to wait for people.
+    Paused,
+    /// A worker took the run up again.
+    Resumed {
+        /// The policy that this worker has.
+        policy: PolicyRef,
+    },
+    /// The run has its answer.
+    Finished {
+        /// The answer.
+        output: Json,
+    },
+    /// The run stopped on an error.
+    Failed {
+        /// The error.
+        error: String,
+        /// Whether it can be resumed once the cause is gone.
+        resumable: bool,
+    },
+    /// The run was cancelled.
+    Cancelled {
+        /// By whom.
+        by: String,
+    },
+}
+
+/// A type of state that a run had for itself.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StateType {
+    /// Its name, without its modules.
+    pub name: String,
+    /// The run was given it in place of one that the runner makes, so that one will not do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overrides: bool,
+}
+
+/// How a run began.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Start {
+    /// The run's id.
+    pub run: RunId,
+    /// What drives it.
+    pub kind: RunKind,
+    /// The agent that it began with.
+    pub agent: Arc<str>,
+    /// Whom it acts for.
+    pub actor: Option<Arc<Actor>>,
+    /// The session that it belongs to.
+    pub session: Option<String>,
+    /// How many runs of the session came before it.
+    pub position: u32,
+    /// The id of its first call.
+    pub first_call: CallId,
+    /// The policy that it began under.
+    pub policy: PolicyRef,
+}
+
+impl Start {
+    /// The start of a new run, with a random id and no actor or session.
+    pub fn new(kind: RunKind, agent: Arc<str>, policy: PolicyRef) -> Self {
+        let (run, first_call) = (RunId::random(), CallId::FIRST);
+        Self { run, kind, agent, actor: None, session: None, position: 0, first_call, policy }
+    }
+}
+
+/// What drives a run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunKind {
+    /// A model, through the runner's loop.
+    Agent,
+    /// The application or a client of it, one call or request at a time. It keeps no conversation.
+    Direct,
+    /// Another agent loop, through a guard's session. Any process may take its next step.
+    Session,
+}
+
+/// Which policy a run had.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PolicyRef {
+    /// The policy's version: the start of its text's digest, or `builtin`.
+    pub version: Arc<str>,
+}
+
+impl PolicyRef {
+    /// The version of the built-in rules.
+    pub const BUILTIN: &str = "builtin";
+
+    /// Whether these are the built-in rules.
+    pub fn is_builtin(&self) -> bool {
+        &*self.version == Self::BUILTIN
+    }
+}
+
+/// Whom a run acts for.
+#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Actor {
+    /// Their id in the application.
+    #[serde(default)]
+    pub id: String,
+    /// Their role.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// The application's own fields.
+    #[serde(flatten)]
+    pub fields: BTreeMap<String, Value>,
+}
+
+impl Actor {
+    /// An actor with only an id.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..Self::default() }
+    }
+
+    /// Sets the role.
+    pub fn role(mut self, role: impl Into<String>) -> Self {
+        self.role = Some(role.into());
+        self
+    }
+
+    /// Sets a field, which a policy reads as `actor.NAME`. The names `id` and `role` set those.
+    pub fn field(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
+        let (name, value) = (name.into(), value.into());
+        match name.as_str() {
+            "id" => self.id = Json::from(&value).to_text().into_owned(),
+            "role" => self.role = Some(Json::from(&value).to_text().into_owned()),
+            _ => drop(self.fields.insert(name, value)),
+        }
+        self
+    }
+}
+
+impl From<&str> for Actor {
+    fn from(id: &str) -> Self {
+        Self::new(id)
+    }
+}
+
+impl From<String> for Actor {
+    fn from(id: String) -> Self {
+        Self::new(id)
+    }
+}
+
+/// A call as the gates saw it, and their ruling.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Judgement {
+    /// The call.
+    pub call: CallId,
+    /// The agent that made it.
+    pub agent: Arc<str>,
+    /// The tool's name.
+    pub tool: Arc<str>,
+    /// The digest of the tool's definition.
+    pub definition: Digest,
+    /// Whether the tool has side effects.
+    pub effect: bool,
+    /// The validated arguments.
+    pub args: Arc<Value>,
+    /// The ruling.
+    pub ruling: Ruling,
+}
+
+/// What came of a call that no gate or person refused.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallResult {
+    /// The tool returned this.
+    Output {
+        /// The output.
+        value: Json,
+        /// Pictures that came with it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        images: Vec<Image>,
+        /// How much of it the tool declares trusted.
+        #[serde(default, skip_serializing_if = "Trust::is_none")]
+        trust: Trust,
+    },
+    /// A sub-agent or a handoff answered this. It is model text: it vouches for nothing and is no evidence.
+    Delegated(Json),
+    /// The tool ran and failed.
+    Error(String),
+    /// The call named no tool or had bad arguments, so nothing ran.
+    Invalid(String),
+}
+
+/// Which parts of a tool's output no third party can write. Its JSON is `false`, `true` or a list of paths.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "true, false or a list of JSON paths")]
+pub enum Trust {
+    /// All of it, or none.
+    Whole(bool),
+    /// The values at these RFC 9535 paths.
+    Paths(Vec<String>),
+}
+
+impl Trust {
+    /// Whether nothing is trusted.
+    pub fn is_none(&self) -> bool {
+        *self == Self::Whole(false)
+    }
+}
+
+impl Default for Trust {
+    fn default() -> Self {
+        Self::Whole(false)
+    }
+}
+
+/// Where a run stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunStatus {
+    /// A worker has it, or had it and died.
+    #[default]
+    Running,
+    /// It waits for people.
+    Paused,
+    /// It is a guard's session with no call under way, and takes more at any time.
+    Open,
+    /// It stopped on an error, and can be resumed.
+    Stopped,
+    /// It has its answer.
+    Finished,
+    /// It stopped on an error, for good.
+    Failed,
+    /// It was cancelled.
+    Cancelled,
+}
+
+impl RunStatus {
+    /// Whether nothing more can happen in the run.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Finished | Self::Failed | Self::Cancelled)
+    }
+
+    /// Its name in lower case.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Paused => "paused",
+            Self::Open => "open",
+            Self::Stopped => "stopped",
+            Self::Finished => "finished",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+impl fmt::Display for RunStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl FromStr for RunStatus {
+    type Err = serde::de::value::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(&text.to_ascii_lowercase()))
+    }
+}
+
+/// A signature over the head of a run's chain.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Seal {
+    /// How many events it covers.
+    pub events: u64,
+    /// The hash of the last of them.
+    pub head: Digest,
+    /// The run's status at that point.
+    pub status: RunStatus,
+    /// The public key that is said to have signed, in hex. It only picks among the keys that a verifier trusts.
+    pub key: String,
+    /// The Ed25519 signature, in hex.
+    pub signature: String,
+}
+
+impl Seal {
+    /// A seal as it was stored. Nothing is checked.
+    pub fn new(status: RunStatus, events: u64, head: Digest, key: String, signature: String) -> Self {
+        Self { events, head, status, key, signature }
+    }
+}

@@ -1,0 +1,572 @@
+//! The one fold over a run's events. Live runs, resume, sessions and policy replay all take their state from it.
+//!
+//! These hold after every event:
+//!
+//! - The state depends on the events alone, and never on a clock or a setting. A resumed run has the state of a live one.
+//! - A call is in `open` from its proposal until it has a result, and it gets one result.
+//! - A call is in the history's totals once while it is allowed or may have run, and not while it is being judged.
+//! - `attempts` never falls, so an effect that may have happened is never taken for a new one.
+//! - An event that does not fit the state changes nothing, and none panics.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::{
+    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement, Message,
+    PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType, Thread, Timestamp, ToolCall, ToolResult,
+    Usage, Verdict,
+};
+
+const BYTES_PER_TOKEN: usize = 4;
+/// What stands in the conversation for an answer that did not pass its checks.
+const WITHHELD: &str = "(This answer was withheld.)";
+const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it did not \
+                       succeed. If it should run all the same, ask for it again.";
+
+/// All that a run's events add up to.
+#[derive(Debug, Default)]
+pub struct RunState {
+    /// How the run began, once it has.
+    pub start: Option<Arc<Start>>,
+    /// When it began.
+    pub started_at: Timestamp,
+    /// Where it stands.
+    pub status: RunStatus,
+    /// The calls that have no result yet.
+    pub open: BTreeMap<CallId, OpenCall>,
+    /// What policies know of it and its session.
+    pub history: History,
+    /// What its budgets go by.
+    pub counts: Counts,
+    /// The tokens that its models reported.
+    pub usage: Usage,
+    /// Its answer, once it has finished.
+    pub output: Option<Json>,
+    /// The error or the canceller, once the run has ended that way.
+    pub ending: Option<String>,
+    /// The latest check of its claims.
+    pub evaluation: Option<Evaluation>,
+    /// A policy file has governed the run, so the built-in rules may not.
+    pub had_policy_file: bool,
+    /// The types of state that were given to this run, and not only to its runner.
+    pub own_state: Vec<StateType>,
+    /// How many messages the run was started with.
+    input_len: usize,
+    latest_at: Timestamp,
+    next_call: Option<CallId>,
+    root: Conversation,
+    children: HashMap<CallId, Conversation>,
+}
+
+/// What a run has used, over all its agents.
+#[derive(Debug, Default, Clone)]
+pub struct Counts {
+    /// The models' turns.
+    pub turns: u32,
+    /// The calls that were proposed.
+    pub calls: u32,
+    /// The calls that were denied.
+    pub denials: u32,
+    /// What budgets go by: the tokens that were reported, and an estimate for each turn that had no count.
+    pub tokens: u64,
+    /// The latest call that was denied.
+    pub last_denied: Option<Arc<Judgement>>,
+}
+
+/// One agent's side of a run.
+#[derive(Debug, Default)]
+pub struct Conversation {
+    /// The agent that has the conversation now.
+    pub agent: Arc<str>,
+    /// That agent's instructions.
+    pub instructions: Arc<str>,
+    /// Shared with a model request while that is under way, and changed in place otherwise.
+    pub messages: Arc<Vec<Message>>,
+    /// Where this run's messages start, after those of the session's earlier runs.
+    pub own_from: usize,
+    /// Its turns in this run.
+    pub turns: u32,
+    /// The calls that it proposed in this run.
+    pub calls: u32,
+    /// As in [`Counts::tokens`].
+    pub tokens: u64,
+    /// The size of the text in `messages`.
+    bytes: usize,
+    /// How many of its answers were sent back.
+    pub corrections: u32,
+    /// The model's last turn, if it asked for nothing and so is its answer.
+    pub answer: Option<Arc<Reply>>,
+    /// The last correction was only of the answer's form, so no tool is offered.
+    pub form_only: bool,
+    /// Turns in a row in which every call was invalid, and what was wrong with the last.
+    pub invalid_turns: u32,
+    /// What was wrong with the last invalid call.
+    pub last_invalid: String,
+    /// The call that has failed most recently, and how many times in a row.
+    pub repeated_failure: Option<(ToolCall, u32)>,
+    /// The calls of the last turn that failed or were refused.
+    pub failed_calls: Vec<FailedCall>,
+    /// The last turn's results, held back until all are in so that the model gets them in its own order.
+    awaited: BTreeMap<CallId, Option<ToolResult>>,
+    any_valid: bool,
+    cites_calls: bool,
+}
+
+/// A call that failed or was refused.
+#[derive(Debug)]
+pub struct FailedCall {
+    /// The call.
+    pub call: CallId,
+    /// Its tool's name.
+    pub tool: String,
+    /// A person was asked to approve it, and did not.
+    pub was_rejected: bool,
+}
+
+/// A call that has no result yet.
+#[derive(Debug, Clone)]
+pub struct OpenCall {
+    /// The conversation that it belongs to.
+    pub thread: Thread,
+    /// The call as it was proposed.
+    pub request: ToolCall,
+    /// How far it has come.
+    pub stage: Stage,
+    /// When it came to that stage.
+    pub since: Timestamp,
+    /// The approval that it has.
+    pub grant: Option<Grant>,
+    /// The latest ALLOW.
+    pub allowed: Option<Arc<Judgement>>,
+    /// How many times its effect was started.
+    pub attempts: u32,
+    counted: bool,
+}
+
+impl OpenCall {
+    fn may_have_output(&self) -> bool {
+        self.attempts > 0 || matches!(self.stage, Stage::Allowed)
+    }
+
+    /// Whether it has had no question, no approval and no attempt.
+    pub fn is_untouched(&self) -> bool {
+        matches!(self.stage, Stage::Proposed | Stage::Allowed) && self.grant.is_none() && self.attempts == 0
+    }
+}
+
+/// How far an open call has come.
+#[derive(Debug, Clone)]
+pub enum Stage {
+    /// It is to be judged.
+    Proposed,
+    /// It waits for a person.
+    Waiting(Arc<PendingCall>),
+    /// It has an ALLOW, and no effect of it has begun.
+    Allowed,
+    /// Its effect has begun.
+    Running,
+    /// Its effect left no result, for this cause.
+    Lost(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum CallEnding {
+    Succeeded,
+    /// It failed, or was refused.
+    Failed,
+    /// It named no tool, or its arguments did not fit.
+    Invalid,
+}
+
+/// An approval, with the question that it answered.
+#[derive(Debug, Clone)]
+pub struct Grant {
+    /// The question.
+    pub asked: Arc<PendingCall>,
+    /// The answer.
+    pub answer: Answer,
+}
+
+impl RunState {
+    /// Applies one event. If that closes a call, returns what its caller is told.
+    pub fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
+        self.latest_at = entry.at;
+        let result = self.apply_event(entry);
+        if self.is_session() && !self.status.is_final() {
+            self.status = self.session_status();
+        }
+        result
+    }
+
+    fn is_session(&self) -> bool {
+        self.start.as_ref().is_some_and(|start| start.kind == RunKind::Session)
+    }
+
+    /// No worker drives a session, so its status is that of its calls.
+    fn session_status(&self) -> RunStatus {
+        if self.open.values().any(|open| matches!(open.stage, Stage::Running)) {
+            RunStatus::Running
+        } else if self.pending().next().is_some() {
+            RunStatus::Paused
+        } else {
+            RunStatus::Open
+        }
+    }
+
+    fn apply_event(&mut self, entry: &Entry) -> Option<ToolResult> {
+        match &entry.event {
+            Event::Started(start) => self.begin(start, entry.at),
+            Event::StateGiven { types } => self.own_state.clone_from(types),
+            Event::Briefed { thread, agent, instructions, cites_calls } => {
+                self.history.read_instructions(instructions);
+                let conversation = self.conversation_mut(*thread);
+                (conversation.agent, conversation.instructions) = (agent.clone(), instructions.clone());
+                conversation.cites_calls = *cites_calls;
+            }
+            Event::Prompted { thread, messages } => {
+                // A sub-agent's prompt is its parent's text, which vouches for nothing.
+                if thread.is_none() {
+                    self.input_len = messages.len();
+                    messages.iter().for_each(|message| self.history.read_input(message));
+                }
+                messages.iter().for_each(|message| self.conversation_mut(*thread).push(message.clone()));
+            }
+            Event::Replied { thread, reply } => self.reply(*thread, reply),
+            Event::Corrected { thread, text, form_only } => {
+                let conversation = self.conversation_mut(*thread);
+                conversation.corrections += 1;
+                conversation.push(Message::user(text));
+                conversation.form_only = *form_only;
+            }
+            Event::Requested(request) => {
+                // A session's caller may have shown its model an output that it has not reported.
+                if self.is_session() && self.open.values().any(OpenCall::may_have_output) {
+                    self.history.read_unseen_result();
+                }
+                self.history.show_results();
+                self.propose(None, request);
+            }
+            Event::Decided(judgement) => return self.decide(judgement),
+            Event::Asked(pending) => {
+                self.stage(pending.call, Stage::Waiting(pending.clone()));
+                self.count(pending.call, pending.kind == PendingKind::UnknownOutcome);
+            }
+            Event::Answered { call, answer, .. } => return self.answer(*call, answer),
+            Event::Began { call } => {
+                self.stage(*call, Stage::Running);
+                self.open.get_mut(call)?.attempts += 1;
+            }
+            Event::Skipped { call, .. } => return self.skip(*call),
+            Event::Lost { call, cause } => self.stage(*call, Stage::Lost(cause.clone())),
+            Event::Retried { call } => self.reopen(*call),
+            Event::Returned { call, result } => return self.finish_call(*call, result),
+            Event::Exchanged(_) => {}
+            Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
+            Event::Paused => self.status = RunStatus::Paused,
+            Event::Resumed { policy } => {
+                self.had_policy_file |= !policy.is_builtin();
+                self.resume();
+            }
+            Event::Finished { output } => (self.status, self.output) = (RunStatus::Finished, Some(output.clone())),
+            Event::Failed { resumable: true, .. } => self.status = RunStatus::Stopped,
+            Event::Failed { error, .. } => self.abandon(RunStatus::Failed, error),
+            Event::Cancelled { by } => self.abandon(RunStatus::Cancelled, by),
+        }
+        None
+    }
+
+    /// The root conversation, or that of a sub-agent which is at work.
+    pub fn conversation(&self, thread: Thread) -> Option<&Conversation> {
+        thread.map_or(Some(&self.root), |call| self.children.get(&call))
+    }
+
+    /// The conversation, for the application and the session's next run. An answer is in it only once it has passed.
+    pub fn messages(&self) -> Arc<Vec<Message>> {
+        let mut messages = self.root.messages.clone();
+        if self.root.answer.is_some()
+            && self.status != RunStatus::Finished
+            && let Some(answer) = Arc::make_mut(&mut messages).last_mut()
+        {
+            *answer = Message::assistant(WITHHELD);
+        }
+        messages
+    }
+
+    /// The messages that the run was started with, once they are recorded.
+    pub fn input(&self) -> &[Message] {
+        &self.root.messages[self.root.own_from..][..self.input_len]
+    }
+
+    /// The id that the next call gets.
+    pub fn next_call(&self) -> CallId {
+        self.next_call.unwrap_or(CallId::FIRST)
+    }
+
+    /// The questions that have no answer yet.
+    pub fn pending(&self) -> impl Iterator<Item = &Arc<PendingCall>> {
+        self.open.values().filter_map(|call| match &call.stage {
+            Stage::Waiting(pending) => Some(pending),
+            _ => None,
+        })
+    }
+
+    /// Takes out all that the session's next run starts from. The outcome can still be read from what is left.
+    pub fn split_off_session(&mut self) -> Self {
+        Self {
+            start: self.start.clone(),
+            status: self.status,
+            next_call: self.next_call,
+            history: std::mem::take(&mut self.history),
+            root: Conversation { messages: self.messages(), bytes: self.root.bytes, ..Conversation::default() },
+            ..Self::default()
+        }
+    }
+
+    /// Only what policies know of the session's runs so far.
+    pub fn into_history(self) -> Self {
+        Self { history: self.history, ..Self::default() }
+    }
+
+    /// Starts a run. What came before is its session, of which the conversation and the history carry over.
+    fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
+        let mut history = std::mem::take(&mut self.history);
+        history.start_run();
+        let messages = self.messages();
+        let bytes = self.root.bytes;
+        *self = Self {
+            start: Some(start.clone()),
+            started_at: at,
+            latest_at: at,
+            had_policy_file: !start.policy.is_builtin(),
+            next_call: Some(start.first_call),
+            root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },
+            history,
+            ..Self::default()
+        };
+    }
+
+    fn conversation_mut(&mut self, thread: Thread) -> &mut Conversation {
+        match thread {
+            None => &mut self.root,
+            Some(call) => self.children.entry(call).or_default(),
+        }
+    }
+
+    fn reply(&mut self, thread: Thread, reply: &Arc<Reply>) {
+        self.history.show_results();
+        self.usage += reply.usage;
+        self.counts.turns += 1;
+        for request in &reply.calls {
+            let call = self.propose(thread, request);
+            self.conversation_mut(thread).awaited.insert(call, None);
+        }
+        let conversation = self.conversation_mut(thread);
+        conversation.turns += 1;
+        conversation.failed_calls.clear();
+        conversation.push(Message::Assistant(reply.clone()));
+        conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
+        conversation.calls += reply.calls.len() as u32;
+        let tokens = match reply.usage.total_tokens() {
+            0 => (conversation.instructions.len() + conversation.bytes).div_ceil(BYTES_PER_TOKEN) as u64,
+            reported => reported,
+        };
+        conversation.tokens = conversation.tokens.saturating_add(tokens);
+        self.counts.tokens = self.counts.tokens.saturating_add(tokens);
+    }
+
+    fn propose(&mut self, thread: Thread, request: &ToolCall) -> CallId {
+        let id = self.next_call();
+        self.next_call = Some(id.next());
+        self.counts.calls += 1;
+        let open = OpenCall {
+            thread,
+            request: request.clone(),
+            stage: Stage::Proposed,
+            since: self.latest_at,
+            grant: None,
+            allowed: None,
+            attempts: 0,
+            counted: false,
+        };
+        self.open.insert(id, open);
+        id
+    }
+
+    fn stage(&mut self, call: CallId, stage: Stage) {
+        if let Some(open) = self.open.get_mut(&call) {
+            open.stage = stage;
+            open.since = self.latest_at;
+        }
+    }
+
+    /// Puts an allowed call into the history, or takes it out so that it is not judged against itself.
+    fn count(&mut self, call: CallId, counted: bool) {
+        if let Some(open) = self.open.get_mut(&call).filter(|open| open.counted != counted)
+            && let Some(allowed) = &open.allowed
+        {
+            open.counted = counted;
+            self.history.count(allowed, counted);
+        }
+    }
+
+    fn reopen(&mut self, call: CallId) {
+        self.count(call, false);
+        self.stage(call, Stage::Proposed);
+    }
+
+    fn decide(&mut self, judgement: &Arc<Judgement>) -> Option<ToolResult> {
+        let (call, ruling) = (judgement.call, &judgement.ruling);
+        let open = self.open.get_mut(&call)?;
+        match ruling.verdict {
+            Verdict::Allow => {
+                open.allowed = Some(judgement.clone());
+                self.stage(call, Stage::Allowed);
+                self.count(call, true);
+            }
+            // A retry that is refused leaves the first attempt's outcome as unknown as it was.
+            _ if open.attempts > 0 => {
+                open.stage = Stage::Lost(format!("it left no result, and may not be retried: {}", ruling.reason()));
+                self.count(call, true);
+            }
+            Verdict::Defer => {}
+            Verdict::Deny => {
+                self.counts.denials += 1;
+                self.counts.last_denied = Some(judgement.clone());
+                return self.refuse(call, &ruling.denial_for_model());
+            }
+        }
+        None
+    }
+
+    fn answer(&mut self, call: CallId, answer: &Answer) -> Option<ToolResult> {
+        let open = self.open.get_mut(&call)?;
+        let Stage::Waiting(asked) = &open.stage else { return None };
+        let text = match answer.choice {
+            Choice::Approved => {
+                open.grant = Some(Grant { asked: asked.clone(), answer: answer.clone() });
+                open.stage = Stage::Proposed;
+                return None;
+            }
+            Choice::Rejected => "A person rejected this call, so it was not run.",
+            Choice::Expired => "Nobody approved this call in time, so it was not run.",
+            Choice::Happened => {
+                "The call was interrupted and its output is lost, but a person confirmed that it took effect. Do not repeat it."
+            }
+            Choice::DidNotHappen => "The call was interrupted, and a person confirmed that it took no effect.",
+        };
+        let text = answer.note.as_ref().map_or_else(|| text.to_owned(), |note| format!("{text} Their note: {note}"));
+        let ending = if answer.choice == Choice::Happened { CallEnding::Succeeded } else { CallEnding::Failed };
+        self.close(call, text.as_str().into(), Vec::new(), ending)
+    }
+
+    fn finish_call(&mut self, call: CallId, result: &CallResult) -> Option<ToolResult> {
+        let open = self.open.get(&call)?;
+        self.history.read_result(open.allowed.as_deref(), result);
+        let conversation = open.thread.and_then(|parent| self.children.get_mut(&parent)).unwrap_or(&mut self.root);
+        let repeated = &mut conversation.repeated_failure;
+        *repeated = matches!(result, CallResult::Error(_)).then(|| {
+            let same = |last: &ToolCall| last.name == open.request.name && last.arguments == open.request.arguments;
+            (open.request.clone(), repeated.take().filter(|(last, _)| same(last)).map_or(1, |(_, times)| times + 1))
+        });
+        match result {
+            CallResult::Output { value, images, .. } => {
+                self.close(call, value.clone(), images.clone(), CallEnding::Succeeded)
+            }
+            CallResult::Delegated(value) => self.close(call, value.clone(), Vec::new(), CallEnding::Succeeded),
+            CallResult::Error(error) => self.refuse(call, &format!("Error: {error}")),
+            CallResult::Invalid(problem) => {
+                conversation.last_invalid.clone_from(problem);
+                self.close(call, format!("Error: {problem}").as_str().into(), Vec::new(), CallEnding::Invalid)
+            }
+        }
+    }
+
+    /// A call that was skipped is no part of the history, and no failure that stops others.
+    fn skip(&mut self, call: CallId) -> Option<ToolResult> {
+        let thread = self.open.get(&call)?.thread;
+        self.count(call, false);
+        let result = self.refuse(call, SKIPPED);
+        self.conversation_mut(thread).failed_calls.pop_if(|failed| failed.call == call);
+        result
+    }
+
+    fn refuse(&mut self, call: CallId, text: &str) -> Option<ToolResult> {
+        self.close(call, text.into(), Vec::new(), CallEnding::Failed)
+    }
+
+    fn close(&mut self, call: CallId, content: Json, images: Vec<Image>, ending: CallEnding) -> Option<ToolResult> {
+        let failed = ending != CallEnding::Succeeded;
+        let open = self.open.remove(&call)?;
+        self.children.remove(&call);
+        if failed {
+            let was_rejected = matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
+            self.conversation_mut(open.thread).note_failure(FailedCall { call, tool: open.request.name, was_rejected });
+        } else if let Some(allowed) = &open.allowed {
+            self.history.count_success(allowed);
+        }
+        let result = ToolResult { id: open.request.id, call: Some(call), content, images, failed };
+        self.conversation_mut(open.thread).receive(call, &result, ending);
+        Some(result)
+    }
+
+    /// A new worker starts nothing on the strength of an old ALLOW, and knows nothing of an effect that was running.
+    fn resume(&mut self) {
+        self.status = RunStatus::Running;
+        for conversation in self.children.values_mut().chain([&mut self.root]) {
+            (conversation.invalid_turns, conversation.repeated_failure) = (0, None);
+        }
+        for (call, stage) in self.open.iter().map(|(id, open)| (*id, open.stage.clone())).collect::<Vec<_>>() {
+            match stage {
+                // A sub-agent that has begun goes on. Each of its own calls is judged.
+                Stage::Allowed if self.children.contains_key(&call) => {}
+                Stage::Allowed => self.reopen(call),
+                Stage::Running => self.stage(call, Stage::Lost("its worker stopped while it ran".into())),
+                Stage::Proposed | Stage::Waiting(_) | Stage::Lost(_) => {}
+            }
+        }
+    }
+
+    /// Ends the run, and answers each open call so that a session can go on from the conversation.
+    fn abandon(&mut self, status: RunStatus, why: &str) {
+        (self.status, self.ending) = (status, Some(why.to_owned()));
+        while let Some((&call, open)) = self.open.last_key_value() {
+            self.refuse(
+                call,
+                match open.attempts {
+                    0 => "The run ended before this call had a result.",
+                    _ => "The run ended while this call ran. It may or may not have taken effect.",
+                },
+            );
+        }
+    }
+}
+
+impl Conversation {
+    fn push(&mut self, message: Message) {
+        (self.answer, self.form_only) = (None, false);
+        self.bytes += message.size();
+        Arc::make_mut(&mut self.messages).push(message);
+    }
+
+    /// A call from outside any conversation belongs to no turn.
+    fn note_failure(&mut self, failed: FailedCall) {
+        if self.awaited.contains_key(&failed.call) {
+            self.failed_calls.push(failed);
+        }
+    }
+
+    fn receive(&mut self, call: CallId, result: &ToolResult, ending: CallEnding) {
+        let Some(place) = self.awaited.get_mut(&call) else { return };
+        let shown = place.insert(result.clone());
+        if self.cites_calls {
+            shown.content = format!("[{call}] {}", result.content.to_text()).as_str().into();
+        }
+        self.any_valid |= ending != CallEnding::Invalid;
+        if self.awaited.values().all(Option::is_some) {
+            self.invalid_turns = if std::mem::take(&mut self.any_valid) { 0 } else { self.invalid_turns + 1 };
+            for result in std::mem::take(&mut self.awaited).into_values().flatten() {
+                self.push(Message::Tool(result));
+            }
+        }
+    }
+}

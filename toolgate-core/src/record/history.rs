@@ -1,0 +1,239 @@
+//! What policies know of a run and its session, indexed so that no question costs more as they grow.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use rust_decimal::Decimal;
+use serde_json::Value;
+
+use super::vouch::Vouched;
+use super::{CallResult, Judgement, Leaf, Message, for_each_leaf, parse_amount};
+
+/// How many tool names [`History::recent_tools`] keeps.
+const RECENT: usize = 10;
+
+/// How far back a question looks.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Span {
+    Run,
+    Session,
+}
+
+/// Which calls a question is about.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Calls {
+    /// All that were allowed, whatever became of them.
+    Allowed,
+    /// Those that returned their output.
+    Succeeded,
+}
+
+/// The calls, the taint and the vouched values of a run and its session.
+#[derive(Debug, Default)]
+pub struct History {
+    run: HashMap<Arc<str>, Tally>,
+    earlier_runs: HashMap<Arc<str>, Tally>,
+    /// Keyed at random, so that nobody can aim for a collision between the hashes that stand in for values.
+    hasher: RandomState,
+    recent: VecDeque<Arc<str>>,
+    tainted: bool,
+    /// Untrusted output is on its way to the model. Calls that it proposed before seeing it are not tainted.
+    taint_ahead: bool,
+    vouched: Vouched,
+}
+
+/// The allowed calls of one tool.
+#[derive(Debug, Default)]
+struct Tally {
+    calls: Count,
+    /// Both maps are keyed by a hash of the argument's dotted name, in the second case with a value.
+    sums: HashMap<u64, Total>,
+    given: HashMap<u64, Count>,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Count {
+    allowed: i32,
+    succeeded: i32,
+}
+
+/// What the amounts of one argument add up to.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct Total {
+    pub(crate) net: Decimal,
+    /// How many of them are below zero.
+    pub(crate) negatives: i32,
+    /// How many of the values are no amount, or too large to add. They must not count as zero.
+    pub(crate) unreadable: i32,
+}
+
+impl History {
+    pub(crate) fn tainted(&self) -> bool {
+        self.tainted
+    }
+
+    /// Whether the user, the application or trusted output named `value`. `nouns` say what kind of thing it is.
+    pub(crate) fn vouches(&self, value: &str, nouns: &[String]) -> bool {
+        self.vouched.contains(value, nouns)
+    }
+
+    pub(crate) fn recent_tools(&self) -> Vec<Arc<str>> {
+        self.recent.iter().cloned().collect()
+    }
+
+    pub(crate) fn calls(&self, which: Calls, span: Span, tools: &str) -> i64 {
+        self.tallies(span, tools).map(|tally| i64::from(tally.calls.of(which))).sum()
+    }
+
+    pub(crate) fn total(&self, span: Span, tools: &str, argument: &str) -> Total {
+        let key = self.argument_key(argument);
+        self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key).copied()).fold(Total::default(), Total::plus)
+    }
+
+    pub(crate) fn called_with(&self, which: Calls, span: Span, tools: &str, argument: &str, value: &str) -> bool {
+        let key = self.hasher.hash_one((self.argument_key(argument), value));
+        self.tallies(span, tools).any(|tally| tally.given.get(&key).is_some_and(|times| times.of(which) > 0))
+    }
+
+    fn argument_key(&self, dotted: &str) -> u64 {
+        dotted.split('.').fold(0, |parent, name| self.hasher.hash_one((parent, name)))
+    }
+
+    fn tallies<'a>(&'a self, span: Span, tools: &'a str) -> impl Iterator<Item = &'a Tally> {
+        let glob = tools.contains(['*', '?']).then(|| wildmatch::WildMatch::new(tools));
+        let maps = [Some(&self.run), (span == Span::Session).then_some(&self.earlier_runs)];
+        maps.into_iter().flatten().flat_map(move |map| {
+            let matching = glob.clone().map(|glob| map.iter().filter(move |(name, _)| glob.matches(name)));
+            map.get(tools).into_iter().chain(matching.into_iter().flatten().map(|(_, tally)| tally))
+        })
+    }
+
+    pub(super) fn start_run(&mut self) {
+        for (tool, tally) in self.run.drain() {
+            let earlier = self.earlier_runs.entry(tool).or_default();
+            earlier.calls.add(tally.calls);
+            for (key, sum) in tally.sums {
+                earlier.sums.entry(key).and_modify(|total| *total = total.plus(sum)).or_insert(sum);
+            }
+            for (key, times) in tally.given {
+                earlier.given.entry(key).or_default().add(times);
+            }
+        }
+    }
+
+    /// Adds an allowed call, or takes it out again.
+    pub(super) fn count(&mut self, call: &Judgement, counted: bool) {
+        let tally = self.run.entry(call.tool.clone()).or_default();
+        let step = Count { allowed: if counted { 1 } else { -1 }, succeeded: 0 };
+        tally.add_call(&self.hasher, &call.args, step);
+        if counted {
+            if self.recent.len() == RECENT {
+                self.recent.pop_front();
+            }
+            self.recent.push_back(call.tool.clone());
+            if call.effect && self.tainted {
+                self.vouched.distrust(&call.args);
+            }
+        }
+    }
+
+    /// Notes that an allowed call took effect, or gave its output.
+    pub(super) fn count_success(&mut self, call: &Judgement) {
+        let tally = self.run.entry(call.tool.clone()).or_default();
+        tally.add_call(&self.hasher, &call.args, Count { allowed: 0, succeeded: 1 });
+    }
+
+    pub(super) fn read_instructions(&mut self, text: &Arc<str>) {
+        self.vouched.add_prose(text.clone());
+    }
+
+    pub(super) fn read_input(&mut self, message: &Message) {
+        match message {
+            Message::User { text, .. } => self.vouched.add_prose(text.as_str().into()),
+            Message::Tool(_) => self.taint_ahead = true,
+            Message::Assistant(_) => {}
+        }
+    }
+
+    pub(super) fn read_result(&mut self, call: Option<&Judgement>, result: &CallResult) {
+        self.taint_ahead |= match (result, call) {
+            (CallResult::Output { value, images, trust }, Some(call)) => {
+                !self.vouched.add_output(call, value, trust) || !images.is_empty()
+            }
+            (CallResult::Output { .. } | CallResult::Error(_), _) => true,
+            (CallResult::Delegated(_) | CallResult::Invalid(_), _) => false,
+        };
+    }
+
+    pub(super) fn read_unseen_result(&mut self) {
+        self.taint_ahead = true;
+    }
+
+    /// The model has now seen every result so far.
+    pub(super) fn show_results(&mut self) {
+        self.tainted |= self.taint_ahead;
+    }
+}
+
+impl Tally {
+    fn add_call(&mut self, hasher: &RandomState, args: &Value, step: Count) {
+        self.calls.add(step);
+        self.add(hasher, 0, args, step);
+    }
+
+    fn add(&mut self, hasher: &RandomState, key: u64, value: &Value, step: Count) {
+        match value {
+            Value::Object(fields) => {
+                fields.iter().for_each(|(name, field)| self.add(hasher, hasher.hash_one((key, name)), field, step));
+            }
+            Value::Array(items) => items.iter().for_each(|item| self.add(hasher, key, item, step)),
+            scalar => for_each_leaf(scalar, &mut |leaf: Leaf<'_>| {
+                let text = leaf.text();
+                self.given.entry(hasher.hash_one((key, &*text))).or_default().add(step);
+                // Decimal types arrive as strings, and must not slip past a total.
+                if step.allowed != 0 {
+                    let sum = self.sums.entry(key).or_default();
+                    *sum = sum.plus(Total::of(&text, step.allowed));
+                }
+            }),
+        }
+    }
+}
+
+impl Count {
+    fn of(self, which: Calls) -> i32 {
+        match which {
+            Calls::Allowed => self.allowed,
+            Calls::Succeeded => self.succeeded,
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.allowed += other.allowed;
+        self.succeeded += other.succeeded;
+    }
+}
+
+impl Total {
+    /// One value, to be added with a `step` of 1 or taken out with -1.
+    fn of(text: &str, step: i32) -> Self {
+        match parse_amount(text) {
+            Some(amount) => Self {
+                net: if step < 0 { -amount } else { amount },
+                negatives: if amount < Decimal::ZERO { step } else { 0 },
+                unreadable: 0,
+            },
+            None => Self { unreadable: step, ..Self::default() },
+        }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        let net = self.net.checked_add(other.net);
+        Self {
+            net: net.unwrap_or_default(),
+            negatives: self.negatives + other.negatives,
+            unreadable: self.unreadable + other.unreadable + i32::from(net.is_none()),
+        }
+    }
+}

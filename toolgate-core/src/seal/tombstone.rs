@@ -1,0 +1,80 @@
+//! What stands in for a pruned run's events.
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{ChainError, ChainProblem};
+use super::{SigningKey, TrustedKeys};
+use crate::record::{Digest, RunId, Seal, Timestamp};
+
+/// How many hex digits of each event's hash are kept.
+const KEPT_DIGITS: usize = 16;
+
+/// What a tombstone is bound to, so that it cannot be moved to another run.
+#[derive(Debug, Clone, Copy)]
+pub struct SealedRun<'a> {
+    /// Its organisation.
+    pub org: &'a str,
+    /// Its id.
+    pub id: RunId,
+    /// Its session.
+    pub session: Option<&'a str>,
+    /// Its last seal.
+    pub seal: &'a Seal,
+}
+
+/// A signed statement that a run verified, and that its events were then removed on purpose.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tombstone {
+    at: Timestamp,
+    /// The start of each event's hash, against which a checkpoint from the middle of the run is checked.
+    heads: String,
+    key: String,
+    signature: String,
+}
+
+impl Tombstone {
+    /// Signs for a run that has verified. `heads` has the hash of each of its events.
+    pub fn new(key: &SigningKey, run: SealedRun<'_>, heads: &[Digest], at: Timestamp) -> Self {
+        let heads: String = heads.iter().map(|head| shorten(*head)).collect();
+        let signed = signed_digest(run, &heads, at);
+        let seal = key.seal(run.org, run.id, run.seal.events, signed, run.seal.status);
+        Self { at, heads, key: seal.key, signature: seal.signature }
+    }
+
+    /// When the run was pruned.
+    pub fn pruned_at(&self) -> Timestamp {
+        self.at
+    }
+
+    /// Checks that one of `keys` signed it for this run.
+    pub fn verify(&self, run: SealedRun<'_>, keys: &TrustedKeys) -> Result<(), ChainError> {
+        let seal = Seal {
+            events: run.seal.events,
+            head: signed_digest(run, &self.heads, self.at),
+            status: run.seal.status,
+            key: self.key.clone(),
+            signature: self.signature.clone(),
+        };
+        keys.check(run.org, run.id, &seal)
+            .map_err(|error| ChainError { run: run.id, problem: ChainProblem::Tombstone(error) })
+    }
+
+    /// Whether the run had this head when it had so many events.
+    pub fn had_head(&self, events: u64, head: Digest) -> bool {
+        let Ok(count @ 1..) = usize::try_from(events) else { return false };
+        let kept = self.heads.as_bytes().chunks(KEPT_DIGITS).nth(count - 1);
+        kept == Some(shorten(head).as_bytes())
+    }
+}
+
+fn shorten(head: Digest) -> String {
+    format!("{head:.KEPT_DIGITS$}")
+}
+
+/// What is signed in place of a head. A link of a chain hashes a digest first, and this hashes 32 bytes of fixed text
+/// there, so no seal of a run can pass for a tombstone's, nor the reverse.
+fn signed_digest(run: SealedRun<'_>, heads: &str, at: Timestamp) -> Digest {
+    let session = run.session.map(|session| Digest::of(session.as_bytes())).unwrap_or_default();
+    let facts = format!("{} {} {session} {heads}", run.seal.head, at.millis());
+    Digest(*b"toolgate-tombstone-1 of the run:").then(facts.as_bytes())
+}

@@ -1,0 +1,133 @@
+//! A JSON Schema, compiled once for validation.
+
+use std::fmt;
+
+use jsonschema::Validator;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::order::without_order;
+use super::shape::Shape;
+use super::{Place, parse_strictly, problems};
+
+/// Changes valid arguments into what a tool's Rust types will make of them, and says whether it changed any.
+pub type Reconcile = Box<dyn Fn(&mut Value) -> Result<bool, String> + Send + Sync>;
+
+/// The schema of a tool's arguments or of an agent's output.
+pub struct Schema {
+    value: Value,
+    /// The same with the order of its properties, if it came from Rust types.
+    ordered: Option<Value>,
+    validator: Validator,
+    shape: Shape,
+    reconcile: Option<Reconcile>,
+}
+
+impl Schema {
+    /// Compiles a schema.
+    pub fn new(given: Value) -> Result<Self, String> {
+        if !given.is_object() || given.get("type").is_some_and(|kind| kind != "object") {
+            return Err("its parameters must be a JSON Schema with \"type\": \"object\"".into());
+        }
+        let value = without_order(&given);
+        Ok(Self {
+            validator: compile(&value)?,
+            shape: Shape::of(&value),
+            ordered: (given != value).then_some(given),
+            value,
+            reconcile: None,
+        })
+    }
+
+    pub(super) fn reconciling(self, reconcile: Option<Reconcile>) -> Self {
+        Self { reconcile, ..self }
+    }
+
+    /// The schema as it was declared.
+    pub fn as_value(&self) -> &Value {
+        &self.value
+    }
+
+    /// Parses JSON text, fills in defaults and validates it. The error is written for the model.
+    pub fn read(&self, text: &str) -> Result<Value, InvalidArguments> {
+        self.read_value(text).map_err(InvalidArguments)
+    }
+
+    fn read_value(&self, text: &str) -> Result<Value, String> {
+        let mut value = if text.trim().is_empty() { Value::Object(Map::new()) } else { parse_strictly(text)? };
+        if !value.is_object() {
+            return Err("expected a JSON object".into());
+        }
+        self.root().normalise(&mut value);
+        self.validate(&value)?;
+        if let Some(reconcile) = &self.reconcile
+            && reconcile(&mut value)?
+        {
+            self.validate(&value).map_err(|problem| format!("once the tool has converted them, {problem}"))?;
+        }
+        Ok(value)
+    }
+
+    fn validate(&self, value: &Value) -> Result<(), String> {
+        if self.validator.is_valid(value) {
+            return Ok(());
+        }
+        Err(problems::describe(self.validator.iter_errors(value)))
+    }
+
+    /// Turns a validated value into the Rust type that the schema came from.
+    pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+        T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(value)).map_err(|error| error.to_string())
+    }
+
+    /// The place of the whole value.
+    pub fn root(&self) -> Place<'_> {
+        self.shape.root()
+    }
+
+    /// The schema with the order of its properties, if it came from Rust types.
+    pub fn with_order(&self) -> Option<&Value> {
+        self.ordered.as_ref()
+    }
+}
+
+/// Many schemas are written in an older draft without saying so.
+fn compile(schema: &Value) -> Result<Validator, String> {
+    let problem = match jsonschema::validator_for(schema) {
+        Ok(validator) => return Ok(validator),
+        Err(problem) => format!("its schema is not valid: {problem}"),
+    };
+    if schema.get("$schema").is_some() {
+        return Err(problem);
+    }
+    // An older draft would pass over these, and so take arguments that the schema forbids.
+    let mut is_newer = false;
+    let mut needs_draft_7 = false;
+    super::subschemas::for_each(&mut schema.clone(), &mut |keywords| {
+        let has_any = |names: &[&str]| names.iter().any(|name| keywords.contains_key(*name));
+        is_newer |= has_any(&["prefixItems", "unevaluatedProperties", "dependentRequired", "dependentSchemas"]);
+        needs_draft_7 |= has_any(&["const", "contains", "propertyNames", "if"]);
+    });
+    match jsonschema::draft7::new(schema) {
+        Ok(validator) if !is_newer => Ok(validator),
+        _ if is_newer || needs_draft_7 => Err(problem),
+        _ => jsonschema::draft4::new(schema).map_err(|_| problem),
+    }
+}
+
+impl fmt::Debug for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Schema({})", self.value)
+    }
+}
+
+/// Arguments do not fit a schema. The message is written for a model.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidArguments(String);
+
+impl From<InvalidArguments> for String {
+    fn from(error: InvalidArguments) -> Self {
+        error.0
+    }
+}
