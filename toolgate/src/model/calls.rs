@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use super::{ModelError, arguments};
+use super::arguments;
+use super::error::ModelError;
 use crate::record::{Digest, Reply, ToolCall, ToolResult};
 
 /// How many calls one turn may ask for.
@@ -46,22 +47,25 @@ impl Calls {
         if self.calls.len() == MAX_CALLS {
             return Err(too_many_calls());
         }
-        if !id.as_str().is_some_and(|id| !id.is_empty() && self.ids.insert(id.to_owned())) {
-            *id = format!("call_{}", uuid::Uuid::new_v4().simple()).into();
+        match id.as_str() {
+            Some(given) if !given.is_empty() && !self.ids.contains(given) => {
+                self.ids.insert(given.to_owned());
+            }
+            _ => *id = format!("call_{}", uuid::Uuid::new_v4().simple()).into(),
         }
         let called = name.as_str().unwrap_or_default().to_owned();
         let legal = legal_name(&called);
         if legal != called {
             *name = legal.into();
         }
-        let (arguments, echoed) = if arguments::is_object(&written) {
-            (written.clone(), written)
-        } else if let Some(read) = arguments::one_reading(&written) {
-            (read.clone(), read)
-        } else {
-            let stand_in = arguments::stand_in(&written).to_string();
-            (written, stand_in)
+        let read =
+            if arguments::is_object(&written) { Some(written.clone()) } else { arguments::one_reading(&written) };
+        let echoed = match &read {
+            Some(object) => object.clone(),
+            None => arguments::stand_in(&written).to_string(),
         };
+        // Text with no one reading goes on as it was written, to be refused.
+        let arguments = read.unwrap_or(written);
         self.calls.push(ToolCall { id: id.as_str().unwrap_or_default().into(), name: called, arguments });
         Ok(echoed)
     }

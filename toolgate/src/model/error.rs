@@ -44,7 +44,7 @@ pub enum ModelError {
     /// The reply is not in the API's format.
     #[error("the model's reply does not read: {0}; check the base URL and the kind of API")]
     Malformed(String),
-    /// The error of a [`Model`](super::Model) of your own.
+    /// The error of a [`Model`](crate::Model) of your own.
     #[error(transparent)]
     Other(Box<dyn std::error::Error + Send + Sync>),
 }

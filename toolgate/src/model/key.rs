@@ -2,21 +2,13 @@
 
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
 use secrecy::{ExposeSecret as _, SecretString};
 
+use super::error::ModelError;
+use super::hosted::{Hosted, Key};
 use super::protocol::Protocol;
 use super::provider::Provider;
-use super::{Hosted, ModelError};
 use crate::ConfigError;
-
-type Fetch = dyn Fn() -> BoxFuture<'static, Result<String, ModelError>> + Send + Sync;
-
-#[derive(Clone)]
-pub(super) enum Key {
-    Fixed(SecretString),
-    Fetched(Arc<Fetch>),
-}
 
 /// A key as it is sent.
 pub(super) struct Credential {
@@ -25,11 +17,22 @@ pub(super) struct Credential {
     pub(super) key: SecretString,
 }
 
+impl Credential {
+    fn bearer(key: SecretString) -> Self {
+        Self { header: "authorization", scheme: "Bearer ", key }
+    }
+
+    fn in_header(header: &'static str, key: SecretString) -> Self {
+        Self { header, scheme: "", key }
+    }
+}
+
 impl<P: Protocol> Hosted<P> {
     /// The API key. It goes only over HTTPS, or to this machine.
     pub fn api_key(mut self, key: impl Into<String>) -> Self {
         let key = key.into();
-        self.key = Some(key.trim()).filter(|key| !key.is_empty()).map(|key| Key::Fixed(key.into()));
+        let key = key.trim();
+        self.key = if key.is_empty() { None } else { Some(Key::Fixed(key.into())) };
         self
     }
 
@@ -54,21 +57,23 @@ impl<P: Protocol> Hosted<P> {
     }
 
     pub(super) async fn credential(&self) -> Result<Option<Credential>, ModelError> {
-        let (header, scheme, key) = match &self.key {
+        let credential = match &self.key {
             None => return Ok(None),
             Some(Key::Fixed(key)) => match (P::VENDOR, self.provider) {
-                (Provider::Anthropic, _) => ("x-api-key", "", key.clone()),
+                (Provider::Anthropic, _) => Credential::in_header("x-api-key", key.clone()),
                 // A JWT is a token from Entra, and no key.
-                (_, Provider::Azure) if !key.expose_secret().starts_with("eyJ") => ("api-key", "", key.clone()),
-                _ => ("authorization", "Bearer ", key.clone()),
+                (_, Provider::Azure) if !key.expose_secret().starts_with("eyJ") => {
+                    Credential::in_header("api-key", key.clone())
+                }
+                _ => Credential::bearer(key.clone()),
             },
             Some(Key::Fetched(fetch)) => {
                 let fetched = tokio::time::timeout(self.settings.timeout, fetch()).await;
                 let token = fetched.map_err(|late| ModelError::Key(late.into()))??;
-                ("authorization", "Bearer ", token.trim().into())
+                Credential::bearer(token.trim().into())
             }
         };
-        Ok(Some(Credential { header, scheme, key }))
+        Ok(Some(credential))
     }
 
     pub(super) fn fixed_key(&self) -> Option<&str> {

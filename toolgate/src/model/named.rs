@@ -1,9 +1,12 @@
-//! Picks a provider and a model by name.
+//! Picks a provider and a model by name, and sets it up from the environment.
 
 use url::Url;
 
+use super::clients::{Anthropic, ChatCompletions, Responses};
+use super::hosted::Hosted;
+use super::interface::Model;
+use super::protocol::Protocol;
 use super::provider::{OLLAMA_PORT, Provider};
-use super::{Anthropic, ChatCompletions, Model, Responses};
 use crate::tool::nearest;
 use crate::{ConfigError, env, required_env};
 
@@ -61,6 +64,35 @@ pub fn named(name: &str) -> Result<Box<dyn Model>, ConfigError> {
     })
 }
 
+impl<P: Protocol> Hosted<P> {
+    /// A model at `OPENAI_BASE_URL` with `OPENAI_API_KEY`, or for Anthropic `ANTHROPIC_BASE_URL` and
+    /// `ANTHROPIC_API_KEY`. Without a base URL it is the vendor's own, and the key must be set.
+    ///
+    /// # Errors
+    ///
+    /// Neither variable is set, the URL is not valid, or the key would go over plain HTTP to another machine.
+    pub fn from_env(model: impl Into<String>) -> Result<Self, ConfigError> {
+        Self::from_variables(P::VENDOR, model.into())
+    }
+
+    fn from_variables(provider: Provider, model: String) -> Result<Self, ConfigError> {
+        let (url_variable, key_variable) = provider.variables();
+        let hosted = match provider.base_url() {
+            Some(usual) if env(url_variable).is_none() => {
+                let key = required_env(key_variable)?;
+                Self::new(usual, model)?.api_key(key)
+            }
+            // A server of the user's own may need no key.
+            _ => Self::new(&required_env(url_variable)?, model)?.api_key(env(key_variable).unwrap_or_default()),
+        };
+        match provider {
+            // Their variables lead to any server that speaks the API.
+            Provider::OpenAi | Provider::Anthropic | Provider::Compatible => hosted.checked(),
+            _ => hosted.served_by(provider).checked(),
+        }
+    }
+}
+
 fn parse(name: &str) -> Result<(Provider, String), ConfigError> {
     let (prefix, model) = name.trim().split_once(':').unwrap_or((name.trim(), ""));
     let Some((prefix, provider)) = Provider::ALL.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(prefix))
@@ -81,11 +113,11 @@ fn azure(deployment: String) -> Result<Responses, ConfigError> {
     let endpoint = required_env(endpoint)?;
     let resource = endpoint.trim_end_matches('/').trim_end_matches("/v1").trim_end_matches("/openai");
     let model = Responses::new(&format!("{resource}/openai/v1"), deployment)?.served_by(Provider::Azure);
-    match env("AZURE_OPENAI_AD_TOKEN") {
+    let model = match env("AZURE_OPENAI_AD_TOKEN") {
         Some(token) => model.api_key_with(move || std::future::ready(Ok::<_, ConfigError>(token.clone()))),
         None => model.api_key(required_env(key)?),
-    }
-    .checked()
+    };
+    model.checked()
 }
 
 fn ollama(model: String) -> Result<ChatCompletions, ConfigError> {

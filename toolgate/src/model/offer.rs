@@ -15,7 +15,7 @@ const STRICT_UNIONS: usize = 8;
 
 /// The forms of a schema, from the one that says most to the one that no provider can refuse.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default)]
-pub(super) enum Form {
+pub(super) enum SchemaForm {
     /// The provider enforces it.
     #[default]
     Strict,
@@ -26,7 +26,7 @@ pub(super) enum Form {
     Described,
 }
 
-impl Form {
+impl SchemaForm {
     pub(super) fn plainer(self) -> Option<Self> {
         match self {
             Self::Strict => Some(Self::Loose),
@@ -42,7 +42,7 @@ pub struct Offer<'a> {
     pub(super) tool: &'a Tool,
     pub(super) description: String,
     pub(super) schema: Value,
-    pub(super) form: Form,
+    pub(super) form: SchemaForm,
 }
 
 /// What is left of Anthropic's limits on strict mode.
@@ -74,7 +74,7 @@ pub(super) fn offers<'a>(
     offered: &OfferedTools,
     tools: &'a [Tool],
     dialect: Dialect,
-    allowed: impl Fn(&Tool) -> Form,
+    allowed: impl Fn(&Tool) -> SchemaForm,
 ) -> Vec<Offer<'a>> {
     let mut budget = Budget::WHOLE;
     let mut offers = Vec::new();
@@ -82,18 +82,18 @@ pub(super) fn offers<'a>(
         let declared = offered.wire_schema(tool);
         let mut description = tool.spec().description.clone();
         let (form, mut schema) = match allowed(tool) {
-            Form::Strict => match budget.spend(declared, dialect) {
-                Ok(strict) => (Form::Strict, strict.schema.clone()),
+            SchemaForm::Strict => match budget.spend(declared, dialect) {
+                Ok(strict) => (SchemaForm::Strict, strict.schema.clone()),
                 Err(why) => {
                     tracing::info!("`{}` is sent without strict mode, because {why}", tool.spec().name);
-                    (Form::Loose, declared.loose().clone())
+                    (SchemaForm::Loose, declared.loose().clone())
                 }
             },
-            Form::Loose => (Form::Loose, declared.loose().clone()),
-            Form::Basic => (Form::Basic, declared.basic()),
-            Form::Described => {
+            SchemaForm::Loose => (SchemaForm::Loose, declared.loose().clone()),
+            SchemaForm::Basic => (SchemaForm::Basic, declared.basic()),
+            SchemaForm::Described => {
                 description += &format!("\n\nIts arguments follow this JSON Schema: {}", Ordered(declared.loose()));
-                (Form::Described, json!({"type": "object", "properties": {}}))
+                (SchemaForm::Described, json!({"type": "object", "properties": {}}))
             }
         };
         if dialect == Dialect::Anthropic {
@@ -105,14 +105,14 @@ pub(super) fn offers<'a>(
 }
 
 /// The schema of an answer and its form, unless it is left to the instructions, which always give it.
-pub(super) fn output(schema: &WireSchema, dialect: Dialect, allowed: Form) -> Option<(&Value, Form)> {
-    if allowed == Form::Strict {
+pub(super) fn output(schema: &WireSchema, dialect: Dialect, allowed: SchemaForm) -> Option<(&Value, SchemaForm)> {
+    if allowed == SchemaForm::Strict {
         let mut budget = Budget::WHOLE;
         match budget.spend(schema, dialect) {
-            Ok(strict) => return Some((&strict.schema, Form::Strict)),
+            Ok(strict) => return Some((&strict.schema, SchemaForm::Strict)),
             Err(why) => tracing::info!("the output's schema is sent without strict mode, because {why}"),
         }
     }
     // Anthropic takes a format only to enforce it.
-    (allowed <= Form::Loose && dialect == Dialect::OpenAi).then(|| (schema.loose(), Form::Loose))
+    (allowed <= SchemaForm::Loose && dialect == Dialect::OpenAi).then(|| (schema.loose(), SchemaForm::Loose))
 }

@@ -6,24 +6,27 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::concessions::{Concessions, Sent};
-use super::offer::{self, Form, Offer};
-use super::protocol::Protocol;
+use super::api::Api;
+use super::error::ModelError;
+use super::offer::{self, Offer, SchemaForm};
 use super::provider::Provider;
+use super::request::ModelRequest;
 use super::settings::Settings;
-use super::{ModelError, ModelRequest, ToolChoice};
+use super::settings::ToolChoice;
+use super::workarounds::Workarounds;
 use crate::guard::Tool;
 use crate::record::Reply;
-use crate::tool::Ordered;
 
 pub struct Plan<'a, P> {
     pub(super) settings: &'a Settings,
-    pub(super) concessions: &'a Arc<Concessions>,
+    pub(super) workarounds: &'a Arc<Workarounds>,
     pub(super) provider: Provider,
-    pub(super) protocol: PhantomData<P>,
+    /// What marks this model's own turns.
+    pub(super) origin: &'a str,
+    pub(super) api: PhantomData<P>,
 }
 
-impl<P: Protocol> Plan<'_, P> {
+impl<P: Api> Plan<'_, P> {
     pub(super) fn offers_tools(&self, request: &ModelRequest<'_>) -> bool {
         !request.tools.all().is_empty() && P::offers_tools(request)
     }
@@ -40,7 +43,7 @@ impl<P: Protocol> Plan<'_, P> {
 
     /// Whether this turn must make a call that the provider will not force.
     pub(super) fn asks_in_words(&self, request: &ModelRequest<'_>) -> bool {
-        self.concessions.unforced && self.wanted_choice(request).is_forced()
+        self.workarounds.unforced && self.wanted_choice(request).is_forced()
     }
 
     /// The choice that is sent.
@@ -63,8 +66,10 @@ impl<P: Protocol> Plan<'_, P> {
 
     /// They are the same on every turn, since Anthropic takes thinking back only after the instructions that led to it.
     pub(super) fn instructions<'r>(&self, request: &ModelRequest<'r>) -> Cow<'r, str> {
+        if !self.workarounds.unforced || request.tools.all().is_empty() {
+            return request.instructions.into();
+        }
         let tool = match &self.settings.tool_choice {
-            _ if !self.concessions.unforced || request.tools.all().is_empty() => return request.instructions.into(),
             ToolChoice::Auto | ToolChoice::None => return request.instructions.into(),
             ToolChoice::Required => "at least one tool".into(),
             ToolChoice::Tool(name) => format!("the tool `{name}`, and no other"),
@@ -74,23 +79,26 @@ impl<P: Protocol> Plan<'_, P> {
     }
 
     pub(super) fn cap(&self) -> Option<u32> {
-        self.settings.max_tokens.or(self.concessions.cap).or(P::DEFAULT_CAP)
+        self.settings.max_tokens.or(self.workarounds.cap).or(P::DEFAULT_CAP)
     }
 
-    fn best_form(&self) -> Form {
-        if self.settings.strict { Form::Strict } else { Form::Loose }
+    fn best_form(&self) -> SchemaForm {
+        if self.settings.strict { SchemaForm::Strict } else { SchemaForm::Loose }
     }
 
     /// The schema that the answer is asked to have, and its form.
-    pub(super) fn output<'r>(&self, request: &ModelRequest<'r>) -> Option<(&'r Value, Form)> {
-        let schema = request.output.filter(|_| P::asks_for_format(request))?;
-        offer::output(schema.wire_schema(), P::DIALECT, self.concessions.output.max(self.best_form()))
+    pub(super) fn output<'r>(&self, request: &ModelRequest<'r>) -> Option<(&'r Value, SchemaForm)> {
+        if !P::asks_for_format(request) {
+            return None;
+        }
+        let schema = request.output?;
+        offer::output(schema.wire_schema(), P::DIALECT, self.workarounds.output.max(self.best_form()))
     }
 
     /// The same as OpenAI's APIs spell it.
     pub(super) fn openai_format(&self, request: &ModelRequest<'_>) -> Option<Value> {
         let (schema, form) = self.output(request)?;
-        Some(json!({"name": "output", "schema": schema, "strict": form == Form::Strict}))
+        Some(json!({"name": "output", "schema": schema, "strict": form == SchemaForm::Strict}))
     }
 
     /// Some servers ignore a named choice, and are left no other tool to pick.
@@ -101,67 +109,19 @@ impl<P: Protocol> Plan<'_, P> {
         }
     }
 
-    fn offers<'r>(&self, request: &ModelRequest<'r>) -> Vec<Offer<'r>> {
-        let tools = self.only_tool(request).map_or(request.tools.all(), std::slice::from_ref);
-        offer::offers(request.tools, tools, P::DIALECT, |tool| self.concessions.form_of(tool).max(self.best_form()))
-    }
-
-    /// The list of tools, as JSON.
-    pub(super) fn tools(&self, request: &ModelRequest<'_>) -> Arc<str> {
-        let render = || Ordered(&self.offers(request).into_iter().map(P::tool).collect()).to_string().into();
-        let is_usual = self.concessions.single_tools.is_empty() && self.only_tool(request).is_none();
-        match self.concessions.all_tools.max(self.best_form()) {
-            form @ (Form::Strict | Form::Loose) if is_usual => {
-                request.tools.rendered[P::SLOT][usize::from(form == Form::Strict)].get_or_init(render).clone()
-            }
-            _ => render(),
-        }
-    }
-
-    /// Every body field but the tools and the conversation.
-    fn fields(&self, request: &ModelRequest<'_>) -> Value {
-        let Value::Object(mut fields) = P::fields(self, request) else { return json!({}) };
-        fields.retain(|name, _| !self.concessions.dropped.contains(&name.as_str()));
-        fields.insert("model".into(), self.settings.model.as_str().into());
-        fields.insert("stream".into(), request.is_streaming().then_some(true).into());
-        for (name, value) in &self.settings.body_fields {
-            match (fields.get_mut(name), value) {
-                (Some(Value::Object(ours)), Value::Object(theirs)) => ours.extend(theirs.clone()),
-                _ => drop(fields.insert(name.clone(), value.clone())),
-            }
-        }
-        let has_tools = self.offers_tools(request);
-        fields.retain(|name, value| {
-            !value.is_null() && (has_tools || !matches!(name.as_str(), "tool_choice" | "parallel_tool_calls"))
-        });
-        fields.into()
-    }
-
-    /// The body up to its conversation.
-    pub(super) fn head(&self, request: &ModelRequest<'_>) -> String {
-        let mut head = Ordered(&self.fields(request)).to_string();
-        head.pop();
-        if self.offers_tools(request) {
-            head.extend([",\"tools\":", &self.tools(request)]);
-        }
-        head.extend([",\"", P::CONVERSATION, "\":"]);
-        head
-    }
-
-    /// The concessions to ask again with, if an error names something that can be given up.
-    pub(super) fn concede(&self, request: &ModelRequest<'_>, error: &ModelError) -> Option<Concessions> {
-        let ModelError::Api { status: Some(400 | 422), message, .. } = error else { return None };
-        let tools = if self.offers_tools(request) { self.offers(request) } else { Vec::new() };
-        let sent = Sent {
-            settings: self.settings,
-            fields: &self.fields(request),
-            tools: &tools,
-            output: self.output(request).map(|(_, form)| form),
-            is_forced: self.choice(request).is_forced(),
+    pub(super) fn offers<'r>(&self, request: &ModelRequest<'r>) -> Vec<Offer<'r>> {
+        let tools = match self.only_tool(request) {
+            Some(tool) => std::slice::from_ref(tool),
+            None => request.tools.all(),
         };
-        let mut concessions = Concessions::clone(self.concessions);
-        let change = concessions.concede(message, &sent)?;
-        tracing::warn!("`{}` refused a request, which goes again {change}", self.settings.model);
-        Some(concessions)
+        offer::offers(request.tools, tools, P::DIALECT, |tool| self.workarounds.form_of(tool).max(self.best_form()))
+    }
+
+    /// The best form of every tool, unless this request's list is unlike the usual one.
+    pub(super) fn usual_form(&self, request: &ModelRequest<'_>) -> Option<SchemaForm> {
+        if !self.workarounds.single_tools.is_empty() || self.only_tool(request).is_some() {
+            return None;
+        }
+        Some(self.workarounds.all_tools.max(self.best_form()))
     }
 }

@@ -1,55 +1,25 @@
 //! What differs between wire protocols, and the pieces that they share.
 
 use std::borrow::Cow;
-use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::api::Api;
+use super::error::ModelError;
 use super::offer::Offer;
 use super::plan::Plan;
-use super::provider::Provider;
-use super::wire::Dialect;
-use super::{ModelError, ModelRequest};
+use super::request::ModelRequest;
 use crate::record::{Image, Json, Reply, ToolResult};
 
-pub trait Protocol: Sized + Send + Sync + 'static {
-    /// Which of a toolbox's rendered lists is this protocol's.
-    const SLOT: usize;
-    /// What follows the base URL.
-    const PATH: &'static str;
-    /// The body field that holds the conversation.
-    const CONVERSATION: &'static str;
-
-    /// Whose API it is.
-    const VENDOR: Provider = Provider::OpenAi;
-    const DIALECT: Dialect = Dialect::OpenAi;
-    const HEADERS: &'static [(&'static str, &'static str)] = &[];
-    /// The token cap, where one must be sent.
-    const DEFAULT_CAP: Option<u32> = None;
-    const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-
+/// How an API's requests are written and its replies read.
+pub trait Protocol: Api {
     type Stream: Assembler;
 
     fn tool(offer: Offer<'_>) -> Value;
 
-    /// How many tools this provider takes, if that is known.
-    fn max_tools(_provider: Provider) -> Option<usize> {
-        None
-    }
-
     /// Every body field but the model, the tools and the conversation. Null ones are left out.
     fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value;
-
-    /// Whether this request offers the tools at all.
-    fn offers_tools(_request: &ModelRequest<'_>) -> bool {
-        true
-    }
-
-    /// Whether this request may give the answer's schema as a format.
-    fn asks_for_format(_request: &ModelRequest<'_>) -> bool {
-        true
-    }
 
     /// Whether the provider takes a turn back only after the very instructions, tools and messages that led to it.
     fn is_bound(_items: &[Value]) -> bool {
@@ -142,7 +112,9 @@ pub(super) fn no_error(error: &Value) -> Result<(), ModelError> {
 pub(super) fn append(object: &mut Map<String, Value>, field: &str, piece: &str) {
     match object.get_mut(field) {
         Some(Value::String(text)) => text.push_str(piece),
-        _ => drop(object.insert(field.to_owned(), piece.into())),
+        _ => {
+            object.insert(field.to_owned(), piece.into());
+        }
     }
 }
 

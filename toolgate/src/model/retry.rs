@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use backon::{BackoffBuilder as _, ExponentialBuilder};
 use reqwest::header::HeaderMap;
 
-use super::ModelError;
+use super::error::ModelError;
 use crate::http::HttpError;
 
 /// If a server asks for a longer wait, the request fails instead of going early.
@@ -13,12 +13,12 @@ const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// What a response's headers say about trying again.
 #[derive(Debug, Default)]
-pub(super) struct Advice {
+pub(super) struct RetryAdvice {
     should_retry: Option<bool>,
     wait: Option<Duration>,
 }
 
-impl Advice {
+impl RetryAdvice {
     pub(super) fn of(headers: &HeaderMap) -> Self {
         let header = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
         let seconds = |name, per_second: f64| {
@@ -35,7 +35,8 @@ impl Advice {
     /// Adds to an error that the server asked for a longer wait than is kept, if it did.
     pub(super) fn explain(&self, mut error: ModelError) -> ModelError {
         if let (ModelError::Api { message, .. }, Some(wait)) = (&mut error, self.wait.filter(|wait| *wait > MAX_WAIT)) {
-            let (asked, most) = (wait.as_secs(), MAX_WAIT.as_secs());
+            let asked = wait.as_secs();
+            let most = MAX_WAIT.as_secs();
             *message += &format!(" (it asks for a wait of {asked} s, past the limit of {most} s; resume the run then)");
         }
         error
@@ -46,7 +47,7 @@ impl Advice {
         if error.is_out_of_credit() {
             return None;
         }
-        let is_passing = match error {
+        let is_transient = match error {
             ModelError::Http(HttpError::Connection { .. } | HttpError::Timeout { .. }) | ModelError::Incomplete => true,
             // The server is well, and the model may do better at once.
             ModelError::Unusable(_) => return Some(Duration::ZERO),
@@ -56,6 +57,6 @@ impl Advice {
         let backoff =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_delay(Duration::from_secs(4));
         let wait = self.wait.or_else(|| backoff.with_jitter().without_max_times().build().nth(retry as usize))?;
-        (self.should_retry.unwrap_or(is_passing) && wait <= MAX_WAIT).then_some(wait)
+        (self.should_retry.unwrap_or(is_transient) && wait <= MAX_WAIT).then_some(wait)
     }
 }

@@ -13,13 +13,35 @@ use crate::tool::Schema;
 pub(crate) struct OfferedTools {
     toolbox: Toolbox,
     schemas: OnceLock<HashMap<String, WireSchema>>,
-    /// The list as each protocol sends it, strict and not.
-    pub(super) rendered: [[OnceLock<Arc<str>>; 2]; 3],
+    chat: RenderedLists,
+    responses: RenderedLists,
+    messages: RenderedLists,
+}
+
+/// Which API a list of tools is written for.
+#[derive(Debug, Clone, Copy)]
+pub enum ApiKind {
+    Chat,
+    Responses,
+    Messages,
+}
+
+/// The whole list of tools as JSON for one API, in the two forms that nearly every request has.
+#[derive(Default)]
+pub(super) struct RenderedLists {
+    pub(super) strict: OnceLock<Arc<str>>,
+    pub(super) loose: OnceLock<Arc<str>>,
 }
 
 impl OfferedTools {
     pub(crate) fn new(toolbox: Toolbox) -> Self {
-        Self { toolbox, schemas: OnceLock::new(), rendered: Default::default() }
+        Self {
+            toolbox,
+            schemas: OnceLock::new(),
+            chat: RenderedLists::default(),
+            responses: RenderedLists::default(),
+            messages: RenderedLists::default(),
+        }
     }
 
     pub(crate) fn toolbox(&self) -> &Toolbox {
@@ -32,6 +54,14 @@ impl OfferedTools {
 
     pub(crate) fn get(&self, name: &str) -> Option<&Tool> {
         self.toolbox.get(name)
+    }
+
+    pub(super) fn rendered(&self, api: ApiKind) -> &RenderedLists {
+        match api {
+            ApiKind::Chat => &self.chat,
+            ApiKind::Responses => &self.responses,
+            ApiKind::Messages => &self.messages,
+        }
     }
 
     /// The forms of the schema of `tool`, which must be one of these.

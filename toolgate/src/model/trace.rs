@@ -5,25 +5,27 @@ use std::borrow::Cow;
 use tracing::field::Empty;
 use tracing::{Instrument as _, Span};
 
-use super::{Engine, ModelError, ModelRequest};
+use super::configured::ConfiguredModel;
+use super::error::ModelError;
+use super::request::ModelRequest;
 use crate::record::{Reply, Usage};
 
 /// Takes a turn within a span. `session` is the conversation's id, if it has one.
 pub(crate) async fn traced(
-    engine: &Engine,
+    model: &ConfiguredModel,
     request: ModelRequest<'_>,
     session: Option<&str>,
 ) -> Result<Reply, ModelError> {
     let span = tracing::info_span!(
         "model_request",
-        otel.name = format_args!("chat {}", engine.name),
+        otel.name = format_args!("chat {}", model.name),
         otel.kind = "client",
         otel.status_code = Empty,
         error.type = Empty,
         gen_ai.operation.name = "chat",
-        gen_ai.provider.name = engine.provider,
+        gen_ai.provider.name = model.provider,
         gen_ai.conversation.id = session,
-        gen_ai.request.model = engine.name,
+        gen_ai.request.model = model.name,
         gen_ai.request.stream = request.is_streaming().then_some(true),
         gen_ai.output.type = request.output.map(|_| "json"),
         gen_ai.usage.input_tokens = Empty,
@@ -32,7 +34,7 @@ pub(crate) async fn traced(
         gen_ai.usage.cache_creation.input_tokens = Empty,
         gen_ai.usage.reasoning.output_tokens = Empty,
     );
-    let result = engine.model.as_ref().respond_boxed(request).instrument(span.clone()).await;
+    let result = model.model.as_ref().respond_boxed(request).instrument(span.clone()).await;
     match &result {
         Ok(reply) => trace_usage(&span, reply.usage),
         Err(error) => trace_error(&span, &error_type(error)),

@@ -10,22 +10,59 @@ use parking_lot::Mutex;
 use secrecy::ExposeSecret as _;
 
 use super::AgentBuilder;
-use super::output::Contract;
+use super::output::OutputFormat;
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
 use crate::guard::{Guard, GuardIdentity, Guardrail, RunContext, States, ToolReturn};
 use crate::http::{Client, ClientConfig};
-use crate::model::{Engine, OfferedTools};
+use crate::model::{ConfiguredModel, OfferedTools};
 use crate::tool::Definition;
 
 /// A long stream is mostly framing, and is not held in memory.
 const MAX_MODEL_RESPONSE: u64 = 256 << 20;
 
 /// A model with instructions and tools, whose answer is an `O`. It is cheap to clone, and holds no run's state.
+///
+/// An agent only proposes calls. A [`Runner`](crate::Runner) puts each to its gates, and runs those that are allowed.
+/// So build an agent once, and use it for any number of runs at a time.
+///
+/// ```
+/// use toolgate::prelude::*;
+/// use toolgate::testing::{self, ScriptedModel};
+///
+/// /// Look an order up.
+/// #[function_tool(side_effects = [])]
+/// fn order_status(order: String) -> String {
+///     format!("{order} has shipped")
+/// }
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// // In production, `toolgate::model::from_env()?`.
+/// let model = ScriptedModel::new().call("order_status", json!({"order": "A-1"})).say("It has shipped.");
+/// let agent = Agent::builder("support")
+///     .instructions("Answer questions about orders.")
+///     .model(model)
+///     .tools(tools![order_status])
+///     .build()?;
+///
+/// let runner = testing::runner().build().await?;
+/// let run = runner.run(&agent, "Where is order A-1?").await?.finished()?;
+/// assert_eq!(run.output(), "It has shipped.");
+/// # Ok(()) }
+/// ```
+///
+/// The answer is text, unless [`AgentBuilder::output`] gives it a type. [`AgentBuilder`] also has the limits, the
+/// guardrails and the ways to bring in other agents.
+///
+/// # Errors
+///
+/// [`AgentBuilder::build`] checks what it can without a runner. The rest is checked when a run starts, before the
+/// model is asked, and fails with [`RunErrorKind::Config`](crate::RunErrorKind::Config): a tool lacks its
+/// [`State`](crate::State), the policy does not fit the tools, or a handoff names an agent that is not in the team.
 pub struct Agent<O = String> {
-    pub(super) role: Arc<Role>,
+    pub(super) config: Arc<AgentConfig>,
     /// Every other agent that a run of this one can reach, by name.
-    pub(super) team: Arc<HashMap<Arc<str>, Arc<Role>>>,
+    pub(super) team: Arc<HashMap<Arc<str>, Arc<AgentConfig>>>,
     pub(super) output: PhantomData<fn() -> O>,
 }
 
@@ -39,40 +76,40 @@ impl Agent {
 impl<O> Agent<O> {
     /// Its name.
     pub fn name(&self) -> &str {
-        &self.role.name
+        &self.config.name
     }
 
     pub(super) fn cast<T>(&self) -> Agent<T> {
-        Agent { role: self.role.clone(), team: self.team.clone(), output: PhantomData }
+        Agent { config: self.config.clone(), team: self.team.clone(), output: PhantomData }
     }
 
-    pub(super) fn member(&self, name: &str) -> Result<&Arc<Role>, ConfigError> {
-        let found = if name == &*self.role.name { Some(&self.role) } else { self.team.get(name) };
+    pub(super) fn member(&self, name: &str) -> Result<&Arc<AgentConfig>, ConfigError> {
+        let found = if name == &*self.config.name { Some(&self.config) } else { self.team.get(name) };
         found.ok_or_else(|| {
-            ConfigError::new(format!("the run needs the agent `{name}`, which `{}` cannot reach", self.role.name))
+            ConfigError::new(format!("the run needs the agent `{name}`, which `{}` cannot reach", self.config.name))
         })
     }
 
-    fn roles(&self) -> impl Iterator<Item = &Arc<Role>> {
-        [&self.role].into_iter().chain(self.team.values())
+    fn members(&self) -> impl Iterator<Item = &Arc<AgentConfig>> {
+        [&self.config].into_iter().chain(self.team.values())
     }
 
     /// The tools of every agent that a run of this one can reach.
-    pub(super) fn definitions(&self) -> Vec<Arc<Definition>> {
-        self.roles().flat_map(|role| role.tools.toolbox().definitions()).collect()
+    pub(super) fn tool_definitions(&self) -> Vec<Arc<Definition>> {
+        self.members().flat_map(|member| member.tools.toolbox().definitions()).collect()
     }
 
     /// Checks all that a run will need, before its first model request.
     pub(super) async fn prepare(&self, guard: &Guard, states: &States) -> Result<(), ConfigError> {
-        if !self.role.is_checked_for(guard) {
-            guard.check_policy(&self.definitions(), ToolsSoFar::All)?;
+        if !self.config.is_checked_for(guard) {
+            guard.check_policy(&self.tool_definitions(), ToolsSoFar::All)?;
         }
-        for role in self.roles() {
-            states.check(role.tools.toolbox())?;
-            for delegate in role.delegates.values() {
+        for member in self.members() {
+            states.check(member.tools.toolbox())?;
+            for delegate in member.delegates.values() {
                 self.member(&delegate.agent)?;
             }
-            role.client(guard).await?;
+            member.client(guard).await?;
         }
         Ok(())
     }
@@ -87,8 +124,8 @@ impl<O> Clone for Agent<O> {
 impl<O> fmt::Debug for Agent<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Agent")
-            .field("name", &self.role.name)
-            .field("tools", &self.role.tools.all())
+            .field("name", &self.config.name)
+            .field("tools", &self.config.tools.all())
             .finish_non_exhaustive()
     }
 }
@@ -101,8 +138,15 @@ pub(super) enum Instructions {
 /// The agent behind one of another agent's tools.
 pub(super) struct Delegate {
     pub(super) agent: Arc<str>,
-    /// It takes the conversation over, instead of having one of its own.
-    pub(super) is_handoff: bool,
+    pub(super) kind: DelegateKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum DelegateKind {
+    /// It takes the conversation over.
+    Handoff,
+    /// It has a conversation of its own.
+    SubAgent,
 }
 
 pub(super) struct Limits {
@@ -116,6 +160,21 @@ pub(super) struct Limits {
     pub(super) history: Option<usize>,
 }
 
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            turns: 20,
+            tool_calls: None,
+            tokens: None,
+            duration: None,
+            denials: 10,
+            end_on_denial: false,
+            retries: 3,
+            history: None,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Guardrails {
     pub(super) input: Vec<Guardrail<String>>,
@@ -123,22 +182,22 @@ pub(super) struct Guardrails {
     pub(super) tool_result: Vec<Guardrail<ToolReturn>>,
 }
 
-/// One agent's own part.
-pub(super) struct Role {
+/// All that one agent was built with, apart from its team and its output type.
+pub(super) struct AgentConfig {
     pub(super) name: Arc<str>,
     pub(super) instructions: Instructions,
     /// The model, then its fallbacks.
-    pub(super) engines: Vec<Engine>,
+    pub(super) models: Vec<ConfiguredModel>,
     pub(super) tools: OfferedTools,
     pub(super) delegates: HashMap<String, Delegate>,
-    pub(super) contract: Contract,
+    pub(super) output_format: OutputFormat,
     pub(super) limits: Limits,
     pub(super) guardrails: Guardrails,
     /// The models' client, for the runner that it was last prepared for.
     pub(super) prepared: Mutex<Option<(GuardIdentity, Arc<Client>)>>,
 }
 
-impl Role {
+impl AgentConfig {
     fn prepared_client(&self, guard: &Guard) -> Option<Arc<Client>> {
         let prepared = self.prepared.lock();
         prepared.as_ref().filter(|(known, _)| known.is(guard)).map(|(_, client)| client.clone())
@@ -154,10 +213,10 @@ impl Role {
             return Ok(client);
         }
         let network = guard.network();
-        for secret in self.engines.iter().flat_map(|engine| &engine.secrets) {
+        for secret in self.models.iter().flat_map(|model| &model.secrets) {
             network.secrets.learn(secret.expose_secret());
         }
-        let config = ClientConfig::default().endpoints(self.engines.iter().flat_map(|engine| &engine.endpoints));
+        let config = ClientConfig::default().endpoints(self.models.iter().flat_map(|model| &model.endpoints));
         let client = network.client_from("model", config.max_response_bytes(MAX_MODEL_RESPONSE))?;
         Box::pin(guard.prepare(self.tools.toolbox(), vec![client.clone()])).await?;
         *self.prepared.lock() = Some((guard.identity(), client.clone()));

@@ -1,107 +1,129 @@
 //! Decides whether the model's last words are the run's answer.
 
 use super::RunErrorKind;
-use super::agent::Role;
-use super::conversation::{Running, Strand};
+use super::agent::AgentConfig;
+use super::conversation::{ActiveRun, ConversationRef};
 use super::error::problems;
 use super::output::Claim;
 use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 use crate::guard::Guardrail;
-use crate::record::{CallId, ClaimOutcome, Event, Json, Message, Reply, VerificationMode};
+use crate::record::{CallId, ClaimOutcome, Evaluation, Event, Json, Message, Reply, VerificationMode};
 
-impl Running {
+/// What is wrong with an answer that goes back to the model.
+enum Correction {
+    /// It does not fit the schema.
+    Form(String),
+    Claims(Evaluation),
+}
+
+/// A call that has a result, and that a claim can cite.
+struct CitableCall<'a> {
+    id: CallId,
+    /// The id that the model gave it.
+    model_id: &'a str,
+    tool: &'a str,
+}
+
+impl ActiveRun {
     /// The answer, if it has the right form, its claims pass and no guardrail objects. `None` once the model has been
     /// told what to put right.
-    pub(super) async fn accept(
+    pub(super) async fn check_answer(
         &self,
-        strand: Strand<'_>,
-        role: &Role,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
         reply: &Reply,
     ) -> Result<Option<Json>, RunErrorKind> {
-        let contract = &strand.owner.contract;
-        let (answer, claims) = match contract.read(&reply.text) {
+        let format = &conversation.owner.output_format;
+        let (answer, claims) = match format.read(&reply.text) {
             Ok(read) => read,
             Err(problem) => {
-                let text =
-                    format!("That answer does not fit the schema: {problem}. Answer again, with only the JSON object.");
-                return self.correct(strand, text, true, RunErrorKind::InvalidOutput(problem));
+                self.send_back(conversation, Correction::Form(problem))?;
+                return Ok(None);
             }
         };
-        if contract.claims {
-            let payload = HandoffPayload::new(self.listeners.run, self.cite(strand, claims));
+        if format.claims {
+            let payload = HandoffPayload::new(self.listeners.run, self.cite(conversation, claims));
             let evaluation = evaluate_handoff(&payload, &self.runner).await;
             self.caller.record(Event::Checked(evaluation.clone()));
             if evaluation.outcome != ClaimOutcome::Pass {
-                // The recorded values are left out. They are a third party's, and this message is the user's to the model.
-                let text = format!(
-                    "Your claims gave {}: {}. Read the results again, and correct your answer.",
-                    evaluation.outcome,
-                    problems(&evaluation)
-                );
-                return self.correct(strand, text, false, RunErrorKind::ClaimsFailed(Box::new(evaluation)));
+                self.send_back(conversation, Correction::Claims(evaluation))?;
+                return Ok(None);
             }
         }
-        for role in strand.roles(role) {
-            Guardrail::all_pass(&role.guardrails.output, self.runner.guardrail_timeout(), || {
-                answer.to_text().into_owned()
-            })
-            .await
-            .map_err(RunErrorKind::OutputGuardrail)?;
+        let timeout = self.runner.guardrail_timeout();
+        for agent in conversation.agents(agent) {
+            let verdict = Guardrail::all_pass(&agent.guardrails.output, timeout, || answer.to_text().into_owned());
+            verdict.await.map_err(RunErrorKind::OutputGuardrail)?;
         }
         Ok(Some(answer))
     }
 
-    fn correct(
-        &self,
-        strand: Strand<'_>,
-        text: String,
-        form_only: bool,
-        failure: RunErrorKind,
-    ) -> Result<Option<Json>, RunErrorKind> {
-        let corrections = self
-            .caller
-            .log
-            .read(|state| state.conversation(strand.thread).map_or(0, |conversation| conversation.corrections));
-        if corrections >= strand.owner.limits.retries {
-            return Err(failure);
+    /// Tells the model what to put right, or fails if it has had all its retries.
+    fn send_back(&self, conversation: ConversationRef<'_>, correction: Correction) -> Result<(), RunErrorKind> {
+        let thread = conversation.thread;
+        let corrections =
+            self.caller.log.read(|state| state.conversation(thread).map_or(0, |recorded| recorded.corrections));
+        if corrections >= conversation.owner.limits.retries {
+            return Err(match correction {
+                Correction::Form(problem) => RunErrorKind::InvalidOutput(problem),
+                Correction::Claims(evaluation) => RunErrorKind::ClaimsFailed(Box::new(evaluation)),
+            });
         }
-        self.caller.record(Event::Corrected { thread: strand.thread, text, form_only });
-        Ok(None)
+        let text = match &correction {
+            Correction::Form(problem) => {
+                format!("That answer does not fit the schema: {problem}. Answer again, with only the JSON object.")
+            }
+            // The recorded values are left out. They are a third party's, and this message is the user's to the model.
+            Correction::Claims(evaluation) => format!(
+                "Your claims gave {}: {}. Read the results again, and correct your answer.",
+                evaluation.outcome,
+                problems(evaluation)
+            ),
+        };
+        let form_only = matches!(correction, Correction::Form(_));
+        self.caller.record(Event::Corrected { thread, text, form_only });
+        Ok(())
     }
 
-    /// Ties each claim to the call that it cites, by the runner's id or failing that by the model's own.
-    fn cite(&self, strand: Strand<'_>, claims: Vec<Claim>) -> Vec<HandoffClaim> {
-        let messages = self
-            .caller
-            .log
-            .read(|state| state.conversation(strand.thread).map(|conversation| conversation.messages.clone()))
-            .unwrap_or_default();
-        let (mut calls, mut asked): (Vec<(CallId, &str, &str)>, _) = (Vec::new(), [].iter());
-        // Results follow their turn in the order of its calls.
-        for message in messages.iter() {
-            match message {
-                Message::Assistant(reply) => asked = reply.calls.iter(),
-                Message::Tool(result) => calls.extend(
-                    result.call.zip(asked.next()).map(|(call, asked)| (call, asked.id.as_str(), asked.name.as_str())),
-                ),
-                Message::User { .. } => {}
+    /// Ties each claim to the call that it cites.
+    fn cite(&self, conversation: ConversationRef<'_>, claims: Vec<Claim>) -> Vec<HandoffClaim> {
+        let messages = self.caller.log.read(|state| Some(state.conversation(conversation.thread)?.messages.clone()));
+        let messages = messages.unwrap_or_default();
+        let calls = citable_calls(&messages);
+        claims.into_iter().map(|claim| cite(claim, &calls)).collect()
+    }
+}
+
+fn citable_calls(messages: &[Message]) -> Vec<CitableCall<'_>> {
+    let mut calls = Vec::new();
+    // Results follow their turn in the order of its calls.
+    let mut requests = [].iter();
+    for message in messages {
+        match message {
+            Message::Assistant(reply) => requests = reply.calls.iter(),
+            Message::Tool(result) => {
+                let request = requests.next();
+                if let (Some(id), Some(request)) = (result.call, request) {
+                    calls.push(CitableCall { id, model_id: &request.id, tool: &request.name });
+                }
             }
+            Message::User { .. } => {}
         }
-        let cite = |Claim { call: cited, path, value }| {
-            let id = cited.trim_matches(['[', ']', ' ']).parse::<CallId>().ok();
-            let found = calls
-                .iter()
-                .find(|(call, ..)| Some(*call) == id)
-                .or_else(|| calls.iter().rfind(|(_, theirs, _)| *theirs == cited));
-            HandoffClaim {
-                action_name: found.map_or("(no such call)", |(.., tool)| tool).to_owned(),
-                call: found.map(|(call, ..)| *call).or(id),
-                verification_mode: Some(VerificationMode::FieldExtraction),
-                json_path: path,
-                claimed_value: Some(value),
-                ..HandoffClaim::default()
-            }
-        };
-        claims.into_iter().map(cite).collect()
+    }
+    calls
+}
+
+/// Finds a claim's call by the runner's id, or failing that by the model's own.
+fn cite(claim: Claim, calls: &[CitableCall<'_>]) -> HandoffClaim {
+    let id = claim.call.trim_matches(['[', ']', ' ']).parse::<CallId>().ok();
+    let by_runner_id = calls.iter().find(|call| Some(call.id) == id);
+    let found = by_runner_id.or_else(|| calls.iter().rfind(|call| call.model_id == claim.call));
+    HandoffClaim {
+        action_name: found.map_or("(no such call)", |call| call.tool).to_owned(),
+        call: found.map(|call| call.id).or(id),
+        verification_mode: Some(VerificationMode::FieldExtraction),
+        json_path: claim.path,
+        claimed_value: Some(claim.value),
+        ..HandoffClaim::default()
     }
 }

@@ -41,7 +41,7 @@ impl RunnerBuilder {
 
     /// Lets the policy name this agent's tools, handoffs and sub-agents before the agent has run.
     pub fn agent<O>(self, agent: &Agent<O>) -> Self {
-        self.also_knowing(agent.definitions())
+        self.also_knowing(agent.tool_definitions())
     }
 
     /// Checks the policy against the tools and the gates, and opens the store.
@@ -52,7 +52,7 @@ impl RunnerBuilder {
     pub async fn build(mut self) -> Result<Runner, ConfigError> {
         let hooks: Arc<[Hook]> = std::mem::take(&mut self.own.hooks).into();
         let shared_hooks = hooks.clone();
-        let observe = move |run| Listeners { run, hooks: shared_hooks.clone(), outlet: None }.observer();
+        let observe = move |run| Listeners { run, hooks: shared_hooks.clone(), sender: None }.observer();
         Ok(Runner { guard: self.build_guard(Some(Box::new(observe))).await?, hooks })
     }
 }

@@ -5,22 +5,30 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt as _, TryStreamExt as _};
-use tracing::Instrument as _;
 
-use super::agent::{Delegate, Role};
-use super::conversation::{Flow, Running, Strand};
-use super::{Denial, RunErrorKind, RunEvent};
+use super::agent::{AgentConfig, Delegate, DelegateKind};
+use super::conversation::{ActiveRun, ConversationRef};
+use super::{Denial, RunErrorKind};
 use crate::guard::{Guardrail, Permit, Step, ToolReturn};
 use crate::journal::StoreError;
-use crate::record::{CallId, CallResult, Event, FailedCall, Judgement, Message};
+use crate::record::{CallId, FailedCall, Judgement};
 
 const CONCURRENT_READS: usize = 64;
 
 type Guardrails = Arc<[Guardrail<ToolReturn>]>;
 
+/// How far a call, or all the calls of a turn, have come.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Progress {
+    /// There is a result for the model, which may be a refusal.
+    Done,
+    /// There is none yet: a person must answer first.
+    Waiting,
+}
+
 /// How a call takes its place in a turn.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum CallKind {
     Read,
     /// A tool with side effects, a sub-agent, which may have some, or a name that may be a slip for either.
     Effect,
@@ -29,36 +37,37 @@ enum Kind {
 
 /// What, earlier in a turn, stops an effect that nobody has approved.
 #[derive(Clone, Copy, PartialEq)]
-enum Stops {
+enum SkipAfter {
     /// Before it is judged. Someone who rejects one call is still asked about the next, as in an inbox.
     Failure,
     /// Once it is allowed with no question.
     FailureOrRejection,
 }
 
-impl Kind {
-    fn of(role: &Role, tool: &str) -> Self {
-        match role.delegates.get(tool) {
-            Some(delegate) if delegate.is_handoff => Self::Handoff,
-            None if role.tools.get(tool).is_some_and(|tool| !tool.spec().has_effects()) => Self::Read,
+impl CallKind {
+    fn of(agent: &AgentConfig, tool: &str) -> Self {
+        match agent.delegates.get(tool) {
+            Some(delegate) if delegate.kind == DelegateKind::Handoff => Self::Handoff,
+            None if agent.tools.get(tool).is_some_and(|tool| !tool.spec().has_effects()) => Self::Read,
             _ => Self::Effect,
         }
     }
 }
 
-impl Running {
-    /// Takes a turn's open calls as far as they can go, and says whether all are settled.
+impl ActiveRun {
+    /// Takes a turn's open calls as far as they can go.
     ///
     /// Behind a call that waits for a person, calls are judged and not run, so that all the turn's questions are put at
     /// once. They are judged again when the run is resumed.
     pub(super) async fn run_calls(
         &self,
-        strand: Strand<'_>,
-        role: &Role,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
         calls: Vec<CallId>,
-    ) -> Result<bool, RunErrorKind> {
-        let guardrails: Guardrails =
-            overseers(&strand, role).flat_map(|role| role.guardrails.tool_result.iter().cloned()).collect();
+    ) -> Result<Progress, RunErrorKind> {
+        let guardrails: Guardrails = responsible_agents(&conversation, agent)
+            .flat_map(|agent| agent.guardrails.tool_result.iter().cloned())
+            .collect();
         let mut reads = Vec::new();
         let mut handoffs = Vec::new();
         // Whether any call so far waits, and whether the reads from here on come after an effect that has not run.
@@ -66,23 +75,25 @@ impl Running {
         let mut holds_reads = false;
 
         for call in calls {
-            let kind = self.caller.log.read(|state| Some(Kind::of(role, &state.open.get(&call)?.request.name)));
+            let kind = self.caller.log.read(|state| Some(CallKind::of(agent, &state.open.get(&call)?.request.name)));
             let Some(kind) = kind else { continue };
-            if kind == Kind::Effect {
+            if kind == CallKind::Effect {
                 self.read_together(std::mem::take(&mut reads), &guardrails).await?;
-                let is_settled = if is_waiting {
-                    self.judge_ahead(strand, role, call).await?
+                let progress = if is_waiting {
+                    self.judge_ahead(conversation, agent, call).await?
                 } else {
-                    self.carry_out(strand, role, call, &guardrails).await?
+                    self.run_effect(conversation, agent, call, &guardrails).await?
                 };
-                is_waiting |= !is_settled;
-                holds_reads |= !is_settled;
+                if progress == Progress::Waiting {
+                    is_waiting = true;
+                    holds_reads = true;
+                }
                 continue;
             }
-            match self.admit(strand, role, call).await? {
+            match self.admit(conversation, agent, call).await? {
                 Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => {}
                 Step::Waiting(_) | Step::Elsewhere => is_waiting = true,
-                Step::Permitted(permit) => match role.delegates.get(&permit.tool().spec().name) {
+                Step::Permitted(permit) => match agent.delegates.get(&permit.tool().spec().name) {
                     Some(delegate) => handoffs.push((permit, delegate)),
                     None if holds_reads => {}
                     None => reads.push(permit),
@@ -90,14 +101,16 @@ impl Running {
             }
         }
         self.read_together(reads, &guardrails).await?;
-        if !is_waiting {
-            self.hand_over(strand, role, handoffs)?;
+        if is_waiting {
+            return Ok(Progress::Waiting);
         }
-        Ok(!is_waiting)
+        self.hand_over(conversation, agent, handoffs)?;
+        Ok(Progress::Done)
     }
 
     async fn read_together(&self, mut reads: Vec<Permit>, guardrails: &Guardrails) -> Result<(), RunErrorKind> {
         let execute = |permit| self.runner.guard.execute(&self.caller, permit, guardrails);
+        // One read is the common case, and needs no queue.
         if reads.len() > 1 {
             let reads: Vec<_> = reads.into_iter().map(execute).collect();
             futures_util::stream::iter(reads)
@@ -110,70 +123,79 @@ impl Running {
         Ok(())
     }
 
-    /// Judges and runs an effect or a sub-agent, and says whether it is settled.
-    async fn carry_out(
+    /// Judges and runs an effect or a sub-agent.
+    async fn run_effect(
         &self,
-        strand: Strand<'_>,
-        role: &Role,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
         call: CallId,
         guardrails: &Guardrails,
-    ) -> Result<bool, RunErrorKind> {
-        self.may_go_on().await?;
-        if let Some((judged, delegate)) = self.under_way(role, call) {
-            return self.consult((&strand, role), &judged, delegate, guardrails).await;
+    ) -> Result<Progress, RunErrorKind> {
+        self.ensure_active().await?;
+        if let Some((judged, delegate)) = self.begun_sub_agent(agent, call) {
+            return self.call_sub_agent(conversation, agent, &judged, delegate, guardrails).await;
         }
-        if self.skip_after(strand, role, call, Stops::Failure).await? {
-            return Ok(true);
+        if self.skip_if_needed(conversation, agent, call, SkipAfter::Failure).await? {
+            return Ok(Progress::Done);
         }
+        // A call that was permitted and has no result is judged again: its approval lapsed, or its outcome is unknown.
         loop {
-            let permit = match self.admit(strand, role, call).await? {
+            let permit = match self.admit(conversation, agent, call).await? {
                 Step::Permitted(permit) => permit,
-                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => return Ok(true),
-                Step::Waiting(_) | Step::Elsewhere => return Ok(false),
+                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => return Ok(Progress::Done),
+                Step::Waiting(_) | Step::Elsewhere => return Ok(Progress::Waiting),
             };
-            if self.skip_after(strand, role, call, Stops::FailureOrRejection).await? {
-                return Ok(true);
+            if self.skip_if_needed(conversation, agent, call, SkipAfter::FailureOrRejection).await? {
+                return Ok(Progress::Done);
             }
-            self.may_go_on().await?;
-            if let Some(delegate) = role.delegates.get(&permit.tool().spec().name) {
-                return self.consult((&strand, role), permit.judged(), delegate, guardrails).await;
+            self.ensure_active().await?;
+            if let Some(delegate) = agent.delegates.get(&permit.tool().spec().name) {
+                return self.call_sub_agent(conversation, agent, permit.judged(), delegate, guardrails).await;
             }
             if self.runner.guard.execute(&self.caller, permit, guardrails).await?.is_some() {
-                return Ok(true);
+                return Ok(Progress::Done);
             }
-            self.may_go_on().await?;
+            self.ensure_active().await?;
         }
     }
 
-    /// Judges an effect that cannot run yet, and says whether that settled it.
-    async fn judge_ahead(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<bool, RunErrorKind> {
-        if self.under_way(role, call).is_some() {
-            return Ok(false);
+    /// Judges an effect that cannot run yet. Only a refusal gives it a result.
+    async fn judge_ahead(
+        &self,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
+        call: CallId,
+    ) -> Result<Progress, RunErrorKind> {
+        if self.begun_sub_agent(agent, call).is_some() {
+            return Ok(Progress::Waiting);
         }
-        if self.skip_after(strand, role, call, Stops::Failure).await? {
-            return Ok(true);
+        if self.skip_if_needed(conversation, agent, call, SkipAfter::Failure).await? {
+            return Ok(Progress::Done);
         }
-        Ok(matches!(self.admit(strand, role, call).await?, Step::Denied(..) | Step::Invalid(_) | Step::Answered(_)))
+        match self.admit(conversation, agent, call).await? {
+            Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => Ok(Progress::Done),
+            Step::Permitted(_) | Step::Waiting(_) | Step::Elsewhere => Ok(Progress::Waiting),
+        }
     }
 
     /// The model asked for this effect before it knew that an earlier one would fail, so it runs only if a person has
     /// approved it. Returns whether it was skipped.
-    async fn skip_after(
+    async fn skip_if_needed(
         &self,
-        strand: Strand<'_>,
-        role: &Role,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
         call: CallId,
-        stops: Stops,
+        cause: SkipAfter,
     ) -> Result<bool, StoreError> {
         let stops_it = |failed: &&FailedCall| {
             failed.call < call
-                && Kind::of(role, &failed.tool) == Kind::Effect
-                && (!failed.was_rejected || stops == Stops::FailureOrRejection)
+                && CallKind::of(agent, &failed.tool) == CallKind::Effect
+                && (!failed.was_rejected || cause == SkipAfter::FailureOrRejection)
         };
         let failed = self.caller.log.read(|state| {
-            let failed = state.conversation(strand.thread)?.failed_calls.iter().find(stops_it)?;
+            let failed = state.conversation(conversation.thread)?.failed_calls.iter().find(stops_it)?;
             // A name that is no tool's has its own error, which the model needs.
-            let open = state.open.get(&call).filter(|open| role.tools.get(&open.request.name).is_some())?;
+            let open = state.open.get(&call).filter(|open| agent.tools.get(&open.request.name).is_some())?;
             open.is_untouched().then_some(failed.call)
         });
         let Some(after) = failed else { return Ok(false) };
@@ -182,16 +204,21 @@ impl Running {
     }
 
     /// The ALLOW of a sub-agent that has begun. Refusing it now would orphan what it has done and what it waits for.
-    fn under_way<'a>(&self, role: &'a Role, call: CallId) -> Option<(Arc<Judgement>, &'a Delegate)> {
+    fn begun_sub_agent<'a>(&self, agent: &'a AgentConfig, call: CallId) -> Option<(Arc<Judgement>, &'a Delegate)> {
         let judged =
             self.caller.log.read(|state| state.conversation(Some(call)).and(state.open.get(&call)?.allowed.clone()))?;
-        role.delegates.get(&*judged.tool).map(|delegate| (judged, delegate))
+        agent.delegates.get(&*judged.tool).map(|delegate| (judged, delegate))
     }
 
-    async fn admit(&self, strand: Strand<'_>, role: &Role, call: CallId) -> Result<Step, RunErrorKind> {
-        let step = self.runner.guard.admit(&self.caller, &role.name, role.tools.toolbox(), call).await?;
+    async fn admit(
+        &self,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
+        call: CallId,
+    ) -> Result<Step, RunErrorKind> {
+        let step = self.runner.guard.admit(&self.caller, &agent.name, agent.tools.toolbox(), call).await?;
         if let Step::Denied(judged, _) = &step
-            && overseers(&strand, role).any(|role| role.limits.end_on_denial)
+            && responsible_agents(&conversation, agent).any(|agent| agent.limits.end_on_denial)
         {
             let denied = self.caller.log.read(|state| state.counts.last_denied.clone());
             // The journal's copy has no secret.
@@ -200,93 +227,12 @@ impl Running {
         }
         Ok(step)
     }
-
-    /// Runs a sub-agent within this run, from its start or from where it paused, and says whether it has answered.
-    async fn consult(
-        &self,
-        (parent, asker): (&Strand<'_>, &Role),
-        judged: &Judgement,
-        delegate: &Delegate,
-        guardrails: &[Guardrail<ToolReturn>],
-    ) -> Result<bool, RunErrorKind> {
-        let (call, owner) = (judged.call, &**self.agent.member(&delegate.agent)?);
-        let strand = Strand { thread: Some(call), owner, parent: Some((parent, asker)) };
-        let refusal = if self.caller.log.read(|state| state.conversation(strand.thread).is_some()) {
-            None
-        } else if parent.lineage(asker).any(|(strand, _)| std::ptr::eq(strand.owner, owner)) {
-            Some(format!("the agent `{}` is at work further up already", owner.name))
-        } else {
-            let input = judged.args["input"].as_str().unwrap_or_default();
-            let verdict =
-                Guardrail::all_pass(&owner.guardrails.input, self.runner.guardrail_timeout(), || input.to_owned())
-                    .await;
-            verdict
-                .map(|()| self.prompt(strand, vec![Message::user(input)]))
-                .err()
-                .map(|objection| RunErrorKind::InputGuardrail(objection).to_string())
-        };
-        let result = match refusal {
-            Some(refusal) => CallResult::Error(refusal),
-            None => match self.run_sub_agent(strand).await {
-                Ok(Flow::Paused) => return Ok(false),
-                Ok(Flow::Answered(answer)) => CallResult::Delegated(answer),
-                // What is the sub-agent's own failure is its parent's to deal with. The rest concerns the whole run.
-                Err(
-                    failure @ (RunErrorKind::MaxTurns(_)
-                    | RunErrorKind::InvalidCalls(_)
-                    | RunErrorKind::RepeatedFailure(_)
-                    | RunErrorKind::InvalidOutput(_)
-                    | RunErrorKind::ClaimsFailed(_)
-                    | RunErrorKind::OutputGuardrail(_)),
-                ) => CallResult::Error(failure.to_string()),
-                Err(other) => return Err(other),
-            },
-        };
-        let result = Guardrail::screen(
-            guardrails,
-            self.runner.guardrail_timeout(),
-            &judged.tool,
-            result,
-            self.caller.log.secrets(),
-        )
-        .await;
-        self.caller.record(Event::Returned { call, result });
-        Ok(true)
-    }
-
-    async fn run_sub_agent(&self, strand: Strand<'_>) -> Result<Flow, RunErrorKind> {
-        let span = super::trace::sub_agent_span(strand.owner, strand.thread, self.caller.log.start());
-        let conversation = self.converse(strand).instrument(span.clone());
-        let flow = match strand.owner.limits.duration {
-            Some(limit) => {
-                tokio::time::timeout(limit, conversation).await.unwrap_or(Err(RunErrorKind::MaxDuration(limit)))
-            }
-            None => conversation.await,
-        };
-        super::trace::failure(&span, flow.as_ref().err());
-        flow
-    }
-
-    /// The first handoff of a turn takes place, after its other calls.
-    fn hand_over(
-        &self,
-        strand: Strand<'_>,
-        from: &Role,
-        handoffs: Vec<(Permit, &Delegate)>,
-    ) -> Result<(), RunErrorKind> {
-        let Some((_, first)) = handoffs.first() else { return Ok(()) };
-        let to = self.agent.member(&first.agent)?;
-        for (permit, _) in &handoffs {
-            let result = CallResult::Delegated(format!("The conversation is now with `{}`.", to.name).as_str().into());
-            self.caller.record(Event::Returned { call: permit.judged().call, result });
-        }
-        self.brief(strand, to);
-        self.listeners.tell(RunEvent::Handoff { from: from.name.clone(), to: to.name.clone() });
-        Ok(())
-    }
 }
 
-/// The agents that have a say over a call: its maker, and those that it works for.
-fn overseers<'a>(strand: &'a Strand<'a>, maker: &'a Role) -> impl Iterator<Item = &'a Role> {
-    strand.lineage(maker).flat_map(|(strand, speaker)| strand.roles(speaker))
+/// The agents that have a say over a call: the one that makes it, and those that it works for.
+fn responsible_agents<'a>(
+    conversation: &'a ConversationRef<'a>,
+    agent: &'a AgentConfig,
+) -> impl Iterator<Item = &'a AgentConfig> {
+    conversation.ancestors(agent).flat_map(|(conversation, current)| conversation.agents(current))
 }

@@ -63,7 +63,10 @@ impl fmt::Display for RunError {
 impl fmt::Debug for RunError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self}")?;
-        self.0.run.map_or(Ok(()), |run| write!(f, " (run {run})"))
+        if let Some(run) = self.0.run {
+            write!(f, " (run {run})")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,13 +1,14 @@
 //! A run from taking its lease to giving it up: starting or resuming, and recording how it stopped.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tracing::Instrument as _;
 
-use super::conversation::{Flow, Running};
-use super::run::{Order, Origin};
-use super::stream::{Listeners, Outlet};
+use super::conversation::{ActiveRun, Stop};
+use super::run::{Origin, RunRequest};
+use super::stream::{EventSender, Listeners};
 use super::{RunError, RunErrorKind, trace};
 use crate::ConfigError;
 use crate::guard::{Caller, Guardrail};
@@ -19,27 +20,32 @@ const MAX_INPUT: usize = 32 << 20;
 /// For the ids of sessions and actors, which are indexed.
 const MAX_NAME: usize = 512;
 
-type Stopped = Result<(RunId, RunState), RunError>;
+/// A run that has stopped without an error, and its state then.
+type Stopped = (RunId, RunState);
 
 enum Opened {
-    /// This worker holds it. A new run comes with its input.
-    Held(RunLog, Option<Vec<Message>>),
-    /// There is nothing to do, and this is how it stands.
-    Settled(RunId, Box<RunState>),
+    /// This worker holds its lease. A new run comes with its input.
+    Held { log: RunLog, input: Option<Vec<Message>> },
+    /// It has ended, or still waits, and this is how it stands.
+    NothingToDo(RunId, Box<RunState>),
 }
 
-impl Order {
-    pub(super) fn carry_out(self, outlet: Option<Outlet>) -> BoxFuture<'static, Stopped> {
-        let span = trace::run_span(&self.agent.role);
+impl RunRequest {
+    /// Takes the run as far as it can go, within its span.
+    pub(super) fn execute(self, sender: Option<EventSender>) -> BoxFuture<'static, Result<Stopped, RunError>> {
+        let span = trace::run_span(&self.agent.config);
         Box::pin(async move {
-            let stopped = self.run(outlet, &span).instrument(span.clone()).await;
-            trace_usage(&span, stopped.as_ref().map_or_else(RunError::usage, |(_, state)| state.usage));
+            let stopped = self.run(sender, &span).instrument(span.clone()).await;
+            match &stopped {
+                Ok((_, state)) => trace_usage(&span, state.usage),
+                Err(error) => trace_usage(&span, error.usage()),
+            }
             trace::failure(&span, stopped.as_ref().err().map(RunError::kind));
             stopped
         })
     }
 
-    async fn run(mut self, outlet: Option<Outlet>, span: &tracing::Span) -> Stopped {
+    async fn run(mut self, sender: Option<EventSender>, span: &tracing::Span) -> Result<Stopped, RunError> {
         let guard = self.runner.guard.clone();
         let _under_way = guard.track_run();
         if guard.stopping().is_cancelled() {
@@ -47,41 +53,42 @@ impl Order {
         }
         self.agent.prepare(&guard, &self.states).await?;
         let (log, input) = match Box::pin(self.open()).await? {
-            Opened::Held(log, input) => (log, input),
-            Opened::Settled(id, state) => return Ok((id, *state)),
+            Opened::Held { log, input } => (log, input),
+            Opened::NothingToDo(id, state) => return Ok((id, *state)),
         };
         let id = log.id();
         span.record("run_id", tracing::field::display(id));
         span.record("gen_ai.conversation.id", log.start().session.as_deref());
-        let listeners = Listeners { run: id, hooks: self.runner.hooks.clone(), outlet };
         let types = self.states.own_types();
         if log.read(|state| state.own_state != types) {
             log.append(Event::StateGiven { types });
         }
+        let listeners = Listeners { run: id, hooks: self.runner.hooks.clone(), sender };
         let caller = Caller::new(log.clone(), &self.states, listeners.observer());
-        let running = Running { runner: self.runner, agent: self.agent, caller: caller.clone(), listeners };
+        let active = ActiveRun { runner: self.runner, agent: self.agent, caller: caller.clone(), listeners };
 
-        let limit = running.agent.role.limits.duration;
-        let flow = tokio::select! {
-            biased;
-            flow = running.go_on(input, self.id.is_some() || self.session.is_some()) => flow,
-            () = log.interrupted() => running.may_go_on().await.map(|()| Flow::Paused),
-            () = guard.stopping().cancelled() => Err(RunErrorKind::ShuttingDown),
-            Some(limit) = async { tokio::time::sleep(limit?).await; limit } => Err(RunErrorKind::MaxDuration(limit)),
+        let may_have_rival = self.id.is_some() || self.session.is_some();
+        let work = async {
+            if let Some(messages) = input {
+                active.record_input(active.root(), messages);
+                // A key or a place in a session is made this run's in the store before anything is done under it.
+                if may_have_rival {
+                    log.flush().await?;
+                }
+            }
+            active.run_conversation(active.root()).await
         };
+        let stop = tokio::select! {
+            biased;
+            stop = work => stop,
+            () = log.interrupted() => active.ensure_active().await.map(|()| Stop::Paused),
+            () = guard.stopping().cancelled() => Err(RunErrorKind::ShuttingDown),
+            limit = elapse(active.agent.config.limits.duration) => Err(RunErrorKind::MaxDuration(limit)),
+        };
+        // An effect that is under way has a task of its own, and its result belongs before the run's end.
         caller.idle().await;
 
-        let (ending, failure) = match flow {
-            Ok(Flow::Answered(output)) => (Some(Event::Finished { output }), None),
-            Ok(Flow::Paused) => (Some(Event::Paused), None),
-            Err(RunErrorKind::Cancelled(by)) => (Some(Event::Cancelled { by }), None),
-            // Left as running, it is any worker's to take up.
-            Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => (None, Some(kind)),
-            Err(kind) => (Some(Event::Failed { error: kind.to_string(), resumable: kind.is_resumable() }), Some(kind)),
-        };
-        if let Some(event) = ending {
-            caller.record(event);
-        }
+        let failure = record_stop(&caller, stop).err();
         let closed = log.close().await;
         if closed.is_ok() {
             guard.announce(&caller);
@@ -103,60 +110,62 @@ impl Order {
         let journal = self.runner.guard.journal().clone();
         let input = match &mut self.origin {
             Origin::Stored(id) => {
-                let id = *id;
-                return self.take_up(journal.load(id).await?).await;
+                let run = journal.load(*id).await?;
+                return self.resume(run).await;
             }
             Origin::Input(messages) => std::mem::take(messages),
         };
         if let Some(id) = self.id {
             match journal.load(id).await {
-                Err(StoreError::NotFound { .. }) => {}
-                loaded => {
-                    let run = loaded?;
+                Ok(run) => {
                     self.check_actor(&run, "run")?;
                     self.check_same_request(&run, input)?;
-                    return self.take_up(run).await;
+                    return self.resume(run).await;
                 }
+                Err(StoreError::NotFound { .. }) => {}
+                Err(error) => return Err(error.into()),
             }
         }
-        self.check(&input)?;
-        let said = || {
-            input
-                .iter()
-                .filter_map(|message| if let Message::User { text, .. } = message { Some(text.as_str()) } else { None })
-        };
-        let text = || said().collect::<Vec<_>>().join("\n");
-        let verdict =
-            Guardrail::all_pass(&self.agent.role.guardrails.input, self.runner.guardrail_timeout(), text).await;
+        self.begin(input).await
+    }
 
-        let mut start = Start::new(RunKind::Agent, self.agent.role.name.clone(), self.runner.policy().reference());
+    async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunErrorKind> {
+        self.check_input(&input)?;
+        let guardrails = &self.agent.config.guardrails.input;
+        let verdict = Guardrail::all_pass(guardrails, self.runner.guardrail_timeout(), || user_text(&input)).await;
+
+        let mut start = Start::new(RunKind::Agent, self.agent.config.name.clone(), self.runner.policy().reference());
         start.run = self.id.unwrap_or(start.run);
         let earlier = self.earlier_runs().await?;
         start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
         start.actor = self.actor.clone().map(Arc::new);
         start.session = self.session.clone();
         start.first_call = earlier.next_call();
-        let log = journal.begin(start, earlier);
+        let log = self.runner.guard.journal().begin(start, earlier);
+        // The refusal is recorded, and the input is not, so it never joins the session.
         if let Err(objection) = verdict {
             let kind = RunErrorKind::InputGuardrail(log.secrets().scrub_text(objection));
             log.append(Event::Failed { error: kind.to_string(), resumable: false });
-            return Err(log.close().await.map_or_else(Into::into, |()| kind));
+            log.close().await?;
+            return Err(kind);
         }
-        Ok(Opened::Held(log, Some(input)))
+        Ok(Opened::Held { log, input: Some(input) })
     }
 
-    fn check(&self, input: &[Message]) -> Result<(), ConfigError> {
+    fn check_input(&self, input: &[Message]) -> Result<(), ConfigError> {
+        if input.is_empty() {
+            return Err(ConfigError::new("a run needs at least one message"));
+        }
+        if input.iter().map(Message::size).sum::<usize>() > MAX_INPUT {
+            return Err(ConfigError::new(format!("the input has more than the limit of {MAX_INPUT} bytes of text")));
+        }
         let mut names = self.session.iter().chain(self.actor.iter().map(|actor| &actor.id));
-        let problem = if input.is_empty() {
-            "a run needs at least one message".into()
-        } else if input.iter().map(Message::size).sum::<usize>() > MAX_INPUT {
-            format!("the input has more than the limit of {MAX_INPUT} bytes of text")
-        } else if names.any(|name| name.len() > MAX_NAME || name.contains('\0')) {
-            format!("the id of a session or an actor has at most {MAX_NAME} bytes, and no NUL")
-        } else {
-            return Ok(());
-        };
-        Err(ConfigError::new(problem))
+        if names.any(|name| name.len() > MAX_NAME || name.contains('\0')) {
+            return Err(ConfigError::new(format!(
+                "the id of a session or an actor has at most {MAX_NAME} bytes, and no NUL"
+            )));
+        }
+        Ok(())
     }
 
     /// The state that the session's runs have left. A run that stopped half-way is ended first, since resuming it
@@ -173,9 +182,8 @@ impl Order {
         let id = last.id();
         let now = self.runner.store().now();
         let may_have_acted = last.state.open.values().any(|call| call.attempts > 0);
-        if last.cancelled_by().is_none()
-            && (may_have_acted || last.state.pending().any(|pending| !pending.is_expired(now)))
-        {
+        let is_waiting = last.state.pending().any(|pending| !pending.is_expired(now));
+        if last.cancelled_by().is_none() && (may_have_acted || is_waiting) {
             return Err(RunErrorKind::SessionBusy(id));
         }
         self.runner.write_cancellation(last, "the session's next run").await.map_err(|error| match error {
@@ -230,15 +238,15 @@ impl Order {
         Ok(())
     }
 
-    async fn take_up(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
+    async fn resume(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
         let guard = &self.runner.guard;
         let id = run.id();
         let policy = guard.policy().reference();
         if self.actor.is_some() {
             self.check_actor(&run, "run")?;
         }
-        if let Some(start) =
-            run.state.start.as_ref().filter(|start| start.kind != RunKind::Agent || start.agent != self.agent.role.name)
+        if let Some(start) = &run.state.start
+            && (start.kind != RunKind::Agent || start.agent != self.agent.config.name)
         {
             return Err(ConfigError::new(format!(
                 "run {id} belongs to `{}`, and cannot be resumed by `{}`",
@@ -248,7 +256,9 @@ impl Order {
             .into());
         }
         if run.state.status.is_final() || run.cancelled_by().is_some() {
-            return Ok(Opened::Settled(id, Box::new(self.runner.write_cancellation(run, "").await?)));
+            // No name is given, since a run that was cancelled has its own.
+            let state = self.runner.write_cancellation(run, "").await?;
+            return Ok(Opened::NothingToDo(id, Box::new(state)));
         }
         if run.state.had_policy_file && policy.is_builtin() {
             let problem = format!(
@@ -256,25 +266,28 @@ impl Order {
             );
             return Err(ConfigError::new(problem).into());
         }
+        // A run that would only pause again is left as it is, so that polling it writes nothing.
         if run.state.status == RunStatus::Paused
             && !guard.has_approver()
             && !run.held
-            && !self.has_news(&run.state).await?
+            && !self.can_continue(&run.state).await?
         {
-            return Ok(Opened::Settled(id, Box::new(run.state)));
+            return Ok(Opened::NothingToDo(id, Box::new(run.state)));
         }
         self.check_state(&run)?;
         match guard.journal().resume(run, policy).await {
             // The worker that was ahead of this one may have finished by now.
             Err(StoreError::Busy(_)) => match guard.journal().load(id).await? {
-                ended if ended.state.status.is_final() => Ok(Opened::Settled(id, Box::new(ended.state))),
+                ended if ended.state.status.is_final() => Ok(Opened::NothingToDo(id, Box::new(ended.state))),
                 _ => Err(StoreError::Busy(id).into()),
             },
-            taken => Ok(Opened::Held(taken?, None)),
+            Err(error) => Err(error.into()),
+            Ok(log) => Ok(Opened::Held { log, input: None }),
         }
     }
 
-    async fn has_news(&self, state: &RunState) -> Result<bool, StoreError> {
+    /// Whether a paused run has an answer to act on, or waits for none.
+    async fn can_continue(&self, state: &RunState) -> Result<bool, StoreError> {
         for pending in state.pending() {
             if self.runner.store().standing_answer(pending.id).await?.is_some() {
                 return Ok(true);
@@ -282,4 +295,39 @@ impl Order {
         }
         Ok(state.pending().next().is_none())
     }
+}
+
+/// Waits out a time limit and returns it. Without one, it waits for ever.
+async fn elapse(limit: Option<Duration>) -> Duration {
+    let Some(limit) = limit else { return std::future::pending().await };
+    tokio::time::sleep(limit).await;
+    limit
+}
+
+/// Records how a run stopped. A cancellation is no error here: like an answer, it is read off the run's state.
+fn record_stop(caller: &Caller, stop: Result<Stop, RunErrorKind>) -> Result<(), RunErrorKind> {
+    let event = match stop {
+        Ok(Stop::Answered(output)) => Event::Finished { output },
+        Ok(Stop::Paused) => Event::Paused,
+        Err(RunErrorKind::Cancelled(by)) => Event::Cancelled { by },
+        // Left as running, it is any worker's to resume.
+        Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => return Err(kind),
+        Err(kind) => {
+            caller.record(Event::Failed { error: kind.to_string(), resumable: kind.is_resumable() });
+            return Err(kind);
+        }
+    };
+    caller.record(event);
+    Ok(())
+}
+
+/// All that the user wrote in some messages.
+fn user_text(messages: &[Message]) -> String {
+    let mut texts = Vec::new();
+    for message in messages {
+        if let Message::User { text, .. } = message {
+            texts.push(text.as_str());
+        }
+    }
+    texts.join("\n")
 }

@@ -6,6 +6,7 @@ mod answer;
 mod builder;
 mod calls;
 mod conversation;
+mod delegation;
 mod error;
 mod lifecycle;
 mod outcome;
@@ -13,6 +14,7 @@ mod output;
 mod run;
 mod stream;
 mod trace;
+mod turn;
 mod worker;
 
 use std::fmt;
@@ -76,6 +78,10 @@ pub struct Runner {
 
 impl Runner {
     /// A runner as the environment describes it. See [`RunnerBuilder::from_env`].
+    ///
+    /// # Errors
+    ///
+    /// A variable is not valid, the policy does not load, or the store or the signing key cannot be opened.
     pub async fn from_env() -> Result<Self, ConfigError> {
         RunnerBuilder::from_env().await?.build().await
     }
@@ -103,21 +109,38 @@ impl Runner {
     }
 
     /// The calls that wait for a person, oldest first.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn pending(&self) -> Result<Vec<PendingCall>, StoreError> {
         self.store().pending().await
     }
 
     /// Answers a pending call. The first answer stands, and the run acts on it when it is resumed.
+    ///
+    /// # Errors
+    ///
+    /// There is no such question, it has an answer already or has expired, the answer does not fit it, or the store
+    /// fails.
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
         self.guard.answer(id, answer).await
     }
 
     /// Lets a pending call run, once. To add a note, use [`Runner::answer`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Runner::answer`].
     pub async fn approve(&self, id: ApprovalId, by: impl Into<String>) -> Result<PendingCall, StoreError> {
         self.answer(id, Answer::approve(by)).await
     }
 
     /// Refuses a pending call. The model reads the note.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Runner::answer`].
     pub async fn reject(
         &self,
         id: ApprovalId,
@@ -128,6 +151,10 @@ impl Runner {
     }
 
     /// Cancels a run. An effect that is under way finishes and is recorded, and no other starts.
+    ///
+    /// # Errors
+    ///
+    /// There is no such run, or the store fails.
     pub async fn cancel(&self, id: RunId, by: &str) -> Result<(), StoreError> {
         let journal = self.guard.journal();
         // Loading first makes sure that a run which this worker has only just begun is in the store.
@@ -136,7 +163,8 @@ impl Runner {
         match self.write_cancellation(journal.load(id).await?, by).await {
             // Its worker sees the request within a second.
             Err(StoreError::Busy(_)) => Ok(()),
-            other => other.map(drop),
+            Err(error) => Err(error),
+            Ok(_) => Ok(()),
         }
     }
 
@@ -155,20 +183,28 @@ impl Runner {
     /// Stops taking work, lets running effects finish, and writes everything out.
     ///
     /// Runs under way end with [`RunErrorKind::ShuttingDown`], and any worker can resume them.
+    ///
+    /// # Errors
+    ///
+    /// What was recorded could not all be written.
     pub async fn shutdown(&self) -> Result<(), StoreError> {
         self.guard.shutdown().await
     }
 
     /// A client for use outside any tool. Its requests are recorded as a run of their own, under the action name
     /// that is `C`'s own, and that run ends when the last clone is dropped.
+    ///
+    /// # Errors
+    ///
+    /// The client's settings are not valid, a variable that it needs is not set, or the store fails.
     pub async fn http<C: TrustedHttp>(&self) -> Result<Http<C>, ConfigError> {
         let network = self.guard.network();
         let journal = self.guard.journal();
         let client = network.client::<C>()?;
         network.declare(std::slice::from_ref(&client)).await?;
         let name: Arc<str> = crate::short_type_name::<C>().into();
-        let log = journal
-            .begin(Start::new(RunKind::Direct, "application".into(), self.policy().reference()), RunState::default());
+        let start = Start::new(RunKind::Direct, "application".into(), self.policy().reference());
+        let log = journal.begin(start, RunState::default());
         let scope = Scope::new(network, log.secrets(), &log, &log.start().agent, &name, None);
         Ok(Http::new(scope, client, log.id()))
     }
@@ -204,6 +240,10 @@ impl Runner {
     }
 
     /// Waits until all that it has recorded so far is in the store.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be written.
     pub async fn flush(&self) -> Result<(), StoreError> {
         self.guard.flush().await
     }

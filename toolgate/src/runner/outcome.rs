@@ -28,7 +28,11 @@ impl<O> Outcome<O> {
         }
     }
 
-    /// The finished run. A paused one is the error, so that `?` works where no pause is expected.
+    /// The finished run.
+    ///
+    /// # Errors
+    ///
+    /// The run is paused. [`PausedRun`] is an error type, so that `?` works where no pause is expected.
     pub fn finished(self) -> Result<FinishedRun<O>, PausedRun> {
         match self {
             Self::Finished(run) => Ok(run),
@@ -45,30 +49,28 @@ impl<O> Outcome<O> {
 impl<O: DeserializeOwned> Outcome<O> {
     /// Reads the outcome off a run's state, which is the same for a run that has just stopped and for a stored one.
     pub(super) fn of(id: RunId, state: RunState) -> Result<Self, RunError> {
+        let fail = |kind| Err(RunError::in_run(kind, id, &state));
         let ending = || state.ending.clone().unwrap_or_default();
-        let kind = match (state.status, &state.output) {
-            (RunStatus::Cancelled, _) => RunErrorKind::Cancelled(ending()),
-            (RunStatus::Failed, _) => RunErrorKind::Ended(ending()),
-            (_, None) => return Ok(Self::Paused(PausedRun::of(id, &state))),
-            (_, Some(json)) => match json.decode() {
-                Err(error) => RunErrorKind::InvalidOutput(error.to_string()),
-                Ok(output) => {
-                    let (json, messages, usage, turns) =
-                        (json.clone(), state.messages(), state.usage, state.counts.turns);
-                    return Ok(Self::Finished(FinishedRun {
-                        id,
-                        agent: state.conversation(None).map(|root| root.agent.clone()).unwrap_or_default(),
-                        output,
-                        json,
-                        messages,
-                        usage,
-                        turns,
-                        evaluation: state.evaluation.map(Box::new),
-                    }));
-                }
-            },
+        match state.status {
+            RunStatus::Cancelled => return fail(RunErrorKind::Cancelled(ending())),
+            RunStatus::Failed => return fail(RunErrorKind::Ended(ending())),
+            _ => {}
+        }
+        let Some(json) = state.output.clone() else { return Ok(Self::Paused(PausedRun::of(id, &state))) };
+        let output = match json.decode() {
+            Ok(output) => output,
+            Err(error) => return fail(RunErrorKind::InvalidOutput(error.to_string())),
         };
-        Err(RunError::in_run(kind, id, &state))
+        Ok(Self::Finished(FinishedRun {
+            id,
+            agent: state.conversation(None).map(|root| root.agent.clone()).unwrap_or_default(),
+            output,
+            json,
+            messages: state.messages(),
+            usage: state.usage,
+            turns: state.counts.turns,
+            evaluation: state.evaluation.map(Box::new),
+        }))
     }
 }
 

@@ -42,53 +42,59 @@ fn scalar(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
     schemars::json_schema!({"anyOf": [{"type": "string"}, {"type": "number"}, {"type": "boolean"}, {"type": "null"}]})
 }
 
-pub(super) struct Contract {
+/// What the builder was told of the answer.
+#[derive(Clone, Copy, Default)]
+pub(super) struct OutputOptions {
+    /// It has a Rust type, and is not plain text.
+    pub(super) typed: bool,
+    /// It comes with claims.
+    pub(super) claims: bool,
+}
+
+/// How an answer is asked for and read.
+pub(super) struct OutputFormat {
     /// `None` for plain text.
     pub(super) schema: Option<OutputSchema>,
     pub(super) claims: bool,
     /// What the instructions say of it.
     pub(super) hint: String,
+    /// The answer is the field `answer` of what the model writes.
     wrapped: bool,
-    decodes: fn(&Value) -> Result<(), String>,
+    /// Checks that a value decodes as the output type, which may refuse more than its schema does.
+    check_type: fn(&Value) -> Result<(), String>,
 }
 
-impl Contract {
-    pub(super) fn new<O: DeserializeOwned + JsonSchema>(typed: bool, claims: bool) -> Result<Self, String> {
-        let own = (typed && !claims).then(schema_of_type::<O>);
-        let is_plain_object = |schema: &Value| {
-            schema["type"] == "object" && ["oneOf", "anyOf", "allOf"].iter().all(|key| schema.get(key).is_none())
+impl OutputFormat {
+    pub(super) fn new<O: DeserializeOwned + JsonSchema>(options: OutputOptions) -> Result<Self, String> {
+        let mut format = Self {
+            schema: None,
+            claims: options.claims,
+            hint: String::new(),
+            wrapped: true,
+            check_type: |value| Schema::decode::<O>(value).map(|_| ()),
         };
-        let wrapped = !own.as_ref().is_some_and(is_plain_object);
-        let schema = match own {
-            None => claims.then(schema_of_type::<WithClaims<O>>),
-            Some(_) if wrapped => Some(schema_of_type::<Wrapped<O>>()),
-            own => own,
+        let schema = if options.claims {
+            schema_of_type::<WithClaims<O>>()
+        } else if options.typed {
+            let own = schema_of_type::<O>();
+            format.wrapped = !is_plain_object(&own);
+            if format.wrapped { schema_of_type::<Wrapped<O>>() } else { own }
+        } else {
+            return Ok(format);
         };
-        let hint = schema.as_ref().map_or_else(String::new, |schema| {
-            let schema = Ordered(schema);
-            format!(
-                "Give your final answer as one JSON object and nothing else. Its schema: {schema}\n{}",
-                if claims { CLAIMS } else { "" }
-            )
-        });
-        Ok(Self {
-            schema: schema.map(Schema::new).transpose()?.map(OutputSchema::new),
-            claims,
-            hint,
-            wrapped,
-            decodes: |value| Schema::decode::<O>(value).map(drop),
-        })
+        format.hint = format!(
+            "Give your final answer as one JSON object and nothing else. Its schema: {}\n{}",
+            Ordered(&schema),
+            if options.claims { CLAIMS } else { "" }
+        );
+        format.schema = Some(OutputSchema::new(Schema::new(schema)?));
+        Ok(format)
     }
 
     /// Reads the model's text as an answer and its claims. The error is written for the model.
     pub(super) fn read(&self, text: &str) -> Result<(Json, Vec<Claim>), String> {
-        #[derive(Deserialize)]
-        struct Claims {
-            claims: Vec<Claim>,
-        }
         let Some(schema) = &self.schema else { return Ok((text.into(), Vec::new())) };
-        let fenced = text.trim().strip_prefix("```").and_then(|text| text.strip_suffix("```"));
-        let text = fenced.map_or(text, |text| text.trim_start_matches(|c: char| c.is_ascii_alphabetic()));
+        let text = without_fence(text);
         if text.trim().is_empty() {
             return Err("it is empty".into());
         }
@@ -98,10 +104,30 @@ impl Contract {
         } else {
             value
         };
-        (self.decodes)(&answer)?;
-        // Claims are read from the text, in which no number has been rounded.
-        let claims =
-            self.claims.then(|| serde_json::from_str::<Claims>(text)).transpose().map_err(|error| error.to_string())?;
-        Ok((Json::from(&answer), claims.map(|all| all.claims).unwrap_or_default()))
+        (self.check_type)(&answer)?;
+        let claims = if self.claims { read_claims(text)? } else { Vec::new() };
+        Ok((Json::from(&answer), claims))
     }
+}
+
+fn is_plain_object(schema: &Value) -> bool {
+    schema["type"] == "object" && ["oneOf", "anyOf", "allOf"].iter().all(|key| schema.get(key).is_none())
+}
+
+/// Removes a Markdown fence, and the name of its language.
+fn without_fence(text: &str) -> &str {
+    match text.trim().strip_prefix("```").and_then(|text| text.strip_suffix("```")) {
+        Some(fenced) => fenced.trim_start_matches(|c: char| c.is_ascii_alphabetic()),
+        None => text,
+    }
+}
+
+/// Claims are read from the text, in which no number has been rounded.
+fn read_claims(text: &str) -> Result<Vec<Claim>, String> {
+    #[derive(Deserialize)]
+    struct Claims {
+        claims: Vec<Claim>,
+    }
+    let read: Claims = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    Ok(read.claims)
 }

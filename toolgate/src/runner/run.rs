@@ -5,7 +5,7 @@ use std::future::IntoFuture;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use super::stream::Outlet;
+use super::stream::EventSender;
 use super::{Agent, Outcome, RunError, RunStream, Runner};
 use crate::guard::States;
 use crate::record::{Actor, Message, RunId};
@@ -14,23 +14,40 @@ use crate::record::{Actor, Message, RunId};
 #[derive(Debug, Clone)]
 pub struct Input(pub(super) Vec<Message>);
 
-macro_rules! input_from {
-    ($($kind:ty => |$input:ident| $messages:expr),* $(,)?) => {$(
-        impl From<$kind> for Input {
-            fn from($input: $kind) -> Self {
-                Self($messages)
-            }
-        }
-    )*};
+impl From<&str> for Input {
+    fn from(text: &str) -> Self {
+        Self(vec![Message::user(text)])
+    }
 }
 
-input_from! {
-    &str => |text| vec![Message::user(text)],
-    &String => |text| vec![Message::user(text)],
-    String => |text| vec![Message::user(text)],
-    Message => |message| vec![message],
-    Vec<Message> => |messages| messages,
-    &[Message] => |messages| messages.to_vec(),
+impl From<&String> for Input {
+    fn from(text: &String) -> Self {
+        Self(vec![Message::user(text)])
+    }
+}
+
+impl From<String> for Input {
+    fn from(text: String) -> Self {
+        Self(vec![Message::user(text)])
+    }
+}
+
+impl From<Message> for Input {
+    fn from(message: Message) -> Self {
+        Self(vec![message])
+    }
+}
+
+impl From<Vec<Message>> for Input {
+    fn from(messages: Vec<Message>) -> Self {
+        Self(messages)
+    }
+}
+
+impl From<&[Message]> for Input {
+    fn from(messages: &[Message]) -> Self {
+        Self(messages.to_vec())
+    }
 }
 
 impl<const N: usize> From<[Message; N]> for Input {
@@ -45,7 +62,7 @@ pub(super) enum Origin {
 }
 
 /// All that is asked for, apart from the output type.
-pub(super) struct Order {
+pub(super) struct RunRequest {
     pub(super) runner: Runner,
     pub(super) agent: Agent<()>,
     pub(super) origin: Origin,
@@ -56,29 +73,40 @@ pub(super) struct Order {
 }
 
 /// A run to await, or to read with [`Run::stream`].
+///
+/// # Errors
+///
+/// A run that neither answers nor pauses gives a [`RunError`]. [`RunErrorKind`](crate::RunErrorKind) lists the causes.
 #[must_use = "a run does nothing until it is awaited or streamed"]
 pub struct Run<O = String> {
-    order: Order,
+    request: RunRequest,
     output: std::marker::PhantomData<fn() -> O>,
 }
 
 impl<O> Run<O> {
     pub(super) fn new(runner: &Runner, agent: &Agent<O>, origin: Origin) -> Self {
         let states = runner.guard.states().clone();
-        let order =
-            Order { runner: runner.clone(), agent: agent.cast(), origin, actor: None, session: None, id: None, states };
-        Self { order, output: agent.output }
+        let request = RunRequest {
+            runner: runner.clone(),
+            agent: agent.cast(),
+            origin,
+            actor: None,
+            session: None,
+            id: None,
+            states,
+        };
+        Self { request, output: agent.output }
     }
 
     /// Whom the run acts for. On a resume, it must be whom the run began for.
     pub fn actor(mut self, actor: impl Into<Actor>) -> Self {
-        self.order.actor = Some(actor.into());
+        self.request.actor = Some(actor.into());
         self
     }
 
     /// Continues a conversation, with its history and taint. A session belongs to the actor who began it.
     pub fn session(mut self, id: impl Into<String>) -> Self {
-        self.order.session = Some(id.into());
+        self.request.session = Some(id.into());
         self
     }
 
@@ -87,7 +115,7 @@ impl<O> Run<O> {
     /// Only its type is stored, and a resume that is not given that type again is an error. For runs that a worker
     /// resumes, use [`RunnerBuilder::state_with`](crate::RunnerBuilder::state_with).
     pub fn state<T: Send + Sync + 'static>(mut self, value: T) -> Self {
-        self.order.states.give_to_run(value);
+        self.request.states.give_to_run(value);
         self
     }
 
@@ -95,7 +123,7 @@ impl<O> Run<O> {
     ///
     /// It is an error if that run has another input, actor or session.
     pub fn id(mut self, key: impl ToString) -> Self {
-        self.order.id = Some(RunId::from_key(&key.to_string()));
+        self.request.id = Some(RunId::from_key(&key.to_string()));
         self
     }
 }
@@ -105,12 +133,15 @@ impl<O: DeserializeOwned + Send + 'static> Run<O> {
     ///
     /// The run goes on only while the stream is polled, so a slow reader slows it down.
     pub fn stream(self) -> RunStream<O> {
-        RunStream::new(|outlet| self.start(Some(outlet)))
+        RunStream::new(|sender| self.start(Some(sender)))
     }
 
-    fn start(self, outlet: Option<Outlet>) -> BoxFuture<'static, Result<Outcome<O>, RunError>> {
-        let stopped = self.order.carry_out(outlet);
-        Box::pin(async move { stopped.await.and_then(|(id, state)| Outcome::of(id, state)) })
+    fn start(self, sender: Option<EventSender>) -> BoxFuture<'static, Result<Outcome<O>, RunError>> {
+        let stopped = self.request.execute(sender);
+        Box::pin(async move {
+            let (id, state) = stopped.await?;
+            Outcome::of(id, state)
+        })
     }
 }
 
@@ -125,6 +156,6 @@ impl<O: DeserializeOwned + Send + 'static> IntoFuture for Run<O> {
 
 impl<O> std::fmt::Debug for Run<O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Run").field("agent", &self.order.agent.name()).finish_non_exhaustive()
+        f.debug_struct("Run").field("agent", &self.request.agent.name()).finish_non_exhaustive()
     }
 }

@@ -14,8 +14,17 @@ use crate::guard::Observer;
 use crate::record::{Event, Judgement, PendingCall, Reply, RunId, ToolResult};
 
 pub(super) type Hook = Arc<dyn Fn(RunId, &RunEvent) + Send + Sync>;
-/// It needs no bound: the run is not polled while an event waits in it.
-pub(super) type Outlet = mpsc::UnboundedSender<RunEvent>;
+
+/// The queue to a stream's reader. It needs no bound: the run is not polled while an event waits in it.
+#[derive(Clone)]
+pub(super) struct EventSender(mpsc::UnboundedSender<RunEvent>);
+
+impl EventSender {
+    pub(super) fn send(&self, event: RunEvent) {
+        // This fails only once the reader has dropped the stream, and then nobody wants the event.
+        let _ = self.0.send(event);
+    }
+}
 
 /// Something that happened in a run.
 #[derive(Debug, Clone)]
@@ -28,7 +37,7 @@ pub enum RunEvent<O = String> {
     Reply(Arc<Reply>),
     /// The gates judged a call.
     Decision(Arc<Judgement>),
-    /// A call was settled, by its tool or by a refusal.
+    /// A call has its result, from its tool or as a refusal.
     ToolResult {
         /// The tool's name.
         tool: String,
@@ -50,47 +59,66 @@ pub enum RunEvent<O = String> {
     Outcome(Outcome<O>),
 }
 
+impl RunEvent {
+    /// The same event for a stream of any output type. Only an outcome has that type, and none goes through the queue.
+    fn with_output_type<O>(self) -> RunEvent<O> {
+        match self {
+            RunEvent::TextDelta(text) => RunEvent::TextDelta(text),
+            RunEvent::Reply(reply) => RunEvent::Reply(reply),
+            RunEvent::Decision(judged) => RunEvent::Decision(judged),
+            RunEvent::ToolResult { tool, result } => RunEvent::ToolResult { tool, result },
+            RunEvent::Handoff { from, to } => RunEvent::Handoff { from, to },
+            RunEvent::Pending(pending) => RunEvent::Pending(pending),
+            RunEvent::Paused | RunEvent::Outcome(_) => RunEvent::Paused,
+        }
+    }
+}
+
 /// Tells hooks and a stream's reader of a run's events.
 #[derive(Clone)]
 pub(super) struct Listeners {
     pub(super) run: RunId,
     pub(super) hooks: Arc<[Hook]>,
-    pub(super) outlet: Option<Outlet>,
+    pub(super) sender: Option<EventSender>,
 }
 
 impl Listeners {
-    pub(super) fn tell(&self, event: RunEvent) {
+    pub(super) fn emit(&self, event: RunEvent) {
         for hook in self.hooks.iter() {
+            // A hook only observes, so its panic must not end the run.
             let _ = std::panic::catch_unwind(AssertUnwindSafe(|| hook(self.run, &event)));
         }
-        if let Some(outlet) = &self.outlet {
-            drop(outlet.send(event));
+        if let Some(sender) = &self.sender {
+            sender.send(event);
         }
     }
 
-    /// Tells of a turn whose text has not passed its checks.
-    pub(super) fn tell_without_text(&self, reply: &Reply) {
+    /// Emits a turn whose text has not passed its checks.
+    pub(super) fn emit_without_text(&self, reply: &Reply) {
         if self.is_listening() {
-            self.tell(RunEvent::Reply(Arc::new(Reply { text: String::new(), native: None, ..reply.clone() })));
+            self.emit(RunEvent::Reply(Arc::new(Reply { text: String::new(), native: None, ..reply.clone() })));
         }
     }
 
     fn is_listening(&self) -> bool {
-        self.outlet.is_some() || !self.hooks.is_empty()
+        self.sender.is_some() || !self.hooks.is_empty()
     }
 
-    /// It tells of all but a model's turns, which the loop does once it knows what may be shown of them.
+    /// It emits all but a model's turns, which the loop does once it knows what may be shown of them.
     pub(super) fn observer(&self) -> Option<Observer> {
-        let listeners = self.is_listening().then(|| self.clone())?;
-        Some(Box::new(move |event, settled| {
+        if !self.is_listening() {
+            return None;
+        }
+        let listeners = self.clone();
+        Some(Box::new(move |event, finished_call| {
             match event {
-                Event::Decided(judged) => listeners.tell(RunEvent::Decision(judged.clone())),
-                Event::Asked(pending) => listeners.tell(RunEvent::Pending(pending.clone())),
-                Event::Paused => listeners.tell(RunEvent::Paused),
+                Event::Decided(judged) => listeners.emit(RunEvent::Decision(judged.clone())),
+                Event::Asked(pending) => listeners.emit(RunEvent::Pending(pending.clone())),
+                Event::Paused => listeners.emit(RunEvent::Paused),
                 _ => {}
             }
-            if let Some((tool, result)) = settled {
-                listeners.tell(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
+            if let Some((tool, result)) = finished_call {
+                listeners.emit(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
             }
         }))
     }
@@ -105,12 +133,16 @@ pub struct RunStream<O = String> {
 }
 
 impl<O> RunStream<O> {
-    pub(super) fn new(start: impl FnOnce(Outlet) -> BoxFuture<'static, Result<Outcome<O>, RunError>>) -> Self {
-        let (outlet, events) = mpsc::unbounded_channel();
-        Self { events, run: Some(start(outlet)), last: None }
+    pub(super) fn new(start: impl FnOnce(EventSender) -> BoxFuture<'static, Result<Outcome<O>, RunError>>) -> Self {
+        let (sender, events) = mpsc::unbounded_channel();
+        Self { events, run: Some(start(EventSender(sender))), last: None }
     }
 
     /// The next event, with no need for `StreamExt`.
+    ///
+    /// # Errors
+    ///
+    /// The run stopped with a [`RunError`]. That is then the last item.
     pub async fn next(&mut self) -> Option<Result<RunEvent<O>, RunError>> {
         futures_util::StreamExt::next(self).await
     }
@@ -120,10 +152,13 @@ impl<O> Stream for RunStream<O> {
     type Item = Result<RunEvent<O>, RunError>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        // The run goes on only once the reader has had all its events.
         if self.events.is_empty()
-            && let Some(Poll::Ready(last)) = self.run.as_mut().map(|run| run.as_mut().poll(context))
+            && let Some(run) = &mut self.run
+            && let Poll::Ready(last) = run.as_mut().poll(context)
         {
-            (self.run, self.last) = (None, Some(Box::new(last)));
+            self.run = None;
+            self.last = Some(Box::new(last));
         }
         let event = match self.events.try_recv() {
             Ok(event) => event,
@@ -136,15 +171,7 @@ impl<O> Stream for RunStream<O> {
                 _ => return Poll::Pending,
             },
         };
-        Poll::Ready(Some(Ok(match event {
-            RunEvent::TextDelta(text) => RunEvent::TextDelta(text),
-            RunEvent::Reply(reply) => RunEvent::Reply(reply),
-            RunEvent::Decision(judged) => RunEvent::Decision(judged),
-            RunEvent::ToolResult { tool, result } => RunEvent::ToolResult { tool, result },
-            RunEvent::Handoff { from, to } => RunEvent::Handoff { from, to },
-            RunEvent::Pending(pending) => RunEvent::Pending(pending),
-            RunEvent::Paused | RunEvent::Outcome(_) => RunEvent::Paused,
-        })))
+        Poll::Ready(Some(Ok(event.with_output_type())))
     }
 }
 

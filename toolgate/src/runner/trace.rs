@@ -4,13 +4,13 @@ use tracing::Span;
 use tracing::field::Empty;
 
 use super::RunErrorKind;
-use super::agent::Role;
+use super::agent::AgentConfig;
 use crate::model::trace_error;
 use crate::record::{Start, Thread};
 
 /// The run's id, its session and its usage are filled in once they are known.
-pub(super) fn run_span(agent: &Role) -> Span {
-    let model = agent.engines.first();
+pub(super) fn run_span(agent: &AgentConfig) -> Span {
+    let model = agent.models.first();
     tracing::info_span!(
         "agent_run",
         run_id = Empty,
@@ -30,8 +30,8 @@ pub(super) fn run_span(agent: &Role) -> Span {
     )
 }
 
-pub(super) fn sub_agent_span(agent: &Role, call: Thread, run: &Start) -> Span {
-    let model = agent.engines.first();
+pub(super) fn sub_agent_span(agent: &AgentConfig, call: Thread, run: &Start) -> Span {
+    let model = agent.models.first();
     tracing::info_span!(
         "sub_agent",
         otel.name = format_args!("invoke_agent {}", agent.name),

@@ -7,18 +7,24 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
-use tokio::task::JoinSet;
+use tokio::task::{self, JoinError, JoinSet};
 
 use super::{Agent, Outcome, RunError, RunErrorKind, Runner};
 use crate::journal::StoreError;
 use crate::record::RunId;
 
-const POLL: Duration = Duration::from_millis(250);
-/// How long a run that could not be taken up is left alone.
-const REST: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a run is left alone after its resume has failed.
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
-/// Resumes one run, and says whether to leave it alone for a while.
-type Resume = Box<dyn Fn(RunId) -> BoxFuture<'static, bool> + Send + Sync>;
+type Resume = Box<dyn Fn(RunId) -> BoxFuture<'static, Retry> + Send + Sync>;
+
+/// When a run may be resumed again, if it is still due.
+#[derive(Clone, Copy, PartialEq)]
+enum Retry {
+    AtOnce,
+    AfterDelay,
+}
 
 /// Resumes the runs of some agents when an answer arrives, a question lapses or a worker dies.
 ///
@@ -49,19 +55,26 @@ impl Worker {
     where
         O: DeserializeOwned + Send + 'static,
     {
-        let (name, runner, agent, then) = (agent.name().to_owned(), self.runner.clone(), agent.clone(), Arc::new(then));
+        let name = agent.name().to_owned();
+        let runner = self.runner.clone();
+        let agent = agent.clone();
+        let then = Arc::new(then);
         let resume: Resume = Box::new(move |id| {
-            let (run, then) = (runner.resume(&agent, id), then.clone());
+            let run = runner.resume(&agent, id);
+            let then = then.clone();
             Box::pin(async move {
                 let result = run.await;
-                let error = result.as_ref().err().map(RunError::kind);
-                if matches!(error, Some(RunErrorKind::Store(StoreError::Busy(_)) | RunErrorKind::ShuttingDown)) {
-                    return false;
-                }
-                let failed =
-                    error.inspect(|error| tracing::warn!(run_id = %id, "a resumed run stopped: {error}")).is_some();
+                let retry = match result.as_ref().map_err(RunError::kind) {
+                    Ok(_) => Retry::AtOnce,
+                    // Another worker has the run, or will have it, and reports what it comes to.
+                    Err(RunErrorKind::Store(StoreError::Busy(_)) | RunErrorKind::ShuttingDown) => return Retry::AtOnce,
+                    Err(error) => {
+                        tracing::warn!(run_id = %id, "a resumed run stopped: {error}");
+                        Retry::AfterDelay
+                    }
+                };
                 then(id, result);
-                failed
+                retry
             })
         });
         self.agents.insert(name, resume);
@@ -79,35 +92,71 @@ impl Worker {
     }
 
     async fn work(self) {
-        let (mut tasks, mut running, mut resting) = (JoinSet::new(), HashMap::new(), HashMap::<RunId, Instant>::new());
+        let mut resumes = Resumes::default();
         let stopping = self.runner.guard.stopping();
         while !stopping.is_cancelled() {
-            resting.retain(|_, since| since.elapsed() < REST);
-            let due = self
-                .runner
-                .store()
-                .due_runs()
-                .await
-                .inspect_err(|error| tracing::error!("the worker cannot look for runs: {error}"));
-            let mut due =
-                due.unwrap_or_default().into_iter().filter_map(|(id, agent)| Some((id, self.agents.get(&agent)?)));
-            let mut pause = std::pin::pin!(tokio::time::sleep(POLL));
+            resumes.failed_at.retain(|_, failed_at| failed_at.elapsed() < RETRY_DELAY);
+            let mut due = self.due_runs().await.into_iter();
+            let mut next_poll = std::pin::pin!(tokio::time::sleep(POLL_INTERVAL));
+            // Until the next poll, each task that ends makes room for another of these runs.
             loop {
-                while tasks.len() < self.concurrency
-                    && let Some((id, resume)) =
-                        due.find(|(id, _)| !resting.contains_key(id) && !running.values().any(|busy| busy == id))
+                while resumes.tasks.len() < self.concurrency
+                    && let Some((id, agent)) = due.next()
                 {
-                    running.insert(tasks.spawn(resume(id)).id(), id);
+                    if let Some(resume) = self.agents.get(&agent)
+                        && resumes.may_start(id)
+                    {
+                        resumes.start(id, resume);
+                    }
                 }
-                let (task, failed) = tokio::select! {
-                    Some(ended) = tasks.join_next_with_id() => ended.unwrap_or_else(|error| (error.id(), true)),
-                    () = &mut pause => break,
+                tokio::select! {
+                    Some(ended) = resumes.tasks.join_next_with_id() => resumes.note_end(ended),
+                    () = &mut next_poll => break,
                     () = stopping.cancelled() => break,
-                };
-                resting.extend(running.remove(&task).filter(|_| failed).map(|id| (id, Instant::now())));
+                }
             }
         }
-        while tasks.join_next().await.is_some() {}
+        while resumes.tasks.join_next().await.is_some() {}
+    }
+
+    /// The runs that can go on, each with the name of its agent.
+    async fn due_runs(&self) -> Vec<(RunId, String)> {
+        match self.runner.store().due_runs().await {
+            Ok(due) => due,
+            Err(error) => {
+                tracing::error!("the worker cannot look for runs: {error}");
+                Vec::new()
+            }
+        }
+    }
+}
+
+/// The resumes that are under way, and those that failed lately.
+#[derive(Default)]
+struct Resumes {
+    tasks: JoinSet<Retry>,
+    running: HashMap<task::Id, RunId>,
+    failed_at: HashMap<RunId, Instant>,
+}
+
+impl Resumes {
+    fn may_start(&self, id: RunId) -> bool {
+        !self.failed_at.contains_key(&id) && !self.running.values().any(|running| *running == id)
+    }
+
+    fn start(&mut self, id: RunId, resume: &Resume) {
+        let task = self.tasks.spawn(resume(id));
+        self.running.insert(task.id(), id);
+    }
+
+    fn note_end(&mut self, ended: Result<(task::Id, Retry), JoinError>) {
+        let (task, retry) = ended.unwrap_or_else(|panicked| (panicked.id(), Retry::AfterDelay));
+        let run = self.running.remove(&task);
+        if let Some(id) = run
+            && retry == Retry::AfterDelay
+        {
+            self.failed_at.insert(id, Instant::now());
+        }
     }
 }
 

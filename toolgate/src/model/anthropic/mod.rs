@@ -1,38 +1,33 @@
 //! Anthropic's Messages protocol.
 
+mod reply;
 mod stream;
 
 use std::borrow::Cow;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::calls::{Calls, in_plain_characters};
+use self::reply::input;
+use super::api::Api;
+use super::calls::in_plain_characters;
 use super::content::{self, Part};
-use super::offer::{Form, Offer};
+use super::error::ModelError;
+use super::offer::{Offer, SchemaForm};
 use super::plan::Plan;
-use super::protocol::{AsText, Items, Protocol, Turn, check_not_empty, count, no_error, parse};
+use super::protocol::{AsText, Items, Protocol, Turn};
 use super::provider::Provider;
+use super::request::ModelRequest;
+use super::schemas::ApiKind;
+use super::settings::ToolChoice;
 use super::wire::Dialect;
-use super::{ModelError, ModelRequest, ToolChoice};
-use crate::record::{Image, Json, Reply, ToolResult, Usage};
+use crate::record::{Image, Json, Reply, ToolResult};
 
 pub struct Messages;
 
-/// A block of a turn, with a call's arguments as the text that the model wrote.
-type Block = (Map<String, Value>, Option<String>);
-
-/// Why a turn ended.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Stop {
-    stop_reason: Option<String>,
-    stop_details: Value,
-}
-
-impl Protocol for Messages {
-    const SLOT: usize = 2;
+impl Api for Messages {
+    const KIND: ApiKind = ApiKind::Messages;
     const PATH: &'static str = "/v1/messages";
     const CONVERSATION: &'static str = "messages";
     const VENDOR: Provider = Provider::Anthropic;
@@ -43,13 +38,15 @@ impl Protocol for Messages {
     const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1200);
     /// The newer version refuses `temperature`.
     const HEADERS: &'static [(&'static str, &'static str)] = &[("anthropic-version", "2023-06-01")];
+}
 
+impl Protocol for Messages {
     type Stream = stream::Events;
 
     fn tool(offer: Offer<'_>) -> Value {
         let mut tool = json!({"name": offer.tool.spec().name, "description": offer.description});
         tool["input_schema"] = offer.schema;
-        if offer.form == Form::Strict {
+        if offer.form == SchemaForm::Strict {
             tool["strict"] = true.into();
         }
         tool
@@ -57,12 +54,13 @@ impl Protocol for Messages {
 
     fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value {
         let settings = plan.settings;
-        let format = plan.output(request).map(|(schema, _)| json!({"type": "json_schema", "schema": schema}));
-        let format = format.map(|format| ("format".to_owned(), format));
-        let output: Map<_, _> = format
-            .into_iter()
-            .chain(settings.reasoning_effort.iter().map(|effort| ("effort".into(), json!(effort))))
-            .collect();
+        let mut output = Map::new();
+        if let Some((schema, _)) = plan.output(request) {
+            output.insert("format".into(), json!({"type": "json_schema", "schema": schema}));
+        }
+        if let Some(effort) = &settings.reasoning_effort {
+            output.insert("effort".into(), json!(effort));
+        }
         json!({
             "max_tokens": plan.cap(),
             "system": Some(plan.instructions(request)).filter(|instructions| !instructions.is_empty()),
@@ -106,11 +104,11 @@ impl Protocol for Messages {
         #[derive(Serialize)]
         #[serde(tag = "role", rename = "user")]
         struct Results<'a> {
-            content: Vec<Result<'a>>,
+            content: Vec<ResultBlock<'a>>,
         }
         #[derive(Serialize)]
         #[serde(tag = "type", rename = "tool_result")]
-        struct Result<'a> {
+        struct ResultBlock<'a> {
             tool_use_id: &'a str,
             content: Content<'a>,
             #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -122,7 +120,7 @@ impl Protocol for Messages {
             Text(AsText<'a>),
             Blocks(Vec<Value>),
         }
-        let content = results.iter().map(|result| Result {
+        let content = results.iter().map(|result| ResultBlock {
             tool_use_id: &result.id,
             content: match &result.images[..] {
                 [] if !is_blank(&result.content) => Content::Text(AsText(&result.content)),
@@ -135,29 +133,7 @@ impl Protocol for Messages {
     }
 
     fn read(body: &[u8]) -> Result<Turn, ModelError> {
-        #[derive(Deserialize)]
-        struct Body {
-            content: Option<Vec<Json>>,
-            stop_reason: Option<String>,
-            #[serde(default)]
-            stop_details: Value,
-            #[serde(default)]
-            usage: Value,
-            #[serde(default)]
-            error: Value,
-        }
-        #[derive(Deserialize)]
-        struct Call {
-            input: Option<Json>,
-        }
-        let body: Body = parse(body)?;
-        no_error(&body.error)?;
-        let blocks = body.content.ok_or_else(|| ModelError::malformed("it has no content"))?.into_iter().map(|block| {
-            let block = block.get().as_bytes();
-            Ok((parse(block)?, parse::<Call>(block)?.input.map(|input| input.to_string())))
-        });
-        let stop = Stop { stop_reason: body.stop_reason, stop_details: body.stop_details };
-        turn(blocks.collect::<Result<_, ModelError>>()?, &stop, &body.usage)
+        reply::read(body)
     }
 }
 
@@ -176,76 +152,4 @@ fn blocks(text: &str, images: &[Image]) -> Vec<Value> {
 fn is_blank(output: &Json) -> bool {
     let has_words = output.get().bytes().any(|byte| byte.is_ascii_graphic() && !br#""\nrt"#.contains(&byte));
     !has_words && output.to_text().trim().is_empty()
-}
-
-fn input(arguments: &str) -> Value {
-    serde_json::from_str(arguments).unwrap_or_else(|_| json!({}))
-}
-
-fn usage(counts: &Value) -> Usage {
-    let cached_tokens = count(&counts["cache_read_input_tokens"]);
-    let cache_write_tokens = count(&counts["cache_creation_input_tokens"]);
-    Usage {
-        input_tokens: count(&counts["input_tokens"]).saturating_add(cached_tokens).saturating_add(cache_write_tokens),
-        output_tokens: count(&counts["output_tokens"]),
-        cached_tokens,
-        cache_write_tokens,
-        reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
-    }
-}
-
-/// Anthropic's explanation of a refusal and its category, or else what the model had said by then.
-fn refusal(details: &Value, said: &str) -> ModelError {
-    let why = details["explanation"].as_str().or(Some(said).filter(|said| !said.is_empty()));
-    let why = why.unwrap_or("it gave no reason");
-    ModelError::Refused(match details["category"].as_str() {
-        Some(category) => format!("{why} ({category})"),
-        None => why.to_owned(),
-    })
-}
-
-fn turn(blocks: Vec<Block>, stop: &Stop, counts: &Value) -> Result<Turn, ModelError> {
-    let mut text = String::new();
-    let mut calls = Calls::default();
-    let mut content = Vec::new();
-    for (block, arguments) in blocks {
-        let mut block = Value::Object(block);
-        match block["type"].as_str() {
-            Some("text") => {
-                let piece = block["text"].as_str().unwrap_or_default();
-                text.push_str(piece);
-                if piece.trim().is_empty() {
-                    continue;
-                }
-            }
-            Some("tool_use") => {
-                let mut id = json!(block["id"].as_str().map(in_plain_characters));
-                let echoed = calls.add(&mut id, &mut block["name"], arguments.unwrap_or_default())?;
-                block["input"] = input(&echoed);
-                block["id"] = id;
-            }
-            _ => {}
-        }
-        content.push(block);
-    }
-    let reason = stop.stop_reason.as_deref();
-    match reason {
-        Some(reason @ ("max_tokens" | "model_context_window_exceeded")) => {
-            return Err(ModelError::Truncated(reason.into()));
-        }
-        _ if reason == Some("refusal") || stop.stop_details["type"] == "refusal" => {
-            return Err(refusal(&stop.stop_details, &text));
-        }
-        Some("schema_enforcement_failed") => {
-            return Err(ModelError::Unusable("the provider could not enforce a schema".into()));
-        }
-        _ => {}
-    }
-    let unfinished = reason == Some("pause_turn");
-    let reply = Reply { text, calls: calls.finish()?, usage: usage(counts), unfinished, native: None };
-    check_not_empty(&reply, reason)?;
-    Ok(Turn {
-        reply,
-        items: (!content.is_empty()).then(|| json!({"role": "assistant", "content": content})).into_iter().collect(),
-    })
 }

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Block, Stop, turn};
-use crate::model::ModelError;
+use super::reply::{Block, Stop, turn};
 use crate::model::arguments::is_placeholder;
+use crate::model::error::ModelError;
 use crate::model::protocol::{Assembler, Turn, append, no_error, parse};
 
 #[derive(Default)]
@@ -60,26 +60,12 @@ impl Assembler for Events {
         }
         match &*kind {
             "content_block_start" => {
-                content_block.get("text").and_then(Value::as_str).inspect(|start| text(start));
-                self.blocks.push((index, (content_block, None)));
-            }
-            "content_block_delta" => {
-                let latest = self.blocks.iter_mut().rfind(|(known, _)| *known == index);
-                let (_, (block, arguments)) = latest.ok_or_else(|| ModelError::malformed("a delta has no block"))?;
-                delta.text.as_ref().inspect(|piece| text(piece));
-                for (field, piece) in
-                    [("text", delta.text), ("thinking", delta.thinking), ("signature", delta.signature)]
-                {
-                    piece.inspect(|piece| append(block, field, piece));
+                if let Some(start) = content_block.get("text").and_then(Value::as_str) {
+                    text(start);
                 }
-                if let Some(piece) = delta.partial_json.filter(|piece| !piece.is_empty()) {
-                    // The call that they are meant for would run without them.
-                    if !block.get("type").and_then(Value::as_str).is_some_and(|kind| kind.ends_with("tool_use")) {
-                        return Err(ModelError::malformed("arguments came for a block that is no call"));
-                    }
-                    arguments.get_or_insert_default().push_str(&piece);
-                }
+                self.blocks.push((index, Block { fields: content_block, arguments: None }));
             }
+            "content_block_delta" => self.extend_block(index, delta, text)?,
             "message_delta" if delta.stop_reason.is_some() => {
                 self.stop = Stop { stop_reason: delta.stop_reason, stop_details: delta.stop_details };
             }
@@ -94,17 +80,43 @@ impl Assembler for Events {
         if !self.stopped || self.stop.stop_reason.is_none() {
             return Err(ModelError::Incomplete);
         }
-        let blocks = self.blocks.into_iter().map(|(_, (block, streamed))| {
-            // A call's opening `input` is normally a placeholder. If it is not, the deltas must agree with it.
-            let opening = block.get("input").map(Value::to_string);
-            let arguments = match (opening, streamed) {
-                (Some(opening), Some(streamed)) if !is_placeholder(&opening) => Some(opening + &streamed),
-                (opening, streamed) => streamed.or(opening),
-            };
-            (block, arguments)
-        });
+        let blocks = self.blocks.into_iter().map(|(_, block)| with_opening_input(block));
         turn(blocks.collect(), &self.stop, &self.usage.into())
     }
+}
+
+impl Events {
+    fn extend_block(&mut self, index: u64, delta: Delta, text: &mut dyn FnMut(&str)) -> Result<(), ModelError> {
+        let latest = self.blocks.iter_mut().rfind(|(known, _)| *known == index);
+        let (_, block) = latest.ok_or_else(|| ModelError::malformed("a delta has no block"))?;
+        if let Some(piece) = &delta.text {
+            text(piece);
+        }
+        for (field, piece) in [("text", delta.text), ("thinking", delta.thinking), ("signature", delta.signature)] {
+            if let Some(piece) = piece {
+                append(&mut block.fields, field, &piece);
+            }
+        }
+        if let Some(piece) = delta.partial_json.filter(|piece| !piece.is_empty()) {
+            let kind = block.fields.get("type").and_then(Value::as_str);
+            // The call that they are meant for would run without them.
+            if !kind.is_some_and(|kind| kind.ends_with("tool_use")) {
+                return Err(ModelError::malformed("arguments came for a block that is no call"));
+            }
+            block.arguments.get_or_insert_default().push_str(&piece);
+        }
+        Ok(())
+    }
+}
+
+/// A call's opening `input` is normally a placeholder. If it is not, the deltas must agree with it.
+fn with_opening_input(block: Block) -> Block {
+    let opening = block.fields.get("input").map(Value::to_string);
+    let arguments = match (opening, block.arguments) {
+        (Some(opening), Some(streamed)) if !is_placeholder(&opening) => Some(opening + &streamed),
+        (opening, streamed) => streamed.or(opening),
+    };
+    Block { fields: block.fields, arguments }
 }
 
 /// An event of a type that is yet to come may use a known field in a new way.

@@ -7,8 +7,10 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::reply::take_function;
+use crate::model::arguments;
 use crate::model::calls::{MAX_CALLS, too_many_calls};
-use crate::model::{ModelError, arguments};
+use crate::model::error::ModelError;
 
 #[derive(Default)]
 pub(super) struct StreamedCalls {
@@ -43,7 +45,7 @@ impl Piece {
     fn read(piece: Value) -> Result<Self, ModelError> {
         let Value::Object(mut rest) = piece else { return Err(ModelError::malformed("a tool call is not an object")) };
         let text = |value: Option<Value>| value?.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-        let mut function = super::take_function(&mut rest);
+        let mut function = take_function(&mut rest);
         let index = rest.remove("index").and_then(|index| index.as_u64());
         let id = text(rest.remove("id"));
         rest.retain(|_, value| !value.is_null() && value != "");

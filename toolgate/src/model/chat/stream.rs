@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::pieces::StreamedCalls;
-use super::{Body, text_of, turn};
-use crate::model::ModelError;
+use super::reply::{Body, text_of, turn};
+use crate::model::error::ModelError;
 use crate::model::protocol::{Assembler, Turn, append, parse};
 
 #[derive(Default)]
@@ -27,7 +27,11 @@ impl Assembler for Chunks {
         if !chunk.usage.is_null() {
             self.usage = chunk.usage;
         }
-        self.finish_reason = choice.finish_reason.filter(|reason| !reason.is_empty()).or(self.finish_reason.take());
+        if let Some(reason) = choice.finish_reason
+            && !reason.is_empty()
+        {
+            self.finish_reason = Some(reason);
+        }
         for (field, piece) in choice.delta.into_iter().flatten() {
             match (field.as_str(), piece) {
                 ("role", _) | (_, Value::Null) => {}
@@ -37,14 +41,20 @@ impl Assembler for Chunks {
                     append(&mut self.message, "content", &piece);
                 }
                 ("tool_calls", Value::Array(pieces)) => {
-                    pieces.into_iter().try_for_each(|piece| self.calls.add(piece))?
+                    for piece in pieces {
+                        self.calls.add(piece)?;
+                    }
                 }
                 ("function_call", function) => self.function_call.add(json!({"function": function}))?,
                 (_, Value::String(piece)) => append(&mut self.message, &field, &piece),
                 (_, Value::Array(pieces)) if let Some(Value::Array(list)) = self.message.get_mut(&field) => {
-                    pieces.into_iter().for_each(|piece| extend(list, piece));
+                    for piece in pieces {
+                        extend(list, piece);
+                    }
                 }
-                (_, piece) => drop(self.message.insert(field, piece)),
+                (_, piece) => {
+                    self.message.insert(field, piece);
+                }
             }
         }
         Ok(false)
@@ -72,7 +82,9 @@ fn extend(list: &mut Vec<Value>, piece: Value) {
             for (field, value) in piece.iter().filter(|(_, value)| !value.is_null() && **value != "") {
                 match (field.as_str(), value) {
                     ("text" | "summary", Value::String(more)) => append(last, field, more),
-                    _ => drop(last.insert(field.clone(), value.clone())),
+                    _ => {
+                        last.insert(field.clone(), value.clone());
+                    }
                 }
             }
         }

@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{is_call, is_commentary, turn};
-use crate::model::ModelError;
+use super::reply::{is_call, is_commentary, turn};
 use crate::model::arguments::says_nothing;
 use crate::model::calls::{MAX_CALLS, too_many_calls};
+use crate::model::error::ModelError;
 use crate::model::protocol::{Assembler, Turn, no_error, parse};
 
 #[derive(Default)]
@@ -25,6 +25,7 @@ pub struct Events {
 #[derive(Default)]
 struct StreamedCall {
     output_index: Option<u64>,
+    /// The item's id and the call's. An event may give either.
     ids: [Value; 2],
     arguments: String,
 }
@@ -63,13 +64,16 @@ impl Events {
         let has_id = |call: &StreamedCall| !event.item_id.is_null() && call.ids.contains(&event.item_id);
         let has_index = |call: &StreamedCall| event.output_index.is_some() && call.output_index == event.output_index;
         let found = self.calls.iter().rposition(has_id).or_else(|| self.calls.iter().rposition(has_index));
-        if found.is_none()
-            && (self.calls.is_empty() || self.calls.len() == count_calls(self.items.iter().map(|(_, item)| item)))
-        {
+        if let Some(at) = found {
+            return Ok(&mut self.calls[at].arguments);
+        }
+        // The event names no known call. It is about the one that is unfinished, or else about a new one.
+        let finished = count_calls(self.items.iter().map(|(_, item)| item));
+        if self.calls.is_empty() || self.calls.len() == finished {
             self.open_call(event)?;
         }
-        let at = found.unwrap_or(self.calls.len() - 1);
-        Ok(&mut self.calls[at].arguments)
+        let last = self.calls.len() - 1;
+        Ok(&mut self.calls[last].arguments)
     }
 }
 

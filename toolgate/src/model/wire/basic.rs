@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::add_notes;
+use super::notes::add_notes;
 use super::unions::flatten;
 use crate::tool::Ordered;
 use crate::tool::order::ORDER;
@@ -39,15 +39,21 @@ fn reduce(schema: &mut Map<String, Value>) {
     if let Some(only) = schema.remove("const") {
         schema.insert("enum".into(), json!([only]));
     }
-    schema.retain(|keyword, value| {
-        match keyword.as_str() {
-            "type" | "description" | "properties" | "required" | "items" | "anyOf" | ORDER => return true,
-            "enum" if listed(value).all(Value::is_string) => return true,
-            "title" => {}
-            "additionalProperties" if value.is_boolean() => {}
-            _ => notes.push(format!("{keyword}: {}", Ordered(value))),
+    for (keyword, value) in &*schema {
+        // These two say nothing that the model needs.
+        let is_noise = keyword == "title" || (keyword == "additionalProperties" && value.is_boolean());
+        if !is_basic(keyword, value) && !is_noise {
+            notes.push(format!("{keyword}: {}", Ordered(value)));
         }
-        false
-    });
+    }
+    schema.retain(|keyword, value| is_basic(keyword, value));
     add_notes(schema, &notes);
+}
+
+fn is_basic(keyword: &str, value: &Value) -> bool {
+    match keyword {
+        "type" | "description" | "properties" | "required" | "items" | "anyOf" | ORDER => true,
+        "enum" => listed(value).all(Value::is_string),
+        _ => false,
+    }
 }

@@ -2,6 +2,7 @@
 
 mod basic;
 mod names;
+mod notes;
 mod pattern;
 mod portable;
 mod strict;
@@ -9,7 +10,7 @@ mod unions;
 
 use std::sync::OnceLock;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 pub(super) use names::Renaming;
 pub(super) use strict::{Dialect, Strict};
@@ -65,15 +66,6 @@ impl WireSchema {
     /// Other names for the properties whose own Anthropic refuses.
     pub(super) fn renaming(&self) -> &Renaming {
         self.renaming.get_or_init(|| Renaming::of(self.loose()))
-    }
-}
-
-/// Tells the model in the description what the form cannot say in keywords.
-fn add_notes(schema: &mut Map<String, Value>, notes: &[String]) {
-    if !notes.is_empty() {
-        let own = schema.get("description").and_then(Value::as_str).unwrap_or_default();
-        let description = format!("{own} ({})", notes.join(", "));
-        schema.insert("description".into(), description.trim().into());
     }
 }
 

@@ -69,9 +69,15 @@ impl Renaming {
 
     fn undo_within(&self, value: &mut Value) {
         match value {
-            Value::Array(items) => items.iter_mut().for_each(|item| self.undo_within(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.undo_within(item);
+                }
+            }
             Value::Object(fields) => {
-                fields.values_mut().for_each(|field| self.undo_within(field));
+                for field in fields.values_mut() {
+                    self.undo_within(field);
+                }
                 for (stand_in, name) in &self.0 {
                     // If the model wrote both, neither is dropped.
                     if !fields.contains_key(name)

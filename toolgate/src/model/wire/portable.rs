@@ -6,8 +6,9 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use super::notes::add_notes;
+use super::pattern;
 use super::unions::{absorb, flatten};
-use super::{add_notes, pattern};
 use crate::tool::order::ORDER;
 use crate::tool::subschemas::{self, has_type, holds_schemas, listed, referent};
 
@@ -125,7 +126,10 @@ impl Writer<'_> {
             }
         }
 
-        let mut parts = Vec::from_iter(schema["$ref"].as_str().map(|target| self.reference(target, depth)));
+        let mut parts = Vec::new();
+        if let Some(target) = schema["$ref"].as_str() {
+            parts.push(self.reference(target, depth));
+        }
         if let Some(Value::Array(all)) = written.remove("allOf") {
             parts.extend(all);
         }

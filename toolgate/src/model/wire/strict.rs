@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Portable, add_notes};
+use super::notes::add_notes;
+use super::portable::Portable;
 use crate::tool::order::{self, ORDER};
 use crate::tool::subschemas::{has_type, listed, requires};
 
@@ -44,8 +45,11 @@ impl Strict {
         let mut writer = Writer { dialect, nulls, properties: 0, enum_values: 0, optional: 0, unions: 0 };
         let mut root = writer.write(schema, 0)?;
         if let Some(definitions) = schema["$defs"].as_object() {
-            let written = definitions.iter().map(|(name, inner)| Ok((name.clone(), writer.write(inner, 1)?)));
-            root["$defs"] = written.collect::<Result<Map<_, _>, String>>()?.into();
+            let mut written = Map::new();
+            for (name, definition) in definitions {
+                written.insert(name.clone(), writer.write(definition, 1)?);
+            }
+            root["$defs"] = written.into();
         }
         if writer.enum_values > MAX_ENUM_VALUES || root.to_string().len() > MAX_BYTES {
             return Err("it is too large".into());
@@ -76,7 +80,8 @@ impl Writer {
         if !["type", "anyOf", "oneOf"].iter().any(|key| source.contains_key(*key)) {
             return Err("it takes any value somewhere".into());
         }
-        let (mut written, mut notes) = (Map::new(), Vec::new());
+        let mut written = Map::new();
+        let mut notes = Vec::new();
         for (key, value) in source {
             let value = match key.as_str() {
                 "type" | "description" => value.clone(),
@@ -117,7 +122,9 @@ impl Writer {
             return Err("it has a list of any values".into());
         }
         add_notes(&mut written, &notes);
-        self.unions += usize::from(written.contains_key("anyOf") || schema["type"].is_array());
+        if written.contains_key("anyOf") || schema["type"].is_array() {
+            self.unions += 1;
+        }
         Ok(split_nullable_enum(written))
     }
 
@@ -159,7 +166,9 @@ impl Writer {
             let declared = &schema["properties"][name];
             let mut property = self.write(declared, depth + 1)?;
             let is_optional = !requires(schema, name);
-            self.optional += usize::from(is_optional);
+            if is_optional {
+                self.optional += 1;
+            }
             // OpenAI has no optional fields, so null stands for one that is left out.
             if is_optional && self.dialect == Dialect::OpenAi {
                 if !takes_null(&property) {

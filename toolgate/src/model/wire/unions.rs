@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::add_notes;
+use super::notes::add_notes;
 use crate::tool::order::{self, ORDER};
 use crate::tool::subschemas::{has_type, listed, merge, requires};
 

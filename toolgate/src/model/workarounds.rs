@@ -1,13 +1,13 @@
 //! What a provider has refused of the things that toolgate adds by itself, and so is no longer sent.
 //!
-//! A refusal is known only by its words. A wrong guess costs one request, since a concession is kept only if the
-//! request then goes through. Each concession goes one way, so the guessing ends.
+//! A refusal is known only by its words. A wrong guess costs one request, since a workaround is kept only if the
+//! request then goes through. Each workaround goes one way, so the guessing ends.
 
 use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::offer::{Form, Offer};
+use super::offer::{Offer, SchemaForm};
 use super::provider::Provider;
 use super::settings::Settings;
 use crate::guard::Tool;
@@ -29,11 +29,11 @@ pub(super) enum CapFields {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub(super) struct Concessions {
+pub(super) struct Workarounds {
     /// The best form that any tool goes in.
-    pub(super) all_tools: Form,
-    pub(super) single_tools: HashMap<Digest, Form>,
-    pub(super) output: Form,
+    pub(super) all_tools: SchemaForm,
+    pub(super) single_tools: HashMap<Digest, SchemaForm>,
+    pub(super) output: SchemaForm,
     /// Body fields that are left out.
     pub(super) dropped: Vec<&'static str>,
     /// A call is asked for in the instructions, and not forced.
@@ -44,7 +44,7 @@ pub(super) struct Concessions {
     /// What stands in for the default token cap.
     pub(super) cap: Option<u32>,
     /// That cap is for one conversation, which has left no room for more.
-    cap_is_passing: bool,
+    cap_is_temporary: bool,
     /// Another model's calls need Gemini's stand-in for a thought signature.
     pub(super) wants_signatures: bool,
     /// They need a `reasoning_content`, even an empty one.
@@ -57,15 +57,15 @@ pub(super) struct Sent<'a> {
     /// The body's fields, but for the tools and the conversation.
     pub(super) fields: &'a Value,
     pub(super) tools: &'a [Offer<'a>],
-    pub(super) output: Option<Form>,
+    pub(super) output: Option<SchemaForm>,
     pub(super) is_forced: bool,
 }
 
 /// A provider's error, in lower case.
-struct Complaint(String);
+struct ErrorText(String);
 
-impl Complaint {
-    fn names(&self, words: &[&str]) -> bool {
+impl ErrorText {
+    fn mentions(&self, words: &[&str]) -> bool {
         words.iter().any(|word| self.0.contains(word))
     }
 
@@ -78,17 +78,20 @@ impl Complaint {
     /// The tools that it points at, by their place or their name.
     fn tools<'a>(&self, sent: &'a [Offer<'a>]) -> Vec<&'a Offer<'a>> {
         // Gemini has all functions in its first tool.
-        let lists: &[&str] =
-            if self.names(&["function_declarations["]) { &["function_declarations["] } else { &["tools[", "tools."] };
+        let lists: &[&str] = if self.mentions(&["function_declarations["]) {
+            &["function_declarations["]
+        } else {
+            &["tools[", "tools."]
+        };
         let places: Vec<_> = lists.iter().flat_map(|list| self.numbers_after(list)).collect();
         let is_meant = |(place, offer): &(usize, &Offer<'_>)| {
-            places.contains(place) || self.names(&[&format!("function '{}'", offer.tool.spec().name.to_lowercase())])
+            places.contains(place) || self.mentions(&[&format!("function '{}'", offer.tool.spec().name.to_lowercase())])
         };
         sent.iter().enumerate().filter(is_meant).map(|(_, offer)| offer).collect()
     }
 }
 
-impl Concessions {
+impl Workarounds {
     /// What is known of a provider without asking.
     pub(super) fn known_for(provider: Provider, model: &str) -> Self {
         let cap_fields = match provider {
@@ -100,34 +103,34 @@ impl Concessions {
         Self { cap_fields, wants_signatures, ..Self::default() }
     }
 
-    pub(super) fn form_of(&self, tool: &Tool) -> Form {
+    pub(super) fn form_of(&self, tool: &Tool) -> SchemaForm {
         let own = self.single_tools.get(&tool.definition().digest()).copied();
         own.unwrap_or_default().max(self.all_tools)
     }
 
     /// What holds for other conversations too.
     pub(super) fn lasting(&self, before: &Self) -> Self {
-        let cap = if self.cap_is_passing { before.cap } else { self.cap };
-        Self { cap, cap_is_passing: false, ..self.clone() }
+        let cap = if self.cap_is_temporary { before.cap } else { self.cap };
+        Self { cap, cap_is_temporary: false, ..self.clone() }
     }
 
     /// Gives up what a 400 names, if that is something that toolgate added. Returns what to tell the user.
-    pub(super) fn concede(&mut self, message: &str, sent: &Sent<'_>) -> Option<String> {
-        let complaint = Complaint(message.to_lowercase());
+    pub(super) fn work_around(&mut self, message: &str, sent: &Sent<'_>) -> Option<String> {
+        let error = ErrorText(message.to_lowercase());
         // A schema's error may quote any word, so one that points at a tool is read first.
-        self.concede_single_tools(&complaint, sent)
-            .or_else(|| self.concede_setting(&complaint, sent))
-            .or_else(|| self.concede_cap(&complaint, sent))
-            .or_else(|| self.concede_schemas(&complaint, sent))
-            .or_else(|| self.concede_field(&complaint, sent))
+        self.work_around_single_tools(&error, sent)
+            .or_else(|| self.work_around_setting(&error, sent))
+            .or_else(|| self.work_around_cap(&error, sent))
+            .or_else(|| self.work_around_schemas(&error, sent))
+            .or_else(|| self.work_around_field(&error, sent))
     }
 
-    fn concede_single_tools(&mut self, complaint: &Complaint, sent: &Sent<'_>) -> Option<String> {
-        if !complaint.names(&["schema", "parameters"]) || self.single_tools.len() >= MAX_SINGLED_OUT {
+    fn work_around_single_tools(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
+        if !error.mentions(&["schema", "parameters"]) || self.single_tools.len() >= MAX_SINGLED_OUT {
             return None;
         }
         let mut names = Vec::new();
-        for offer in complaint.tools(sent.tools) {
+        for offer in error.tools(sent.tools) {
             if let Some(plainer) = offer.form.plainer() {
                 self.single_tools.insert(offer.tool.definition().digest(), plainer);
                 names.push(format!("`{}`", offer.tool.spec().name));
@@ -136,25 +139,28 @@ impl Concessions {
         (!names.is_empty()).then(|| format!("with a plainer schema for {}", names.join(", ")))
     }
 
-    fn concede_setting(&mut self, complaint: &Complaint, sent: &Sent<'_>) -> Option<String> {
+    fn work_around_setting(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
         let may_stop_reasoning = !sent.tools.is_empty() && sent.fields["reasoning_effort"].is_null();
-        let (concession, change) = if complaint.names(&["tool_choice", "toolchoice"]) && sent.is_forced {
+        let (workaround, change) = if error.mentions(&["tool_choice", "toolchoice"]) && sent.is_forced {
             (&mut self.unforced, "asking for the call in the instructions")
-        } else if complaint.names(&["reasoning_effort"]) && may_stop_reasoning {
+        } else if error.mentions(&["reasoning_effort"]) && may_stop_reasoning {
             (&mut self.no_reasoning, "without reasoning; use `Responses` to have both that and tools")
-        } else if complaint.names(&["thought_signature", "thought signature"]) {
+        } else if error.mentions(&["thought_signature", "thought signature"]) {
             (&mut self.wants_signatures, "with a stand-in for thought signatures")
-        } else if complaint.names(&["reasoning_content"]) {
+        } else if error.mentions(&["reasoning_content"]) {
             (&mut self.wants_reasoning, "with empty reasoning for another model's turns")
         } else {
             return None;
         };
-        let was_made = std::mem::replace(concession, true);
-        (!was_made).then(|| change.into())
+        if *workaround {
+            return None;
+        }
+        *workaround = true;
+        Some(change.into())
     }
 
-    fn concede_cap(&mut self, complaint: &Complaint, sent: &Sent<'_>) -> Option<String> {
-        if !complaint.names(&["max_tokens", "max_completion_tokens"]) {
+    fn work_around_cap(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
+        if !error.mentions(&["max_tokens", "max_completion_tokens"]) {
             return None;
         }
         if sent.settings.max_tokens.is_some() {
@@ -162,34 +168,34 @@ impl Concessions {
                 return None;
             }
             // An error that names both asks for the newer.
-            let name;
-            (self.cap_fields, name) = match complaint.names(&["max_tokens"]) {
-                true => (CapFields::MaxCompletionTokens, "max_tokens"),
-                false => (CapFields::MaxTokens, "max_completion_tokens"),
-            };
-            return Some(format!("without `{name}`"));
+            if error.mentions(&["max_tokens"]) {
+                self.cap_fields = CapFields::MaxCompletionTokens;
+                return Some("without `max_tokens`".into());
+            }
+            self.cap_fields = CapFields::MaxTokens;
+            return Some("without `max_completion_tokens`".into());
         }
         let refused = u32::try_from(sent.fields["max_tokens"].as_u64()?).ok()?;
-        let numbers = complaint.0.split(|character: char| !character.is_ascii_digit());
+        let numbers = error.0.split(|character: char| !character.is_ascii_digit());
         let limit = numbers.filter_map(|number| number.parse().ok()).filter(|limit| (MIN_CAP..refused).contains(limit));
         let cap = limit.max().unwrap_or((refused / 2).max(MIN_CAP));
         if cap >= refused || self.cap.is_some_and(|before| cap >= before) {
             return None;
         }
         self.cap = Some(cap);
-        self.cap_is_passing |= complaint.names(&["context"]);
+        self.cap_is_temporary |= error.mentions(&["context"]);
         Some(format!("with `max_tokens` at {cap}"))
     }
 
-    fn concede_schemas(&mut self, complaint: &Complaint, sent: &Sent<'_>) -> Option<String> {
-        let names_output = complaint.names(&["response_format", "text.format", "output_config", "output_format"]);
-        let names_strict = complaint.names(&["strict", "grammar"]);
-        let names_schema = complaint.names(&["schema", "function_declarations"]);
+    fn work_around_schemas(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
+        let names_output = error.mentions(&["response_format", "text.format", "output_config", "output_format"]);
+        let names_strict = error.mentions(&["strict", "grammar"]);
+        let names_schema = error.mentions(&["schema", "function_declarations"]);
         let best = sent.tools.iter().map(|offer| offer.form).min();
-        let blames_tools = names_strict && best == Some(Form::Strict) || names_schema && !names_strict;
+        let blames_tools = if names_strict { best == Some(SchemaForm::Strict) } else { names_schema };
         if blames_tools
             && !names_output
-            && let Some(plainer) = best.and_then(Form::plainer)
+            && let Some(plainer) = best.and_then(SchemaForm::plainer)
         {
             self.all_tools = plainer;
             return Some("with plainer schemas for all tools".into());
@@ -201,14 +207,14 @@ impl Concessions {
         None
     }
 
-    fn concede_field(&mut self, complaint: &Complaint, sent: &Sent<'_>) -> Option<String> {
+    fn work_around_field(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
         let optional: [(&str, &[&str]); 3] = [
             ("stream_options", &["stream_options", "include_usage"]),
             ("include", &["include", "encrypted_content", "encrypted content"]),
             ("cache_control", &["cache_control", "caching"]),
         ];
         let (field, _) = optional.into_iter().find(|(field, words)| {
-            !sent.fields[field].is_null() && !self.dropped.contains(field) && complaint.names(words)
+            !sent.fields[field].is_null() && !self.dropped.contains(field) && error.mentions(words)
         })?;
         self.dropped.push(field);
         Some(format!("without `{field}`"))

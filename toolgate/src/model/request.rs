@@ -1,0 +1,85 @@
+//! What a model is given for one turn.
+
+use super::encoded::Encoded;
+use super::schemas::{OfferedTools, OutputSchema};
+use crate::http::Http;
+use crate::record::Message;
+use crate::tool::{Schema, ToolSpec};
+
+/// Names the HTTP client that a model is given.
+#[derive(Debug)]
+pub enum ModelClient {}
+
+/// What a model is asked.
+pub struct ModelRequest<'a> {
+    pub(crate) agent: &'a str,
+    pub(crate) instructions: &'a str,
+    pub(crate) messages: &'a [Message],
+    /// How many of the session's messages were left out ahead of them.
+    pub(crate) trimmed: usize,
+    /// Where the messages start that the model has not been sent before.
+    pub(crate) new_from: usize,
+    pub(crate) first_turn: bool,
+    pub(crate) tools: &'a OfferedTools,
+    pub(crate) output: Option<&'a OutputSchema>,
+    pub(crate) answer_only: bool,
+    pub(crate) http: &'a Http<ModelClient>,
+    pub(crate) deltas: Option<&'a (dyn Fn(&str) + Sync)>,
+    pub(crate) encoded: &'a mut Encoded,
+}
+
+impl<'a> ModelRequest<'a> {
+    /// The name of the agent whose turn it is.
+    pub fn agent(&self) -> &'a str {
+        self.agent
+    }
+
+    /// The agent's instructions.
+    pub fn instructions(&self) -> &'a str {
+        self.instructions
+    }
+
+    /// The conversation so far.
+    pub fn messages(&self) -> &'a [Message] {
+        self.messages
+    }
+
+    /// The end of the conversation that is new since the model's last turn.
+    pub fn new_messages(&self) -> &'a [Message] {
+        &self.messages[self.new_from..]
+    }
+
+    /// The tools on offer.
+    pub fn tools(&self) -> impl Iterator<Item = &'a ToolSpec> + use<'a> {
+        self.tools.all().iter().map(|tool| tool.spec())
+    }
+
+    /// The schema that a final answer must fit. The instructions give it too.
+    pub fn output(&self) -> Option<&'a Schema> {
+        self.output.map(OutputSchema::declared)
+    }
+
+    /// The last answer had the wrong form, and this turn should only put that right.
+    pub fn answer_only(&self) -> bool {
+        self.answer_only
+    }
+
+    /// A client that passes the endpoint index and records what it sends.
+    pub fn http(&self) -> &'a Http<ModelClient> {
+        self.http
+    }
+
+    /// Whether someone is reading the run as a stream.
+    pub fn is_streaming(&self) -> bool {
+        self.deltas.is_some()
+    }
+
+    /// Hands a piece of the reply's text to that reader.
+    pub fn emit(&self, text: &str) {
+        if let Some(emit) = self.deltas
+            && !text.is_empty()
+        {
+            emit(text);
+        }
+    }
+}
