@@ -15,6 +15,7 @@ pages! {
     approvals: "docs/approvals.md",
     claims: "docs/claims.md",
     gates: "docs/gates.md",
+    guard: "docs/guard.md",
     http: "docs/http.md",
     journal: "docs/journal.md",
     models: "docs/models.md",

@@ -58,7 +58,7 @@ pub(crate) struct Filter {
     /// Only runs of this session
     #[arg(long)]
     session: Option<String>,
-    /// running, paused, stopped, finished, failed or cancelled
+    /// running, paused, open, stopped, finished, failed or cancelled
     #[arg(long)]
     status: Option<RunStatus>,
     /// Only runs that began within a span such as 2h or 7d
