@@ -75,6 +75,11 @@ const BEARER: axum::http::HeaderValue = axum::http::HeaderValue::from_static("Be
 
 /// Reads a JSON body, whatever type its sender gave it.
 pub(super) fn read_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> {
-    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    // serde would take a list for a struct's fields.
+    if body.trim_ascii_start().starts_with(b"[") {
+        return Err(Problem::invalid("the body is not the JSON that this route takes: it is a list, not an object"));
+    }
+    serde_json::from_slice(body)
         .map_err(|error| Problem::invalid(format_args!("the body is not the JSON that this route takes: {error}")))
 }

@@ -6,9 +6,8 @@ use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
 use serde_json::value::RawValue;
-use toolgate::record::CallId;
+use toolgate::record::{CallId, PendingKind};
 use toolgate::{Actor, Admission, ApprovalId, CallOutcome, Session, Verdict};
 
 use super::App;
@@ -34,6 +33,8 @@ enum GivenActor {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Call {
+    #[serde(default)]
+    id: String,
     tool: String,
     /// Kept as text, so that the guard sees a repeated key or a long number as it was sent.
     args: Option<Box<RawValue>>,
@@ -46,9 +47,18 @@ pub(super) struct Decided {
     reason: String,
     call: CallId,
     approval: Option<ApprovalId>,
-    /// With ALLOW, the arguments that were judged.
+    /// With DEFER, what a person is asked.
     #[serde(skip_serializing_if = "Option::is_none")]
-    args: Option<Value>,
+    question: Option<PendingKind>,
+    /// With DENY: a gate could not decide, or the arguments were not valid.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    fault: bool,
+}
+
+impl Decided {
+    fn new(verdict: Verdict, reason: String, call: CallId) -> Self {
+        Self { verdict, reason, call, approval: None, question: None, fault: false }
+    }
 }
 
 #[derive(Deserialize)]
@@ -92,23 +102,19 @@ pub(super) async fn call(
     Path(key): Path<String>,
     body: Body,
 ) -> Result<Json<Decided>, Problem> {
-    let Call { tool, args } = read_json(&body?)?;
+    let Call { id, tool, args } = read_json(&body?)?;
     let args = args.as_deref().map_or("{}", RawValue::get);
-    let decided = match open(&app, key, None).await?.admit(&tool, args).await? {
-        Admission::Permitted(permit) => Decided {
-            verdict: Verdict::Allow,
-            reason: permit.judged().ruling.approval.map(|_| "A person approved it.".into()).unwrap_or_default(),
-            approval: permit.judged().ruling.approval,
-            args: Some(permit.args().clone()),
-            call: permit.detach(),
-        },
-        Admission::Denied(denial) => {
-            Decided { verdict: Verdict::Deny, reason: denial.message, call: denial.call, approval: None, args: None }
+    let decided = match open(&app, key, None).await?.admit_with_id(&id, &tool, args).await? {
+        Admission::Permitted(permit) => {
+            let approval = permit.judged().ruling.approval;
+            let reason = if approval.is_some() { "A person approved it." } else { "" };
+            Decided { approval, ..Decided::new(Verdict::Allow, reason.into(), permit.detach()) }
         }
+        Admission::Denied(denial) => Decided { fault: denial.fault, ..Decided::new(Verdict::Deny, denial.message, denial.call) },
         Admission::Waiting(pending) => {
             let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
-            let reason = reasons.join(" ");
-            Decided { verdict: Verdict::Defer, reason, call: pending.call, approval: Some(pending.id), args: None }
+            let decided = Decided::new(Verdict::Defer, reasons.join(" "), pending.call);
+            Decided { approval: Some(pending.id), question: Some(pending.kind), ..decided }
         }
     };
     app.counters.checked(decided.verdict);

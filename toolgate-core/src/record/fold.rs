@@ -52,6 +52,8 @@ pub struct RunState {
     pub own_state: Vec<StateType>,
     /// How many messages the run was started with.
     input_len: usize,
+    /// In a guard's session, the effects that have begun, by the id that their caller gave them.
+    begun: HashMap<String, Arc<Judgement>>,
     latest_at: Timestamp,
     next_call: Option<CallId>,
     root: Conversation,
@@ -254,7 +256,12 @@ impl RunState {
             Event::Answered { call, answer, .. } => return self.answer(*call, answer),
             Event::Began { call } => {
                 self.stage(*call, Stage::Running);
-                self.open.get_mut(call)?.attempts += 1;
+                let is_session = self.is_session();
+                let open = self.open.get_mut(call)?;
+                open.attempts += 1;
+                if is_session && !open.request.id.is_empty() {
+                    self.begun.insert(open.request.id.clone(), open.allowed.clone()?);
+                }
             }
             Event::Skipped { call, .. } => return self.skip(*call),
             Event::Lost { call, cause } => self.stage(*call, Stage::Lost(cause.clone())),
@@ -297,6 +304,11 @@ impl RunState {
         &self.root.messages[self.root.own_from..][..self.input_len]
     }
 
+    /// The ALLOW of the effect that a session's caller began under this id of its own.
+    pub fn begun_as(&self, id: &str) -> Option<&Arc<Judgement>> {
+        self.begun.get(id)
+    }
+
     /// The id that the next call gets.
     pub fn next_call(&self) -> CallId {
         self.next_call.unwrap_or(CallId::FIRST)
@@ -337,6 +349,7 @@ impl RunState {
             start: Some(start.clone()),
             started_at: at,
             latest_at: at,
+            begun: std::mem::take(&mut self.begun),
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
             root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },

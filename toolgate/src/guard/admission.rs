@@ -12,7 +12,6 @@ use crate::record::{CallId, Json, Judgement, PendingCall, RunId, ToolResult, Ver
 /// Whether a call may run now.
 #[derive(Debug)]
 #[must_use = "run the tool only if the call is permitted"]
-#[expect(clippy::large_enum_variant, reason = "it is matched at once, and a box would be in every pattern")]
 pub enum Admission {
     /// Run the tool, once, with [`Permit::args`]. Then say what came of it.
     Permitted(Permit),

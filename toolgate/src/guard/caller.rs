@@ -58,12 +58,23 @@ impl Caller {
         if candidates.is_empty() {
             return None;
         }
-        // The journal has the earlier call without its secrets.
-        let mut request = request.clone();
-        request.redact(self.log.secrets());
-        let args = tool.definition().schema().read(&request.arguments).ok()?;
+        let args = self.as_judged(tool, request)?;
         let (call, stage, _) = candidates.into_iter().find(|(.., held)| is_same(held, &args))?;
         Some((call, stage))
+    }
+
+    /// The effect that began under this request's id, with its tool and arguments. Some models use an id twice.
+    pub(super) fn find_begun(&self, tool: &Tool, request: &ToolCall) -> Option<CallId> {
+        let begun = self.log.read(|state| state.begun_as(&request.id).cloned())?;
+        let is_same_call = *begun.tool == *request.name && is_same(&begun.args, &self.as_judged(tool, request)?);
+        is_same_call.then_some(begun.call)
+    }
+
+    /// A request's arguments as the journal would have them: with their defaults, and without secrets.
+    fn as_judged(&self, tool: &Tool, request: &ToolCall) -> Option<Value> {
+        let mut request = request.clone();
+        request.redact(self.log.secrets());
+        tool.definition().schema().read(&request.arguments).ok()
     }
 
     /// Waits until no effect of this run is under way.

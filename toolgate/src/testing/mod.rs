@@ -12,7 +12,7 @@ pub use decisions::{Decisions, decisions};
 pub use fixed::FixedGate;
 pub use scripted::ScriptedModel;
 
-pub use crate::guard::PolicyTest;
+pub use crate::guard::{PolicyTest, TestCall, TestError, TestRun, Tested};
 
 use crate::RunnerBuilder;
 

@@ -79,12 +79,11 @@ impl Command {
                 let policy = policy.load_or_builtin()?;
                 let replaced = waits_to_replace(&policy, place).await;
                 ensure!(&*policy.version() != "builtin" || replaced.is_some(), NO_POLICY);
-                check::run(&policy, tools.load(place).await?, replaced.as_deref(), output)
+                check::run(&policy, tools.load(place, &policy).await?, replaced.as_deref(), output)
             }
             Self::Test { runs, policy, tools } => {
                 let policy = policy.load()?;
-                let only_tables = (!policy.tool_tables().is_empty()).then(Vec::new);
-                let tools = tools.load(place).await?.or(only_tables);
+                let tools = tools.load(place, &policy).await?;
                 let tools = tools.context("no tools are known; give --tools, or run an agent first")?;
                 test::run(policy, tools, &runs, output).await
             }
@@ -117,17 +116,18 @@ impl PolicyFile {
 }
 
 impl ToolsFile {
-    /// `None` in a project where no agent has run yet.
-    async fn load(self, place: &Place) -> anyhow::Result<Option<Vec<Arc<Definition>>>> {
-        let specs: Vec<ToolSpec> = match &self.tools {
+    /// With those of the policy's own tables. `None` if it has none, and no agent has run yet.
+    async fn load(self, place: &Place, policy: &Policy) -> anyhow::Result<Option<Vec<Arc<Definition>>>> {
+        let mut specs: Vec<ToolSpec> = match &self.tools {
             Some(file) => input::json(file, "an array of tools, as from `toolgate tools --json`")?,
-            None if place.is_unused()? => return Ok(None),
+            None if place.is_unused()? => Vec::new(),
             None => place.open_existing().await?.tools().await?,
         };
         let mut names = HashSet::new();
         for spec in &specs {
-            ensure!(names.insert(&spec.name), "two tools are named `{}`; remove one", spec.name);
+            ensure!(names.insert(spec.name.clone()), "two tools are named `{}`; remove one", spec.name);
         }
+        specs.extend(policy.tool_tables().into_iter().filter(|table| !names.contains(&table.name)));
         let is_known = self.tools.is_some() || !specs.is_empty();
         Ok(is_known.then(|| specs.into_iter().map(Definition::new).collect()).transpose()?)
     }

@@ -4,6 +4,7 @@ mod access;
 mod activity;
 mod browser;
 mod check;
+mod openapi;
 mod pages;
 pub(crate) mod server;
 mod sessions;

@@ -63,8 +63,24 @@ impl Held<'_> {
     }
 }
 
+#[derive(Clone, Copy)]
+enum IfNew {
+    Begin,
+    Leave,
+}
+
 impl Session {
+    /// Takes the session, and begins it if its key is new.
     pub(super) async fn hold(&self) -> Result<Held<'_>, GuardError> {
+        let held = self.hold_or(IfNew::Begin).await?;
+        held.ok_or_else(|| StoreError::damaged("a session did not begin").into())
+    }
+
+    pub(super) async fn hold_if_begun(&self) -> Result<Option<Held<'_>>, GuardError> {
+        self.hold_or(IfNew::Leave).await
+    }
+
+    async fn hold_or(&self, if_new: IfNew) -> Result<Option<Held<'_>>, GuardError> {
         let guard = self.guard();
         let in_process = guard.0.session_locks.lock(&self.0.key).await;
         let mut pauses = backon::ExponentialBuilder::new()
@@ -75,21 +91,28 @@ impl Session {
             .with_jitter()
             .build();
         let log = loop {
-            match self.try_hold().await {
+            match self.try_hold(if_new).await {
                 Err(GuardError::Store(StoreError::Busy(_))) if let Some(pause) = pauses.next() => {
                     tokio::time::sleep(pause).await;
                 }
                 held => break held?,
             }
         };
+        let Some(log) = log else { return Ok(None) };
         let caller = guard.caller(log);
         self.close_leftovers(&caller).await?;
-        Ok(Held { caller, guard, _in_process: in_process })
+        Ok(Some(Held { caller, guard, _in_process: in_process }))
     }
 
-    async fn try_hold(&self) -> Result<RunLog, GuardError> {
-        let journal = self.guard().journal();
-        let Some(last) = journal.load_session(&self.0.key).await? else { return self.begin(RunState::default()).await };
+    async fn try_hold(&self, if_new: IfNew) -> Result<Option<RunLog>, GuardError> {
+        match (self.guard().journal().load_session(&self.0.key).await?, if_new) {
+            (Some(last), _) => self.go_on_from(last).await.map(Some),
+            (None, IfNew::Begin) => self.begin(RunState::default()).await.map(Some),
+            (None, IfNew::Leave) => Ok(None),
+        }
+    }
+
+    async fn go_on_from(&self, last: Loaded) -> Result<RunLog, GuardError> {
         self.check_owner(&last)?;
         if last.state.had_policy_file && self.guard().policy().reference().is_builtin() {
             let problem = "the session began under a policy file, and this process has only the built-in rules; \
@@ -99,7 +122,7 @@ impl Session {
         if last.state.status.is_final() {
             return self.begin(last.state).await;
         }
-        let log = journal.take(last).await?;
+        let log = self.guard().journal().take(last).await?;
         // Cancelling a session's run withdraws its calls. Its history and taint go on in a new run.
         let Some(by) = log.cancelled_by() else { return Ok(log) };
         log.append(Event::Cancelled { by });

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
-use crate::record::{Actor, CallId, Event, Message, PendingKind, Stage, ToolCall};
+use crate::record::{Actor, CallId, CallResult, Event, Message, PendingKind, Stage, ToolCall, ToolResult};
 
 /// The agent's name of a session that is given none.
 const DEFAULT_AGENT: &str = "guard";
@@ -64,7 +64,7 @@ impl SessionBuilder {
 
     async fn open(self) -> Result<Session, GuardError> {
         let Self { guard, key, actor, agent, tools } = self;
-        let is_name = |name: &str| name.len() <= MAX_NAME && !name.contains('\0');
+        let is_name = |name: &str| (1..=MAX_NAME).contains(&name.len()) && !name.contains('\0');
         if key.is_empty()
             || !is_name(&key)
             || !is_name(&agent)
@@ -105,6 +105,12 @@ struct Parts {
     tools: Toolbox,
 }
 
+enum Proposal {
+    Open(CallId),
+    /// Its effect has had its permit and its result under the same id.
+    Spent(CallId, ToolResult),
+}
+
 impl Session {
     /// Records what the user wrote. The values in it are vouched for, so put no third party's text here.
     ///
@@ -130,21 +136,35 @@ impl Session {
     ///
     /// The session is another actor's or has 1,000 calls open, or the store fails. The call must then not run.
     pub async fn admit(&self, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
+        self.admit_with_id("", tool, args).await
+    }
+
+    /// The same for a call that has an id of yours, such as the one that the model gave it.
+    ///
+    /// An effect is permitted once under its id, and is denied if it is asked for again after its result. So it is safe to
+    /// retry a request, or to resume from a saved state twice.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Session::admit`].
+    pub async fn admit_with_id(&self, id: &str, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
         let arguments = args.to_string();
         let guard = self.guard();
         if guard.stopping().is_cancelled() {
             return Err(GuardError::ShuttingDown);
         }
-        if tool.len() > MAX_TOOL_NAME {
-            return Err(ConfigError::new(format!("a tool's name has at most {MAX_TOOL_NAME} bytes")).into());
+        if tool.is_empty() || tool.len() > MAX_TOOL_NAME || id.len() > MAX_NAME {
+            let problem = format!("a tool's name has 1 to {MAX_TOOL_NAME} bytes, and a call's id at most {MAX_NAME}");
+            return Err(ConfigError::new(problem).into());
         }
         let tool = self.find_tool(tool).await?;
-        let request = ToolCall::new("", &tool.spec().name, arguments);
+        let request = ToolCall::new(id, &tool.spec().name, arguments);
         let held = self.hold().await?;
         let caller = &held.caller;
-        let call = self.find_or_propose(caller, &tool, request)?;
-
-        let step = guard.admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call).await?;
+        let (call, step) = match self.find_or_propose(caller, &tool, request)? {
+            Proposal::Open(call) => (call, guard.admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call).await?),
+            Proposal::Spent(call, result) => (call, Step::Answered(result)),
+        };
         let admission = match step {
             Step::Permitted(permit) => {
                 if permit.judged().effect {
@@ -178,7 +198,7 @@ impl Session {
     ///
     /// The call was never permitted or has its result already, or the store fails.
     pub async fn report(&self, call: CallId, outcome: CallOutcome) -> Result<(), GuardError> {
-        let held = self.hold().await?;
+        let held = self.hold_if_begun().await?.ok_or(GuardError::NotRunning(call))?;
         let caller = &held.caller;
         let open = caller.log.read(|state| state.open.get(&call).cloned());
         let Some((judged, stage)) = open.and_then(|open| Some((open.allowed?, open.stage))) else {
@@ -220,18 +240,23 @@ impl Session {
         }
     }
 
-    fn find_or_propose(&self, caller: &Caller, tool: &Tool, request: ToolCall) -> Result<CallId, GuardError> {
+    fn find_or_propose(&self, caller: &Caller, tool: &Tool, request: ToolCall) -> Result<Proposal, GuardError> {
         let Some((call, stage)) = caller.find_repeat(tool, &request) else {
             if caller.log.read(|state| state.open.len()) >= MAX_OPEN_CALLS {
                 return Err(GuardError::Full(MAX_OPEN_CALLS));
             }
-            return Ok(caller.propose(request));
+            let begun = caller.find_begun(tool, &request);
+            let call = caller.propose(request);
+            let Some(begun) = begun else { return Ok(Proposal::Open(call)) };
+            let problem = format!("this call was permitted before, as {begun}, and is not run again");
+            let result = caller.record(Event::Returned { call, result: CallResult::Invalid(problem) });
+            return Ok(Proposal::Spent(call, result.ok_or(GuardError::NotRunning(call))?));
         };
         // Its maker may have crashed in the middle of it, and be starting over.
         if matches!(stage, Stage::Running) {
             caller.record(Event::Lost { call, cause: "it was asked for again before it had a result".into() });
         }
-        Ok(call)
+        Ok(Proposal::Open(call))
     }
 }
 
