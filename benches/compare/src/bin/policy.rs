@@ -1,11 +1,15 @@
-//! One policy decision beside Cedar's, request building included. Cedar is given one policy set for each tool.
+//! A policy test of one call, beside one decision of Cedar's. Cedar is given one policy set for each tool.
+//!
+//! toolgate's side does more than decide: it begins a run, parses and validates the arguments, and folds the events.
 
 use std::collections::HashMap;
 use std::hint::black_box;
 
 use anyhow::Result;
 use cedar_policy::{Authorizer, Context, Entities, EntityUid, PolicySet, Request, RestrictedExpression};
+use toolgate::guard::TestRun;
 use toolgate::prelude::*;
+use toolgate::testing::PolicyTest;
 use toolgate::{Definition, ToolSpec};
 
 /// The least CPU, in nanoseconds, that a decision took in several batches.
@@ -26,8 +30,12 @@ fn ours(rules: usize, when: &str) -> Result<f64> {
     let schema =
         json!({"type": "object", "properties": {"amount": {"type": "integer"}, "currency": {"type": "string"}}});
     let tool = Definition::new(ToolSpec::new("tool_7", "", schema, &["payment"]))?;
-    let intent = Intent::new(&tool, &json!({"amount": 50, "currency": "EUR"})).map_err(anyhow::Error::msg)?;
-    Ok(nanos(|| policy.decide(&black_box(intent.clone())).is_ok_and(|decision| decision.verdict == Verdict::Allow)))
+    let test = PolicyTest::new(policy, vec![tool])?;
+    let run: TestRun = serde_json::from_str(
+        r#"{"input": "Pay.", "calls": [{"tool": "tool_7", "args": {"amount": 50, "currency": "EUR"}}]}"#,
+    )?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok(nanos(|| runtime.block_on(test.run(black_box(&run))).is_ok_and(|tested| tested[0].verdict == Verdict::Allow)))
 }
 
 fn cedars(rules: usize, when: &str) -> Result<f64> {
@@ -54,7 +62,9 @@ fn cedars(rules: usize, when: &str) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    println!("\n| Decision | Rules | toolgate, ns | Cedar, ns | Share |\n|---|---|---|---|---|");
+    println!(
+        "\n| Decision | Rules | toolgate's one-call test, ns | Cedar's decision, ns | Share |\n|---|---|---|---|---|"
+    );
     let conditions = [
         (
             "Two clauses",
