@@ -1,4 +1,14 @@
 //! Plain data: ids, messages, decisions and events.
+//!
+//! The record of one call is built from the inside out:
+//!
+//! | Type | Is |
+//! |---|---|
+//! | [`Verdict`] | ALLOW, DEFER or DENY |
+//! | [`Decision`] or [`Fault`] | What one gate answers. [`GateAnswer`] is either |
+//! | [`Opinion`] | That answer, with the gate's name |
+//! | [`Ruling`] | All the gates' opinions, and the verdict that follows |
+//! | [`Judgement`] | The ruling, with the call that it is about |
 
 #[doc(inline)]
 pub use toolgate_core::record::{

@@ -29,17 +29,17 @@ class Session:
         self.tool_names.add(inner.name)
 
         async def must_wait(_: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
-            self.decisions[call_id] = await self._post("calls", tool=inner.name, args=args)
+            self.decisions[call_id] = await self._post("calls", id=call_id, tool=inner.name, args=args)
             return bool(self.decisions[call_id]["verdict"] == "DEFER")
 
-        async def invoke(context: ToolContext[Any], _: str) -> Any:
+        async def invoke(context: ToolContext[Any], arguments: str) -> Any:
             # Only toolgate's ALLOW runs a tool. The SDK's own `state.approve` is not enough.
             decision = self.decisions.pop(context.tool_call_id)
             if decision["verdict"] != "ALLOW":
                 return decision["reason"]
             result = f"calls/{decision['call']}/result"
             try:
-                output = await inner.on_invoke_tool(context, json.dumps(decision["args"]))
+                output = await inner.on_invoke_tool(context, arguments)
             except NothingDone as error:
                 await self._post(result, error=str(error))
                 return f"Error: {error}"
@@ -67,10 +67,8 @@ class Session:
 
     async def _take_answers(self, state: RunState[Any]) -> None:
         for item in [item for item in state.get_interruptions() if item.name in self.tool_names]:
-            decision = await self._post("calls", tool=item.name, args=json.loads(item.arguments or "{}"))
+            decision = await self._post("calls", id=item.call_id, tool=item.name, args=json.loads(item.arguments or "{}"))
             self.decisions[str(item.call_id)] = decision
-            if decision["verdict"] == "ALLOW" and not decision["approval"]:
-                raise RuntimeError("toolgate took this for a new call, so the state may have been resumed before")
             if decision["verdict"] != "DEFER":
                 state.approve(item)
 

@@ -72,7 +72,8 @@ fn calls(mut request: CheckRequest, declared: &Declared, token: &str) -> Result<
     if let Some(agent) = name(context, &["agent_name"])? {
         call.agent = agent.into();
     }
-    let (id, role) = (name(context, &["actor_id"])?, name(context, &["actor_role", "user_role", "requester_role"])?);
+    let id = name(context, &["actor_id"])?;
+    let role = name(context, &["actor_role", "user_role", "requester_role"])?;
     if id.is_some() || role.is_some() {
         let mut actor = Actor::new(id.unwrap_or_default());
         actor.role = role;

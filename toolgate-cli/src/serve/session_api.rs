@@ -110,7 +110,9 @@ pub(super) async fn call(
             let reason = if approval.is_some() { "A person approved it." } else { "" };
             Decided { approval, ..Decided::new(Verdict::Allow, reason.into(), permit.detach()) }
         }
-        Admission::Denied(denial) => Decided { fault: denial.fault, ..Decided::new(Verdict::Deny, denial.message, denial.call) },
+        Admission::Denied(denial) => {
+            Decided { fault: denial.fault, ..Decided::new(Verdict::Deny, denial.message, denial.call) }
+        }
         Admission::Waiting(pending) => {
             let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
             let decided = Decided::new(Verdict::Defer, reasons.join(" "), pending.call);

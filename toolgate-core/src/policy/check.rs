@@ -198,7 +198,8 @@ impl Rules {
         };
         match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
             Some(label) if !self.allow_unknown_tools => {
-                let (at, label) = (label.span().start, label.get_ref());
+                let at = label.span().start;
+                let label = label.get_ref();
                 Err(self.source.error(
                     at,
                     format_args!("no tool has the side effect `{label}`{} {IF_ELSEWHERE}", nearest(label, known())),
@@ -227,7 +228,8 @@ impl Rules {
                 !having.iter().any(|other: &&Arc<Definition>| other.name == tool.name)
             });
             if let Some(tool) = culprit.filter(|_| !is_guarded) {
-                let (name, problem) = (path.join("."), lacks(tool, path).unwrap_or_default());
+                let name = path.join(".");
+                let problem = lacks(tool, path).unwrap_or_default();
                 let fix = if having.is_empty() {
                     String::new()
                 } else {

@@ -183,7 +183,8 @@ pub struct Start {
 impl Start {
     /// The start of a new run, with a random id and no actor or session.
     pub fn new(kind: RunKind, agent: Arc<str>, policy: PolicyRef) -> Self {
-        let (run, first_call) = (RunId::random(), CallId::FIRST);
+        let run = RunId::random();
+        let first_call = CallId::FIRST;
         Self { run, kind, agent, actor: None, session: None, position: 0, first_call, policy }
     }
 }
@@ -247,7 +248,8 @@ impl Actor {
 
     /// Sets a field, which a policy reads as `actor.NAME`. The names `id` and `role` set those.
     pub fn field(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
-        let (name, value) = (name.into(), value.into());
+        let name = name.into();
+        let value = value.into();
         match name.as_str() {
             "id" => self.id = Json::from(&value).to_text().into_owned(),
             "role" => self.role = Some(Json::from(&value).to_text().into_owned()),

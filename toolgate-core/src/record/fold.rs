@@ -222,7 +222,8 @@ impl RunState {
             Event::Briefed { thread, agent, instructions, cites_calls } => {
                 self.history.read_instructions(instructions);
                 let conversation = self.conversation_mut(*thread);
-                (conversation.agent, conversation.instructions) = (agent.clone(), instructions.clone());
+                conversation.agent = agent.clone();
+                conversation.instructions = instructions.clone();
                 conversation.cites_calls = *cites_calls;
             }
             Event::Prompted { thread, messages } => {
@@ -274,7 +275,10 @@ impl RunState {
                 self.had_policy_file |= !policy.is_builtin();
                 self.resume();
             }
-            Event::Finished { output } => (self.status, self.output) = (RunStatus::Finished, Some(output.clone())),
+            Event::Finished { output } => {
+                self.status = RunStatus::Finished;
+                self.output = Some(output.clone());
+            }
             Event::Failed { resumable: true, .. } => self.status = RunStatus::Stopped,
             Event::Failed { error, .. } => self.abandon(RunStatus::Failed, error),
             Event::Cancelled { by } => self.abandon(RunStatus::Cancelled, by),
@@ -428,7 +432,8 @@ impl RunState {
     }
 
     fn decide(&mut self, judgement: &Arc<Judgement>) -> Option<ToolResult> {
-        let (call, ruling) = (judgement.call, &judgement.ruling);
+        let call = judgement.call;
+        let ruling = &judgement.ruling;
         let open = self.open.get_mut(&call)?;
         match ruling.verdict {
             Verdict::Allow => {
@@ -526,7 +531,8 @@ impl RunState {
     fn resume(&mut self) {
         self.status = RunStatus::Running;
         for conversation in self.children.values_mut().chain([&mut self.root]) {
-            (conversation.invalid_turns, conversation.repeated_failure) = (0, None);
+            conversation.invalid_turns = 0;
+            conversation.repeated_failure = None;
         }
         for (call, stage) in self.open.iter().map(|(id, open)| (*id, open.stage.clone())).collect::<Vec<_>>() {
             match stage {
@@ -541,7 +547,8 @@ impl RunState {
 
     /// Ends the run, and answers each open call so that a session can go on from the conversation.
     fn abandon(&mut self, status: RunStatus, why: &str) {
-        (self.status, self.ending) = (status, Some(why.to_owned()));
+        self.status = status;
+        self.ending = Some(why.to_owned());
         while let Some((&call, open)) = self.open.last_key_value() {
             self.refuse(
                 call,
@@ -556,7 +563,8 @@ impl RunState {
 
 impl Conversation {
     fn push(&mut self, message: Message) {
-        (self.answer, self.form_only) = (None, false);
+        self.answer = None;
+        self.form_only = false;
         self.bytes += message.size();
         Arc::make_mut(&mut self.messages).push(message);
     }

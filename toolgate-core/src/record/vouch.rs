@@ -127,7 +127,9 @@ impl Echo {
     const SEARCHED: usize = 4096;
 
     fn of(args: &Value) -> Self {
-        let (mut values, mut text, mut unsearched) = (HashSet::new(), String::new(), false);
+        let mut values = HashSet::new();
+        let mut text = String::new();
+        let mut unsearched = false;
         for_each_leaf(args, &mut |leaf| {
             let value = leaf.text().to_lowercase();
             values.extend(value.split(|c: char| !c.is_alphanumeric()).chain(words(&value)).map(str::to_owned));
@@ -190,7 +192,8 @@ fn is_short_number(value: &str) -> bool {
 fn stands_in(text: &str, value: &str, nouns: &[String]) -> bool {
     let text = if is_address(value) { Cow::Owned(text.to_ascii_lowercase()) } else { Cow::Borrowed(text) };
     text.match_indices(value).any(|(start, _)| {
-        let (before, after) = (&text[..start], &text[start + value.len()..]);
+        let before = &text[..start];
+        let after = &text[start + value.len()..];
         opens(before, value) && closes(after, value) && (!is_short_number(value) || names_a_thing(before, after, nouns))
     })
 }

@@ -62,7 +62,8 @@ impl<'de> Visitor<'de> for Unambiguous {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
-        let (inner, mut items) = (self.inside()?, Vec::new());
+        let inner = self.inside()?;
+        let mut items = Vec::new();
         while let Some(item) = access.next_element_seed(inner)? {
             items.push(item);
         }
@@ -70,7 +71,8 @@ impl<'de> Visitor<'de> for Unambiguous {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
-        let (inner, mut fields) = (self.inside()?, Map::new());
+        let inner = self.inside()?;
+        let mut fields = Map::new();
         while let Some(key) = access.next_key::<String>()? {
             // serde_json reads an object with such a key as another value altogether.
             if key.starts_with("$serde_json::private::") {

@@ -124,7 +124,8 @@ impl<'a> Place<'a> {
         if first.unions.is_empty() {
             return find(first);
         }
-        let (mut found, mut next) = (vec![self.node], 0);
+        let mut found = vec![self.node];
+        let mut next = 0;
         while let Some(node) = found.get(next).map(|index| &self.shape.nodes[*index]) {
             if let Some(result) = find(node) {
                 return Some(result);
@@ -262,7 +263,8 @@ impl<'a, 'b> Variants<'a, 'b> {
     }
 
     fn attempt(&mut self, variant: usize, depth: usize) -> bool {
-        let (node, before) = (&self.shape.nodes[variant], self.chosen.len());
+        let node = &self.shape.nodes[variant];
+        let before = self.chosen.len();
         self.steps_left = self.steps_left.saturating_sub(1);
         let fits =
             self.steps_left > 0 && depth < MAX_NESTING && node.fits(self.shape, self.given) && self.choose(node, depth);

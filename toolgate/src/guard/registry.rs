@@ -140,7 +140,9 @@ impl Toolbox {
             match toolbox.get(&tool.spec().name) {
                 Some(first) if Arc::ptr_eq(&first.0, &tool.0) => {}
                 Some(first) => {
-                    let (name, first, second) = (&tool.spec().name, first.0.location, tool.0.location);
+                    let name = &tool.spec().name;
+                    let first = first.0.location;
+                    let second = tool.0.location;
                     return Err(ConfigError::new(format!(
                         "two tools are named `{name}`, at {first} and at {second}; rename one with `name = \"..\"`"
                     )));

@@ -52,7 +52,8 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
 }
 
 fn describe(call: &PendingCall) -> String {
-    let (run, effects) = (call.run_id.to_string(), call.side_effects.join(", "));
+    let run = call.run_id.to_string();
+    let effects = call.side_effects.join(", ");
     let facts = [("run", &run), ("side effects", &effects)]
         .into_iter()
         .chain(call.actor.iter().map(|actor| ("for", &actor.id)))

@@ -162,7 +162,8 @@ impl PolicyTest {
             if let Some((index, (call, got))) =
                 run.calls.iter().zip(results).enumerate().find(|(_, (_, got))| !got.as_expected)
             {
-                let (tool, expected) = (&call.tool, call.expect.unwrap_or(got.verdict));
+                let tool = &call.tool;
+                let expected = call.expect.unwrap_or(got.verdict);
                 let verdict = if got.fault { "a fault" } else { got.verdict.as_str() };
                 return Err(TestError::Unmet(format!(
                     "line {number}, call {} of `{tool}`: expected {expected}, got {verdict}. {}",

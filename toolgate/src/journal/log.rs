@@ -68,7 +68,7 @@ impl Journal {
 
     /// Waits until the store has all that this worker knows of a run.
     pub(crate) async fn wait_for_writes(&self, id: RunId) {
-        self.writer.settle(|start| start.run == id).await;
+        self.writer.wait_for_writes(|start| start.run == id).await;
     }
 
     /// Reads a run, after its session's earlier ones.
@@ -85,8 +85,9 @@ impl Journal {
 
     /// Reads the latest run of a session, after all its others.
     pub(crate) async fn load_session(self: &Arc<Self>, session: &str) -> Result<Option<Loaded>, StoreError> {
-        self.writer.settle(|start| start.session.as_deref() == Some(session)).await;
-        let (journal, session) = (self.clone(), session.to_owned());
+        self.writer.wait_for_writes(|start| start.session.as_deref() == Some(session)).await;
+        let journal = self.clone();
+        let session = session.to_owned();
         self.store
             .run_in(Access::Read, move |sql, org| {
                 let Some(row) = RunRow::last_of_session(sql, org, &session)? else { return Ok(None) };

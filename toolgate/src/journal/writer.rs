@@ -251,7 +251,7 @@ impl Writer {
     }
 
     /// Waits until the store shows what this worker knows of these runs, such as that it has let go of one.
-    pub(super) async fn settle(&self, wanted: impl Fn(&Start) -> bool) {
+    pub(super) async fn wait_for_writes(&self, wanted: impl Fn(&Start) -> bool) {
         for slot in self.held(wanted) {
             // The run's own holder is told of a failure. The reader finds the run as the store has it.
             let _ = self.flush(&slot).await;

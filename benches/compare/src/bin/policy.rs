@@ -1,16 +1,15 @@
-//! A policy test of one call, beside one decision of Cedar's. Cedar is given one policy set for each tool.
-//!
-//! toolgate's side does more than decide: it begins a run, parses and validates the arguments, and folds the events.
+//! One policy decision beside Cedar's, request building included. Cedar is given one policy set for each tool.
 
 use std::collections::HashMap;
 use std::hint::black_box;
+use std::sync::Arc;
 
 use anyhow::Result;
 use cedar_policy::{Authorizer, Context, Entities, EntityUid, PolicySet, Request, RestrictedExpression};
-use toolgate::guard::TestRun;
 use toolgate::prelude::*;
-use toolgate::testing::PolicyTest;
 use toolgate::{Definition, ToolSpec};
+use toolgate_core::policy::{Paths, Review, Rules};
+use toolgate_core::record::History;
 
 /// The least CPU, in nanoseconds, that a decision took in several batches.
 fn nanos(mut allows: impl FnMut() -> bool) -> f64 {
@@ -23,19 +22,18 @@ fn nanos(mut allows: impl FnMut() -> bool) -> f64 {
 }
 
 fn ours(rules: usize, when: &str) -> Result<f64> {
-    let policy: Policy = (0..rules)
-        .map(|n| format!("[[rule]]\ntools = ['tool_{n}']\nverdict = 'allow'\n{when}\n"))
-        .collect::<String>()
-        .parse()?;
+    let text: String = (0..rules).map(|n| format!("[[rule]]\ntools = ['tool_{n}']\nverdict = 'allow'\n{when}\n")).collect();
+    let paths = Paths { folder: ".".into(), resolve: |_| Err(std::io::Error::other("no rule reads a path")) };
+    let rules = Arc::new(Rules::parse(&text, "policy", paths)?);
     let schema =
         json!({"type": "object", "properties": {"amount": {"type": "integer"}, "currency": {"type": "string"}}});
     let tool = Definition::new(ToolSpec::new("tool_7", "", schema, &["payment"]))?;
-    let test = PolicyTest::new(policy, vec![tool])?;
-    let run: TestRun = serde_json::from_str(
-        r#"{"input": "Pay.", "calls": [{"tool": "tool_7", "args": {"amount": 50, "currency": "EUR"}}]}"#,
-    )?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(nanos(|| runtime.block_on(test.run(black_box(&run))).is_ok_and(|tested| tested[0].verdict == Verdict::Allow)))
+    let intent = Intent::new(&tool, &json!({"amount": 50, "currency": "EUR"}))?;
+    Ok(nanos(|| {
+        let intent = black_box(intent.clone());
+        let review = Review::new(rules.clone(), &intent, &History::default());
+        review.decision(&intent).is_ok_and(|decision| decision.verdict == Verdict::Allow)
+    }))
 }
 
 fn cedars(rules: usize, when: &str) -> Result<f64> {
@@ -62,9 +60,7 @@ fn cedars(rules: usize, when: &str) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
-    println!(
-        "\n| Decision | Rules | toolgate's one-call test, ns | Cedar's decision, ns | Share |\n|---|---|---|---|---|"
-    );
+    println!("\n| Decision | Rules | toolgate, ns | Cedar, ns | Share |\n|---|---|---|---|---|");
     let conditions = [
         (
             "Two clauses",

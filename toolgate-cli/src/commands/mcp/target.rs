@@ -62,7 +62,8 @@ impl Target {
             left_out.extend(take(&mut server.env).into_keys());
             left_out.extend(take(&mut server.secret_env));
             // What is typed on a command line means what it does in this folder.
-            (server.command, server.folder) = (self.command, None);
+            server.command = self.command;
+            server.folder = None;
         }
         for setting in &self.env {
             let (name, value) =

@@ -12,7 +12,8 @@ pub(super) async fn run(policy: &Policy, store: &Store, output: Output) -> anyho
     output.show(&replay, || {
         let mut table = Table::new(["RUN", "CALL", "WAS", "NOW", "WHY", "TOOL"], "No decision would change.");
         for changed in &replay.changed {
-            let (was, now) = (changed.was.verdict(), changed.now.verdict());
+            let was = changed.was.verdict();
+            let now = changed.now.verdict();
             let call = format!("{}({})", changed.tool, changed.args);
             table.row([&short(changed.run_id), &changed.call, &was, &now, &grounds(&changed.now), &call]);
         }

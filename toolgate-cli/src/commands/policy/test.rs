@@ -17,7 +17,8 @@ pub(super) async fn run(
     file: &Path,
     output: Output,
 ) -> anyhow::Result<()> {
-    let (test, mut progress) = (PolicyTest::new(policy, tools)?, Progress::new("runs judged"));
+    let test = PolicyTest::new(policy, tools)?;
+    let mut progress = Progress::new("runs judged");
     let mut judged = Vec::new();
     for (line, number) in input::text(file)?.lines().zip(1u64..) {
         let at = || format!("{}:{number}", file.display());
@@ -31,7 +32,8 @@ pub(super) async fn run(
     ensure!(!judged.is_empty(), "{} holds no run, so nothing was tested", file.display());
 
     let mut table = Table::new(["LINE", "TOOL", "VERDICT", "RULES", "REASON"], "The runs make no call.");
-    let (mut expected, mut unmet) = (0, 0);
+    let mut expected = 0;
+    let mut unmet = 0;
     for (line, calls) in &judged {
         for (((tool, expect), got), call) in calls.iter().zip(1..) {
             let verdict = if got.fault { "FAULT" } else { got.verdict.as_str() };

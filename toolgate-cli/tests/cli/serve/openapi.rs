@@ -152,7 +152,7 @@ impl Api {
     async fn refund(&self, amount: u32, verdict: &str) -> Value {
         let decision = self.post(CALLS, json!({"tool": "refund", "args": {"amount": amount}}), 200).await;
         assert_eq!(decision["verdict"], verdict, "{decision}");
-        assert_eq!(decision.get("args").is_some(), verdict == "ALLOW", "{decision}");
+        assert_eq!(decision.get("question").is_some(), verdict == "DEFER", "{decision}");
         decision
     }
 }

@@ -136,3 +136,42 @@ async fn an_effect_whose_result_never_comes_reaches_the_inbox() {
     let is_asked = async || server.get(server.admin(), "/api/approvals").await.body.contains("no result was reported");
     eventually("the effect is put to a person", is_asked).await;
 }
+
+#[tokio::test]
+async fn an_effect_is_permitted_once_under_its_id_however_often_it_is_sent() {
+    let project = project();
+    let server = Served::start(&project);
+    let post = async |path: &str, body: &Value| server.post(server.admin(), path, body).await.json();
+    let call = json!({"id": "c1", "tool": "refund", "args": {"amount": 5}});
+
+    assert_eq!(post(CALLS, &call).await["verdict"], "ALLOW");
+    assert_eq!(post(CALLS, &call).await["question"], "unknown_outcome");
+    post(&format!("{CALLS}/call_1/result"), &json!({"output": "paid"})).await;
+    assert_eq!(post(CALLS, &call).await["verdict"], "DENY");
+
+    let other_arguments = json!({"id": "c1", "tool": "refund", "args": {"amount": 6}});
+    assert_eq!(post(CALLS, &other_arguments).await["verdict"], "ALLOW");
+    assert_eq!(post(CALLS, &json!({"id": "c2", "tool": "refund", "args": {"amount": 5}})).await["verdict"], "ALLOW");
+}
+
+#[tokio::test]
+async fn a_request_that_is_refused_begins_no_session() {
+    let project = project();
+    let server = Served::start(&project);
+    let post =
+        async |route: &str, body| server.post(server.admin(), &format!("/api/sessions/chat/{route}"), &body).await;
+
+    post("calls/call_1/result", json!({"output": 1})).await.has(409, &[]);
+    post("calls", json!({"tool": ""})).await.has(422, &["a tool's name"]);
+    post("calls", json!(["", "refund", {"amount": 5}])).await.has(422, &["not an object"]);
+    post("input", json!({"text": "hi", "actor": {"name": "ann"}})).await.has(422, &["actor"]);
+    post("input", json!({"text": "hi", "actor": "ann"})).await.has(200, &[]);
+}
+
+#[test]
+fn policy_check_knows_the_tools_of_tables() {
+    let project = project();
+    assert!(project.run(&["policy", "check"]).ok().contains("is valid"));
+    project.write("toolgate.toml", POLICY.replace(r#"["refund"]"#, r#"["refunds"]"#));
+    project.run(&["policy", "check"]).fails_with("did you mean `refund`");
+}

@@ -192,7 +192,8 @@ impl<'a> Facts<'a> {
                 total => Number::amount(total.net).into_val(),
             },
             "called_with" | "succeeded" => {
-                let (tool, argument) = (word(2)?, word(3)?);
+                let tool = word(2)?;
+                let argument = word(3)?;
                 let was_given = |value: &str| history.called_with(calls, span, tool, argument, value);
                 flag(all_values(question.get(4)?.as_ref(), was_given)?)
             }
@@ -211,7 +212,8 @@ impl<'a> Facts<'a> {
 
 /// Whether there is a value, and each passes. `None` for a kind of value that has no plain spelling.
 fn all_values(value: &dyn Val, passes: impl Fn(&str) -> bool) -> Option<bool> {
-    let (mut unread, mut count) = (vec![value], 0);
+    let mut unread = vec![value];
+    let mut count = 0;
     while let Some(value) = unread.pop() {
         if let Some(items) = value.downcast_ref::<CelList>() {
             unread.extend(items.inner().iter().map(Box::as_ref));

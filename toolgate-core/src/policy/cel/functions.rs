@@ -88,7 +88,8 @@ fn arithmetic<'c, 'v>(call: &mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> {
             _ => {}
         }
     }
-    let (left, right) = (left.as_ref(), right.as_ref());
+    let left = left.as_ref();
+    let right = right.as_ref();
     let result = match operator {
         op::ADD => left.as_adder().map(|left| left.add(right)),
         op::SUBSTRACT => left.as_subtractor().map(|left| left.sub(right)),

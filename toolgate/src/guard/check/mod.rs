@@ -59,7 +59,8 @@ pub struct OutsideCall {
 impl OutsideCall {
     /// A call with no word on its side effects or its arguments.
     pub fn new(caller: impl Into<Arc<str>>, tool: impl Into<String>) -> Self {
-        let (caller, tool) = (caller.into(), tool.into());
+        let caller = caller.into();
+        let tool = tool.into();
         Self {
             agent: caller.clone(),
             caller,

@@ -48,7 +48,8 @@ impl Redactor {
 
 /// The store has only the digests of tokens, so they are known by their form.
 fn without_tokens(text: &str) -> Option<String> {
-    let (mut clean, mut from) = (String::new(), 0);
+    let mut clean = String::new();
+    let mut from = 0;
     for (at, prefix) in text.match_indices(Token::PREFIX) {
         let digits = at + prefix.len()..at + prefix.len() + 2 * Token::BYTES;
         if text.get(digits.clone()).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit())) {

@@ -65,11 +65,7 @@ impl SessionBuilder {
     async fn open(self) -> Result<Session, GuardError> {
         let Self { guard, key, actor, agent, tools } = self;
         let is_name = |name: &str| (1..=MAX_NAME).contains(&name.len()) && !name.contains('\0');
-        if key.is_empty()
-            || !is_name(&key)
-            || !is_name(&agent)
-            || actor.as_ref().is_some_and(|actor| !is_name(&actor.id))
-        {
+        if !is_name(&key) || !is_name(&agent) || actor.as_ref().is_some_and(|actor| !is_name(&actor.id)) {
             let problem =
                 format!("a session's key has 1 to {MAX_NAME} bytes and no NUL, as do its actor's id and its agent");
             return Err(ConfigError::new(problem).into());

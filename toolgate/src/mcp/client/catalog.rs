@@ -35,7 +35,8 @@ pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<
 
     let mut offered = Vec::new();
     for link in links {
-        let (server, listing) = (link.name.as_str(), link.listing());
+        let server = link.name.as_str();
+        let listing = link.listing();
         for missing in link.table.tools.keys().filter(|name| listing.get(name).is_none()) {
             let hint = nearest(missing, listing.tools.iter().map(|listed| &listed.current.tool.name));
             tracing::warn!("[mcp.{server}.tools] labels `{missing}`, which the server does not list{hint}");

@@ -102,7 +102,9 @@ impl LastWords {
 }
 
 async fn listen(server: String, stderr: ChildStderr, secrets: Arc<Secrets>, kept: watch::Sender<Vec<String>>) {
-    let (mut stderr, mut bytes, mut too_long) = (BufReader::new(stderr), Vec::new(), false);
+    let mut stderr = BufReader::new(stderr);
+    let mut bytes = Vec::new();
+    let mut too_long = false;
     while let Ok(read @ 1..) = (&mut stderr).take(MAX_LINE).read_until(b'\n', &mut bytes).await {
         let is_cut = read as u64 == MAX_LINE && !bytes.ends_with(b"\n");
         if !std::mem::replace(&mut too_long, is_cut) && !is_cut && !bytes.trim_ascii().is_empty() {

@@ -101,7 +101,8 @@ impl ClientHandler for Signals {
 impl Link {
     pub(crate) async fn open(guard: &Guard, name: &str, table: McpServer) -> Result<Arc<Self>, McpError> {
         table.check(name).map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
-        let (timeout, secrets) = (table.timeout.unwrap_or(TIMEOUT), guard.network().secrets.clone());
+        let timeout = table.timeout.unwrap_or(TIMEOUT);
+        let secrets = guard.network().secrets.clone();
         let reach = match table.command.split_first() {
             Some((program, args)) => Reach::Child(Program::new(program, args, &table, &secrets)?),
             None => {
@@ -186,7 +187,8 @@ impl Link {
 
     async fn connect(&self) -> Result<RunningService<RoleClient, Signals>, McpError> {
         // A program may first have to be fetched, as `npx` does.
-        let (signals, patience) = (self.signals.clone(), self.timeout.max(TIMEOUT));
+        let signals = self.signals.clone();
+        let patience = self.timeout.max(TIMEOUT);
         let (started, last_words) = match &self.reach {
             Reach::Remote(remote) => (tokio::time::timeout(patience, signals.serve(remote.transport())).await, None),
             Reach::Child(program) => {
@@ -229,7 +231,10 @@ impl Link {
     }
 
     async fn read_pages(&self, peer: &Peer<RoleClient>) -> Result<Vec<Version>, McpError> {
-        let (mut tools, mut names, mut bytes, mut cursor) = (Vec::new(), HashSet::new(), 0, None);
+        let mut tools = Vec::new();
+        let mut names = HashSet::new();
+        let mut bytes = 0;
+        let mut cursor = None;
         for _ in 0..MAX_PAGES {
             let request = ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
             let page = match self.ask(peer, ClientRequest::ListToolsRequest(request)).await {

@@ -65,7 +65,8 @@ impl Remote {
         let client = network.client_from(server, config)?;
         network.declare(std::slice::from_ref(&client)).await?;
         let start = Start::new(RunKind::Direct, crate::mcp::agent_name(server), guard.policy().reference());
-        let (log, secrets) = (journal.begin(start, RunState::default()), Secrets::for_run(&network.secrets));
+        let log = journal.begin(start, RunState::default());
+        let secrets = Secrets::for_run(&network.secrets);
         let scope = Scope::new(network, &secrets, &log, &log.start().agent, &server.into(), None);
         Ok(Self { url, http: Http::new(scope, client.clone(), log.id()), client })
     }

@@ -43,7 +43,8 @@ pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> R
     link.close().await;
     let listing = link.listing();
     let tools = listing.tools.iter().map(|listed| {
-        let (tool, reads) = (&listed.current.tool, listed.current.claims_to_read());
+        let tool = &listed.current.tool;
+        let reads = listed.current.claims_to_read();
         ScannedTool {
             name: tool.name.to_string(),
             description: tool.description.as_deref().unwrap_or_default().to_owned(),
