@@ -26,8 +26,16 @@ use crate::record::Endpoint;
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct CannedHttp {
-    answers: Vec<(Arc<EndpointIndex>, u16, String)>,
+    answers: Vec<CannedAnswer>,
     requests: Arc<Mutex<Vec<CannedRequest>>>,
+}
+
+#[derive(Debug, Clone)]
+struct CannedAnswer {
+    /// An index of the one entry that it answers.
+    endpoint: Arc<EndpointIndex>,
+    status: u16,
+    body: String,
 }
 
 /// A request that reached a [`CannedHttp`].
@@ -61,7 +69,8 @@ impl CannedHttp {
     #[track_caller]
     pub fn on_status(mut self, endpoint: &str, status: u16, body: impl ToString) -> Self {
         let endpoint: Endpoint = endpoint.parse().unwrap_or_else(|error| panic!("{error}"));
-        self.answers.push((Arc::new(EndpointIndex::from_iter([endpoint])), status, body.to_string()));
+        let endpoint = Arc::new(EndpointIndex::from_iter([endpoint]));
+        self.answers.push(CannedAnswer { endpoint, status, body: body.to_string() });
         self
     }
 
@@ -71,20 +80,27 @@ impl CannedHttp {
     }
 
     /// A client, for calling a tool's function directly.
+    ///
+    /// # Errors
+    ///
+    /// The client's settings are not valid.
     pub async fn client<C: TrustedHttp>(&self) -> Result<Http<C>, ConfigError> {
         super::runner().canned_http(self).build().await?.http().await
     }
 
     fn answer(&self, request: &reqwest::Request) -> http::Response<Vec<u8>> {
-        let (method, body) =
-            (request.method().as_str(), request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default());
+        let method = request.method().as_str();
+        let body = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default();
         self.requests.lock().push(CannedRequest {
             method: method.into(),
             url: request.url().to_string(),
             body: body.to_vec(),
         });
-        let found = self.answers.iter().find(|(entry, ..)| entry.check(method, request.url()).is_allowed());
-        let (status, body) = found.map_or((404, "no canned answer"), |(_, status, body)| (*status, body));
+        let found = self.answers.iter().find(|answer| answer.endpoint.check(method, request.url()).is_allowed());
+        let (status, body) = match found {
+            Some(answer) => (answer.status, answer.body.as_str()),
+            None => (404, "no canned answer"),
+        };
         let mut response = http::Response::new(body.into());
         *response.status_mut() = status.try_into().unwrap_or(http::StatusCode::INTERNAL_SERVER_ERROR);
         response

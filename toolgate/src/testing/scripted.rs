@@ -38,12 +38,11 @@ impl ScriptedModel {
     /// Adds a turn that calls several tools at once.
     pub fn calls<'a>(self, calls: impl IntoIterator<Item = (&'a str, impl ToString)>) -> Self {
         let turn = self.turns.len();
-        self.reply(Reply::calls(
-            calls
-                .into_iter()
-                .zip(0..)
-                .map(|((tool, arguments), n)| ToolCall::new(format!("scripted_{turn}_{n}"), tool, arguments)),
-        ))
+        let calls = calls
+            .into_iter()
+            .enumerate()
+            .map(|(n, (tool, arguments))| ToolCall::new(format!("scripted_{turn}_{n}"), tool, arguments));
+        self.reply(Reply::calls(calls))
     }
 
     /// Adds a turn that answers, with text or a `Value`.
@@ -84,7 +83,8 @@ impl Model for ScriptedModel {
     async fn respond(&self, request: ModelRequest<'_>) -> Result<Reply, ModelError> {
         let messages = request.messages();
         let mut asked = self.asked.lock();
-        *asked = Asked { requests: asked.requests + 1, last: messages.to_vec() };
+        asked.requests += 1;
+        asked.last = messages.to_vec();
         // Its own turns are marked, which tells them from another agent's before a handoff.
         let origin: Arc<str> = format!("scripted {}", request.agent()).into();
         let last_own = messages.iter().rev().find_map(|message| match message {
@@ -100,6 +100,7 @@ impl Model for ScriptedModel {
             };
             ModelError::other(format!("the run asks for turn {}, which the script lacks{told}", taken + 1))
         })?;
-        Ok(Reply { native: Some(Native { origin, turn: Json::from(&serde_json::json!(taken + 1)) }), ..turn.clone() })
+        let mark = Native { origin, turn: Json::from(&serde_json::json!(taken + 1)) };
+        Ok(Reply { native: Some(mark), ..turn.clone() })
     }
 }

@@ -7,8 +7,8 @@ use rmcp::ServiceError;
 use rmcp::model::{self, CallToolRequest, CallToolRequestParams, ClientRequest, ServerResult};
 use serde_json::Value;
 
-use super::link::{Link, Listed, Reach, Version};
-use super::{Form, remote};
+use super::link::{Link, Listed, Target, Version};
+use super::{ResultForm, remote};
 use crate::gate::policy::McpLabels;
 use crate::guard::{CallInfo, Failure, Needs, Output, Standing};
 use crate::mcp::McpError;
@@ -24,7 +24,7 @@ pub(crate) struct Offered {
 }
 
 /// Makes the tools of some servers, each from its pinned definition, so that no model reads a change unaccepted.
-pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<Vec<Offered>, McpError> {
+pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: ResultForm) -> Result<Vec<Offered>, McpError> {
     let mut servers = McpServers(policy.mcp_servers().into_iter().map(|(name, server)| (name, server.tools)).collect());
     servers.0.extend(links.iter().map(|link| (link.name.clone(), link.table.tools.clone())));
     let labelled = servers.names();
@@ -46,8 +46,11 @@ pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<
         versions.sort_by_key(|version| legal_name(&version.tool.name) != version.tool.name);
         for version in versions {
             let own = &*version.tool.name;
-            let name = labelled.get(&(server, own)).cloned().unwrap_or_else(|| free_name(server, own, &mut taken));
-            match make(link, version, name, form) {
+            let name = match labelled.get(&(server, own)) {
+                Some(name) => name.clone(),
+                None => reserve_name(server, own, &mut taken),
+            };
+            match make_tool(link, version, name, form) {
                 Ok(tool) => offered.push(Offered { tool, definition: version.tool.clone() }),
                 Err(error) if link.table.tools.contains_key(own) => return Err(ConfigError::from(error).into()),
                 Err(error) => tracing::warn!("a tool of the MCP server `{server}` is left out: {error}"),
@@ -57,11 +60,14 @@ pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: Form) -> Result<
     Ok(offered)
 }
 
-fn free_name(server: &str, tool: &str, taken: &mut HashSet<String>) -> String {
+/// Takes the first name that is free: the tool's own, that after its server's, or that with a number.
+fn reserve_name(server: &str, tool: &str, taken: &mut HashSet<String>) -> String {
     let long = legal_name(&format!("{server}_{tool}"));
     let numbered = (2..).map(|number: u32| format!("{long:.56}_{number}"));
     let mut names = [legal_name(tool), long.clone()].into_iter().chain(numbered);
-    names.find(|name| taken.insert(name.clone())).unwrap_or_default()
+    let name = names.find(|name| !taken.contains(name)).unwrap_or_default();
+    taken.insert(name.clone());
+    name
 }
 
 /// Where a tool's side effects come from.
@@ -73,14 +79,14 @@ enum Labelled {
 }
 
 /// One tool of one server.
-struct Served {
+struct UpstreamTool {
     link: Arc<Link>,
     own_name: String,
     labelled: Labelled,
-    form: Form,
+    form: ResultForm,
 }
 
-fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result<Tool, InvalidTool> {
+fn make_tool(link: &Arc<Link>, version: &Version, name: String, form: ResultForm) -> Result<Tool, InvalidTool> {
     let definition = &version.tool;
     let (labels, labelled) = match link.table.tools.get(&*definition.name) {
         Some(labels) => (labels.clone(), Labelled::ByOperator),
@@ -95,19 +101,19 @@ fn make(link: &Arc<Link>, version: &Version, name: String, form: Form) -> Result
     spec.destinations = labels.destinations;
     spec.trusted_output = form.trust(labels.trusted_output);
     spec.idempotent = labels.idempotent;
-    spec.http = matches!(link.reach, Reach::Remote(_));
+    spec.http = matches!(link.target, Target::Remote(_));
 
-    let served = Arc::new(Served { link: link.clone(), own_name: definition.name.to_string(), labelled, form });
+    let served = Arc::new(UpstreamTool { link: link.clone(), own_name: definition.name.to_string(), labelled, form });
     let called = served.clone();
     let tool =
         Tool::untyped(spec, Needs::default(), Some(Arc::new(move |permit| Box::pin(called.clone().call(permit)))))?;
     // Each step of a call has its own time-out, whose error says more.
-    Ok(tool.timeout(std::time::Duration::MAX).objecting(Arc::new(move || Box::pin(served.clone().object()))))
+    Ok(tool.timeout(std::time::Duration::MAX).objecting(Arc::new(move || Box::pin(served.clone().standing()))))
 }
 
-impl Served {
+impl UpstreamTool {
     /// What stands against any call of the tool just now, whatever the gates say.
-    async fn object(self: Arc<Self>) -> Standing {
+    async fn standing(self: Arc<Self>) -> Standing {
         // A server that is down is the call's error to report. Its last listing stands meanwhile.
         let _ = self.link.peer().await;
         let listing = self.link.listing();
@@ -132,10 +138,15 @@ impl Served {
                 Err(error) => return Some(Err(Fault::new(format_args!("its pin cannot be read: {error}")))),
             }
         }
-        if self.labelled == Labelled::Not || self.labelled == Labelled::ByHint && !current.claims_to_read() {
+        let is_labelled = match self.labelled {
+            Labelled::ByOperator => true,
+            Labelled::ByHint => current.claims_to_read(),
+            Labelled::Not => false,
+        };
+        if !is_labelled {
             reasons.push(format!("Nobody has labelled this tool in [mcp.{server}.tools], so it may do anything."));
         }
-        (!reasons.is_empty()).then(|| Ok(Decision::defer(reasons.join(" "))))
+        if reasons.is_empty() { None } else { Some(Ok(Decision::defer(reasons.join(" ")))) }
     }
 
     async fn call(self: Arc<Self>, permit: Permit) -> Result<Output, Failure> {
@@ -143,26 +154,28 @@ impl Served {
         let mut params = CallToolRequestParams::new(self.own_name.clone());
         params.arguments = if let Value::Object(fields) = args { Some(fields) } else { None };
         let mut request = CallToolRequest::new(params);
-        if let Reach::Remote(remote) = &self.link.reach {
-            let http = remote.for_call(&context, context.take::<CallInfo>()?.run_id());
-            http.map(|http| request.extensions.insert(http));
-        }
-        // A server that has forgotten the session has not acted, so a new session gets the same request.
-        let again = matches!(self.link.reach, Reach::Remote(_)).then(|| request.clone());
-        let answer = match (self.send(request, context.served_as).await?, again) {
-            (Err(error), Some(again)) if matches!(http_error(&error), Some(remote::Error::SessionExpired)) => {
-                self.send(again, context.served_as).await?
+        if let Target::Remote(remote) = &self.link.target {
+            let run = context.take::<CallInfo>()?.run_id();
+            if let Some(http) = remote.for_call(&context, run) {
+                request.extensions.insert(http);
             }
-            (answer, _) => answer,
-        };
+        }
+        let copy = if matches!(self.link.target, Target::Remote(_)) { Some(request.clone()) } else { None };
+        let mut answer = self.send(request, context.served_as).await?;
+        // A server that has forgotten the session has not acted, so a new session gets the same request.
+        let has_expired = matches!(answer.as_ref().err().and_then(http_error), Some(remote::Error::SessionExpired));
+        if has_expired && let Some(copy) = copy {
+            answer = self.send(copy, context.served_as).await?;
+        }
         match answer {
             Ok(ServerResult::CallToolResult(result)) => self.form.output(result),
             Ok(_) => Err(Failure::Lost(self.link.error("gave something other than a tool's result").to_string())),
             Err(error) => {
                 let refused =
                     matches!(error, ServiceError::McpError(_)) || http_error(&error).is_some_and(remote::was_refused);
-                let failure = if refused { Failure::Error } else { Failure::Lost };
-                Err(failure(self.link.failed(&error).to_string()))
+                let message = self.link.failed(&error).to_string();
+                // Unless the server is known not to have acted, the outcome is unknown.
+                Err(if refused { Failure::Error(message) } else { Failure::Lost(message) })
             }
         }
     }
@@ -180,7 +193,7 @@ impl Served {
             Some(_) => return Err(not_run(self.link.error("changed the tool after the call was judged"))),
             None => return Err(not_run(self.link.error("no longer has the tool"))),
         }
-        Ok(self.link.ask(&peer, ClientRequest::CallToolRequest(request)).await)
+        Ok(self.link.request(&peer, ClientRequest::CallToolRequest(request)).await)
     }
 }
 
@@ -200,7 +213,7 @@ mod tests {
         #[test]
         fn any_names_become_legal_and_unique(tools in prop::collection::vec("[a.é_9]{0,3}|\\PC{60,80}|x{70}[ab]", 0..20)) {
             let mut taken = HashSet::new();
-            let names: HashSet<_> = tools.iter().map(|tool| free_name("server", tool, &mut taken)).collect();
+            let names: HashSet<_> = tools.iter().map(|tool| reserve_name("server", tool, &mut taken)).collect();
             prop_assert_eq!(names.len(), tools.len());
             prop_assert!(names.iter().all(|name| crate::tool::check_name(name).is_ok()));
         }

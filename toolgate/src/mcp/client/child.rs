@@ -16,7 +16,7 @@ use crate::record::Secrets;
 use crate::{ConfigError, visible};
 
 /// All that a child gets of this process's environment unasked.
-const BASICS: &[&str] = &[
+const INHERITED_VARIABLES: &[&str] = &[
     "PATH",
     "HOME",
     "USER",
@@ -50,7 +50,7 @@ pub(super) struct Program {
 }
 
 /// The last lines that a child wrote to standard error.
-pub(super) struct LastWords(watch::Receiver<Vec<String>>);
+pub(super) struct StderrTail(watch::Receiver<Vec<String>>);
 
 impl Program {
     pub(super) fn new(
@@ -59,7 +59,8 @@ impl Program {
         table: &McpServer,
         secrets: &Arc<Secrets>,
     ) -> Result<Self, ConfigError> {
-        let mut env: Vec<_> = BASICS.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
+        let mut env: Vec<_> =
+            INHERITED_VARIABLES.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
         env.extend(table.env.iter().map(|(name, value)| (name.into(), value.into())));
         for name in &table.secret_env {
             let value = crate::required_env(name)?;
@@ -73,7 +74,7 @@ impl Program {
         Ok(Self { path, args: args.to_vec(), folder: table.folder.clone(), env, secrets: secrets.clone() })
     }
 
-    pub(super) fn start(&self, server: &str) -> Result<(TokioChildProcess, LastWords), String> {
+    pub(super) fn start(&self, server: &str) -> Result<(TokioChildProcess, StderrTail), String> {
         let mut command = Command::new(&self.path);
         command.args(&self.args).env_clear().envs(self.env.iter().cloned()).kill_on_drop(true);
         if let Some(folder) = &self.folder {
@@ -82,17 +83,18 @@ impl Program {
         let (child, stderr) = TokioChildProcess::builder(command).stderr(Stdio::piped()).spawn().map_err(|error| {
             format!("cannot be started as {:?}: {error}; install it, or give its whole path", self.path)
         })?;
-        let (kept, last_words) = watch::channel(Vec::new());
+        let (kept, stderr_tail) = watch::channel(Vec::new());
         if let Some(stderr) = stderr {
-            tokio::spawn(listen(server.to_owned(), stderr, self.secrets.clone(), kept));
+            tokio::spawn(read_stderr(server.to_owned(), stderr, self.secrets.clone(), kept));
         }
-        Ok((child, LastWords(last_words)))
+        Ok((child, StderrTail(stderr_tail)))
     }
 }
 
-impl LastWords {
+impl StderrTail {
     /// The end of an error message. A child that has just failed is given a moment to finish its lines.
-    pub(super) async fn tell(mut self) -> String {
+    pub(super) async fn describe(mut self) -> String {
+        // No value will do, so this waits until standard error is closed.
         let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
         match self.0.borrow().join(" | ") {
             lines if lines.is_empty() => lines,
@@ -101,20 +103,25 @@ impl LastWords {
     }
 }
 
-async fn listen(server: String, stderr: ChildStderr, secrets: Arc<Secrets>, kept: watch::Sender<Vec<String>>) {
+/// Logs each line of a child's standard error, and keeps the last few.
+async fn read_stderr(server: String, stderr: ChildStderr, secrets: Arc<Secrets>, kept: watch::Sender<Vec<String>>) {
     let mut stderr = BufReader::new(stderr);
     let mut bytes = Vec::new();
-    let mut too_long = false;
+    let mut previous_was_cut = false;
     while let Ok(read @ 1..) = (&mut stderr).take(MAX_LINE).read_until(b'\n', &mut bytes).await {
         let is_cut = read as u64 == MAX_LINE && !bytes.ends_with(b"\n");
-        if !std::mem::replace(&mut too_long, is_cut) && !is_cut && !bytes.trim_ascii().is_empty() {
+        let is_whole_line = !is_cut && !previous_was_cut;
+        if is_whole_line && !bytes.trim_ascii().is_empty() {
             let line = visible(&String::from_utf8_lossy(secrets.scrub(&bytes).trim_ascii()));
             tracing::info!(server, "{line}");
             kept.send_modify(|lines| {
-                lines.drain(..lines.len().saturating_sub(LINES_KEPT - 1));
+                if lines.len() == LINES_KEPT {
+                    lines.remove(0);
+                }
                 lines.push(line);
             });
         }
+        previous_was_cut = is_cut;
         bytes.clear();
     }
 }

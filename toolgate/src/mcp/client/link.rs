@@ -37,24 +37,24 @@ pub(crate) struct Link {
     pub(crate) name: String,
     pub(super) table: McpServer,
     pub(super) timeout: Duration,
-    pub(super) reach: Reach,
+    pub(super) target: Target,
     store: Store,
     secrets: Arc<Secrets>,
     session: Mutex<Session>,
     listing: RwLock<Arc<Listing>>,
-    signals: Signals,
+    notifications: Notifications,
     /// A request went unanswered, so the server must answer a ping before it gets another.
-    suspect: AtomicBool,
+    needs_ping: AtomicBool,
 }
 
-pub(super) enum Reach {
+pub(super) enum Target {
     Child(Program),
     Remote(Remote),
 }
 
 enum Session {
     None,
-    Open(RunningService<RoleClient, Signals>),
+    Open(RunningService<RoleClient, Notifications>),
     Closed,
 }
 
@@ -81,12 +81,12 @@ pub(super) struct Version {
 
 /// Takes the server's notifications. It offers the server no sampling, roots or elicitation.
 #[derive(Clone, Default)]
-struct Signals {
+struct Notifications {
     stale: Arc<AtomicBool>,
     changes: watch::Sender<()>,
 }
 
-impl ClientHandler for Signals {
+impl ClientHandler for Notifications {
     fn get_info(&self) -> ClientConfig {
         ClientConfig::new(ClientCapabilities::default(), implementation("toolgate"))
             .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE)
@@ -103,24 +103,24 @@ impl Link {
         table.check(name).map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
         let timeout = table.timeout.unwrap_or(TIMEOUT);
         let secrets = guard.network().secrets.clone();
-        let reach = match table.command.split_first() {
-            Some((program, args)) => Reach::Child(Program::new(program, args, &table, &secrets)?),
+        let target = match table.command.split_first() {
+            Some((program, args)) => Target::Child(Program::new(program, args, &table, &secrets)?),
             None => {
                 let url = table.url.as_deref().unwrap_or_default();
-                Reach::Remote(Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?)
+                Target::Remote(Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?)
             }
         };
         let link = Arc::new(Self {
             name: name.to_owned(),
             table,
             timeout,
-            reach,
+            target,
             store: guard.store().clone(),
             secrets,
             session: Mutex::new(Session::None),
             listing: RwLock::default(),
-            signals: Signals::default(),
-            suspect: AtomicBool::new(false),
+            notifications: Notifications::default(),
+            needs_ping: AtomicBool::new(false),
         });
         link.peer().await?;
         Ok(link)
@@ -132,12 +132,13 @@ impl Link {
 
     /// Tells when the tools that it offers may have changed.
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
-        self.signals.changes.subscribe()
+        self.notifications.changes.subscribe()
     }
 
     pub(crate) async fn relist(&self) -> Result<(), McpError> {
-        self.signals.stale.store(true, Ordering::SeqCst);
-        self.peer().await.map(drop)
+        self.notifications.stale.store(true, Ordering::SeqCst);
+        self.peer().await?;
+        Ok(())
     }
 
     /// Whether someone has accepted a changed definition since it was listed.
@@ -146,8 +147,8 @@ impl Link {
             self.store.pin_tools(&self.name, vec![(version.tool.name.to_string(), version.json.clone())]).await?;
         let accepted = pins.iter().any(|pin| pin.definition == version.json);
         if accepted {
-            self.signals.stale.store(true, Ordering::SeqCst);
-            self.signals.changes.send_replace(());
+            self.notifications.stale.store(true, Ordering::SeqCst);
+            self.notifications.changes.send_replace(());
         }
         Ok(accepted)
     }
@@ -159,41 +160,43 @@ impl Link {
             Session::Closed => return Err(self.error("was closed")),
             Session::Open(service) if self.is_alive(service).await => service.peer().clone(),
             Session::Open(_) | Session::None => {
-                end(std::mem::replace(&mut *session, Session::None)).await;
-                self.signals.stale.store(true, Ordering::SeqCst);
+                close_session(std::mem::replace(&mut *session, Session::None)).await;
+                self.notifications.stale.store(true, Ordering::SeqCst);
                 let service = Box::pin(self.connect()).await?;
                 let peer = service.peer().clone();
                 *session = Session::Open(service);
                 peer
             }
         };
-        if self.signals.stale.swap(false, Ordering::SeqCst) {
+        if self.notifications.stale.swap(false, Ordering::SeqCst) {
             // The listing stays stale if this fails, or is dropped half-way.
-            let unlisted = Unlisted(&self.signals.stale);
+            let stale_on_drop = StaleOnDrop(&self.notifications.stale);
             *self.listing.write() = Arc::new(Box::pin(self.list(&peer)).await?);
-            std::mem::forget(unlisted);
+            std::mem::forget(stale_on_drop);
         }
         Ok(peer)
     }
 
     async fn is_alive(&self, peer: &Peer<RoleClient>) -> bool {
-        if self.suspect.load(Ordering::SeqCst) && !peer.is_transport_closed() {
-            let answer = self.ask(peer, ClientRequest::PingRequest(PingRequest::default())).await;
-            self.suspect.store(false, Ordering::SeqCst);
+        if self.needs_ping.load(Ordering::SeqCst) && !peer.is_transport_closed() {
+            let answer = self.request(peer, ClientRequest::PingRequest(PingRequest::default())).await;
+            self.needs_ping.store(false, Ordering::SeqCst);
             return matches!(answer, Ok(_) | Err(ServiceError::McpError(_)));
         }
         !peer.is_transport_closed()
     }
 
-    async fn connect(&self) -> Result<RunningService<RoleClient, Signals>, McpError> {
+    async fn connect(&self) -> Result<RunningService<RoleClient, Notifications>, McpError> {
         // A program may first have to be fetched, as `npx` does.
-        let signals = self.signals.clone();
-        let patience = self.timeout.max(TIMEOUT);
-        let (started, last_words) = match &self.reach {
-            Reach::Remote(remote) => (tokio::time::timeout(patience, signals.serve(remote.transport())).await, None),
-            Reach::Child(program) => {
-                let (child, last_words) = program.start(&self.name).map_err(|problem| self.error(problem))?;
-                (tokio::time::timeout(patience, signals.serve(child)).await, Some(last_words))
+        let timeout = self.timeout.max(TIMEOUT);
+        let notifications = self.notifications.clone();
+        let mut stderr_tail = None;
+        let started = match &self.target {
+            Target::Remote(remote) => tokio::time::timeout(timeout, notifications.serve(remote.transport())).await,
+            Target::Child(program) => {
+                let (child, stderr) = program.start(&self.name).map_err(|problem| self.error(problem))?;
+                stderr_tail = Some(stderr);
+                tokio::time::timeout(timeout, notifications.serve(child)).await
             }
         };
         let problem = match started {
@@ -203,10 +206,10 @@ impl Link {
                 format!("cannot be reached: {}", cause(&error))
             }
             Ok(Err(error)) => format!("did not start as the protocol says: {error}"),
-            Err(_) => format!("did not start within {}", humantime::format_duration(patience)),
+            Err(_) => format!("did not start within {}", humantime::format_duration(timeout)),
         };
-        Err(match last_words {
-            Some(last_words) => self.error(problem + &last_words.tell().await),
+        Err(match stderr_tail {
+            Some(stderr_tail) => self.error(problem + &stderr_tail.describe().await),
             None => self.error(problem),
         })
     }
@@ -219,6 +222,7 @@ impl Link {
         listed.push((INSTRUCTIONS.into(), json!({"description": instructions})));
 
         let mut pins = self.store.pin_tools(&self.name, listed).await?;
+        // Pins come back in the order given, so the instructions' is last.
         let instructions = pins.pop().and_then(|pin| Some(pin.definition["description"].as_str()?.to_owned()));
         let tools = current.into_iter().zip(pins).map(|(current, pin)| {
             Ok(Listed { current, pinned: Version::of(pin.definition).map_err(StoreError::damaged)? })
@@ -237,23 +241,15 @@ impl Link {
         let mut cursor = None;
         for _ in 0..MAX_PAGES {
             let request = ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
-            let page = match self.ask(peer, ClientRequest::ListToolsRequest(request)).await {
+            let page = match self.request(peer, ClientRequest::ListToolsRequest(request)).await {
                 Ok(ServerResult::ListToolsResult(page)) => page,
                 Ok(_) => return Err(self.error("gave something other than a list of tools")),
                 Err(error) => return Err(self.failed(&error)),
             };
             for mut tool in page.tools {
-                let name = &tool.name;
-                if name.len() > MAX_TOOL_NAME {
-                    return Err(self.error(format_args!(
-                        "lists a tool whose name is longer than the limit of {MAX_TOOL_NAME} bytes: {name:?}"
-                    )));
-                }
-                if name == INSTRUCTIONS || name.contains(char::is_control) {
-                    return Err(self.error(format_args!("lists a tool with the unusable name {name:?}")));
-                }
-                if !names.insert(name.clone()) {
-                    return Err(self.error(format_args!("lists the tool {name:?} twice")));
+                self.check_name(&tool.name)?;
+                if !names.insert(tool.name.clone()) {
+                    return Err(self.error(format_args!("lists the tool {:?} twice", tool.name)));
                 }
                 // No model reads this part, and servers keep things in it that change by themselves.
                 tool.meta = None;
@@ -274,8 +270,20 @@ impl Link {
         Err(self.error(format_args!("lists its tools on more than {MAX_PAGES} pages")))
     }
 
+    fn check_name(&self, name: &str) -> Result<(), McpError> {
+        if name.len() > MAX_TOOL_NAME {
+            return Err(self.error(format_args!(
+                "lists a tool whose name is longer than the limit of {MAX_TOOL_NAME} bytes: {name:?}"
+            )));
+        }
+        if name == INSTRUCTIONS || name.contains(char::is_control) {
+            return Err(self.error(format_args!("lists a tool with the unusable name {name:?}")));
+        }
+        Ok(())
+    }
+
     /// Sends one request, and waits no longer than the time-out.
-    pub(crate) async fn ask(
+    pub(crate) async fn request(
         &self,
         peer: &Peer<RoleClient>,
         request: ClientRequest,
@@ -283,7 +291,7 @@ impl Link {
         let options = PeerRequestOptions::with_timeout(self.timeout);
         let answer = async { peer.send_cancellable_request(request, options).await?.await_response().await }.await;
         if !matches!(answer, Ok(_) | Err(ServiceError::McpError(_))) {
-            self.suspect.store(true, Ordering::SeqCst);
+            self.needs_ping.store(true, Ordering::SeqCst);
         }
         answer
     }
@@ -307,11 +315,11 @@ impl Link {
     }
 
     pub(crate) async fn close(&self) {
-        end(std::mem::replace(&mut *self.session.lock().await, Session::Closed)).await;
+        close_session(std::mem::replace(&mut *self.session.lock().await, Session::Closed)).await;
     }
 }
 
-async fn end(session: Session) {
+async fn close_session(session: Session) {
     if let Session::Open(service) = session {
         let _ = service.cancel().await;
     }
@@ -324,9 +332,10 @@ fn cause(error: &rmcp::transport::DynamicTransportError) -> String {
     }
 }
 
-struct Unlisted<'a>(&'a AtomicBool);
+/// Marks the listing as stale again, unless it is forgotten first.
+struct StaleOnDrop<'a>(&'a AtomicBool);
 
-impl Drop for Unlisted<'_> {
+impl Drop for StaleOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::SeqCst);
     }

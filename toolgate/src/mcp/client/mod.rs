@@ -16,7 +16,7 @@ pub use scan::{ScannedTool, scan};
 
 pub(super) use catalog::{Offered, offer};
 pub(super) use link::Link;
-pub(super) use result::Form;
+pub(super) use result::ResultForm;
 
 use super::McpError;
 use crate::gate::policy::ToolsSoFar;
@@ -47,6 +47,11 @@ pub struct Client {
 
 impl Client {
     /// Starts or reaches every server in the policy.
+    ///
+    /// # Errors
+    ///
+    /// The policy names no server, a server's settings are not valid, a server does not start or answer, or the store
+    /// fails.
     pub async fn connect(guard: &impl AsRef<Guard>) -> Result<Self, McpError> {
         let guard = guard.as_ref();
         let servers = guard.policy().mcp_servers();
@@ -57,6 +62,10 @@ impl Client {
     }
 
     /// The same for only some of them.
+    ///
+    /// # Errors
+    ///
+    /// The policy lacks one of the names, or as for [`Client::connect`].
     pub async fn connect_to(
         guard: &impl AsRef<Guard>,
         names: impl IntoIterator<Item = impl AsRef<str>>,
@@ -74,17 +83,24 @@ impl Client {
 
     /// The servers' tools, under their pinned definitions and the policy's labels.
     ///
-    /// It fails if a label or a rule names an argument that the tool lacks.
+    /// # Errors
+    ///
+    /// A label or a rule names an argument that the tool lacks, or a labelled tool's definition is not valid.
     pub fn tools(&self) -> Result<Tools, McpError> {
-        let offered = offer(self.guard.policy(), &self.links, Form::ForModel)?;
+        let offered = offer(self.guard.policy(), &self.links, ResultForm::ForModel)?;
         let definitions: Vec<_> = offered.iter().map(|offered| offered.tool.definition().clone()).collect();
         self.guard.check_policy(&definitions, ToolsSoFar::Some)?;
         Ok(offered.into_iter().map(|offered| offered.tool).collect())
     }
 
     /// Lists the servers' tools again, so that [`Client::tools`] has the new ones and the accepted changes.
+    ///
+    /// # Errors
+    ///
+    /// A server cannot be reached or gives an unusable list, or the store fails.
     pub async fn refresh(&self) -> Result<(), McpError> {
-        try_join_all(self.links.iter().map(|link| link.relist())).await.map(drop)
+        try_join_all(self.links.iter().map(|link| link.relist())).await?;
+        Ok(())
     }
 
     /// Ends the connections, and waits for each child process to exit. Later calls of their tools fail.

@@ -86,7 +86,10 @@ impl Remote {
     fn request(&self, http: &Http<Self>, method: Method, session: Option<&str>, headers: Headers) -> RequestBuilder {
         let request = http.request_to(method, Ok(self.url.clone())).headers(headers.into_iter().collect());
         let request = request.header(ACCEPT, "application/json, text/event-stream");
-        session.into_iter().fold(request, |request, session| request.header(SESSION, session))
+        match session {
+            Some(session) => request.header(SESSION, session),
+            None => request,
+        }
     }
 }
 
@@ -101,9 +104,9 @@ pub(super) fn was_refused(error: &Error) -> bool {
     }
 }
 
-async fn send(request: RequestBuilder, in_session: bool) -> Result<Response, Error> {
+async fn send(request: RequestBuilder, session: Option<&str>) -> Result<Response, Error> {
     match request.send().await.map_err(Error::Client)? {
-        response if in_session && response.status() == StatusCode::NOT_FOUND => Err(Error::SessionExpired),
+        response if session.is_some() && response.status() == StatusCode::NOT_FOUND => Err(Error::SessionExpired),
         response => response.error_for_status().map_err(Error::Client),
     }
 }
@@ -135,7 +138,7 @@ impl StreamableHttpClient for Remote {
         let asked = if let JsonRpcMessage::Request(asked) = &message { Some(&asked.request) } else { None };
         let http = asked.and_then(|asked| asked.extensions().get()).unwrap_or(&self.http);
         let request = self.request(http, Method::POST, session.as_deref(), headers).json(&message);
-        let response = send(request, session.is_some()).await?;
+        let response = send(request, session.as_deref()).await?;
         let session = header(&response, SESSION);
         Ok(match response.status() {
             status if asked.is_none() || status == StatusCode::ACCEPTED => StreamableHttpPostResponse::Accepted,
@@ -152,7 +155,8 @@ impl StreamableHttpClient for Remote {
         headers: Headers,
     ) -> Result<(), Error> {
         // Any status will do: a server need not let its clients end sessions.
-        self.request(&self.http, Method::DELETE, Some(&session), headers).send().await.map(drop).map_err(Error::Client)
+        self.request(&self.http, Method::DELETE, Some(&session), headers).send().await.map_err(Error::Client)?;
+        Ok(())
     }
 
     async fn get_stream(
@@ -163,9 +167,11 @@ impl StreamableHttpClient for Remote {
         _: Option<String>,
         headers: Headers,
     ) -> Result<Events, Error> {
-        let request = self.request(&self.http, Method::GET, session.as_deref(), headers).timeout(LISTEN_FOR);
-        let request = last_event.into_iter().fold(request, |request, id| request.header("last-event-id", id));
-        match send(request, session.is_some()).await {
+        let mut request = self.request(&self.http, Method::GET, session.as_deref(), headers).timeout(LISTEN_FOR);
+        if let Some(id) = last_event {
+            request = request.header("last-event-id", id);
+        }
+        match send(request, session.as_deref()).await {
             Ok(response) if is_events(&response) => Ok(events(response)),
             Ok(_) | Err(Error::Client(HttpError::Status { status: StatusCode::METHOD_NOT_ALLOWED, .. })) => {
                 Err(Error::ServerDoesNotSupportSse)

@@ -13,14 +13,14 @@ const TEXT_KEY: &str = "_text";
 
 /// The form in which results are recorded and handed on.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Form {
+pub(crate) enum ResultForm {
     /// The structured content or else the text, and the pictures.
     ForModel,
     /// The result as the server sent it, for a client of the proxy.
     Whole,
 }
 
-impl Form {
+impl ResultForm {
     /// Paths start at the structured content in either form.
     pub(super) fn trust(self, trust: Trust) -> Trust {
         match (self, trust) {
@@ -37,31 +37,52 @@ impl Form {
             return Output::of::<_, String>(Ok(result));
         }
         let mut images = Vec::new();
-        let texts: Vec<_> = result.content.into_iter().filter_map(|block| text_of(block, &mut images)).collect();
+        let mut texts = Vec::new();
+        for block in result.content {
+            match part_of(block) {
+                Part::Text(text) => texts.push(text),
+                Part::Image(image) => images.push(image),
+            }
+        }
         let value = merge(result.structured_content, texts.join("\n"));
         let value = Json::from(&value);
         if failed { Err(Failure::Error(value.to_text().into_owned())) } else { Ok(Output { value, images }) }
     }
 }
 
-fn text_of(block: ContentBlock, images: &mut Vec<Image>) -> Option<String> {
-    let (media_type, base64) = match block {
-        ContentBlock::Text(text) => return Some(text.text),
-        ContentBlock::ResourceLink(link) => return Some(format!("[a link to {}: {}]", link.name, link.uri)),
-        ContentBlock::Image(image) => (image.mime_type, image.data),
-        ContentBlock::Audio(audio) => (audio.mime_type, audio.data),
+/// A block of content, as a model can take it.
+enum Part {
+    Text(String),
+    Image(Image),
+}
+
+fn part_of(block: ContentBlock) -> Part {
+    match block {
+        ContentBlock::Text(text) => Part::Text(text.text),
+        ContentBlock::ResourceLink(link) => Part::Text(format!("[a link to {}: {}]", link.name, link.uri)),
+        ContentBlock::Image(image) => binary(image.mime_type, image.data),
+        ContentBlock::Audio(audio) => binary(audio.mime_type, audio.data),
         ContentBlock::Resource(embedded) => match embedded.resource {
-            ResourceContents::TextResourceContents { text, .. } => return Some(text),
-            ResourceContents::BlobResourceContents { mime_type, blob, .. } => (mime_type.unwrap_or_default(), blob),
-            _ => Default::default(),
+            ResourceContents::TextResourceContents { text, .. } => Part::Text(text),
+            ResourceContents::BlobResourceContents { mime_type, blob, .. } => {
+                binary(mime_type.unwrap_or_default(), blob)
+            }
+            _ => placeholder(""),
         },
-        _ => Default::default(),
-    };
-    if !PICTURES.contains(&media_type.as_str()) {
-        return Some(format!("[content of the type {media_type:?}, which cannot be shown]"));
+        _ => placeholder(""),
     }
-    images.push(Image::Data { media_type, base64: base64.into() });
-    None
+}
+
+fn binary(media_type: String, base64: String) -> Part {
+    if PICTURES.contains(&media_type.as_str()) {
+        Part::Image(Image::Data { media_type, base64: base64.into() })
+    } else {
+        placeholder(&media_type)
+    }
+}
+
+fn placeholder(media_type: &str) -> Part {
+    Part::Text(format!("[content of the type {media_type:?}, which cannot be shown]"))
 }
 
 /// Most servers say the same thing in both ways, and the model need read it only once.

@@ -38,6 +38,10 @@ pub struct ScannedTool {
 }
 
 /// Lists the tools of a server, and pins those that are new. It calls none of them.
+///
+/// # Errors
+///
+/// The server's settings are not valid, it does not start or answer, or the store fails.
 pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Vec<ScannedTool>, McpError> {
     let link = Link::open(guard.as_ref(), name, server).await?;
     link.close().await;

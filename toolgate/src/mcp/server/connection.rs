@@ -48,7 +48,8 @@ pub(super) enum NoResult {
 
 fn explain(pending: &PendingCall) -> String {
     let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
-    let (id, reasons) = (pending.id, reasons.join(" "));
+    let reasons = reasons.join(" ");
+    let id = pending.id;
     match pending.kind {
         PendingKind::Approval => format!(
             "DEFER: the call has not run. It waits for a person to answer approval {id}. {reasons} \
@@ -62,7 +63,7 @@ fn explain(pending: &PendingCall) -> String {
 }
 
 impl Connection {
-    /// Begins a run, which is wound up once `ended` is cancelled.
+    /// Begins a run, which is closed once `ended` is cancelled.
     pub(super) fn begin(server: &Server, order: Arc<CallOrder>, ended: CancellationToken) -> Self {
         let guard = server.guard.clone();
         let mut start = Start::new(RunKind::Direct, crate::mcp::agent_name(&server.name), guard.policy().reference());
@@ -84,7 +85,7 @@ impl Connection {
             ended.cancel();
             calls.close();
             calls.wait().await;
-            if let Err(error) = ending::wind_up(&guard, &caller).await {
+            if let Err(error) = ending::close_run(&guard, &caller).await {
                 tracing::error!(run_id = %caller.log.id(), "an MCP connection's run was not closed: {error}");
             }
             drop(under_way);
@@ -109,7 +110,7 @@ impl Connection {
         on_wait: impl Fn(Option<Arc<PendingCall>>),
     ) -> Result<ToolResult, NoResult> {
         let _under_way = self.enter().await?;
-        let asked_at = Instant::now();
+        let received_at = Instant::now();
         let is_effect = tools.get(&request.name).is_some_and(|tool| tool.spec().has_effects());
         let known_unfinished = arrival.known_unfinished;
         let mut place = self.order.take_place(arrival, is_effect).await;
@@ -117,6 +118,7 @@ impl Connection {
         let call = self.find_or_propose(tools, request)?;
         loop {
             let step = self.guard.admit(&self.caller, &self.caller.log.start().agent, tools, call).await?;
+            // The next call may be judged while this one runs or waits.
             drop(admitting);
             let result = match step {
                 Step::Elsewhere => return Err(NoResult::Twice),
@@ -127,11 +129,12 @@ impl Connection {
                 Step::Permitted(permit) => self.execute(permit, cancelled).await?,
                 Step::Waiting(pending) => {
                     self.order.note_unfinished(call, &place);
+                    // Later calls do not queue behind one that waits for a person.
                     drop(place);
                     self.caller.log.flush().await?;
                     self.guard.announce(&self.caller);
                     on_wait(Some(pending.clone()));
-                    self.wait(pending, asked_at, cancelled).await?;
+                    self.wait_for_answer(pending, received_at, cancelled).await?;
                     on_wait(None);
                     place = self.order.take_place(self.order.arrive(), is_effect).await;
                     None
@@ -175,25 +178,26 @@ impl Connection {
             tokio::select! {
                 biased;
                 result = self.guard.execute(&self.caller, permit, &guardrails) => return result,
-                () = self.given_up(cancelled), if is_read => {}
+                () = self.until_abandoned(cancelled), if is_read => {}
             }
         }
         Ok(self.caller.record(Event::Returned { call, result: CallResult::Error("the call was cancelled".into()) }))
     }
 
-    async fn given_up(&self, cancelled: &CancellationToken) {
+    /// Returns once the client has cancelled the request, or the connection has ended.
+    async fn until_abandoned(&self, cancelled: &CancellationToken) {
         self.ended.run_until_cancelled(cancelled.cancelled()).await;
     }
 
-    /// Returns once the question has an answer. Whether it happened is nothing that a person knows at once.
-    async fn wait(
+    /// Returns once the question has an answer. An unknown outcome is not waited for: it takes a person long to check.
+    async fn wait_for_answer(
         &self,
         pending: Arc<PendingCall>,
         since: Instant,
         cancelled: &CancellationToken,
     ) -> Result<(), NoResult> {
         while pending.kind == PendingKind::Approval && since.elapsed() < self.approval_wait {
-            if tokio::time::timeout(POLL, self.given_up(cancelled)).await.is_ok() {
+            if tokio::time::timeout(POLL, self.until_abandoned(cancelled)).await.is_ok() {
                 break;
             }
             if self.guard.store().standing_answer(pending.id).await?.is_some() {
@@ -204,7 +208,7 @@ impl Connection {
     }
 
     /// Records what the client reads past the gates, which taints the run.
-    pub(super) async fn witness(&self, request: ToolCall, result: CallResult) {
+    pub(super) async fn record_relayed(&self, request: ToolCall, result: CallResult) {
         let _admitting = self.admitting.lock().await;
         let call = self.caller.propose(request);
         self.caller.record(Event::Returned { call, result });

@@ -15,12 +15,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::Server;
 use super::connection::Connection;
-use super::menu::{Menu, refusal};
-use super::order::{CallOrder, Numbered};
+use super::order::{ArrivalSlot, CallOrder};
+use super::served_tools::{ServedTools, refusal};
 use crate::mcp::{VERSIONS, implementation};
 use crate::record::{CallResult, Json, PendingCall, ToolCall, Trust};
 
-/// How often a client that asked for progress hears that its call is still under way.
+/// How often a client that call for progress hears that its call is still under way.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
 type Context = RequestContext<RoleServer>;
@@ -71,14 +71,17 @@ impl Handler {
     ) -> Result<T, ErrorData> {
         let params = serde_json::json!(request)["params"].take();
         let request = request.into();
-        let asked = ToolCall::new(context.id.to_string(), request.method(), params);
+        let call = ToolCall::new(context.id.to_string(), request.method(), params);
         let Some(link) = &self.server.upstream else {
-            return Err(ErrorData::new(ErrorCode::METHOD_NOT_FOUND, asked.name, None));
+            return Err(ErrorData::new(ErrorCode::METHOD_NOT_FOUND, call.name, None));
         };
-        // What cannot be recorded is not asked for.
+        // What cannot be recorded is not call for.
         let connection = self.connection();
         let _under_way = connection.enter().await.map_err(internal)?;
-        let answer = async { Ok(link.ask(&link.peer().await.map_err(internal)?, request).await) };
+        let answer = async {
+            let peer = link.peer().await.map_err(internal)?;
+            Ok(link.request(&peer, request).await)
+        };
         let answer = context.ct.run_until_cancelled(answer).await.ok_or_else(|| internal("cancelled"))??;
         let secrets = &self.server.guard.network().secrets;
         let (result, answer) = match answer {
@@ -98,7 +101,7 @@ impl Handler {
                 (CallResult::Error(message.clone()), Err(ErrorData::new(code, message, None)))
             }
         };
-        connection.witness(asked, result).await;
+        connection.record_relayed(call, result).await;
         answer
     }
 }
@@ -143,30 +146,35 @@ impl ServerHandler for Handler {
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
         let Some(mut changes) = self.server.upstream.as_ref().map(|link| link.changes()) else { return };
         tokio::spawn(self.ended.clone().run_until_cancelled_owned(async move {
-            while changes.changed().await.is_ok() && context.peer.notify_tool_list_changed().await.is_ok() {}
+            while changes.changed().await.is_ok() {
+                if context.peer.notify_tool_list_changed().await.is_err() {
+                    break;
+                }
+            }
         }));
     }
 
     async fn list_tools(&self, _: Page, _: Context) -> Result<ListToolsResult, ErrorData> {
         if let Some(link) = &self.server.upstream {
             link.relist().await.map_err(internal)?;
-            let menu = Menu::of_upstream(&self.server.guard, link).await.map_err(internal)?;
-            *self.server.menu.write() = Arc::new(menu);
+            let served_tools = ServedTools::of_upstream(&self.server.guard, link).await.map_err(internal)?;
+            *self.server.served_tools.write() = Arc::new(served_tools);
         }
-        Ok(ListToolsResult::with_all_items(self.server.menu().listed.clone()))
+        Ok(ListToolsResult::with_all_items(self.server.served_tools().listed.clone()))
     }
 
     async fn call_tool(&self, params: CallToolRequestParams, context: Context) -> Result<CallToolResponse, ErrorData> {
         let mut arguments = Value::Object(params.arguments.unwrap_or_default());
         arguments.sort_all_objects();
-        let menu = self.server.menu();
+        let served_tools = self.server.served_tools();
         let request = ToolCall::new(context.id.to_string(), params.name, arguments);
         // Over HTTP, each request has a connection of its own, so the client has given them no order.
-        let arrival = context.extensions.get().and_then(Numbered::take).unwrap_or_else(|| self.order.arrive());
+        let arrival = context.extensions.get().and_then(ArrivalSlot::take).unwrap_or_else(|| self.order.arrive());
         let (wait, waits) = watch::channel(None);
-        let call = self
-            .connection()
-            .call(&menu.tools, request, arrival, &context.ct, |pending| drop(wait.send_replace(pending)));
+        let on_wait = |pending| {
+            wait.send_replace(pending);
+        };
+        let call = self.connection().call(&served_tools.tools, request, arrival, &context.ct, on_wait);
         let progress = async {
             report_progress(&context, waits).await;
             std::future::pending().await
@@ -176,7 +184,11 @@ impl ServerHandler for Handler {
             result = call => result,
             never = progress => never,
         };
-        Ok(result.map_or_else(|why| refusal(why.to_string()), |result| menu.reply(&result)).into())
+        let reply = match result {
+            Ok(result) => served_tools.reply(&result),
+            Err(why) => refusal(why.to_string()),
+        };
+        Ok(reply.into())
     }
 
     async fn list_resources(&self, page: Page, context: Context) -> Result<ListResourcesResult, ErrorData> {

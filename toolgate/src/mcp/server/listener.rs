@@ -41,6 +41,10 @@ pub struct Listener {
 
 impl Server {
     /// Binds a port on 127.0.0.1, or any free one for 0. Clients must send `token` as `Authorization: Bearer`.
+    ///
+    /// # Errors
+    ///
+    /// The token is not at least 16 ASCII characters without spaces, or the port cannot be bound.
     pub async fn listen(self, port: u16, token: &str) -> Result<Listener, McpError> {
         let token = token.trim();
         if token.len() < MIN_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -75,6 +79,10 @@ impl Listener {
     }
 
     /// Serves until [`Guard::shutdown`](crate::Guard::shutdown).
+    ///
+    /// # Errors
+    ///
+    /// The journal cannot be written at the end.
     pub async fn serve(self) -> Result<(), McpError> {
         let Self { server, socket, token, limits, .. } = self;
         let stopping = server.guard.stopping().child_token();
@@ -86,12 +94,13 @@ impl Listener {
             .with_cancellation_token(stopping.clone());
         let mut sessions = LocalSessionManager::default();
         sessions.session_config.keep_alive = Some(IDLE);
-        let (served, sessions) = (server.clone(), Arc::new(sessions));
+        let sessions = Arc::new(sessions);
+        let served = server.clone();
         let service = StreamableHttpService::new(move || Ok(Handler::new(&served)), sessions.clone(), config);
         let app = axum::Router::new()
             .route_service(PATH, service)
             .layer(middleware::from_fn_with_state(sessions, limit_sessions))
-            .layer(middleware::from_fn_with_state(token, admit));
+            .layer(middleware::from_fn_with_state(token, authenticate));
         let app = TowerToHyperService::new(app);
         stopping.run_until_cancelled(listen::serve(socket, app, limits, std::future::pending())).await;
         server.finish().await
@@ -99,7 +108,7 @@ impl Listener {
 }
 
 /// Digests are compared, so the time that it takes says nothing about the token.
-async fn admit(State(token): State<Digest>, request: Request, next: Next) -> Response {
+async fn authenticate(State(token): State<Digest>, request: Request, next: Next) -> Response {
     let given = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     match given {
         Some((scheme, given))

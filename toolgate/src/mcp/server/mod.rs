@@ -4,8 +4,8 @@ mod connection;
 mod ending;
 mod handler;
 mod listener;
-mod menu;
 mod order;
+mod served_tools;
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,8 +21,8 @@ use tokio_util::task::TaskTracker;
 pub use listener::Listener;
 
 use self::handler::Handler;
-use self::menu::Menu;
 use self::order::InOrder;
+use self::served_tools::ServedTools;
 use super::client::Link;
 use super::{McpError, McpServer, agent_name};
 use crate::gate::policy::ToolsSoFar;
@@ -53,12 +53,12 @@ const APPROVAL_WAIT: Duration = Duration::from_secs(45);
 pub struct Server {
     guard: Guard,
     name: String,
-    menu: RwLock<Arc<Menu>>,
+    served_tools: RwLock<Arc<ServedTools>>,
     /// The server behind a proxy.
     upstream: Option<Arc<Link>>,
     actor: Option<Arc<Actor>>,
     approval_wait: Duration,
-    /// A task for each connection's run, which ends once that run is wound up.
+    /// A task for each connection's run, which ends once that run is closed.
     runs: TaskTracker,
 }
 
@@ -70,7 +70,7 @@ impl Server {
     /// A tool is not valid or lacks its state, the policy does not fit the tools, or the store fails.
     pub async fn new(guard: &impl AsRef<Guard>, name: &str, tools: impl Into<Tools>) -> Result<Self, McpError> {
         let guard = guard.as_ref();
-        Self::with(guard, name, Menu::of_own(guard, tools.into()).await?, None).await
+        Self::with(guard, name, ServedTools::of_own(guard, tools.into()).await?, None).await
     }
 
     /// A server that stands in front of another, which it starts or reaches now. `name` is what its pins go by.
@@ -81,17 +81,22 @@ impl Server {
     pub async fn proxy(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Self, McpError> {
         let guard = guard.as_ref();
         let link = Link::open(guard, name, server).await?;
-        let menu = Menu::of_upstream(guard, &link).await?;
-        Self::with(guard, name, menu, Some(link)).await
+        let served_tools = ServedTools::of_upstream(guard, &link).await?;
+        Self::with(guard, name, served_tools, Some(link)).await
     }
 
-    async fn with(guard: &Guard, name: &str, menu: Menu, upstream: Option<Arc<Link>>) -> Result<Self, McpError> {
-        guard.check_policy(&menu.tools.definitions(), ToolsSoFar::All)?;
-        ending::wind_up_orphans(guard, &agent_name(name)).await?;
+    async fn with(
+        guard: &Guard,
+        name: &str,
+        served_tools: ServedTools,
+        upstream: Option<Arc<Link>>,
+    ) -> Result<Self, McpError> {
+        guard.check_policy(&served_tools.tools.definitions(), ToolsSoFar::All)?;
+        ending::close_orphaned_runs(guard, &agent_name(name)).await?;
         Ok(Self {
             guard: guard.clone(),
             name: name.to_owned(),
-            menu: RwLock::new(Arc::new(menu)),
+            served_tools: RwLock::new(Arc::new(served_tools)),
             upstream,
             actor: None,
             approval_wait: APPROVAL_WAIT,
@@ -110,12 +115,21 @@ impl Server {
     }
 
     /// Serves one client on standard input and output. Nothing else may print to standard output.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Server::serve`].
     pub async fn stdio(self) -> Result<(), McpError> {
         let (input, output) = rmcp::transport::stdio_pipes();
         self.serve(input, output).await
     }
 
     /// Serves one client on any pair of streams, with one message on each line.
+    ///
+    /// # Errors
+    ///
+    /// The client does not open the connection as the protocol says, or the journal cannot be written at the end. A
+    /// client that leaves is no error.
     pub async fn serve(
         self,
         input: impl AsyncRead + Send + Unpin + 'static,
@@ -127,11 +141,16 @@ impl Server {
         let transport =
             InOrder { transport: AsyncRwTransport::new_server(input, output), order: handler.order.clone() };
         let served = match handler.serve_with_ct(transport, stopping).await {
-            Ok(service) => service.waiting().await.map(drop).map_err(|error| McpError::Handshake(error.to_string())),
+            Ok(service) => match service.waiting().await {
+                Ok(_) => Ok(()),
+                Err(error) => Err(McpError::Handshake(error.to_string())),
+            },
             Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => Ok(()),
             Err(error) => Err(McpError::Handshake(error.to_string())),
         };
-        served.and(server.finish().await)
+        // Runs are closed and written out even if serving failed.
+        let finished = server.finish().await;
+        served.and(finished)
     }
 
     async fn finish(&self) -> Result<(), McpError> {
@@ -143,8 +162,8 @@ impl Server {
         Ok(self.guard.flush().await?)
     }
 
-    fn menu(&self) -> Arc<Menu> {
-        self.menu.read().clone()
+    fn served_tools(&self) -> Arc<ServedTools> {
+        self.served_tools.read().clone()
     }
 }
 

@@ -75,9 +75,9 @@ impl CallOrder {
 
 /// An [`Arrival`] on its way to the handler, among a request's extensions, which must be `Clone`.
 #[derive(Clone)]
-pub(super) struct Numbered(Arc<Mutex<Option<Arrival>>>);
+pub(super) struct ArrivalSlot(Arc<Mutex<Option<Arrival>>>);
 
-impl Numbered {
+impl ArrivalSlot {
     pub(super) fn take(&self) -> Option<Arrival> {
         self.0.lock().take()
     }
@@ -108,7 +108,7 @@ impl<T: Transport<RoleServer>> Transport<RoleServer> for InOrder<T> {
         if let JsonRpcMessage::Request(sent) = &mut message
             && matches!(sent.request, ClientRequest::CallToolRequest(_))
         {
-            sent.request.extensions_mut().insert(Numbered(Arc::new(Mutex::new(Some(self.order.arrive())))));
+            sent.request.extensions_mut().insert(ArrivalSlot(Arc::new(Mutex::new(Some(self.order.arrive())))));
         }
         Some(message)
     }

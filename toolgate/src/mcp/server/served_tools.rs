@@ -6,20 +6,20 @@ use rmcp::model::{self, CallToolResult, ContentBlock, ToolAnnotations};
 
 use crate::guard::Toolbox;
 use crate::mcp::McpError;
-use crate::mcp::client::{Form, Link, Offered, offer};
+use crate::mcp::client::{Link, Offered, ResultForm, offer};
 use crate::model::wire::WireSchema;
 use crate::record::ToolResult;
 use crate::tool::{Ordered, Schema};
 use crate::{Guard, ToolSpec, Tools};
 
-pub(super) struct Menu {
+pub(super) struct ServedTools {
     pub(super) tools: Toolbox,
     pub(super) listed: Vec<model::Tool>,
     /// Its outputs are whole results of another server.
     relays: bool,
 }
 
-impl Menu {
+impl ServedTools {
     pub(super) async fn of_own(guard: &Guard, tools: Tools) -> Result<Self, McpError> {
         let tools = guard.offer(tools).await?;
         let listed = tools.all().iter().map(|tool| {
@@ -33,9 +33,13 @@ impl Menu {
     }
 
     pub(super) async fn of_upstream(guard: &Guard, link: &Arc<Link>) -> Result<Self, McpError> {
-        let offered = offer(guard.policy(), std::slice::from_ref(link), Form::Whole)?;
-        let (listed, tools): (_, Vec<_>) =
-            offered.into_iter().map(|Offered { tool, definition }| (labelled(definition, tool.spec()), tool)).unzip();
+        let offered = offer(guard.policy(), std::slice::from_ref(link), ResultForm::Whole)?;
+        let mut listed = Vec::new();
+        let mut tools = Vec::new();
+        for Offered { tool, definition } in offered {
+            listed.push(labelled(definition, tool.spec()));
+            tools.push(tool);
+        }
         Ok(Self { tools: guard.offer(tools.into()).await?, listed, relays: true })
     }
 
@@ -45,12 +49,12 @@ impl Menu {
         if result.failed {
             return refusal(content.to_text());
         }
-        match content.get().starts_with('{') {
-            true if self.relays => content.decode(),
-            true => content.decode().map(CallToolResult::structured),
-            false => Ok(CallToolResult::success(vec![ContentBlock::text(content.to_text())])),
+        let is_object = content.get().starts_with('{');
+        if !is_object {
+            return CallToolResult::success(vec![ContentBlock::text(content.to_text())]);
         }
-        .unwrap_or_else(|error| refusal(format!("Error: the tool ran, but its output cannot be sent: {error}")))
+        let reply = if self.relays { content.decode() } else { content.decode().map(CallToolResult::structured) };
+        reply.unwrap_or_else(|error| refusal(format!("Error: the tool ran, but its output cannot be sent: {error}")))
     }
 }
 
@@ -77,6 +81,7 @@ fn labelled(mut tool: model::Tool, spec: &ToolSpec) -> model::Tool {
     let mut hints = ToolAnnotations::new().read_only(!spec.has_effects()).destructive(spec.has_effects());
     hints.idempotent_hint = Some(spec.idempotent || !spec.has_effects());
     hints.title = tool.annotations.and_then(|own| own.title);
-    (tool.name, tool.annotations) = (spec.name.clone().into(), Some(hints));
+    tool.name = spec.name.clone().into();
+    tool.annotations = Some(hints);
     tool
 }
