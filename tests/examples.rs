@@ -6,7 +6,6 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -229,15 +228,8 @@ impl Desk {
     }
 
     async fn answer_of(&self, person: &str, run: &str) -> String {
-        let finished = async {
-            loop {
-                if let Some(answer) = self.ask(person, run, Value::Null).await.1["answer"].as_str() {
-                    return answer.to_owned();
-                }
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-        };
-        tokio::time::timeout(Duration::from_secs(120), finished).await.unwrap()
+        let answer = async || self.ask(person, run, Value::Null).await.1["answer"].as_str().map(str::to_owned);
+        crate::durable::waiting::eventually("the run has an answer", answer).await
     }
 
     async fn refunded(&self, person: &str, order: &str) -> Value {

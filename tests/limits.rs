@@ -1,7 +1,5 @@
 //! The library's limits in docs/limits.md, each at its value and just past it. Those of MCP are in `mcp/limits.rs`.
 
-use std::time::Duration;
-
 use axum::http::StatusCode;
 use axum::response::IntoResponse as _;
 use toolgate::journal::{Location, RunFilter};
@@ -120,7 +118,8 @@ async fn output_past_the_limit_does_not_reach_the_model() {
 async fn gather(#[inject] effects: State<Effects>) {
     effects.note("start");
     loop {
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        // Every other call that may start gets its turn first.
+        tokio::task::yield_now().await;
         if effects.all().len() >= 64 {
             return effects.note("end");
         }

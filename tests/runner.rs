@@ -1,10 +1,9 @@
 //! The loop: turns, parallel calls, failures and limits.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use toolgate::prelude::*;
-use toolgate::record::{PendingKind, ToolCall};
+use toolgate::record::{Event, PendingKind, ToolCall};
 use toolgate::testing::{self, ScriptedModel};
 
 use crate::support::{Effects, agent, lookup, refund};
@@ -85,28 +84,36 @@ async fn meet(#[inject] barrier: State<Arc<tokio::sync::Barrier>>, name: String)
     name
 }
 
-/// Write, after a while.
+/// Write, after letting other tasks run.
 #[function_tool(side_effects = ["write"])]
-async fn slow_write(#[inject] effects: State<Effects>, millis: u64) {
-    tokio::time::sleep(Duration::from_millis(millis)).await;
-    effects.note(format!("wrote after {millis}"));
+async fn slow_write(#[inject] effects: State<Effects>, name: String) {
+    tokio::task::yield_now().await;
+    effects.note(format!("wrote {name}"));
 }
 
 #[tokio::test]
 async fn neighbouring_reads_run_together_and_effects_in_order() {
     let (runner, effects) = runner(ALLOW_ALL).await;
     let calls = [
-        ("slow_write", json!({"millis": 40})),
+        ("slow_write", json!({"name": "first"})),
         ("meet", json!({"name": "a"})),
         ("meet", json!({"name": "b"})),
-        ("slow_write", json!({"millis": 0})),
+        ("slow_write", json!({"name": "last"})),
     ];
     let model = ScriptedModel::new().calls(calls).say("done");
     let run = runner.run(&agent(&model, tools![meet, slow_write]), "go").state(Arc::new(tokio::sync::Barrier::new(2)));
-    run.await.unwrap().finished().unwrap();
+    let run = run.await.unwrap().finished().unwrap();
 
-    assert_eq!(effects.all(), ["wrote after 40", "wrote after 0"]);
+    assert_eq!(effects.all(), ["wrote first", "wrote last"]);
     assert_eq!(model.tool_results(), ["null", "a", "b", "null"]);
+    // No call is even judged while an effect is open, and no effect while a read is.
+    let record = runner.store().read_run(run.id()).await.unwrap();
+    let steps = record.entries().iter().filter_map(|entry| match entry.event {
+        Event::Decided(_) => Some("judged"),
+        Event::Returned { .. } => Some("returned"),
+        _ => None,
+    });
+    assert_eq!(steps.collect::<Vec<_>>().join(" "), "judged returned judged judged returned returned judged returned");
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use toolgate::record::{Reply, ToolCall};
 use toolgate::{RunStream, testing};
 
 use super::*;
+use crate::durable::waiting::eventually;
 
 fn describe(event: &RunEvent) -> String {
     match event {
@@ -94,14 +95,11 @@ async fn a_stream_dropped_under_an_effect_loses_nothing_and_can_be_resumed() {
         _ = meet.wait() => {}
     }
     meet.wait().await;
-    let run = loop {
-        match runner.resume(&agent, RunId::from_key("key")).await {
-            Err(busy) if matches!(busy.kind(), RunErrorKind::Store(toolgate::journal::StoreError::Busy(_))) => {
-                tokio::time::sleep(std::time::Duration::from_millis(5)).await
-            }
-            other => break other.unwrap().finished().unwrap(),
-        }
+    let resume = async || match runner.resume(&agent, RunId::from_key("key")).await {
+        Err(busy) if matches!(busy.kind(), RunErrorKind::Store(toolgate::journal::StoreError::Busy(_))) => None,
+        other => Some(other.unwrap()),
     };
+    let run = eventually("the dropped run has given up its lease", resume).await.finished().unwrap();
     assert_eq!((run.output().as_str(), effects.all()), ("done", vec!["wrote".into()]));
 }
 

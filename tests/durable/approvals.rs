@@ -6,7 +6,7 @@ use std::time::Duration;
 use toolgate::PausedRun;
 use toolgate::journal::StoreError;
 use toolgate::prelude::*;
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::service::{Latch, holder};
 use super::{DEFER_LARGE, Site, assert_verifies, refunder};
@@ -126,11 +126,13 @@ async fn an_approval_is_void_for_a_changed_tool() {
 
 #[tokio::test]
 async fn a_question_and_its_approval_both_lapse() {
-    let (site, (agent, model)) = (Site::new(), refunder(&[500]));
+    let clock = ManualClock::new();
+    let site = Site::with_clock(&clock);
+    let (agent, model) = refunder(&[500]);
     let runner = site.builder(DEFER_LARGE).await.approval_ttl(Duration::from_secs(2)).build().await.unwrap();
     let approved = pause_and_approve(&runner, &agent).await;
     let unanswered = pause(&runner, &agent).await;
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    clock.advance(Duration::from_secs(2));
 
     assert!(runner.pending().await.unwrap().is_empty());
     assert!(runner.approve(unanswered.pending()[0].id, "ann").await.unwrap_err().to_string().contains("expired"));
@@ -142,7 +144,10 @@ async fn a_question_and_its_approval_both_lapse() {
 
 #[tokio::test]
 async fn an_approval_lapses_while_its_call_waits_behind_another_effect() {
-    let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
+    let clock = ManualClock::new();
+    let site = Site::with_clock(&clock);
+    let (agent, _) = holder();
+    let latch = Latch::new();
     let runner = site.builder("default = 'defer'").await.approval_ttl(Duration::from_secs(2)).state(latch.clone());
     let runner = runner.build().await.unwrap();
     let paused = pause(&runner, &agent).await;
@@ -150,7 +155,8 @@ async fn an_approval_lapses_while_its_call_waits_behind_another_effect() {
         runner.approve(call.id, "ann").await.unwrap();
     }
     let run = tokio::spawn(runner.resume(&agent, paused.id()).into_future());
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    latch.until_started().await;
+    clock.advance(Duration::from_secs(2));
     latch.release();
 
     assert!(run.await.unwrap().unwrap().paused().is_some());

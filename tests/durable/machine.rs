@@ -11,7 +11,7 @@ use rusqlite::Connection;
 use tokio::sync::Notify;
 use toolgate::prelude::*;
 use toolgate::record::{CallId, Choice, Event, PendingKind, Timestamp};
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::{Site, assert_verifies};
 use crate::support::agent;
@@ -77,14 +77,18 @@ async fn act(#[inject] shared: State<Shared>, #[inject] store: State<Store>, #[i
 
 /// Walks, and returns how many effects there were.
 async fn walk(seed: u64) -> usize {
-    let (site, shared, mut random) = (Site::new(), Shared::default(), fastrand::Rng::with_seed(seed));
+    let clock = ManualClock::new();
+    let site = Site::with_clock(&clock);
+    let shared = Shared::default();
+    let mut random = fastrand::Rng::with_seed(seed);
     let call = |n: u32| ("act", json!({"n": n}));
     let agent = agent(&ScriptedModel::new().calls([call(1), call(2)]).calls([call(3)]).say("done"), tools![act]);
-    let (store, mut runs) = (Store::sqlite(site.database()).await.unwrap(), 0);
+    let store = site.store().await;
+    let mut runs = 0;
     for _ in 0..40 {
         match random.u8(0..12) {
             0 => shared.world.lock().unwrap().policy = random.usize(0..POLICIES.len()),
-            1 => tokio::time::sleep(SHORT_TTL).await,
+            1 => clock.advance(SHORT_TTL),
             2 => shared.crash.store(true, Ordering::SeqCst),
             3..=6 => {
                 let Some(asked) = random.choice(store.pending().await.unwrap()) else { continue };
@@ -110,7 +114,7 @@ async fn walk(seed: u64) -> usize {
                 );
                 let policy = {
                     let mut world = shared.world.lock().unwrap();
-                    world.since = Timestamp::now();
+                    world.since = store.now();
                     POLICIES[world.policy].0
                 };
                 let runner = site

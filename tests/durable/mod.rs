@@ -6,10 +6,11 @@ mod machine;
 pub(crate) mod processes;
 mod service;
 mod terminal;
+pub(crate) mod waiting;
 
 use toolgate::RunnerBuilder;
 use toolgate::prelude::*;
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use crate::support::{Effects, agent, lookup, refund};
 
@@ -27,11 +28,25 @@ reason = "It is large."
 struct Site {
     folder: tempfile::TempDir,
     effects: Effects,
+    /// Without one, its stores go by real time.
+    clock: Option<ManualClock>,
 }
 
 impl Site {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), effects: Effects::default() }
+        Self { folder: tempfile::tempdir().unwrap(), effects: Effects::default(), clock: None }
+    }
+
+    fn with_clock(clock: &ManualClock) -> Self {
+        Self { clock: Some(clock.clone()), ..Self::new() }
+    }
+
+    async fn store(&self) -> Store {
+        let store = Store::sqlite(self.database()).await.unwrap();
+        match &self.clock {
+            Some(clock) => store.with_clock(clock.clone()),
+            None => store,
+        }
     }
 
     fn database(&self) -> std::path::PathBuf {
@@ -40,8 +55,7 @@ impl Site {
 
     /// It shares nothing but the files with other runners, like one in another process.
     async fn builder(&self, policy: &str) -> RunnerBuilder {
-        let store = Store::sqlite(self.database()).await.unwrap();
-        Runner::builder().store(store).policy(policy.parse().unwrap()).state(self.effects.clone())
+        Runner::builder().store(self.store().await).policy(policy.parse().unwrap()).state(self.effects.clone())
     }
 
     async fn runner(&self, policy: &str) -> Runner {

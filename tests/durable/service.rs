@@ -5,8 +5,9 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc};
 use toolgate::prelude::*;
 use toolgate::record::{PendingKind, RunStatus};
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
+use super::waiting::until;
 use super::{DEFER_LARGE, Site, assert_verifies, refunder};
 use crate::support::{Effects, agent, refund};
 
@@ -206,12 +207,22 @@ async fn an_outcome_stays_unknown_when_its_tool_is_gone_before_the_retry() {
 
 #[tokio::test]
 async fn a_lease_is_renewed_while_an_effect_runs() {
-    let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
+    let clock = ManualClock::new();
+    let site = Site::with_clock(&clock);
+    let (agent, _) = holder();
+    let latch = Latch::new();
     let runner =
         site.builder(DEFER_LARGE).await.lease(Duration::from_secs(2)).state(latch.clone()).build().await.unwrap();
     let run = tokio::spawn(runner.run(&agent, "go").id("key").into_future());
     latch.until_started().await;
-    tokio::time::sleep(Duration::from_millis(2500)).await;
+    let database = rusqlite::Connection::open(site.database()).unwrap();
+    let lease_until =
+        || -> i64 { database.query_row("SELECT lease_until FROM toolgate_runs", [], |row| row.get(0)).unwrap() };
+    let first_lease = lease_until();
+    clock.advance(Duration::from_millis(1500));
+    until("the lease is renewed", async || lease_until() > first_lease).await;
+    // Now the first lease would have lapsed.
+    clock.advance(Duration::from_secs(1));
     let rival = site.runner(DEFER_LARGE).await.resume(&agent, RunId::from_key("key")).state(latch.clone()).await;
     assert!(rival.unwrap_err().to_string().contains("held by another worker"));
     latch.release();

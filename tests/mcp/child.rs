@@ -7,6 +7,7 @@ use toolgate::prelude::*;
 
 use super::wire::Wire;
 use super::{ALLOW_READS, play, runner};
+use crate::durable::waiting::until;
 
 async fn runner_with(lines: &str) -> Runner {
     let script = json!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp/server.sh"));
@@ -48,12 +49,8 @@ async fn a_child_that_dies_or_freezes_costs_one_call_and_is_replaced() {
 async fn a_child_ends_when_its_client_and_tools_are_dropped() {
     let runner = runner_with("").await;
     let pid = told(&runner, &Client::connect(&runner).await.unwrap(), &["pid"]).await.remove(0);
-    let ended = async {
-        while is_running(&pid) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
-    };
-    assert!(pid.parse::<u32>().is_ok() && tokio::time::timeout(Duration::from_secs(60), ended).await.is_ok());
+    assert!(pid.parse::<u32>().is_ok());
+    until("the child has ended", async || !is_running(&pid)).await;
 }
 
 #[tokio::test]

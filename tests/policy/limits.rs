@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::io::{AsyncBufReadExt as _, BufReader};
 use toolgate::prelude::*;
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::{call, judge, office, refund_of, runner};
 use crate::support::{Effects, agent};
@@ -90,10 +90,12 @@ async fn a_total_is_kept_for_each_actor_across_runs() {
 #[tokio::test]
 async fn a_total_forgets_what_has_left_its_window() {
     let effects = Effects::default();
-    let runner = runner(&limited("allow", "50ms", "deny"), &effects).build().await.unwrap();
+    let clock = ManualClock::new();
+    let store = Store::memory().unwrap().with_clock(clock.clone());
+    let runner = runner(&limited("allow", "50ms", "deny"), &effects).store(store).build().await.unwrap();
     for _ in 0..2 {
         runner.run(&refunding(100), "Go.").await.unwrap().finished().unwrap();
-        tokio::time::sleep(Duration::from_millis(60)).await;
+        clock.advance(Duration::from_millis(60));
     }
     assert_eq!(effects.all().len(), 2);
 }

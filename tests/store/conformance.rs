@@ -8,7 +8,7 @@ use toolgate::journal::{Role, Token};
 use toolgate::journal::{RunFilter, StoreError};
 use toolgate::prelude::*;
 use toolgate::record::{RunStatus, Timestamp};
-use toolgate::testing::ScriptedModel;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::{Site, approve_all, on_every_store, refunder, refunds};
 use crate::support::{agent, refund};
@@ -143,11 +143,14 @@ async fn cancelling_withdraws_the_question(site: Site) {
 }
 
 async fn a_worker_takes_up_a_lapsed_question(site: Site) {
-    let hasty = site.builder().await.approval_ttl(Duration::from_millis(1)).build().await.unwrap();
+    // This runner's clock is an hour behind, so for all others its question has lapsed.
+    let clock = ManualClock::new();
+    clock.set(Timestamp::now().minus(Duration::from_secs(3600)));
+    let behind = site.builder().await.store(site.store.clone().with_clock(clock));
+    let hasty = behind.approval_ttl(Duration::from_secs(60)).build().await.unwrap();
     let (agent, (ended, mut endings)) = (refunder(500), tokio::sync::mpsc::unbounded_channel());
     drop(hasty.run(&agent, "go").await.unwrap());
     drop(site.runner().await.run(&agent, "go").await.unwrap());
-    tokio::time::sleep(Duration::from_millis(5)).await;
     approve_all(&site.store).await;
 
     let worker = site.runner().await.worker().agent_with(&agent, move |_, outcome| drop(ended.send(outcome))).spawn();

@@ -13,6 +13,7 @@ use toolgate::testing::ScriptedModel;
 use super::cluster::Cluster;
 use super::{Site, approve_all, refunds};
 use crate::durable::processes::{kill_and_resume, race_to_resume};
+use crate::durable::waiting::until;
 use crate::support::postgres::Database;
 use crate::support::{Effects, Server, agent, lookup, refund};
 
@@ -93,15 +94,6 @@ async fn step(#[inject] effects: State<Effects>, #[inject] call: CallInfo) {
     sleep(Duration::from_millis(20)).await;
 }
 
-async fn until(mut is_so: impl AsyncFnMut() -> bool) {
-    let wait = async {
-        while !is_so().await {
-            sleep(Duration::from_millis(20)).await;
-        }
-    };
-    tokio::time::timeout(Duration::from_secs(90), wait).await.expect("the workers did not recover");
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Postgres"]
 async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
@@ -133,7 +125,7 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     }
     for mode in [Some("immediate"), Some("fast"), Some("immediate"), None] {
         let before = site.effects.all().len();
-        until(async || site.effects.all().len() > before + 100).await;
+        until("the workers have recovered", async || site.effects.all().len() > before + 100).await;
         if let Some(mode) = mode {
             cluster.down(mode);
             sleep(Duration::from_millis(500)).await;
@@ -146,7 +138,7 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     // Nobody resumes a run here. An operator only says whether an effect happened, where the record cannot.
     let mut all = RunFilter::default();
     all.limit = Some(u32::MAX);
-    until(async || {
+    until("the workers have recovered", async || {
         for call in site.store.pending().await.unwrap() {
             let happened = site.effects.all().contains(&format!("{} {}", call.run_id, call.call));
             let answer = if happened { Answer::happened("ann") } else { Answer::did_not_happen("ann") };
