@@ -17,7 +17,7 @@ use crate::record::RunId;
 /// struct Shop;
 ///
 /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
-/// let runner = RunnerBuilder::from_env().await?.state(Shop).approver(TerminalApprover::new()).build().await?;
+/// let runner = RunnerBuilder::from_env().await?.state(Shop).approver(TerminalApprover).build().await?;
 /// # Ok(()) }
 /// ```
 ///
