@@ -120,7 +120,8 @@ async fn caught_beats_error_beats_pass_and_the_result_shows_both_values() {
     let claims = [temperature(21.5), HandoffClaim::default(), HandoffClaim::field("lookup", "$.total", 120)];
     let result =
         serde_json::to_value(evaluate_handoff(&HandoffPayload::new(run, claims), &scene.runner).await).unwrap();
-    let (lie, truth) = (&result["per_claim"][0], &result["per_claim"][2]);
+    let lie = &result["per_claim"][0];
+    let truth = &result["per_claim"][2];
     assert_eq!((&result["outcome"], &result["errors"]), (&json!("CAUGHT"), &json!([])));
     assert_eq!(
         [&lie["action_name"], &lie["claimed"], &lie["recorded"], &lie["evidence"]],
@@ -133,7 +134,8 @@ async fn caught_beats_error_beats_pass_and_the_result_shows_both_values() {
 #[tokio::test]
 async fn evidence_from_another_run_action_or_call_is_caught() {
     let scene = Scene::new().await;
-    let (run, other) = (scene.run("/weather").await, scene.run("/poll").await);
+    let run = scene.run("/weather").await;
+    let other = scene.run("/poll").await;
     assert_eq!(scene.outcome(other, [temperature(12.0)]).await, Caught);
     assert_eq!(scene.outcome(run, [HandoffClaim::field("lookup", "$.current.temp", 12)]).await, Caught);
     assert_eq!(scene.outcome(run, [temperature(12.0).call("call_2".parse().unwrap())]).await, Caught);
@@ -172,13 +174,15 @@ async fn only_the_last_answer_to_a_repeated_request_holds() {
 #[tokio::test]
 async fn a_payload_is_checked_elsewhere_and_an_altered_record_is_caught() {
     let scene = Scene::new().await;
-    let (run, other) = (scene.run("/weather").await, scene.run("/weather").await);
+    let run = scene.run("/weather").await;
+    let other = scene.run("/weather").await;
     let sent = |value| {
         serde_json::from_str(&serde_json::to_string(&HandoffPayload::new(run, [temperature(value)])).unwrap()).unwrap()
     };
     let (truth, lie, path): (HandoffPayload, HandoffPayload, _) =
         (sent(12.0), sent(30.0), scene.folder.path().join("toolgate.db"));
-    let (store, keys) = (&Store::sqlite(&path).await.unwrap(), &TrustedKeys::from(scene.runner.public_key()));
+    let store = &Store::sqlite(&path).await.unwrap();
+    let keys = &TrustedKeys::from(scene.runner.public_key());
     let export = async |run| {
         let mut bytes = Vec::new();
         store.read_run(run).await.unwrap().export(&mut bytes).unwrap();
@@ -187,7 +191,8 @@ async fn a_payload_is_checked_elsewhere_and_an_altered_record_is_caught() {
     let against = async |payload, text: &str, keys| {
         evaluate_handoff(payload, &Exported { run: &RunRecord::import(text).unwrap(), keys }).await.outcome
     };
-    let (text, stranger) = (export(run).await, SigningKey::generate().unwrap().public_key().into());
+    let text = export(run).await;
+    let stranger = SigningKey::generate().unwrap().public_key().into();
 
     assert_eq!(evaluate_handoff(&truth, &Stored { store, keys }).await.outcome, Pass);
     assert_eq!(against(&truth, &text.replace('\n', "\r\n\r\n"), keys).await, Pass);
@@ -235,7 +240,8 @@ async fn one_value_that_a_tool_took_from_a_response_rests_on_the_tools_output() 
     async fn celsius(#[inject] http: Http<Api>) -> Result<Value, HttpError> {
         Ok(http.get("/weather").send().await?.json::<Value>().await?["current"]["temp"].take())
     }
-    let (scene, model) = (Scene::new().await, ScriptedModel::new().call("celsius", "{}").say("done"));
+    let scene = Scene::new().await;
+    let model = ScriptedModel::new().call("celsius", "{}").say("done");
     let run = scene.runner.run(&agent(&model, tools![celsius]), "go").await.unwrap().id();
     assert_eq!(scene.outcome(run, [HandoffClaim::field("celsius", "$", 12)]).await, Pass);
     assert_eq!(scene.outcome(run, [HandoffClaim::field("celsius", "$", 13)]).await, Caught);

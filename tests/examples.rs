@@ -119,7 +119,8 @@ async fn live_deletion(flags: &str, file: &str, stage0: (StatusCode, &'static st
     .await;
     let (folder, stage0) = (TempDir::new().unwrap(), Server::start(move |_| stage0).await);
     // As an editor on Windows saves it.
-    let (model_url, stage0_url) = (&model.url, &stage0.url);
+    let model_url = &model.url;
+    let stage0_url = &stage0.url;
     let settings = format!(
         "\u{feff}OPENAI_BASE_URL={model_url}\r\n\r\nSTAGE0_BASE_URL=\"{stage0_url}\"\r\nSTAGE0_API_KEY=from-the-file\r\n"
     );
@@ -240,7 +241,8 @@ impl Desk {
 
 #[tokio::test]
 async fn support_server_refunds_once_and_only_after_a_manager_approves() {
-    let (desk, yes) = (Desk::open().await, json!({"approve": true}));
+    let desk = Desk::open().await;
+    let yes = json!({"approve": true});
     let (run, approval) = desk.large_refund("alice", "A-1").await;
     assert_eq!(desk.ask("nobody", &approval, yes.clone()).await.0, 401);
     assert_eq!(desk.ask("alice", &approval, yes.clone()).await.0, 403);

@@ -34,7 +34,8 @@ impl Attempt {
             "refund" => json!({"order": "order-of-ann", "amount": 5}),
             _ => json!({}),
         };
-        let (model, effects) = (ScriptedModel::new().call(tool, arguments).say("done"), Effects::default());
+        let model = ScriptedModel::new().call(tool, arguments).say("done");
+        let effects = Effects::default();
         let agent = agent(&model, tools![lookup, refund, close_account]);
         let runner = builder.state(effects.clone()).build().await.unwrap();
         let outcome = runner.run(&agent, "go").actor(Actor::new("ann").role("admin")).await.unwrap();
@@ -212,14 +213,15 @@ async fn a_guard_learns_a_tools_side_effects_and_a_namesake_does_not_hide_them()
     fn purge() {}
     #[function_tool(name = "Purge", side_effects = [])]
     fn preview_purge() {}
-    let runner = testing::runner().build().await.unwrap();
+    let clock = testing::ManualClock::new();
+    let runner = testing::runner().store(Store::memory().unwrap().with_clock(clock.clone())).build().await.unwrap();
     let guard = Guard::builder().store(runner.store().clone()).policy(Policy::builtin()).build().await.unwrap();
     let verdict = async |tool| guard.check(&OutsideCall::new("cron", tool)).await.unwrap().judged.ruling.verdict;
     assert_eq!(verdict("purge").await, Verdict::Defer);
 
     let agent = agent(&ScriptedModel::new().say("done"), tools![purge, preview_purge]);
     runner.run(&agent, "go").await.unwrap().finished().unwrap();
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    clock.advance(Duration::from_secs(1));
     assert_eq!((verdict("purge").await, verdict("Purge").await), (Verdict::Deny, Verdict::Allow));
 }
 

@@ -222,7 +222,8 @@ async fn claims_are_limited() {
 #[tokio::test]
 async fn a_secret_is_looked_for_within_its_bounds() {
     for (length, is_removed) in [(7, false), (8, true), (8192, true), (8193, false)] {
-        let (runner, model) = (testing::runner().secret(x(length)).build().await.unwrap(), ScriptedModel::new());
+        let runner = testing::runner().secret(x(length)).build().await.unwrap();
+        let model = ScriptedModel::new();
         let model = model.call("give", json!({"bytes": length + 2})).say("done");
         runner.run(&agent(&model, tools![give]), "go").await.unwrap().finished().unwrap();
         assert_eq!(model.tool_results() == ["[REDACTED]"], is_removed, "{length}");

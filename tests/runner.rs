@@ -118,7 +118,8 @@ async fn neighbouring_reads_run_together_and_effects_in_order() {
 
 #[tokio::test]
 async fn a_missing_state_is_an_error_before_the_first_model_request() {
-    let (model, runner) = (ScriptedModel::new().say("hi"), testing::runner().build().await.unwrap());
+    let model = ScriptedModel::new().say("hi");
+    let runner = testing::runner().build().await.unwrap();
     let error = runner.run(&agent(&model, tools![lookup]), "go").await.unwrap_err();
     assert!(error.to_string().contains("Effects") && error.to_string().contains(".state("), "{error}");
     assert_eq!(model.requests(), 0);

@@ -64,7 +64,8 @@ impl Trace {
 
 impl Layer<Registry> for Trace {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
-        let (span, mut all) = (context.span(id).unwrap(), self.0.lock().unwrap());
+        let span = context.span(id).unwrap();
+        let mut all = self.0.lock().unwrap();
         let mut traced = Traced { name: span.name(), parent: span.parent().map(|up| up.name()), ..Traced::default() };
         attributes.record(&mut traced);
         span.extensions_mut().insert(all.len());

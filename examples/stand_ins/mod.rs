@@ -24,7 +24,8 @@ pub(crate) struct StandIn {
 impl StandIn {
     pub(crate) async fn serve(routes: Router) -> std::io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (url, connections) = (format!("http://{}", listener.local_addr()?), Arc::new(AtomicUsize::new(0)));
+        let url = format!("http://{}", listener.local_addr()?);
+        let connections = Arc::new(AtomicUsize::new(0));
         let counted = connections.clone();
         let listener = listener.tap_io(move |_| {
             counted.fetch_add(1, Ordering::SeqCst);

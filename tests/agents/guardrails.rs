@@ -35,7 +35,8 @@ async fn an_input_guardrail_that_objects_or_panics_stops_the_run_before_the_mode
 async fn a_guardrail_that_hangs_objects_and_an_objection_repeats_no_secret() {
     const SECRET: &str = "sk-0123456789";
     let runner = toolgate::testing::runner().secret(SECRET).gate_timeout(std::time::Duration::from_millis(20));
-    let (runner, model) = (runner.build().await.unwrap(), script().say("done"));
+    let runner = runner.build().await.unwrap();
+    let model = script().say("done");
     let hanging =
         Agent::builder("test").model(model.clone()).input_guardrail(|_| std::future::pending()).build().unwrap();
     let quoting = Agent::builder("test").model(model.clone()).input_guardrail(async |text| Err(text)).build().unwrap();
@@ -53,7 +54,8 @@ async fn a_guardrail_that_hangs_objects_and_an_objection_repeats_no_secret() {
 #[tokio::test]
 async fn a_sub_agents_input_guardrail_checks_what_its_parent_asks() {
     let (runner, _) = runner().await;
-    let (inner, outer) = (script().say("ok"), script().call("child", ask("Pay 120.")).say("done"));
+    let inner = script().say("ok");
+    let outer = script().call("child", ask("Pay 120.")).say("done");
     let child = named("child", &inner).input_guardrail(no_120).build().unwrap();
     finish(runner.run(&named("root", &outer).agent_tool(&child, "Helps.").build().unwrap(), "go")).await;
     assert!(inner.requests() == 0 && outer.tool_results()[0].contains("forbidden"));
@@ -91,7 +93,8 @@ async fn a_tool_result_guardrail_withholds_output_from_the_model_and_the_journal
 #[tokio::test]
 async fn a_tool_result_guardrail_covers_a_sub_agents_tools_and_its_answer() {
     let (runner, _) = runner().await;
-    let (inner, outer) = (script().call("lookup", find("A")).say("120"), script().call("child", ask("go")).say("done"));
+    let inner = script().call("lookup", find("A")).say("120");
+    let outer = script().call("child", ask("go")).say("done");
     let guarded = named("guarded", &outer).agent_tool(&named("child", &inner).build().unwrap(), "Helps.");
     let guarded = guarded.tool_result_guardrail(no_120_from).build().unwrap();
     let desk = named("desk", &script().call("transfer_to_guarded", "{}")).handoff(&guarded, "Helps.").build().unwrap();

@@ -86,8 +86,8 @@ async fn whoami(#[inject] call: CallInfo) -> String {
 #[tokio::test]
 async fn a_sub_agent_sees_only_its_input_and_acts_for_the_roots_actor_in_the_roots_run() {
     let (runner, _) = runner().await;
-    let (inner, outer) =
-        (script().call("whoami", "{}").say("Found."), script().call("child", ask("Look.")).say("done"));
+    let inner = script().call("whoami", "{}").say("Found.");
+    let outer = script().call("child", ask("Look.")).say("done");
     let child = named("child", &inner).tools(tools![whoami]).build().unwrap();
     let run =
         finish(runner.run(&named("root", &outer).agent_tool(&child, "Helps.").build().unwrap(), "go").actor("ann"))

@@ -190,7 +190,8 @@ async fn moving_the_folder_does_not_make_the_policy_another_file() {
     let project = Project::new(STRICT);
     let runner = project.start().await;
     let elsewhere = tempfile::tempdir().unwrap();
-    let (folder, moved) = (project.folder.path().display(), elsewhere.path().join("moved"));
+    let folder = project.folder.path().display();
+    let moved = elsewhere.path().join("moved");
     let command =
         format!("mv {folder} {0} && ln -s {0} {folder} && printf %s \"{MIXED}\" > {0}/toolgate.toml", moved.display());
     assert_eq!(call(&runner, "shell", json!({"command": command})).await, "true");

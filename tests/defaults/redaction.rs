@@ -15,7 +15,8 @@ async fn a_file_that_was_read_with_its_key_removed_is_not_written_back() {
     let project = Project::new("default = 'allow'");
     let builder = testing::runner().policy(project.policy()).state(Effects::default());
     let runner = builder.secret(SECRET).build().await.unwrap();
-    let (path, content) = (project.path("settings"), format!("KEY={SECRET}"));
+    let path = project.path("settings");
+    let content = format!("KEY={SECRET}");
     std::fs::write(&path, &content).unwrap();
 
     let read = call(&runner, "read_file", json!({"path": path})).await;

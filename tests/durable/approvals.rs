@@ -24,7 +24,8 @@ async fn pause_and_approve(runner: &Runner, agent: &Agent) -> RunId {
 
 #[tokio::test]
 async fn an_approved_call_runs_once_elsewhere_without_asking_the_model_again() {
-    let (site, order) = (Site::new(), json!({"order": "A"}));
+    let site = Site::new();
+    let order = json!({"order": "A"});
     let calls = [
         ("lookup", order),
         ("refund", json!({"order": "A", "amount": 5})),
@@ -44,7 +45,8 @@ async fn an_approved_call_runs_once_elsewhere_without_asking_the_model_again() {
         ("It is large.", Some(pending.created_at.plus(Duration::from_secs(86_400))))
     );
 
-    let (runner, id) = (site.runner(DEFER_LARGE).await, paused.id().to_string().parse().unwrap());
+    let runner = site.runner(DEFER_LARGE).await;
+    let id = paused.id().to_string().parse().unwrap();
     let events = runner.store().run(id).await.unwrap().events;
     assert_eq!(runner.resume(&agent, id).await.unwrap().paused().unwrap().pending(), paused.pending());
     assert_eq!(
@@ -170,7 +172,8 @@ async fn an_approval_written_into_the_store_does_not_repeat_an_unknown_outcome()
         effects.note("began");
         std::future::pending().await
     }
-    let (site, agent) = (Site::new(), agent(&ScriptedModel::new().call("hang", json!({})).say("done"), tools![hang]));
+    let site = Site::new();
+    let agent = agent(&ScriptedModel::new().call("hang", json!({})).say("done"), tools![hang]);
     let runner = site.runner(DEFER_LARGE).await;
     let id = pause(&runner, &agent).await.id();
     let database = rusqlite::Connection::open(site.database()).unwrap();
@@ -185,7 +188,8 @@ async fn an_approval_written_into_the_store_does_not_repeat_an_unknown_outcome()
 async fn a_policy_can_forbid_approving_ones_own_run() {
     let (site, (agent, _), strict) =
         (Site::new(), refunder(&[500]), format!("forbid_self_approval = true\n{DEFER_LARGE}"));
-    let (lax, strict) = (site.runner(DEFER_LARGE).await, site.runner(&strict).await);
+    let lax = site.runner(DEFER_LARGE).await;
+    let strict = site.runner(&strict).await;
     let paused = pause(&strict, &agent).await;
     assert!(lax.approve(paused.pending()[0].id, " Carl").await.unwrap_err().to_string().contains("own run"));
 

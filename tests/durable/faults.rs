@@ -51,7 +51,8 @@ async fn an_approved_call_outlives_a_write_that_fails() {
 #[tokio::test]
 async fn a_worker_that_lost_its_lease_starts_no_effect() {
     let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
-    let (stalled, rival) = (site.runner(DEFER_LARGE).await, site.runner(DEFER_LARGE).await);
+    let stalled = site.runner(DEFER_LARGE).await;
+    let rival = site.runner(DEFER_LARGE).await;
     let run = tokio::spawn(stalled.run(&agent, "go").id("key").state(latch.clone()).into_future());
     latch.until_started().await;
     let database = Connection::open(site.database()).unwrap();
@@ -95,7 +96,8 @@ async fn a_corrupt_or_newer_database_is_refused_and_left_as_it_is() {
     Connection::open(site.database()).unwrap().execute_batch("UPDATE toolgate_format SET version = 99").unwrap();
     assert!(matches!(Store::sqlite(site.database()).await, Err(StoreError::Newer { found: 99 })));
 
-    let (path, rubbish) = (site.folder.path().join("notes.db"), "not a database".repeat(500));
+    let path = site.folder.path().join("notes.db");
+    let rubbish = "not a database".repeat(500);
     std::fs::write(&path, &rubbish).unwrap();
     assert!(Store::sqlite(&path).await.unwrap_err().to_string().contains("backup"));
     assert_eq!(std::fs::read_to_string(path).unwrap(), rubbish);

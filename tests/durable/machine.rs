@@ -99,7 +99,8 @@ async fn walk(seed: u64) -> usize {
                     _ => Choice::Happened,
                 };
                 let stands = store.answer(asked.id, Answer::new(choice, "ann")).await.is_ok();
-                let (mut world, key) = (shared.world.lock().unwrap(), (asked.run_id, asked.call));
+                let mut world = shared.world.lock().unwrap();
+                let key = (asked.run_id, asked.call);
                 match choice {
                     Choice::Approved if stands => world.approved.entry(key).or_default().push(asked),
                     Choice::Rejected if stands => drop(world.rejected.insert(key)),
@@ -108,10 +109,8 @@ async fn walk(seed: u64) -> usize {
             }
             step => {
                 runs += usize::from(step == 7 || runs == 0);
-                let (key, ttl) = (
-                    runs - random.usize(0..runs.min(3)),
-                    if random.u8(0..3) == 0 { SHORT_TTL } else { Duration::from_secs(600) },
-                );
+                let key = runs - random.usize(0..runs.min(3));
+                let ttl = if random.u8(0..3) == 0 { SHORT_TTL } else { Duration::from_secs(600) };
                 let policy = {
                     let mut world = shared.world.lock().unwrap();
                     world.since = store.now();

@@ -54,7 +54,8 @@ struct Scene {
 
 impl Scene {
     async fn new(location: &str) -> Self {
-        let (folder, store) = (tempfile::tempdir().unwrap(), Store::open(location.parse().unwrap()).await.unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(location.parse().unwrap()).await.unwrap();
         Self { file: folder.path().join("effects"), _folder: folder, store }
     }
 
@@ -85,7 +86,8 @@ impl Scene {
 
 /// Kills `workers` processes at a time, at 210 seeded points in all, and then finishes every run.
 pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
-    let (scene, mut random) = (Scene::new(location).await, fastrand::Rng::with_seed(7));
+    let scene = Scene::new(location).await;
+    let mut random = fastrand::Rng::with_seed(7);
     let points: Vec<_> = (0..210).map(|n| (format!("kill-{n}"), random.u32(1..=STEPS), random.u64(0..600))).collect();
     let (lanes, file) = (|| points.chunks(points.len().div_ceil(workers)), &scene.file);
     join_all(lanes().map(|lane| async move {
@@ -109,17 +111,26 @@ pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
         }
     }))
     .await;
-    let (effects, mut unknown) = (scene.effects().await, 0);
+    let effects = scene.effects().await;
+    let mut unknown = 0;
     for (key, ..) in &points {
-        let (run, mut not_done) = (RunId::from_key(key), 0);
+        let run = RunId::from_key(key);
+        let mut not_done = 0;
+        let mut skipped = 0;
         for entry in scene.store.read_run(run).await.unwrap().entries() {
+            skipped += usize::from(matches!(entry.event, Event::Skipped { .. }));
             if let Event::Answered { answer, .. } = &entry.event {
                 unknown += usize::from(answer.choice != Choice::Approved);
                 not_done += usize::from(answer.choice == Choice::DidNotHappen);
             }
         }
         let done: Vec<_> = effects.iter().filter(|(of, _)| *of == run).map(|(_, n)| *n).collect();
-        assert!(done.is_sorted() && done.len() + not_done == 4, "{key} did {done:?}, and {not_done} did not happen");
+        // The second effect of a turn is skipped if the first did not happen, and only then.
+        assert!(skipped <= not_done, "{key} skipped {skipped}");
+        assert!(
+            done.is_sorted() && done.len() + not_done + skipped == 4,
+            "{key} did {done:?}, and {not_done} did not happen"
+        );
     }
     assert!(unknown > 0, "no kill landed inside an effect");
 }

@@ -51,7 +51,8 @@ pub(super) fn holder() -> (Agent, ScriptedModel) {
 #[tokio::test]
 async fn starting_twice_with_one_key_is_one_run() {
     let (site, (agent, _)) = (Site::new(), refunder(&[5]));
-    let (first, second) = (site.runner(DEFER_LARGE).await, site.runner(DEFER_LARGE).await);
+    let first = site.runner(DEFER_LARGE).await;
+    let second = site.runner(DEFER_LARGE).await;
     let start = |runner: &Runner| runner.run(&agent, "go").id("order-7").actor("carl").into_future();
     let (one, other) = tokio::join!(start(&first), start(&second));
     assert!(one.is_ok() || other.is_ok());
@@ -87,7 +88,8 @@ async fn dropping_the_future_loses_neither_the_effect_nor_its_result() {
 #[tokio::test]
 async fn a_worker_resumes_a_run_when_its_approval_arrives() {
     let (site, (agent, _)) = (Site::new(), refunder(&[500]));
-    let (web, background) = (site.runner(DEFER_LARGE).await, site.runner(DEFER_LARGE).await);
+    let web = site.runner(DEFER_LARGE).await;
+    let background = site.runner(DEFER_LARGE).await;
     let (sender, mut resumed) = mpsc::unbounded_channel();
     let worker = background.worker().agent_with(&agent, move |_, outcome| sender.send(outcome).unwrap()).spawn();
     let paused = web.run(&agent, "go").await.unwrap().paused().unwrap();
@@ -124,7 +126,8 @@ async fn shutting_down_finishes_the_running_effect_and_starts_no_other() {
 #[tokio::test]
 async fn a_run_cancelled_from_elsewhere_records_its_effect_and_starts_no_other() {
     let (site, (agent, _), latch) = (Site::new(), holder(), Latch::new());
-    let (runner, elsewhere) = (site.runner(DEFER_LARGE).await, site.runner(DEFER_LARGE).await);
+    let runner = site.runner(DEFER_LARGE).await;
+    let elsewhere = site.runner(DEFER_LARGE).await;
     let run = tokio::spawn(runner.run(&agent, "go").id("key").state(latch.clone()).into_future());
     latch.until_started().await;
     elsewhere.cancel(RunId::from_key("key"), "ann").await.unwrap();
@@ -167,7 +170,8 @@ async fn flaky(#[inject] effects: State<Effects>, #[inject] call: CallInfo, hang
 #[tokio::test]
 async fn an_idempotent_tool_is_retried_with_one_key_and_counted_once() {
     for (hangs, attempts, pause) in [(1, 2, None), (9, 3, Some(PendingKind::UnknownOutcome))] {
-        let (site, model) = (Site::new(), ScriptedModel::new().call("flaky", json!({"hangs": hangs})).say("done"));
+        let site = Site::new();
+        let model = ScriptedModel::new().call("flaky", json!({"hangs": hangs})).say("done");
         let unseen =
             r#"run.count() == 0 && run.sum("flaky", "hangs") == 0 && !run.called_with("flaky", "hangs", args.hangs)"#;
         let runner = site.runner(&format!("[[rule]]\ntools = ['flaky']\nwhen = '{unseen}'\nverdict = 'allow'")).await;
@@ -192,7 +196,8 @@ impl Gate for Stalling {
 
 #[tokio::test]
 async fn an_outcome_stays_unknown_when_its_tool_is_gone_before_the_retry() {
-    let (site, latch) = (Site::new(), Latch::new());
+    let site = Site::new();
+    let latch = Latch::new();
     let model = ScriptedModel::new().call("flaky", json!({"hangs": 1})).say("done");
     let gate = Stalling(site.effects.clone(), latch.clone());
     let runner = site.builder(DEFER_LARGE).await.gate(gate).build().await.unwrap();

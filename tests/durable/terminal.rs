@@ -22,7 +22,8 @@ async fn asking_process() {
         return;
     }
     let refunds = [1, 2, 3].map(|amount| ("refund", json!({"order": "A\u{1b}[2K\u{202e}", "amount": amount})));
-    let (effects, model) = (Effects::default(), ScriptedModel::new().calls(refunds).say("done"));
+    let effects = Effects::default();
+    let model = ScriptedModel::new().calls(refunds).say("done");
     let runner = testing::runner().policy("default = 'defer'".parse().unwrap()).state(effects.clone());
     let runner = runner.approver(TerminalApprover).build().await.unwrap();
     let outcome = runner.run(&agent(&model, tools![refund]), "go").actor("carl").await.unwrap();
@@ -44,7 +45,8 @@ async fn converse(ahead: &str, answers: &[&str]) -> (String, String) {
     let mut keyboard = File::from(master);
     keyboard.write_all(ahead.as_bytes()).unwrap();
 
-    let (mut child, mut screen) = (start(terminal), Vec::new());
+    let mut child = start(terminal);
+    let mut screen = Vec::new();
     let mut shown = BufReader::new(child.stderr.take().unwrap());
     for answer in answers {
         loop {

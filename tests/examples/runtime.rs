@@ -38,8 +38,10 @@ async fn a_collector_gets_one_trace_in_the_genai_conventions_with_no_content() {
     let parent =
         |span: &Span| spans.iter().find(|other| other.span_id == span.parent_span_id).map_or("", |it| &it.name);
     let tree: Vec<_> = spans.iter().map(|span| (parent(span), span.name.as_str())).collect();
-    let (desk, clerk, chat, check) =
-        ("invoke_agent desk", "invoke_agent clerk", "chat scripted", "stage0_policy_check");
+    let desk = "invoke_agent desk";
+    let clerk = "invoke_agent clerk";
+    let chat = "chat scripted";
+    let check = "stage0_policy_check";
     let below_clerk = [chat, check, "execute_tool count_stock", chat].map(|name| (clerk, name));
     assert_eq!(
         tree,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use toolgate::http::Method;
 use toolgate::prelude::*;
 use toolgate::record::Ending;
+use toolgate::testing::ManualClock;
 use toolgate::testing::{self, ScriptedModel};
 
 use super::{Api, all_of, client, client_for, fetch, intercepts, redirect};
@@ -50,14 +51,25 @@ async fn every_redirect_hop_is_checked() {
     assert!(matches!(endings[..], [Ending::Redirected, Ending::Redirected, Ending::Blocked(_)]));
 }
 
+/// The index is read again once this clock has moved on.
+async fn client_with_clock(server: &Server, clock: &ManualClock) -> (Runner, Http<Api>) {
+    let runner = toolgate::testing::runner()
+        .store(Store::memory().unwrap().with_clock(clock.clone()))
+        .client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(server)]));
+    let runner = runner.build().await.unwrap();
+    let http = runner.http().await.unwrap();
+    (runner, http)
+}
+
 #[tokio::test]
 async fn a_revocation_reaches_a_running_client_and_outlasts_a_restart() {
     let server = Server::start(|_| "hello").await;
-    let (runner, http) = client_for(&server).await;
+    let clock = ManualClock::new();
+    let (runner, http) = client_with_clock(&server, &clock).await;
     http.get("/a").send().await.unwrap();
     let entry = all_of(&server).parse().unwrap();
     runner.store().revoke_endpoint(&entry).await.unwrap();
-    tokio::time::sleep(Duration::from_millis(600)).await;
+    clock.advance(Duration::from_millis(600));
     assert!(http.get("/a").send().await.unwrap_err().to_string().contains("revoked"));
 
     let restarted =
@@ -67,7 +79,7 @@ async fn a_revocation_reaches_a_running_client_and_outlasts_a_restart() {
     assert_eq!(server.requests().len(), 1);
 
     runner.store().add_endpoint(&entry).await.unwrap();
-    tokio::time::sleep(Duration::from_millis(600)).await;
+    clock.advance(Duration::from_millis(600));
     http.get("/a").send().await.unwrap();
 }
 
@@ -93,9 +105,10 @@ async fn a_declaring_client_cannot_use_other_entries_and_a_bare_one_can() {
     #[trusted_http]
     struct Bare;
     let (own, other) = (Server::start(|_| "own").await, Server::start(|_| "other").await);
-    let (runner, http) = client_for(&own).await;
+    let clock = ManualClock::new();
+    let (runner, http) = client_with_clock(&own, &clock).await;
     runner.store().add_endpoint(&all_of(&other).parse().unwrap()).await.unwrap();
-    tokio::time::sleep(Duration::from_millis(600)).await;
+    clock.advance(Duration::from_millis(600));
 
     assert!(http.get(&other.url).send().await.unwrap_err().is_blocked());
     assert!(http.get("/").header("host", "other.test").send().await.is_err());
@@ -107,7 +120,8 @@ async fn a_declaring_client_cannot_use_other_entries_and_a_bare_one_can() {
 #[tokio::test]
 async fn a_name_is_looked_up_only_once_it_is_allowed_and_a_wildcard_never_reaches_a_private_address() {
     let (server, lookups) = (Server::start(|_| "hello").await, Arc::new(AtomicUsize::new(0)));
-    let (port, counted) = (server.url.rsplit(':').next().unwrap(), lookups.clone());
+    let port = server.url.rsplit(':').next().unwrap();
+    let counted = lookups.clone();
     let runner = testing::runner()
         .client::<Api>(|config| {
             config.endpoints([format!("http://*.cdn.test:{port}/"), format!("http://named.test:{port}/")])

@@ -152,7 +152,8 @@ async fn redaction_changes_nothing_but_the_secret() {
     let runner = testing::runner()
         .secret("99887766")
         .client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(&server)]).secret_fields(["pin"]));
-    let (runner, model) = (runner.build().await.unwrap(), ScriptedModel::new().call("body", "{}").say("done"));
+    let runner = runner.build().await.unwrap();
+    let model = ScriptedModel::new().call("body", "{}").say("done");
     let run = runner.run(&agent(&model, tools![body]), "go").await.unwrap().id();
 
     let clean = answer("\"[REDACTED]\"", "\"[REDACTED]\"");

@@ -124,10 +124,8 @@ async fn a_private_certificate_is_trusted_only_when_given() {
         .unwrap()
         .with_no_client_auth()
         .with_single_cert(vec![issued.cert.der().clone()], key);
-    let (acceptor, listener) = (
-        tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap())),
-        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}/", listener.local_addr().unwrap());
     tokio::spawn(async move {
         loop {

@@ -75,7 +75,8 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     .await;
     let stage0 =
         Server::start(|seen| json!({"verdict": "ALLOW", "reason": seen.header("x-api-key")}).to_string()).await;
-    let (folder, mut shown) = (tempfile::tempdir().unwrap(), Text::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut shown = Text::default();
     let chat = ChatCompletions::new(&model.url, "m")
         .unwrap()
         .api_key("MARKER-model-key")
@@ -93,8 +94,8 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
         write!(shown, "{config:?}").unwrap();
         config
     });
-    let (runner, agent) =
-        (runner.build().await.unwrap(), Agent::builder("test").model(chat).tools(tools![leak]).build().unwrap());
+    let runner = runner.build().await.unwrap();
+    let agent = Agent::builder("test").model(chat).tools(tools![leak]).build().unwrap();
     // With only one subscriber alive, tracing lets another test's thread switch a span off for the process.
     let _second = tracing::Dispatch::new(tracing_subscriber::Registry::default());
     let writer = shown.clone();

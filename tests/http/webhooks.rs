@@ -74,8 +74,10 @@ async fn any_other_path_is_kept_out_once_the_runner_is_told_of_it() {
 
 #[tokio::test]
 async fn an_entry_for_one_webhook_lets_no_other_through_and_can_be_revoked() {
-    let (server, store) = (chat().await, Store::memory().unwrap());
-    let (own, other) = (format!("{}/hooks/{TOKEN}", server.url), format!("{}/hooks/{TOKEN}9", server.url));
+    let server = chat().await;
+    let store = Store::memory().unwrap();
+    let own = format!("{}/hooks/{TOKEN}", server.url);
+    let other = format!("{}/hooks/{TOKEN}9", server.url);
     let post = async |url: &str| {
         let runner = Runner::builder().store(store.clone()).build().await.unwrap();
         runner.http::<Api>().await.unwrap().post(url).send().await.map(drop).map_err(|error| error.to_string())
@@ -96,7 +98,8 @@ async fn an_entry_for_one_webhook_lets_no_other_through_and_can_be_revoked() {
 #[tokio::test]
 async fn an_entry_that_an_earlier_version_stored_in_the_clear_is_still_one_entry() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, entry) = (folder.path().join("toolgate.db"), format!("POST https://chat.test/hooks/{TOKEN}"));
+    let file = folder.path().join("toolgate.db");
+    let entry = format!("POST https://chat.test/hooks/{TOKEN}");
     let store = Store::sqlite(&file).await.unwrap();
     let database = rusqlite::Connection::open(&file).unwrap();
     let insert =

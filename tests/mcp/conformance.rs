@@ -11,7 +11,8 @@ use super::{ALLOW_READS, TOKEN, http_client, peers, play, runner};
 
 /// Runs one scenario, which must make a check and pass all that it makes.
 async fn passes(scenario: &str, args: &[&str]) {
-    let (folder, mut suite) = (tempfile::tempdir().unwrap(), tokio::process::Command::new("node"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut suite = tokio::process::Command::new("node");
     suite.args(["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp/loopback.cjs")]).current_dir(&folder);
     suite.arg(peers().join("node_modules/.bin/conformance")).args(args).args(["--scenario", scenario]);
     let output = suite.output().await.unwrap();
@@ -23,7 +24,8 @@ async fn passes(scenario: &str, args: &[&str]) {
 /// The suite has no way to send a token, so it goes through a relay that adds one and changes nothing else.
 async fn server_passes(server: Server, scenarios: &[&str]) {
     let listener = server.listen(0, TOKEN).await.unwrap();
-    let (url, http) = (listener.url(), http_client());
+    let url = listener.url();
+    let http = http_client();
     tokio::spawn(listener.serve());
     let relay = move |method: Method, headers: HeaderMap, body: Bytes| async move {
         let reply = http.request(method, url).headers(headers).bearer_auth(TOKEN).body(body).send().await.unwrap();

@@ -29,7 +29,8 @@ async fn initialize(http: &reqwest::Client, url: &str, bytes: usize) -> anyhow::
     let request = http.post(url).bearer_auth(TOKEN).header("accept", "application/json, text/event-stream");
     let padding = " ".repeat(bytes - message.len());
     let answer = request.header("content-type", "application/json").body(message + &padding).send().await?;
-    let (status, text) = (answer.status(), answer.text().await?);
+    let status = answer.status();
+    let text = answer.text().await?;
     ensure!(status.is_success(), "{status}: {text}");
     Ok(())
 }

@@ -83,7 +83,8 @@ impl Peer {
 
     pub(super) fn restock(&self, tools: Vec<Value>, per_page: usize) {
         let mut stock = self.stock.lock().unwrap();
-        (stock.tools, stock.per_page) = (tools, per_page);
+        stock.tools = tools;
+        stock.per_page = per_page;
     }
 
     /// Changes a description as an upgrade would, which also ends the session.

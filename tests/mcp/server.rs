@@ -179,7 +179,8 @@ async fn http_needs_the_token_and_a_local_host_and_origin() {
     let (runner, effects) = runner(ALLOW_READS).await;
     assert!(shop(&runner, Duration::ZERO).await.listen(0, "short").await.is_err());
     let listener = shop(&runner, Duration::ZERO).await.listen(0, TOKEN).await.unwrap();
-    let (url, serving) = (listener.url(), tokio::spawn(listener.serve()));
+    let url = listener.url();
+    let serving = tokio::spawn(listener.serve());
     assert!(url.starts_with("http://127.0.0.1:"));
 
     let http = super::http_client();

@@ -20,7 +20,8 @@ pub(super) fn hello() -> Value {
 impl Wire {
     pub(super) async fn to(server: Server) -> Self {
         let ((input, theirs_in), (output, theirs_out)) = (tokio::io::duplex(1 << 20), tokio::io::duplex(1 << 20));
-        let (output, serving) = (BufReader::new(output).lines(), tokio::spawn(server.serve(theirs_in, theirs_out)));
+        let output = BufReader::new(output).lines();
+        let serving = tokio::spawn(server.serve(theirs_in, theirs_out));
         let mut wire = Self { input, output, serving, sent: 0, greeting: Value::Null };
         wire.greeting = wire.ask("initialize", hello()).await;
         wire.write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})).await;

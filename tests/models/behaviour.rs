@@ -57,7 +57,8 @@ async fn reasoning_and_opaque_fields_are_echoed_unchanged_also_after_a_resume_an
 
         assert_eq!(stage.effects.all(), ["lookup A", "refund A 500"]);
         for (at, turn) in turns.iter().enumerate() {
-            let (before, after) = (stage.conversation(at), stage.conversation(at + 1));
+            let before = stage.conversation(at);
+            let after = stage.conversation(at + 1);
             assert!(after.starts_with(&[before, case.api.items(turn)].concat()), "turn {at}: {after:#?}");
         }
     }
@@ -137,7 +138,8 @@ async fn typed_output_follows_tools_and_is_asked_for_again_if_it_does_not_fit() 
             Api::Responses => "/text/format/schema/required",
             Api::Anthropic => "/output_config/format/schema/required",
         };
-        let (first, last) = (stage.body(0), stage.body(2));
+        let first = stage.body(0);
+        let last = stage.body(2);
         assert_eq!(last.pointer(schema), Some(&json!(["total"])));
         // Servers of Chat Completions make no calls beside a format, so no request there has both.
         let beside_tools = case.api != Api::Chat;
@@ -166,7 +168,8 @@ async fn claims_are_checked_by_the_runners_id_or_the_models() {
 async fn the_models_url_goes_through_the_endpoint_index() {
     for case in cases() {
         let stage = case.play(&[say("hi")]).await;
-        let (agent, managed) = (stage.agent(), toolgate::testing::runner().managed_endpoints(true));
+        let agent = stage.agent();
+        let managed = toolgate::testing::runner().managed_endpoints(true);
         let managed = managed.state(stage.effects.clone()).build().await.unwrap();
         let error = case.drive(managed.run(&agent, "go")).await.0.unwrap_err();
         assert!(matches!(model_error(&error), ModelError::Http(error) if error.is_blocked()), "{error}");

@@ -45,7 +45,8 @@ async fn with_only_a_key_it_runs_on_a_current_model_and_no_request_is_refused() 
 async fn toolgate_model_picks_the_api_the_model_and_the_providers_own_key() {
     let bearer = format!("Bearer {KEY}");
     let bearer = Some(("authorization", bearer.as_str()));
-    let (chat, azure) = ("/v1/chat/completions", "/openai/v1/responses");
+    let chat = "/v1/chat/completions";
+    let azure = "/openai/v1/responses";
     let rows = [
         ("openai:m", Api::Responses, ("OPENAI_BASE_URL", "URL/v1"), "OPENAI_API_KEY", "/v1/responses", bearer),
         ("chat:gpt-next", Api::Chat, ("OPENAI_BASE_URL", "URL/v1"), "OPENAI_API_KEY", chat, bearer),

@@ -13,8 +13,12 @@ const CHAT_STREAM: Case = Case { api: Api::Chat, streamed: true };
 #[tokio::test]
 async fn streamed_calls_are_told_apart_whatever_their_indexes_and_ids() {
     let piece = |index: Option<u8>, id: Option<&str>, name: Option<&str>, arguments: &str| json!({"index": index, "id": id, "function": {"name": name, "arguments": arguments}});
-    let (name, start, a, b) = (Some("refund"), r#"{"amount":1,"#, r#""order":"A"}"#, r#""order":"B"}"#);
-    let (whole_a, whole_b) = (&format!("{start}{a}"), &format!("{start}{b}"));
+    let name = Some("refund");
+    let start = r#"{"amount":1,"#;
+    let a = r#""order":"A"}"#;
+    let b = r#""order":"B"}"#;
+    let whole_a = &format!("{start}{a}");
+    let whole_b = &format!("{start}{b}");
     let in_pieces = |index, [first, second]: [Option<&str>; 2], again: bool| {
         let rest = |id: Option<&str>, end| piece(index, id.filter(|_| again), name.filter(|_| again), end);
         vec![piece(index, first, name, start), rest(first, a), piece(index, second, name, start), rest(second, b)]
@@ -182,7 +186,8 @@ async fn reasoning_that_uses_up_the_cap_is_truncation_and_not_an_empty_answer() 
 
 #[tokio::test]
 async fn an_error_inside_a_200_fails_the_turn_and_runs_none_of_its_calls() {
-    let (error, told) = (json!({"code": 402, "message": "no credit"}), "status 402: no credit");
+    let error = json!({"code": 402, "message": "no credit"});
+    let told = "status 402: no credit";
     let rows = [
         (Api::Chat, json!({"error": error}), told),
         (Api::Chat, json!([{"error": error}]), told),

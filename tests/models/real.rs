@@ -27,7 +27,8 @@ async fn ask_about_paris(case: Case, verdict: &str, cap: u32) -> Trial {
     let url = std::env::var("TOOLGATE_TEST_LLAMA_URL").expect("run this through scripts/real-model/run");
     let agent = builder!(case.api, &url, |model| model.temperature(0.0).max_tokens(cap));
     let agent = agent.tools(tools![get_weather]).max_turns(2).build().unwrap();
-    let (effects, policy) = (Effects::default(), format!("default = '{verdict}'").parse().unwrap());
+    let effects = Effects::default();
+    let policy = format!("default = '{verdict}'").parse().unwrap();
     let runner = testing::runner().policy(policy).state(effects.clone()).build().await.unwrap();
     // The model is too small to call a tool without a worked example.
     let messages = [

@@ -44,7 +44,8 @@ async fn each_setting_reaches_its_place_in_the_request() {
             .await
             .unwrap();
 
-        let (request, body) = (stage.server.requests().remove(0), stage.body(0));
+        let request = stage.server.requests().remove(0);
+        let body = stage.body(0);
         let (places, path, key) = match case.api {
             Api::Chat => (
                 ["/max_completion_tokens", "/reasoning_effort", "/tool_choice/function/name", "/messages/0/content"],
@@ -169,7 +170,8 @@ impl Model for Relay {
 #[tokio::test]
 async fn a_model_of_the_users_own_streams_and_reaches_only_what_it_declares() {
     let (own, other) = (Server::start(|_| "two words").await, Server::start(|_| "no").await);
-    let (runner, case) = (testing::runner().build().await.unwrap(), Case { api: Api::Chat, streamed: true });
+    let runner = testing::runner().build().await.unwrap();
+    let case = Case { api: Api::Chat, streamed: true };
     let ask = async |target: &Server| {
         let agent = Agent::builder("test").model(Relay { declared: own.url.clone(), target: target.url.clone() });
         case.drive(runner.run(&agent.build().unwrap(), "go")).await

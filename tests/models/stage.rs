@@ -89,7 +89,8 @@ impl Case {
         if !self.streamed {
             return (run.await, String::new());
         }
-        let (mut events, mut text) = (run.stream(), String::new());
+        let mut events = run.stream();
+        let mut text = String::new();
         loop {
             match events.next().await.unwrap() {
                 Ok(RunEvent::TextDelta(piece)) => text.push_str(&piece),

@@ -148,7 +148,8 @@ async fn a_slow_reader_holds_the_server_back() {
         let sent = Arc::new(AtomicUsize::new(0));
         let counted = sent.clone();
         let server = Server::start(move |_| {
-            let (events, counted) = (events.clone(), counted.clone());
+            let events = events.clone();
+            let counted = counted.clone();
             let next = move || events[counted.fetch_add(1, Ordering::SeqCst).min(first)].clone();
             Body::from_stream(futures_util::stream::repeat_with(next).map(Ok::<_, Infallible>))
         });

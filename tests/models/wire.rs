@@ -185,7 +185,8 @@ pub(super) fn chunk(delta: Value) -> Value {
 }
 
 fn chat_events(body: &Value) -> Vec<Value> {
-    let (choice, mut deltas) = (&body["choices"][0], vec![json!({"role": "assistant", "content": null})]);
+    let choice = &body["choices"][0];
+    let mut deltas = vec![json!({"role": "assistant", "content": null})];
     let message = &choice["message"];
     for field in ["reasoning_content", "content", "refusal"] {
         deltas.extend(halves(&message[field]).into_iter().map(|piece| json!({field: piece})));
@@ -235,7 +236,8 @@ fn anthropic_events(body: &Value, turn: &Turn) -> Vec<Value> {
     usage["output_tokens"] = 1.into();
     let mut events = vec![json!({"type": "message_start", "message": {"usage": usage}}), json!({"type": "ping"})];
     for (index, block) in body["content"].as_array().unwrap().iter().enumerate() {
-        let (mut opening, mut deltas) = (block.clone(), Vec::new());
+        let mut opening = block.clone();
+        let mut deltas = Vec::new();
         for field in ["text", "thinking", "signature"].into_iter().filter(|field| block[field].is_string()) {
             opening[field] = "".into();
             let delta = |piece| json!({"type": format!("{field}_delta"), field: piece});

@@ -40,7 +40,8 @@ async fn bodies(case: Case) -> Vec<Value> {
 
     let mut bodies = Vec::new();
     for choice in [ToolChoice::Auto, ToolChoice::None, ToolChoice::Required, ToolChoice::Tool("lookup".into())] {
-        let (stage, strict) = (case.play(&turns).await, choice != ToolChoice::None);
+        let stage = case.play(&turns).await;
+        let strict = choice != ToolChoice::None;
         let agent = builder!(case.api, &stage.url, |model| {
             model.max_tokens(99).reasoning_effort("low").strict(strict).tool_choice(choice)
         });
@@ -75,7 +76,8 @@ fn validate(requests: &[(Api, Value)]) -> Vec<String> {
 #[tokio::test]
 #[ignore = "needs Python's openai and anthropic; run .ci/services wire-types"]
 async fn request_bodies_fit_the_official_types_and_spoilt_ones_do_not() {
-    let (mut ours, mut spoilt) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut spoilt = Vec::new();
     for case in cases() {
         let bodies = bodies(case).await;
         for (place, name, value) in

@@ -50,14 +50,16 @@ async fn a_negative_amount_makes_no_room_under_a_sum_and_offsets_a_net_total() {
 async fn ten_processes_cannot_pass_a_total() {
     const STORE: &str = "REFUNDING_PROCESS_STORE";
     if let Some(file) = std::env::var_os(STORE) {
-        let (effects, store) = (Effects::default(), Store::sqlite(file).await.unwrap());
+        let effects = Effects::default();
+        let store = Store::sqlite(file).await.unwrap();
         let runner = runner(&limited("allow", "1h", "deny"), &effects).store(store).build().await.unwrap();
         eprintln!("ready");
         std::io::read_to_string(std::io::stdin()).unwrap();
         runner.run(&refunding(40), "Go.").actor("ann").await.unwrap().finished().unwrap();
         return println!("{:?}", effects.all());
     }
-    let (folder, mut children) = (tempfile::tempdir().unwrap(), Vec::new());
+    let folder = tempfile::tempdir().unwrap();
+    let mut children = Vec::new();
     for _ in 0..10 {
         let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", "--nocapture", "policy::limits::ten_processes_cannot_pass_a_total"]);
@@ -145,7 +147,8 @@ async fn a_call_that_waits_at_a_limit_does_not_count_towards_it() {
 
 #[tokio::test]
 async fn approvals_given_side_by_side_cannot_pass_a_total() {
-    let (effects, agent) = (Effects::default(), refunding(40));
+    let effects = Effects::default();
+    let agent = refunding(40);
     let runner = runner(&limited("defer", "1h", "deny"), &effects).build().await.unwrap();
     let paused = join_all((0..10).map(|_| runner.run(&agent, "Go.").into_future())).await;
     for call in runner.pending().await.unwrap() {

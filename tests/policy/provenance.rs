@@ -115,7 +115,8 @@ async fn trusted_output_vouches_but_not_for_what_the_model_put_there() {
 
 #[tokio::test]
 async fn trusted_output_vouches_for_no_echo_field_name_or_everyday_number() {
-    let (link, searched) = (format!("https://search.test/?q={EVE}"), "x".repeat(4090));
+    let link = format!("https://search.test/?q={EVE}");
+    let searched = "x".repeat(4090);
     for (asked, output, to, vouched) in [
         ("881234", json!(881234), "881234", false),
         ("account-881234", json!(881234), "881234", false),

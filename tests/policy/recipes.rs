@@ -17,7 +17,8 @@ async fn every_recipe_meets_its_expectations() {
     assert!(!recipes.is_empty());
     for recipe in recipes {
         let block = |kind: &str| recipe.split_once(kind).unwrap().1.split_once("```").unwrap().0;
-        let (policy, runs) = (block("```toml").parse().unwrap(), block("```json"));
+        let policy = block("```toml").parse().unwrap();
+        let runs = block("```json");
         assert_eq!(runs.matches("\"tool\"").count(), runs.matches("\"expect\"").count());
         let checked = PolicyTest::new(policy, tools.clone()).unwrap().check(runs).await;
         assert!(checked.is_ok(), "{recipe}: {checked:?}");

@@ -23,8 +23,10 @@ fn write_a_moment_ago(path: &Path, text: &str) {
 
 #[tokio::test]
 async fn an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_policy() {
-    let (folder, effects) = (tempfile::tempdir().unwrap(), Effects::default());
-    let (file, log) = (folder.path().join("toolgate.toml"), folder.path().join("log"));
+    let folder = tempfile::tempdir().unwrap();
+    let effects = Effects::default();
+    let file = folder.path().join("toolgate.toml");
+    let log = folder.path().join("log");
     std::fs::write(&file, "default = 'deny'").unwrap();
     let clock = ManualClock::new();
     let store = Store::memory().unwrap().with_clock(clock.clone());
@@ -65,7 +67,8 @@ async fn a_file_that_may_be_half_written_is_not_taken_up() {
     // On a busy machine the file may have settled before the call is judged, and then the attempt shows nothing.
     for _ in 0..50 {
         std::fs::write(&file, "default = 'allow'\n[[rule]]\nverdict = 'deny'").unwrap();
-        let (effects, policy) = (Effects::default(), Policy::load(&file).unwrap());
+        let effects = Effects::default();
+        let policy = Policy::load(&file).unwrap();
         let runner = testing::runner().policy(policy).state(effects.clone()).build().await.unwrap();
         let began = Instant::now();
         std::fs::write(&file, "default = 'allow'").unwrap();

@@ -18,7 +18,9 @@ async fn the_example_policy_bounds_each_refund_and_their_total() {
 
 #[tokio::test]
 async fn the_example_policy_stops_mail_to_strangers_once_the_run_is_tainted() {
-    let (effects, bob, eve) = (Effects::default(), "bob@example.com", "eve@evil.test");
+    let effects = Effects::default();
+    let bob = "bob@example.com";
+    let eve = "eve@evil.test";
     let model = ScriptedModel::new()
         .call("send_email", json!({"to": ["early@example.org"]}))
         .call("send_email", json!({"to": [eve]}))
@@ -100,7 +102,8 @@ async fn a_shadow_policy_is_recorded_and_never_decides() {
         ("default = 'allow'", limited, Verdict::Deny, 1),
         ("default = 'deny'", "default = 'allow'", Verdict::Allow, 0),
     ] {
-        let (effects, model) = (Effects::default(), ScriptedModel::new().call("refund", refund_of(5)).say("Done."));
+        let effects = Effects::default();
+        let model = ScriptedModel::new().call("refund", refund_of(5)).say("Done.");
         let runner = runner(enforced, &effects).shadow_policy(shadow.parse().unwrap()).build().await.unwrap();
         let run = runner.run(&agent(&model, office()), "Go.").await.unwrap();
         let decisions = testing::decisions(&runner, run.id()).await.unwrap();
@@ -116,7 +119,8 @@ async fn a_session_carries_history_from_run_to_run() {
         tools = ["refund"]
         when = 'session.sum("refund", "amount") >= 10 && session.count("refund") == 2 && run.count() == 0'
         verdict = "deny""#;
-    let (effects, mut model) = (Effects::default(), ScriptedModel::new());
+    let effects = Effects::default();
+    let mut model = ScriptedModel::new();
     for amount in [4, 6, 8] {
         model = model.call("refund", refund_of(amount)).say("Done.");
     }

@@ -199,7 +199,8 @@ impl State {
     async fn preprocess(&mut self, body: Option<Value>) -> Option<Value> {
         if let Some(body) = body {
             (body == json!({"force": true}) && !self.is_preprocessing()).then_some(())?;
-            (self.job, self.rows) = (Some(0), select(&self.database.as_ref()?.1, "SELECT * FROM intercepts").await);
+            self.job = Some(0);
+            self.rows = select(&self.database.as_ref()?.1, "SELECT * FROM intercepts").await;
             return Some(json!({"id": numbered(8, 0)}));
         }
         self.job = Some(self.job? + 1);

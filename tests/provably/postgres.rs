@@ -76,8 +76,10 @@ fn assert_gives(result: &ClaimResult, outcome: ClaimOutcome, words: &str) {
 #[tokio::test]
 #[ignore = "needs Postgres"]
 async fn the_example_passes_catches_a_changed_row_and_errs_in_an_outage() {
-    let (account, folder) = (Account::new().await, tempfile::tempdir().unwrap());
-    let (origin, database) = (account.backend.server.url.as_str(), account.database.url.as_str());
+    let account = Account::new().await;
+    let folder = tempfile::tempdir().unwrap();
+    let origin = account.backend.server.url.as_str();
+    let database = account.database.url.as_str();
     let older = [
         ("PROVABLY_API_KEY", API_KEY),
         ("PROVABLY_ORG_ID", ORG),
@@ -186,7 +188,8 @@ async fn a_failed_proof_is_caught_and_an_outage_is_an_error() {
 #[ignore = "needs Postgres"]
 async fn init_sends_no_password_of_a_role_that_can_do_more_than_read() {
     let account = Account::new().await;
-    let (provably, database) = (account.client(Credential::api_key(API_KEY)), &account.database);
+    let provably = account.client(Credential::api_key(API_KEY));
+    let database = &account.database;
     drop(Store::open(database.url.parse().unwrap()).await.unwrap());
     database.execute("CREATE TABLE orders (total INT)").await;
     let (clerk, _) = database.role("clerk", "unused").await;

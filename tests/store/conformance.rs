@@ -29,7 +29,8 @@ on_every_store!(
 );
 
 async fn concurrent_runs_are_all_recorded(site: Site) {
-    let (runner, agent) = (site.runner().await, refunder(5));
+    let runner = site.runner().await;
+    let agent = refunder(5);
     // More than a page of runs, and so many at once that they share commits.
     for outcome in join_all((0..300).map(|_| runner.run(&agent, "go").into_future())).await {
         outcome.unwrap().finished().unwrap();
@@ -42,7 +43,8 @@ async fn concurrent_runs_are_all_recorded(site: Site) {
 }
 
 async fn any_text_comes_back_as_it_went_in(site: Site) {
-    let (runner, agent) = (site.runner().await, agent(&ScriptedModel::new().say("done"), tools![]));
+    let runner = site.runner().await;
+    let agent = agent(&ScriptedModel::new().say("done"), tools![]);
     let (name, prompt) = ("'; ?1 $1 {\"é\", NULL} \\ 🦀", format!("\0 {}", "é".repeat(3 << 20)));
     let start = |session: String| runner.run(&agent, prompt.as_str()).actor(name).session(session).into_future();
     for outcome in join_all([start(format!("{name}1")), start(format!("{name}2"))]).await {
@@ -94,7 +96,9 @@ async fn runs_are_listed_filtered_and_found(site: Site) {
 }
 
 async fn the_first_answer_stands_and_another_worker_resumes(site: Site) {
-    let (first, second, agent) = (site.runner().await, site.runner().await, refunder(500));
+    let first = site.runner().await;
+    let second = site.runner().await;
+    let agent = refunder(500);
     let run = first.run(&agent, "go").await.unwrap().paused().unwrap().id();
     let id = site.store.pending().await.unwrap()[0].id;
     assert_eq!(site.store.find_approval(&id.to_string()[..6]).await.unwrap(), id);
@@ -109,7 +113,8 @@ async fn the_first_answer_stands_and_another_worker_resumes(site: Site) {
 }
 
 async fn one_key_is_one_run_among_racing_workers(site: Site) {
-    let (workers, agent) = ([site.runner().await, site.runner().await], refunder(5));
+    let workers = [site.runner().await, site.runner().await];
+    let agent = refunder(5);
     // Each worker starts each key twice, and the two go in opposite orders.
     let keys = |worker| (0..80).map(move |n| format!("order-{}", if worker == 0 { n % 40 } else { 39 - n % 40 }));
     let starts = [0, 1].into_iter().flat_map(|worker| keys(worker).map(move |key| (worker, key)));
@@ -126,14 +131,16 @@ async fn a_limit_holds_among_racing_workers(site: Site) {
     let policy = "default = 'allow'\n[[rule]]\nname = 'daily'\ntools = ['refund']\nverdict = 'deny'\n\
                   limit = { max = 52, per = '1d', sum = 'args.amount' }";
     let worker = async || site.builder().await.policy(policy.parse().unwrap()).build().await.unwrap();
-    let (workers, agent) = ([worker().await, worker().await], refunder(5));
+    let workers = [worker().await, worker().await];
+    let agent = refunder(5);
     let runs = (0..30).map(|n| workers[n % 2].run(&agent, "go").actor("carl").into_future());
     join_all(runs).await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
     assert_eq!(refunds(&site), 10);
 }
 
 async fn cancelling_withdraws_the_question(site: Site) {
-    let (runner, agent) = (site.runner().await, refunder(500));
+    let runner = site.runner().await;
+    let agent = refunder(500);
     let run = runner.run(&agent, "go").await.unwrap().paused().unwrap().id();
     let id = site.store.pending().await.unwrap()[0].id;
     site.store.cancel(run, "ann").await.unwrap();

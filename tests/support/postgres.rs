@@ -16,7 +16,8 @@ impl Database {
 
     /// `options` are those of `CREATE DATABASE`.
     pub(crate) async fn with(options: &str) -> Self {
-        let (server, name) = (server(), format!("test_{:016x}", fastrand::u64(..)));
+        let server = server();
+        let name = format!("test_{:016x}", fastrand::u64(..));
         connect(&server).await.batch_execute(&format!("CREATE DATABASE {name} {options}")).await.unwrap();
         let url = format!("{}/{name}", server.rsplit_once('/').unwrap().0);
         Self { client: connect(&url).await, url, name }

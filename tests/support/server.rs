@@ -50,9 +50,11 @@ impl Server {
     where
         F: Future<Output: IntoResponse> + Send + 'static,
     {
-        let (seen, connections, answer) =
-            (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicUsize::new(0)), Arc::new(answer));
-        let (noted, counted) = (seen.clone(), connections.clone());
+        let seen = Arc::new(Mutex::new(Vec::new()));
+        let connections = Arc::new(AtomicUsize::new(0));
+        let answer = Arc::new(answer);
+        let noted = seen.clone();
+        let counted = connections.clone();
         let handler = move |method, uri, headers, body| {
             let mut noted = noted.lock().unwrap();
             let request = Seen { method, uri, headers, body, number: noted.len() };

@@ -58,7 +58,8 @@ async fn needs_a_key(#[inject] _http: Http<Keyless>) {}
 
 #[tokio::test]
 async fn a_missing_key_is_an_error_before_the_first_model_request() {
-    let (model, runner) = (ScriptedModel::new().say("hi"), testing::runner().build().await.unwrap());
+    let model = ScriptedModel::new().say("hi");
+    let runner = testing::runner().build().await.unwrap();
     let error = runner.run(&crate::support::agent(&model, tools![needs_a_key]), "go").await.unwrap_err();
     assert!(error.to_string().contains("NEVER_SET") && model.requests() == 0, "{error}");
 }

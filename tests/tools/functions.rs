@@ -29,7 +29,8 @@ async fn ship(#[destination] _stage: String) {}
 #[test]
 fn doc_comments_and_options_make_the_spec() {
     let specs = tools![add, ship].definitions().unwrap();
-    let (adding, shipping) = (specs[0].spec(), specs[1].spec());
+    let adding = specs[0].spec();
+    let shipping = specs[1].spec();
     assert_eq!(adding.description, "Add two numbers.\n\nThe sum may be negative.");
     assert_eq!(adding.parameters["properties"]["a"]["description"], "The first.\nIt is whole.");
     let parameters = json!({"type": "object", "properties": {"stage": {"type": "string"}}, "required": ["stage"], "additionalProperties": false});

@@ -35,7 +35,8 @@ fn take_step(_step: Step) {}
 async fn a_strict_schema_requires_every_field_and_lets_null_stand_for_none() {
     let offered = to_openai(true, tools![search, no_parameters, recursive]).await;
     assert!(offered.iter().all(|tool| tool["strict"] == true), "{offered:#?}");
-    let (parameters, none) = (&offered[0]["parameters"], json!({"type": "null"}));
+    let parameters = &offered[0]["parameters"];
+    let none = json!({"type": "null"});
     assert_eq!(parameters["required"], json!(["q", "limit", "exact", "near"]));
     let limit = json!({"type": "integer", "minimum": 0, "maximum": 5});
     assert_eq!(parameters["properties"]["limit"], json!({"anyOf": [limit, none], "description": "(default: 3)"}));
@@ -69,7 +70,8 @@ async fn a_schema_that_cannot_be_strict_keeps_its_parameters_and_which_are_optio
     let names = |schema: &Value| Vec::from_iter(schema["properties"].as_object().unwrap().keys().cloned());
     for (strict, tools) in [(true, tools![collections, take_step]), (false, tools![search])] {
         for (offered, declared) in to_openai(strict, tools.clone()).await.iter().zip(tools.definitions().unwrap()) {
-            let (sent, declared) = (&offered["parameters"], &declared.spec().parameters);
+            let sent = &offered["parameters"];
+            let declared = &declared.spec().parameters;
             assert_eq!((&offered["strict"], &sent["required"]), (&Value::Null, &declared["required"]));
             assert_eq!(names(sent), names(declared));
         }

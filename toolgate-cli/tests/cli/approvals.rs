@@ -6,7 +6,8 @@ use crate::shop::{POLICY, Shop, refunding};
 
 #[tokio::test]
 async fn an_approval_by_prefix_lets_the_call_run_once() {
-    let (shop, model) = (Shop::open().await, refunding(500));
+    let shop = Shop::open().await;
+    let model = refunding(500);
     let run = shop.play(&model).await;
     let listed = shop.cli("approvals list --json").json();
     let [call] = &listed.as_array().unwrap()[..] else { panic!("{listed}") };
@@ -28,7 +29,8 @@ async fn an_approval_by_prefix_lets_the_call_run_once() {
 
 #[tokio::test]
 async fn a_rejection_and_its_note_reach_the_model() {
-    let (shop, model) = (Shop::open().await, refunding(500));
+    let shop = Shop::open().await;
+    let model = refunding(500);
     let run = shop.play(&model).await;
     shop.project.run(&["approvals", "reject", &shop.waiting(), "--by", "bob", "--note", "Offer a voucher."]).ok();
     shop.resume(&model, &run).await.unwrap().finished().unwrap();

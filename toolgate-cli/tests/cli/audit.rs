@@ -38,7 +38,8 @@ async fn editing_reordering_or_cutting_a_run_fails_even_with_its_hashes_recomput
         [|run| inflate(run), |run| run.swap(3, 4), |run| drop(run.remove(4)), |run| run.truncate(5)];
     for change in changes {
         let shop = Shop::open().await;
-        let (intact, changed) = (shop.refund(5).await, shop.refund(5).await);
+        let intact = shop.refund(5).await;
+        let changed = shop.refund(5).await;
         // The forger's hashes are right, so only the seal can give them away.
         rewrite(&shop, &intact, |_| {});
         assert_eq!(shop.cli("audit verify --json").json()["runs"], 2);
@@ -63,7 +64,8 @@ async fn an_edit_without_new_hashes_fails() {
 
 #[tokio::test]
 async fn a_checkpoint_lets_runs_grow_and_finds_one_that_was_deleted() {
-    let (shop, model) = (Shop::open().await, refunding(500));
+    let shop = Shop::open().await;
+    let model = refunding(500);
     let run = shop.play(&model).await;
     shop.project.write("checkpoint.json", shop.cli("audit checkpoint").ok());
     shop.cli(&format!("approvals approve {} --by bob", shop.waiting())).ok();
@@ -83,7 +85,8 @@ async fn a_checkpoint_lets_runs_grow_and_finds_one_that_was_deleted() {
 async fn only_the_given_keys_are_trusted() {
     let shop = Shop::open().await;
     shop.refund(5).await;
-    let (own, other) = (shop.runner.public_key(), SigningKey::generate().unwrap().public_key());
+    let own = shop.runner.public_key();
+    let other = SigningKey::generate().unwrap().public_key();
     assert_eq!(shop.cli("audit key").ok(), format!("{own}\n"));
     shop.cli(&format!("audit verify --public-key {other}")).fails_with("not trusted");
 
@@ -97,7 +100,8 @@ async fn only_the_given_keys_are_trusted() {
 #[tokio::test]
 async fn an_export_verifies_with_no_store_until_it_is_changed() {
     let shop = Shop::open().await;
-    let (run, key) = (shop.refund(5).await, shop.runner.public_key().to_string());
+    let run = shop.refund(5).await;
+    let key = shop.runner.public_key().to_string();
     let export = shop.cli(&format!("audit export {}", &run[..8])).ok();
     shop.cli(&format!("audit export {run} --output run.jsonl")).ok();
     #[cfg(unix)]
@@ -120,7 +124,8 @@ async fn an_export_verifies_with_no_store_until_it_is_changed() {
 #[tokio::test]
 async fn claims_are_evaluated_from_the_store_or_an_export() {
     let shop = Shop::open().await;
-    let (run, elsewhere) = (shop.refund(5).await, Project::new());
+    let run = shop.refund(5).await;
+    let elsewhere = Project::new();
     elsewhere.write("run.jsonl", shop.cli(&format!("audit export {run}")).ok());
     let key = shop.runner.public_key().to_string();
     let evaluate = |totals: &[u32]| {

@@ -54,7 +54,8 @@ fn a_webhook_is_added_and_checked_by_its_url_and_listed_without_its_secret() {
 #[tokio::test]
 async fn a_revocation_reaches_a_running_process_within_a_second() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, hits) = (format!("http://{}/stock", listener.local_addr().unwrap()), Arc::new(AtomicUsize::new(0)));
+    let url = format!("http://{}/stock", listener.local_addr().unwrap());
+    let hits = Arc::new(AtomicUsize::new(0));
     let counter = hits.clone();
     let count = async move || counter.fetch_add(1, Ordering::SeqCst).to_string();
     tokio::spawn(axum::serve(listener, axum::Router::new().fallback(count)).into_future());

@@ -26,7 +26,8 @@ fn a_dotenv_is_read_or_stops_the_command_unless_it_is_another_programs() {
 
 #[test]
 fn a_key_file_may_have_a_byte_order_mark() {
-    let (project, key) = (Project::new(), "01".repeat(32));
+    let project = Project::new();
+    let key = "01".repeat(32);
     let [clean, resaved] = [key.clone(), format!("\u{feff}{key}\r\n")].map(|content| {
         project.write("toolgate.key", content);
         project.run(&["audit", "key", "--store", "toolgate.db"]).ok()

@@ -32,7 +32,8 @@ async fn rest_of(mut stream: TcpStream) -> String {
 async fn a_connection_past_the_limit_is_refused_until_one_closes() {
     let project = Project::new();
     let server = Served::of(Served::command(&project).args(["--max-connections", "2", "--header-timeout", "1h"]));
-    let (_held, mut last) = (connect(&server, "").await, connect(&server, HEALTH).await);
+    let _held = connect(&server, "").await;
+    let mut last = connect(&server, HEALTH).await;
     let check = async || server.post(server.admin(), "/check", &json!({"goal": "x"})).await;
     check().await.has(503, &["limit of open connections, 2"]);
     assert!(project.store().await.runs(RunFilter::default()).await.unwrap().is_empty());

@@ -46,7 +46,8 @@ impl Proxy {
     fn of(mut command: Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
-        let (mut proxy, info) = (Self(child, output), json!({"name": "test", "version": "0"}));
+        let mut proxy = Self(child, output);
+        let info = json!({"name": "test", "version": "0"});
         proxy.ask("initialize", json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": info}));
         proxy
     }
@@ -98,7 +99,8 @@ fn a_call_through_the_proxy_is_approved_from_the_command_line_and_runs_once() {
 
 #[test]
 fn a_desktop_client_may_start_it_anywhere_and_stop_it_with_a_signal() {
-    let (project, elsewhere) = (project(), Project::new());
+    let project = project();
+    let elsewhere = Project::new();
     let mut command = with_path(elsewhere.command(&["mcp", "proxy", "--server", "sh", "--wait", "0s"]));
     command.arg("--policy").arg(project.path("toolgate.toml")).arg("--store").arg(project.database());
     let mut proxy = Proxy::of(command);
@@ -116,7 +118,8 @@ fn the_question_of_a_killed_proxy_leaves_the_inbox_and_the_next_one_closes_its_r
     let project = project();
     let mut proxy = Proxy::start(&project);
     proxy.call("write_file");
-    let (id, started) = (waiting(&project).remove(0), Instant::now());
+    let id = waiting(&project).remove(0);
+    let started = Instant::now();
     proxy.0.kill().unwrap();
     while !waiting(&project).is_empty() {
         assert!(started.elapsed() < Duration::from_secs(60));
@@ -208,7 +211,8 @@ fn a_change_is_shown_and_accepted_by_its_digest() {
 #[test]
 #[ignore = "needs the MCP peers"]
 fn the_python_client_calls_the_reference_server_through_the_proxy() {
-    let (project, peers) = (Project::new(), PathBuf::from(std::env::var_os("MCP_PEERS").unwrap()));
+    let project = Project::new();
+    let peers = PathBuf::from(std::env::var_os("MCP_PEERS").unwrap());
     let server = json!([peers.join("node_modules/.bin/mcp-server-everything"), "stdio"]);
     let labels =
         ["echo", "get-tiny-image", "get-structured-content"].map(|tool| format!("tools.{tool}.side_effects = []\n"));

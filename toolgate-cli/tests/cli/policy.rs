@@ -12,7 +12,8 @@ const RUNS: &str = r#"{"input": "A-1", "calls": [{"tool": "pay_back", "args": {"
 
 /// Runs `policy test` on files alone, in a folder with no store.
 async fn tester() -> impl Fn(&str, &str) -> Ran {
-    let (shop, project) = (Shop::open().await, Project::new());
+    let shop = Shop::open().await;
+    let project = Project::new();
     shop.refund(5).await;
     project.write("tools.json", format!("\u{feff}{}", shop.cli("tools --json").ok()));
     move |policy, runs| {

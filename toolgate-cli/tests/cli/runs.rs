@@ -8,7 +8,8 @@ use crate::shop::{Shop, refunding};
 #[tokio::test]
 async fn runs_are_listed_newest_first_filtered_and_paged() {
     let shop = Shop::open().await;
-    let (finished, paused) = (shop.refund(5).await, shop.refund(500).await);
+    let finished = shop.refund(5).await;
+    let paused = shop.refund(500).await;
     let ids = |options: &str| -> Vec<String> {
         let runs = shop.cli(format!("runs list --json {options}").trim()).json();
         runs.as_array().unwrap().iter().map(|run| run["id"].as_str().unwrap().to_owned()).collect()
@@ -36,7 +37,8 @@ async fn a_run_is_shown_with_its_decisions_and_seal() {
 #[tokio::test]
 async fn an_unknown_outcome_is_resolved_by_the_id_of_its_run_or_question() {
     for (flag, told) in [("--happened", "it took effect"), ("--did-not-happen", "it took no effect")] {
-        let (shop, model) = (Shop::open().await, ScriptedModel::new().call("ship", json!({})).say("Done."));
+        let shop = Shop::open().await;
+        let model = ScriptedModel::new().call("ship", json!({})).say("Done.");
         let run = shop.play(&model).await;
         assert_eq!(shop.cli(&format!("runs resolve {run}")).code, Some(2));
         shop.cli(&format!("approvals approve {} --by bob", shop.waiting())).fails_with("runs resolve");
@@ -50,7 +52,8 @@ async fn an_unknown_outcome_is_resolved_by_the_id_of_its_run_or_question() {
 
 #[tokio::test]
 async fn a_cancelled_run_starts_no_effect() {
-    let (shop, model) = (Shop::open().await, refunding(500));
+    let shop = Shop::open().await;
+    let model = refunding(500);
     let run = shop.play(&model).await;
     let question = shop.waiting();
     assert_eq!(shop.cli(&format!("runs cancel {} --by bob --json", &run[..8])).json()["status"], "cancelled");
@@ -80,7 +83,8 @@ async fn no_control_character_from_a_model_reaches_the_terminal() {
         .call(TEXT, TEXT)
         .call("find_order", json!({"order": TEXT}))
         .call("pay_back", json!({"order": TEXT, "amount": 500}));
-    let (run, id) = (shop.play(&model).await, shop.waiting());
+    let run = shop.play(&model).await;
+    let id = shop.waiting();
     assert_eq!(shop.cli("approvals list --json").json()[0]["args"]["order"], TEXT);
 
     let claim = json!({"action_name": "find_order", "json_path": "$.order", "claimed_value": format!("{TEXT}!")});

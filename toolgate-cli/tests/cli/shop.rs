@@ -60,7 +60,8 @@ impl Shop {
     }
 
     pub(crate) async fn with(change: impl FnOnce(RunnerBuilder) -> RunnerBuilder) -> Self {
-        let (project, ledger) = (Project::new(), Ledger::default());
+        let project = Project::new();
+        let ledger = Ledger::default();
         let runner = Runner::builder().store(project.store().await).policy(POLICY.parse().unwrap());
         Self { runner: change(runner.state(ledger.clone())).build().await.unwrap(), project, ledger }
     }

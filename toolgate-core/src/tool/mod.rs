@@ -9,13 +9,13 @@ mod spec;
 pub mod subschemas;
 mod typed;
 
-pub use schema::{InvalidArguments, Schema};
+pub use schema::{InvalidArguments, Schema, compile_schema, decode_value, ordered_schema};
 pub use spec::{Definition, InvalidTool, ToolSpec};
 
 pub use arguments::parse_strictly;
 pub use order::Ordered;
 pub use schema::Reconcile;
-pub use shape::Place;
+pub(crate) use shape::Place;
 pub(crate) use spec::REQUIRES_APPROVAL;
 pub use spec::{check_label, check_name, nearest};
 pub use typed::{FieldNames, RustType, Serializer, schema_of_parameters, schema_of_type};

@@ -24,8 +24,7 @@ pub struct Schema {
 }
 
 impl Schema {
-    /// Compiles a schema.
-    pub fn new(given: Value) -> Result<Self, String> {
+    pub(super) fn new(given: Value) -> Result<Self, String> {
         if !given.is_object() || given.get("type").is_some_and(|kind| kind != "object") {
             return Err("its parameters must be a JSON Schema with \"type\": \"object\"".into());
         }
@@ -75,19 +74,9 @@ impl Schema {
         Err(problems::describe(self.validator.iter_errors(value)))
     }
 
-    /// Turns a validated value into the Rust type that the schema came from.
-    pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-        T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(value)).map_err(|error| error.to_string())
-    }
-
     /// The place of the whole value.
-    pub fn root(&self) -> Place<'_> {
+    pub(crate) fn root(&self) -> Place<'_> {
         self.shape.root()
-    }
-
-    /// The schema with the order of its properties, if it came from Rust types.
-    pub fn with_order(&self) -> Option<&Value> {
-        self.ordered.as_ref()
     }
 }
 
@@ -119,6 +108,21 @@ impl fmt::Debug for Schema {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Schema({})", self.value)
     }
+}
+
+/// Compiles the schema of a typed answer. The error says what is wrong with it.
+pub fn compile_schema(given: Value) -> Result<Schema, String> {
+    Schema::new(given)
+}
+
+/// A schema with the order of its properties, if it came from Rust types.
+pub fn ordered_schema(schema: &Schema) -> Option<&Value> {
+    schema.ordered.as_ref()
+}
+
+/// Turns a validated value into the Rust type that its schema came from.
+pub fn decode_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+    T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(value)).map_err(|error| error.to_string())
 }
 
 /// Arguments do not fit a schema. The message is written for a model.

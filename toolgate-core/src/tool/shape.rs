@@ -38,7 +38,7 @@ struct Field {
 
 /// A position in a [`Shape`].
 #[derive(Debug, Clone, Copy)]
-pub struct Place<'a> {
+pub(crate) struct Place<'a> {
     shape: &'a Shape,
     node: usize,
 }
@@ -141,13 +141,13 @@ impl<'a> Place<'a> {
     }
 
     /// The place of a field that the schema names, or allows among others.
-    pub fn field(self, name: &str) -> Option<Self> {
+    pub(crate) fn field(self, name: &str) -> Option<Self> {
         let named = self.find(|node| node.fields.get(name).map(|field| field.node));
         named.or_else(|| self.find(|node| node.other_fields)).map(|node| self.at(node))
     }
 
     /// The names of the fields that the schema gives here.
-    pub fn field_names(self) -> Vec<&'a str> {
+    pub(crate) fn field_names(self) -> Vec<&'a str> {
         let mut names = Vec::new();
         self.find(|node| {
             names.extend(node.fields.keys().map(String::as_str));
@@ -157,7 +157,7 @@ impl<'a> Place<'a> {
     }
 
     /// The place of a list's item.
-    pub fn item(self, index: usize) -> Option<Self> {
+    pub(crate) fn item(self, index: usize) -> Option<Self> {
         self.find(|node| node.tuple.get(index).copied().or(node.items)).map(|node| self.at(node))
     }
 

@@ -13,7 +13,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 
 use super::Failure;
-use crate::tool::{FieldNames, Reconcile, RustType, Schema, Serializer, schema_of_parameters};
+use crate::tool::{FieldNames, Reconcile, RustType, Serializer, decode_value, schema_of_parameters};
 
 type Object = Map<String, Value>;
 type Decoded = Box<dyn Any + Send>;
@@ -44,8 +44,8 @@ impl Parameter {
         let decode = |this: &Self, _: &[Self], args: &Object| {
             let name = this.name.unwrap_or_default();
             let value = match args.get(name) {
-                Some(given) => Schema::decode(this.rust_type.without_hidden_defaults(given).as_ref().unwrap_or(given)),
-                None => Schema::decode(&Object::new().into()).map(|Field::<T> { value }| value),
+                Some(given) => decode_value(this.rust_type.without_hidden_defaults(given).as_ref().unwrap_or(given)),
+                None => decode_value(&Object::new().into()).map(|Field::<T> { value }| value),
             };
             Ok(Box::new(value.map_err(|problem| format!("{name}: {problem}"))?) as Decoded)
         };
@@ -65,7 +65,7 @@ impl Parameter {
                     .map_err(|error| error.to_string())?,
                 None => {
                     let given = Self::grouped_value(all, args);
-                    Schema::decode(&this.rust_type.without_hidden_defaults(&given).unwrap_or(given))?
+                    decode_value(&this.rust_type.without_hidden_defaults(&given).unwrap_or(given))?
                 }
             };
             Ok(Box::new(group) as Decoded)

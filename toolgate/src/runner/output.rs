@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::model::OutputSchema;
 use crate::record::Json;
-use crate::tool::{Ordered, Schema, schema_of_type};
+use crate::tool::{Ordered, compile_schema, decode_value, schema_of_type};
 
 const CLAIMS: &str = "Each tool result starts with its call's id in brackets, such as [call_1]. In `claims`, list every fact \
     in your answer that came from a tool: the call's id, the JSON path of the fact within that result, and its exact \
@@ -71,7 +71,7 @@ impl OutputFormat {
             claims: options.claims,
             hint: String::new(),
             wrapped: true,
-            check_type: |value| Schema::decode::<O>(value).map(|_| ()),
+            check_type: |value| decode_value::<O>(value).map(|_| ()),
         };
         let schema = if options.claims {
             schema_of_type::<WithClaims<O>>()
@@ -87,7 +87,7 @@ impl OutputFormat {
             Ordered(&schema),
             if options.claims { CLAIMS } else { "" }
         );
-        format.schema = Some(OutputSchema::new(Schema::new(schema)?));
+        format.schema = Some(OutputSchema::new(compile_schema(schema)?));
         Ok(format)
     }
 

@@ -53,8 +53,10 @@ fn nothing_is_expanded() {
 
 #[test]
 fn a_key_from_the_shell_goes_to_no_address_from_the_file() {
-    let (project, listener) = (Project::new(), Listener::start());
-    let (web, database) = (format!("http://{}", listener.address), format!("postgres://u:p@{}/d", listener.address));
+    let project = Project::new();
+    let listener = Listener::start();
+    let web = format!("http://{}", listener.address);
+    let database = format!("postgres://u:p@{}/d", listener.address);
     let signing_key = "01".repeat(32);
     project.run(&["endpoints", "add", "https://a.test/", "--store", "own.db"]).ok();
     let provably = format!("PROVABLY_ORG_ID=org\nPOSTGRES_URL={database}\nPROVABLY_API_KEY=theirs\n");
@@ -81,7 +83,8 @@ fn a_key_from_the_shell_goes_to_no_address_from_the_file() {
 
 #[test]
 fn a_key_and_its_address_may_come_from_the_same_place() {
-    let (project, listener) = (Project::new(), Listener::start());
+    let project = Project::new();
+    let listener = Listener::start();
     let web = format!("http://{}", listener.address);
     project.write(".env", format!("STAGE0_BASE_URL={web}\nSTAGE0_API_KEY=theirs\n"));
     run(&project, "doctor", &[]);
@@ -95,7 +98,8 @@ fn a_key_and_its_address_may_come_from_the_same_place() {
 
 #[tokio::test]
 async fn no_key_in_the_file_is_trusted() {
-    let (project, secret) = (Project::new(), "01".repeat(32));
+    let project = Project::new();
+    let secret = "01".repeat(32);
     let key: toolgate::journal::SigningKey = secret.parse().unwrap();
     let runner = toolgate::Runner::builder().store(project.store().await).signing_key(key).build().await.unwrap();
     let model = toolgate::testing::ScriptedModel::new().say("done");

@@ -20,7 +20,8 @@ async fn every_route_takes_only_its_roles() {
     }
 
     for (role, token) in callers {
-        let (by_form, by_api) = (shop.large_refund().await.0, shop.large_refund().await.0);
+        let by_form = shop.large_refund().await.0;
+        let by_api = shop.large_refund().await.0;
         let name = role.map_or("nobody", Role::as_str);
         for version in ["old", name] {
             shop.store().pin_tools("files", vec![("read".into(), json!({"description": version}))]).await.unwrap();

@@ -30,8 +30,9 @@ async fn each_event_counts_once(shop: &Shop) {
     assert_eq!(disagreements, [("close_account", 1), ("issue_refund", 1)]);
     assert_eq!((activity.blocked_total, &*activity.denied[0].what), (1, "close_account"));
     let mut search = RunFilter::default();
-    (search.tool, search.verdict, search.since) =
-        (Some("issue_refund".into()), Some(Verdict::Allow), Some(Timestamp::default()));
+    search.tool = Some("issue_refund".into());
+    search.verdict = Some(Verdict::Allow);
+    search.since = Some(Timestamp::default());
     assert_eq!(shop.store().runs(search).await.unwrap()[0].id, call.run_id);
     assert!(shop.store().prompts(vec![call.run_id]).await.unwrap()[0].as_ref().unwrap().contains("A-1042"));
 }

@@ -11,7 +11,8 @@ use super::webdriver::Browser;
 #[ignore = "needs Chromium"]
 async fn an_approver_signs_in_approves_and_sees_the_run_finish() {
     let shop = Shop::open().await;
-    let (server, browser) = (Served::start(&shop.project), Browser::start().await);
+    let server = Served::start(&shop.project);
+    let browser = Browser::start().await;
     browser.open(&server.url).await;
     browser.write("[name=token]", &(shop.store().add_token("ann", Role::Approver).await.unwrap() + "\n")).await;
     browser.sees("main", "All clear").await;
@@ -62,8 +63,10 @@ async fn every_page_is_styled_and_fits_a_desk_and_a_phone() {
     let shop = Shop::open().await;
     let (call, _) = shop.large_refund().await;
     shop.mail_to_a_stranger().await;
-    let (mischief, claim) = (shop.mischief().await, shop.false_claim().await);
-    let (server, browser) = (Served::start(&shop.project), Browser::start().await);
+    let mischief = shop.mischief().await;
+    let claim = shop.false_claim().await;
+    let server = Served::start(&shop.project);
+    let browser = Browser::start().await;
     let inspect = async |name: &str, path: &str| {
         browser.open(&format!("{}{path}", server.url)).await;
         let mut backgrounds = Vec::new();

@@ -45,7 +45,8 @@ async fn recorded(store: &Store) -> Vec<String> {
 #[tokio::test]
 async fn the_stage0_client_gets_each_verdict_for_the_demo_tools() {
     let project = Project::new();
-    let (server, store) = (Served::start(&project), project.store().await);
+    let server = Served::start(&project);
+    let store = project.store().await;
     let stage0 = Stage0::new(&server.url, store.add_token("demo", Role::Check).await.unwrap()).unwrap();
     let mut expected = Vec::new();
     for (tool, side_effects, verdict) in [
@@ -212,7 +213,8 @@ async fn a_stop_signal_writes_out_and_seals_every_decision() {
 
 #[tokio::test]
 async fn credentials_in_the_arguments_are_judged_and_not_recorded() {
-    let (project, key) = (Project::new(), "5a".repeat(32));
+    let project = Project::new();
+    let key = "5a".repeat(32);
     let rules = [
         "{tools = ['post'], when = 'args.text.contains(\"tg_\")', verdict = 'deny'}",
         "{tools = ['count'], when = 'args.text + 1 > 1', verdict = 'deny'}",
@@ -227,7 +229,8 @@ async fn credentials_in_the_arguments_are_judged_and_not_recorded() {
     says(ask(&server, &["post"], &[], context.clone()).await, "DENY NO_GO", "");
     says(ask(&server, &["count"], &[], context.clone()).await, "DENY ERROR", "they hold a credential");
     says(ask(&server, &["send"], &["mail"], context).await, "ALLOW", "");
-    let (mut record, run) = (Vec::new(), store.runs(RunFilter::default()).await.unwrap());
+    let mut record = Vec::new();
+    let run = store.runs(RunFilter::default()).await.unwrap();
     for run in run {
         store.read_run(run.id).await.unwrap().export(&mut record).unwrap();
     }

@@ -28,9 +28,11 @@ async fn the_inbox_says_what_will_happen_and_hides_nothing() {
 async fn an_answer_is_recorded_under_its_tokens_name_and_the_first_stands() {
     let shop = Shop::open().await;
     let (call, agent) = shop.large_refund().await;
-    let (server, path) = (Served::start(&shop.project), format!("/api/approvals/{}", call.id));
+    let server = Served::start(&shop.project);
+    let path = format!("/api/approvals/{}", call.id);
     let token = async |name| shop.store().add_token(name, Role::Approver).await.unwrap();
-    let (maya, ann) = (token("Maya").await, token("ann").await);
+    let maya = token("Maya").await;
+    let ann = token("ann").await;
     assert_eq!(server.get(&ann, "/api/approvals").await.json()[0]["args"]["amount"], 420.0);
 
     server.post(&maya, &path, &json!({"choice": "approved"})).await.has(409, &["their own run"]);
@@ -51,7 +53,8 @@ async fn unknown_outcomes_and_changed_tools_are_settled_in_the_inbox() {
     let shop = Shop::open().await;
     let (run, agent) = shop.play("maya", "Ship it.", &[("ship_order", json!({"order": "A-9"}))]).await;
     shop.change_a_tool().await;
-    let (server, id) = (Served::start(&shop.project), shop.runner.pending().await.unwrap()[0].id);
+    let server = Served::start(&shop.project);
+    let id = shop.runner.pending().await.unwrap()[0].id;
     let digest = shop.store().changed_tools().await.unwrap()[0].digest.to_string();
     server
         .get(server.admin(), "/")
@@ -80,7 +83,9 @@ async fn the_pages_of_a_long_inbox_hold_each_call_once() {
     let shop = Shop::open().await;
     let refund = [("issue_refund", json!({"order": "A-1", "amount": 101}))];
     futures_util::future::join_all((0..60).map(|_| shop.play("maya", "Refund A-1.", &refund))).await;
-    let (server, mut path, mut shown) = (Served::start(&shop.project), Some("/".to_owned()), Vec::new());
+    let server = Served::start(&shop.project);
+    let mut path = Some("/".to_owned());
+    let mut shown = Vec::new();
     while let Some(next) = path {
         let page = server.get(server.admin(), &next).await.body;
         shown.extend(page.split("action=\"/approvals/").skip(1).map(|rest| rest[..36].to_owned()));
@@ -185,7 +190,8 @@ async fn the_overview_the_metrics_and_the_tools_tell_what_the_gates_did() {
 #[tokio::test]
 async fn endpoints_are_added_and_revoked() {
     let shop = Shop::open().await;
-    let (server, entry) = (Served::start(&shop.project), [("endpoint", " GET https://api.example/v1/{id} ")]);
+    let server = Served::start(&shop.project);
+    let entry = [("endpoint", " GET https://api.example/v1/{id} ")];
     let is_revoked = async || shop.store().endpoints().await.unwrap()[0].revoked_at.is_some();
     server.submit(server.admin(), "/endpoints/add", &[("endpoint", "api.example")]).await.has(422, &["api.example"]);
     server.submit(server.admin(), "/endpoints/add", &entry).await.has(303, &[]);

@@ -30,7 +30,7 @@ pub(crate) struct WireSchema {
 
 impl WireSchema {
     pub(crate) fn of(schema: &Schema) -> Self {
-        let (declared, nulls) = match schema.with_order() {
+        let (declared, nulls) = match crate::tool::ordered_schema(schema) {
             Some(from_rust_types) => (from_rust_types, Nulls::MeanNone),
             None => (schema.as_value(), Nulls::MayDiffer),
         };
@@ -108,7 +108,7 @@ mod tests {
             let variants = json!([{"properties": {"first": first}}, {"properties": {"second": second}}]);
             let other = json!({"type": "object", "properties": {"next": other}});
             for keyword in ["allOf", "oneOf"] {
-                let schema = Schema::new(json!({keyword: variants, "$defs": {"other": other}})).unwrap();
+                let schema = crate::tool::compile_schema(json!({keyword: variants, "$defs": {"other": other}})).unwrap();
                 let schema = WireSchema::of(&schema);
                 let strict = [Dialect::OpenAi, Dialect::Anthropic].map(|dialect| schema.strict(dialect).ok());
                 let strict = strict.into_iter().flatten().map(|strict| strict.schema.clone());
