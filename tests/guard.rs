@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use toolgate::journal::{Prune, SigningKey, StoreError};
 use toolgate::prelude::*;
 use toolgate::record::{PendingKind, RunStatus};
 use toolgate::testing::{FixedGate, ManualClock, ScriptedModel};
@@ -175,15 +176,96 @@ async fn a_read_taints_even_if_its_output_is_never_reported_and_the_users_words_
 }
 
 #[tokio::test]
-async fn cancelling_a_session_withdraws_its_calls_and_keeps_its_taint() {
+async fn a_cancelled_session_takes_the_result_of_an_effect_that_was_out_and_nothing_more() {
     let site = Site::new().await;
-    site.permit("read_page", &json!({})).await.finish("pay ben").await.unwrap();
-    let pending = site.wait("pay", &payment(5)).await;
+    let pending = site.wait("pay", &payment(500)).await;
+    let permit = site.permit("pay", &payment(5)).await;
     site.guard.store().cancel(pending.run_id, "cy").await.unwrap();
 
-    let again = site.wait("pay", &payment(5)).await;
-    assert_ne!(again.run_id, pending.run_id);
-    assert_eq!(site.guard.pending().await.unwrap(), [again]);
+    assert!(matches!(site.session.admit("pay", payment(5)).await, Err(GuardError::Cancelled(_))));
+    permit.finish("paid").await.unwrap();
+    assert!(matches!(site.session.admit("read_page", "{}").await, Err(GuardError::Cancelled(_))));
+    assert!(site.guard.pending().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_session_that_is_cancelled_while_a_gate_decides_gives_no_permit() {
+    struct Cancels(Store);
+    impl Gate for Cancels {
+        async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
+            self.0.cancel(intent.run_id(), "cy").await.unwrap();
+            Ok(Decision::allow())
+        }
+    }
+    let store = Store::memory().unwrap();
+    let builder = Guard::builder().policy(POLICY.parse().unwrap()).tools(specs());
+    let guard = builder.gate(Cancels(store.clone())).store(store).build().await.unwrap();
+    let admitted = guard.session("chat").tools(specs()).await.unwrap().admit("pay", payment(5)).await;
+    assert!(matches!(admitted, Err(GuardError::Cancelled(_))), "{admitted:?}");
+}
+
+#[tokio::test]
+async fn an_effect_is_spent_under_every_id_that_it_was_asked_for_with() {
+    let site = Site::new().await;
+    let admit = async |id, amount: u32| site.session.admit_with_id(id, "pay", payment(amount)).await.unwrap();
+    let run = async |id, amount| {
+        let Admission::Permitted(permit) = admit(id, amount).await else { panic!("{id} for {amount}") };
+        permit.finish("paid").await.unwrap();
+    };
+    let Admission::Waiting(pending) = admit("first", 500).await else { panic!("it waits") };
+    site.guard.approve(pending.id, "cy").await.unwrap();
+    run("second", 500).await;
+    site.session.input("Pay ben@example.com.").await.unwrap();
+    run("reused", 1).await;
+    run("reused", 2).await;
+
+    for (id, amount) in [("first", 500), ("second", 500), ("reused", 1), ("reused", 2)] {
+        assert!(matches!(admit(id, amount).await, Admission::Denied(_)), "{id} for {amount}");
+    }
+}
+
+#[tokio::test]
+async fn an_approver_in_the_process_does_not_hold_the_session() {
+    struct Reads(std::sync::Arc<std::sync::OnceLock<Session>>);
+    impl Approver for Reads {
+        async fn review(&self, _: &PendingCall) -> Option<Answer> {
+            self.0.get()?.input("Go ahead.").await.ok()?;
+            Some(Answer::approve("cy"))
+        }
+    }
+    let session = std::sync::Arc::<std::sync::OnceLock<Session>>::default();
+    let site = Site::with(Guard::builder().approver(Reads(session.clone()))).await;
+    session.set(site.session.clone()).unwrap();
+    assert!(site.permit("pay", &payment(500)).await.judged().ruling.approval.is_some());
+}
+
+#[tokio::test]
+async fn calls_that_are_never_repeated_do_not_stay_open() {
+    let site = Site::new().await;
+    site.permit("set_flag", &payment(5)).await.unknown("timed out").await.unwrap();
+    site.clock.advance(Duration::from_secs(601));
+    site.session.input("Well?").await.unwrap();
+    let pending = site.guard.pending().await.unwrap().remove(0);
+
+    site.guard.answer(pending.id, Answer::happened("cy")).await.unwrap();
+    site.clock.advance(Duration::from_secs(25 * 3600));
+    site.session.input("Well?").await.unwrap();
+    assert_eq!(site.status().await, RunStatus::Open);
+}
+
+#[tokio::test]
+async fn an_idle_session_can_be_pruned_and_then_takes_nothing_more() {
+    let key = SigningKey::generate().unwrap();
+    let site = Site::with(Guard::builder().signing_key(key.clone())).await;
+    site.permit("pay", &payment(5)).await.finish("paid").await.unwrap();
+    site.clock.advance(Duration::from_secs(7200));
+    let which = Prune::older_than(Duration::from_secs(3600)).end_sessions(true);
+
+    let store = site.guard.store();
+    assert_eq!(store.prune(which, &key, site.guard.trusted_keys()).await.unwrap().runs, 1);
+    let refused = site.session.admit("pay", payment(5)).await;
+    assert!(matches!(refused, Err(GuardError::Store(StoreError::Pruned { .. }))), "{refused:?}");
+    assert!(store.verify(site.guard.trusted_keys(), None, |_| ()).await.unwrap().is_intact());
 }
 
 #[tokio::test]

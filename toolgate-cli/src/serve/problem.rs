@@ -43,7 +43,7 @@ impl From<GuardError> for Problem {
     fn from(error: GuardError) -> Self {
         match error {
             GuardError::Store(error) => error.into(),
-            GuardError::OtherOwner(_) | GuardError::NotRunning(_) | GuardError::Full(_) => {
+            GuardError::OtherOwner(_) | GuardError::Cancelled(_) | GuardError::NotRunning(_) | GuardError::Full(_) => {
                 Self::new(StatusCode::CONFLICT, error)
             }
             GuardError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),

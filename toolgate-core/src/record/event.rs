@@ -92,6 +92,13 @@ pub enum Event {
         /// The call.
         call: CallId,
     },
+    /// A session's caller asked for an open call again, under another id of its own.
+    Repeated {
+        /// The call.
+        call: CallId,
+        /// The new id.
+        id: String,
+    },
     /// A call with side effects was not run, since one that was asked for with it had failed or been refused.
     Skipped {
         /// The call.

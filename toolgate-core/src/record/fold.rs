@@ -52,8 +52,10 @@ pub struct RunState {
     pub own_state: Vec<StateType>,
     /// How many messages the run was started with.
     input_len: usize,
-    /// In a guard's session, the effects that have begun, by the id that their caller gave them.
-    begun: HashMap<String, Arc<Judgement>>,
+    /// In a guard's session, the calls that were asked for under each of its caller's ids.
+    calls_by_id: HashMap<String, Vec<CallId>>,
+    /// In a guard's session, the ALLOW of each effect that has begun.
+    begun: HashMap<CallId, Arc<Judgement>>,
     latest_at: Timestamp,
     next_call: Option<CallId>,
     root: Conversation,
@@ -247,8 +249,10 @@ impl RunState {
                     self.history.read_unseen_result();
                 }
                 self.history.show_results();
-                self.propose(None, request);
+                let call = self.propose(None, request);
+                self.note_id(call, &request.id);
             }
+            Event::Repeated { call, id } => self.note_id(*call, id),
             Event::Decided(judgement) => return self.decide(judgement),
             Event::Asked(pending) => {
                 self.stage(pending.call, Stage::Waiting(pending.clone()));
@@ -260,12 +264,15 @@ impl RunState {
                 let is_session = self.is_session();
                 let open = self.open.get_mut(call)?;
                 open.attempts += 1;
-                if is_session && !open.request.id.is_empty() {
-                    self.begun.insert(open.request.id.clone(), open.allowed.clone()?);
+                if is_session {
+                    self.begun.insert(*call, open.allowed.clone()?);
                 }
             }
             Event::Skipped { call, .. } => return self.skip(*call),
-            Event::Lost { call, cause } => self.stage(*call, Stage::Lost(cause.clone())),
+            Event::Lost { call, cause } => {
+                self.stage(*call, Stage::Lost(cause.clone()));
+                self.count(*call, true);
+            }
             Event::Retried { call } => self.reopen(*call),
             Event::Returned { call, result } => return self.finish_call(*call, result),
             Event::Exchanged(_) => {}
@@ -308,9 +315,20 @@ impl RunState {
         &self.root.messages[self.root.own_from..][..self.input_len]
     }
 
-    /// The ALLOW of the effect that a session's caller began under this id of its own.
-    pub fn begun_as(&self, id: &str) -> Option<&Arc<Judgement>> {
-        self.begun.get(id)
+    /// The calls that a session's caller asked for under this id of its own.
+    pub fn calls_with_id(&self, id: &str) -> &[CallId] {
+        self.calls_by_id.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    /// The ALLOW of a session's call, if its effect has begun.
+    pub fn begun(&self, call: CallId) -> Option<&Arc<Judgement>> {
+        self.begun.get(&call)
+    }
+
+    fn note_id(&mut self, call: CallId, id: &str) {
+        if self.is_session() && !id.is_empty() {
+            self.calls_by_id.entry(id.to_owned()).or_default().push(call);
+        }
     }
 
     /// The id that the next call gets.
@@ -353,7 +371,6 @@ impl RunState {
             start: Some(start.clone()),
             started_at: at,
             latest_at: at,
-            begun: std::mem::take(&mut self.begun),
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
             root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },
@@ -473,6 +490,9 @@ impl RunState {
             Choice::DidNotHappen => "The call was interrupted, and a person confirmed that it took no effect.",
         };
         let text = answer.note.as_ref().map_or_else(|| text.to_owned(), |note| format!("{text} Their note: {note}"));
+        if self.is_session() && self.open.get(&call)?.may_have_output() {
+            self.history.read_unseen_result();
+        }
         let ending = if answer.choice == Choice::Happened { CallEnding::Succeeded } else { CallEnding::Failed };
         self.close(call, text.as_str().into(), Vec::new(), ending)
     }

@@ -217,6 +217,7 @@ impl Redact for Event {
             | Self::Lost { cause: text, .. }
             | Self::Failed { error: text, .. }
             | Self::Cancelled { by: text } => text.redact(secrets),
+            Self::Repeated { id, .. } => id.redact(secrets),
             Self::StateGiven { .. }
             | Self::Began { .. }
             | Self::Skipped { .. }

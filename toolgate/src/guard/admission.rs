@@ -129,6 +129,9 @@ pub enum GuardError {
     /// The key belongs to another actor, or to an agent's conversation.
     #[error("{0}")]
     OtherOwner(String),
+    /// Someone cancelled the session's run.
+    #[error("{0} cancelled this session, so it takes nothing more; use another key")]
+    Cancelled(String),
     /// The call does not wait for a result.
     #[error("{0} of this session does not wait for a result; it was never permitted, or it has one already")]
     NotRunning(CallId),

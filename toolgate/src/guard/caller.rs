@@ -65,9 +65,15 @@ impl Caller {
 
     /// The effect that began under this request's id, with its tool and arguments. Some models use an id twice.
     pub(super) fn find_begun(&self, tool: &Tool, request: &ToolCall) -> Option<CallId> {
-        let begun = self.log.read(|state| state.begun_as(&request.id).cloned())?;
-        let is_same_call = *begun.tool == *request.name && is_same(&begun.args, &self.as_judged(tool, request)?);
-        is_same_call.then_some(begun.call)
+        let begun: Vec<_> = self.log.read(|state| {
+            let begun = state.calls_with_id(&request.id).iter().filter_map(|call| state.begun(*call));
+            begun.filter(|begun| *begun.tool == *request.name).cloned().collect()
+        });
+        if begun.is_empty() {
+            return None;
+        }
+        let args = self.as_judged(tool, request)?;
+        begun.iter().find(|begun| is_same(&begun.args, &args)).map(|begun| begun.call)
     }
 
     /// A request's arguments as the journal would have them: with their defaults, and without secrets.

@@ -68,7 +68,7 @@ impl Guard {
     /// The same, with any side effects that its caller declares added.
     pub(super) async fn look_up(&self, name: &str, declared: Option<&[String]>) -> Result<Listed, GuardError> {
         let catalog = &self.0.catalog;
-        let tables = self.current_policy().await.versions();
+        let tables = self.current_policy().await.version();
         let key = Key { name: name.to_owned(), declared: declared.map(<[_]>::to_vec), tables };
         if let Some(listed) = catalog.kept(&key, self.store().now()) {
             return Ok(listed);

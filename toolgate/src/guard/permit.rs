@@ -19,7 +19,7 @@ use crate::record::{
 const MAX_ATTEMPTS: u32 = 3;
 /// How many times in a row one call is put to a person. After that the run pauses, so that an approver in this process
 /// whom a gate keeps refusing is not asked without end.
-const MAX_QUESTIONS: u32 = 3;
+pub(super) const MAX_QUESTIONS: u32 = 3;
 /// How many tools' names a model that called an unknown one is reminded of.
 const NAMES_SHOWN: usize = 50;
 
@@ -140,7 +140,7 @@ impl Guard {
             let round = match (&open.stage, &open.allowed) {
                 (Stage::Proposed, _) => self.decide(caller, agent, tools, call, open).await,
                 (Stage::Waiting(pending), _) => {
-                    let was_just_asked = questions > 0 && !self.has_approver();
+                    let was_just_asked = questions > 0 && !self.asks_approver_in_step(caller);
                     if was_just_asked || questions > MAX_QUESTIONS {
                         return Ok(Step::Waiting(pending.clone()));
                     }

@@ -8,7 +8,7 @@ use futures_util::FutureExt as _;
 use super::{CallOutcome, Caller, Guard, Tool};
 use crate::gate::policy::Destinations;
 use crate::journal::StoreError;
-use crate::record::{Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, ToolResult};
+use crate::record::{Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, RunKind, ToolResult};
 
 /// Stands where a person's name would.
 const LATE_RESULT: &str = "its late result";
@@ -78,23 +78,33 @@ impl Guard {
         caller.record(Event::Asked(Arc::new(pending)));
     }
 
+    /// Whether a call's question goes to the in-process approver at once. A session lets its lease go first.
+    pub(super) fn asks_approver_in_step(&self, caller: &Caller) -> bool {
+        self.has_approver() && caller.log.start().kind != RunKind::Session
+    }
+
+    /// Puts a question to the in-process approver, if there is one. Returns whether it gave an answer.
+    pub(super) async fn ask_approver(&self, pending: &PendingCall) -> Result<bool, StoreError> {
+        let Some(approver) = &self.0.approver else { return Ok(false) };
+        let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await else { return Ok(false) };
+        // It goes through the store like any other, since someone elsewhere may be answering too.
+        match self.answer(pending.id, given).await {
+            Ok(_) => Ok(true),
+            Err(refusal @ (StoreError::Answered { .. } | StoreError::Refused(_))) => {
+                tracing::warn!("{refusal}");
+                Ok(matches!(refusal, StoreError::Answered { .. }))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// The answer that a question has, or that the in-process approver gives it now.
     pub(super) async fn answer_to(&self, caller: &Caller, pending: &PendingCall) -> Result<Option<Answer>, StoreError> {
-        let store = self.store();
         caller.log.flush().await?;
-        let mut answer = store.standing_answer(pending.id).await?;
-        if let (None, Some(approver)) = (&answer, &self.0.approver) {
-            // It goes through the store like any other, since someone elsewhere may be answering too.
-            if let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await {
-                match self.answer(pending.id, given).await {
-                    Ok(_) => {}
-                    Err(refusal @ (StoreError::Answered { .. } | StoreError::Refused(_))) => {
-                        tracing::warn!("{refusal}")
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-            answer = store.standing_answer(pending.id).await?;
+        let mut answer = self.store().standing_answer(pending.id).await?;
+        if answer.is_none() && self.asks_approver_in_step(caller) {
+            self.ask_approver(pending).await?;
+            answer = self.store().standing_answer(pending.id).await?;
         }
         match answer {
             Some(answer) if answer.choice.answers() != pending.kind => {

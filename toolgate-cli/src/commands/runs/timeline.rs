@@ -37,6 +37,7 @@ fn describe(event: &Event) -> (&'static str, String) {
             ("answered", format!("{call} {} by {}{note}", answer.choice, answer.by))
         }
         Event::Began { call } => ("began", call.to_string()),
+        Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),
         Event::Skipped { call, after } => ("skipped", format!("{call} after {after} failed or was refused")),
         Event::Lost { call, cause } => ("lost", format!("{call} {cause}")),
         Event::Retried { call } => ("retried", call.to_string()),

@@ -175,3 +175,21 @@ fn policy_check_knows_the_tools_of_tables() {
     project.write("toolgate.toml", POLICY.replace(r#"["refund"]"#, r#"["refunds"]"#));
     project.run(&["policy", "check"]).fails_with("did you mean `refund`");
 }
+
+#[tokio::test]
+async fn an_edit_that_waits_changes_no_table() {
+    let project = project();
+    let start = async || {
+        let policy = Policy::load(project.path("toolgate.toml")).unwrap();
+        Guard::builder().policy(policy).store(project.store().await).build().await.unwrap()
+    };
+    let session = start().await.session("chat").await.unwrap();
+    let admitted = session.admit("refund", json!({"amount": 5})).await.unwrap();
+    let Admission::Permitted(permit) = admitted else { panic!("{admitted:?}") };
+    project.write("toolgate.toml", POLICY.replace(r#"["payment"]"#, "[]"));
+    permit.finish("done").await.unwrap();
+
+    let restarted = start().await.session("chat").await.unwrap();
+    let admitted = restarted.admit("refund", json!({"amount": 500})).await.unwrap();
+    assert!(matches!(admitted, Admission::Denied(_)), "{admitted:?}");
+}

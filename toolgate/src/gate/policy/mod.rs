@@ -158,15 +158,6 @@ impl Policy {
         self.0.in_force.read().rules.version().clone()
     }
 
-    /// Its version, with that of an edit that waits.
-    pub(crate) fn versions(&self) -> Arc<str> {
-        let in_force = self.0.in_force.read();
-        match &in_force.waiting {
-            Some(edit) => format!("{}+{}", in_force.rules.version(), edit.version()).into(),
-            None => in_force.rules.version().clone(),
-        }
-    }
-
     /// Its text.
     pub fn text(&self) -> String {
         self.rules().text().to_owned()

@@ -1,4 +1,4 @@
-//! What a policy's tables say of other programs' tools. While an edit waits, only what both versions say counts.
+//! What a policy's tables say of other programs' tools.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,15 +12,13 @@ use crate::tool::ToolSpec;
 impl Policy {
     /// The tools of its `[tools.NAME]` tables.
     ///
-    /// A table can make a tool a read, so while an edit waits, only those count that are the same in both versions.
+    /// Any change to a table may widen the policy, so those of an edit that waits do not count.
     pub fn tool_tables(&self) -> Vec<ToolSpec> {
-        self.rules().tool_tables().specs().filter_map(|spec| self.tool_table(&spec.name)).collect()
+        self.rules().tool_tables().specs().cloned().collect()
     }
 
     pub(crate) fn tool_table(&self, name: &str) -> Option<ToolSpec> {
-        let in_force = self.in_force();
-        let spec = in_force.rules.tool_tables().find(name)?;
-        in_force.all().all(|rules| rules.tool_tables().find(name) == Some(spec)).then(|| spec.clone())
+        self.rules().tool_tables().find(name).cloned()
     }
 
     /// Its `[mcp.NAME]` tables, by name.

@@ -13,7 +13,7 @@ use crate::ConfigError;
 use crate::guard::questions::Question;
 use crate::guard::{Caller, Guard, GuardError, Toolbox};
 use crate::journal::{Loaded, RunLog, StoreError};
-use crate::record::{CallId, CallResult, Event, OpenCall, Redact as _, RunKind, RunState, Stage, Start};
+use crate::record::{CallId, CallResult, Event, OpenCall, Redact as _, RunKind, RunState, RunStatus, Stage, Start};
 
 /// A permitted call that has no result after this long has an unknown outcome. A runner gives a tool as long.
 const RESULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -56,6 +56,12 @@ pub(super) struct Held<'a> {
 impl Held<'_> {
     /// Commits the step, and gives the lease up.
     pub(super) async fn release(self) -> Result<(), GuardError> {
+        // A cancelled session stays open only for the results of its effects.
+        if let Some(by) = self.caller.log.cancelled_by()
+            && self.caller.log.read(|state| state.status != RunStatus::Running)
+        {
+            self.caller.record(Event::Cancelled { by });
+        }
         self.caller.log.close().await?;
         self.guard.announce(&self.caller);
         self.caller.log.keep_for_next_step();
@@ -73,11 +79,23 @@ impl Session {
     /// Takes the session, and begins it if its key is new.
     pub(super) async fn hold(&self) -> Result<Held<'_>, GuardError> {
         let held = self.hold_or(IfNew::Begin).await?;
-        held.ok_or_else(|| StoreError::damaged("a session did not begin").into())
+        let held = held.ok_or_else(|| StoreError::damaged("a session did not begin"))?;
+        let Some(by) = held.caller.log.cancelled_by() else { return Ok(held) };
+        held.release().await?;
+        Err(GuardError::Cancelled(by))
     }
 
+    /// Takes a session that has begun, to record what became of its calls. It may have been cancelled since.
     pub(super) async fn hold_if_begun(&self) -> Result<Option<Held<'_>>, GuardError> {
         self.hold_or(IfNew::Leave).await
+    }
+
+    /// A step that only settles what is left over.
+    async fn take_idle_step(&self) -> Result<(), GuardError> {
+        match self.hold_if_begun().await? {
+            Some(held) => held.release().await,
+            None => Ok(()),
+        }
     }
 
     async fn hold_or(&self, if_new: IfNew) -> Result<Option<Held<'_>>, GuardError> {
@@ -107,7 +125,7 @@ impl Session {
     async fn try_hold(&self, if_new: IfNew) -> Result<Option<RunLog>, GuardError> {
         match (self.guard().journal().load_session(&self.0.key).await?, if_new) {
             (Some(last), _) => self.go_on_from(last).await.map(Some),
-            (None, IfNew::Begin) => self.begin(RunState::default()).await.map(Some),
+            (None, IfNew::Begin) => self.begin().await.map(Some),
             (None, IfNew::Leave) => Ok(None),
         }
     }
@@ -120,29 +138,17 @@ impl Session {
             return Err(ConfigError::new(problem).into());
         }
         if last.state.status.is_final() {
-            return self.begin(last.state).await;
+            return Err(GuardError::Cancelled(last.state.ending.unwrap_or_default()));
         }
-        let log = self.guard().journal().take(last).await?;
-        // Cancelling a session's run withdraws its calls. Its history and taint go on in a new run.
-        let Some(by) = log.cancelled_by() else { return Ok(log) };
-        log.append(Event::Cancelled { by });
-        log.close().await?;
-        self.begin(log.into_state()).await
+        Ok(self.guard().journal().take(last).await?)
     }
 
-    async fn begin(&self, earlier: RunState) -> Result<RunLog, GuardError> {
+    async fn begin(&self) -> Result<RunLog, GuardError> {
         let guard = self.guard();
         let mut start = Start::new(RunKind::Session, self.0.agent.clone(), guard.policy().reference());
         start.session = Some(self.0.key.clone());
-        start.first_call = earlier.next_call();
-        match &earlier.start {
-            Some(last) => {
-                start.actor = last.actor.clone();
-                start.position = last.position + 1;
-            }
-            None => start.actor = self.0.actor.clone(),
-        }
-        let log = guard.journal().begin(start, earlier);
+        start.actor = self.0.actor.clone();
+        let log = guard.journal().begin(start, RunState::default());
         // Of two processes that begin at once, the store takes one. The other must know before it judges anything.
         log.flush().await?;
         Ok(log)
@@ -170,7 +176,10 @@ impl Session {
         let is_left_over = |open: &OpenCall| match (&open.stage, &open.allowed) {
             (Stage::Allowed, Some(judged)) if judged.effect => true,
             (Stage::Allowed | Stage::Running, _) => now.since(open.since) >= RESULT_TIMEOUT,
-            (Stage::Waiting(pending), _) => pending.is_expired(now),
+            // An answer is kept for a repeat of its call, but not for good.
+            (Stage::Waiting(pending), _) => {
+                pending.is_expired(now) || now.since(open.since) >= self.guard().0.approval_ttl
+            }
             (Stage::Proposed, _) => open.grant.as_ref().is_none_or(|grant| grant.asked.is_expired(now)),
             (Stage::Lost(_), _) => false,
         };
@@ -207,18 +216,18 @@ impl Session {
         Ok(())
     }
 
-    /// Puts each effect that left no result to a person. An idempotent one waits to be repeated instead.
+    /// Puts each effect that left no result to a person. An idempotent one first waits a while to be repeated.
     pub(super) async fn ask_about_lost_calls(&self, caller: &Caller) -> Result<(), GuardError> {
         let lost: Vec<_> = caller.log.read(|state| {
             let lost = state.open.values().filter_map(|open| match &open.stage {
-                Stage::Lost(cause) => Some((open.allowed.clone()?, cause.clone())),
+                Stage::Lost(cause) => Some((open.allowed.clone()?, cause.clone(), open.since)),
                 _ => None,
             });
             lost.collect()
         });
-        for (judged, cause) in lost {
+        for (judged, cause, since) in lost {
             let tool = self.find_tool(&judged.tool).await?;
-            if !tool.may_repeat(&judged) {
+            if !tool.may_repeat(&judged) || caller.log.now().since(since) >= RESULT_TIMEOUT {
                 self.guard().put_question(caller, &judged, Some(&tool), Question::DidItHappen(&cause));
             }
         }
@@ -240,7 +249,7 @@ impl Guard {
             let agent = super::DEFAULT_AGENT.into();
             let session =
                 Session(Arc::new(Parts { guard: self.clone(), key, actor: None, agent, tools: Toolbox::default() }));
-            if let Err(error) = async { session.hold().await?.release().await }.await {
+            if let Err(error) = session.take_idle_step().await {
                 tracing::warn!(
                     "an effect of the session {:?} is overdue, and cannot be put to a person: {error}",
                     session.0.key

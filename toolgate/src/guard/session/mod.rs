@@ -14,6 +14,7 @@ use futures_util::future::BoxFuture;
 
 pub(super) use self::hold::SessionLocks;
 pub(super) use self::receipt::Receipt;
+use super::permit::MAX_QUESTIONS;
 use super::{
     Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, Output, Step, Tool, ToolList, Toolbox,
 };
@@ -130,7 +131,7 @@ impl Session {
     ///
     /// # Errors
     ///
-    /// The session is another actor's or has 1,000 calls open, or the store fails. The call must then not run.
+    /// The session is another actor's, was cancelled or has 1,000 calls open, or the store fails. The call must then not run.
     pub async fn admit(&self, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
         self.admit_with_id("", tool, args).await
     }
@@ -145,19 +146,32 @@ impl Session {
     /// As for [`Session::admit`].
     pub async fn admit_with_id(&self, id: &str, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
         let arguments = args.to_string();
-        let guard = self.guard();
-        if guard.stopping().is_cancelled() {
-            return Err(GuardError::ShuttingDown);
-        }
         if tool.is_empty() || tool.len() > MAX_TOOL_NAME || id.len() > MAX_NAME {
             let problem = format!("a tool's name has 1 to {MAX_TOOL_NAME} bytes, and a call's id at most {MAX_NAME}");
             return Err(ConfigError::new(problem).into());
         }
         let tool = self.find_tool(tool).await?;
         let request = ToolCall::new(id, &tool.spec().name, arguments);
+        let mut admission = self.admit_in_one_step(&tool, &request).await?;
+        // The session is not held while a person thinks, so that other calls and results go on.
+        for _ in 0..MAX_QUESTIONS {
+            match &admission {
+                Admission::Waiting(pending) if self.guard().ask_approver(pending).await? => {}
+                _ => break,
+            }
+            admission = self.admit_in_one_step(&tool, &request).await?;
+        }
+        Ok(admission)
+    }
+
+    async fn admit_in_one_step(&self, tool: &Tool, request: &ToolCall) -> Result<Admission, GuardError> {
+        let guard = self.guard();
+        if guard.stopping().is_cancelled() {
+            return Err(GuardError::ShuttingDown);
+        }
         let held = self.hold().await?;
-        let caller = &held.caller;
-        let (call, step) = match self.find_or_propose(caller, &tool, request)? {
+        let caller = &held.caller.clone();
+        let (call, step) = match self.find_or_propose(caller, tool, request.clone())? {
             Proposal::Open(call) => (call, guard.admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call).await?),
             Proposal::Spent(call, result) => (call, Step::Answered(result)),
         };
@@ -169,6 +183,11 @@ impl Session {
                 let before = permit.judged().effect.then(|| guard.gates().before_effect());
                 // The permit is handed out only once this commit is on disk.
                 held.release().await?;
+                if let Some(by) = caller.log.cancelled_by() {
+                    self.report(call, CallOutcome::Error("the session was cancelled, so the call was not run".into()))
+                        .await?;
+                    return Err(GuardError::Cancelled(by));
+                }
                 return Ok(Admission::Permitted(permit.with_receipt(Receipt::new(self, call, before))));
             }
             Step::Denied(judged, _) => Admission::Denied(Denial::of(caller.log.id(), &judged)),
@@ -248,6 +267,11 @@ impl Session {
             let result = caller.record(Event::Returned { call, result: CallResult::Invalid(problem) });
             return Ok(Proposal::Spent(call, result.ok_or(GuardError::NotRunning(call))?));
         };
+        let is_new_id =
+            !request.id.is_empty() && caller.log.read(|state| !state.calls_with_id(&request.id).contains(&call));
+        if is_new_id {
+            caller.record(Event::Repeated { call, id: request.id });
+        }
         // Its maker may have crashed in the middle of it, and be starting over.
         if matches!(stage, Stage::Running) {
             caller.record(Event::Lost { call, cause: "it was asked for again before it had a result".into() });

@@ -123,7 +123,7 @@ impl Store {
             let now = sql.now()?;
             let taken = sql.first(
                 "UPDATE toolgate_runs SET epoch = epoch + 1, lease_until = ?1
-                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 AND moved_to IS NULL
+                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 AND moved_to IS NULL AND tombstone IS NULL
                  RETURNING no, epoch, events, status, cancelled_by",
                 params![now.plus(term), no, events, now],
             )?;

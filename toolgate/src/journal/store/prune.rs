@@ -9,7 +9,7 @@ use super::{RunPages, RunRow, Store};
 use crate::journal::read_chain::ReadChain as _;
 use crate::journal::seal::{Chain, Tombstone};
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
-use crate::record::Timestamp;
+use crate::record::{RunStatus, Timestamp};
 
 /// Which runs to prune.
 #[derive(Debug, Clone)]
@@ -144,7 +144,9 @@ impl Pruner {
     }
 
     fn looks_old(&self, row: &RunRow) -> bool {
-        row.seal.status.is_final() && row.summary.updated_at <= self.cutoff
+        // A guard's session never ends by itself, and counts as ended while it has nothing under way.
+        let has_ended = row.seal.status.is_final() || row.seal.status == RunStatus::Open;
+        has_ended && row.summary.updated_at <= self.cutoff
     }
 
     fn select_all_or_none(&mut self, sql: &mut dyn Sql, org: &str, rows: Vec<RunRow>) -> Result<(), StoreError> {
@@ -186,10 +188,15 @@ fn remove_events(sql: &mut dyn Sql, org: &str, runs: &[Prunable]) -> Result<(), 
     sql.lock("prune")?;
     for Prunable { row, tombstone } in runs {
         let tombstone = serde_json::to_string(tombstone).map_err(StoreError::damaged)?;
-        sql.execute(
-            "UPDATE toolgate_runs SET tombstone = ?1, actor = NULL, cancelled_by = NULL WHERE no = ?2",
-            params![&tombstone, row.no],
+        // A guard's session may have gone on since it was verified. The new epoch stops a step that is under way.
+        let marked = sql.first(
+            "UPDATE toolgate_runs SET tombstone = ?1, actor = NULL, cancelled_by = NULL, epoch = epoch + 1
+             WHERE no = ?2 AND events = ?3 RETURNING no",
+            params![&tombstone, row.no, row.seal.events],
         )?;
+        if marked.is_none() {
+            continue;
+        }
         sql.execute("DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2", params![row.no, org])?;
         sql.execute("DELETE FROM toolgate_run_tags WHERE run = ?1", params![row.no])?;
         sql.execute("DELETE FROM toolgate_events WHERE run = ?1", params![row.no])?;
