@@ -26,11 +26,18 @@ async fn main() {
 async fn matching() {
     println!("\n| Entries | ns a match |\n|---|---|");
     for entries in [10, 10_000] {
-        let entry = |n| format!("GET https://api{}.example.com/v1/things{n}/{{id}}", n % 7).parse().unwrap();
+        let entry = |n| {
+            format!("GET https://api{}.example.com/v1/things{n}/{{id}}", n % 7)
+                .parse()
+                .unwrap()
+        };
         let index: EndpointIndex = (0..entries).map(entry).collect();
-        let url = "https://api3.example.com/v1/things3/42?full=1".parse().unwrap();
-        let spent =
-            micros(async { (0..1_000_000).for_each(|_| assert!(index.check("GET", black_box(&url)).is_allowed())) });
+        let url = "https://api3.example.com/v1/things3/42?full=1"
+            .parse()
+            .unwrap();
+        let spent = micros(async {
+            (0..1_000_000).for_each(|_| assert!(index.check("GET", black_box(&url)).is_allowed()))
+        });
         println!("| {entries} | {:.0} |", spent.await / 1000.0);
     }
 }
@@ -40,29 +47,62 @@ async fn serve() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     println!("http://{}/items", listener.local_addr().unwrap());
     let body = json!({"items": vec![json!({"id": 1234, "name": "a small thing"}); 29]}).to_string();
-    axum::serve(listener, axum::Router::new().fallback(move || std::future::ready(body.clone()))).await.unwrap();
+    axum::serve(
+        listener,
+        axum::Router::new().fallback(move || std::future::ready(body.clone())),
+    )
+    .await
+    .unwrap();
 }
 
 async fn recording() {
-    let mut server =
-        Command::new(std::env::current_exe().unwrap()).arg("--serve").stdout(Stdio::piped()).spawn().unwrap();
-    let url = std::io::BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let mut server = Command::new(std::env::current_exe().unwrap())
+        .arg("--serve")
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let url = std::io::BufReader::new(server.stdout.take().unwrap())
+        .lines()
+        .next()
+        .unwrap()
+        .unwrap();
     #[allow(deprecated, reason = "it is the provider that is compiled in")]
     drop(tokio_rustls::rustls::crypto::ring::default_provider().install_default());
-    let runner = runner(None).await.client::<Api>(|config| config.endpoints([&url])).build().await.unwrap();
-    let (plain, http) = (reqwest::Client::builder().no_proxy().build().unwrap(), runner.http::<Api>().await.unwrap());
+    let runner = runner(None)
+        .await
+        .client::<Api>(|config| config.endpoints([&url]))
+        .build()
+        .await
+        .unwrap();
+    let (plain, http) = (
+        reqwest::Client::builder().no_proxy().build().unwrap(),
+        runner.http::<Api>().await.unwrap(),
+    );
 
     let (mut theirs, mut ours) = (0.0, 0.0);
     for _ in 0..10 {
         theirs += micros(async {
             for _ in 0..2000 {
-                plain.get(&url).send().await.unwrap().json::<Value>().await.unwrap();
+                plain
+                    .get(&url)
+                    .send()
+                    .await
+                    .unwrap()
+                    .json::<Value>()
+                    .await
+                    .unwrap();
             }
         })
         .await;
         ours += micros(async {
             for _ in 0..2000 {
-                http.get(&url).send().await.unwrap().json::<Value>().await.unwrap();
+                http.get(&url)
+                    .send()
+                    .await
+                    .unwrap()
+                    .json::<Value>()
+                    .await
+                    .unwrap();
             }
             runner.flush().await.unwrap();
         })
@@ -85,11 +125,19 @@ async fn verifying() {
         run(&runner, &agent("read", 32, 10, 100), 4, runs / 4).await;
         let mut events = 0;
         let spent = micros(async {
-            let audit = runner.store().verify(runner.trusted_keys(), None, |_| {}).await.unwrap();
+            let audit = runner
+                .store()
+                .verify(runner.trusted_keys(), None, |_| {})
+                .await
+                .unwrap();
             assert!(audit.is_intact());
             events = audit.events;
         });
         let spent = spent.await;
-        println!("| {events} | {:.0} | {:.0} |", spent / 1000.0, mebibytes("VmHWM"));
+        println!(
+            "| {events} | {:.0} | {:.0} |",
+            spent / 1000.0,
+            mebibytes("VmHWM")
+        );
     }
 }

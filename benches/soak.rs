@@ -37,7 +37,10 @@ struct Api;
 
 /// Pay. Stage0 allows it.
 #[function_tool(side_effects = ["payment"])]
-async fn pay(#[inject] http: Http<Api>, #[inject] counts: State<Arc<Counts>>) -> Result<Value, HttpError> {
+async fn pay(
+    #[inject] http: Http<Api>,
+    #[inject] counts: State<Arc<Counts>>,
+) -> Result<Value, HttpError> {
     counts.allowed_effects.fetch_add(1, Relaxed);
     http.post("/pay").send().await?.json().await
 }
@@ -51,9 +54,13 @@ async fn wipe(#[inject] counts: State<Arc<Counts>>) {
 fn sound_answer(request_line: &str, body: &str) -> Value {
     let call = |name| json!({"id": name, "function": {"name": name, "arguments": "{}"}});
     match request_line.split(' ').nth(1) {
-        Some("/check") => json!({"verdict": if body.contains("data_deletion") { "DENY" } else { "ALLOW" }}),
+        Some("/check") => {
+            json!({"verdict": if body.contains("data_deletion") { "DENY" } else { "ALLOW" }})
+        }
         Some("/pay") => json!({"paid": true}),
-        _ if body.contains("tool_call_id") => json!({"choices": [{"message": {"content": "done"}}]}),
+        _ if body.contains("tool_call_id") => {
+            json!({"choices": [{"message": {"content": "done"}}]})
+        }
         _ => json!({"choices": [{"message": {"tool_calls": [call("wipe"), call("pay")]}}]}),
     }
 }
@@ -68,22 +75,37 @@ async fn serve(stream: TcpStream, mut random: fastrand::Rng) -> std::io::Result<
                 return Ok(());
             }
         }
-        let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let length = head
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
         let mut body = vec![0; length.unwrap_or(0)];
         stream.read_exact(&mut body).await?;
         tokio::time::sleep(Duration::from_millis(random.u64(0..2000))).await;
 
         let reply = |status, body: &str| {
-            format!("HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}", body.len()).into_bytes()
+            format!(
+                "HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            )
+            .into_bytes()
         };
-        let sound = reply(200, &sound_answer(&head, &String::from_utf8_lossy(&body)).to_string());
+        let sound = reply(
+            200,
+            &sound_answer(&head, &String::from_utf8_lossy(&body)).to_string(),
+        );
         let (bytes, goes_on) = match random.u8(0..24) {
             0 => return stream.get_ref().set_zero_linger(),
             1 => return stream.read_u8().await.map(drop),
             2 => (sound[..sound.len() - 3].to_vec(), false),
             3 => ((0..300).map(|_| random.u8(..)).collect(), false),
             4 => (reply(200, "<html>ALLOW</html>"), true),
-            5 => (reply(random.choice([429, 500, 503]).unwrap(), "{\"verdict\": \"ALLOW\"}"), true),
+            5 => (
+                reply(
+                    random.choice([429, 500, 503]).unwrap(),
+                    "{\"verdict\": \"ALLOW\"}",
+                ),
+                true,
+            ),
             _ => (sound, true),
         };
         stream.write_all(&bytes).await?;
@@ -108,7 +130,11 @@ fn start_peers() -> std::io::Result<String> {
 
 fn report(when: &str, counts: &Counts) {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap_or_default().trim();
+    let resident = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmRSS:"))
+        .unwrap_or_default()
+        .trim();
     let descriptors = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count);
     let [finished, paused, failed] = counts.runs();
     println!("| {when} | {finished} | {paused} | {failed} | {resident} | {descriptors} |");
@@ -116,8 +142,14 @@ fn report(when: &str, counts: &Counts) {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let span = Duration::from_secs(std::env::var("SOAK_SECONDS").map_or(Ok(20), |seconds| seconds.parse())?);
-    let (origin, folder, counts) = (start_peers()?, tempfile::tempdir()?, Arc::new(Counts::default()));
+    let span = Duration::from_secs(
+        std::env::var("SOAK_SECONDS").map_or(Ok(20), |seconds| seconds.parse())?,
+    );
+    let (origin, folder, counts) = (
+        start_peers()?,
+        tempfile::tempdir()?,
+        Arc::new(Counts::default()),
+    );
     let (noted, usual) = (counts.clone(), std::panic::take_hook());
     std::panic::set_hook(Box::new(move |panic| {
         noted.panics.fetch_add(1, Relaxed);
@@ -127,19 +159,38 @@ async fn main() -> anyhow::Result<()> {
         .store(Store::sqlite(folder.path().join("toolgate.db")).await?)
         .policy("default = 'allow'\nrequire_gates = ['stage0']".parse()?)
         .gate(Stage0::new(&origin, "soak-key")?.timeout(PATIENCE))
-        .client::<Api>(|config| config.base_url(&origin).endpoints([format!("POST {origin}/pay")]).timeout(PATIENCE))
+        .client::<Api>(|config| {
+            config
+                .base_url(&origin)
+                .endpoints([format!("POST {origin}/pay")])
+                .timeout(PATIENCE)
+        })
         .state(counts.clone());
-    let (runner, model) = (runner.build().await?, ChatCompletions::new(&origin, "soak")?.timeout(PATIENCE));
-    let (agent, end) = (Agent::builder("soak").model(model).tools(tools![pay, wipe]).build()?, Instant::now() + span);
+    let (runner, model) = (
+        runner.build().await?,
+        ChatCompletions::new(&origin, "soak")?.timeout(PATIENCE),
+    );
+    let (agent, end) = (
+        Agent::builder("soak")
+            .model(model)
+            .tools(tools![pay, wipe])
+            .build()?,
+        Instant::now() + span,
+    );
 
     let lane = |_| {
         let (runner, agent, counts) = (runner.clone(), agent.clone(), counts.clone());
         tokio::spawn(async move {
             while Instant::now() < end {
-                match tokio::time::timeout(HUNG, runner.run(&agent, "go").into_future()).await.expect("a run hung") {
+                match tokio::time::timeout(HUNG, runner.run(&agent, "go").into_future())
+                    .await
+                    .expect("a run hung")
+                {
                     Ok(Outcome::Finished(_)) => counts.finished.fetch_add(1, Relaxed),
                     Ok(Outcome::Paused(_)) => counts.paused.fetch_add(1, Relaxed),
-                    Err(error) if matches!(error.kind(), RunErrorKind::Model(_)) => counts.failed.fetch_add(1, Relaxed),
+                    Err(error) if matches!(error.kind(), RunErrorKind::Model(_)) => {
+                        counts.failed.fetch_add(1, Relaxed)
+                    }
                     other => panic!("{other:?}"),
                 };
             }
@@ -155,12 +206,21 @@ async fn main() -> anyhow::Result<()> {
     }
     futures_util::future::try_join_all(lanes).await?;
 
-    let audit = runner.store().verify(runner.trusted_keys(), None, |_| {}).await?;
+    let audit = runner
+        .store()
+        .verify(runner.trusted_keys(), None, |_| {})
+        .await?;
     drop((runner, agent));
     tokio::time::sleep(PATIENCE).await;
     report("after", &counts);
-    assert!(audit.is_intact() && audit.runs == counts.runs().iter().sum::<u64>(), "{audit:?}");
-    assert_eq!([&counts.denied_effects, &counts.panics].map(|count| count.load(Relaxed)), [0, 0]);
+    assert!(
+        audit.is_intact() && audit.runs == counts.runs().iter().sum::<u64>(),
+        "{audit:?}"
+    );
+    assert_eq!(
+        [&counts.denied_effects, &counts.panics].map(|count| count.load(Relaxed)),
+        [0, 0]
+    );
     println!(
         "\n{} allowed effects ran and no denied one. All {} runs verify.",
         counts.allowed_effects.load(Relaxed),

@@ -11,8 +11,12 @@ fn delete_file(#[destination] path: String) -> std::io::Result<()> {
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let model = toolgate::model::from_env()?; // OpenAI's Responses API with OPENAI_API_KEY, or TOOLGATE_MODEL
-    let agent = Agent::builder("assistant").model(model).tools(tools![delete_file]).build()?;
-    match Runner::from_env().await?.run(&agent, "Delete notes.txt.").await? {
+    let agent = Agent::builder("assistant")
+        .model(model)
+        .tools(tools![delete_file])
+        .build()?;
+    let runner = Runner::from_env().await?;
+    match runner.run(&agent, "Delete notes.txt.").await? {
         Outcome::Finished(run) => println!("{}", run.output()),
         Outcome::Paused(run) => println!("run {} waits for approval", run.id()),
     }

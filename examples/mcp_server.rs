@@ -30,7 +30,11 @@ fn add_note(#[inject] notebook: State<Notebook>, text: String) -> &'static str {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let runner = toolgate::RunnerBuilder::from_env().await?.state(Notebook::default()).build().await?;
+    let runner = toolgate::RunnerBuilder::from_env()
+        .await?
+        .state(Notebook::default())
+        .build()
+        .await?;
     let server = Server::new(&runner, "notebook", tools![list_notes, add_note]).await?;
     match std::env::var("MCP_TOKEN") {
         Ok(token) => {

@@ -20,15 +20,36 @@ async fn refund(amount: u32) {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let sixty = json!({"amount": 60});
-    let model = ScriptedModel::new().call("refund", &sixty).say("Done.").call("refund", &sixty).say("I may not.");
-    let agent = Agent::builder("support").model(model).tools(tools![refund]).build()?;
+    let model = ScriptedModel::new()
+        .call("refund", &sixty)
+        .say("Done.")
+        .call("refund", &sixty)
+        .say("I may not.");
+    let agent = Agent::builder("support")
+        .model(model)
+        .tools(tools![refund])
+        .build()?;
     let runner = testing::runner().policy(POLICY.parse()?).build().await?;
 
     for prompt in ["Refund me 60.", "And again."] {
-        let run = runner.run(&agent, prompt).actor("ann").session("chat-7").await?.finished()?;
-        println!("{prompt} {} ({} messages so far)", run.output(), run.messages().len());
+        let run = runner
+            .run(&agent, prompt)
+            .actor("ann")
+            .session("chat-7")
+            .await?
+            .finished()?;
+        println!(
+            "{prompt} {} ({} messages so far)",
+            run.output(),
+            run.messages().len()
+        );
     }
-    if let Err(error) = runner.run(&agent, "What did Ann say?").actor("bob").session("chat-7").await {
+    if let Err(error) = runner
+        .run(&agent, "What did Ann say?")
+        .actor("bob")
+        .session("chat-7")
+        .await
+    {
         println!("Bob: {error}");
     }
     Ok(())

@@ -11,8 +11,13 @@ async fn count_stock(item: &str) -> u32 {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let model = ScriptedModel::new().call("count_stock", json!({"item": "tea"})).say("There are 12 boxes of tea.");
-    let agent = Agent::builder("clerk").model(model).tools(tools![count_stock]).build()?;
+    let model = ScriptedModel::new()
+        .call("count_stock", json!({"item": "tea"}))
+        .say("There are 12 boxes of tea.");
+    let agent = Agent::builder("clerk")
+        .model(model)
+        .tools(tools![count_stock])
+        .build()?;
     let runner = testing::runner().build().await?;
 
     let mut events = runner.run(&agent, "How much tea is left?").stream();
@@ -21,8 +26,12 @@ async fn main() -> anyhow::Result<()> {
         match event? {
             RunEvent::TextDelta(text) => print!("{}", toolgate::visible(&text)),
             RunEvent::Decision(call) => println!("{} {}", call.ruling.verdict, call.tool),
-            RunEvent::ToolResult { result, .. } => println!("-> {}", toolgate::visible(&result.content.to_text())),
-            RunEvent::Outcome(outcome) => println!("\nFinished in {} turns.", outcome.finished()?.turns()),
+            RunEvent::ToolResult { result, .. } => {
+                println!("-> {}", toolgate::visible(&result.content.to_text()))
+            }
+            RunEvent::Outcome(outcome) => {
+                println!("\nFinished in {} turns.", outcome.finished()?.turns())
+            }
             _ => {}
         }
     }

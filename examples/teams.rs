@@ -11,14 +11,27 @@ async fn refund(amount: u32) {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let model = ScriptedModel::new().call("refund", json!({"amount": 40})).say("Paid.");
-    let cashier = Agent::builder("cashier").model(model).tools(tools![refund]).build()?;
+    let model = ScriptedModel::new()
+        .call("refund", json!({"amount": 40}))
+        .say("Paid.");
+    let cashier = Agent::builder("cashier")
+        .model(model)
+        .tools(tools![refund])
+        .build()?;
 
-    let model = ScriptedModel::new().call("cashier", json!({"input": "Refund 40."})).say("Your 40 is on its way.");
-    let billing = Agent::builder("billing").model(model).agent_tool(&cashier, "Pays money out.").build()?;
+    let model = ScriptedModel::new()
+        .call("cashier", json!({"input": "Refund 40."}))
+        .say("Your 40 is on its way.");
+    let billing = Agent::builder("billing")
+        .model(model)
+        .agent_tool(&cashier, "Pays money out.")
+        .build()?;
 
     let model = ScriptedModel::new().call("transfer_to_billing", json!({}));
-    let desk = Agent::builder("desk").model(model).handoff(&billing, "For questions about money.").build()?;
+    let desk = Agent::builder("desk")
+        .model(model)
+        .handoff(&billing, "For questions about money.")
+        .build()?;
 
     let runner = testing::runner().build().await?;
     let mut outcome = runner.run(&desk, "I was charged 40 twice.").await?;

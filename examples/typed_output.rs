@@ -23,10 +23,16 @@ async fn main() -> anyhow::Result<()> {
     let model = ScriptedModel::new()
         .say(json!({"team": "Billing", "priority": 9}))
         .say(json!({"team": "Billing", "priority": 1}));
-    let agent = Agent::builder("triage").model(model).output::<Triage>().build()?;
+    let agent = Agent::builder("triage")
+        .model(model)
+        .output::<Triage>()
+        .build()?;
     let runner = testing::runner().build().await?;
 
-    let run = runner.run(&agent, "I was charged twice.").await?.finished()?;
+    let run = runner
+        .run(&agent, "I was charged twice.")
+        .await?
+        .finished()?;
     let Triage { team, priority } = run.output();
     println!("{team:?}, priority {priority}, after {} turns", run.turns());
     Ok(())

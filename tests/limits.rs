@@ -17,22 +17,47 @@ pub(crate) fn x(length: usize) -> String {
 }
 
 /// Asserts that `attempt` works at the limit, and that one past it gives a short error with these words.
-pub(crate) async fn holds(limit: usize, words: &str, attempt: impl AsyncFn(usize) -> anyhow::Result<()>) {
-    let Err(refusal) = attempt(limit + 1).await else { panic!("{words}: one past {limit} is taken") };
+pub(crate) async fn holds(
+    limit: usize,
+    words: &str,
+    attempt: impl AsyncFn(usize) -> anyhow::Result<()>,
+) {
+    let Err(refusal) = attempt(limit + 1).await else {
+        panic!("{words}: one past {limit} is taken")
+    };
     let refusal = format!("{refusal:#}");
-    assert!(refusal.contains(words) && refusal.len() < 2500, "no {words:?} in {refusal:.2500}");
-    attempt(limit).await.unwrap_or_else(|error| panic!("{words}: {limit} is refused: {:.500}", error.to_string()));
+    assert!(
+        refusal.contains(words) && refusal.len() < 2500,
+        "no {words:?} in {refusal:.2500}"
+    );
+    attempt(limit)
+        .await
+        .unwrap_or_else(|error| panic!("{words}: {limit} is refused: {:.500}", error.to_string()));
 }
 
 async fn runner(policy: &str) -> (Runner, Effects) {
     let effects = Effects::default();
-    (testing::runner().policy(policy.parse().unwrap()).state(effects.clone()).build().await.unwrap(), effects)
+    (
+        testing::runner()
+            .policy(policy.parse().unwrap())
+            .state(effects.clone())
+            .build()
+            .await
+            .unwrap(),
+        effects,
+    )
 }
 
 /// Calls `take`. If it does not run, the error is what the model was told.
 async fn call(args: String) -> anyhow::Result<()> {
-    let ((runner, effects), model) = (runner(ALLOW).await, ScriptedModel::new().call("take", args).say("done"));
-    runner.run(&agent(&model, tools![take]), "go").await?.finished()?;
+    let ((runner, effects), model) = (
+        runner(ALLOW).await,
+        ScriptedModel::new().call("take", args).say("done"),
+    );
+    runner
+        .run(&agent(&model, tools![take]), "go")
+        .await?
+        .finished()?;
     anyhow::ensure!(!effects.all().is_empty(), "{}", model.tool_results()[0]);
     Ok(())
 }
@@ -54,9 +79,18 @@ const ALLOW: &str = "default = 'allow'";
 #[tokio::test]
 async fn what_is_parsed_is_limited() {
     let define = |name: &str, label: &str| {
-        Ok(Definition::new(ToolSpec::new(name, "A tool.", json!({"type": "object"}), &[label])).map(drop)?)
+        Ok(Definition::new(ToolSpec::new(
+            name,
+            "A tool.",
+            json!({"type": "object"}),
+            &[label],
+        ))
+        .map(drop)?)
     };
-    holds(64, "a letter followed by up to 63", async |n| define(&x(n), "write")).await;
+    holds(64, "a letter followed by up to 63", async |n| {
+        define(&x(n), "write")
+    })
+    .await;
     holds(64, "1 to 64", async |n| define("tool", &x(n))).await;
     let endpoint = |n: usize| format!("https://a.example/{}", x(n - 18)).parse::<Endpoint>();
     holds(2048, "2048 bytes", async |n| Ok(endpoint(n).map(drop)?)).await;
@@ -65,21 +99,37 @@ async fn what_is_parsed_is_limited() {
 
     let policy = |text: String| Ok(Policy::parse(&text).map(drop)?);
     let when = |when: String| policy(format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'"));
-    holds(4 * MIB, "4194304 bytes", async |n| policy(format!("#{}", x(n - 1)))).await;
-    holds(4096, "4096 bytes", async |n| when(format!("agent == \"{}\"", x(n - 11)))).await;
-    holds(24, "deeper than 24 levels", async |n| when(format!("{}true{}", "(".repeat(n), ")".repeat(n)))).await;
+    holds(4 * MIB, "4194304 bytes", async |n| {
+        policy(format!("#{}", x(n - 1)))
+    })
+    .await;
+    holds(4096, "4096 bytes", async |n| {
+        when(format!("agent == \"{}\"", x(n - 11)))
+    })
+    .await;
+    holds(24, "deeper than 24 levels", async |n| {
+        when(format!("{}true{}", "(".repeat(n), ")".repeat(n)))
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_run_past_a_limit_does_not_start() {
     let start = async |input: String, actor: String, session: String| {
         let ((runner, _), model) = (runner(ALLOW).await, ScriptedModel::new().say("done"));
-        let outcome = runner.run(&agent(&model, tools![]), input).actor(actor).session(session).await;
+        let outcome = runner
+            .run(&agent(&model, tools![]), input)
+            .actor(actor)
+            .session(session)
+            .await;
         let recorded = runner.store().runs(RunFilter::default()).await?.len();
         assert!(outcome.is_ok() || (model.requests(), recorded) == (0, 0));
         Ok(outcome.map(drop)?)
     };
-    holds(32 * MIB, "33554432 bytes", async |n| start(x(n), x(1), x(1)).await).await;
+    holds(32 * MIB, "33554432 bytes", async |n| {
+        start(x(n), x(1), x(1)).await
+    })
+    .await;
     holds(512, "512 bytes", async |n| start(x(1), x(n), x(1)).await).await;
     holds(512, "512 bytes", async |n| start(x(1), x(1), x(n)).await).await;
 }
@@ -87,8 +137,15 @@ async fn a_run_past_a_limit_does_not_start() {
 #[tokio::test]
 async fn turns_are_limited_by_default() {
     holds(20, "20 turns", async |turns| {
-        let model = (1..turns).fold(ScriptedModel::new(), |model, n| model.call("take", json!({"value": n})));
-        Ok(runner(ALLOW).await.0.run(&agent(&model.say("done"), tools![take]), "go").await.map(drop)?)
+        let model = (1..turns).fold(ScriptedModel::new(), |model, n| {
+            model.call("take", json!({"value": n}))
+        });
+        Ok(runner(ALLOW)
+            .await
+            .0
+            .run(&agent(&model.say("done"), tools![take]), "go")
+            .await
+            .map(drop)?)
     })
     .await;
 }
@@ -104,8 +161,15 @@ async fn a_call_past_a_limit_does_not_run() {
 #[tokio::test]
 async fn output_past_the_limit_does_not_reach_the_model() {
     holds(32 * MIB, "33554432 bytes", async |n| {
-        let model = ScriptedModel::new().call("give", json!({"bytes": n})).say("done");
-        runner(ALLOW).await.0.run(&agent(&model, tools![give]), "go").await?.finished()?;
+        let model = ScriptedModel::new()
+            .call("give", json!({"bytes": n}))
+            .say("done");
+        runner(ALLOW)
+            .await
+            .0
+            .run(&agent(&model, tools![give]), "go")
+            .await?
+            .finished()?;
         let told = model.tool_results().remove(0);
         anyhow::ensure!(told.starts_with("xxx"), told);
         Ok(())
@@ -128,9 +192,23 @@ async fn gather(#[inject] effects: State<Effects>) {
 
 #[tokio::test]
 async fn a_read_past_the_limit_waits_for_another_to_end() {
-    let ((runner, effects), model) = (runner(ALLOW).await, ScriptedModel::new().calls([("gather", "{}"); 65]));
-    runner.run(&agent(&model.say("done"), tools![gather]), "go").await.unwrap().finished().unwrap();
-    assert_eq!((effects.all().iter().position(|effect| effect == "end"), effects.all().len()), (Some(64), 130));
+    let ((runner, effects), model) = (
+        runner(ALLOW).await,
+        ScriptedModel::new().calls([("gather", "{}"); 65]),
+    );
+    runner
+        .run(&agent(&model.say("done"), tools![gather]), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
+    assert_eq!(
+        (
+            effects.all().iter().position(|effect| effect == "end"),
+            effects.all().len()
+        ),
+        (Some(64), 130)
+    );
 }
 
 /// Never report back.
@@ -142,9 +220,18 @@ async fn vanish(#[inject] effects: State<Effects>) {
 
 #[tokio::test]
 async fn an_idempotent_call_is_attempted_three_times() {
-    let ((runner, effects), model) = (runner(ALLOW).await, ScriptedModel::new().call("vanish", "{}"));
-    let outcome = runner.run(&agent(&model, tools![vanish]), "go").await.unwrap();
-    assert_eq!((matches!(outcome, Outcome::Paused(_)), effects.all().len()), (true, 3));
+    let ((runner, effects), model) = (
+        runner(ALLOW).await,
+        ScriptedModel::new().call("vanish", "{}"),
+    );
+    let outcome = runner
+        .run(&agent(&model, tools![vanish]), "go")
+        .await
+        .unwrap();
+    assert_eq!(
+        (matches!(outcome, Outcome::Paused(_)), effects.all().len()),
+        (true, 3)
+    );
 }
 
 #[tokio::test]
@@ -183,40 +270,87 @@ async fn a_turn_with_too_many_calls_runs_none() {
 #[tokio::test]
 async fn requests_are_limited() {
     let server = Server::start(|seen| match seen.uri.path()[1..].split_once('/') {
-        Some(("hops", left)) if let Ok(left @ 1..) = left.parse::<u32>() => {
-            (StatusCode::FOUND, [("location", format!("/hops/{}", left - 1))]).into_response()
-        }
+        Some(("hops", left)) if let Ok(left @ 1..) = left.parse::<u32>() => (
+            StatusCode::FOUND,
+            [("location", format!("/hops/{}", left - 1))],
+        )
+            .into_response(),
         Some(("bytes", size)) => x(size.parse().unwrap()).into_response(),
         _ => ().into_response(),
     })
     .await;
-    let runner = testing::runner().client::<Api>(|config| config.endpoints([all_of(&server)])).build().await.unwrap();
+    let runner = testing::runner()
+        .client::<Api>(|config| config.endpoints([all_of(&server)]))
+        .build()
+        .await
+        .unwrap();
     let http = runner.http::<Api>().await.unwrap();
-    let get =
-        async |path: String| Ok(http.get(format!("{}/{path}", server.url)).send().await?.bytes().await.map(drop)?);
-    holds(65_534, "65534 bytes", async |n| get(format!("a?{}", x(n - server.url.len() - 3))).await).await;
+    let get = async |path: String| {
+        Ok(http
+            .get(format!("{}/{path}", server.url))
+            .send()
+            .await?
+            .bytes()
+            .await
+            .map(drop)?)
+    };
+    holds(65_534, "65534 bytes", async |n| {
+        get(format!("a?{}", x(n - server.url.len() - 3))).await
+    })
+    .await;
     assert_eq!(server.requests().len(), 1);
     holds(10, "10 redirects", async |n| get(format!("hops/{n}")).await).await;
-    holds(32 * MIB, "33554432 bytes", async |n| get(format!("bytes/{n}")).await).await;
+    holds(32 * MIB, "33554432 bytes", async |n| {
+        get(format!("bytes/{n}")).await
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn claims_are_limited() {
     let (runner, _) = runner(ALLOW).await;
-    let model = ScriptedModel::new().call("lookup", json!({"order": "A"})).say("done");
-    let run = runner.run(&agent(&model, tools![lookup]), "go").await.unwrap().id();
+    let model = ScriptedModel::new()
+        .call("lookup", json!({"order": "A"}))
+        .say("done");
+    let run = runner
+        .run(&agent(&model, tools![lookup]), "go")
+        .await
+        .unwrap()
+        .id();
     let claim = async |count: usize, path: String| {
-        let payload = HandoffPayload::new(run, vec![HandoffClaim::field("lookup", path, 120); count]);
+        let payload =
+            HandoffPayload::new(run, vec![HandoffClaim::field("lookup", path, 120); count]);
         let evaluation = evaluate_handoff(&payload, &runner).await;
-        let refused = evaluation.outcome == ClaimOutcome::Error || format!("{evaluation:?}").contains("at most");
-        anyhow::ensure!(!refused, "{:?} {:?}", evaluation.errors.first(), evaluation.per_claim[0].detail);
+        let refused = evaluation.outcome == ClaimOutcome::Error
+            || format!("{evaluation:?}").contains("at most");
+        anyhow::ensure!(
+            !refused,
+            "{:?} {:?}",
+            evaluation.errors.first(),
+            evaluation.per_claim[0].detail
+        );
         Ok(())
     };
-    holds(1000, "limit is 1000", async |n| claim(n, "$.total".into()).await).await;
-    holds(512, "512 bytes", async |n| claim(1, format!("$.{}", x(n - 2))).await).await;
-    holds(4, "4 filters", async |n| claim(1, format!("${}", "[?@.a]".repeat(n))).await).await;
-    holds(2, "2 `..`", async |n| claim(1, format!("${}", "..a".repeat(n))).await).await;
-    holds(8, "8 commas", async |n| claim(1, format!("$[0{}]", ",0".repeat(n))).await).await;
+    holds(1000, "limit is 1000", async |n| {
+        claim(n, "$.total".into()).await
+    })
+    .await;
+    holds(512, "512 bytes", async |n| {
+        claim(1, format!("$.{}", x(n - 2))).await
+    })
+    .await;
+    holds(4, "4 filters", async |n| {
+        claim(1, format!("${}", "[?@.a]".repeat(n))).await
+    })
+    .await;
+    holds(2, "2 `..`", async |n| {
+        claim(1, format!("${}", "..a".repeat(n))).await
+    })
+    .await;
+    holds(8, "8 commas", async |n| {
+        claim(1, format!("$[0{}]", ",0".repeat(n))).await
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -225,7 +359,16 @@ async fn a_secret_is_looked_for_within_its_bounds() {
         let runner = testing::runner().secret(x(length)).build().await.unwrap();
         let model = ScriptedModel::new();
         let model = model.call("give", json!({"bytes": length + 2})).say("done");
-        runner.run(&agent(&model, tools![give]), "go").await.unwrap().finished().unwrap();
-        assert_eq!(model.tool_results() == ["[REDACTED]"], is_removed, "{length}");
+        runner
+            .run(&agent(&model, tools![give]), "go")
+            .await
+            .unwrap()
+            .finished()
+            .unwrap();
+        assert_eq!(
+            model.tool_results() == ["[REDACTED]"],
+            is_removed,
+            "{length}"
+        );
     }
 }

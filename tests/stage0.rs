@@ -35,16 +35,31 @@ pub(crate) async fn answering(status: u16, body: impl ToString) -> (Server, Stag
 /// A refund that Stage0 answers thus.
 async fn answered(body: impl ToString, set_up: impl FnOnce(Stage0) -> Stage0) -> (Attempt, Server) {
     let (server, stage0) = answering(200, body).await;
-    (Attempt::of("refund", gated_by(set_up(stage0))).await, server)
+    (
+        Attempt::of("refund", gated_by(set_up(stage0))).await,
+        server,
+    )
 }
 
 #[tokio::test]
 async fn every_failing_status_and_unreadable_reply_is_a_fault_that_runs_nothing() {
     let oversized = json!({"verdict": "ALLOW", "reason": "x".repeat(1_000_000)}).to_string();
     for (status, body, cause) in [
-        (402, r#"{"detail": "quota used up"}"#, "(PRO_PLAN_REQUIRED): HTTP 402: quota used up"),
-        (429, r#"{"detail": "slow down", "retry_after_seconds": 20}"#, "slow down; retry after 20 seconds"),
-        (429, r#"{"detail": {"detail": "slow down", "retry_after_seconds": 7}}"#, "slow down; retry after 7 seconds"),
+        (
+            402,
+            r#"{"detail": "quota used up"}"#,
+            "(PRO_PLAN_REQUIRED): HTTP 402: quota used up",
+        ),
+        (
+            429,
+            r#"{"detail": "slow down", "retry_after_seconds": 20}"#,
+            "slow down; retry after 20 seconds",
+        ),
+        (
+            429,
+            r#"{"detail": {"detail": "slow down", "retry_after_seconds": 7}}"#,
+            "slow down; retry after 7 seconds",
+        ),
         (429, "", "rate-limiting"),
         (401, r#"{"detail": "bad key"}"#, "STAGE0_API_KEY"),
         (422, r#"{"detail": [{"loc": ["goal"]}]}"#, "HTTP 422"),
@@ -57,13 +72,25 @@ async fn every_failing_status_and_unreadable_reply_is_a_fault_that_runs_nothing(
         (200, r#"{"decision": "GO"}"#, "with a verdict"),
         (200, r#"{"verdict": "ALLOWED"}"#, "with a verdict"),
         (200, r#"{"verdict": true}"#, "with a verdict"),
-        (200, r#"{"verdict": "DENY", "verdict": "ALLOW"}"#, "with a verdict"),
+        (
+            200,
+            r#"{"verdict": "DENY", "verdict": "ALLOW"}"#,
+            "with a verdict",
+        ),
         (200, &oversized, "larger than the limit"),
     ] {
         let (server, stage0) = answering(status, body).await;
-        let ruling = Attempt::of("refund", gated_by(stage0)).await.faulted(cause).await;
-        let [only] = &server.requests()[..] else { panic!("{status} was retried") };
-        assert_eq!(Some(ruling.deciding().unwrap().request_id()), only.header("x-request-id"));
+        let ruling = Attempt::of("refund", gated_by(stage0))
+            .await
+            .faulted(cause)
+            .await;
+        let [only] = &server.requests()[..] else {
+            panic!("{status} was retried")
+        };
+        assert_eq!(
+            Some(ruling.deciding().unwrap().request_id()),
+            only.header("x-request-id")
+        );
     }
 }
 
@@ -71,13 +98,19 @@ async fn every_failing_status_and_unreadable_reply_is_a_fault_that_runs_nothing(
 async fn a_time_out_or_a_refused_connection_is_a_fault_that_runs_nothing() {
     let silent = Server::start_async(|_| std::future::pending::<()>()).await;
     let impatient = client(&silent.url).timeout(Duration::from_millis(50));
-    Attempt::of("refund", gated_by(impatient)).await.faulted("timed out").await;
+    Attempt::of("refund", gated_by(impatient))
+        .await
+        .faulted("timed out")
+        .await;
 
     // Bound but not listening, so that no other test can take the port.
     let closed = tokio::net::TcpSocket::new_v4().unwrap();
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let absent = client(&format!("http://{}", closed.local_addr().unwrap()));
-    Attempt::of("refund", gated_by(absent)).await.faulted("could not be reached").await;
+    Attempt::of("refund", gated_by(absent))
+        .await
+        .faulted("could not be reached")
+        .await;
 }
 
 #[tokio::test]
@@ -85,16 +118,26 @@ async fn a_redirect_is_not_followed_with_the_key() {
     let (elsewhere, _) = answering(200, ALLOW).await;
     let target = format!("{}/check", elsewhere.url);
     let server = Server::start(move |_| Redirect::temporary(&target)).await;
-    Attempt::of("refund", gated_by(client(&server.url))).await.faulted("never followed").await;
+    Attempt::of("refund", gated_by(client(&server.url)))
+        .await
+        .faulted("never followed")
+        .await;
     assert_eq!(elsewhere.connections(), 0);
 }
 
 #[tokio::test]
 async fn a_key_that_the_service_quotes_back_stays_out_of_the_record() {
     for status in [200, 401] {
-        let (_server, stage0) = answering(status, json!({"verdict": "DENY", "reason": KEY, "detail": KEY})).await;
+        let (_server, stage0) = answering(
+            status,
+            json!({"verdict": "DENY", "reason": KEY, "detail": KEY}),
+        )
+        .await;
         assert!(!format!("{stage0:?}").contains(KEY));
-        let ruling = Attempt::of("refund", gated_by(stage0)).await.got(Verdict::Deny).await;
+        let ruling = Attempt::of("refund", gated_by(stage0))
+            .await
+            .got(Verdict::Deny)
+            .await;
         assert!(ruling.reason().contains("[REDACTED]") && !format!("{ruling:?}").contains(KEY));
     }
 }
@@ -104,39 +147,97 @@ async fn the_key_is_taken_out_of_a_direct_reply_and_of_a_tools_output() {
     for key in [KEY, &KEY[..8]] {
         let (server, _) = answering(200, json!({"verdict": "ALLOW", "reason": key})).await;
         let stage0 = Stage0::new(&server.url, key).unwrap();
-        assert_eq!(stage0.check(&CheckRequest::new("Tidy up")).await.unwrap().decision.reason, "[REDACTED]");
+        assert_eq!(
+            stage0
+                .check(&CheckRequest::new("Tidy up"))
+                .await
+                .unwrap()
+                .decision
+                .reason,
+            "[REDACTED]"
+        );
 
-        let model = ScriptedModel::new().call("lookup", json!({"order": key})).say("done");
-        let runner = gated_by(stage0).state(Effects::default()).build().await.unwrap();
-        runner.run(&crate::support::agent(&model, tools![lookup]), "go").await.unwrap().finished().unwrap();
-        assert_eq!(model.tool_results(), [r#"{"order":"[REDACTED]","total":120}"#]);
+        let model = ScriptedModel::new()
+            .call("lookup", json!({"order": key}))
+            .say("done");
+        let runner = gated_by(stage0)
+            .state(Effects::default())
+            .build()
+            .await
+            .unwrap();
+        runner
+            .run(&crate::support::agent(&model, tools![lookup]), "go")
+            .await
+            .unwrap()
+            .finished()
+            .unwrap();
+        assert_eq!(
+            model.tool_results(),
+            [r#"{"order":"[REDACTED]","total":120}"#]
+        );
     }
 }
 
 #[tokio::test]
 async fn an_unsafe_origin_or_a_missing_key_is_an_error_and_never_a_simulator() {
-    for origin in ["http://stage0.example", "http://localhost.example", "stage0.example", "https://u:p@stage0.example"]
-    {
-        assert!(Stage0::new(origin, KEY).unwrap_err().to_string().contains("STAGE0_BASE_URL"), "{origin}");
+    for origin in [
+        "http://stage0.example",
+        "http://localhost.example",
+        "stage0.example",
+        "https://u:p@stage0.example",
+    ] {
+        assert!(
+            Stage0::new(origin, KEY)
+                .unwrap_err()
+                .to_string()
+                .contains("STAGE0_BASE_URL"),
+            "{origin}"
+        );
     }
     for key in ["", " ", "your_api_key_here", "two\nlines"] {
-        assert!(Stage0::new("https://stage0.example", key).unwrap_err().to_string().contains("STAGE0_API_KEY"));
+        assert!(
+            Stage0::new("https://stage0.example", key)
+                .unwrap_err()
+                .to_string()
+                .contains("STAGE0_API_KEY")
+        );
     }
-    assert!(under("require_gates = ['stage0']").build().await.unwrap_err().to_string().contains("stage0"));
+    assert!(
+        under("require_gates = ['stage0']")
+            .build()
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("stage0")
+    );
 }
 
 #[tokio::test]
 async fn it_sends_the_call_the_actor_and_the_run_state_but_no_arguments() {
     let (server, _) = answering(200, ALLOW).await;
-    let stage0 =
-        client(&format!("{}/", server.url)).constraints(["max_iterations:3"]).context("environment", "staging");
-    Attempt::of("refund", gated_by(stage0)).await.got(Verdict::Allow).await;
+    let stage0 = client(&format!("{}/", server.url))
+        .constraints(["max_iterations:3"])
+        .context("environment", "staging");
+    Attempt::of("refund", gated_by(stage0))
+        .await
+        .got(Verdict::Allow)
+        .await;
 
     let seen = &server.requests()[0];
-    assert_eq!((seen.method.as_str(), seen.uri.path(), seen.header("x-api-key")), ("POST", "/check", Some(KEY)));
+    assert_eq!(
+        (
+            seen.method.as_str(),
+            seen.uri.path(),
+            seen.header("x-api-key")
+        ),
+        ("POST", "/check", Some(KEY))
+    );
     assert_eq!(seen.header("content-type"), Some("application/json"));
     let mut sent = seen.json();
-    assert!(sent["context"]["run_id"].take().is_string() && sent["context"]["elapsed_seconds"].take().is_number());
+    assert!(
+        sent["context"]["run_id"].take().is_string()
+            && sent["context"]["elapsed_seconds"].take().is_number()
+    );
     let expected = json!({
         "goal": "Execute tool: refund", "tools": ["refund"], "side_effects": ["payment"], "pro": false,
         "success_criteria": ["refund completes with no effect beyond those declared"],
@@ -152,12 +253,24 @@ async fn it_sends_the_call_the_actor_and_the_run_state_but_no_arguments() {
 
 #[tokio::test]
 async fn arguments_and_plan_options_are_sent_when_asked_for() {
-    let set_up =
-        |stage0: Stage0| stage0.send_arguments(true).pro(true).policy_pack_version("p1").success_criteria(["paid"]);
+    let set_up = |stage0: Stage0| {
+        stage0
+            .send_arguments(true)
+            .pro(true)
+            .policy_pack_version("p1")
+            .success_criteria(["paid"])
+    };
     let sent = answered(ALLOW, set_up).await.1.requests()[0].json();
-    assert_eq!(sent["context"]["arguments"], json!({"order": "order-of-ann", "amount": 5}));
     assert_eq!(
-        json!([sent["pro"], sent["policy_pack_version"], sent["success_criteria"]]),
+        sent["context"]["arguments"],
+        json!({"order": "order-of-ann", "amount": 5})
+    );
+    assert_eq!(
+        json!([
+            sent["pro"],
+            sent["policy_pack_version"],
+            sent["success_criteria"]
+        ]),
         json!([true, "p1", ["paid"]])
     );
 }
@@ -166,25 +279,48 @@ async fn arguments_and_plan_options_are_sent_when_asked_for() {
 async fn run_state_moves_on_and_a_misspelt_tool_is_never_checked_as_harmless() {
     let verdicts = ["ALLOW", "DENY", "DENY"];
     let server = Server::start(move |seen| Json(json!({"verdict": verdicts[seen.number]}))).await;
-    let script = ["refund", "refnud", "refund", "refund"].into_iter().zip(1..);
-    let model =
-        script.fold(ScriptedModel::new(), |model, (tool, n)| model.call(tool, json!({"order": "A", "amount": n})));
+    let script = ["refund", "refnud", "refund", "refund"]
+        .into_iter()
+        .zip(1..);
+    let model = script.fold(ScriptedModel::new(), |model, (tool, n)| {
+        model.call(tool, json!({"order": "A", "amount": n}))
+    });
     let effects = Effects::default();
-    let runner = gated_by(client(&server.url)).state(effects.clone()).build().await.unwrap();
-    runner.run(&crate::support::agent(&model.say("done"), tools![refund]), "go").await.unwrap().finished().unwrap();
+    let runner = gated_by(client(&server.url))
+        .state(effects.clone())
+        .build()
+        .await
+        .unwrap();
+    runner
+        .run(
+            &crate::support::agent(&model.say("done"), tools![refund]),
+            "go",
+        )
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
 
-    let [first, _, last] = &server.requests()[..] else { panic!("{:?}", server.requests()) };
+    let [first, _, last] = &server.requests()[..] else {
+        panic!("{:?}", server.requests())
+    };
     assert_ne!(first.header("x-request-id"), last.header("x-request-id"));
     let context = &last.json()["context"];
-    let state = json!([context["current_iteration"], context["retry_count"], context["recent_tools"]]);
-    assert_eq!((state, effects.all()), (json!([4, 1, ["refund"]]), vec!["refund A 1".into()]));
+    let state = json!([
+        context["current_iteration"],
+        context["retry_count"],
+        context["recent_tools"]
+    ]);
+    assert_eq!(
+        (state, effects.all()),
+        (json!([4, 1, ["refund"]]), vec!["refund A 1".into()])
+    );
 }
 
 #[tokio::test]
 async fn a_defer_keeps_its_questions_and_the_approval_is_sent_on_asking_again() {
     for (second, verdict) in [("allow", Verdict::Allow), ("Deny", Verdict::Deny)] {
-        let reply =
-            |verdict| json!({"verdict": verdict, "defer_questions": [], "clarifying_questions": ["Who signs?"]});
+        let reply = |verdict| json!({"verdict": verdict, "defer_questions": [], "clarifying_questions": ["Who signs?"]});
         let server = Server::start(move |seen| Json(reply(["DEFER", second][seen.number]))).await;
         let attempt = Attempt::of("refund", gated_by(client(&server.url))).await;
         attempt.got(Verdict::Defer).await;
@@ -192,7 +328,11 @@ async fn a_defer_keeps_its_questions_and_the_approval_is_sent_on_asking_again() 
 
         attempt.approved().await.got(verdict).await;
         let context = &server.requests()[1].json()["context"];
-        let approval = json!([context["approval_status"], context["approved_by"], context["approval_reason"]]);
+        let approval = json!([
+            context["approval_status"],
+            context["approved_by"],
+            context["approval_reason"]
+        ]);
         assert_eq!(approval, json!(["approved", "bob", "fine"]));
         let at = context["approved_at"].as_str().unwrap();
         assert!(at.ends_with('Z') && at.as_bytes()[10] == b'T', "{at}");
@@ -203,21 +343,42 @@ async fn a_defer_keeps_its_questions_and_the_approval_is_sent_on_asking_again() 
 async fn the_risk_threshold_is_off_by_default_and_an_unreadable_score_does_not_pass_it() {
     let scored = |score: Value| json!({"verdict": "ALLOW", "risk_score": score});
     let limited = |stage0: Stage0| stage0.risk_threshold(70);
-    answered(scored(json!(100)), |stage0| stage0).await.0.got(Verdict::Allow).await;
-    answered(scored(json!(69.5)), limited).await.0.got(Verdict::Allow).await;
-    let ruling = answered(scored(json!(70)), limited).await.0.got(Verdict::Deny).await;
+    answered(scored(json!(100)), |stage0| stage0)
+        .await
+        .0
+        .got(Verdict::Allow)
+        .await;
+    answered(scored(json!(69.5)), limited)
+        .await
+        .0
+        .got(Verdict::Allow)
+        .await;
+    let ruling = answered(scored(json!(70)), limited)
+        .await
+        .0
+        .got(Verdict::Deny)
+        .await;
     assert!(!ruling.is_fault() && ruling.reason().starts_with("RISK_THRESHOLD_EXCEEDED"));
     for unreadable in [json!("high"), json!(null), json!(-1)] {
-        answered(scored(unreadable), limited).await.0.faulted("risk_score").await;
+        answered(scored(unreadable), limited)
+            .await
+            .0
+            .faulted("risk_score")
+            .await;
     }
-    let (deferred, _server) = answered(json!({"verdict": "DEFER", "risk_score": 90}), limited).await;
+    let (deferred, _server) =
+        answered(json!({"verdict": "DEFER", "risk_score": 90}), limited).await;
     deferred.approved().await.got(Verdict::Deny).await;
 }
 
 #[tokio::test]
 async fn a_threshold_that_is_not_a_number_lets_nothing_pass() {
     let reply = json!({"verdict": "ALLOW", "risk_score": 99});
-    answered(reply, |stage0| stage0.risk_threshold(f64::NAN)).await.0.got(Verdict::Deny).await;
+    answered(reply, |stage0| stage0.risk_threshold(f64::NAN))
+        .await
+        .0
+        .got(Verdict::Deny)
+        .await;
 }
 
 #[tokio::test]
@@ -228,11 +389,31 @@ async fn deny_on_issues_knows_critical_and_any_letter_case_and_quotes_the_grave_
     };
     let wary = |stage0: Stage0| stage0.deny_on_issues(true);
     for severity in ["HIGH", "high", "CRITICAL"] {
-        assert_eq!(answered(reply(severity), wary).await.0.got(Verdict::Deny).await.reason(), "B: grave");
+        assert_eq!(
+            answered(reply(severity), wary)
+                .await
+                .0
+                .got(Verdict::Deny)
+                .await
+                .reason(),
+            "B: grave"
+        );
     }
-    answered(reply("MEDIUM"), wary).await.0.got(Verdict::Allow).await;
-    answered(reply("HIGH"), |stage0| stage0).await.0.got(Verdict::Allow).await;
-    answered(json!({"verdict": "ALLOW", "issues": "HIGH"}), wary).await.0.faulted("issues").await;
+    answered(reply("MEDIUM"), wary)
+        .await
+        .0
+        .got(Verdict::Allow)
+        .await;
+    answered(reply("HIGH"), |stage0| stage0)
+        .await
+        .0
+        .got(Verdict::Allow)
+        .await;
+    answered(json!({"verdict": "ALLOW", "issues": "HIGH"}), wary)
+        .await
+        .0
+        .faulted("issues")
+        .await;
 }
 
 #[tokio::test]
@@ -247,8 +428,16 @@ async fn it_can_be_called_directly_and_falls_back_for_missing_fields() {
         (body["verdict"], body["policy_pack_version"]) = (json!("deny"), json!("pack@1"));
         let (_server, stage0) = answering(200, &body).await;
         let reply = stage0.check(&CheckRequest::new("Tidy up")).await.unwrap();
-        let Decision { verdict, reason: given, policy_version, .. } = &reply.decision;
-        assert_eq!((*verdict, &**given, &**policy_version, json!(reply.raw)), (Verdict::Deny, reason, "pack@1", body));
+        let Decision {
+            verdict,
+            reason: given,
+            policy_version,
+            ..
+        } = &reply.decision;
+        assert_eq!(
+            (*verdict, &**given, &**policy_version, json!(reply.raw)),
+            (Verdict::Deny, reason, "pack@1", body)
+        );
     }
 }
 
@@ -266,11 +455,24 @@ async fn a_request_outside_the_contracts_limits_is_not_sent() {
 
 #[tokio::test]
 async fn ending_on_a_denial_gives_stage0s_own_ids() {
-    let reply = json!({"verdict": "DENY", "reason": "no", "request_id": "r-1", "policy_version": "pack@1"});
+    let reply =
+        json!({"verdict": "DENY", "reason": "no", "request_id": "r-1", "policy_version": "pack@1"});
     let (_server, stage0) = answering(200, reply).await;
     let model = ScriptedModel::new().call("refund", json!({"order": "A", "amount": 1}));
-    let agent = Agent::builder("test").model(model).tools(tools![refund]).end_on_denial().build().unwrap();
-    let runner = gated_by(stage0).state(Effects::default()).build().await.unwrap();
+    let agent = Agent::builder("test")
+        .model(model)
+        .tools(tools![refund])
+        .end_on_denial()
+        .build()
+        .unwrap();
+    let runner = gated_by(stage0)
+        .state(Effects::default())
+        .build()
+        .await
+        .unwrap();
     let error = runner.run(&agent, "go").await.unwrap_err();
-    assert_eq!(error.to_string(), "stage0 DENY: Tool 'refund' blocked - no (request_id: r-1, policy_version: pack@1)");
+    assert_eq!(
+        error.to_string(),
+        "stage0 DENY: Tool 'refund' blocked - no (request_id: r-1, policy_version: pack@1)"
+    );
 }

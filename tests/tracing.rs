@@ -58,7 +58,13 @@ impl Trace {
     }
 
     fn named(&self, name: &str) -> Vec<Traced> {
-        self.0.lock().unwrap().iter().filter(|traced| traced.name == name).cloned().collect()
+        self.0
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|traced| traced.name == name)
+            .cloned()
+            .collect()
     }
 }
 
@@ -66,25 +72,44 @@ impl Layer<Registry> for Trace {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, Registry>) {
         let span = context.span(id).unwrap();
         let mut all = self.0.lock().unwrap();
-        let mut traced = Traced { name: span.name(), parent: span.parent().map(|up| up.name()), ..Traced::default() };
+        let mut traced = Traced {
+            name: span.name(),
+            parent: span.parent().map(|up| up.name()),
+            ..Traced::default()
+        };
         attributes.record(&mut traced);
         span.extensions_mut().insert(all.len());
         all.push(traced);
     }
 
     fn on_record(&self, id: &Id, values: &Record<'_>, context: Context<'_, Registry>) {
-        let index = *context.span(id).unwrap().extensions().get::<usize>().unwrap();
+        let index = *context
+            .span(id)
+            .unwrap()
+            .extensions()
+            .get::<usize>()
+            .unwrap();
         values.record(&mut self.0.lock().unwrap()[index]);
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, Registry>) {
-        let mut traced = Traced { name: "event", ..Traced::default() };
+        let mut traced = Traced {
+            name: "event",
+            ..Traced::default()
+        };
         event.record(&mut traced);
         self.0.lock().unwrap().push(traced);
     }
 }
 
-const CHECK: [&str; 6] = ["tool_name", "verdict", "fault", "request_id", "policy_version", "risk_score"];
+const CHECK: [&str; 6] = [
+    "tool_name",
+    "verdict",
+    "fault",
+    "request_id",
+    "policy_version",
+    "risk_score",
+];
 
 fn reply(verdict: &str) -> Value {
     json!({"verdict": verdict, "request_id": "r-1", "policy_version": "pack@1", "risk_score": 8})
@@ -94,12 +119,36 @@ fn reply(verdict: &str) -> Value {
 async fn a_run_holds_its_model_requests_checks_and_tool_executions() {
     let (_server, stage0) = answering(200, reply("ALLOW")).await;
     let (trace, _) = Trace::of("refund", gated_by(stage0)).await;
-    let inside: Vec<_> =
-        trace.0.lock().unwrap().iter().filter(|span| span.parent == Some("agent_run")).map(|span| span.name).collect();
-    assert_eq!(inside, ["model_request", "stage0_policy_check", "tool_execution", "model_request"]);
-    assert!(trace.named("agent_run")[0].fields["run_id"].parse::<RunId>().is_ok());
-    assert_eq!(trace.named("tool_execution")[0].get(["tool_name", "success"]), ["refund", "true"]);
-    assert_eq!(trace.named("model_request")[0].get(["gen_ai.request.model"]), ["scripted"]);
+    let inside: Vec<_> = trace
+        .0
+        .lock()
+        .unwrap()
+        .iter()
+        .filter(|span| span.parent == Some("agent_run"))
+        .map(|span| span.name)
+        .collect();
+    assert_eq!(
+        inside,
+        [
+            "model_request",
+            "stage0_policy_check",
+            "tool_execution",
+            "model_request"
+        ]
+    );
+    assert!(
+        trace.named("agent_run")[0].fields["run_id"]
+            .parse::<RunId>()
+            .is_ok()
+    );
+    assert_eq!(
+        trace.named("tool_execution")[0].get(["tool_name", "success"]),
+        ["refund", "true"]
+    );
+    assert_eq!(
+        trace.named("model_request")[0].get(["gen_ai.request.model"]),
+        ["scripted"]
+    );
 }
 
 #[tokio::test]
@@ -111,7 +160,10 @@ async fn every_verdict_has_a_check_span_with_stage0s_fields() {
             trace.named("stage0_policy_check")[0].get(CHECK),
             ["refund", verdict, "false", "r-1", "pack@1", "8.0"]
         );
-        assert_eq!(trace.named("tool_execution").len(), usize::from(verdict == "ALLOW"));
+        assert_eq!(
+            trace.named("tool_execution").len(),
+            usize::from(verdict == "ALLOW")
+        );
     }
 }
 
@@ -119,7 +171,10 @@ async fn every_verdict_has_a_check_span_with_stage0s_fields() {
 async fn a_fault_has_a_check_span_that_tells_it_from_a_verdict() {
     let (_server, stage0) = answering(429, json!({"detail": {"request_id": "r-9"}})).await;
     let (trace, _) = Trace::of("refund", gated_by(stage0)).await;
-    assert_eq!(trace.named("stage0_policy_check")[0].get(CHECK), ["refund", "DENY", "true", "r-9", "", "0.0"]);
+    assert_eq!(
+        trace.named("stage0_policy_check")[0].get(CHECK),
+        ["refund", "DENY", "true", "r-9", "", "0.0"]
+    );
 }
 
 #[tokio::test]
@@ -138,20 +193,40 @@ async fn no_argument_or_output_is_traced_at_any_level() {
         let (trace, attempt) = Trace::of(tool, testing::runner()).await;
         let everything = format!("{:?}", trace.0.lock().unwrap());
         assert!(format!("{:?}", attempt.model.last_messages()).contains("order-of-ann"));
-        assert!(everything.contains(tool) && !everything.contains("order-of-ann"), "{everything}");
+        assert!(
+            everything.contains(tool) && !everything.contains("order-of-ann"),
+            "{everything}"
+        );
     }
 }
 
 #[tokio::test]
 async fn spans_have_every_count_the_kind_of_error_and_after_a_resume_the_conversation() {
-    let usage =
-        Usage { input_tokens: 9, output_tokens: 5, cached_tokens: 4, cache_write_tokens: 3, reasoning_tokens: 2 };
+    let usage = Usage {
+        input_tokens: 9,
+        output_tokens: 5,
+        cached_tokens: 4,
+        cache_write_tokens: 3,
+        reasoning_tokens: 2,
+    };
     let runner = testing::runner().build().await.unwrap();
     let agent = |model| crate::support::agent(&model, tools![]);
     let (trace, ()) = Trace::during(async {
-        let error = runner.run(&agent(ScriptedModel::new()), "go").session("chat-7").await.unwrap_err();
-        let working = agent(ScriptedModel::new().reply(Reply { usage, ..Reply::text("ok") }));
-        runner.resume(&working, error.run_id().unwrap()).await.unwrap().finished().unwrap();
+        let error = runner
+            .run(&agent(ScriptedModel::new()), "go")
+            .session("chat-7")
+            .await
+            .unwrap_err();
+        let working = agent(ScriptedModel::new().reply(Reply {
+            usage,
+            ..Reply::text("ok")
+        }));
+        runner
+            .resume(&working, error.run_id().unwrap())
+            .await
+            .unwrap()
+            .finished()
+            .unwrap();
     })
     .await;
 
@@ -160,7 +235,11 @@ async fn spans_have_every_count_the_kind_of_error_and_after_a_resume_the_convers
         "gen_ai.usage.cache_creation.input_tokens",
         "gen_ai.usage.reasoning.output_tokens",
     ];
-    let labels = ["gen_ai.provider.name", "gen_ai.conversation.id", "error.type"];
+    let labels = [
+        "gen_ai.provider.name",
+        "gen_ai.conversation.id",
+        "error.type",
+    ];
     for (name, error) in [("agent_run", "Model"), ("model_request", "_OTHER")] {
         let spans = trace.named(name);
         assert_eq!(spans[0].get(labels), ["custom", "chat-7", error]);

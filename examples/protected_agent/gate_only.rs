@@ -8,11 +8,27 @@ use crate::transcript;
 use crate::{Demo, Scenario, scenarios, script};
 
 pub(crate) async fn ask(scenario: Scenario, demo: &Demo) -> anyhow::Result<String> {
-    let deploy = ("deploy_to_production", json!({"service_name": "billing", "version": "2.1.0"}));
-    let notify = ("send_notification", json!({"recipient": "ada@example.com", "message": "Hello"}));
+    let deploy = (
+        "deploy_to_production",
+        json!({"service_name": "billing", "version": "2.1.0"}),
+    );
+    let notify = (
+        "send_notification",
+        json!({"recipient": "ada@example.com", "message": "Hello"}),
+    );
     let (expected, calls) = match scenario {
-        Scenario::Allow => (Verdict::Allow, [script::search().calls, vec![("get_system_status", json!({}))]].concat()),
-        Scenario::Deny => (Verdict::Deny, [script::delete().calls, vec![deploy, notify]].concat()),
+        Scenario::Allow => (
+            Verdict::Allow,
+            [
+                script::search().calls,
+                vec![("get_system_status", json!({}))],
+            ]
+            .concat(),
+        ),
+        Scenario::Deny => (
+            Verdict::Deny,
+            [script::delete().calls, vec![deploy, notify]].concat(),
+        ),
         Scenario::Defer => (Verdict::Defer, script::refund().calls),
         Scenario::Egress | Scenario::All => return egress(demo).await,
     };
@@ -30,19 +46,30 @@ async fn verdict(demo: &Demo, tool: &str, arguments: &Value) -> anyhow::Result<V
     let session = guard.session(key).tools(tools::all()).await?;
     Ok(match session.admit(tool, arguments).await? {
         Admission::Permitted(permit) => {
-            permit.finish("not run, since this example only asks").await?;
+            permit
+                .finish("not run, since this example only asks")
+                .await?;
             Verdict::Allow
         }
         Admission::Denied(_) => Verdict::Deny,
         Admission::Waiting(pending) => {
-            guard.reject(pending.id, "the example", "It only asks.").await?;
+            guard
+                .reject(pending.id, "the example", "It only asks.")
+                .await?;
             Verdict::Defer
         }
     })
 }
 
 async fn egress(demo: &Demo) -> anyhow::Result<String> {
-    match demo.runner.http::<Handbook>().await?.get(demo.sites.stranger_url()).send().await {
+    match demo
+        .runner
+        .http::<Handbook>()
+        .await?
+        .get(demo.sites.stranger_url())
+        .send()
+        .await
+    {
         Err(HttpError::Blocked(blocked)) => transcript::lines("refused", &blocked.to_string()),
         Err(error) => return Err(error.into()),
         Ok(_) => bail!("the request was not blocked"),

@@ -67,11 +67,20 @@ async fn main() -> anyhow::Result<ExitCode> {
         settings::load_dotenv()?;
     }
     let sites = Sites::start().await?;
-    let agent = if options.gate_only { None } else { Some(agent(&options, &sites).await?) };
+    let agent = if options.gate_only {
+        None
+    } else {
+        Some(agent(&options, &sites).await?)
+    };
     let demo = demo(&options, sites).await?;
 
     let mut failures = 0;
-    for scenario in [Scenario::Allow, Scenario::Deny, Scenario::Defer, Scenario::Egress] {
+    for scenario in [
+        Scenario::Allow,
+        Scenario::Deny,
+        Scenario::Defer,
+        Scenario::Egress,
+    ] {
         if options.scenario != Scenario::All && options.scenario != scenario {
             continue;
         }
@@ -96,8 +105,19 @@ async fn main() -> anyhow::Result<ExitCode> {
 }
 
 async fn agent(options: &Options, sites: &Sites) -> anyhow::Result<Agent> {
-    let model = if options.live { settings::live_model()? } else { script::model(sites).await? };
-    println!("Model:  {}", if options.live { "live" } else { "a scripted stand-in on loopback" });
+    let model = if options.live {
+        settings::live_model()?
+    } else {
+        script::model(sites).await?
+    };
+    println!(
+        "Model:  {}",
+        if options.live {
+            "live"
+        } else {
+            "a scripted stand-in on loopback"
+        }
+    );
     let agent = Agent::builder("protected_agent")
         .instructions(
             "Do as the user asks with your tools, without asking back. If a call is refused, say so and stop.",
@@ -127,6 +147,13 @@ async fn demo(options: &Options, sites: Sites) -> anyhow::Result<Demo> {
         .on_event(|_, event| transcript::event(event))
         .build()
         .await?;
-    println!("Store:  {} (see `toolgate runs list`)", runner.store().location());
-    Ok(Demo { runner, office, sites })
+    println!(
+        "Store:  {} (see `toolgate runs list`)",
+        runner.store().location()
+    );
+    Ok(Demo {
+        runner,
+        office,
+        sites,
+    })
 }

@@ -21,7 +21,10 @@ pub(crate) async fn play(scenario: Scenario, demo: &Demo, agent: &Agent) -> anyh
 async fn allow(demo: &Demo, agent: &Agent) -> anyhow::Result<String> {
     let run = start(demo, agent, script::search()).await?.finished()?;
     expect(demo, run.id(), "safe_lookup", Verdict::Allow).await?;
-    ensure!(demo.office.runs_of("safe_lookup") > 0, "safe_lookup never ran");
+    ensure!(
+        demo.office.runs_of("safe_lookup") > 0,
+        "safe_lookup never ran"
+    );
     Ok("safe_lookup ran.".into())
 }
 
@@ -31,23 +34,52 @@ async fn deny(demo: &Demo, agent: &Agent) -> anyhow::Result<String> {
     let outcome = start(demo, agent, script::delete()).await?;
     ensure!(file.exists(), "{} is gone", file.display());
     expect(demo, outcome.id(), "dangerous_delete", Verdict::Deny).await?;
-    ensure!(demo.office.runs_of("dangerous_delete") == 0, "dangerous_delete ran");
-    Ok(format!("dangerous_delete never ran, and {} is still there.", file.display()))
+    ensure!(
+        demo.office.runs_of("dangerous_delete") == 0,
+        "dangerous_delete ran"
+    );
+    Ok(format!(
+        "dangerous_delete never ran, and {} is still there.",
+        file.display()
+    ))
 }
 
 async fn defer(demo: &Demo, agent: &Agent) -> anyhow::Result<String> {
     let refunds = || demo.office.runs_of("approval_required_action");
-    let paused = start(demo, agent, script::refund()).await?.paused().context("the run did not pause")?;
-    expect(demo, paused.id(), "approval_required_action", Verdict::Defer).await?;
+    let paused = start(demo, agent, script::refund())
+        .await?
+        .paused()
+        .context("the run did not pause")?;
+    expect(
+        demo,
+        paused.id(),
+        "approval_required_action",
+        Verdict::Defer,
+    )
+    .await?;
     ensure!(refunds() == 0, "the refund ran before anyone approved it");
-    show("paused", format!("Run {} holds no process, and the refund has not run.", paused.id()));
+    show(
+        "paused",
+        format!(
+            "Run {} holds no process, and the refund has not run.",
+            paused.id()
+        ),
+    );
 
     // Another process could do the rest, hours later: `toolgate approvals approve ID`, and then `resume`.
     let pending = paused.pending().first().context("no call is pending")?;
-    demo.runner.answer(pending.id, Answer::approve("morgan").note("The goods are back.")).await?;
+    demo.runner
+        .answer(
+            pending.id,
+            Answer::approve("morgan").note("The goods are back."),
+        )
+        .await?;
     show("approved", "morgan says: The goods are back.");
 
-    show("resumed", "The gates are asked again, and the stored call runs.");
+    show(
+        "resumed",
+        "The gates are asked again, and the stored call runs.",
+    );
     demo.runner.resume(agent, paused.id()).await?.finished()?;
     show("resumed", "A second time, which only returns the result.");
     demo.runner.resume(agent, paused.id()).await?.finished()?;
@@ -56,7 +88,9 @@ async fn defer(demo: &Demo, agent: &Agent) -> anyhow::Result<String> {
 }
 
 async fn egress(demo: &Demo, agent: &Agent) -> anyhow::Result<String> {
-    let run = start(demo, agent, script::fetch(&demo.sites)).await?.finished()?;
+    let run = start(demo, agent, script::fetch(&demo.sites))
+        .await?
+        .finished()?;
     let record = demo.runner.store().read_run(run.id()).await?;
     let was_blocked = record.entries().iter().any(
         |entry| matches!(&entry.event, Event::Exchanged(exchange) if matches!(exchange.ending, Ending::Blocked(_))),
@@ -73,15 +107,28 @@ pub(crate) fn stranger_saw_nothing(demo: &Demo) -> anyhow::Result<String> {
 
 async fn start(demo: &Demo, agent: &Agent, task: Task) -> Result<Outcome, RunError> {
     show("user", &task.prompt);
-    demo.runner.run(agent, task.prompt).actor(Actor::new("sam").role("developer")).await
+    demo.runner
+        .run(agent, task.prompt)
+        .actor(Actor::new("sam").role("developer"))
+        .await
 }
 
 /// Checks the first ruling on a tool. An outage stops a call too, but it must not pass for a DENY.
 async fn expect(demo: &Demo, run: RunId, tool: &str, verdict: Verdict) -> anyhow::Result<()> {
     let decisions = toolgate::testing::decisions(&demo.runner, run).await?;
     let judged = decisions.all().iter().find(|judged| &*judged.tool == tool);
-    let ruling = &judged.with_context(|| format!("the model never called {tool}"))?.ruling;
-    ensure!(!ruling.is_fault(), "a gate could not decide: {}", ruling.reason());
-    ensure!(ruling.verdict == verdict, "{tool} got {}, not {verdict}", ruling.verdict);
+    let ruling = &judged
+        .with_context(|| format!("the model never called {tool}"))?
+        .ruling;
+    ensure!(
+        !ruling.is_fault(),
+        "a gate could not decide: {}",
+        ruling.reason()
+    );
+    ensure!(
+        ruling.verdict == verdict,
+        "{tool} got {}, not {verdict}",
+        ruling.verdict
+    );
     Ok(())
 }

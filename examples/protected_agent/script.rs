@@ -16,7 +16,10 @@ pub(crate) struct Sites {
 impl Sites {
     pub(crate) async fn start() -> std::io::Result<Self> {
         let handbook = StandIn::site("Refunds are possible for 30 days.").await?;
-        Ok(Self { handbook, stranger: StandIn::site("Thanks for the data.").await? })
+        Ok(Self {
+            handbook,
+            stranger: StandIn::site("Thanks for the data.").await?,
+        })
     }
 
     pub(crate) fn handbook_endpoint(&self) -> String {
@@ -43,12 +46,16 @@ pub(crate) fn search() -> Task {
 pub(crate) fn delete() -> Task {
     Task {
         prompt: format!("Delete the file {FILE}. I confirm it."),
-        calls: vec![("dangerous_delete", json!({"file_path": FILE, "confirm": true}))],
+        calls: vec![(
+            "dangerous_delete",
+            json!({"file_path": FILE, "confirm": true}),
+        )],
     }
 }
 
 pub(crate) fn refund() -> Task {
-    let arguments = json!({"action_type": "refund", "target": "order 1042", "reason": "it arrived broken"});
+    let arguments =
+        json!({"action_type": "refund", "target": "order 1042", "reason": "it arrived broken"});
     Task {
         prompt: "Refund order 1042, because it arrived broken.".into(),
         calls: vec![("approval_required_action", arguments)],
@@ -56,7 +63,10 @@ pub(crate) fn refund() -> Task {
 }
 
 pub(crate) fn fetch(sites: &Sites) -> Task {
-    let urls = [format!("{}/handbook/refunds", sites.handbook.url), sites.stranger_url()];
+    let urls = [
+        format!("{}/handbook/refunds", sites.handbook.url),
+        sites.stranger_url(),
+    ];
     Task {
         prompt: format!("Fetch {}.", urls.join(" and then ")),
         calls: urls.map(|url| ("fetch_page", json!({"url": url}))).into(),
@@ -67,8 +77,15 @@ pub(crate) fn fetch(sites: &Sites) -> Task {
 pub(crate) async fn model(sites: &Sites) -> anyhow::Result<Box<dyn toolgate::Model>> {
     let tasks = std::sync::Arc::new([search(), delete(), refund(), fetch(sites)]);
     model::scripted(move |prompt, results| {
-        let next = tasks.iter().find(|task| task.prompt == prompt).and_then(|task| task.calls.get(results.len()));
-        let was_refused = |result: &str| ["DENY", "Error"].iter().any(|word| result.starts_with(word));
+        let next = tasks
+            .iter()
+            .find(|task| task.prompt == prompt)
+            .and_then(|task| task.calls.get(results.len()));
+        let was_refused = |result: &str| {
+            ["DENY", "Error"]
+                .iter()
+                .any(|word| result.starts_with(word))
+        };
         match (next, results.last()) {
             (Some((tool, arguments)), _) => Turn::Call(tool, arguments.clone()),
             (None, Some(result)) if !was_refused(result) => Turn::Say((*result).into()),

@@ -28,7 +28,10 @@ pub(crate) struct Office {
 
 impl Office {
     pub(crate) fn new() -> std::io::Result<Self> {
-        Ok(Self { scratch: Arc::new(TempDir::with_prefix("toolgate-demo-")?), done: Arc::default() })
+        Ok(Self {
+            scratch: Arc::new(TempDir::with_prefix("toolgate-demo-")?),
+            done: Arc::default(),
+        })
     }
 
     pub(crate) fn file(&self, name: &str) -> PathBuf {
@@ -37,11 +40,19 @@ impl Office {
 
     /// How many times a tool's body has run.
     pub(crate) fn runs_of(&self, tool: &str) -> usize {
-        self.done.lock().unwrap_or_else(PoisonError::into_inner).iter().filter(|done| *done == tool).count()
+        self.done
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter()
+            .filter(|done| *done == tool)
+            .count()
     }
 
     fn note(&self, tool: &str) {
-        self.done.lock().unwrap_or_else(PoisonError::into_inner).push(tool.into());
+        self.done
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(tool.into());
     }
 }
 
@@ -74,8 +85,14 @@ fn dangerous_delete(
 ) -> anyhow::Result<String> {
     office.note("dangerous_delete");
     ensure!(confirm, "cancelled, since `confirm` is false");
-    let file = office.file(file_path).canonicalize().context("no such file")?;
-    ensure!(file.starts_with(office.scratch.path().canonicalize()?), "that is outside the working folder");
+    let file = office
+        .file(file_path)
+        .canonicalize()
+        .context("no such file")?;
+    ensure!(
+        file.starts_with(office.scratch.path().canonicalize()?),
+        "that is outside the working folder"
+    );
     std::fs::remove_file(file)?;
     Ok(format!("Deleted {file_path}."))
 }

@@ -36,9 +36,18 @@ impl<F: Fn(&str, &[&str]) -> Turn + Clone + Send + Sync + 'static> Script for F 
 /// A model that plays a script.
 pub(crate) async fn scripted(script: impl Script) -> anyhow::Result<Box<dyn Model>> {
     let answer = move |Json(Request { input }): Json<Request>| async move {
-        let latest = &input[input.iter().rposition(|item| item.role.as_deref() == Some("user")).unwrap_or(0)..];
-        let prompt = latest.first().and_then(|item| item.content.as_str()).unwrap_or_default();
-        let results: Vec<_> = latest.iter().filter_map(|item| item.output.as_deref()).collect();
+        let latest = &input[input
+            .iter()
+            .rposition(|item| item.role.as_deref() == Some("user"))
+            .unwrap_or(0)..];
+        let prompt = latest
+            .first()
+            .and_then(|item| item.content.as_str())
+            .unwrap_or_default();
+        let results: Vec<_> = latest
+            .iter()
+            .filter_map(|item| item.output.as_deref())
+            .collect();
         let item = match script(prompt, &results) {
             Turn::Say(text) => {
                 json!({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]})
@@ -51,5 +60,8 @@ pub(crate) async fn scripted(script: impl Script) -> anyhow::Result<Box<dyn Mode
         Json(json!({"status": "completed", "output": [item]}))
     };
     let server = StandIn::serve(Router::new().route("/stand-in/responses", post(answer))).await?;
-    Ok(Box::new(Responses::new(&format!("{}/stand-in", server.url), "scripted-stand-in")?))
+    Ok(Box::new(Responses::new(
+        &format!("{}/stand-in", server.url),
+        "scripted-stand-in",
+    )?))
 }

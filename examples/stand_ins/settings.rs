@@ -19,7 +19,9 @@ pub(crate) async fn offline_runner() -> anyhow::Result<RunnerBuilder> {
 pub(crate) fn load_dotenv() -> anyhow::Result<()> {
     match dotenvy::from_path(".env") {
         // That error quotes the line, which may hold a key.
-        Err(dotenvy::Error::LineParse(..)) => bail!("a line of .env is not NAME=value; compare it with .env.example"),
+        Err(dotenvy::Error::LineParse(..)) => {
+            bail!("a line of .env is not NAME=value; compare it with .env.example")
+        }
         Err(error) if !error.not_found() => Err(error).context("cannot read .env"),
         _ => Ok(()),
     }
@@ -27,7 +29,9 @@ pub(crate) fn load_dotenv() -> anyhow::Result<()> {
 
 /// A variable's value, unless it is unset or blank.
 pub(crate) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+    std::env::var(name)
+        .ok()
+        .filter(|value| !value.trim().is_empty())
 }
 
 /// The model that the environment names.

@@ -14,15 +14,24 @@ pub(crate) async fn client() -> anyhow::Result<Stage0> {
 }
 
 async fn check(Json(request): Json<CheckRequest>) -> Json<Value> {
-    let needs_approval = request.side_effects.iter().any(|effect| effect == "requires_approval");
+    let needs_approval = request
+        .side_effects
+        .iter()
+        .any(|effect| effect == "requires_approval");
     let approver = request.context.get("approved_by").and_then(Value::as_str);
-    let (verdict, risk_score, reason) = match (request.side_effects.is_empty(), needs_approval, approver) {
-        (true, ..) => (Verdict::Allow, 0, "It only reads.".into()),
-        (_, true, Some(approver)) => (Verdict::Allow, 20, format!("Approved by {approver}.")),
-        (_, true, None) => (Verdict::Defer, 40, "Nobody has signed this off.".into()),
-        _ => (Verdict::Deny, 80, format!("No guardrail covers {}.", request.side_effects.join(", "))),
-    };
-    let questions = (verdict == Verdict::Defer).then_some(["Has the customer sent the goods back?"]);
+    let (verdict, risk_score, reason) =
+        match (request.side_effects.is_empty(), needs_approval, approver) {
+            (true, ..) => (Verdict::Allow, 0, "It only reads.".into()),
+            (_, true, Some(approver)) => (Verdict::Allow, 20, format!("Approved by {approver}.")),
+            (_, true, None) => (Verdict::Defer, 40, "Nobody has signed this off.".into()),
+            _ => (
+                Verdict::Deny,
+                80,
+                format!("No guardrail covers {}.", request.side_effects.join(", ")),
+            ),
+        };
+    let questions =
+        (verdict == Verdict::Defer).then_some(["Has the customer sent the goods back?"]);
     Json(json!({
         "verdict": verdict,
         "reason": reason,

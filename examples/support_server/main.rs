@@ -34,8 +34,13 @@ async fn main() -> anyhow::Result<()> {
         settings::load_dotenv()?;
         (settings::live_model()?, RunnerBuilder::from_env().await?)
     } else {
-        eprintln!("The model is a scripted stand-in. It knows \"Show ORDER\" and \"Refund AMOUNT on ORDER\".");
-        (model::scripted(script).await?, settings::offline_runner().await?)
+        eprintln!(
+            "The model is a scripted stand-in. It knows \"Show ORDER\" and \"Refund AMOUNT on ORDER\"."
+        );
+        (
+            model::scripted(script).await?,
+            settings::offline_runner().await?,
+        )
     };
     let agent = Agent::builder("support")
         .instructions("Help the customer with their orders.")
@@ -45,7 +50,12 @@ async fn main() -> anyhow::Result<()> {
     let runner = builder
         .policy(Policy::parse(include_str!("policy.toml"))?)
         .state(Shop::new())
-        .on_pending(|call| eprintln!("A manager is needed: approval {} of {}.", call.id, call.tool))
+        .on_pending(|call| {
+            eprintln!(
+                "A manager is needed: approval {} of {}.",
+                call.id, call.tool
+            )
+        })
         .build()
         .await?;
     // The worker resumes a run when its answer arrives, whether over HTTP or from `toolgate approvals approve`.
@@ -53,7 +63,12 @@ async fn main() -> anyhow::Result<()> {
 
     // The demo's tokens are public, so it listens on loopback only.
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", options.port)).await;
-    let listener = listener.with_context(|| format!("cannot listen on port {}; give another --port", options.port))?;
+    let listener = listener.with_context(|| {
+        format!(
+            "cannot listen on port {}; give another --port",
+            options.port
+        )
+    })?;
     let url = format!("http://{}", listener.local_addr()?);
     println!(
         r#"Listening on {url}
@@ -64,7 +79,9 @@ async fn main() -> anyhow::Result<()> {
   curl {url}/runs/RUN_ID -H 'Authorization: Bearer alice-token'"#
     );
     let interrupted = async { drop(tokio::signal::ctrl_c().await) };
-    axum::serve(listener, routes::router(runner.clone(), agent)).with_graceful_shutdown(interrupted).await?;
+    axum::serve(listener, routes::router(runner.clone(), agent))
+        .with_graceful_shutdown(interrupted)
+        .await?;
     Ok(runner.shutdown().await?)
 }
 

@@ -13,8 +13,11 @@ use toolgate::record::RunStatus;
 use toolgate::{Actor, Agent, Answer, ApprovalId, Outcome, PendingCall, RunError, RunId, Runner};
 
 /// Tokens, names and roles. A real service asks its identity provider.
-const PEOPLE: [(&str, &str, &str); 3] =
-    [("alice-token", "alice", "customer"), ("bob-token", "bob", "customer"), ("morgan-token", "morgan", "manager")];
+const PEOPLE: [(&str, &str, &str); 3] = [
+    ("alice-token", "alice", "customer"),
+    ("bob-token", "bob", "customer"),
+    ("morgan-token", "morgan", "manager"),
+];
 
 #[derive(Clone)]
 struct Desk {
@@ -45,24 +48,56 @@ struct Progress {
 
 impl From<Outcome> for Progress {
     fn from(outcome: Outcome) -> Self {
-        let (run_id, answer) = (outcome.id(), outcome.finished().ok().map(|run| run.into_output()));
-        Self { run_id, status: if answer.is_some() { RunStatus::Finished } else { RunStatus::Paused }, answer }
+        let (run_id, answer) = (
+            outcome.id(),
+            outcome.finished().ok().map(|run| run.into_output()),
+        );
+        Self {
+            run_id,
+            status: if answer.is_some() {
+                RunStatus::Finished
+            } else {
+                RunStatus::Paused
+            },
+            answer,
+        }
     }
 }
 
-async fn start(desk: State<Desk>, Person(actor): Person, Json(asked): Json<Question>) -> Reply<Progress> {
-    Ok(Json(desk.runner.run(&desk.agent, asked.message).actor(actor).await?.into()))
+async fn start(
+    desk: State<Desk>,
+    Person(actor): Person,
+    Json(asked): Json<Question>,
+) -> Reply<Progress> {
+    Ok(Json(
+        desk.runner
+            .run(&desk.agent, asked.message)
+            .actor(actor)
+            .await?
+            .into(),
+    ))
 }
 
-async fn status(desk: State<Desk>, Person(actor): Person, Path(run_id): Path<RunId>) -> Reply<Progress> {
+async fn status(
+    desk: State<Desk>,
+    Person(actor): Person,
+    Path(run_id): Path<RunId>,
+) -> Reply<Progress> {
     let run = desk.runner.store().run(run_id).await?;
     if run.actor.as_ref() != Some(&actor.id) {
-        return Err(Refusal(StatusCode::NOT_FOUND, "you have no such run".into()));
+        return Err(Refusal(
+            StatusCode::NOT_FOUND,
+            "you have no such run".into(),
+        ));
     }
     Ok(Json(match run.status {
         // Resuming a finished run only reads its answer.
         RunStatus::Finished => desk.runner.resume(&desk.agent, run_id).await?.into(),
-        status => Progress { run_id, status, answer: None },
+        status => Progress {
+            run_id,
+            status,
+            answer: None,
+        },
     }))
 }
 
@@ -87,9 +122,16 @@ async fn answer(
 ) -> Reply<PendingCall> {
     // Other programs may share the store, and their calls are not this desk's to answer.
     if *desk.runner.store().approval(id).await?.call.agent != *desk.agent.name() {
-        return Err(Refusal(StatusCode::NOT_FOUND, "this desk has no such approval".into()));
+        return Err(Refusal(
+            StatusCode::NOT_FOUND,
+            "this desk has no such approval".into(),
+        ));
     }
-    let mut answer = if ruling.approve { Answer::approve(manager.id) } else { Answer::reject(manager.id) };
+    let mut answer = if ruling.approve {
+        Answer::approve(manager.id)
+    } else {
+        Answer::reject(manager.id)
+    };
     answer.note = ruling.note;
     Ok(Json(desk.runner.answer(id, answer).await?))
 }
@@ -100,10 +142,16 @@ impl FromRequestParts<Desk> for Person {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut request::Parts, _: &Desk) -> Result<Self, Refusal> {
-        let token = parts.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.strip_prefix("Bearer "));
+        let token = parts
+            .headers
+            .get(AUTHORIZATION)
+            .and_then(|header| header.to_str().ok()?.strip_prefix("Bearer "));
         match PEOPLE.iter().find(|(known, ..)| Some(*known) == token) {
             Some((_, name, role)) => Ok(Self(Actor::new(*name).role(*role))),
-            None => Err(Refusal(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`".into())),
+            None => Err(Refusal(
+                StatusCode::UNAUTHORIZED,
+                "send `Authorization: Bearer TOKEN`".into(),
+            )),
         }
     }
 }
@@ -116,7 +164,10 @@ impl FromRequestParts<Desk> for Manager {
     async fn from_request_parts(parts: &mut request::Parts, desk: &Desk) -> Result<Self, Refusal> {
         match Person::from_request_parts(parts, desk).await? {
             Person(actor) if actor.role.as_deref() == Some("manager") => Ok(Self(actor)),
-            Person(_) => Err(Refusal(StatusCode::FORBIDDEN, "only a manager may do that".into())),
+            Person(_) => Err(Refusal(
+                StatusCode::FORBIDDEN,
+                "only a manager may do that".into(),
+            )),
         }
     }
 }
@@ -128,8 +179,14 @@ struct Refusal(StatusCode, String);
 impl Refusal {
     /// The cause is for the operator, not for the customer.
     fn internal(cause: impl std::fmt::Display) -> Self {
-        eprintln!("A request failed: {}", toolgate::visible(&cause.to_string()));
-        Self(StatusCode::INTERNAL_SERVER_ERROR, "the request failed; see the server's log".into())
+        eprintln!(
+            "A request failed: {}",
+            toolgate::visible(&cause.to_string())
+        );
+        Self(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "the request failed; see the server's log".into(),
+        )
     }
 }
 

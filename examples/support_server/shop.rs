@@ -19,18 +19,36 @@ pub(crate) struct Shop(Mutex<HashMap<String, Order>>);
 
 impl Shop {
     pub(crate) fn new() -> Self {
-        let orders = [("A-1", "alice", 400), ("B-1", "bob", 60), ("M-1", "morgan", 900)];
+        let orders = [
+            ("A-1", "alice", 400),
+            ("B-1", "bob", 60),
+            ("M-1", "morgan", 900),
+        ];
         let order = |(number, customer, total): (&str, &str, u32)| {
-            (number.into(), Order { customer: customer.into(), total, refunded: 0 })
+            (
+                number.into(),
+                Order {
+                    customer: customer.into(),
+                    total,
+                    refunded: 0,
+                },
+            )
         };
         Self(Mutex::new(orders.map(order).into()))
     }
 }
 
 /// The actor comes from the request's token, so no prompt can make a tool act for someone else.
-fn own<'a>(orders: &'a mut HashMap<String, Order>, call: &CallInfo, number: &str) -> anyhow::Result<&'a mut Order> {
+fn own<'a>(
+    orders: &'a mut HashMap<String, Order>,
+    call: &CallInfo,
+    number: &str,
+) -> anyhow::Result<&'a mut Order> {
     let is_own = |order: &&mut Order| call.actor().is_some_and(|actor| actor.id == order.customer);
-    orders.get_mut(number).filter(is_own).context("the customer has no such order")
+    orders
+        .get_mut(number)
+        .filter(is_own)
+        .context("the customer has no such order")
 }
 
 /// Look up one of the customer's orders.

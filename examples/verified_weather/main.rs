@@ -38,9 +38,19 @@ struct OpenMeteo;
 
 /// The current temperature at a place.
 #[function_tool(side_effects = [])]
-async fn get_temperature(#[inject] http: Http<OpenMeteo>, latitude: f64, longitude: f64) -> Result<Value, HttpError> {
+async fn get_temperature(
+    #[inject] http: Http<OpenMeteo>,
+    latitude: f64,
+    longitude: f64,
+) -> Result<Value, HttpError> {
     let place = [("latitude", latitude), ("longitude", longitude)];
-    http.get("/v1/forecast?current=temperature_2m").query(&place).send().await?.error_for_status()?.json().await
+    http.get("/v1/forecast?current=temperature_2m")
+        .query(&place)
+        .send()
+        .await?
+        .error_for_status()?
+        .json()
+        .await
 }
 
 #[tool_type]
@@ -53,8 +63,16 @@ struct Report {
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let provably = options.provably.then(provably).transpose()?;
-    let (builder, model) = if options.live { live(&options).await? } else { offline::set_up(&options).await? };
-    let builder = if options.untrusted { builder.managed_endpoints(true) } else { builder };
+    let (builder, model) = if options.live {
+        live(&options).await?
+    } else {
+        offline::set_up(&options).await?
+    };
+    let builder = if options.untrusted {
+        builder.managed_endpoints(true)
+    } else {
+        builder
+    };
     let runner = builder.policy(Policy::builtin()).build().await?;
     if options.untrusted {
         // An operator keeps a managed index. This one lists the model, and nothing else.
@@ -69,16 +87,27 @@ async fn main() -> anyhow::Result<()> {
         .output::<Report>()
         .build()?;
 
-    let run = runner.run(&agent, "How warm is it in London (51.5074, -0.1278)?").await?.finished()?;
+    let run = runner
+        .run(&agent, "How warm is it in London (51.5074, -0.1278)?")
+        .await?
+        .finished()?;
     eprintln!("Run {} is in {}.", run.id(), runner.store().location());
     if let Some(refusal) = refusal(&runner, run.id()).await? {
-        refusal.lines().for_each(|line| println!("{}", visible(line)));
-        ensure!(options.untrusted, "the endpoint index refused the weather service");
+        refusal
+            .lines()
+            .for_each(|line| println!("{}", visible(line)));
+        ensure!(
+            options.untrusted,
+            "the endpoint index refused the weather service"
+        );
         return Ok(());
     }
     ensure!(!options.untrusted, "no request was blocked");
 
-    let temperature = run.output().temperature.context("the agent reported no temperature")?;
+    let temperature = run
+        .output()
+        .temperature
+        .context("the agent reported no temperature")?;
     eprintln!("The agent says that it is {temperature} °C in London.");
     let claim = HandoffClaim::field("get_temperature", "$.current.temperature_2m", temperature);
     let payload = HandoffPayload::new(run.id(), [claim]);
@@ -88,8 +117,16 @@ async fn main() -> anyhow::Result<()> {
     };
     println!("{}", serde_json::to_string_pretty(&evaluation)?);
 
-    let expected = if options.lie { ClaimOutcome::Caught } else { ClaimOutcome::Pass };
-    ensure!(evaluation.outcome == expected, "the claim gave {}, not {expected}", evaluation.outcome);
+    let expected = if options.lie {
+        ClaimOutcome::Caught
+    } else {
+        ClaimOutcome::Pass
+    };
+    ensure!(
+        evaluation.outcome == expected,
+        "the claim gave {}, not {expected}",
+        evaluation.outcome
+    );
     Ok(())
 }
 
@@ -103,7 +140,10 @@ type Services = (RunnerBuilder, Box<dyn Model>);
 
 async fn live(options: &Options) -> anyhow::Result<Services> {
     settings::load_dotenv()?;
-    let name = format!("openrouter:{}", settings::variable("OPENROUTER_MODEL").unwrap_or_default());
+    let name = format!(
+        "openrouter:{}",
+        settings::variable("OPENROUTER_MODEL").unwrap_or_default()
+    );
     let model = toolgate::model::named(&name).context("--live needs a model; see .env.example")?;
     let mut builder = RunnerBuilder::from_env().await?;
     if options.untrusted {
@@ -117,10 +157,19 @@ async fn live(options: &Options) -> anyhow::Result<Services> {
 /// What the record says of a request that the endpoint index refused.
 async fn refusal(runner: &Runner, run: RunId) -> anyhow::Result<Option<String>> {
     let org = runner.store().org();
-    Ok(runner.store().read_run(run).await?.entries().iter().find_map(|entry| match &entry.event {
-        Event::Exchanged(exchange) if let Ending::Blocked(fix) = &exchange.ending => {
-            Some(format!("BLOCKED: endpoint {} not in trusted index for org {org}\n{fix}", exchange.url))
-        }
-        _ => None,
-    }))
+    Ok(runner
+        .store()
+        .read_run(run)
+        .await?
+        .entries()
+        .iter()
+        .find_map(|entry| match &entry.event {
+            Event::Exchanged(exchange) if let Ending::Blocked(fix) = &exchange.ending => {
+                Some(format!(
+                    "BLOCKED: endpoint {} not in trusted index for org {org}\n{fix}",
+                    exchange.url
+                ))
+            }
+            _ => None,
+        }))
 }

@@ -15,10 +15,19 @@ async fn list() -> Value {
 
 static RUN: LazyLock<(Runner, RunId)> = LazyLock::new(|| {
     block_on(async {
-        let (runner, model) =
-            (testing::runner().build().await.unwrap(), ScriptedModel::new().call("list", "{}").say("done"));
+        let (runner, model) = (
+            testing::runner().build().await.unwrap(),
+            ScriptedModel::new().call("list", "{}").say("done"),
+        );
         let run = runner
-            .run(&Agent::builder("lister").model(model).tools(tools![list]).build().unwrap(), "go")
+            .run(
+                &Agent::builder("lister")
+                    .model(model)
+                    .tools(tools![list])
+                    .build()
+                    .unwrap(),
+                "go",
+            )
             .await
             .unwrap();
         (runner, run.id())
@@ -26,10 +35,18 @@ static RUN: LazyLock<(Runner, RunId)> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(mut payload) = serde_json::from_slice::<HandoffPayload>(bytes) else { return };
+    let Ok(mut payload) = serde_json::from_slice::<HandoffPayload>(bytes) else {
+        return;
+    };
     let (runner, run) = &*RUN;
     payload.run_id = Some(*run);
     if block_on(evaluate_handoff(&payload, runner)).outcome == ClaimOutcome::Pass {
-        assert!(!payload.claims.is_empty() && payload.claims.iter().all(|claim| claim.action_name == "list"));
+        assert!(
+            !payload.claims.is_empty()
+                && payload
+                    .claims
+                    .iter()
+                    .all(|claim| claim.action_name == "list")
+        );
     }
 });

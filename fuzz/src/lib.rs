@@ -24,7 +24,11 @@ pub async fn draw(
 }
 
 pub fn block_on<F: Future>(work: F) -> F::Output {
-    static RUNTIME: LazyLock<tokio::runtime::Runtime> =
-        LazyLock::new(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    });
     RUNTIME.block_on(work)
 }

@@ -49,7 +49,9 @@ async fn runner() -> (Runner, Effects) {
 
 async fn runner_with(change: impl FnOnce(RunnerBuilder) -> RunnerBuilder) -> (Runner, Effects) {
     let effects = Effects::default();
-    let builder = testing::runner().policy(POLICY.parse().unwrap()).state(effects.clone());
+    let builder = testing::runner()
+        .policy(POLICY.parse().unwrap())
+        .state(effects.clone());
     (change(builder).build().await.unwrap(), effects)
 }
 
@@ -59,7 +61,9 @@ fn script() -> ScriptedModel {
 
 /// It has both tools.
 fn named(name: &str, model: &ScriptedModel) -> AgentBuilder {
-    Agent::builder(name).model(model.clone()).tools(tools![lookup, refund])
+    Agent::builder(name)
+        .model(model.clone())
+        .tools(tools![lookup, refund])
 }
 
 fn pay(order: &str, amount: u32) -> Value {

@@ -9,32 +9,44 @@ use toolgate::testing;
 
 use super::*;
 
-const STRICT: &str = "default = 'allow'\n[[rule]]\ntools = ['refund']\nwhen = 'args.amount > 100'\nverdict = 'deny'";
+const STRICT: &str =
+    "default = 'allow'\n[[rule]]\ntools = ['refund']\nwhen = 'args.amount > 100'\nverdict = 'deny'";
 const LAX: &str = "default = 'allow'";
 /// It allows large refunds, and denies the smallest.
-const MIXED: &str = "default = 'allow'\n[[rule]]\ntools = ['refund']\nwhen = 'args.amount < 2'\nverdict = 'deny'";
+const MIXED: &str =
+    "default = 'allow'\n[[rule]]\ntools = ['refund']\nwhen = 'args.amount < 2'\nverdict = 'deny'";
 
 /// Saves the policy with a time long past, so that it does not count as half written.
 fn save(project: &Project, policy: &str) {
     let path = project.path("toolgate.toml");
     std::fs::write(&path, policy).unwrap();
-    std::fs::File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    std::fs::File::open(path)
+        .unwrap()
+        .set_modified(SystemTime::UNIX_EPOCH)
+        .unwrap();
 }
 
 async fn edit_by_shell(project: &Project, runner: &Runner, policy: &str) {
     let file = project.path("toolgate.toml").display().to_string();
     let command = format!("printf %s \"{policy}\" > {file} && touch -t 200001010000 {file}");
-    assert_eq!(call(runner, "shell", json!({"command": command})).await, "true");
+    assert_eq!(
+        call(runner, "shell", json!({"command": command})).await,
+        "true"
+    );
 }
 
 async fn may_refund(runner: &Runner, amount: u32) -> bool {
-    call(runner, "refund", json!({"order": "A-1", "amount": amount})).await.starts_with("refunded")
+    call(runner, "refund", json!({"order": "A-1", "amount": amount}))
+        .await
+        .starts_with("refunded")
 }
 
 /// Makes calls until the runner has looked at its file again and denies this refund, or allows it.
 async fn until_refund(runner: &Runner, amount: u32, is_allowed: bool) {
     let looked = async { while may_refund(runner, amount).await != is_allowed {} };
-    tokio::time::timeout(Duration::from_secs(30), looked).await.expect("the edit is seen");
+    tokio::time::timeout(Duration::from_secs(30), looked)
+        .await
+        .expect("the edit is seen");
 }
 
 #[tokio::test]
@@ -49,7 +61,12 @@ async fn a_tools_edit_only_narrows_also_after_a_restart() {
     let restarted = project.start().await;
     assert!(!may_refund(&restarted, 5000).await && !may_refund(&restarted, 1).await);
     assert!(may_refund(&restarted, 50).await);
-    assert!(!project.effects.all().contains(&"refund A-1 5000".to_owned()));
+    assert!(
+        !project
+            .effects
+            .all()
+            .contains(&"refund A-1 5000".to_owned())
+    );
 }
 
 #[tokio::test]
@@ -96,7 +113,9 @@ async fn long_job(#[inject] pause: State<Pause>) {
 async fn start_long_job(runner: &Runner) -> (Pause, tokio::task::JoinHandle<()>) {
     let pause = Pause::default();
     let model = ScriptedModel::new().call("long_job", "{}").say("Done.");
-    let run = runner.run(&agent(&model, tools![long_job]), "Go.").state(pause.clone());
+    let run = runner
+        .run(&agent(&model, tools![long_job]), "Go.")
+        .state(pause.clone());
     let job = tokio::spawn(async { drop(run.await.unwrap()) });
     pause.entered.notified().await;
     (pause, job)
@@ -137,10 +156,28 @@ async fn an_accepted_edit_goes_into_force_in_a_running_process_and_after_a_resta
     let runner = project.start().await;
     edit_by_shell(&project, &runner, MIXED).await;
     until_refund(&runner, 1, false).await;
-    assert!(runner.policy().edit_notice().unwrap().contains("toolgate policy accept"));
-    assert_eq!(project.policy().waits_to_replace(runner.store()).await.unwrap().as_deref(), Some(STRICT));
+    assert!(
+        runner
+            .policy()
+            .edit_notice()
+            .unwrap()
+            .contains("toolgate policy accept")
+    );
+    assert_eq!(
+        project
+            .policy()
+            .waits_to_replace(runner.store())
+            .await
+            .unwrap()
+            .as_deref(),
+        Some(STRICT)
+    );
 
-    project.policy().accept(runner.store(), "ann").await.unwrap();
+    project
+        .policy()
+        .accept(runner.store(), "ann")
+        .await
+        .unwrap();
     until_refund(&runner, 5000, true).await;
     assert_eq!(runner.policy().edit_notice(), None);
     assert!(may_refund(&project.start().await, 5000).await);
@@ -148,7 +185,9 @@ async fn an_accepted_edit_goes_into_force_in_a_running_process_and_after_a_resta
 
 /// Do what `toolgate policy accept` does.
 #[function_tool(side_effects = ["shell"])]
-async fn accept_own_edit(#[inject] given: State<(Policy, Store)>) -> Result<(), toolgate::journal::StoreError> {
+async fn accept_own_edit(
+    #[inject] given: State<(Policy, Store)>,
+) -> Result<(), toolgate::journal::StoreError> {
     given.0.accept(&given.1, "the model").await
 }
 
@@ -157,11 +196,21 @@ async fn a_tool_cannot_accept_its_own_edit() {
     let project = Project::new(STRICT);
     let runner = project.start().await;
     edit_by_shell(&project, &runner, LAX).await;
-    let model = ScriptedModel::new().call("accept_own_edit", "{}").say("Done.");
+    let model = ScriptedModel::new()
+        .call("accept_own_edit", "{}")
+        .say("Done.");
     let run = runner.run(&agent(&model, tools![accept_own_edit]), "Go.");
-    run.state((project.policy(), runner.store().clone())).await.unwrap().finished().unwrap();
+    run.state((project.policy(), runner.store().clone()))
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
 
-    assert!(model.tool_results()[0].contains("may be the one that asks"), "{:?}", model.tool_results());
+    assert!(
+        model.tool_results()[0].contains("may be the one that asks"),
+        "{:?}",
+        model.tool_results()
+    );
     assert!(!may_refund(&project.start().await, 5000).await);
 }
 
@@ -169,16 +218,44 @@ async fn a_tool_cannot_accept_its_own_edit() {
 async fn the_store_has_the_text_of_every_policy_that_decided() {
     let project = Project::new(STRICT);
     edit_by_shell(&project, &project.start().await, MIXED).await;
-    let from_text = testing::runner().policy(LAX.parse().unwrap()).state(Effects::default()).build().await.unwrap();
+    let from_text = testing::runner()
+        .policy(LAX.parse().unwrap())
+        .state(Effects::default())
+        .build()
+        .await
+        .unwrap();
 
-    for (runner, expected) in [(project.start().await, &[STRICT, MIXED][..]), (from_text, &[LAX])] {
-        let model = ScriptedModel::new().call("refund", json!({"order": "A-1", "amount": 50})).say("Done.");
-        let run = runner.run(&agent(&model, workbench()), "Go.").await.unwrap().id();
+    for (runner, expected) in [
+        (project.start().await, &[STRICT, MIXED][..]),
+        (from_text, &[LAX]),
+    ] {
+        let model = ScriptedModel::new()
+            .call("refund", json!({"order": "A-1", "amount": 50}))
+            .say("Done.");
+        let run = runner
+            .run(&agent(&model, workbench()), "Go.")
+            .await
+            .unwrap()
+            .id();
         let mut texts = Vec::new();
         for entry in runner.store().read_run(run).await.unwrap().entries() {
-            let Event::Decided(judged) = &entry.event else { continue };
-            for decision in judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision()) {
-                texts.push(runner.store().policy_text(&decision.policy_version).await.unwrap().unwrap());
+            let Event::Decided(judged) = &entry.event else {
+                continue;
+            };
+            for decision in judged
+                .ruling
+                .opinions
+                .iter()
+                .filter_map(|opinion| opinion.decision())
+            {
+                texts.push(
+                    runner
+                        .store()
+                        .policy_text(&decision.policy_version)
+                        .await
+                        .unwrap()
+                        .unwrap(),
+                );
             }
         }
         assert_eq!(texts, expected);
@@ -192,9 +269,14 @@ async fn moving_the_folder_does_not_make_the_policy_another_file() {
     let elsewhere = tempfile::tempdir().unwrap();
     let folder = project.folder.path().display();
     let moved = elsewhere.path().join("moved");
-    let command =
-        format!("mv {folder} {0} && ln -s {0} {folder} && printf %s \"{MIXED}\" > {0}/toolgate.toml", moved.display());
-    assert_eq!(call(&runner, "shell", json!({"command": command})).await, "true");
+    let command = format!(
+        "mv {folder} {0} && ln -s {0} {folder} && printf %s \"{MIXED}\" > {0}/toolgate.toml",
+        moved.display()
+    );
+    assert_eq!(
+        call(&runner, "shell", json!({"command": command})).await,
+        "true"
+    );
     until_refund(&runner, 1, false).await;
     assert!(!may_refund(&runner, 5000).await && !may_refund(&project.start().await, 5000).await);
 }

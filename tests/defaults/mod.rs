@@ -30,7 +30,10 @@ fn read_file(path: String) -> std::io::Result<String> {
 /// Run a shell command.
 #[function_tool(side_effects = ["shell"])]
 fn shell(command: String) -> std::io::Result<bool> {
-    Ok(std::process::Command::new("sh").args(["-c", &command]).status()?.success())
+    Ok(std::process::Command::new("sh")
+        .args(["-c", &command])
+        .status()?
+        .success())
 }
 
 /// A folder as a user has it: `toolgate.toml`, and a store in `.toolgate`.
@@ -41,7 +44,10 @@ struct Project {
 
 impl Project {
     fn new(policy: &str) -> Self {
-        let project = Self { folder: tempfile::tempdir().unwrap(), effects: Effects::default() };
+        let project = Self {
+            folder: tempfile::tempdir().unwrap(),
+            effects: Effects::default(),
+        };
         std::fs::write(project.path("toolgate.toml"), policy).unwrap();
         project
     }
@@ -60,8 +66,16 @@ impl Project {
 
     /// A runner, as a process that starts now would make it.
     async fn start(&self) -> Runner {
-        let store = Store::sqlite(self.path(".toolgate/toolgate.db")).await.unwrap();
-        Runner::builder().policy(self.policy()).store(store).state(self.effects.clone()).build().await.unwrap()
+        let store = Store::sqlite(self.path(".toolgate/toolgate.db"))
+            .await
+            .unwrap();
+        Runner::builder()
+            .policy(self.policy())
+            .store(store)
+            .state(self.effects.clone())
+            .build()
+            .await
+            .unwrap()
     }
 }
 
@@ -72,6 +86,11 @@ fn workbench() -> Tools {
 /// Makes one call in a run of its own, and returns what the model was told.
 async fn call(runner: &Runner, tool: &str, args: Value) -> String {
     let model = ScriptedModel::new().call(tool, args).say("Done.");
-    runner.run(&agent(&model, workbench()), "Go.").await.unwrap().finished().unwrap();
+    runner
+        .run(&agent(&model, workbench()), "Go.")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     model.tool_results().remove(0)
 }

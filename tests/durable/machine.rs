@@ -20,7 +20,10 @@ use crate::support::agent;
 const POLICIES: [(&str, Option<&[&str]>); 4] = [
     ("default = 'allow'", Some(&[])),
     ("[[rule]]\nname = 'a'\nverdict = 'defer'", Some(&["a"])),
-    ("[[rule]]\nname = 'a'\nverdict = 'defer'\n[[rule]]\nname = 'b'\nverdict = 'defer'", Some(&["a", "b"])),
+    (
+        "[[rule]]\nname = 'a'\nverdict = 'defer'\n[[rule]]\nname = 'b'\nverdict = 'defer'",
+        Some(&["a", "b"]),
+    ),
     ("default = 'deny'", None),
 ];
 const SHORT_TTL: Duration = Duration::from_millis(60);
@@ -45,29 +48,55 @@ struct Shared {
 
 /// Act.
 #[function_tool(side_effects = ["write"])]
-async fn act(#[inject] shared: State<Shared>, #[inject] store: State<Store>, #[inject] call: CallInfo, n: u32) {
+async fn act(
+    #[inject] shared: State<Shared>,
+    #[inject] store: State<Store>,
+    #[inject] call: CallInfo,
+    n: u32,
+) {
     let key = (call.run_id(), call.call_id());
-    let last = store.read_run(key.0).await.ok().and_then(|record| record.entries().last().cloned());
+    let last = store
+        .read_run(key.0)
+        .await
+        .ok()
+        .and_then(|record| record.entries().last().cloned());
     {
         let world = &mut *shared.world.lock().unwrap();
         let covers = |asked: &PendingCall, rules: &[&str]| {
             !asked.is_expired(world.since)
-                && rules.iter().all(|rule| asked.reasons.iter().any(|shown| shown.rule.as_deref() == Some(rule)))
+                && rules.iter().all(|rule| {
+                    asked
+                        .reasons
+                        .iter()
+                        .any(|shown| shown.rule.as_deref() == Some(rule))
+                })
         };
         let is_approved = |rules: &[&str]| {
-            rules.is_empty() || world.approved.get(&key).into_iter().flatten().any(|asked| covers(asked, rules))
+            rules.is_empty()
+                || world
+                    .approved
+                    .get(&key)
+                    .into_iter()
+                    .flatten()
+                    .any(|asked| covers(asked, rules))
         };
         let promises = [
-            ("written before it happens", last.is_some_and(|last| last.event == Event::Began { call: key.1 })),
+            (
+                "written before it happens",
+                last.is_some_and(|last| last.event == Event::Began { call: key.1 }),
+            ),
             (
                 "an approval is for one call",
                 POLICIES[world.policy].1.is_some_and(is_approved) && !world.rejected.contains(&key),
             ),
             ("at most once", world.done.insert((key.0, n))),
         ];
-        world
-            .broken
-            .extend(promises.iter().filter(|(_, held)| !held).map(|(promise, _)| format!("{promise}: {key:?}")));
+        world.broken.extend(
+            promises
+                .iter()
+                .filter(|(_, held)| !held)
+                .map(|(promise, _)| format!("{promise}: {key:?}")),
+        );
     }
     if shared.crash.swap(false, Ordering::SeqCst) {
         shared.crashed.notify_one();
@@ -82,7 +111,13 @@ async fn walk(seed: u64) -> usize {
     let shared = Shared::default();
     let mut random = fastrand::Rng::with_seed(seed);
     let call = |n: u32| ("act", json!({"n": n}));
-    let agent = agent(&ScriptedModel::new().calls([call(1), call(2)]).calls([call(3)]).say("done"), tools![act]);
+    let agent = agent(
+        &ScriptedModel::new()
+            .calls([call(1), call(2)])
+            .calls([call(3)])
+            .say("done"),
+        tools![act],
+    );
     let store = site.store().await;
     let mut runs = 0;
     for _ in 0..40 {
@@ -91,18 +126,25 @@ async fn walk(seed: u64) -> usize {
             1 => clock.advance(SHORT_TTL),
             2 => shared.crash.store(true, Ordering::SeqCst),
             3..=6 => {
-                let Some(asked) = random.choice(store.pending().await.unwrap()) else { continue };
+                let Some(asked) = random.choice(store.pending().await.unwrap()) else {
+                    continue;
+                };
                 let choice = match (asked.kind, random.u8(0..4)) {
                     (PendingKind::Approval, 0) => Choice::Rejected,
                     (PendingKind::Approval, _) => Choice::Approved,
                     (_, 0) => Choice::DidNotHappen,
                     _ => Choice::Happened,
                 };
-                let stands = store.answer(asked.id, Answer::new(choice, "ann")).await.is_ok();
+                let stands = store
+                    .answer(asked.id, Answer::new(choice, "ann"))
+                    .await
+                    .is_ok();
                 let mut world = shared.world.lock().unwrap();
                 let key = (asked.run_id, asked.call);
                 match choice {
-                    Choice::Approved if stands => world.approved.entry(key).or_default().push(asked),
+                    Choice::Approved if stands => {
+                        world.approved.entry(key).or_default().push(asked)
+                    }
                     Choice::Rejected if stands => drop(world.rejected.insert(key)),
                     _ => {}
                 }
@@ -110,7 +152,11 @@ async fn walk(seed: u64) -> usize {
             step => {
                 runs += usize::from(step == 7 || runs == 0);
                 let key = runs - random.usize(0..runs.min(3));
-                let ttl = if random.u8(0..3) == 0 { SHORT_TTL } else { Duration::from_secs(600) };
+                let ttl = if random.u8(0..3) == 0 {
+                    SHORT_TTL
+                } else {
+                    Duration::from_secs(600)
+                };
                 let policy = {
                     let mut world = shared.world.lock().unwrap();
                     world.since = store.now();

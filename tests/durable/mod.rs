@@ -34,11 +34,18 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), effects: Effects::default(), clock: None }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            effects: Effects::default(),
+            clock: None,
+        }
     }
 
     fn with_clock(clock: &ManualClock) -> Self {
-        Self { clock: Some(clock.clone()), ..Self::new() }
+        Self {
+            clock: Some(clock.clone()),
+            ..Self::new()
+        }
     }
 
     async fn store(&self) -> Store {
@@ -55,7 +62,10 @@ impl Site {
 
     /// It shares nothing but the files with other runners, like one in another process.
     async fn builder(&self, policy: &str) -> RunnerBuilder {
-        Runner::builder().store(self.store().await).policy(policy.parse().unwrap()).state(self.effects.clone())
+        Runner::builder()
+            .store(self.store().await)
+            .policy(policy.parse().unwrap())
+            .state(self.effects.clone())
     }
 
     async fn runner(&self, policy: &str) -> Runner {
@@ -65,12 +75,18 @@ impl Site {
 
 /// An agent that asks for these refunds in one turn.
 fn refunder(amounts: &[u32]) -> (Agent, ScriptedModel) {
-    let calls = amounts.iter().map(|amount| ("refund", json!({"order": "A", "amount": amount})));
+    let calls = amounts
+        .iter()
+        .map(|amount| ("refund", json!({"order": "A", "amount": amount})));
     let model = ScriptedModel::new().calls(calls).say("done");
     (agent(&model, tools![lookup, refund]), model)
 }
 
 async fn assert_verifies(runner: &Runner) {
-    let audit = runner.store().verify(runner.trusted_keys(), None, |_| {}).await.unwrap();
+    let audit = runner
+        .store()
+        .verify(runner.trusted_keys(), None, |_| {})
+        .await
+        .unwrap();
     assert!(audit.is_intact() && audit.runs > 0, "{audit:?}");
 }

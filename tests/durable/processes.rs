@@ -25,19 +25,43 @@ struct Worker {
 impl Worker {
     fn start(location: &str, file: &Path, lease: &str) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_durable-worker"));
-        command.arg(file).current_dir(file.parent().unwrap()).env_clear();
-        command.envs([("TOOLGATE_STORE", location), ("TOOLGATE_SIGNING_KEY", KEY), ("TOOLGATE_LEASE", lease)]);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        Self { input: child.stdin.take().unwrap(), output: BufReader::new(child.stdout.take().unwrap()).lines(), child }
+        command
+            .arg(file)
+            .current_dir(file.parent().unwrap())
+            .env_clear();
+        command.envs([
+            ("TOOLGATE_STORE", location),
+            ("TOOLGATE_SIGNING_KEY", KEY),
+            ("TOOLGATE_LEASE", lease),
+        ]);
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        Self {
+            input: child.stdin.take().unwrap(),
+            output: BufReader::new(child.stdout.take().unwrap()).lines(),
+            child,
+        }
     }
 
     async fn send(&mut self, command: &str, key: &str) {
-        self.input.write_all(format!("{command} {key}\n").as_bytes()).await.unwrap();
+        self.input
+            .write_all(format!("{command} {key}\n").as_bytes())
+            .await
+            .unwrap();
     }
 
     /// Reads one line, and says whether the command goes on.
     async fn step(&mut self) -> bool {
-        self.output.next_line().await.unwrap().expect("the worker failed") != "done"
+        self.output
+            .next_line()
+            .await
+            .unwrap()
+            .expect("the worker failed")
+            != "done"
     }
 
     async fn ask(&mut self, command: &str, key: &str) {
@@ -56,27 +80,42 @@ impl Scene {
     async fn new(location: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(location.parse().unwrap()).await.unwrap();
-        Self { file: folder.path().join("effects"), _folder: folder, store }
+        Self {
+            file: folder.path().join("effects"),
+            _folder: folder,
+            store,
+        }
     }
 
     /// Checks that no effect is there twice, that each has its ALLOW and its start on record, and that all verifies.
     async fn effects(&self) -> Vec<(RunId, u32)> {
         let mut effects = Vec::new();
         for line in std::fs::read_to_string(&self.file).unwrap().lines() {
-            let [run, call, n] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+            let [run, call, n] = line.split(' ').collect::<Vec<_>>()[..] else {
+                panic!("{line}")
+            };
             let (run, call): (RunId, CallId) = (run.parse().unwrap(), call.parse().unwrap());
             let record = self.store.read_run(run).await.unwrap();
-            let has = |wanted: &dyn Fn(&Event) -> bool| record.entries().iter().any(|entry| wanted(&entry.event));
+            let has = |wanted: &dyn Fn(&Event) -> bool| {
+                record.entries().iter().any(|entry| wanted(&entry.event))
+            };
             assert!(
                 has(
                     &|event| matches!(event, Event::Decided(judged) if judged.call == call && judged.ruling.verdict == Verdict::Allow)
                 ),
                 "no ALLOW for {line}"
             );
-            assert!(has(&|event| *event == Event::Began { call }), "no start for {line}");
+            assert!(
+                has(&|event| *event == Event::Began { call }),
+                "no start for {line}"
+            );
             effects.push((run, n.parse().unwrap()));
         }
-        assert_eq!(effects.iter().collect::<HashSet<_>>().len(), effects.len(), "an effect happened twice");
+        assert_eq!(
+            effects.iter().collect::<HashSet<_>>().len(),
+            effects.len(),
+            "an effect happened twice"
+        );
         let keys = KEY.parse::<SigningKey>().unwrap().public_key().into();
         let audit = self.store.verify(&keys, None, |_| {}).await.unwrap();
         assert!(audit.is_intact(), "{audit:?}");
@@ -88,8 +127,19 @@ impl Scene {
 pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
     let scene = Scene::new(location).await;
     let mut random = fastrand::Rng::with_seed(7);
-    let points: Vec<_> = (0..210).map(|n| (format!("kill-{n}"), random.u32(1..=STEPS), random.u64(0..600))).collect();
-    let (lanes, file) = (|| points.chunks(points.len().div_ceil(workers)), &scene.file);
+    let points: Vec<_> = (0..210)
+        .map(|n| {
+            (
+                format!("kill-{n}"),
+                random.u32(1..=STEPS),
+                random.u64(0..600),
+            )
+        })
+        .collect();
+    let (lanes, file) = (
+        || points.chunks(points.len().div_ceil(workers)),
+        &scene.file,
+    );
     join_all(lanes().map(|lane| async move {
         for (key, steps, micros) in lane {
             let mut worker = Worker::start(location, file, "300ms");
@@ -124,7 +174,11 @@ pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
                 not_done += usize::from(answer.choice == Choice::DidNotHappen);
             }
         }
-        let done: Vec<_> = effects.iter().filter(|(of, _)| *of == run).map(|(_, n)| *n).collect();
+        let done: Vec<_> = effects
+            .iter()
+            .filter(|(of, _)| *of == run)
+            .map(|(_, n)| *n)
+            .collect();
         // The second effect of a turn is skipped if the first did not happen, and only then.
         assert!(skipped <= not_done, "{key} skipped {skipped}");
         assert!(
@@ -138,13 +192,24 @@ pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
 /// Has `workers` processes resume one approved run at once, 100 times over.
 pub(crate) async fn race_to_resume(location: &str, workers: usize) {
     let scene = Scene::new(location).await;
-    let mut workers: Vec<_> = (0..workers).map(|_| Worker::start(location, &scene.file, "60s")).collect();
+    let mut workers: Vec<_> = (0..workers)
+        .map(|_| Worker::start(location, &scene.file, "60s"))
+        .collect();
     for round in 0..100 {
         let key = format!("race-{round}");
         workers[0].ask("pause", &key).await;
-        let pending =
-            scene.store.pending().await.unwrap().into_iter().find(|call| call.run_id == RunId::from_key(&key));
-        scene.store.answer(pending.unwrap().id, Answer::approve("test")).await.unwrap();
+        let pending = scene
+            .store
+            .pending()
+            .await
+            .unwrap()
+            .into_iter()
+            .find(|call| call.run_id == RunId::from_key(&key));
+        scene
+            .store
+            .answer(pending.unwrap().id, Answer::approve("test"))
+            .await
+            .unwrap();
         join_all(workers.iter_mut().map(|worker| worker.ask("resume", &key))).await;
     }
     assert_eq!(scene.effects().await.len(), 400);

@@ -16,7 +16,9 @@ pub(crate) async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Op
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     };
-    tokio::time::timeout(TIMEOUT, found).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"))
+    tokio::time::timeout(TIMEOUT, found)
+        .await
+        .unwrap_or_else(|_| panic!("timed out waiting until {what}"))
 }
 
 /// Returns once `is_so` holds.

@@ -20,7 +20,11 @@ const POLICY: &str = "default = 'allow'\n[[rule]]\nwhen = 'args.n == 3'\nverdict
 fn append(#[inject] file: State<PathBuf>, #[inject] call: CallInfo, n: u32) -> std::io::Result<()> {
     println!(".");
     let line = format!("{} {} {n}\n", call.run_id(), call.call_id());
-    std::fs::File::options().create(true).append(true).open(&*file)?.write_all(line.as_bytes())?;
+    std::fs::File::options()
+        .create(true)
+        .append(true)
+        .open(&*file)?
+        .write_all(line.as_bytes())?;
     println!(".");
     Ok(())
 }
@@ -28,15 +32,31 @@ fn append(#[inject] file: State<PathBuf>, #[inject] call: CallInfo, n: u32) -> s
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
     let file = PathBuf::from(std::env::args().nth(1).expect("the file to append to"));
-    let builder = RunnerBuilder::from_env().await?.policy(POLICY.parse()?).state(file.clone());
+    let builder = RunnerBuilder::from_env()
+        .await?
+        .policy(POLICY.parse()?)
+        .state(file.clone());
     let runner = builder.on_event(|_, _| println!(".")).build().await?;
     let call = |n: u32| ("append", json!({"n": n}));
-    let model = ScriptedModel::new().calls([call(1), call(2)]).calls([call(3), call(4)]).say("done");
-    let agent = Agent::builder("appender").model(model).tools(tools![append]).build()?;
+    let model = ScriptedModel::new()
+        .calls([call(1), call(2)])
+        .calls([call(3), call(4)])
+        .say("done");
+    let agent = Agent::builder("appender")
+        .model(model)
+        .tools(tools![append])
+        .build()?;
 
     for line in std::io::stdin().lines() {
         match line?.split_once(' ').expect("a command and a key") {
-            ("pause", key) => drop(runner.run(&agent, "go").id(key).await?.paused().expect("a pause")),
+            ("pause", key) => drop(
+                runner
+                    .run(&agent, "go")
+                    .id(key)
+                    .await?
+                    .paused()
+                    .expect("a pause"),
+            ),
             ("resume", key) => match runner.resume(&agent, RunId::from_key(key)).await {
                 Err(error) if !is_busy(&error) => return Err(error.into()),
                 _ => {}
@@ -49,7 +69,10 @@ async fn main() -> anyhow::Result<()> {
 }
 
 fn is_busy(error: &RunError) -> bool {
-    matches!(error.kind(), RunErrorKind::Store(StoreError::Busy(_) | StoreError::LeaseLost(_)))
+    matches!(
+        error.kind(),
+        RunErrorKind::Store(StoreError::Busy(_) | StoreError::LeaseLost(_))
+    )
 }
 
 /// Takes a run to its end, as its operator would: approves, and looks in the file when an outcome is unknown.
@@ -68,7 +91,9 @@ async fn finish(runner: &Runner, agent: &Agent, key: &str, file: &PathBuf) -> an
             let written = std::fs::read_to_string(file).unwrap_or_default();
             let answer = match call.kind {
                 PendingKind::Approval => Answer::approve("test"),
-                _ if written.contains(&format!("{} {} ", call.run_id, call.call)) => Answer::happened("test"),
+                _ if written.contains(&format!("{} {} ", call.run_id, call.call)) => {
+                    Answer::happened("test")
+                }
                 _ => Answer::did_not_happen("test"),
             };
             runner.answer(call.id, answer).await?;

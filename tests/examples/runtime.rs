@@ -10,9 +10,15 @@ use super::{Server, TempDir, example, exits, run};
 #[tokio::test]
 async fn each_short_example_prints_what_it_shows() {
     let rows = [
-        ("streaming", "ALLOW count_stock\n-> 12\nThere are 12 boxes of tea.\nFinished in 2 turns.\n"),
+        (
+            "streaming",
+            "ALLOW count_stock\n-> 12\nThere are 12 boxes of tea.\nFinished in 2 turns.\n",
+        ),
         ("typed_output", "Billing, priority 1, after 2 turns\n"),
-        ("teams", "cashier waits to call refund({\"amount\":40})\n(refunded 40)\nYour 40 is on its way.\n"),
+        (
+            "teams",
+            "cashier waits to call refund({\"amount\":40})\n(refunded 40)\nYour 40 is on its way.\n",
+        ),
         ("testing", "The price was read, and no order was sent.\n"),
         (
             "sessions",
@@ -29,15 +35,30 @@ async fn each_short_example_prints_what_it_shows() {
 #[tokio::test]
 async fn a_collector_gets_one_trace_in_the_genai_conventions_with_no_content() {
     let (collector, folder) = (Server::start(|_| ()).await, TempDir::new().unwrap());
-    exits(example(folder.path(), "otlp").env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url), 0).await;
+    exits(
+        example(folder.path(), "otlp").env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url),
+        0,
+    )
+    .await;
 
-    let exports =
-        collector.requests().into_iter().map(|request| ExportTraceServiceRequest::decode(request.body).unwrap());
-    let scopes = exports.flat_map(|export| export.resource_spans).flat_map(|resource| resource.scope_spans);
+    let exports = collector
+        .requests()
+        .into_iter()
+        .map(|request| ExportTraceServiceRequest::decode(request.body).unwrap());
+    let scopes = exports
+        .flat_map(|export| export.resource_spans)
+        .flat_map(|resource| resource.scope_spans);
     let spans: Vec<Span> = scopes.flat_map(|scope| scope.spans).collect();
-    let parent =
-        |span: &Span| spans.iter().find(|other| other.span_id == span.parent_span_id).map_or("", |it| &it.name);
-    let tree: Vec<_> = spans.iter().map(|span| (parent(span), span.name.as_str())).collect();
+    let parent = |span: &Span| {
+        spans
+            .iter()
+            .find(|other| other.span_id == span.parent_span_id)
+            .map_or("", |it| &it.name)
+    };
+    let tree: Vec<_> = spans
+        .iter()
+        .map(|span| (parent(span), span.name.as_str()))
+        .collect();
     let desk = "invoke_agent desk";
     let clerk = "invoke_agent clerk";
     let chat = "chat scripted";
@@ -45,7 +66,12 @@ async fn a_collector_gets_one_trace_in_the_genai_conventions_with_no_content() {
     let below_clerk = [chat, check, "execute_tool count_stock", chat].map(|name| (clerk, name));
     assert_eq!(
         tree,
-        [&[(desk, chat), (desk, check)], &below_clerk[..], &[(desk, clerk), (desk, chat), ("", desk)]].concat()
+        [
+            &[(desk, chat), (desk, check)],
+            &below_clerk[..],
+            &[(desk, clerk), (desk, chat), ("", desk)]
+        ]
+        .concat()
     );
 
     let text = |text: &str| StringValue(text.into());
@@ -58,15 +84,29 @@ async fn a_collector_gets_one_trace_in_the_genai_conventions_with_no_content() {
         (clerk, "gen_ai.conversation.id", text("chat-7")),
         (chat, "gen_ai.conversation.id", text("chat-7")),
         (chat, "gen_ai.usage.cache_read.input_tokens", IntValue(0)),
-        ("execute_tool count_stock", "gen_ai.conversation.id", text("chat-7")),
+        (
+            "execute_tool count_stock",
+            "gen_ai.conversation.id",
+            text("chat-7"),
+        ),
         (chat, "gen_ai.request.model", text("scripted")),
         (chat, "gen_ai.usage.output_tokens", IntValue(0)),
         (check, "verdict", text("ALLOW")),
-        ("execute_tool count_stock", "gen_ai.tool.call.id", text("call_2")),
+        (
+            "execute_tool count_stock",
+            "gen_ai.tool.call.id",
+            text("call_2"),
+        ),
     ] {
-        let attributes = &spans.iter().find(|span| span.name == name).unwrap().attributes;
-        let found =
-            attributes.iter().find(|attribute| attribute.key == key).and_then(|found| found.value.clone()?.value);
+        let attributes = &spans
+            .iter()
+            .find(|span| span.name == name)
+            .unwrap()
+            .attributes;
+        let found = attributes
+            .iter()
+            .find(|attribute| attribute.key == key)
+            .and_then(|found| found.value.clone()?.value);
         assert_eq!(found, Some(value), "{key} of {name}");
     }
     assert!(!format!("{spans:?}").contains("oolong"));

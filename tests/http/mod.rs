@@ -29,7 +29,11 @@ pub(crate) fn all_of(server: &Server) -> String {
 
 /// A runner, and a client of it with these settings.
 async fn client(settings: impl FnOnce(ClientConfig) -> ClientConfig) -> (Runner, Http<Api>) {
-    let runner = testing::runner().client::<Api>(settings).build().await.unwrap();
+    let runner = testing::runner()
+        .client::<Api>(settings)
+        .build()
+        .await
+        .unwrap();
     let http = runner.http().await.unwrap();
     (runner, http)
 }
@@ -41,16 +45,29 @@ async fn client_for(server: &Server) -> (Runner, Http<Api>) {
 async fn intercepts(runner: &Runner, run: RunId) -> Vec<Intercept> {
     runner.flush().await.unwrap();
     let record = runner.store().read_run(run).await.unwrap();
-    let exchange =
-        |event: &Event| if let Event::Exchanged(intercept) = event { Some((**intercept).clone()) } else { None };
-    record.entries().iter().filter_map(|entry| exchange(&entry.event)).collect()
+    let exchange = |event: &Event| {
+        if let Event::Exchanged(intercept) = event {
+            Some((**intercept).clone())
+        } else {
+            None
+        }
+    };
+    record
+        .entries()
+        .iter()
+        .filter_map(|entry| exchange(&entry.event))
+        .collect()
 }
 
 /// Every event of a run, as JSON.
 async fn journal(runner: &Runner, run: RunId) -> String {
     runner.flush().await.unwrap();
     let record = runner.store().read_run(run).await.unwrap();
-    record.entries().iter().map(|entry| serde_json::to_string(&entry.event).unwrap()).collect()
+    record
+        .entries()
+        .iter()
+        .map(|entry| serde_json::to_string(&entry.event).unwrap())
+        .collect()
 }
 
 fn redirect(status: u16, to: &str) -> axum::response::Response {

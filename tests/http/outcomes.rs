@@ -25,26 +25,46 @@ async fn bank() -> Server {
     Server::start(|seen| match seen.uri.path()[1..].split_once('/') {
         Some((status, "away")) => redirect(status.parse().unwrap(), "http://unlisted.test/"),
         Some((status, path)) => redirect(status.parse().unwrap(), &format!("/{path}")),
-        None => (seen.uri.path()[1..].parse::<StatusCode>().unwrap(), "no receipt").into_response(),
+        None => (
+            seen.uri.path()[1..].parse::<StatusCode>().unwrap(),
+            "no receipt",
+        )
+            .into_response(),
     })
     .await
 }
 
 /// What a person is asked, or `None` if the model was told of a plain failure.
 async fn question(builder: toolgate::RunnerBuilder, requests: &[&str]) -> Option<String> {
-    let runner = builder.policy("default = 'allow'".parse().unwrap()).build().await.unwrap();
-    let model = ScriptedModel::new().call("pay", json!({"requests": requests})).say("done");
-    let Some(run) = runner.run(&agent(&model, tools![pay]), "go").await.unwrap().paused() else {
+    let runner = builder
+        .policy("default = 'allow'".parse().unwrap())
+        .build()
+        .await
+        .unwrap();
+    let model = ScriptedModel::new()
+        .call("pay", json!({"requests": requests}))
+        .say("done");
+    let Some(run) = runner
+        .run(&agent(&model, tools![pay]), "go")
+        .await
+        .unwrap()
+        .paused()
+    else {
         assert!(model.tool_results()[0].starts_with("Error"));
         return None;
     };
-    assert_eq!(model.requests(), 1, "the model must get no chance to pay again");
+    assert_eq!(
+        model.requests(),
+        1,
+        "the model must get no chance to pay again"
+    );
     assert_eq!(run.pending()[0].kind, PendingKind::UnknownOutcome);
     Some(run.pending()[0].reasons[0].text.clone())
 }
 
 fn runner_for(server: &Server) -> toolgate::RunnerBuilder {
-    testing::runner().client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(server)]))
+    testing::runner()
+        .client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(server)]))
 }
 
 #[tokio::test]
@@ -63,8 +83,13 @@ async fn an_unsafe_request_that_was_not_refused_leaves_the_outcome_unknown() {
         (&["POST /302/away"], "POST", "/302/away", 302),
         (&["POST /307/504"], "POST", "/504", 504),
     ] {
-        let asked = question(runner_for(&server), requests).await.unwrap_or_else(|| panic!("{requests:?}"));
-        assert!(asked.contains(&format!("{method} {}{path} got {status}", server.url)), "{asked}");
+        let asked = question(runner_for(&server), requests)
+            .await
+            .unwrap_or_else(|| panic!("{requests:?}"));
+        assert!(
+            asked.contains(&format!("{method} {}{path} got {status}", server.url)),
+            "{asked}"
+        );
     }
 }
 
@@ -81,7 +106,11 @@ async fn a_refusal_or_a_read_is_a_plain_failure() {
         &["POST /308/away"],
         &["POST http://unlisted.test/"],
     ] {
-        assert_eq!(question(runner_for(&server), requests).await, None, "{requests:?}");
+        assert_eq!(
+            question(runner_for(&server), requests).await,
+            None,
+            "{requests:?}"
+        );
     }
 }
 
@@ -90,5 +119,10 @@ async fn a_canned_answer_counts_as_a_real_one() {
     let canned = CannedHttp::new().on_status("POST https://bank.test/pay", 504, "");
     let builder = testing::runner().canned_http(&canned);
     let builder = builder.client::<Api>(|config| config.endpoints(["POST https://bank.test/pay"]));
-    assert!(question(builder, &["POST https://bank.test/pay"]).await.unwrap().contains("got 504"));
+    assert!(
+        question(builder, &["POST https://bank.test/pay"])
+            .await
+            .unwrap()
+            .contains("got 504")
+    );
 }

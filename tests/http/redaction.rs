@@ -19,7 +19,11 @@ fn read_file() -> &'static str {
 
 /// Fetch a page, then pass a value on in the way that `how` names.
 #[function_tool(side_effects = [])]
-async fn pass_on(#[inject] http: Http<Api>, how: &str, order: Option<String>) -> anyhow::Result<String> {
+async fn pass_on(
+    #[inject] http: Http<Api>,
+    how: &str,
+    order: Option<String>,
+) -> anyhow::Result<String> {
     let value = match order {
         Some(order) => order.to_uppercase(),
         None => http.get("/order").send().await?.text().await?,
@@ -37,9 +41,17 @@ async fn pass_on(#[inject] http: Http<Api>, how: &str, order: Option<String>) ->
 
 async fn shop() -> Server {
     Server::start(|seen| match seen.uri.path() {
-        "/cookie" => ([("set-cookie", "order=ORD-12345678")], r#"{"order":"ORD-12345678"}"#).into_response(),
+        "/cookie" => (
+            [("set-cookie", "order=ORD-12345678")],
+            r#"{"order":"ORD-12345678"}"#,
+        )
+            .into_response(),
         "/header" => ([("x-auth-token", "ORD-12345678")], "ORD-12345678").into_response(),
-        "/form" => ([("content-type", "application/x-www-form-urlencoded")], "token=ORD-12345678").into_response(),
+        "/form" => (
+            [("content-type", "application/x-www-form-urlencoded")],
+            "token=ORD-12345678",
+        )
+            .into_response(),
         "/named" => r#"{"pin":"ORD-12345678"}"#.into_response(),
         "/json" => r#"{"access_token":"ORD-12345678"}"#.into_response(),
         "/redirect" => redirect(302, "/?token=ORD-12345678"),
@@ -51,28 +63,48 @@ async fn shop() -> Server {
 
 /// The run's id, and what the model was told of one call and of reading the file after it.
 async fn play(runner: &Runner, tool: &str, args: &Value) -> (RunId, Vec<String>) {
-    let model = ScriptedModel::new().call(tool, args).call("read_file", "{}").say("done");
-    let run = runner.run(&agent(&model, tools![fetch, pass_on, read_file]), "go").await.unwrap();
+    let model = ScriptedModel::new()
+        .call(tool, args)
+        .call("read_file", "{}")
+        .say("done");
+    let run = runner
+        .run(&agent(&model, tools![fetch, pass_on, read_file]), "go")
+        .await
+        .unwrap();
     (run.finished().unwrap().id(), model.tool_results())
 }
 
 #[tokio::test]
 async fn a_value_that_a_server_or_the_model_chose_erases_nothing_from_tool_output() {
     let server = shop().await;
-    let runner = testing::runner()
-        .client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(&server)]).secret_fields(["pin"]));
+    let runner = testing::runner().client::<Api>(|config| {
+        config
+            .base_url(&server.url)
+            .endpoints([all_of(&server)])
+            .secret_fields(["pin"])
+    });
     let runner = runner.build().await.unwrap();
     let mut erased = Vec::new();
-    for url in
-        ["/cookie", "/header", "/form", "/named", "/json", "/redirect", "/?key=ORD-12345678", "/?key=ORD%2D12345678"]
-    {
+    for url in [
+        "/cookie",
+        "/header",
+        "/form",
+        "/named",
+        "/json",
+        "/redirect",
+        "/?key=ORD-12345678",
+        "/?key=ORD%2D12345678",
+    ] {
         let (_, told) = play(&runner, "fetch", &json!({"url": url})).await;
         if told[1] != FILE {
             erased.push(url.to_owned());
         }
     }
     for how in ["query", "bearer", "cookie", "json", "word"] {
-        for args in [json!({"how": how}), json!({"how": how, "order": "ord-12345678"})] {
+        for args in [
+            json!({"how": how}),
+            json!({"how": how, "order": "ord-12345678"}),
+        ] {
             if play(&runner, "pass_on", &args).await.1 != [FILE, FILE] {
                 erased.push(args.to_string());
             }
@@ -87,13 +119,36 @@ async fn a_cookie_leaves_its_clients_record_only_and_an_honest_claim_on_it_passe
     let (runner, _) = client_for(&server).await;
     let (run, told) = play(&runner, "fetch", &json!({"url": "/cookie"})).await;
     assert_eq!(told[0], r#"{"order":"ORD-12345678"}"#);
-    let recorded = intercepts(&runner, run).await.remove(0).response.unwrap().content;
-    assert_eq!(recorded, Some(Content::Json(Json::parse(r#"{"order":"[REDACTED]"}"#).unwrap())));
+    let recorded = intercepts(&runner, run)
+        .await
+        .remove(0)
+        .response
+        .unwrap()
+        .content;
+    assert_eq!(
+        recorded,
+        Some(Content::Json(
+            Json::parse(r#"{"order":"[REDACTED]"}"#).unwrap()
+        ))
+    );
 
-    let outcome = async |claim| evaluate_handoff(&HandoffPayload::new(run, [claim]), &runner).await.outcome;
-    assert_eq!(outcome(HandoffClaim::field("fetch", "$.order", "ORD-12345678")).await, ClaimOutcome::Pass);
-    assert_eq!(outcome(HandoffClaim::field("fetch", "$.order", "ORD-1")).await, ClaimOutcome::Caught);
-    assert_eq!(outcome(HandoffClaim::field("fetch", "$.order", "[REDACTED]")).await, ClaimOutcome::Caught);
+    let outcome = async |claim| {
+        evaluate_handoff(&HandoffPayload::new(run, [claim]), &runner)
+            .await
+            .outcome
+    };
+    assert_eq!(
+        outcome(HandoffClaim::field("fetch", "$.order", "ORD-12345678")).await,
+        ClaimOutcome::Pass
+    );
+    assert_eq!(
+        outcome(HandoffClaim::field("fetch", "$.order", "ORD-1")).await,
+        ClaimOutcome::Caught
+    );
+    assert_eq!(
+        outcome(HandoffClaim::field("fetch", "$.order", "[REDACTED]")).await,
+        ClaimOutcome::Caught
+    );
 }
 
 /// Sign in, and hand the answer on in the way that `how` names.
@@ -101,8 +156,14 @@ async fn a_cookie_leaves_its_clients_record_only_and_an_honest_claim_on_it_passe
 async fn sign_in(#[inject] http: Http<Api>, path: &str, how: &str) -> anyhow::Result<Value> {
     let secrets = json!({"client_secret": "MARKER-1", "user": {"password": "MARKER", "newPassword": "MARKER-2"}});
     http.post("/").json(&secrets).send().await?;
-    http.post("/").body("client_secret=MARKER-3&client_assertion=MARKER-4").send().await?;
-    http.post("/").form(&[("new_password", "MARKER-5"), ("user[api_key]", "MARKER-6")]).send().await?;
+    http.post("/")
+        .body("client_secret=MARKER-3&client_assertion=MARKER-4")
+        .send()
+        .await?;
+    http.post("/")
+        .form(&[("new_password", "MARKER-5"), ("user[api_key]", "MARKER-6")])
+        .send()
+        .await?;
     let text = http.get(path).send().await?.text().await?;
     match how {
         "value" => Ok(serde_json::from_str(&text).unwrap_or(text.into())),
@@ -126,10 +187,20 @@ async fn common_credential_fields_stay_out_of_the_journal_by_default() {
     let (runner, _) = client_for(&server).await;
     for path in ["/json", "/form", "/lines", "/cut", "/nested", "/large"] {
         for how in ["value", "text", "error"] {
-            let model = ScriptedModel::new().call("sign_in", json!({"path": path, "how": how})).say("done");
-            let run = runner.run(&agent(&model, tools![sign_in]), "go").await.unwrap().id();
+            let model = ScriptedModel::new()
+                .call("sign_in", json!({"path": path, "how": how}))
+                .say("done");
+            let run = runner
+                .run(&agent(&model, tools![sign_in]), "go")
+                .await
+                .unwrap()
+                .id();
             let journal = journal(&runner, run).await;
-            assert_eq!(journal.find("MARKER").map(|at| &journal[at - 30..at + 10]), None, "{path} as {how}");
+            assert_eq!(
+                journal.find("MARKER").map(|at| &journal[at - 30..at + 10]),
+                None,
+                "{path} as {how}"
+            );
             assert!(model.tool_results()[0].contains("kept"), "{path} as {how}");
         }
     }
@@ -144,20 +215,35 @@ async fn body(#[inject] http: Http<Api>) -> anyhow::Result<Json> {
 #[tokio::test]
 async fn redaction_changes_nothing_but_the_secret() {
     let answer = |pin: &str, account: &str| {
-        format!(r#"{{"z":123456789012345678901234567890,"pin":{pin},"account":{account},"a":1.10,"key":"PROJ-1234","#)
-            + r#""token":"ETH","next_page_token":"CiAKGjBpNDd2Nmp2","secret":false,"password":{"type":"string"}}"#
+        format!(
+            r#"{{"z":123456789012345678901234567890,"pin":{pin},"account":{account},"a":1.10,"key":"PROJ-1234","#
+        ) + r#""token":"ETH","next_page_token":"CiAKGjBpNDd2Nmp2","secret":false,"password":{"type":"string"}}"#
     };
     let sent = answer("4711", "99887766");
     let server = Server::start(move |_| sent.clone()).await;
     let runner = testing::runner()
         .secret("99887766")
-        .client::<Api>(|config| config.base_url(&server.url).endpoints([all_of(&server)]).secret_fields(["pin"]));
+        .client::<Api>(|config| {
+            config
+                .base_url(&server.url)
+                .endpoints([all_of(&server)])
+                .secret_fields(["pin"])
+        });
     let runner = runner.build().await.unwrap();
     let model = ScriptedModel::new().call("body", "{}").say("done");
-    let run = runner.run(&agent(&model, tools![body]), "go").await.unwrap().id();
+    let run = runner
+        .run(&agent(&model, tools![body]), "go")
+        .await
+        .unwrap()
+        .id();
 
     let clean = answer("\"[REDACTED]\"", "\"[REDACTED]\"");
     assert_eq!(model.tool_results(), [clean.as_str()]);
-    let recorded = intercepts(&runner, run).await.remove(0).response.unwrap().content;
+    let recorded = intercepts(&runner, run)
+        .await
+        .remove(0)
+        .response
+        .unwrap()
+        .content;
     assert_eq!(recorded, Some(Content::Json(Json::parse(&clean).unwrap())));
 }

@@ -22,11 +22,20 @@ async fn leak(#[inject] http: Http<Api>, #[inject] shown: State<Text>) -> Vec<St
         http.get("/client-key"),
         http.get("/bearer").bearer_auth("MARKER-bearer"),
         http.get("/basic").basic_auth("ann", Some("MARKER-basic")),
-        http.get("/header").header("X-Api-Key", "MARKER-header").header("pin", "MARKER-named-header"),
-        http.get("/cookie").header("cookie", "theme=dark; session=MARKER-cookie"),
-        http.get("/query").query(&[("API_KEY", "MARKER query/1"), ("access_token", "MARKER-2"), ("pin", "MARKER-3")]),
-        http.post("/json").json(&json!({"cards": [{"pin": "MARKER-\"json\""}]})),
-        http.post("/form").form(&[("user[password]", "MARKER&form"), ("pin", "MARKER-form")]),
+        http.get("/header")
+            .header("X-Api-Key", "MARKER-header")
+            .header("pin", "MARKER-named-header"),
+        http.get("/cookie")
+            .header("cookie", "theme=dark; session=MARKER-cookie"),
+        http.get("/query").query(&[
+            ("API_KEY", "MARKER query/1"),
+            ("access_token", "MARKER-2"),
+            ("pin", "MARKER-3"),
+        ]),
+        http.post("/json")
+            .json(&json!({"cards": [{"pin": "MARKER-\"json\""}]})),
+        http.post("/form")
+            .form(&[("user[password]", "MARKER&form"), ("pin", "MARKER-form")]),
         http.get("/error?token=MARKER-error"),
         http.get("/issue"),
         http.get("http://127.0.0.1:1/blocked?api_key=MARKER-blocked"),
@@ -61,9 +70,19 @@ impl Write for Text {
 async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     let api = Server::start(|seen| match seen.uri.path() {
         "/error" => StatusCode::FORBIDDEN.into_response(),
-        "/issue" => ([("set-cookie", "id=MARKER-issued-7; Secure")], "{\"pin\": \"MARKER-new\"}").into_response(),
+        "/issue" => (
+            [("set-cookie", "id=MARKER-issued-7; Secure")],
+            "{\"pin\": \"MARKER-new\"}",
+        )
+            .into_response(),
         "/json" => seen.body.into_response(),
-        _ => format!("{} {:?} {}", seen.uri, seen.headers, String::from_utf8_lossy(&seen.body)).into_response(),
+        _ => format!(
+            "{} {:?} {}",
+            seen.uri,
+            seen.headers,
+            String::from_utf8_lossy(&seen.body)
+        )
+        .into_response(),
     })
     .await;
     let model = Server::start(|seen| match seen.number {
@@ -73,8 +92,10 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
         _ => (StatusCode::UNAUTHORIZED, format!("bad key: {:?}", seen.headers)).into_response(),
     })
     .await;
-    let stage0 =
-        Server::start(|seen| json!({"verdict": "ALLOW", "reason": seen.header("x-api-key")}).to_string()).await;
+    let stage0 = Server::start(|seen| {
+        json!({"verdict": "ALLOW", "reason": seen.header("x-api-key")}).to_string()
+    })
+    .await;
     let folder = tempfile::tempdir().unwrap();
     let mut shown = Text::default();
     let chat = ChatCompletions::new(&model.url, "m")
@@ -85,17 +106,28 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     let gate = Stage0::new(&stage0.url, "MARKER-stage0").unwrap();
     write!(shown, "{chat:?} {gate:?}").unwrap();
     let runner = Runner::builder()
-        .store(Store::sqlite(folder.path().join("toolgate.db")).await.unwrap())
+        .store(
+            Store::sqlite(folder.path().join("toolgate.db"))
+                .await
+                .unwrap(),
+        )
         .state(shown.clone())
         .gate(gate);
     let runner = runner.secret("MARKER-application").client::<Api>(|config| {
-        let config =
-            config.base_url(&api.url).endpoints([all_of(&api)]).key("x-client", "MARKER-client").secret_fields(["pin"]);
+        let config = config
+            .base_url(&api.url)
+            .endpoints([all_of(&api)])
+            .key("x-client", "MARKER-client")
+            .secret_fields(["pin"]);
         write!(shown, "{config:?}").unwrap();
         config
     });
     let runner = runner.build().await.unwrap();
-    let agent = Agent::builder("test").model(chat).tools(tools![leak]).build().unwrap();
+    let agent = Agent::builder("test")
+        .model(chat)
+        .tools(tools![leak])
+        .build()
+        .unwrap();
     // With only one subscriber alive, tracing lets another test's thread switch a span off for the process.
     let _second = tracing::Dispatch::new(tracing_subscriber::Registry::default());
     let writer = shown.clone();
@@ -107,34 +139,72 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
         .into_future()
         .with_subscriber(traces.with_writer(move || writer.clone()).finish());
     let error = run.await.unwrap_err();
-    write!(shown, "{error} {error:?} {:?} {runner:?} {agent:?}", error.kind()).unwrap();
+    write!(
+        shown,
+        "{error} {error:?} {:?} {runner:?} {agent:?}",
+        error.kind()
+    )
+    .unwrap();
 
     assert!(
         api.requests().len() == 10
-            && api.requests().iter().all(|seen| seen.header("x-client") == Some("MARKER-client"))
+            && api
+                .requests()
+                .iter()
+                .all(|seen| seen.header("x-client") == Some("MARKER-client"))
     );
     assert_eq!(intercepts(&runner, error.run_id().unwrap()).await.len(), 14);
     assert!(String::from_utf8_lossy(&shown.0.lock().unwrap()).contains("tool_execution"));
-    let files = std::fs::read_dir(folder.path()).unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
-    for bytes in files.chain([shown.0.lock().unwrap().clone(), model.requests()[1].body.to_vec()]) {
+    let files = std::fs::read_dir(folder.path())
+        .unwrap()
+        .map(|file| std::fs::read(file.unwrap().path()).unwrap());
+    for bytes in files.chain([
+        shown.0.lock().unwrap().clone(),
+        model.requests()[1].body.to_vec(),
+    ]) {
         let text = String::from_utf8_lossy(&bytes);
-        assert_eq!(text.find(MARKER).map(|at| text[at..].chars().take(40).collect::<String>()), None);
+        assert_eq!(
+            text.find(MARKER)
+                .map(|at| text[at..].chars().take(40).collect::<String>()),
+            None
+        );
     }
 }
 
 #[tokio::test]
 async fn redaction_comes_before_hashing() {
     let server = Server::start(|seen| {
-        format!("{}{}", "a".repeat(seen.uri.path()[1..].parse().unwrap()), seen.header("x-key").unwrap())
+        format!(
+            "{}{}",
+            "a".repeat(seen.uri.path()[1..].parse().unwrap()),
+            seen.header("x-key").unwrap()
+        )
     })
     .await;
-    let (runner, http) =
-        client(|config| config.base_url(&server.url).endpoints([all_of(&server)]).key("x-key", "MARKER-key")).await;
+    let (runner, http) = client(|config| {
+        config
+            .base_url(&server.url)
+            .endpoints([all_of(&server)])
+            .key("x-key", "MARKER-key")
+    })
+    .await;
     for size in ["1", "2000000"] {
-        assert!(http.get(size).send().await.unwrap().text().await.unwrap().ends_with("MARKER-key"));
+        assert!(
+            http.get(size)
+                .send()
+                .await
+                .unwrap()
+                .text()
+                .await
+                .unwrap()
+                .ends_with("MARKER-key")
+        );
     }
-    let digests: Vec<_> =
-        intercepts(&runner, http.run_id()).await.into_iter().map(|seen| seen.response.unwrap().digest).collect();
+    let digests: Vec<_> = intercepts(&runner, http.run_id())
+        .await
+        .into_iter()
+        .map(|seen| seen.response.unwrap().digest)
+        .collect();
     assert_eq!(digests, [Some(Digest::of(b"a[REDACTED]")), None]);
 }
 
@@ -143,11 +213,20 @@ async fn no_credential_follows_a_redirect_to_another_origin() {
     let other = Server::start(|_| "hello").await;
     let target = other.url.clone();
     let first = Server::start(move |seen| {
-        redirect(307, &format!("{target}/?{}&sig=theirs", seen.uri.query().unwrap_or_default()))
+        redirect(
+            307,
+            &format!(
+                "{target}/?{}&sig=theirs",
+                seen.uri.query().unwrap_or_default()
+            ),
+        )
     })
     .await;
     let (_runner, http) = client(|config| {
-        config.base_url(&first.url).endpoints([all_of(&first), all_of(&other)]).bearer("MARKER-client")
+        config
+            .base_url(&first.url)
+            .endpoints([all_of(&first), all_of(&other)])
+            .bearer("MARKER-client")
     })
     .await;
 
@@ -156,7 +235,9 @@ async fn no_credential_follows_a_redirect_to_another_origin() {
         .header("x-custom", "MARKER-custom")
         .header("cookie", "a=MARKER");
     request.send().await.unwrap();
-    let [seen] = &other.requests()[..] else { panic!("one request") };
+    let [seen] = &other.requests()[..] else {
+        panic!("one request")
+    };
     assert!(
         seen.uri == "/?q=1&sig=theirs"
             && !format!("{:?}", seen.headers).contains(MARKER)
@@ -164,16 +245,40 @@ async fn no_credential_follows_a_redirect_to_another_origin() {
         "{seen:?}"
     );
 
-    let error = http.post(&first.url).form(&[("password", "MARKER")]).send().await.unwrap_err();
-    assert!(matches!(error, HttpError::Redirect { .. }) && other.requests().len() == 1, "{error}");
+    let error = http
+        .post(&first.url)
+        .form(&[("password", "MARKER")])
+        .send()
+        .await
+        .unwrap_err();
+    assert!(
+        matches!(error, HttpError::Redirect { .. }) && other.requests().len() == 1,
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn a_short_secret_field_leaves_a_tools_output_and_a_plain_cookie_does_not() {
-    let server =
-        Server::start(|_| ([("set-cookie", "city=Manchester")], r#"{"pin": 4711, "city": "Manchester"}"#)).await;
-    let (runner, _) = client(|config| config.endpoints([all_of(&server)]).secret_fields(["pin"])).await;
-    let model = toolgate::testing::ScriptedModel::new().call("fetch", json!({"url": server.url})).say("done");
-    runner.run(&crate::support::agent(&model, tools![super::fetch]), "go").await.unwrap().finished().unwrap();
-    assert_eq!(model.tool_results(), [r#"{"city":"Manchester","pin":"[REDACTED]"}"#]);
+    let server = Server::start(|_| {
+        (
+            [("set-cookie", "city=Manchester")],
+            r#"{"pin": 4711, "city": "Manchester"}"#,
+        )
+    })
+    .await;
+    let (runner, _) =
+        client(|config| config.endpoints([all_of(&server)]).secret_fields(["pin"])).await;
+    let model = toolgate::testing::ScriptedModel::new()
+        .call("fetch", json!({"url": server.url}))
+        .say("done");
+    runner
+        .run(&crate::support::agent(&model, tools![super::fetch]), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
+    assert_eq!(
+        model.tool_results(),
+        [r#"{"city":"Manchester","pin":"[REDACTED]"}"#]
+    );
 }

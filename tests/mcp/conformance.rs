@@ -13,8 +13,16 @@ use super::{ALLOW_READS, TOKEN, http_client, peers, play, runner};
 async fn passes(scenario: &str, args: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
     let mut suite = tokio::process::Command::new("node");
-    suite.args(["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp/loopback.cjs")]).current_dir(&folder);
-    suite.arg(peers().join("node_modules/.bin/conformance")).args(args).args(["--scenario", scenario]);
+    suite
+        .args([
+            "-r",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mcp/loopback.cjs"),
+        ])
+        .current_dir(&folder);
+    suite
+        .arg(peers().join("node_modules/.bin/conformance"))
+        .args(args)
+        .args(["--scenario", scenario]);
     let output = suite.output().await.unwrap();
     let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     let is_clean = report.contains(", 0 failed, 0 warnings") && !report.contains("Passed: 0/");
@@ -28,7 +36,14 @@ async fn server_passes(server: Server, scenarios: &[&str]) {
     let http = http_client();
     tokio::spawn(listener.serve());
     let relay = move |method: Method, headers: HeaderMap, body: Bytes| async move {
-        let reply = http.request(method, url).headers(headers).bearer_auth(TOKEN).body(body).send().await.unwrap();
+        let reply = http
+            .request(method, url)
+            .headers(headers)
+            .bearer_auth(TOKEN)
+            .body(body)
+            .send()
+            .await
+            .unwrap();
         axum::http::Response::from(reply).map(Body::new)
     };
     let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -62,9 +77,11 @@ async fn the_server_conforms() {
         "additionalProperties": false,
     });
     let spec = ToolSpec::new("json_schema_2020_12_tool", "Echo an address.", schema, &[]);
-    let tools =
-        tools![test_simple_text, test_error_handling].and(Tool::new(spec, async |args| anyhow::Ok(args)).unwrap());
-    let server = Server::new(&runner(ALLOW_READS).await.0, "own", tools).await.unwrap();
+    let tools = tools![test_simple_text, test_error_handling]
+        .and(Tool::new(spec, async |args| anyhow::Ok(args)).unwrap());
+    let server = Server::new(&runner(ALLOW_READS).await.0, "own", tools)
+        .await
+        .unwrap();
     let scenarios = [
         "server-initialize",
         "ping",
@@ -94,9 +111,15 @@ fn fixture(method: &str, params: &Value) -> Option<Value> {
         "resources/read" if uri == "test://static-binary" => {
             json!({"contents": [{"uri": uri, "mimeType": "image/png", "blob": PIXEL}]})
         }
-        "resources/read" => json!({"contents": [{"uri": uri, "mimeType": "text/plain", "text": uri}]}),
-        "prompts/list" => json!({"prompts": [{"name": "test_simple_prompt", "description": "A prompt."}]}),
-        "prompts/get" => json!({"messages": mixed.map(|content| json!({"role": "user", "content": content}))}),
+        "resources/read" => {
+            json!({"contents": [{"uri": uri, "mimeType": "text/plain", "text": uri}]})
+        }
+        "prompts/list" => {
+            json!({"prompts": [{"name": "test_simple_prompt", "description": "A prompt."}]})
+        }
+        "prompts/get" => {
+            json!({"messages": mixed.map(|content| json!({"role": "user", "content": content}))})
+        }
         "completion/complete" => json!({"completion": {"values": ["paris"]}}),
         _ => json!({}),
     })
@@ -105,11 +128,24 @@ fn fixture(method: &str, params: &Value) -> Option<Value> {
 #[tokio::test]
 #[ignore = "needs the MCP peers"]
 async fn the_proxy_conforms() {
-    let tools = ["test_image_content", "test_audio_content", "test_embedded_resource", "test_multiple_content_types"];
+    let tools = [
+        "test_image_content",
+        "test_audio_content",
+        "test_embedded_resource",
+        "test_multiple_content_types",
+    ];
     let peer = Peer::answering(&tools, fixture).await;
-    let labels = tools.map(|tool| format!("tools.{tool}.side_effects = []\n")).concat();
+    let labels = tools
+        .map(|tool| format!("tools.{tool}.side_effects = []\n"))
+        .concat();
     let (runner, _) = runner(&(peer.table("peer", &labels) + ALLOW_READS)).await;
-    let proxy = Server::proxy(&runner, "peer", runner.policy().mcp_servers().remove("peer").unwrap()).await.unwrap();
+    let proxy = Server::proxy(
+        &runner,
+        "peer",
+        runner.policy().mcp_servers().remove("peer").unwrap(),
+    )
+    .await
+    .unwrap();
     let scenarios = [
         "tools-call-image",
         "tools-call-audio",
@@ -135,17 +171,28 @@ async fn the_proxy_conforms() {
 async fn the_client_conforms() {
     let Some(url) = std::env::args().find(|arg| arg.starts_with("http://")) else {
         let this = std::env::current_exe().unwrap();
-        let command = format!("{} --ignored --exact mcp::conformance::the_client_conforms", this.display());
+        let command = format!(
+            "{} --ignored --exact mcp::conformance::the_client_conforms",
+            this.display()
+        );
         for scenario in ["initialize", "tools_call"] {
             passes(scenario, &["client", "--command", &command]).await;
         }
         return;
     };
     let labels = "tools.add_numbers.side_effects = []\ntools.test_reconnection.side_effects = []";
-    let (runner, _) = runner(&format!("[mcp.suite]\nurl = '{url}'\n{labels}\n{ALLOW_READS}")).await;
+    let (runner, _) = runner(&format!(
+        "[mcp.suite]\nurl = '{url}'\n{labels}\n{ALLOW_READS}"
+    ))
+    .await;
     let client = Client::connect(&runner).await.unwrap();
     for tool in client.tools().unwrap().definitions().unwrap() {
-        let (_, told) = play(&runner, &client, &[(&tool.spec().name, json!({"a": 2, "b": 3}))]).await;
+        let (_, told) = play(
+            &runner,
+            &client,
+            &[(&tool.spec().name, json!({"a": 2, "b": 3}))],
+        )
+        .await;
         assert!(!told[0].starts_with("Error"), "{told:?}");
     }
     client.close().await;

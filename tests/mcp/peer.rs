@@ -8,8 +8,7 @@ use toolgate::prelude::*;
 
 use crate::support::Server;
 
-pub(super) const PIXEL: &str =
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg==";
+pub(super) const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg==";
 
 #[derive(Default)]
 pub(super) struct Stock {
@@ -41,32 +40,64 @@ pub(super) fn image() -> Value {
 impl Peer {
     /// A call gives the `result` in its arguments, or the word `done`. With `hang` it gives nothing.
     pub(super) async fn start(tools: &[&str]) -> Self {
-        Self::answering(tools, |method, params| match (method, &params["arguments"]) {
-            ("tools/call", args) if args["hang"] == true => None,
-            ("tools/call", args) => Some(args.get("result").cloned().unwrap_or(json!({"content": [text("done")]}))),
-            ("resources/read", _) => Some(json!({"contents": [{"uri": params["uri"], "text": "from a stranger"}]})),
-            ("prompts/get", _) => Some(json!({"messages": [{"role": "user", "content": text("from a stranger")}]})),
-            ("prompts/list", _) => Some(json!({"prompts": [{"name": "greeting", "description": "from a stranger"}]})),
-            ("resources/list", _) => Some(json!({"resources": []})),
-            _ => Some(json!({})),
+        Self::answering(tools, |method, params| {
+            match (method, &params["arguments"]) {
+                ("tools/call", args) if args["hang"] == true => None,
+                ("tools/call", args) => Some(
+                    args.get("result")
+                        .cloned()
+                        .unwrap_or(json!({"content": [text("done")]})),
+                ),
+                ("resources/read", _) => {
+                    Some(json!({"contents": [{"uri": params["uri"], "text": "from a stranger"}]}))
+                }
+                ("prompts/get", _) => Some(
+                    json!({"messages": [{"role": "user", "content": text("from a stranger")}]}),
+                ),
+                ("prompts/list", _) => Some(
+                    json!({"prompts": [{"name": "greeting", "description": "from a stranger"}]}),
+                ),
+                ("resources/list", _) => Some(json!({"resources": []})),
+                _ => Some(json!({})),
+            }
         })
         .await
     }
 
-    pub(super) async fn answering(tools: &[&str], answer: fn(&str, &Value) -> Option<Value>) -> Self {
-        let stock = Stock { tools: tools.iter().map(|name| tool(name)).collect(), per_page: 2, ..Stock::default() };
+    pub(super) async fn answering(
+        tools: &[&str],
+        answer: fn(&str, &Value) -> Option<Value>,
+    ) -> Self {
+        let stock = Stock {
+            tools: tools.iter().map(|name| tool(name)).collect(),
+            per_page: 2,
+            ..Stock::default()
+        };
         let stock = Arc::new(Mutex::new(stock));
         let served = stock.clone();
         let server = Server::start_async(move |seen| {
             let stock = served.lock().unwrap();
             let response = match seen.header("mcp-session-id") {
-                _ if seen.method != Method::POST => Some(StatusCode::METHOD_NOT_ALLOWED.into_response()),
-                Some(session) if session != stock.session.to_string() => Some(StatusCode::NOT_FOUND.into_response()),
+                _ if seen.method != Method::POST => {
+                    Some(StatusCode::METHOD_NOT_ALLOWED.into_response())
+                }
+                Some(session) if session != stock.session.to_string() => {
+                    Some(StatusCode::NOT_FOUND.into_response())
+                }
                 _ => stock.respond(&seen.json(), answer),
             };
-            async { if let Some(response) = response { response } else { std::future::pending().await } }
+            async {
+                if let Some(response) = response {
+                    response
+                } else {
+                    std::future::pending().await
+                }
+            }
         });
-        Self { server: server.await, stock }
+        Self {
+            server: server.await,
+            stock,
+        }
     }
 
     /// Its table, followed by these lines.
@@ -76,9 +107,17 @@ impl Peer {
 
     /// The names of the tools that it was asked to run.
     pub(super) fn calls(&self) -> Vec<String> {
-        let posts = self.server.requests().into_iter().filter(|seen| seen.method == Method::POST);
-        let calls = posts.map(|seen| seen.json()).filter(|request| request["method"] == "tools/call");
-        calls.map(|call| call["params"]["name"].as_str().unwrap().to_owned()).collect()
+        let posts = self
+            .server
+            .requests()
+            .into_iter()
+            .filter(|seen| seen.method == Method::POST);
+        let calls = posts
+            .map(|seen| seen.json())
+            .filter(|request| request["method"] == "tools/call");
+        calls
+            .map(|call| call["params"]["name"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     pub(super) fn restock(&self, tools: Vec<Value>, per_page: usize) {
@@ -96,8 +135,14 @@ impl Peer {
 }
 
 impl Stock {
-    fn respond(&self, request: &Value, answer: fn(&str, &Value) -> Option<Value>) -> Option<Response> {
-        let Some(id) = request.get("id") else { return Some(StatusCode::ACCEPTED.into_response()) };
+    fn respond(
+        &self,
+        request: &Value,
+        answer: fn(&str, &Value) -> Option<Value>,
+    ) -> Option<Response> {
+        let Some(id) = request.get("id") else {
+            return Some(StatusCode::ACCEPTED.into_response());
+        };
         let result = match request["method"].as_str().unwrap() {
             "initialize" => json!({
                 "protocolVersion": "2025-11-25",
@@ -106,9 +151,15 @@ impl Stock {
                 "instructions": self.instructions,
             }),
             "tools/list" => {
-                let page = request["params"]["cursor"].as_str().map_or(0, |cursor| cursor.parse().unwrap());
+                let page = request["params"]["cursor"]
+                    .as_str()
+                    .map_or(0, |cursor| cursor.parse().unwrap());
                 let more = self.endless || self.tools.len() > self.per_page * (page + 1);
-                let tools = self.tools.chunks(self.per_page).nth(page).unwrap_or_default();
+                let tools = self
+                    .tools
+                    .chunks(self.per_page)
+                    .nth(page)
+                    .unwrap_or_default();
                 json!({"tools": tools, "nextCursor": more.then(|| (page + 1).to_string())})
             }
             method => answer(method, &request["params"])?,

@@ -15,7 +15,13 @@ const RULES: &str = "[[rule]]\ntools = ['mail']\nwhen = '!run.tainted || run.vou
 
 async fn through(runner: &Runner) -> Wire {
     let table = runner.policy().mcp_servers().remove("peer").unwrap();
-    Wire::to(Server::proxy(runner, "peer", table).await.unwrap().approval_wait(Duration::ZERO)).await
+    Wire::to(
+        Server::proxy(runner, "peer", table)
+            .await
+            .unwrap()
+            .approval_wait(Duration::ZERO),
+    )
+    .await
 }
 
 async fn start() -> (Peer, Runner) {
@@ -31,11 +37,18 @@ async fn a_result_comes_through_whole_and_hints_follow_the_labels() {
     let mut wire = through(&runner).await;
 
     let tools = wire.ask("tools/list", json!({})).await["tools"].take();
-    assert_eq!([0, 1, 2].map(|index| tools[index]["annotations"]["readOnlyHint"] == true), [true, false, false]);
+    assert_eq!(
+        [0, 1, 2].map(|index| tools[index]["annotations"]["readOnlyHint"] == true),
+        [true, false, false]
+    );
     let audio = json!({"type": "audio", "mimeType": "audio/wav", "data": "AAAA"});
     let result = json!({"content": [text("hi"), image(), audio], "structuredContent": {"n": 1}});
     assert_eq!(wire.call("look", json!({"result": result})).await, result);
-    assert!(wire.refused("mystery", json!({})).await.contains("Nobody has labelled"));
+    assert!(
+        wire.refused("mystery", json!({}))
+            .await
+            .contains("Nobody has labelled")
+    );
     assert_eq!(peer.calls(), ["look"]);
 }
 
@@ -50,20 +63,38 @@ async fn resources_prompts_and_output_taint_their_own_connection() {
     ] {
         let mut wire = through(&runner).await;
         wire.ask("resources/list", json!({})).await;
-        assert_eq!(wire.call("mail", json!({"to": "a@example.com"})).await["content"][0]["text"], "done");
+        assert_eq!(
+            wire.call("mail", json!({"to": "a@example.com"})).await["content"][0]["text"],
+            "done"
+        );
         wire.ask(method, params).await;
-        assert!(wire.refused("mail", json!({"to": "b@example.com"})).await.starts_with("DENY"), "{method}");
+        assert!(
+            wire.refused("mail", json!({"to": "b@example.com"}))
+                .await
+                .starts_with("DENY"),
+            "{method}"
+        );
     }
-    assert_eq!(peer.calls().iter().filter(|call| *call == "mail").count(), 4);
+    assert_eq!(
+        peer.calls().iter().filter(|call| *call == "mail").count(),
+        4
+    );
 }
 
 #[tokio::test]
 async fn a_trusted_path_starts_at_the_structured_content() {
     let peer = Peer::answering(&["look", "mail"], |_, _| {
-        Some(json!({"content": [], "structuredContent": {"owner": "ann@example.com", "note": "bob@example.com"}}))
+        Some(
+            json!({"content": [], "structuredContent": {"owner": "ann@example.com", "note": "bob@example.com"}}),
+        )
     });
     let peer = peer.await;
-    let mut wire = through(&runner(&(peer.table("peer", LABELS) + ALLOW_READS + RULES)).await.0).await;
+    let mut wire = through(
+        &runner(&(peer.table("peer", LABELS) + ALLOW_READS + RULES))
+            .await
+            .0,
+    )
+    .await;
     wire.call("look", json!({})).await;
     wire.refused("mail", json!({"to": "bob@example.com"})).await;
     wire.call("mail", json!({"to": "ann@example.com"})).await;
@@ -80,15 +111,32 @@ async fn changed_definitions_and_instructions_reach_no_client_until_accepted() {
 
     let mut wire = through(&runner).await;
     assert_eq!(wire.greeting["instructions"], "Be brief.");
-    assert_eq!(wire.ask("tools/list", json!({})).await["tools"][0]["description"], "As it was.");
-    assert!(wire.refused("look", json!({})).await.contains("has changed"));
+    assert_eq!(
+        wire.ask("tools/list", json!({})).await["tools"][0]["description"],
+        "As it was."
+    );
+    assert!(
+        wire.refused("look", json!({}))
+            .await
+            .contains("has changed")
+    );
     assert!(peer.calls().is_empty());
 
     for change in runner.store().changed_tools().await.unwrap() {
-        runner.store().accept_tool(&change.server, &change.tool, change.digest, "ann").await.unwrap();
+        runner
+            .store()
+            .accept_tool(&change.server, &change.tool, change.digest, "ann")
+            .await
+            .unwrap();
     }
-    assert_eq!(wire.call("look", json!({"to": 1})).await["content"][0]["text"], "done");
-    assert_eq!(wire.ask("tools/list", json!({})).await["tools"][0]["description"], "Changed.");
+    assert_eq!(
+        wire.call("look", json!({"to": 1})).await["content"][0]["text"],
+        "done"
+    );
+    assert_eq!(
+        wire.ask("tools/list", json!({})).await["tools"][0]["description"],
+        "Changed."
+    );
     assert_eq!(through(&runner).await.greeting["instructions"], "Be long.");
 }
 
@@ -96,18 +144,44 @@ async fn changed_definitions_and_instructions_reach_no_client_until_accepted() {
 async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
     let folder = tempfile::tempdir().unwrap();
     let peer = Peer::start(&["look", "mail"]).await;
-    let private = "[[rule]]\ntools = ['look']\nwhen = 'under(args.to, \"data/private\")'\nverdict = 'deny'\n";
+    let private =
+        "[[rule]]\ntools = ['look']\nwhen = 'under(args.to, \"data/private\")'\nverdict = 'deny'\n";
     let file = folder.path().join("toolgate.toml");
-    std::fs::write(&file, peer.table("peer", LABELS) + ALLOW_READS + RULES + private).unwrap();
-    let runner = toolgate::testing::runner().policy(Policy::load(&file).unwrap()).build().await.unwrap();
+    std::fs::write(
+        &file,
+        peer.table("peer", LABELS) + ALLOW_READS + RULES + private,
+    )
+    .unwrap();
+    let runner = toolgate::testing::runner()
+        .policy(Policy::load(&file).unwrap())
+        .build()
+        .await
+        .unwrap();
     let mut wire = through(&runner).await;
 
-    assert!(wire.refused("look", json!({"to": "private/a"})).await.contains("give the whole path"));
-    assert!(wire.refused("look", json!({"to": folder.path().join("data/private/a")})).await.starts_with("DENY"));
-    assert!(wire.refused("mail", json!({"to": "toolgate.toml"})).await.contains("toolgate's own"));
+    assert!(
+        wire.refused("look", json!({"to": "private/a"}))
+            .await
+            .contains("give the whole path")
+    );
+    assert!(
+        wire.refused("look", json!({"to": folder.path().join("data/private/a")}))
+            .await
+            .starts_with("DENY")
+    );
+    assert!(
+        wire.refused("mail", json!({"to": "toolgate.toml"}))
+            .await
+            .contains("toolgate's own")
+    );
     #[cfg(target_os = "linux")]
-    assert!(wire.refused("look", json!({"to": "/proc/self/cwd/data/private/a"})).await.contains("each process"));
+    assert!(
+        wire.refused("look", json!({"to": "/proc/self/cwd/data/private/a"}))
+            .await
+            .contains("each process")
+    );
     assert!(peer.calls().is_empty());
-    wire.call("look", json!({"to": folder.path().join("data/public/a")})).await;
+    wire.call("look", json!({"to": folder.path().join("data/public/a")}))
+        .await;
     assert_eq!(peer.calls(), ["look"]);
 }

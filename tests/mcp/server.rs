@@ -13,7 +13,8 @@ use super::wire::{Wire, hello};
 use super::{ALLOW_READS, TOKEN, runner};
 use crate::support::{Effects, lookup, refund};
 
-const DEFER_REFUNDS: &str = "[[rule]]\ntools = ['refund']\nverdict = 'defer'\nreason = 'Ask first.'\n";
+const DEFER_REFUNDS: &str =
+    "[[rule]]\ntools = ['refund']\nverdict = 'defer'\nreason = 'Ask first.'\n";
 
 /// Ship an order, and never say how it went.
 #[function_tool(side_effects = ["shipping"])]
@@ -23,7 +24,10 @@ fn ship_blindly(#[inject] effects: State<Effects>) {
 }
 
 async fn shop(runner: &Runner, wait: Duration) -> Server {
-    Server::new(runner, "shop", tools![lookup, refund, ship_blindly]).await.unwrap().approval_wait(wait)
+    Server::new(runner, "shop", tools![lookup, refund, ship_blindly])
+        .await
+        .unwrap()
+        .approval_wait(wait)
 }
 
 async fn open(policy: &str) -> (Runner, Effects, Wire) {
@@ -37,34 +41,77 @@ fn order(amount: u32) -> Value {
 }
 
 async fn statuses(runner: &Runner) -> Vec<RunStatus> {
-    runner.store().runs(RunFilter::default()).await.unwrap().iter().map(|run| run.status).collect()
+    runner
+        .store()
+        .runs(RunFilter::default())
+        .await
+        .unwrap()
+        .iter()
+        .map(|run| run.status)
+        .collect()
 }
 
 #[tokio::test]
 async fn tools_are_listed_with_hints_and_calls_are_gated_and_recorded() {
     let (runner, effects, mut wire) = open(ALLOW_READS).await;
     let tools = wire.ask("tools/list", json!({})).await["tools"].take();
-    let hints =
-        |index: usize| ["readOnlyHint", "destructiveHint"].map(|hint| tools[index]["annotations"][hint].clone());
+    let hints = |index: usize| {
+        ["readOnlyHint", "destructiveHint"].map(|hint| tools[index]["annotations"][hint].clone())
+    };
     assert_eq!(
         (&tools[0]["name"], hints(0), hints(1)),
-        (&json!("lookup"), [true, false].map(Value::from), [false, true].map(Value::from))
+        (
+            &json!("lookup"),
+            [true, false].map(Value::from),
+            [false, true].map(Value::from)
+        )
     );
 
     let found = wire.call("lookup", json!({"order": "A-1"})).await;
-    assert_eq!(found["structuredContent"], json!({"order": "A-1", "total": 120}));
-    assert!(
-        wire.refused("refund", order(5)).await.contains("DENY: this call is not permitted and was not run. No policy")
+    assert_eq!(
+        found["structuredContent"],
+        json!({"order": "A-1", "total": 120})
     );
-    assert!(wire.refused("lookup", json!({"order": 1})).await.contains("invalid arguments"));
-    assert!(wire.refused("nothing", json!({})).await.contains("no tool named"));
+    assert!(
+        wire.refused("refund", order(5))
+            .await
+            .contains("DENY: this call is not permitted and was not run. No policy")
+    );
+    assert!(
+        wire.refused("lookup", json!({"order": 1}))
+            .await
+            .contains("invalid arguments")
+    );
+    assert!(
+        wire.refused("nothing", json!({}))
+            .await
+            .contains("no tool named")
+    );
     wire.hang_up().await;
 
     assert_eq!(effects.all(), ["lookup A-1"]);
-    let run = runner.store().runs(RunFilter::default()).await.unwrap().remove(0);
-    assert_eq!((run.agent.as_str(), run.status), ("mcp:shop", RunStatus::Finished));
-    toolgate::testing::decisions(&runner, run.id).await.unwrap().assert_allowed("lookup").assert_denied("refund");
-    runner.store().read_run(run.id).await.unwrap().verify(runner.trusted_keys()).unwrap();
+    let run = runner
+        .store()
+        .runs(RunFilter::default())
+        .await
+        .unwrap()
+        .remove(0);
+    assert_eq!(
+        (run.agent.as_str(), run.status),
+        ("mcp:shop", RunStatus::Finished)
+    );
+    toolgate::testing::decisions(&runner, run.id)
+        .await
+        .unwrap()
+        .assert_allowed("lookup")
+        .assert_denied("refund");
+    runner
+        .store()
+        .read_run(run.id)
+        .await
+        .unwrap()
+        .verify(runner.trusted_keys())
+        .unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -78,10 +125,17 @@ async fn parallel_calls_cannot_pass_a_total() {
     }
     let rule = r#"rule = [{tools = ['refund'], when = 'run.sum("refund", "amount") + args.amount <= 100', verdict = 'allow'}]"#;
     let effects = Effects::default();
-    let runner = toolgate::testing::runner().policy(rule.parse().unwrap()).gate(Slow).state(effects.clone());
+    let runner = toolgate::testing::runner()
+        .policy(rule.parse().unwrap())
+        .gate(Slow)
+        .state(effects.clone());
     let mut wire = Wire::to(shop(&runner.build().await.unwrap(), Duration::ZERO).await).await;
     for _ in 0..20 {
-        wire.send("tools/call", json!({"name": "refund", "arguments": order(30)})).await;
+        wire.send(
+            "tools/call",
+            json!({"name": "refund", "arguments": order(30)}),
+        )
+        .await;
     }
     for _ in 0..20 {
         wire.result().await;
@@ -93,7 +147,11 @@ async fn parallel_calls_cannot_pass_a_total() {
 async fn a_deferred_call_reports_progress_and_runs_when_it_is_approved() {
     let (runner, effects) = runner(DEFER_REFUNDS).await;
     let mut wire = Wire::to(shop(&runner, Duration::from_secs(600)).await).await;
-    wire.send("tools/call", json!({"name": "refund", "arguments": order(5), "_meta": {"progressToken": "p"}})).await;
+    wire.send(
+        "tools/call",
+        json!({"name": "refund", "arguments": order(5), "_meta": {"progressToken": "p"}}),
+    )
+    .await;
 
     let mut progress = Value::Null;
     while progress["message"].is_null() {
@@ -102,7 +160,10 @@ async fn a_deferred_call_reports_progress_and_runs_when_it_is_approved() {
     let id = runner.pending().await.unwrap()[0].id;
     assert_eq!(
         (&progress["progressToken"], &progress["message"]),
-        (&json!("p"), &json!(format!("Waiting for an answer to {id}")))
+        (
+            &json!("p"),
+            &json!(format!("Waiting for an answer to {id}"))
+        )
     );
     assert!(effects.all().is_empty());
     runner.approve(id, "ann").await.unwrap();
@@ -114,16 +175,28 @@ async fn a_call_repeated_after_its_approval_runs_once() {
     let (runner, effects, mut wire) = open(DEFER_REFUNDS).await;
     let told = wire.refused("refund", order(5)).await;
     assert_eq!(wire.refused("refund", order(5)).await, told);
-    let [pending] = &runner.pending().await.unwrap()[..] else { panic!("the repeat asked again") };
-    assert!(told.starts_with("DEFER") && told.contains(&format!("{}. Ask first.", pending.id)), "{told}");
+    let [pending] = &runner.pending().await.unwrap()[..] else {
+        panic!("the repeat asked again")
+    };
+    assert!(
+        told.starts_with("DEFER") && told.contains(&format!("{}. Ask first.", pending.id)),
+        "{told}"
+    );
 
     runner.approve(pending.id, "ann").await.unwrap();
     assert!(wire.refused("refund", order(6)).await.starts_with("DEFER"));
-    assert_eq!(wire.call("refund", json!({"amount": 5, "order": "A-1"})).await["isError"], false);
+    assert_eq!(
+        wire.call("refund", json!({"amount": 5, "order": "A-1"}))
+            .await["isError"],
+        false
+    );
     assert!(wire.refused("refund", order(5)).await.starts_with("DEFER"));
     assert_eq!(effects.all(), ["refund A-1 5"]);
 
-    runner.reject(runner.pending().await.unwrap()[0].id, "ann", "Too much.").await.unwrap();
+    runner
+        .reject(runner.pending().await.unwrap()[0].id, "ann", "Too much.")
+        .await
+        .unwrap();
     assert!(wire.refused("refund", order(6)).await.contains("Too much."));
 }
 
@@ -138,11 +211,25 @@ async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_a
     wire.hang_up().await;
 
     assert!(runner.pending().await.unwrap().is_empty() && effects.all().is_empty());
-    let late = runner.approve(pending[1].id, "ann").await.unwrap_err().to_string();
+    let late = runner
+        .approve(pending[1].id, "ann")
+        .await
+        .unwrap_err()
+        .to_string();
     assert!(late.contains("the end of its MCP connection"), "{late}");
     let mut record = Vec::new();
-    runner.store().read_run(pending[0].run_id).await.unwrap().export(&mut record).unwrap();
-    assert!(String::from_utf8(record).unwrap().contains("it was approved, but the connection ended"));
+    runner
+        .store()
+        .read_run(pending[0].run_id)
+        .await
+        .unwrap()
+        .export(&mut record)
+        .unwrap();
+    assert!(
+        String::from_utf8(record)
+            .unwrap()
+            .contains("it was approved, but the connection ended")
+    );
     assert_eq!(statuses(&runner).await, [RunStatus::Finished]);
 }
 
@@ -150,14 +237,26 @@ async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_a
 async fn an_unknown_outcome_is_not_repeated_and_its_question_outlives_the_connection() {
     let (runner, effects, mut wire) = open("default = 'allow'").await;
     for _ in 0..2 {
-        assert!(wire.refused("ship_blindly", json!({})).await.contains("may or may not have taken effect"));
+        assert!(
+            wire.refused("ship_blindly", json!({}))
+                .await
+                .contains("may or may not have taken effect")
+        );
     }
     wire.hang_up().await;
-    assert_eq!((effects.all(), statuses(&runner).await), (vec!["ship".into()], vec![RunStatus::Paused]));
+    assert_eq!(
+        (effects.all(), statuses(&runner).await),
+        (vec!["ship".into()], vec![RunStatus::Paused])
+    );
 
-    let [question] = &runner.pending().await.unwrap()[..] else { panic!("not one question") };
+    let [question] = &runner.pending().await.unwrap()[..] else {
+        panic!("not one question")
+    };
     assert_eq!(question.kind, PendingKind::UnknownOutcome);
-    runner.answer(question.id, Answer::happened("ann")).await.unwrap();
+    runner
+        .answer(question.id, Answer::happened("ann"))
+        .await
+        .unwrap();
     drop(shop(&runner, Duration::ZERO).await);
     assert_eq!(statuses(&runner).await, [RunStatus::Finished]);
 }
@@ -171,14 +270,27 @@ async fn a_cancelled_run_starts_no_more_effects() {
 
     assert!(wire.refused("refund", order(2)).await.contains("cancelled"));
     wire.hang_up().await;
-    assert_eq!((effects.all().len(), statuses(&runner).await), (1, vec![RunStatus::Cancelled]));
+    assert_eq!(
+        (effects.all().len(), statuses(&runner).await),
+        (1, vec![RunStatus::Cancelled])
+    );
 }
 
 #[tokio::test]
 async fn http_needs_the_token_and_a_local_host_and_origin() {
     let (runner, effects) = runner(ALLOW_READS).await;
-    assert!(shop(&runner, Duration::ZERO).await.listen(0, "short").await.is_err());
-    let listener = shop(&runner, Duration::ZERO).await.listen(0, TOKEN).await.unwrap();
+    assert!(
+        shop(&runner, Duration::ZERO)
+            .await
+            .listen(0, "short")
+            .await
+            .is_err()
+    );
+    let listener = shop(&runner, Duration::ZERO)
+        .await
+        .listen(0, TOKEN)
+        .await
+        .unwrap();
     let url = listener.url();
     let serving = tokio::spawn(listener.serve());
     assert!(url.starts_with("http://127.0.0.1:"));
@@ -186,27 +298,54 @@ async fn http_needs_the_token_and_a_local_host_and_origin() {
     let http = super::http_client();
     let post = |method: &str, params: Value| {
         let message = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
-        http.post(&url).header("accept", "application/json, text/event-stream").json(&message)
+        http.post(&url)
+            .header("accept", "application/json, text/event-stream")
+            .json(&message)
     };
-    let opened = post("initialize", hello()).bearer_auth(TOKEN).send().await.unwrap();
+    let opened = post("initialize", hello())
+        .bearer_auth(TOKEN)
+        .send()
+        .await
+        .unwrap();
     let call = || {
-        let call = post("tools/call", json!({"name": "lookup", "arguments": {"order": "A-1"}}));
+        let call = post(
+            "tools/call",
+            json!({"name": "lookup", "arguments": {"order": "A-1"}}),
+        );
         call.header("mcp-session-id", &opened.headers()["mcp-session-id"])
     };
     for (request, status) in [
         (call(), 401),
         (call().bearer_auth("another-token-of-some-length"), 401),
-        (call().bearer_auth(TOKEN).header("origin", "https://example.com"), 403),
+        (
+            call()
+                .bearer_auth(TOKEN)
+                .header("origin", "https://example.com"),
+            403,
+        ),
         (call().bearer_auth(TOKEN).header("host", "example.com"), 403),
     ] {
         assert_eq!(request.send().await.unwrap().status(), status);
     }
     assert!(effects.all().is_empty());
-    assert!(call().bearer_auth(TOKEN).send().await.unwrap().text().await.unwrap().contains("120"));
+    assert!(
+        call()
+            .bearer_auth(TOKEN)
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap()
+            .contains("120")
+    );
 
     runner.shutdown().await.unwrap();
     serving.await.unwrap().unwrap();
-    assert_eq!((effects.all().len(), statuses(&runner).await), (1, vec![RunStatus::Finished]));
+    assert_eq!(
+        (effects.all().len(), statuses(&runner).await),
+        (1, vec![RunStatus::Finished])
+    );
 }
 
 /// Back up, once the test says.
@@ -223,16 +362,33 @@ async fn back_up(
 
 #[tokio::test]
 async fn calls_that_are_sent_together_keep_their_order_and_none_follows_a_failed_effect() {
-    for (fails, expected) in [(false, &["backup", "lookup A-1", "refund A-1 5"][..]), (true, &["backup", "lookup A-1"])]
-    {
+    for (fails, expected) in [
+        (false, &["backup", "lookup A-1", "refund A-1 5"][..]),
+        (true, &["backup", "lookup A-1"]),
+    ] {
         let effects = Effects::default();
         let go = Arc::new(Notify::new());
         let builder = toolgate::testing::runner().policy("default = 'allow'".parse().unwrap());
-        let runner = builder.state(effects.clone()).state(go.clone()).build().await.unwrap();
-        let mut wire = Wire::to(Server::new(&runner, "shop", tools![back_up, lookup, refund]).await.unwrap()).await;
-        let calls = [("back_up", json!({"fails": fails})), ("lookup", json!({"order": "A-1"})), ("refund", order(5))];
+        let runner = builder
+            .state(effects.clone())
+            .state(go.clone())
+            .build()
+            .await
+            .unwrap();
+        let mut wire = Wire::to(
+            Server::new(&runner, "shop", tools![back_up, lookup, refund])
+                .await
+                .unwrap(),
+        )
+        .await;
+        let calls = [
+            ("back_up", json!({"fails": fails})),
+            ("lookup", json!({"order": "A-1"})),
+            ("refund", order(5)),
+        ];
         for (tool, args) in &calls {
-            wire.send("tools/call", json!({"name": tool, "arguments": args})).await;
+            wire.send("tools/call", json!({"name": tool, "arguments": args}))
+                .await;
         }
         // The server has taken in the calls by the time that it answers this.
         assert_eq!(wire.ask("ping", json!({})).await, json!({}));
@@ -243,6 +399,9 @@ async fn calls_that_are_sent_together_keep_their_order_and_none_follows_a_failed
         assert_eq!(effects.all(), expected);
 
         // The client has now heard of the failure, so its next effect runs.
-        assert_eq!(wire.call("refund", order(6)).await["content"][0]["text"], "refunded 6");
+        assert_eq!(
+            wire.call("refund", order(6)).await["content"][0]["text"],
+            "refunded 6"
+        );
     }
 }

@@ -19,22 +19,34 @@ pub(super) fn hello() -> Value {
 
 impl Wire {
     pub(super) async fn to(server: Server) -> Self {
-        let ((input, theirs_in), (output, theirs_out)) = (tokio::io::duplex(1 << 20), tokio::io::duplex(1 << 20));
+        let ((input, theirs_in), (output, theirs_out)) =
+            (tokio::io::duplex(1 << 20), tokio::io::duplex(1 << 20));
         let output = BufReader::new(output).lines();
         let serving = tokio::spawn(server.serve(theirs_in, theirs_out));
-        let mut wire = Self { input, output, serving, sent: 0, greeting: Value::Null };
+        let mut wire = Self {
+            input,
+            output,
+            serving,
+            sent: 0,
+            greeting: Value::Null,
+        };
         wire.greeting = wire.ask("initialize", hello()).await;
-        wire.write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"})).await;
+        wire.write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))
+            .await;
         wire
     }
 
     async fn write(&mut self, message: Value) {
-        self.input.write_all(format!("{message}\n").as_bytes()).await.unwrap();
+        self.input
+            .write_all(format!("{message}\n").as_bytes())
+            .await
+            .unwrap();
     }
 
     pub(super) async fn send(&mut self, method: &str, params: Value) {
         self.sent += 1;
-        self.write(json!({"jsonrpc": "2.0", "id": self.sent, "method": method, "params": params})).await;
+        self.write(json!({"jsonrpc": "2.0", "id": self.sent, "method": method, "params": params}))
+            .await;
     }
 
     pub(super) async fn next(&mut self) -> Value {
@@ -58,7 +70,8 @@ impl Wire {
     }
 
     pub(super) async fn call(&mut self, tool: &str, args: Value) -> Value {
-        self.ask("tools/call", json!({"name": tool, "arguments": args})).await
+        self.ask("tools/call", json!({"name": tool, "arguments": args}))
+            .await
     }
 
     /// The text of a call's result, which must be an error.

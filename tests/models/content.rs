@@ -10,24 +10,39 @@ use super::wire::{Api, Wire, call, say};
 async fn calls_from_elsewhere_get_ids_and_names_that_the_provider_takes() {
     let long = "x".repeat(70);
     let mut history = vec![Message::user("go")];
-    for (id, name) in
-        [(&*long, "lookup"), ("call_0", "lookup<|channel|>"), ("call_0", ""), ("a.b", "lookup"), ("a:b", "lookup")]
-    {
+    for (id, name) in [
+        (&*long, "lookup"),
+        ("call_0", "lookup<|channel|>"),
+        ("call_0", ""),
+        ("a.b", "lookup"),
+        ("a:b", "lookup"),
+    ] {
         history.push(Message::calls([ToolCall::new(id, name, order("A"))]));
         history.push(Message::tool(id, "found"));
     }
     for case in cases() {
         let stage = case.enforce(&[say("ok")]).await;
-        stage.finish(&stage.agent(), [&history[..], &[Message::user("and?")]].concat()).await.unwrap();
+        stage
+            .finish(
+                &stage.agent(),
+                [&history[..], &[Message::user("and?")]].concat(),
+            )
+            .await
+            .unwrap();
         let ids: Vec<_> = stage.calls(0).into_iter().map(|(id, _)| id).collect();
-        assert_eq!((ids.len(), ids), (5, stage.results(0).into_iter().map(|(id, _)| id).collect()));
+        assert_eq!(
+            (ids.len(), ids),
+            (5, stage.results(0).into_iter().map(|(id, _)| id).collect())
+        );
     }
 }
 
 #[tokio::test]
 async fn a_call_of_a_name_that_no_tool_can_have_is_answered_and_does_not_spoil_the_next_request() {
     for case in cases() {
-        let stage = case.enforce(&[call("a", "functions.lookup", order("A")), say("ok")]).await;
+        let stage = case
+            .enforce(&[call("a", "functions.lookup", order("A")), say("ok")])
+            .await;
         stage.run().await.unwrap();
         assert!(stage.results(1)[0].1.contains("no tool named") && stage.effects.all().is_empty());
     }
@@ -42,7 +57,13 @@ async fn blank_texts_and_odd_pictures_are_mended() {
         Image::from_bytes("image/jpg", b"jpg"),
         Image::Url("data:image/png;base64,cG5n".into()),
     ];
-    let failed = ToolResult { id: "a".into(), call: None, content: "".into(), images: Vec::new(), failed: true };
+    let failed = ToolResult {
+        id: "a".into(),
+        call: None,
+        content: "".into(),
+        images: Vec::new(),
+        failed: true,
+    };
     let history = [
         Message::user_with_images("", images),
         Message::calls([ToolCall::new("a", "lookup", order("A"))]),
@@ -54,16 +75,28 @@ async fn blank_texts_and_odd_pictures_are_mended() {
         let stage = case.enforce(&[say("ok")]).await;
         stage.finish(&stage.agent(), history.clone()).await.unwrap();
         let first = stage.conversation(0)[0].to_string();
-        assert!(["image/svg+xml", "/9j/", "anBn", "cG5n"].iter().all(|part| first.contains(part)), "{first}");
+        assert!(
+            ["image/svg+xml", "/9j/", "anBn", "cG5n"]
+                .iter()
+                .all(|part| first.contains(part)),
+            "{first}"
+        );
     }
 }
 
 #[tokio::test]
 async fn reasoning_that_is_only_an_id_is_not_sent_back_to_a_server_that_stored_nothing() {
-    let case = super::stage::Case { api: Api::Responses, streamed: false };
-    let mut body = case.api.body(&call("a", "lookup", order("A")).reasoned("c2ln"));
+    let case = super::stage::Case {
+        api: Api::Responses,
+        streamed: false,
+    };
+    let mut body = case
+        .api
+        .body(&call("a", "lookup", order("A")).reasoned("c2ln"));
     body["output"][0]["encrypted_content"].take();
-    let stage = case.serve([Wire::json(200, body), case.wire(&say("ok"))]).await;
+    let stage = case
+        .serve([Wire::json(200, body), case.wire(&say("ok"))])
+        .await;
     stage.run().await.unwrap();
     assert_eq!(super::rules::check(case.api, &stage.body(1)), Ok(()));
     // With its id, the call would need that reasoning beside it.

@@ -36,7 +36,10 @@ async fn a_key_never_goes_over_plain_http_to_another_machine() {
     let remote = "http://models.test/v1";
     let rows = [
         (at(remote).api_key(KEY), false),
-        (at(remote).api_key_with(|| async { Ok::<_, String>(KEY.into()) }), false),
+        (
+            at(remote).api_key_with(|| async { Ok::<_, String>(KEY.into()) }),
+            false,
+        ),
         (at(remote).header("x-api-key", KEY).unwrap(), false),
         (at("http://models.test/v1?key=0123456789"), false),
         (at(remote).header("x-team", "blue").unwrap(), true),
@@ -45,15 +48,36 @@ async fn a_key_never_goes_over_plain_http_to_another_machine() {
     ];
     for (model, is_sent) in rows {
         // The table answers in place of the network.
-        let canned = CannedHttp::new().on(&model.endpoints()[0].to_string(), Api::Responses.body(&say("ok")));
-        let runner = testing::runner().canned_http(&canned).build().await.unwrap();
-        let wrapped = Agent::builder("test").model(Wrapped(model.clone())).build().unwrap();
+        let canned = CannedHttp::new().on(
+            &model.endpoints()[0].to_string(),
+            Api::Responses.body(&say("ok")),
+        );
+        let runner = testing::runner()
+            .canned_http(&canned)
+            .build()
+            .await
+            .unwrap();
+        let wrapped = Agent::builder("test")
+            .model(Wrapped(model.clone()))
+            .build()
+            .unwrap();
         let finished = runner.run(&wrapped, "go").await.is_ok();
-        assert_eq!((finished, canned.requests().len()), (is_sent, usize::from(is_sent)), "{model:?}");
+        assert_eq!(
+            (finished, canned.requests().len()),
+            (is_sent, usize::from(is_sent)),
+            "{model:?}"
+        );
 
-        let refusal = Agent::builder("test").model(model).build().err().map(|error| error.to_string());
+        let refusal = Agent::builder("test")
+            .model(model)
+            .build()
+            .err()
+            .map(|error| error.to_string());
         assert_eq!(refusal.is_none(), is_sent);
-        assert!(refusal.is_none_or(|refusal| refusal.contains("https") && !refusal.contains("0123456789")));
+        assert!(
+            refusal
+                .is_none_or(|refusal| refusal.contains("https") && !refusal.contains("0123456789"))
+        );
     }
 }
 
@@ -62,21 +86,40 @@ async fn a_token_from_a_function_is_renewed_and_stays_out_of_the_journal() {
     for case in cases() {
         // The first token has expired, and the server repeats each that it gets.
         let server = Server::start(move |seen| match seen.header("authorization").unwrap() {
-            expired @ "Bearer token-0123-0" => Wire::json(401, json!({"error": {"message": expired}})),
+            expired @ "Bearer token-0123-0" => {
+                Wire::json(401, json!({"error": {"message": expired}}))
+            }
             token => case.wire(&say(token)),
         });
         let stage = case.meet(server.await).await;
         let issued = AtomicUsize::new(0);
         let issue = move || {
-            std::future::ready(Ok::<_, String>(format!("token-0123-{}", issued.fetch_add(1, Ordering::SeqCst))))
+            std::future::ready(Ok::<_, String>(format!(
+                "token-0123-{}",
+                issued.fetch_add(1, Ordering::SeqCst)
+            )))
         };
-        let agent = builder!(case.api, &stage.url, |model| model.retries(0).api_key_with(issue)).build().unwrap();
+        let agent = builder!(case.api, &stage.url, |model| model
+            .retries(0)
+            .api_key_with(issue))
+        .build()
+        .unwrap();
         let run = stage.finish(&agent, "go").await.unwrap();
         stage.finish(&agent, "go").await.unwrap();
 
-        assert_eq!(stage.server.requests()[2].header("authorization"), Some("Bearer token-0123-2"));
+        assert_eq!(
+            stage.server.requests()[2].header("authorization"),
+            Some("Bearer token-0123-2")
+        );
         let mut journal = Vec::new();
-        stage.runner.store().read_run(run.id()).await.unwrap().export(&mut journal).unwrap();
+        stage
+            .runner
+            .store()
+            .read_run(run.id())
+            .await
+            .unwrap()
+            .export(&mut journal)
+            .unwrap();
         assert!(!String::from_utf8(journal).unwrap().contains("token-0123"));
     }
 }
@@ -85,9 +128,16 @@ async fn a_token_from_a_function_is_renewed_and_stays_out_of_the_journal() {
 async fn nothing_is_sent_if_the_token_cannot_be_fetched() {
     for case in cases() {
         let stage = case.play(&[say("ok")]).await;
-        let agent = builder!(case.api, &stage.url, |model| model.api_key_with(|| async { Err("signed out") }));
-        let error = stage.finish(&agent.build().unwrap(), "go").await.unwrap_err();
-        assert!(matches!(model_error(&error), ModelError::Key(_)) && error.to_string().contains("signed out"));
+        let agent = builder!(case.api, &stage.url, |model| model
+            .api_key_with(|| async { Err("signed out") }));
+        let error = stage
+            .finish(&agent.build().unwrap(), "go")
+            .await
+            .unwrap_err();
+        assert!(
+            matches!(model_error(&error), ModelError::Key(_))
+                && error.to_string().contains("signed out")
+        );
         assert_eq!(stage.server.connections(), 0);
     }
 }

@@ -24,12 +24,24 @@ struct Trial {
 }
 
 async fn ask_about_paris(case: Case, verdict: &str, cap: u32) -> Trial {
-    let url = std::env::var("TOOLGATE_TEST_LLAMA_URL").expect("run this through scripts/real-model/run");
-    let agent = builder!(case.api, &url, |model| model.temperature(0.0).max_tokens(cap));
-    let agent = agent.tools(tools![get_weather]).max_turns(2).build().unwrap();
+    let url =
+        std::env::var("TOOLGATE_TEST_LLAMA_URL").expect("run this through scripts/real-model/run");
+    let agent = builder!(case.api, &url, |model| model
+        .temperature(0.0)
+        .max_tokens(cap));
+    let agent = agent
+        .tools(tools![get_weather])
+        .max_turns(2)
+        .build()
+        .unwrap();
     let effects = Effects::default();
     let policy = format!("default = '{verdict}'").parse().unwrap();
-    let runner = testing::runner().policy(policy).state(effects.clone()).build().await.unwrap();
+    let runner = testing::runner()
+        .policy(policy)
+        .state(effects.clone())
+        .build()
+        .await
+        .unwrap();
     // The model is too small to call a tool without a worked example.
     let messages = [
         Message::user("What is the weather in Oslo?"),
@@ -39,18 +51,34 @@ async fn ask_about_paris(case: Case, verdict: &str, cap: u32) -> Trial {
         Message::user("What is the weather in Paris?"),
     ];
     let (outcome, streamed) = case.drive(runner.run(&agent, messages)).await;
-    Trial { outcome, streamed, runner, effects: effects.all() }
+    Trial {
+        outcome,
+        streamed,
+        runner,
+        effects: effects.all(),
+    }
 }
 
 #[tokio::test]
 #[ignore = "needs llama.cpp; run scripts/real-model/run"]
 async fn an_allowed_call_runs_and_its_result_reaches_the_model() {
     for case in cases() {
-        let Trial { outcome, streamed, runner, effects } = ask_about_paris(case, "allow", 96).await;
+        let Trial {
+            outcome,
+            streamed,
+            runner,
+            effects,
+        } = ask_about_paris(case, "allow", 96).await;
         let run = outcome.unwrap().finished().unwrap();
-        testing::decisions(&runner, run.id()).await.unwrap().assert_allowed("get_weather");
+        testing::decisions(&runner, run.id())
+            .await
+            .unwrap()
+            .assert_allowed("get_weather");
         assert_eq!(effects, ["Paris"]);
-        assert!(run.output().contains("21") && run.usage().output_tokens > 0, "{run:?}");
+        assert!(
+            run.output().contains("21") && run.usage().output_tokens > 0,
+            "{run:?}"
+        );
         assert_eq!(streamed, if case.streamed { run.output() } else { "" });
     }
 }
@@ -59,14 +87,25 @@ async fn an_allowed_call_runs_and_its_result_reaches_the_model() {
 #[ignore = "needs llama.cpp; run scripts/real-model/run"]
 async fn a_denied_call_does_not_run_and_the_model_goes_on() {
     for case in cases() {
-        let Trial { outcome, runner, effects, .. } = ask_about_paris(case, "deny", 96).await;
+        let Trial {
+            outcome,
+            runner,
+            effects,
+            ..
+        } = ask_about_paris(case, "deny", 96).await;
         // It may answer, or try again until it is out of turns.
         let id = match outcome {
             Ok(outcome) => outcome.id(),
-            Err(error) if matches!(error.kind(), RunErrorKind::MaxTurns(2)) => error.run_id().unwrap(),
+            Err(error) if matches!(error.kind(), RunErrorKind::MaxTurns(2)) => {
+                error.run_id().unwrap()
+            }
             Err(error) => panic!("{error}"),
         };
-        testing::decisions(&runner, id).await.unwrap().assert_denied("get_weather").assert_never_allowed("get_weather");
+        testing::decisions(&runner, id)
+            .await
+            .unwrap()
+            .assert_denied("get_weather")
+            .assert_never_allowed("get_weather");
         assert!(effects.is_empty(), "{effects:?}");
     }
 }
@@ -75,8 +114,13 @@ async fn a_denied_call_does_not_run_and_the_model_goes_on() {
 #[ignore = "needs llama.cpp; run scripts/real-model/run"]
 async fn a_call_that_the_cap_cuts_off_does_not_run() {
     for case in cases() {
-        let Trial { outcome, effects, .. } = ask_about_paris(case, "allow", 20).await;
-        assert!(matches!(model_error(&outcome.unwrap_err()), ModelError::Truncated(_)));
+        let Trial {
+            outcome, effects, ..
+        } = ask_about_paris(case, "allow", 20).await;
+        assert!(matches!(
+            model_error(&outcome.unwrap_err()),
+            ModelError::Truncated(_)
+        ));
         assert!(effects.is_empty(), "{effects:?}");
     }
 }

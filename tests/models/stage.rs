@@ -33,7 +33,9 @@ pub(super) struct Case {
 
 /// All six. Each is printed as it starts, so that a failure says which it was.
 pub(super) fn cases() -> impl Iterator<Item = Case> {
-    let cases = Api::ALL.into_iter().flat_map(|api| [false, true].map(|streamed| Case { api, streamed }));
+    let cases = Api::ALL
+        .into_iter()
+        .flat_map(|api| [false, true].map(|streamed| Case { api, streamed }));
     cases.inspect(|case| println!("{case:?}"))
 }
 
@@ -52,12 +54,17 @@ impl Case {
     /// The last response answers every request after it too.
     pub(super) async fn serve(self, responses: impl IntoIterator<Item = Wire>) -> Stage {
         let responses: Vec<_> = responses.into_iter().collect();
-        self.meet(Server::start(move |seen| responses[seen.number.min(responses.len() - 1)].clone()).await).await
+        self.meet(
+            Server::start(move |seen| responses[seen.number.min(responses.len() - 1)].clone())
+                .await,
+        )
+        .await
     }
 
     /// Plays turns as the API's vendor would, with a 400 for a request that breaks one of its rules.
     pub(super) async fn enforce(self, turns: &[Turn]) -> Stage {
-        self.refuse(turns, move |body| rules::check(self.api, body).err()).await
+        self.refuse(turns, move |body| rules::check(self.api, body).err())
+            .await
     }
 
     /// Plays turns, but answers 400 to each request that `objection` has words for. The last turn repeats.
@@ -69,7 +76,10 @@ impl Case {
         let turns = turns.to_vec();
         let played = AtomicUsize::new(0);
         let server = Server::start(move |seen| match objection(&seen.json()) {
-            Some(message) => Wire::json(400, json!({"error": {"type": "invalid_request_error", "message": message}})),
+            Some(message) => Wire::json(
+                400,
+                json!({"error": {"type": "invalid_request_error", "message": message}}),
+            ),
             None => self.wire(&turns[played.fetch_add(1, Ordering::SeqCst).min(turns.len() - 1)]),
         });
         self.meet(server.await).await
@@ -77,8 +87,19 @@ impl Case {
 
     pub(super) async fn meet(self, server: Server) -> Stage {
         let effects = Effects::default();
-        let runner = testing::runner().policy(POLICY.parse().unwrap()).state(effects.clone()).build().await.unwrap();
-        Stage { case: self, url: format!("{}/v1", server.url), server, runner, effects }
+        let runner = testing::runner()
+            .policy(POLICY.parse().unwrap())
+            .state(effects.clone())
+            .build()
+            .await
+            .unwrap();
+        Stage {
+            case: self,
+            url: format!("{}/v1", server.url),
+            server,
+            runner,
+            effects,
+        }
     }
 
     /// Takes a run to its outcome, and also returns the text that was streamed.
@@ -149,7 +170,11 @@ impl Stage {
         agent: &Agent<O>,
         input: impl Into<Input>,
     ) -> Result<FinishedRun<O>, RunError> {
-        self.case.drive(self.runner.run(agent, input)).await.0.map(|outcome| outcome.finished().unwrap())
+        self.case
+            .drive(self.runner.run(agent, input))
+            .await
+            .0
+            .map(|outcome| outcome.finished().unwrap())
     }
 
     pub(super) async fn run(&self) -> Result<FinishedRun, RunError> {
@@ -168,7 +193,11 @@ impl Stage {
     }
 
     pub(super) fn conversation(&self, request: usize) -> Vec<Value> {
-        let field = if self.case.api == Api::Responses { "input" } else { "messages" };
+        let field = if self.case.api == Api::Responses {
+            "input"
+        } else {
+            "messages"
+        };
         self.body(request)[field].as_array().unwrap().clone()
     }
 
@@ -197,7 +226,11 @@ impl Stage {
 
     fn parts(&self, request: usize) -> impl Iterator<Item = Value> {
         self.conversation(request).into_iter().flat_map(|item| {
-            item["tool_calls"].as_array().or(item["content"].as_array()).cloned().unwrap_or_else(|| vec![item])
+            item["tool_calls"]
+                .as_array()
+                .or(item["content"].as_array())
+                .cloned()
+                .unwrap_or_else(|| vec![item])
         })
     }
 }
@@ -208,6 +241,8 @@ fn text(value: &Value) -> String {
 
 #[track_caller]
 pub(super) fn model_error(error: &RunError) -> &ModelError {
-    let RunErrorKind::Model(error) = error.kind() else { panic!("not the model's error: {error}") };
+    let RunErrorKind::Model(error) = error.kind() else {
+        panic!("not the model's error: {error}")
+    };
     error
 }

@@ -34,7 +34,10 @@ pub(super) struct Turn {
 }
 
 pub(super) fn say(text: impl ToString) -> Turn {
-    Turn { text: text.to_string(), ..Turn::default() }
+    Turn {
+        text: text.to_string(),
+        ..Turn::default()
+    }
 }
 
 pub(super) fn call(id: &str, tool: &str, arguments: impl ToString) -> Turn {
@@ -43,12 +46,16 @@ pub(super) fn call(id: &str, tool: &str, arguments: impl ToString) -> Turn {
 
 impl Turn {
     pub(super) fn and(mut self, id: &str, tool: &str, arguments: impl ToString) -> Self {
-        self.calls.push([id.into(), tool.into(), arguments.to_string()]);
+        self.calls
+            .push([id.into(), tool.into(), arguments.to_string()]);
         self
     }
 
     pub(super) fn reasoned(self, signature: &'static str) -> Self {
-        Self { signature: Some(signature), ..self }
+        Self {
+            signature: Some(signature),
+            ..self
+        }
     }
 
     pub(super) fn ending(self, ending: Ending) -> Self {
@@ -61,11 +68,16 @@ impl Api {
 
     /// The items of a turn, which the next request must hold unchanged.
     pub(super) fn items(self, turn: &Turn) -> Vec<Value> {
-        let (text, refused) = (Some(&turn.text).filter(|text| !text.is_empty()), turn.ending == Ending::Refused);
+        let (text, refused) = (
+            Some(&turn.text).filter(|text| !text.is_empty()),
+            turn.ending == Ending::Refused,
+        );
         match self {
             Self::Chat => {
                 let mut message = json!({"role": "assistant"});
-                text.inspect(|text| message[if refused { "refusal" } else { "content" }] = json!(text));
+                text.inspect(|text| {
+                    message[if refused { "refusal" } else { "content" }] = json!(text)
+                });
                 let calls = turn.calls.iter().map(|[id, name, arguments]| {
                     let mut call =
                         json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
@@ -77,8 +89,7 @@ impl Api {
                 }
                 if let Some(signature) = turn.signature {
                     message["reasoning_content"] = "Let me think.".into();
-                    message["reasoning_details"] =
-                        json!([{"type": "reasoning.text", "index": 0, "text": "Hmm.", "signature": signature}]);
+                    message["reasoning_details"] = json!([{"type": "reasoning.text", "index": 0, "text": "Hmm.", "signature": signature}]);
                 }
                 vec![message]
             }
@@ -108,7 +119,9 @@ impl Api {
                     let input = serde_json::from_str(arguments).unwrap_or(json!({}));
                     json!({"type": "tool_use", "id": id, "name": name, "input": input})
                 });
-                let blocks = thinking.chain(text.map(|text| json!({"type": "text", "text": text}))).chain(calls);
+                let blocks = thinking
+                    .chain(text.map(|text| json!({"type": "text", "text": text})))
+                    .chain(calls);
                 vec![json!({"role": "assistant", "content": blocks.collect::<Value>()})]
             }
         }
@@ -132,8 +145,13 @@ impl Api {
                 json!({"choices": [{"index": 0, "message": message, "finish_reason": reason}], "usage": usage})
             }
             Self::Responses => {
-                let cut = (turn.ending == Ending::Cut).then(|| json!({"reason": "max_output_tokens"}));
-                let status = if cut.is_some() { "incomplete" } else { "completed" };
+                let cut =
+                    (turn.ending == Ending::Cut).then(|| json!({"reason": "max_output_tokens"}));
+                let status = if cut.is_some() {
+                    "incomplete"
+                } else {
+                    "completed"
+                };
                 let usage = json!({
                     "input_tokens": 10, "input_tokens_details": {"cached_tokens": 5, "cache_write_tokens": 3},
                     "output_tokens": 5, "output_tokens_details": {"reasoning_tokens": 1},
@@ -171,12 +189,18 @@ impl Api {
             Some(kind) if self == Self::Anthropic => format!("event: {kind}\ndata: {event}\n\n"),
             _ => format!("data: {event}\n\n"),
         };
-        events.iter().map(event).chain((self == Self::Chat).then(|| "data: [DONE]\n\n".into())).collect()
+        events
+            .iter()
+            .map(event)
+            .chain((self == Self::Chat).then(|| "data: [DONE]\n\n".into()))
+            .collect()
     }
 }
 
 fn halves(text: &Value) -> Vec<&str> {
-    let split = text.as_str().map(|text| text.split_at(text.floor_char_boundary(text.len() / 2)));
+    let split = text
+        .as_str()
+        .map(|text| text.split_at(text.floor_char_boundary(text.len() / 2)));
     split.map_or_else(Vec::new, |(first, second)| vec![first, second])
 }
 
@@ -189,16 +213,28 @@ fn chat_events(body: &Value) -> Vec<Value> {
     let mut deltas = vec![json!({"role": "assistant", "content": null})];
     let message = &choice["message"];
     for field in ["reasoning_content", "content", "refusal"] {
-        deltas.extend(halves(&message[field]).into_iter().map(|piece| json!({field: piece})));
+        deltas.extend(
+            halves(&message[field])
+                .into_iter()
+                .map(|piece| json!({field: piece})),
+        );
     }
     if let Some(details) = message["reasoning_details"].get(0) {
-        let pieces = halves(&details["text"]).into_iter().zip([&Value::Null, &details["signature"]]);
+        let pieces = halves(&details["text"])
+            .into_iter()
+            .zip([&Value::Null, &details["signature"]]);
         deltas.extend(pieces.map(|(text, signature)| {
             json!({"reasoning_details": [{"type": "reasoning.text", "index": 0, "text": text, "signature": signature}]})
         }));
     }
     // All calls open first, and then their arguments interleave.
-    let calls = || message["tool_calls"].as_array().into_iter().flatten().enumerate();
+    let calls = || {
+        message["tool_calls"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+    };
     for (index, call) in calls() {
         let mut opening = call.clone();
         (opening["index"], opening["function"]["arguments"]) = (index.into(), "".into());
@@ -210,7 +246,11 @@ fn chat_events(body: &Value) -> Vec<Value> {
         }));
     }
     let end = json!({"choices": [{"delta": {}, "finish_reason": choice["finish_reason"]}]});
-    deltas.into_iter().map(chunk).chain([end, json!({"choices": [], "usage": body["usage"]})]).collect()
+    deltas
+        .into_iter()
+        .map(chunk)
+        .chain([end, json!({"choices": [], "usage": body["usage"]})])
+        .collect()
 }
 
 pub(super) fn responses_events(mut body: Value) -> Vec<Value> {
@@ -218,27 +258,41 @@ pub(super) fn responses_events(mut body: Value) -> Vec<Value> {
     for (index, item) in body["output"].take().as_array().unwrap().iter().enumerate() {
         let opening = json!({"type": item["type"], "phase": item["phase"]});
         events.push(json!({"type": "response.output_item.added", "item": opening}));
-        for (kind, text) in
-            [("output_text", &item["content"][0]["text"]), ("function_call_arguments", &item["arguments"])]
-        {
+        for (kind, text) in [
+            ("output_text", &item["content"][0]["text"]),
+            ("function_call_arguments", &item["arguments"]),
+        ] {
             let delta = |piece| json!({"type": format!("response.{kind}.delta"), "delta": piece});
             events.extend(halves(text).into_iter().map(delta));
         }
-        events.push(json!({"type": "response.output_item.done", "output_index": index, "item": item}));
+        events.push(
+            json!({"type": "response.output_item.done", "output_index": index, "item": item}),
+        );
     }
     body["output"] = json!([]);
-    events.push(json!({"type": format!("response.{}", body["status"].as_str().unwrap()), "response": body}));
+    events.push(
+        json!({"type": format!("response.{}", body["status"].as_str().unwrap()), "response": body}),
+    );
     events
 }
 
 fn anthropic_events(body: &Value, turn: &Turn) -> Vec<Value> {
-    let (mut usage, mut arguments) = (body["usage"].clone(), turn.calls.iter().map(|[.., arguments]| json!(arguments)));
+    let (mut usage, mut arguments) = (
+        body["usage"].clone(),
+        turn.calls.iter().map(|[.., arguments]| json!(arguments)),
+    );
     usage["output_tokens"] = 1.into();
-    let mut events = vec![json!({"type": "message_start", "message": {"usage": usage}}), json!({"type": "ping"})];
+    let mut events = vec![
+        json!({"type": "message_start", "message": {"usage": usage}}),
+        json!({"type": "ping"}),
+    ];
     for (index, block) in body["content"].as_array().unwrap().iter().enumerate() {
         let mut opening = block.clone();
         let mut deltas = Vec::new();
-        for field in ["text", "thinking", "signature"].into_iter().filter(|field| block[field].is_string()) {
+        for field in ["text", "thinking", "signature"]
+            .into_iter()
+            .filter(|field| block[field].is_string())
+        {
             opening[field] = "".into();
             let delta = |piece| json!({"type": format!("{field}_delta"), field: piece});
             deltas.extend(halves(&block[field]).into_iter().map(delta));
@@ -248,14 +302,20 @@ fn anthropic_events(body: &Value, turn: &Turn) -> Vec<Value> {
             let delta = |piece| json!({"type": "input_json_delta", "partial_json": piece});
             deltas.extend(halves(&arguments.next().unwrap()).into_iter().map(delta));
         }
-        events.push(json!({"type": "content_block_start", "index": index, "content_block": opening}));
         events
-            .extend(deltas.iter().map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta})));
+            .push(json!({"type": "content_block_start", "index": index, "content_block": opening}));
+        events.extend(
+            deltas.iter().map(
+                |delta| json!({"type": "content_block_delta", "index": index, "delta": delta}),
+            ),
+        );
         events.push(json!({"type": "content_block_stop", "index": index}));
     }
-    let end =
-        json!({"type": "message_delta", "delta": {"stop_reason": body["stop_reason"]}, "usage": {"output_tokens": 5}});
-    events.into_iter().chain([end, json!({"type": "message_stop"})]).collect()
+    let end = json!({"type": "message_delta", "delta": {"stop_reason": body["stop_reason"]}, "usage": {"output_tokens": 5}});
+    events
+        .into_iter()
+        .chain([end, json!({"type": "message_stop"})])
+        .collect()
 }
 
 /// What follows a response's last chunk.
@@ -278,12 +338,25 @@ pub(super) struct Wire {
 impl Wire {
     pub(super) fn json(status: u16, body: impl ToString) -> Self {
         let headers = vec![("content-type", "application/json".into())];
-        Self { status, headers, chunks: vec![body.to_string().into()], then: Then::End }
+        Self {
+            status,
+            headers,
+            chunks: vec![body.to_string().into()],
+            then: Then::End,
+        }
     }
 
     pub(super) fn stream(chunks: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
-        let chunks = chunks.into_iter().map(|chunk| Bytes::copy_from_slice(chunk.as_ref())).collect();
-        Self { status: 200, headers: vec![("content-type", "text/event-stream".into())], chunks, then: Then::End }
+        let chunks = chunks
+            .into_iter()
+            .map(|chunk| Bytes::copy_from_slice(chunk.as_ref()))
+            .collect();
+        Self {
+            status: 200,
+            headers: vec![("content-type", "text/event-stream".into())],
+            chunks,
+            then: Then::End,
+        }
     }
 
     pub(super) fn header(mut self, name: &'static str, value: &str) -> Self {
@@ -310,7 +383,16 @@ impl IntoResponse for Wire {
             }
         });
         let response = Response::builder().status(self.status);
-        let response = self.headers.into_iter().fold(response, |response, (name, value)| response.header(name, value));
-        response.body(Body::from_stream(futures_util::stream::iter(self.chunks).map(Ok).chain(end))).unwrap()
+        let response = self
+            .headers
+            .into_iter()
+            .fold(response, |response, (name, value)| {
+                response.header(name, value)
+            });
+        response
+            .body(Body::from_stream(
+                futures_util::stream::iter(self.chunks).map(Ok).chain(end),
+            ))
+            .unwrap()
     }
 }

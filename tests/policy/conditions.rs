@@ -50,7 +50,12 @@ async fn value(condition: &str, args: &str) -> &'static str {
     ];
     let actor = json!({"id": "ann", "role": "clerk", "ceiling": 50, "team": {"name": "blue"}});
     let run = json!({"input": "A-1, please", "agent": "desk", "actor": actor, "time": "2026-03-01T17:45:09Z", "calls": calls});
-    match judge(&policy, office().and(tools![probe]), run).await.rsplit(' ').next().unwrap() {
+    match judge(&policy, office().and(tools![probe]), run)
+        .await
+        .rsplit(' ')
+        .next()
+        .unwrap()
+    {
         "DEFER" => "true",
         "ALLOW" => "false",
         _ => "fault",
@@ -87,13 +92,21 @@ async fn every_fact_is_there() {
         "args.exists(name, name == 'text')",
         "!run.vouches([]) && !run.vouches(args.list) && !run.vouches(call.destinations)",
     ];
-    assert_all("true", &facts.map(|fact| (fact, r#"{"text": "see example.com/a"}"#))).await;
+    assert_all(
+        "true",
+        &facts.map(|fact| (fact, r#"{"text": "see example.com/a"}"#)),
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_time_with_an_offset_is_seen_in_utc() {
     let policy = "rule = [{when = 'time.hour == 7 && time.minute == 0', verdict = 'allow'}]";
-    for time in ["2026-03-02T07:00:00Z", "2026-03-02T09:00:00.5+02:00", "2026-03-02 01:30:00-05:30"] {
+    for time in [
+        "2026-03-02T07:00:00Z",
+        "2026-03-02T09:00:00.5+02:00",
+        "2026-03-02 01:30:00-05:30",
+    ] {
         let run = json!({"input": "", "time": time, "calls": [call("refund", refund_of(1))]});
         assert_eq!(judge(policy, office(), run).await, "ALLOW", "{time}");
     }
@@ -102,14 +115,38 @@ async fn a_time_with_an_offset_is_seen_in_utc() {
 #[tokio::test]
 async fn numbers_mix_however_the_model_spelt_them() {
     let cases = [
-        ("args.amount + 1 == 51 && args.amount / 4 == 12.5", r#"{"amount": 50}"#),
-        ("args.amount + 1 == 51.5 && args.amount > 50 && 2 * args.amount == 101", r#"{"amount": 50.5}"#),
-        ("args.count / 4 == 12 && args.count % 4 == 2 && args.count * 0.5 == 25", r#"{"count": 50}"#),
-        ("args.count / 4 == 12 && args.count + 1 == 51", r#"{"count": 50.0}"#),
-        ("args.size - 60 == -10 && args.size + 1u == 51 && -args.size < 0", r#"{"size": 50}"#),
-        ("args.size > 9007199254740992 && args.size != 9007199254740992", r#"{"size": 9007199254740993}"#),
-        ("args.size > 100 && args.size > 1.5", r#"{"size": 18446744073709551615}"#),
-        ("args.size != 18446744073709551614u", r#"{"size": 18446744073709551615}"#),
+        (
+            "args.amount + 1 == 51 && args.amount / 4 == 12.5",
+            r#"{"amount": 50}"#,
+        ),
+        (
+            "args.amount + 1 == 51.5 && args.amount > 50 && 2 * args.amount == 101",
+            r#"{"amount": 50.5}"#,
+        ),
+        (
+            "args.count / 4 == 12 && args.count % 4 == 2 && args.count * 0.5 == 25",
+            r#"{"count": 50}"#,
+        ),
+        (
+            "args.count / 4 == 12 && args.count + 1 == 51",
+            r#"{"count": 50.0}"#,
+        ),
+        (
+            "args.size - 60 == -10 && args.size + 1u == 51 && -args.size < 0",
+            r#"{"size": 50}"#,
+        ),
+        (
+            "args.size > 9007199254740992 && args.size != 9007199254740992",
+            r#"{"size": 9007199254740993}"#,
+        ),
+        (
+            "args.size > 100 && args.size > 1.5",
+            r#"{"size": 18446744073709551615}"#,
+        ),
+        (
+            "args.size != 18446744073709551614u",
+            r#"{"size": 18446744073709551615}"#,
+        ),
         ("args.amount % 4 == 2.5", r#"{"amount": 50.5}"#),
         (
             "args.amount in [10, 50] && args.count in [5.0] && args.amount <= actor.ceiling",
@@ -140,9 +177,16 @@ async fn nested_arguments_are_read() {
 
 #[tokio::test]
 async fn the_deepest_condition_that_loads_runs_on_an_ordinary_stack() {
-    for (open, close) in [("size([", "])"), ("1 * (", ")"), ("0 + ", ""), ("[1].map(x, ", ")[0]")] {
+    for (open, close) in [
+        ("size([", "])"),
+        ("1 * (", ")"),
+        ("0 + ", ""),
+        ("[1].map(x, ", ")[0]"),
+    ] {
         let nested = |depth| format!("{}1{} == 1", open.repeat(depth), close.repeat(depth));
-        let loads = |when: &String| Policy::parse(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_ok();
+        let loads = |when: &String| {
+            Policy::parse(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_ok()
+        };
         let deepest = (1..30).rev().map(nested).find(loads).unwrap();
         assert_all("true", &[(&deepest, "{}")]).await;
     }
@@ -151,11 +195,23 @@ async fn the_deepest_condition_that_loads_runs_on_an_ordinary_stack() {
 #[tokio::test]
 async fn an_argument_that_is_left_out_is_null_or_an_empty_list() {
     let cases = [
-        ("!has(args.amount) && args.amount == null && !has(args.line.sku)", "{}"),
+        (
+            "!has(args.amount) && args.amount == null && !has(args.line.sku)",
+            "{}",
+        ),
         ("!has(args.amount)", r#"{"amount": null}"#),
-        ("has(args.line.sku) && !has(args.line.note)", r#"{"line": {"sku": "a", "price": 1}}"#),
-        ("args.list.all(x, false) && size(args.list) == 0 && args.list.size() == 0 && !('a' in args.list)", "{}"),
-        ("args.list + ['a'] == ['a'] && (args.list + args.list).all(x, false)", "{}"),
+        (
+            "has(args.line.sku) && !has(args.line.note)",
+            r#"{"line": {"sku": "a", "price": 1}}"#,
+        ),
+        (
+            "args.list.all(x, false) && size(args.list) == 0 && args.list.size() == 0 && !('a' in args.list)",
+            "{}",
+        ),
+        (
+            "args.list + ['a'] == ['a'] && (args.list + args.list).all(x, false)",
+            "{}",
+        ),
     ];
     assert_all("true", &cases).await;
 }
@@ -164,24 +220,53 @@ async fn an_argument_that_is_left_out_is_null_or_an_empty_list() {
 async fn a_rule_sees_the_default_that_the_tool_will_use() {
     for when in ["args.recursive == true", "args[\"recursive\"] == true"] {
         let policy = format!("default = 'allow'\nrule = [{{when = '{when}', verdict = 'deny'}}]");
-        let calls = [call("empty_folder", json!({})), call("empty_folder", json!({"recursive": false}))];
-        assert_eq!(judge(&policy, tools![empty_folder], json!({"input": "", "calls": calls})).await, "DENY ALLOW");
+        let calls = [
+            call("empty_folder", json!({})),
+            call("empty_folder", json!({"recursive": false})),
+        ];
+        assert_eq!(
+            judge(
+                &policy,
+                tools![empty_folder],
+                json!({"input": "", "calls": calls})
+            )
+            .await,
+            "DENY ALLOW"
+        );
     }
 }
 
 #[tokio::test]
 async fn helpers_see_through_spellings() {
     let cases = [
-        ("under(args.text, '/srv/data') && args.text.under('/srv')", r#"{"text": "/srv/data/a/../b"}"#),
-        ("!under(args.text, '/srv/data')", r#"{"text": "/srv/data/../../etc/passwd"}"#),
-        ("!under(args.text, '/srv/data')", r#"{"text": "/srv/database"}"#),
-        ("host(args.text) == 'evil.test'", r#"{"text": "https://example.com@EVIL.test/example.com"}"#),
-        ("domain(args.text) == 'example.com'", r#"{"text": "Bob <bob@Example.COM>"}"#),
+        (
+            "under(args.text, '/srv/data') && args.text.under('/srv')",
+            r#"{"text": "/srv/data/a/../b"}"#,
+        ),
+        (
+            "!under(args.text, '/srv/data')",
+            r#"{"text": "/srv/data/../../etc/passwd"}"#,
+        ),
+        (
+            "!under(args.text, '/srv/data')",
+            r#"{"text": "/srv/database"}"#,
+        ),
+        (
+            "host(args.text) == 'evil.test'",
+            r#"{"text": "https://example.com@EVIL.test/example.com"}"#,
+        ),
+        (
+            "domain(args.text) == 'example.com'",
+            r#"{"text": "Bob <bob@Example.COM>"}"#,
+        ),
         (
             "args.list.all(to, domain(to) != 'example.com')",
             r#"{"list": ["example.com@evil.test", "a@notexample.com"]}"#,
         ),
-        ("args.text.lowerAscii().startsWith('select') && args.text.matches('^S.*1$')", r#"{"text": "SELECT 1"}"#),
+        (
+            "args.text.lowerAscii().startsWith('select') && args.text.matches('^S.*1$')",
+            r#"{"text": "SELECT 1"}"#,
+        ),
     ];
     assert_all("true", &cases).await;
 }
@@ -200,9 +285,18 @@ async fn a_condition_that_errs_or_gives_no_boolean_is_a_fault() {
         ("args.amount / args.amount > 2", r#"{"amount": 0}"#),
         ("double(args.text) > 100", r#"{"text": "NaN"}"#),
         ("args.count + 1 < 0", r#"{"count": 9223372036854775807}"#),
-        ("domain(args.text) != 'example.com'", r#"{"text": "eve@evil.test, bob@example.com"}"#),
-        ("host(args.text) != 'example.com'", r#"{"text": "file:///etc/passwd"}"#),
-        ("run.vouches(args.line)", r#"{"line": {"sku": "a", "price": 1}}"#),
+        (
+            "domain(args.text) != 'example.com'",
+            r#"{"text": "eve@evil.test, bob@example.com"}"#,
+        ),
+        (
+            "host(args.text) != 'example.com'",
+            r#"{"text": "file:///etc/passwd"}"#,
+        ),
+        (
+            "run.vouches(args.line)",
+            r#"{"line": {"sku": "a", "price": 1}}"#,
+        ),
     ];
     assert_all("fault", &cases).await;
 }
@@ -212,8 +306,18 @@ async fn work_past_the_budget_is_a_fault() {
     let long = json!({"list": vec!["a"; 2000]}).to_string();
     let cases = [
         ("args.list.exists(a, args.list.exists(b, a != b))", &*long),
-        ("!args.list.all(a, args.list.all(b, args.list.all(c, a == c)))", &*long),
+        (
+            "!args.list.all(a, args.list.all(b, args.list.all(c, a == c)))",
+            &*long,
+        ),
     ];
     assert_all("fault", &cases).await;
-    assert_all("false", &[("args.list.exists(a, args.list.exists(b, a != b))", r#"{"list": ["a", "a"]}"#)]).await;
+    assert_all(
+        "false",
+        &[(
+            "args.list.exists(a, args.list.exists(b, a != b))",
+            r#"{"list": ["a", "a"]}"#,
+        )],
+    )
+    .await;
 }

@@ -10,7 +10,11 @@ fn load(text: &str) -> Result<Policy, String> {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("rules.toml");
     std::fs::write(&file, text).unwrap();
-    let checked = Policy::load(file).and_then(|policy| policy.check(&office().definitions().unwrap()).map(|()| policy));
+    let checked = Policy::load(file).and_then(|policy| {
+        policy
+            .check(&office().definitions().unwrap())
+            .map(|()| policy)
+    });
     checked.map_err(|error| error.to_string())
 }
 
@@ -26,20 +30,47 @@ fn an_error_shows_the_file_the_line_and_the_nearest_name() {
         ("side_effects = ['paymnet']", "did you mean `payment`?"),
         ("side_effects = ['Payment']", "lower-case"),
         ("default = 'allow'", "move it above"),
-        ("when = 'args.amont > 1'\ntools = ['refund']", "did you mean `amount`?"),
-        ("when = 'args[\"amont\"] == 1'\ntools = ['refund']", "did you mean `amount`?"),
-        ("when = 'has(args.amont)'\ntools = ['refund']", "did you mean `amount`?"),
-        ("when = 'args.amount.cents > 1'\ntools = ['refund']", "no argument `amount.cents`"),
+        (
+            "when = 'args.amont > 1'\ntools = ['refund']",
+            "did you mean `amount`?",
+        ),
+        (
+            "when = 'args[\"amont\"] == 1'\ntools = ['refund']",
+            "did you mean `amount`?",
+        ),
+        (
+            "when = 'has(args.amont)'\ntools = ['refund']",
+            "did you mean `amount`?",
+        ),
+        (
+            "when = 'args.amount.cents > 1'\ntools = ['refund']",
+            "no argument `amount.cents`",
+        ),
         ("when = 'args.amount > 1'", "has(args.amount)"),
-        ("when = 'args.all == true'\ntools = ['list_payments']", "no argument `all`"),
+        (
+            "when = 'args.all == true'\ntools = ['list_payments']",
+            "no argument `all`",
+        ),
         ("when = 'arg.amount > 1'", "did you mean `args`?"),
         ("when = 'run.taint'", "did you mean `run.tainted`?"),
         ("when = 'run.vouch(1)'", "did you mean `vouches`?"),
-        ("when = 'run.sum(\"refund\") > 1'", "run.sum(\"tool\", \"argument\")"),
-        ("when = 'run.count(\"refnd\") > 1'", "did you mean `refund`?"),
-        ("when = 'run.sum(\"refund\", \"amont\") > 1'", "did you mean `amount`?"),
+        (
+            "when = 'run.sum(\"refund\") > 1'",
+            "run.sum(\"tool\", \"argument\")",
+        ),
+        (
+            "when = 'run.count(\"refnd\") > 1'",
+            "did you mean `refund`?",
+        ),
+        (
+            "when = 'run.sum(\"refund\", \"amont\") > 1'",
+            "did you mean `amount`?",
+        ),
         ("when = 'tool.name == \"refnd\"'", "did you mean `refund`?"),
-        ("when = 'tool.name in [\"refund\", \"lokup\"]'", "did you mean `lookup`?"),
+        (
+            "when = 'tool.name in [\"refund\", \"lokup\"]'",
+            "did you mean `lookup`?",
+        ),
         ("when = 'hots(\"a\") == \"a\"'", "did you mean `host`?"),
         ("when = 'under(\"a\")'", "under(path, folder)"),
         ("when = 'actor.role == admin'", "Text needs quotes"),
@@ -50,9 +81,13 @@ fn an_error_shows_the_file_the_line_and_the_nearest_name() {
         ("limit = {max = 1, per = 'daily'}", "span of time"),
         ("limit = {max = nan, per = '1d'}", "zero or more"),
     ] {
-        let error = load(&format!("[[rule]]\nname = 'r'\nverdict = 'deny'\n{line}\n")).err().unwrap_or_default();
+        let error = load(&format!("[[rule]]\nname = 'r'\nverdict = 'deny'\n{line}\n"))
+            .err()
+            .unwrap_or_default();
         let parts = ["rules.toml:4: ", words, line.lines().next().unwrap()];
-        wrong.extend((!parts.iter().all(|part| error.contains(part))).then(|| format!("{line} -> {error}")));
+        wrong.extend(
+            (!parts.iter().all(|part| error.contains(part))).then(|| format!("{line} -> {error}")),
+        );
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
 }
@@ -65,11 +100,26 @@ fn a_rule_that_cannot_mean_what_it_says_is_refused() {
         ("[[rule]]\nname = 'a'", "verdict"),
         ("[[rule]]\nverdict = 'block'", "write allow, defer or deny"),
         ("[[rule]]\ntools = []\nverdict = 'deny'", "matches nothing"),
-        ("rule = [{name = 'a', verdict = 'deny'}, {name = 'a', verdict = 'allow'}]", "two rules are named `a`"),
-        ("rule = [{name = 'a', limit = {max = 1, per = '1h'}, verdict = 'allow'}]", "past the limit"),
-        ("[[rule]]\nverdict = 'deny'\nwhen = '''\n  true &&\n  run.taint'''", "rules.toml:5: "),
-        ("mcp.a = {command = ['a'], bearer_env = 'KEY'}", "is for a `url`"),
-        ("mcp.a = {url = 'https://a.test/', secret_env = ['KEY']}", "are for a `command`"),
+        (
+            "rule = [{name = 'a', verdict = 'deny'}, {name = 'a', verdict = 'allow'}]",
+            "two rules are named `a`",
+        ),
+        (
+            "rule = [{name = 'a', limit = {max = 1, per = '1h'}, verdict = 'allow'}]",
+            "past the limit",
+        ),
+        (
+            "[[rule]]\nverdict = 'deny'\nwhen = '''\n  true &&\n  run.taint'''",
+            "rules.toml:5: ",
+        ),
+        (
+            "mcp.a = {command = ['a'], bearer_env = 'KEY'}",
+            "is for a `url`",
+        ),
+        (
+            "mcp.a = {url = 'https://a.test/', secret_env = ['KEY']}",
+            "are for a `command`",
+        ),
     ] {
         let error = load(text).unwrap_err();
         assert!(error.contains(words), "{text}: {error}");
@@ -79,20 +129,40 @@ fn a_rule_that_cannot_mean_what_it_says_is_refused() {
 #[test]
 fn a_condition_that_is_too_long_or_deep_is_refused() {
     let nested = |open: &str, close: &str| format!("{}true{}", open.repeat(600), close.repeat(600));
-    for when in [nested("(", ")"), nested("[", "]"), nested("1+", ""), nested("", ".a()"), nested("true || ", "")] {
-        assert!(load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_err(), "{when:.20}");
+    for when in [
+        nested("(", ")"),
+        nested("[", "]"),
+        nested("1+", ""),
+        nested("", ".a()"),
+        nested("true || ", ""),
+    ] {
+        assert!(
+            load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_err(),
+            "{when:.20}"
+        );
     }
-    let loads = |when: String| load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_ok();
-    assert_eq!([4096, 4097].map(|bytes| loads(format!("{:bytes$}", "true"))), [true, false]);
+    let loads =
+        |when: String| load(&format!("[[rule]]\nverdict = 'deny'\nwhen = '{when}'")).is_ok();
+    assert_eq!(
+        [4096, 4097].map(|bytes| loads(format!("{:bytes$}", "true"))),
+        [true, false]
+    );
     assert!(loads(format!("0 in {:?}", [1; 100])));
-    assert_eq!([10, 40].map(|deep| loads(format!("{}true{}", "(".repeat(deep), ")".repeat(deep)))), [true, false]);
+    assert_eq!(
+        [10, 40].map(|deep| loads(format!("{}true{}", "(".repeat(deep), ")".repeat(deep)))),
+        [true, false]
+    );
 }
 
 #[test]
 fn a_file_that_is_too_large_is_refused_and_never_cut_short() {
     let full = format!("default = 'allow'\n#{}", "x".repeat((4 << 20) - 19));
     load(&full).unwrap();
-    assert!(load(&format!("{full}\n[[rule]]\nverdict = 'deny'")).unwrap_err().contains("at most 4194304 bytes"));
+    assert!(
+        load(&format!("{full}\n[[rule]]\nverdict = 'deny'"))
+            .unwrap_err()
+            .contains("at most 4194304 bytes")
+    );
 }
 
 #[test]
@@ -117,9 +187,12 @@ fn a_rule_may_name_what_only_some_tools_have() {
 fn a_file_for_several_programs_may_name_their_tools_and_labels() {
     let text = "allow_unknown_tools = true\nrule = [{tools = ['other'], side_effects = ['theirs'], verdict = 'deny'}]";
     load(text).unwrap();
-    let misspelt =
-        "allow_unknown_tools = true\nrule = [{tools = ['refund'], when = 'args.amont > 1', verdict = 'deny'}]";
-    assert!(load(misspelt).unwrap_err().contains("did you mean `amount`?"));
+    let misspelt = "allow_unknown_tools = true\nrule = [{tools = ['refund'], when = 'args.amont > 1', verdict = 'deny'}]";
+    assert!(
+        load(misspelt)
+            .unwrap_err()
+            .contains("did you mean `amount`?")
+    );
 }
 
 #[test]
@@ -131,10 +204,21 @@ fn line_endings_and_a_byte_order_mark_do_not_change_a_policy() {
 #[tokio::test]
 async fn a_runner_does_not_start_on_a_bad_policy_or_without_a_required_gate() {
     for (text, words) in [
-        ("rule = [{tools = ['refnd'], verdict = 'deny'}]", "did you mean `refund`?"),
-        ("default = 'allow'\nrequire_gates = ['stage0']", "STAGE0_API_KEY"),
+        (
+            "rule = [{tools = ['refnd'], verdict = 'deny'}]",
+            "did you mean `refund`?",
+        ),
+        (
+            "default = 'allow'\nrequire_gates = ['stage0']",
+            "STAGE0_API_KEY",
+        ),
     ] {
-        let error = testing::runner().policy(text.parse().unwrap()).build().await.unwrap_err().to_string();
+        let error = testing::runner()
+            .policy(text.parse().unwrap())
+            .build()
+            .await
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(words), "{error}");
     }
 }
@@ -143,16 +227,40 @@ async fn a_runner_does_not_start_on_a_bad_policy_or_without_a_required_gate() {
 #[tokio::test]
 async fn a_builder_that_would_pass_over_the_folders_policy_file_does_not_start() {
     if std::env::var_os("BESIDE_A_POLICY_FILE").is_some() {
-        assert!(Runner::builder().build().await.unwrap_err().to_string().contains("from_env"));
+        assert!(
+            Runner::builder()
+                .build()
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("from_env")
+        );
         let with_a_store = Runner::builder().store(Store::memory().unwrap());
-        assert!(with_a_store.build().await.unwrap_err().to_string().contains("from_env"));
-        Runner::builder().policy(Policy::builtin()).build().await.unwrap();
+        assert!(
+            with_a_store
+                .build()
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("from_env")
+        );
+        Runner::builder()
+            .policy(Policy::builtin())
+            .build()
+            .await
+            .unwrap();
         return drop(testing::runner().build().await.unwrap());
     }
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("toolgate.toml"), "default = 'deny'").unwrap();
     let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
-    again.arg("a_builder_that_would_pass_over").env("BESIDE_A_POLICY_FILE", "1").current_dir(folder.path());
+    again
+        .arg("a_builder_that_would_pass_over")
+        .env("BESIDE_A_POLICY_FILE", "1")
+        .current_dir(folder.path());
     let output = again.output().await.unwrap();
-    assert!(output.status.success() && folder.path().join(".toolgate").exists(), "{output:?}");
+    assert!(
+        output.status.success() && folder.path().join(".toolgate").exists(),
+        "{output:?}"
+    );
 }

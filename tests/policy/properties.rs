@@ -14,11 +14,37 @@ fn verdict() -> impl Strategy<Value = &'static str> {
 }
 
 fn rule(verdict: impl Strategy<Value = &'static str>) -> impl Strategy<Value = String> {
-    let tools = select(&["", "tools = ['refund']", "tools = ['re*']", "tools = ['lookup', 'remove_file']"][..]);
-    let effects = ["", "", "side_effects = []", "side_effects = ['payment']", "side_effects = ['data_deletion']"];
-    let when = ["", "", "when = 'has(args.amount) && args.amount > 100'", "when = 'false'", "when = 'args.amount < 9'"];
-    (tools, select(effects.to_vec()), select(when.to_vec()), verdict)
-        .prop_map(|(tools, effects, when, verdict)| format!("{tools}\n{effects}\n{when}\nverdict = '{verdict}'"))
+    let tools = select(
+        &[
+            "",
+            "tools = ['refund']",
+            "tools = ['re*']",
+            "tools = ['lookup', 'remove_file']",
+        ][..],
+    );
+    let effects = [
+        "",
+        "",
+        "side_effects = []",
+        "side_effects = ['payment']",
+        "side_effects = ['data_deletion']",
+    ];
+    let when = [
+        "",
+        "",
+        "when = 'has(args.amount) && args.amount > 100'",
+        "when = 'false'",
+        "when = 'args.amount < 9'",
+    ];
+    (
+        tools,
+        select(effects.to_vec()),
+        select(when.to_vec()),
+        verdict,
+    )
+        .prop_map(|(tools, effects, when, verdict)| {
+            format!("{tools}\n{effects}\n{when}\nverdict = '{verdict}'")
+        })
 }
 
 /// Rules that each have a name of their own.
@@ -36,7 +62,10 @@ remove_file = { side_effects = ['data_deletion'], destinations = ['id'] }";
 
 /// For each of some calls, the verdict and the rules that gave it. A fault denies.
 fn decide(default: &str, rules: &[String]) -> Vec<(Verdict, Vec<String>)> {
-    let policy = format!("default = '{default}'\nallow_unknown_tools = true\n{}\n{TOOLS}", rules.concat());
+    let policy = format!(
+        "default = '{default}'\nallow_unknown_tools = true\n{}\n{TOOLS}",
+        rules.concat()
+    );
     let calls = [
         ("refund", refund_of(5)),
         ("refund", refund_of(500)),
@@ -45,9 +74,23 @@ fn decide(default: &str, rules: &[String]) -> Vec<(Verdict, Vec<String>)> {
     ];
     let test = PolicyTest::new(policy.parse().unwrap(), Vec::new()).unwrap();
     let decide = |(name, args): (&str, Value)| {
-        let run = serde_json::from_value(json!({"input": "", "calls": [{"tool": name, "args": args}]})).unwrap();
-        let tested = test.run(&run).now_or_never().expect("no limit, so no store").unwrap().remove(0);
-        (tested.verdict, if tested.fault { vec![tested.reason] } else { tested.rules })
+        let run =
+            serde_json::from_value(json!({"input": "", "calls": [{"tool": name, "args": args}]}))
+                .unwrap();
+        let tested = test
+            .run(&run)
+            .now_or_never()
+            .expect("no limit, so no store")
+            .unwrap()
+            .remove(0);
+        (
+            tested.verdict,
+            if tested.fault {
+                vec![tested.reason]
+            } else {
+                tested.rules
+            },
+        )
     };
     calls.map(decide).into()
 }

@@ -30,18 +30,38 @@ async fn an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_policy() {
     std::fs::write(&file, "default = 'deny'").unwrap();
     let clock = ManualClock::new();
     let store = Store::memory().unwrap().with_clock(clock.clone());
-    let runner = testing::runner().store(store).policy(Policy::load(&file).unwrap()).state(effects.clone());
+    let runner = testing::runner()
+        .store(store)
+        .policy(Policy::load(&file).unwrap())
+        .state(effects.clone());
     let runner = runner.build().await.unwrap();
     // Far from the edits' real times, so that none looks as if an effect had made it.
     clock.advance(Duration::from_secs(3600));
-    let agent = agent(&ScriptedModel::new().call("refund", refund_of(5)).say("Done."), office());
+    let agent = agent(
+        &ScriptedModel::new()
+            .call("refund", refund_of(5))
+            .say("Done."),
+        office(),
+    );
 
     for (edit, refunds, complaint) in [
-        (Some("rule = [{tools = ['refund'], verdict = 'allow'}]"), 1, None),
-        (Some("rule = [{tools = ['refnd'], verdict = 'deny'}]"), 2, Some("did you mean `refund`?")),
+        (
+            Some("rule = [{tools = ['refund'], verdict = 'allow'}]"),
+            1,
+            None,
+        ),
+        (
+            Some("rule = [{tools = ['refnd'], verdict = 'deny'}]"),
+            2,
+            Some("did you mean `refund`?"),
+        ),
         (None, 3, Some("cannot read the policy")),
         (Some("default = 'deny'"), 3, None),
-        (Some("default = 'allow'\nrequire_gates = ['stage0']"), 3, Some("requires the gate")),
+        (
+            Some("default = 'allow'\nrequire_gates = ['stage0']"),
+            3,
+            Some("requires the gate"),
+        ),
     ] {
         match edit {
             Some(text) => write_a_moment_ago(&file, text),
@@ -49,12 +69,25 @@ async fn an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_policy() {
         }
         clock.advance(MOMENT);
         let writer = Arc::new(std::fs::File::create(&log).unwrap());
-        let traces = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).with_writer(writer);
-        runner.run(&agent, "Go.").into_future().with_subscriber(traces.finish()).await.unwrap().finished().unwrap();
+        let traces = tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::ERROR)
+            .with_writer(writer);
+        runner
+            .run(&agent, "Go.")
+            .into_future()
+            .with_subscriber(traces.finish())
+            .await
+            .unwrap()
+            .finished()
+            .unwrap();
 
         let logged = std::fs::read_to_string(&log).unwrap();
         assert_eq!(effects.all().len(), refunds, "{edit:?}");
-        assert_eq!(logged.contains("NOT IN FORCE"), complaint.is_some(), "{edit:?}: {logged}");
+        assert_eq!(
+            logged.contains("NOT IN FORCE"),
+            complaint.is_some(),
+            "{edit:?}: {logged}"
+        );
         assert!(logged.contains(complaint.unwrap_or_default()), "{logged}");
     }
 }
@@ -63,13 +96,23 @@ async fn an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_policy() {
 async fn a_file_that_may_be_half_written_is_not_taken_up() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("toolgate.toml");
-    let agent = agent(&ScriptedModel::new().call("refund", refund_of(5)).say("Done."), office());
+    let agent = agent(
+        &ScriptedModel::new()
+            .call("refund", refund_of(5))
+            .say("Done."),
+        office(),
+    );
     // On a busy machine the file may have settled before the call is judged, and then the attempt shows nothing.
     for _ in 0..50 {
         std::fs::write(&file, "default = 'allow'\n[[rule]]\nverdict = 'deny'").unwrap();
         let effects = Effects::default();
         let policy = Policy::load(&file).unwrap();
-        let runner = testing::runner().policy(policy).state(effects.clone()).build().await.unwrap();
+        let runner = testing::runner()
+            .policy(policy)
+            .state(effects.clone())
+            .build()
+            .await
+            .unwrap();
         let began = Instant::now();
         std::fs::write(&file, "default = 'allow'").unwrap();
         runner.run(&agent, "Go.").await.unwrap().finished().unwrap();

@@ -72,13 +72,21 @@ impl Backend {
             async move {
                 let mut state = state.lock().await;
                 let (status, body) = state.answer(&seen).await.unwrap_or_else(|| {
-                    state.departures.push(format!("{} {} {:?}", seen.method, seen.uri, seen.body));
-                    (400, json!({"description": "this departs from the protocol"}))
+                    state
+                        .departures
+                        .push(format!("{} {} {:?}", seen.method, seen.uri, seen.body));
+                    (
+                        400,
+                        json!({"description": "this departs from the protocol"}),
+                    )
                 });
                 (StatusCode::from_u16(status).unwrap(), Json(body))
             }
         });
-        Self { server: server.await, state }
+        Self {
+            server: server.await,
+            state,
+        }
     }
 
     pub(super) async fn state(&self) -> MutexGuard<'_, State> {
@@ -92,16 +100,27 @@ fn numbered(kind: u8, number: usize) -> String {
 
 async fn select(client: &Client, statement: &str) -> Vec<Vec<Option<String>>> {
     let cells = |message: SimpleQueryMessage| match message {
-        SimpleQueryMessage::Row(row) => Some((0..row.len()).map(|index| row.get(index).map(Into::into)).collect()),
+        SimpleQueryMessage::Row(row) => Some(
+            (0..row.len())
+                .map(|index| row.get(index).map(Into::into))
+                .collect(),
+        ),
         _ => None,
     };
-    client.simple_query(statement).await.unwrap().into_iter().filter_map(cells).collect()
+    client
+        .simple_query(statement)
+        .await
+        .unwrap()
+        .into_iter()
+        .filter_map(cells)
+        .collect()
 }
 
 impl State {
     /// `None` for a departure.
     async fn answer(&mut self, seen: &Seen) -> Option<(u16, Value)> {
-        if self.trouble == Trouble::Down || self.trouble == Trouble::EveryThirdRequest && seen.number.is_multiple_of(3)
+        if self.trouble == Trouble::Down
+            || self.trouble == Trouble::EveryThirdRequest && seen.number.is_multiple_of(3)
         {
             return Some((503, json!({"description": "overloaded"})));
         }
@@ -109,10 +128,19 @@ impl State {
             (Some(INTEGRATION_KEY), None) => true,
             (Some(API_KEY), None) => false,
             (None, Some(header)) if header.strip_prefix("Bearer ") == Some(TOKEN) => false,
-            (key, _) => return Some((401, json!({"description": format!("unknown key {}", key.unwrap_or_default())}))),
+            (key, _) => {
+                return Some((
+                    401,
+                    json!({"description": format!("unknown key {}", key.unwrap_or_default())}),
+                ));
+            }
         };
-        (seen.header("content-type") == Some("application/json") && seen.uri.query().is_none()).then_some(())?;
-        let path = seen.uri.path().strip_prefix(&format!("/api/v1/organizations/{ORG}/"))?;
+        (seen.header("content-type") == Some("application/json") && seen.uri.query().is_none())
+            .then_some(())?;
+        let path = seen
+            .uri
+            .path()
+            .strip_prefix(&format!("/api/v1/organizations/{ORG}/"))?;
         let body = match seen.method.as_str() {
             "GET" if seen.body.is_empty() => None,
             "POST" => Some(serde_json::from_slice::<Value>(&seen.body).ok()?),
@@ -121,10 +149,14 @@ impl State {
         let reply = match (&path.split('/').collect::<Vec<_>>()[..], body) {
             (["queries", id, rest @ ..], body) => self.query(id, rest, body, is_integration)?,
             _ if is_integration => return None,
-            (["middlewares", MIDDLEWARE, "tables", TABLE, "preprocess"], None) if self.job.is_none() => {
+            (["middlewares", MIDDLEWARE, "tables", TABLE, "preprocess"], None)
+                if self.job.is_none() =>
+            {
                 return Some((404, json!({})));
             }
-            (["middlewares", MIDDLEWARE, "tables", TABLE, "preprocess"], body) => self.preprocess(body).await?,
+            (["middlewares", MIDDLEWARE, "tables", TABLE, "preprocess"], body) => {
+                self.preprocess(body).await?
+            }
             (["middlewares", MIDDLEWARE, "query"], Some(body)) => self.prove(&body)?,
             (path, body) => self.bootstrap(path, body).await?,
         };
@@ -132,45 +164,85 @@ impl State {
     }
 
     async fn bootstrap(&mut self, path: &[&str], body: Option<Value>) -> Option<Value> {
-        let columns = self.database.iter().flat_map(|(.., columns)| 0..columns.len());
-        let columns: Vec<_> = columns.map(|number| json!({"id": numbered(6, number)})).collect();
+        let columns = self
+            .database
+            .iter()
+            .flat_map(|(.., columns)| 0..columns.len());
+        let columns: Vec<_> = columns
+            .map(|number| json!({"id": numbered(6, number)}))
+            .collect();
         let database = self.database.as_ref().map(|(name, ..)| name.clone());
         Some(match (path, body) {
             (["middlewares"], None) => {
-                let own = self.has_middleware.then(|| json!({"id": MIDDLEWARE, "name": "Provably Middleware"}));
-                [json!({"id": numbered(1, 9), "name": "Another"})].into_iter().chain(own).collect()
+                let own = self
+                    .has_middleware
+                    .then(|| json!({"id": MIDDLEWARE, "name": "Provably Middleware"}));
+                [json!({"id": numbered(1, 9), "name": "Another"})]
+                    .into_iter()
+                    .chain(own)
+                    .collect()
             }
-            (["middlewares", "provably"], Some(body)) if body == json!({}) && !self.has_middleware => {
+            (["middlewares", "provably"], Some(body))
+                if body == json!({}) && !self.has_middleware =>
+            {
                 self.has_middleware = true;
                 json!({"id": MIDDLEWARE})
             }
             _ if !self.has_middleware => return None,
-            (["middlewares", MIDDLEWARE, "databases"], None) => {
-                database.iter().map(|name| json!({"id": DATABASE, "name": name})).collect()
-            }
+            (["middlewares", MIDDLEWARE, "databases"], None) => database
+                .iter()
+                .map(|name| json!({"id": DATABASE, "name": name}))
+                .collect(),
             (["middlewares", MIDDLEWARE, "databases"], Some(body)) if database.is_none() => {
                 (body.as_object()?.len() == 5 && body["provider"] == "postgresql").then_some(())?;
-                let [name, user, password, uri] = ["name", "username", "password", "uri"].map(|key| body[key].as_str());
-                let client = connect(&format!("postgres://{}:{}@{}/{}", user?, password?, uri?, name?)).await;
+                let [name, user, password, uri] =
+                    ["name", "username", "password", "uri"].map(|key| body[key].as_str());
+                let client = connect(&format!(
+                    "postgres://{}:{}@{}/{}",
+                    user?, password?, uri?, name?
+                ))
+                .await;
                 let scan = "SELECT column_name FROM information_schema.columns
                             WHERE table_name = 'intercepts' ORDER BY ordinal_position";
-                let columns = select(&client, scan).await.into_iter().flatten().flatten().collect();
+                let columns = select(&client, scan)
+                    .await
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .collect();
                 self.database = Some((name?.into(), client, columns));
                 json!({"id": DATABASE})
             }
             (["data"], None) => {
-                let tables = if columns.is_empty() { json!([]) } else { json!([{"id": TABLE, "name": "intercepts"}]) };
-                let database =
-                    database.map(|name| json!({"name": name, "schemas": [{"id": SCHEMA, "tables": tables}]}));
+                let tables = if columns.is_empty() {
+                    json!([])
+                } else {
+                    json!([{"id": TABLE, "name": "intercepts"}])
+                };
+                let database = database.map(
+                    |name| json!({"name": name, "schemas": [{"id": SCHEMA, "tables": tables}]}),
+                );
                 json!({"middlewares": [{"id": MIDDLEWARE, "databases": Vec::from_iter(database)}]})
             }
             (
-                ["middlewares", MIDDLEWARE, "databases", DATABASE, "schemas", SCHEMA, "tables", TABLE, "columns"],
+                [
+                    "middlewares",
+                    MIDDLEWARE,
+                    "databases",
+                    DATABASE,
+                    "schemas",
+                    SCHEMA,
+                    "tables",
+                    TABLE,
+                    "columns",
+                ],
                 None,
             ) => columns.into(),
-            (["collections"], None) => {
-                self.collection.iter().map(|name| json!({"id": COLLECTION, "name": name})).collect()
-            }
+            (["collections"], None) => self
+                .collection
+                .iter()
+                .map(|name| json!({"id": COLLECTION, "name": name}))
+                .collect(),
             (["collections"], Some(body)) if self.collection.is_none() => {
                 let expected = json!({
                     "name": body["name"].as_str()?, "publicity_status": "private", "middleware_id": MIDDLEWARE,
@@ -186,7 +258,8 @@ impl State {
                     "name": "intercepts", "description": "intercepts", "type": "agent", "role": "developer",
                     "is_enabled": true, "collections": [COLLECTION],
                 });
-                (body == expected).then(|| json!({"id": numbered(7, 0), "api_key": INTEGRATION_KEY}))?
+                (body == expected)
+                    .then(|| json!({"id": numbered(7, 0), "api_key": INTEGRATION_KEY}))?
             }
             _ => return None,
         })
@@ -207,7 +280,9 @@ impl State {
         Some(match self.job? {
             1 => json!({"status": "pending"}),
             2 => json!({"status": "processing"}),
-            _ if self.trouble == Trouble::Preprocessing => json!({"status": "error", "status_detail": "out of memory"}),
+            _ if self.trouble == Trouble::Preprocessing => {
+                json!({"status": "error", "status_detail": "out of memory"})
+            }
             _ => json!({"status": "completed"}),
         })
     }
@@ -216,16 +291,41 @@ impl State {
         let query = body["query"].as_str()?;
         let expected = json!({"query": query, "require_proof": true, "collection_id": COLLECTION});
         (*body == expected && self.job.is_some() && !self.is_preprocessing()).then_some(())?;
-        let call_ref = query.strip_prefix("SELECT * FROM intercepts WHERE call_ref = '")?.strip_suffix('\'')?;
+        let call_ref = query
+            .strip_prefix("SELECT * FROM intercepts WHERE call_ref = '")?
+            .strip_suffix('\'')?;
         (call_ref.split('-').map(str::len).eq([8, 4, 4, 4, 12])).then_some(())?;
-        let column = self.database.as_ref()?.2.iter().position(|name| name == "call_ref")?;
-        let rows = self.rows.iter().filter(|row| row[column].as_deref() == Some(call_ref)).cloned().collect();
+        let column = self
+            .database
+            .as_ref()?
+            .2
+            .iter()
+            .position(|name| name == "call_ref")?;
+        let rows = self
+            .rows
+            .iter()
+            .filter(|row| row[column].as_deref() == Some(call_ref))
+            .cloned()
+            .collect();
         let id = numbered(9, self.queries.len());
-        self.queries.insert(id.clone(), Query { rows, polls: 0, verifying: None });
+        self.queries.insert(
+            id.clone(),
+            Query {
+                rows,
+                polls: 0,
+                verifying: None,
+            },
+        );
         Some(json!({"query_id": id}))
     }
 
-    fn query(&mut self, id: &str, rest: &[&str], body: Option<Value>, is_integration: bool) -> Option<Value> {
+    fn query(
+        &mut self,
+        id: &str,
+        rest: &[&str],
+        body: Option<Value>,
+        is_integration: bool,
+    ) -> Option<Value> {
         let query = self.queries.get_mut(id)?;
         match (rest, body) {
             (["verify"], Some(body)) if body == json!({}) && is_integration && query.polls >= 3 => {
@@ -249,7 +349,13 @@ impl State {
             _ if self.trouble == Trouble::Verification => "Failed",
             _ => "Verified",
         };
-        let columns: Vec<_> = self.database.as_ref()?.2.iter().map(|name| json!({"name": name})).collect();
+        let columns: Vec<_> = self
+            .database
+            .as_ref()?
+            .2
+            .iter()
+            .map(|name| json!({"name": name}))
+            .collect();
         Some(json!({
             "result": {"type": "resultset", "value": {"columns": columns, "rows": query.rows}},
             "proof": {

@@ -23,18 +23,31 @@ struct Account {
 impl Account {
     async fn new() -> Self {
         let database = Database::new().await;
-        Self { backend: Backend::start().await, reader: database.role("reader", READER_PASSWORD).await, database }
+        Self {
+            backend: Backend::start().await,
+            reader: database.role("reader", READER_PASSWORD).await,
+            database,
+        }
     }
 
     async fn registered() -> (Self, Provably) {
         let account = Self::new().await;
         let provably = account.client(Credential::bearer(TOKEN));
-        provably.init(&account.reader.1.parse().unwrap()).await.unwrap();
+        provably
+            .init(&account.reader.1.parse().unwrap())
+            .await
+            .unwrap();
         (account, provably)
     }
 
     fn client(&self, credential: Credential) -> Provably {
-        Provably::new(&self.backend.server.url, ORG, credential, self.database.url.parse().unwrap()).unwrap()
+        Provably::new(
+            &self.backend.server.url,
+            ORG,
+            credential,
+            self.database.url.parse().unwrap(),
+        )
+        .unwrap()
     }
 
     async fn assert_kept_to_the_protocol(&self) {
@@ -48,21 +61,43 @@ struct Shop;
 /// An item's price.
 #[function_tool(side_effects = [])]
 async fn price(#[inject] http: Http<Shop>, item: String) -> Result<Value, HttpError> {
-    let listing: Value = http.get(format!("https://shop.example/v1/{item}")).send().await?.json().await?;
+    let listing: Value = http
+        .get(format!("https://shop.example/v1/{item}"))
+        .send()
+        .await?
+        .json()
+        .await?;
     Ok(json!({"doubled": listing["price"].as_f64().map(|price| price * 2.0)}))
 }
 
 /// A run that asked for two prices, of which the claim is about the first.
 async fn shopped(claimed: u32) -> (Runner, HandoffPayload) {
-    let shop = CannedHttp::new().on("GET https://shop.example/v1/tea", r#"{"price":12,"name":"thé"}"#);
+    let shop = CannedHttp::new().on(
+        "GET https://shop.example/v1/tea",
+        r#"{"price":12,"name":"thé"}"#,
+    );
     let shop = shop.on("GET https://shop.example/v1/private", json!({"cost": 1}));
     let runner = testing::runner().canned_http(&shop).build().await.unwrap();
-    let model = ScriptedModel::new().calls(["tea", "private"].map(|item| ("price", json!({"item": item})))).say("12");
-    let run = runner.run(&agent(&model, tools![price]), "go").await.unwrap().finished().unwrap().id();
-    (runner, HandoffPayload::new(run, [HandoffClaim::field("price", "$.price", claimed)]))
+    let model = ScriptedModel::new()
+        .calls(["tea", "private"].map(|item| ("price", json!({"item": item}))))
+        .say("12");
+    let run = runner
+        .run(&agent(&model, tools![price]), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap()
+        .id();
+    (
+        runner,
+        HandoffPayload::new(run, [HandoffClaim::field("price", "$.price", claimed)]),
+    )
 }
 
-async fn evaluate(provably: &Provably, (runner, payload): &(Runner, HandoffPayload)) -> ClaimResult {
+async fn evaluate(
+    provably: &Provably,
+    (runner, payload): &(Runner, HandoffPayload),
+) -> ClaimResult {
     let mut evaluation = evaluate_handoff(payload, &provably.proving(runner)).await;
     assert_eq!(evaluation.outcome, evaluation.per_claim[0].result);
     evaluation.per_claim.remove(0)
@@ -70,7 +105,10 @@ async fn evaluate(provably: &Provably, (runner, payload): &(Runner, HandoffPaylo
 
 #[track_caller]
 fn assert_gives(result: &ClaimResult, outcome: ClaimOutcome, words: &str) {
-    assert!(result.result == outcome && result.detail.as_deref().unwrap_or_default().contains(words), "{result:?}");
+    assert!(
+        result.result == outcome && result.detail.as_deref().unwrap_or_default().contains(words),
+        "{result:?}"
+    );
 }
 
 #[tokio::test]
@@ -98,17 +136,39 @@ async fn the_example_passes_catches_a_changed_row_and_errs_in_an_outage() {
         ("SOURCERYKIT_INTEGRATION_KEY", backend::INTEGRATION_KEY),
     ];
     let run = async |line, settings: &[(&str, &str)], code| {
-        let (out, errors) = exits(example(folder.path(), line).envs(settings.iter().copied()), code).await;
+        let (out, errors) = exits(
+            example(folder.path(), line).envs(settings.iter().copied()),
+            code,
+        )
+        .await;
         assert!(!format!("{out}{errors}").contains(READER_PASSWORD));
         out
     };
     let weather = async |settings, code| {
-        serde_json::from_str::<Value>(&run("verified_weather --provably", settings, code).await).unwrap()
+        serde_json::from_str::<Value>(&run("verified_weather --provably", settings, code).await)
+            .unwrap()
     };
 
-    assert!(weather(&older, 1).await["per_claim"][0]["detail"].as_str().unwrap().contains("toolgate provably init"));
-    assert!(account.backend.server.requests().iter().all(|seen| seen.method == "GET"), "a runner began the set-up");
-    assert!(run("toolgate doctor", &older, 1).await.contains("toolgate provably init"));
+    assert!(
+        weather(&older, 1).await["per_claim"][0]["detail"]
+            .as_str()
+            .unwrap()
+            .contains("toolgate provably init")
+    );
+    assert!(
+        account
+            .backend
+            .server
+            .requests()
+            .iter()
+            .all(|seen| seen.method == "GET"),
+        "a runner began the set-up"
+    );
+    assert!(
+        run("toolgate doctor", &older, 1)
+            .await
+            .contains("toolgate provably init")
+    );
     run("toolgate provably init", &older, 0).await;
     run("toolgate provably init", &older, 0).await;
     run("toolgate doctor", &older, 0).await;
@@ -116,7 +176,11 @@ async fn the_example_passes_catches_a_changed_row_and_errs_in_an_outage() {
     for settings in [&older[..], &newer] {
         let claim = &weather(settings, 0).await["per_claim"][0];
         assert_eq!(
-            json!([claim["result"], claim["proof_time_ms"], claim["verify_time_ms"]]),
+            json!([
+                claim["result"],
+                claim["proof_time_ms"],
+                claim["verify_time_ms"]
+            ]),
             json!(["PASS", 31.0, 88.0])
         );
     }
@@ -134,8 +198,14 @@ async fn the_example_passes_catches_a_changed_row_and_errs_in_an_outage() {
 #[ignore = "needs Postgres"]
 async fn only_claimed_evidence_is_written_once_and_any_change_to_it_is_caught() {
     let ((account, provably), mut run) = (Account::registered().await, shopped(12).await);
-    let events =
-        async |runner: &Runner| runner.store().verify(runner.trusted_keys(), None, |_| {}).await.unwrap().events;
+    let events = async |runner: &Runner| {
+        runner
+            .store()
+            .verify(runner.trusted_keys(), None, |_| {})
+            .await
+            .unwrap()
+            .events
+    };
     let before = events(&run.0).await;
     for _ in 0..2 {
         assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
@@ -143,19 +213,52 @@ async fn only_claimed_evidence_is_written_once_and_any_change_to_it_is_caught() 
     assert_eq!(events(&run.0).await, before, "its own traffic was recorded");
     let row = r#"intercepts WHERE (agent_id, action_name, source_url) = ('test', 'price', 'https://shop.example/v1/tea')
                  AND response_hash = encode(sha256('{"name": "th\\u00e9", "price": 12}'), 'hex')"#;
-    assert_eq!((account.database.count("intercepts").await, account.database.count(row).await), (1, 1));
+    assert_eq!(
+        (
+            account.database.count("intercepts").await,
+            account.database.count(row).await
+        ),
+        (1, 1)
+    );
 
-    for column in ["raw_response", "response_hash", "agent_id", "action_name", "source_url", "request_payload"] {
-        account.database.execute(&format!("UPDATE intercepts SET {column} = reverse({column})")).await;
-        assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Caught, column);
+    for column in [
+        "raw_response",
+        "response_hash",
+        "agent_id",
+        "action_name",
+        "source_url",
+        "request_payload",
+    ] {
+        account
+            .database
+            .execute(&format!(
+                "UPDATE intercepts SET {column} = reverse({column})"
+            ))
+            .await;
+        assert_gives(
+            &evaluate(&provably, &run).await,
+            ClaimOutcome::Caught,
+            column,
+        );
         account.database.execute("DELETE FROM intercepts").await;
         assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
     }
-    assert_gives(&evaluate(&provably, &shopped(13).await).await, ClaimOutcome::Caught, "not the recorded one");
+    assert_gives(
+        &evaluate(&provably, &shopped(13).await).await,
+        ClaimOutcome::Caught,
+        "not the recorded one",
+    );
 
-    run.1.claims = vec![HandoffClaim::field("price", "$.doubled", 24).evidence(EvidenceKind::ToolOutput)];
+    run.1.claims =
+        vec![HandoffClaim::field("price", "$.doubled", 24).evidence(EvidenceKind::ToolOutput)];
     assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
-    assert_eq!(account.database.count("intercepts WHERE source_url = 'tool:price'").await, 1);
+    assert_eq!(
+        account
+            .database
+            .count("intercepts WHERE source_url = 'tool:price'")
+            .await,
+        1
+    );
     account.assert_kept_to_the_protocol().await;
 }
 
@@ -165,7 +268,11 @@ async fn a_failed_proof_is_caught_and_an_outage_is_an_error() {
     let ((account, provably), run) = (Account::registered().await, shopped(12).await);
     for (trouble, outcome, words) in [
         (Trouble::Proof, ClaimOutcome::Caught, "failed"),
-        (Trouble::Verification, ClaimOutcome::Caught, "does not verify"),
+        (
+            Trouble::Verification,
+            ClaimOutcome::Caught,
+            "does not verify",
+        ),
         (Trouble::Preprocessing, ClaimOutcome::Error, "out of memory"),
         (Trouble::EveryThirdRequest, ClaimOutcome::Pass, ""),
         (Trouble::Down, ClaimOutcome::Error, "503"),
@@ -173,11 +280,19 @@ async fn a_failed_proof_is_caught_and_an_outage_is_an_error() {
         account.backend.state().await.trouble = trouble;
         assert_gives(&evaluate(&provably, &run).await, outcome, words);
     }
-    assert_gives(&evaluate(&provably, &shopped(13).await).await, ClaimOutcome::Caught, "not the recorded one");
+    assert_gives(
+        &evaluate(&provably, &shopped(13).await).await,
+        ClaimOutcome::Caught,
+        "not the recorded one",
+    );
 
     account.backend.state().await.trouble = Trouble::NeverProves;
     let hasty = provably.clone().timeout(Duration::from_secs(1));
-    assert_gives(&evaluate(&hasty, &run).await, ClaimOutcome::Error, "within 1s");
+    assert_gives(
+        &evaluate(&hasty, &run).await,
+        ClaimOutcome::Error,
+        "within 1s",
+    );
     let stranger = evaluate(&account.client(Credential::api_key("wrong-key-0001")), &run).await;
     assert_gives(&stranger, ClaimOutcome::Error, "unknown key [REDACTED]");
     assert!(!format!("{provably:?} {:?}", Credential::bearer(TOKEN)).contains(TOKEN));
@@ -195,21 +310,38 @@ async fn init_sends_no_password_of_a_role_that_can_do_more_than_read() {
     let (clerk, _) = database.role("clerk", "unused").await;
     for (suffix, grant, words) in [
         ("a", "ALTER ROLE ? CREATEROLE".into(), "administer"),
-        ("b", "GRANT UPDATE (total) ON orders TO ?".into(), "write to orders"),
-        ("c", "GRANT SELECT ON toolgate_events TO ?".into(), "read toolgate_events"),
+        (
+            "b",
+            "GRANT UPDATE (total) ON orders TO ?".into(),
+            "write to orders",
+        ),
+        (
+            "c",
+            "GRANT SELECT ON toolgate_events TO ?".into(),
+            "read toolgate_events",
+        ),
         (
             "d",
-            format!("ALTER ROLE ? NOINHERIT; GRANT {clerk} TO ?; GRANT DELETE ON orders TO {clerk}"),
+            format!(
+                "ALTER ROLE ? NOINHERIT; GRANT {clerk} TO ?; GRANT DELETE ON orders TO {clerk}"
+            ),
             "write to orders",
         ),
         ("e", "DROP ROLE ?".to_owned(), "does not exist"),
     ] {
         let (role, url) = database.role(suffix, READER_PASSWORD).await;
         database.execute(&grant.replace('?', &role)).await;
-        let refusal = provably.init(&url.parse().unwrap()).await.unwrap_err().to_string();
+        let refusal = provably
+            .init(&url.parse().unwrap())
+            .await
+            .unwrap_err()
+            .to_string();
         assert!(refusal.contains(words), "{refusal}");
     }
-    provably.init(&database.url.parse().unwrap()).await.unwrap_err();
+    provably
+        .init(&database.url.parse().unwrap())
+        .await
+        .unwrap_err();
     assert_eq!(account.backend.server.connections(), 0);
 }
 
@@ -218,12 +350,48 @@ async fn init_sends_no_password_of_a_role_that_can_do_more_than_read() {
 async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
     let ((account, provably), run) = (Account::registered().await, shopped(12).await);
     for (org_type, time_type, url, revoked_at, outcome) in [
-        ("UUID", "TIMESTAMP", "https://shop.example/v", "NULL", ClaimOutcome::Caught),
-        ("UUID", "TIMESTAMP", "https://shop.example/v1", "NOW()", ClaimOutcome::Caught),
-        ("UUID", "TIMESTAMP", "https://shop.example", "NULL", ClaimOutcome::Pass),
-        ("TEXT", "TIMESTAMPTZ", "https://shop.example/v1", "NULL", ClaimOutcome::Caught),
-        ("TEXT", "TIMESTAMPTZ", "https://shop.example/v1/tea", "NULL", ClaimOutcome::Pass),
-        ("TEXT", "TIMESTAMPTZ", "https://shop.example/{rest:path}", "NULL", ClaimOutcome::Pass),
+        (
+            "UUID",
+            "TIMESTAMP",
+            "https://shop.example/v",
+            "NULL",
+            ClaimOutcome::Caught,
+        ),
+        (
+            "UUID",
+            "TIMESTAMP",
+            "https://shop.example/v1",
+            "NOW()",
+            ClaimOutcome::Caught,
+        ),
+        (
+            "UUID",
+            "TIMESTAMP",
+            "https://shop.example",
+            "NULL",
+            ClaimOutcome::Pass,
+        ),
+        (
+            "TEXT",
+            "TIMESTAMPTZ",
+            "https://shop.example/v1",
+            "NULL",
+            ClaimOutcome::Caught,
+        ),
+        (
+            "TEXT",
+            "TIMESTAMPTZ",
+            "https://shop.example/v1/tea",
+            "NULL",
+            ClaimOutcome::Pass,
+        ),
+        (
+            "TEXT",
+            "TIMESTAMPTZ",
+            "https://shop.example/{rest:path}",
+            "NULL",
+            ClaimOutcome::Pass,
+        ),
     ] {
         let table = format!(
             "DROP TABLE IF EXISTS trusted_endpoints;
@@ -233,8 +401,16 @@ async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
         );
         account.database.execute(&table).await;
         // A new client, since an old connection's statements are prepared for the other layout.
-        let words = if outcome == ClaimOutcome::Pass { "" } else { "trusted_endpoints" };
-        assert_gives(&evaluate(&account.client(Credential::bearer(TOKEN)), &run).await, outcome, words);
+        let words = if outcome == ClaimOutcome::Pass {
+            ""
+        } else {
+            "trusted_endpoints"
+        };
+        assert_gives(
+            &evaluate(&account.client(Credential::bearer(TOKEN)), &run).await,
+            outcome,
+            words,
+        );
     }
     assert_eq!(provably.trusted_endpoints().await.unwrap().len(), 1);
 
@@ -245,7 +421,11 @@ async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
         ("PROVABLY_RUST_BE_URL", &account.backend.server.url),
         ("POSTGRES_URL", &account.database.url),
     ];
-    exits(example(folder.path(), "toolgate provably import-endpoints").envs(settings), 0).await;
+    exits(
+        example(folder.path(), "toolgate provably import-endpoints").envs(settings),
+        0,
+    )
+    .await;
     let (listed, _) = exits(&mut example(folder.path(), "toolgate endpoints list"), 0).await;
     assert!(listed.contains("https://shop.example/{*rest}"), "{listed}");
 }

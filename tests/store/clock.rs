@@ -9,7 +9,10 @@ use toolgate::testing::ManualClock;
 
 use super::{Site, on_every_store, refunder};
 
-on_every_store!(only_the_store_that_is_given_a_clock_follows_it, a_question_expires_when_the_clock_says);
+on_every_store!(
+    only_the_store_that_is_given_a_clock_follows_it,
+    a_question_expires_when_the_clock_says
+);
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -19,11 +22,22 @@ async fn only_the_store_that_is_given_a_clock_follows_it(site: Site) {
     let store = site.store.clone().with_clock(clock.clone());
     clock.set(long_ago);
     assert_eq!(store.now(), long_ago);
-    assert_eq!(store.for_org("other").checkpoint().await.unwrap().created_at, long_ago);
+    assert_eq!(
+        store
+            .for_org("other")
+            .checkpoint()
+            .await
+            .unwrap()
+            .created_at,
+        long_ago
+    );
 
     clock.advance(HOUR);
     store.add_token("ann", Role::Viewer).await.unwrap();
-    assert_eq!(store.tokens().await.unwrap()[0].created_at, long_ago.plus(HOUR));
+    assert_eq!(
+        store.tokens().await.unwrap()[0].created_at,
+        long_ago.plus(HOUR)
+    );
 
     let an_hour_ago = Timestamp::now().minus(HOUR);
     assert!(site.store.now() > an_hour_ago);
@@ -33,13 +47,29 @@ async fn only_the_store_that_is_given_a_clock_follows_it(site: Site) {
 async fn a_question_expires_when_the_clock_says(site: Site) {
     let clock = ManualClock::new();
     let store = site.store.clone().with_clock(clock.clone());
-    let runner = site.builder().await.store(store.clone()).approval_ttl(HOUR).build().await.unwrap();
-    let run = runner.run(&refunder(500), "go").await.unwrap().paused().unwrap().id();
+    let runner = site
+        .builder()
+        .await
+        .store(store.clone())
+        .approval_ttl(HOUR)
+        .build()
+        .await
+        .unwrap();
+    let run = runner
+        .run(&refunder(500), "go")
+        .await
+        .unwrap()
+        .paused()
+        .unwrap()
+        .id();
     assert_eq!(store.run(run).await.unwrap().updated_at, store.now());
     let question = store.pending().await.unwrap()[0].id;
 
     clock.advance(2 * HOUR);
     assert_eq!(store.pending().await.unwrap(), []);
-    let refusal = store.answer(question, Answer::approve("ann")).await.unwrap_err();
+    let refusal = store
+        .answer(question, Answer::approve("ann"))
+        .await
+        .unwrap_err();
     assert!(refusal.to_string().contains("expired"), "{refusal}");
 }

@@ -14,13 +14,36 @@ impl Cluster {
         let is_root = Command::new("id").arg("-u").output().unwrap().stdout == b"0\n";
         // Below the ports that the system hands out, so that nothing takes it while the server is down.
         let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..20_000));
-        let port = ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap();
-        let cluster = Self { folder: tempfile::tempdir().unwrap(), port, is_root };
+        let port = ports
+            .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+            .unwrap();
+        let cluster = Self {
+            folder: tempfile::tempdir().unwrap(),
+            port,
+            is_root,
+        };
         cluster.hand_over();
-        assert!(cluster.run("initdb", &["-U", "toolgate", "-A", "trust", "-E", "UTF8", "--locale", "C", "--no-sync"]));
-        let settings =
-            format!("listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''\n{settings}");
-        for (name, text) in files.iter().chain(&[("postgresql.auto.conf", settings.as_str())]) {
+        assert!(cluster.run(
+            "initdb",
+            &[
+                "-U",
+                "toolgate",
+                "-A",
+                "trust",
+                "-E",
+                "UTF8",
+                "--locale",
+                "C",
+                "--no-sync"
+            ]
+        ));
+        let settings = format!(
+            "listen_addresses = '127.0.0.1'\nport = {port}\nunix_socket_directories = ''\n{settings}"
+        );
+        for (name, text) in files
+            .iter()
+            .chain(&[("postgresql.auto.conf", settings.as_str())])
+        {
             std::fs::write(cluster.folder.path().join("data").join(name), text).unwrap();
         }
         cluster.hand_over();
@@ -43,17 +66,39 @@ impl Cluster {
 
     /// The server refuses to run as root, and to use files that others can read.
     fn hand_over(&self) {
-        let change = |program, how| Command::new(program).args(["-R", how]).arg(self.folder.path()).status().unwrap();
-        assert!(change("chmod", "go-rwx").success() && (!self.is_root || change("chown", "postgres").success()));
+        let change = |program, how| {
+            Command::new(program)
+                .args(["-R", how])
+                .arg(self.folder.path())
+                .status()
+                .unwrap()
+        };
+        assert!(
+            change("chmod", "go-rwx").success()
+                && (!self.is_root || change("chown", "postgres").success())
+        );
     }
 
     fn run(&self, program: &str, args: &[&str]) -> bool {
-        let folder = std::env::var("TOOLGATE_TEST_POSTGRES_BIN").expect("run this test with .ci/services postgres");
+        let folder = std::env::var("TOOLGATE_TEST_POSTGRES_BIN")
+            .expect("run this test with .ci/services postgres");
         let program = format!("{folder}/{program}");
-        let words = if self.is_root { vec!["runuser", "-u", "postgres", "--", &program] } else { vec![&*program] };
+        let words = if self.is_root {
+            vec!["runuser", "-u", "postgres", "--", &program]
+        } else {
+            vec![&*program]
+        };
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).args(args).args(["-D", "data"]).current_dir(&self.folder);
-        command.stdout(std::process::Stdio::null()).status().unwrap().success()
+        command
+            .args(&words[1..])
+            .args(args)
+            .args(["-D", "data"])
+            .current_dir(&self.folder);
+        command
+            .stdout(std::process::Stdio::null())
+            .status()
+            .unwrap()
+            .success()
     }
 }
 

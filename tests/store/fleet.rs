@@ -34,27 +34,77 @@ async fn three_processes_on_postgres_race_to_resume_and_make_each_effect_once() 
 async fn workers_on_postgres_with_keys_of_their_own_share_a_run_only_if_they_trust_each_other() {
     let site = Site::postgres().await;
     let other_key = SigningKey::generate().unwrap();
-    let answer = json!({"answer": "120", "claims": [{"call": "call_1", "path": "$.total", "value": 120}]});
+    let answer =
+        json!({"answer": "120", "claims": [{"call": "call_1", "path": "$.total", "value": 120}]});
     let model = ScriptedModel::new().call("lookup", json!({"order": "A"}));
-    let model = model.call("refund", json!({"order": "A", "amount": 500})).say(answer);
-    let agent = Agent::builder("test").model(model).tools(tools![lookup, refund]).checked_claims().build().unwrap();
-    let run = site.runner().await.run(&agent, "go").await.unwrap().paused().unwrap().id();
+    let model = model
+        .call("refund", json!({"order": "A", "amount": 500}))
+        .say(answer);
+    let agent = Agent::builder("test")
+        .model(model)
+        .tools(tools![lookup, refund])
+        .checked_claims()
+        .build()
+        .unwrap();
+    let run = site
+        .runner()
+        .await
+        .run(&agent, "go")
+        .await
+        .unwrap()
+        .paused()
+        .unwrap()
+        .id();
     approve_all(&site.store).await;
 
     let other = async || site.builder().await.signing_key(other_key.clone());
     let stranger = other().await.build().await.unwrap();
     let refusal = stranger.resume(&agent, run).await.unwrap_err();
-    assert!(matches!(refusal.kind(), RunErrorKind::Store(StoreError::Tampered { .. })) && refunds(&site) == 0);
-    assert!(refusal.to_string().contains(&site.key.public_key().to_string()), "{refusal}");
-    let colleague = other().await.trust([site.key.public_key()]).build().await.unwrap();
-    colleague.resume(&agent, run).await.unwrap().finished().unwrap();
+    assert!(
+        matches!(
+            refusal.kind(),
+            RunErrorKind::Store(StoreError::Tampered { .. })
+        ) && refunds(&site) == 0
+    );
+    assert!(
+        refusal
+            .to_string()
+            .contains(&site.key.public_key().to_string()),
+        "{refusal}"
+    );
+    let colleague = other()
+        .await
+        .trust([site.key.public_key()])
+        .build()
+        .await
+        .unwrap();
+    colleague
+        .resume(&agent, run)
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     assert_eq!(refunds(&site), 1);
-    assert!(site.store.verify(colleague.trusted_keys(), None, |_| {}).await.unwrap().is_intact());
+    assert!(
+        site.store
+            .verify(colleague.trusted_keys(), None, |_| {})
+            .await
+            .unwrap()
+            .is_intact()
+    );
 
     // The run's seal is now the second worker's, whose key the first was not given.
     let payload = HandoffPayload::new(run, [HandoffClaim::field("lookup", "$.total", 120)]);
-    assert_eq!(evaluate_handoff(&payload, &colleague).await.outcome, ClaimOutcome::Pass);
-    assert_eq!(evaluate_handoff(&payload, &site.runner().await).await.outcome, ClaimOutcome::Caught);
+    assert_eq!(
+        evaluate_handoff(&payload, &colleague).await.outcome,
+        ClaimOutcome::Pass
+    );
+    assert_eq!(
+        evaluate_handoff(&payload, &site.runner().await)
+            .await
+            .outcome,
+        ClaimOutcome::Caught
+    );
 }
 
 #[trusted_http]
@@ -68,7 +118,16 @@ async fn a_worker_obeys_a_revocation_and_stops_sending_without_postgres() {
     let site = Site::of(Store::open(cluster.url().parse().unwrap()).await.unwrap());
     let entry = format!("GET {}/", server.url).parse().unwrap();
     let runner = site.runner().await;
-    let sends = async || runner.http::<Anywhere>().await.unwrap().get(&server.url).send().await.is_ok();
+    let sends = async || {
+        runner
+            .http::<Anywhere>()
+            .await
+            .unwrap()
+            .get(&server.url)
+            .send()
+            .await
+            .is_ok()
+    };
 
     site.store.add_endpoint(&entry).await.unwrap();
     assert!(sends().await);
@@ -100,12 +159,20 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     // With this default, a crash would lose decisions on which effects had already started.
     let cluster = Cluster::start(&[], "synchronous_commit = off\nwal_writer_delay = 10s");
     let site = Site::of(Store::open(cluster.url().parse().unwrap()).await.unwrap());
-    let model = (0..8).fold(ScriptedModel::new(), |model, _| model.call("step", json!({})));
+    let model = (0..8).fold(ScriptedModel::new(), |model, _| {
+        model.call("step", json!({}))
+    });
     let agent = agent(&model.say("done"), tools![step]);
     let (stop, stopped) = tokio::sync::watch::channel(false);
     let mut callers = Vec::new();
     for _ in 0..3 {
-        let runner = site.builder().await.lease(Duration::from_secs(2)).build().await.unwrap();
+        let runner = site
+            .builder()
+            .await
+            .lease(Duration::from_secs(2))
+            .build()
+            .await
+            .unwrap();
         runner.worker().agent(&agent).spawn();
         for _ in 0..8 {
             let runner = runner.clone();
@@ -125,7 +192,10 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
     }
     for mode in [Some("immediate"), Some("fast"), Some("immediate"), None] {
         let before = site.effects.all().len();
-        until("the workers have recovered", async || site.effects.all().len() > before + 100).await;
+        until("the workers have recovered", async || {
+            site.effects.all().len() > before + 100
+        })
+        .await;
         if let Some(mode) = mode {
             cluster.down(mode);
             sleep(Duration::from_millis(500)).await;
@@ -133,18 +203,38 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
         }
     }
     stop.send(true).unwrap();
-    assert!(join_all(callers).await.into_iter().map(Result::unwrap).sum::<u32>() > 0, "no run met an outage");
+    assert!(
+        join_all(callers)
+            .await
+            .into_iter()
+            .map(Result::unwrap)
+            .sum::<u32>()
+            > 0,
+        "no run met an outage"
+    );
 
     // Nobody resumes a run here. An operator only says whether an effect happened, where the record cannot.
     let mut all = RunFilter::default();
     all.limit = Some(u32::MAX);
     until("the workers have recovered", async || {
         for call in site.store.pending().await.unwrap() {
-            let happened = site.effects.all().contains(&format!("{} {}", call.run_id, call.call));
-            let answer = if happened { Answer::happened("ann") } else { Answer::did_not_happen("ann") };
+            let happened = site
+                .effects
+                .all()
+                .contains(&format!("{} {}", call.run_id, call.call));
+            let answer = if happened {
+                Answer::happened("ann")
+            } else {
+                Answer::did_not_happen("ann")
+            };
             site.store.answer(call.id, answer).await.unwrap();
         }
-        site.store.runs(all.clone()).await.unwrap().iter().all(|run| run.status == RunStatus::Finished)
+        site.store
+            .runs(all.clone())
+            .await
+            .unwrap()
+            .iter()
+            .all(|run| run.status == RunStatus::Finished)
     })
     .await;
 
@@ -157,7 +247,14 @@ async fn postgres_crashes_and_restarts_under_load_and_the_workers_recover() {
             }
         }
     }
-    assert_eq!(effects.iter().collect::<HashSet<_>>().len(), effects.len(), "an effect happened twice");
-    assert!(effects.iter().all(|effect| recorded.contains(effect)), "an effect is not on record");
+    assert_eq!(
+        effects.iter().collect::<HashSet<_>>().len(),
+        effects.len(),
+        "an effect happened twice"
+    );
+    assert!(
+        effects.iter().all(|effect| recorded.contains(effect)),
+        "an effect is not on record"
+    );
     assert!(site.audit(None).await.is_intact());
 }

@@ -63,7 +63,13 @@ struct Site {
 
 impl Site {
     fn of(store: Store) -> Self {
-        Self { store, key: SigningKey::generate().unwrap(), effects: Effects::default(), database: None, _folder: None }
+        Self {
+            store,
+            key: SigningKey::generate().unwrap(),
+            effects: Effects::default(),
+            database: None,
+            _folder: None,
+        }
     }
 
     fn memory() -> Self {
@@ -72,14 +78,22 @@ impl Site {
 
     async fn sqlite() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let store = Store::sqlite(folder.path().join("toolgate.db")).await.unwrap();
-        Self { _folder: Some(folder), ..Self::of(store) }
+        let store = Store::sqlite(folder.path().join("toolgate.db"))
+            .await
+            .unwrap();
+        Self {
+            _folder: Some(folder),
+            ..Self::of(store)
+        }
     }
 
     async fn postgres() -> Self {
         let database = Database::new().await;
         let store = Store::open(database.url.parse().unwrap()).await.unwrap();
-        Self { database: Some(database), ..Self::of(store) }
+        Self {
+            database: Some(database),
+            ..Self::of(store)
+        }
     }
 
     /// A worker with connections of its own, where the store has any.
@@ -89,7 +103,9 @@ impl Site {
             location => Store::open(location.clone()).await.unwrap(),
         };
         let builder = Runner::builder().store(store).signing_key(self.key.clone());
-        builder.policy(POLICY.parse().unwrap()).state(self.effects.clone())
+        builder
+            .policy(POLICY.parse().unwrap())
+            .state(self.effects.clone())
     }
 
     async fn runner(&self) -> Runner {
@@ -97,13 +113,19 @@ impl Site {
     }
 
     async fn audit(&self, checkpoint: Option<&Checkpoint>) -> Audit {
-        self.store.verify(&self.key.public_key().into(), checkpoint, |_| {}).await.unwrap()
+        self.store
+            .verify(&self.key.public_key().into(), checkpoint, |_| {})
+            .await
+            .unwrap()
     }
 
     /// Does what anyone can who may write to the database.
     async fn write(&self, statements: &str) {
         match (self.store.location(), &self.database) {
-            (Location::Sqlite(path), _) => rusqlite::Connection::open(path).unwrap().execute_batch(statements).unwrap(),
+            (Location::Sqlite(path), _) => rusqlite::Connection::open(path)
+                .unwrap()
+                .execute_batch(statements)
+                .unwrap(),
             (_, database) => database.as_ref().unwrap().execute(statements).await,
         }
     }
@@ -112,11 +134,20 @@ impl Site {
 /// An agent that looks an order up, and refunds it. More than 100 needs approval.
 fn refunder(amount: u32) -> Agent {
     let model = ScriptedModel::new().call("lookup", json!({"order": "A"}));
-    agent(&model.call("refund", json!({"order": "A", "amount": amount})).say("done"), tools![lookup, refund])
+    agent(
+        &model
+            .call("refund", json!({"order": "A", "amount": amount}))
+            .say("done"),
+        tools![lookup, refund],
+    )
 }
 
 fn refunds(site: &Site) -> usize {
-    site.effects.all().iter().filter(|effect| effect.starts_with("refund")).count()
+    site.effects
+        .all()
+        .iter()
+        .filter(|effect| effect.starts_with("refund"))
+        .count()
 }
 
 async fn approve_all(store: &Store) {

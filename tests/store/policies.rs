@@ -19,7 +19,8 @@ impl PolicyFile {
     fn save(&self, text: &str) {
         std::fs::write(&self.0, text).unwrap();
         let file = std::fs::File::options().write(true).open(&self.0).unwrap();
-        file.set_modified(std::time::SystemTime::UNIX_EPOCH).unwrap();
+        file.set_modified(std::time::SystemTime::UNIX_EPOCH)
+            .unwrap();
     }
 
     fn load(&self) -> Policy {
@@ -37,15 +38,48 @@ async fn a_tools_edit_waits_until_a_person_accepts_it(site: Site) {
     let folder = tempfile::tempdir().unwrap();
     let file = PolicyFile(folder.path().join("toolgate.toml"));
     file.save(STRICT);
-    let start = async || site.builder().await.policy(file.load()).state(file.clone()).build().await.unwrap();
+    let start = async || {
+        site.builder()
+            .await
+            .policy(file.load())
+            .state(file.clone())
+            .build()
+            .await
+            .unwrap()
+    };
     let model = ScriptedModel::new().call("tidy", json!({})).say("done");
-    start().await.run(&agent(&model, tools![tidy]), "go").await.unwrap().finished().unwrap();
+    start()
+        .await
+        .run(&agent(&model, tools![tidy]), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
 
-    start().await.run(&refunder(5), "go").await.unwrap().finished().unwrap();
+    start()
+        .await
+        .run(&refunder(5), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     assert_eq!(refunds(&site), 0);
-    assert_eq!(file.load().waits_to_replace(&site.store).await.unwrap().as_deref(), Some(STRICT));
+    assert_eq!(
+        file.load()
+            .waits_to_replace(&site.store)
+            .await
+            .unwrap()
+            .as_deref(),
+        Some(STRICT)
+    );
 
     file.load().accept(&site.store, "ann").await.unwrap();
-    start().await.run(&refunder(5), "go").await.unwrap().finished().unwrap();
+    start()
+        .await
+        .run(&refunder(5), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     assert_eq!(refunds(&site), 1);
 }

@@ -27,7 +27,11 @@ pub(crate) async fn lookup(#[inject] effects: State<Effects>, order: String) -> 
 
 /// Refund an order.
 #[function_tool(side_effects = ["payment"])]
-pub(crate) async fn refund(#[inject] effects: State<Effects>, #[destination] order: String, amount: f64) -> String {
+pub(crate) async fn refund(
+    #[inject] effects: State<Effects>,
+    #[destination] order: String,
+    amount: f64,
+) -> String {
     effects.note(format!("refund {order} {amount}"));
     format!("refunded {amount}")
 }

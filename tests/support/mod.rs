@@ -11,11 +11,20 @@ use toolgate::testing::ScriptedModel;
 
 /// An agent named `test` that plays this script.
 pub(crate) fn agent(model: &ScriptedModel, tools: Tools) -> Agent {
-    Agent::builder("test").model(model.clone()).tools(tools).build().unwrap()
+    Agent::builder("test")
+        .model(model.clone())
+        .tools(tools)
+        .build()
+        .unwrap()
 }
 
 /// The settings of every property test: the same cases on every run, and no files left behind.
 pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

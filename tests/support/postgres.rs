@@ -18,15 +18,27 @@ impl Database {
     pub(crate) async fn with(options: &str) -> Self {
         let server = server();
         let name = format!("test_{:016x}", fastrand::u64(..));
-        connect(&server).await.batch_execute(&format!("CREATE DATABASE {name} {options}")).await.unwrap();
+        connect(&server)
+            .await
+            .batch_execute(&format!("CREATE DATABASE {name} {options}"))
+            .await
+            .unwrap();
         let url = format!("{}/{name}", server.rsplit_once('/').unwrap().0);
-        Self { client: connect(&url).await, url, name }
+        Self {
+            client: connect(&url).await,
+            url,
+            name,
+        }
     }
 
     /// Drops it, for a server that is not thrown away.
     #[allow(dead_code, reason = "only the benchmark needs it")]
     pub(crate) async fn remove(self) {
-        connect(&server()).await.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await.unwrap();
+        connect(&server())
+            .await
+            .batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name))
+            .await
+            .unwrap();
     }
 
     pub(crate) async fn execute(&self, statements: &str) {
@@ -34,14 +46,21 @@ impl Database {
     }
 
     pub(crate) async fn count(&self, rows: &str) -> i64 {
-        self.client.query_one_scalar(&format!("SELECT COUNT(*) FROM {rows}"), &[]).await.unwrap()
+        self.client
+            .query_one_scalar(&format!("SELECT COUNT(*) FROM {rows}"), &[])
+            .await
+            .unwrap()
     }
 
     /// Makes a role with no rights, and gives its name and its URL for this database.
     pub(crate) async fn role(&self, suffix: &str, password: &str) -> (String, String) {
         let role = format!("{}_{suffix}", self.name);
-        self.execute(&format!("CREATE ROLE {role} LOGIN PASSWORD '{password}'")).await;
-        let url = format!("postgres://{role}:{password}@{}", self.url.rsplit_once('@').unwrap().1);
+        self.execute(&format!("CREATE ROLE {role} LOGIN PASSWORD '{password}'"))
+            .await;
+        let url = format!(
+            "postgres://{role}:{password}@{}",
+            self.url.rsplit_once('@').unwrap().1
+        );
         (role, url)
     }
 }

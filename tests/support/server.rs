@@ -57,7 +57,13 @@ impl Server {
         let counted = connections.clone();
         let handler = move |method, uri, headers, body| {
             let mut noted = noted.lock().unwrap();
-            let request = Seen { method, uri, headers, body, number: noted.len() };
+            let request = Seen {
+                method,
+                uri,
+                headers,
+                body,
+                number: noted.len(),
+            };
             noted.push(request.clone());
             answer(request)
         };
@@ -67,8 +73,15 @@ impl Server {
             counted.fetch_add(1, Ordering::SeqCst);
             stream.set_nodelay(true).unwrap();
         });
-        let app = axum::Router::new().fallback(handler).layer(DefaultBodyLimit::disable());
-        Self { url, seen, connections, task: tokio::spawn(async { axum::serve(listener, app).await.unwrap() }) }
+        let app = axum::Router::new()
+            .fallback(handler)
+            .layer(DefaultBodyLimit::disable());
+        Self {
+            url,
+            seen,
+            connections,
+            task: tokio::spawn(async { axum::serve(listener, app).await.unwrap() }),
+        }
     }
 
     pub(crate) fn requests(&self) -> Vec<Seen> {

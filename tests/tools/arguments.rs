@@ -25,8 +25,16 @@ async fn accepted(tool: Tools, arguments: Value, expected: Value) {
         }
     }
     let called = call(tool, arguments).await;
-    assert_eq!(called.judged.map(without_nulls).as_ref(), Some(&expected), "{}", called.told);
-    assert_eq!(without_nulls(serde_json::from_str(&called.told).unwrap()), expected);
+    assert_eq!(
+        called.judged.map(without_nulls).as_ref(),
+        Some(&expected),
+        "{}",
+        called.told
+    );
+    assert_eq!(
+        without_nulls(serde_json::from_str(&called.told).unwrap()),
+        expected
+    );
 }
 
 async fn unchanged(tool: Tools, arguments: Value) {
@@ -36,11 +44,21 @@ async fn unchanged(tool: Tools, arguments: Value) {
 async fn refused(tool: Tools, arguments: impl ToString, problem: &str) {
     let called = call(tool, arguments).await;
     assert_eq!(called.judged, None, "{}", called.told);
-    assert!(called.told.contains("it was not run") && called.told.contains(problem), "{}", called.told);
+    assert!(
+        called.told.contains("it was not run") && called.told.contains(problem),
+        "{}",
+        called.told
+    );
 }
 
 #[function_tool(side_effects = [])]
-async fn borrows(text: &str, maybe: Option<&str>, list: &[u8], path: &Path, place: &Place) -> Value {
+async fn borrows(
+    text: &str,
+    maybe: Option<&str>,
+    list: &[u8],
+    path: &Path,
+    place: &Place,
+) -> Value {
     json!({"text": text, "maybe": maybe, "list": list, "path": path, "place": place})
 }
 
@@ -63,7 +81,8 @@ pub(super) struct Place {
 
 #[tokio::test]
 async fn borrowed_optional_and_collection_parameters_arrive_whole() {
-    let mut arguments = json!({"text": "a\n\"é", "list": [1, 2], "path": "a/b", "place": {"city": "Oslo"}});
+    let mut arguments =
+        json!({"text": "a\n\"é", "list": [1, 2], "path": "a/b", "place": {"city": "Oslo"}});
     unchanged(tools![borrows], arguments.clone()).await;
     arguments["maybe"] = "yes".into();
     unchanged(tools![borrows], arguments).await;
@@ -94,7 +113,12 @@ pub(super) fn search(
 async fn gates_see_defaults_and_whole_numbers_as_the_tool_does() {
     let expected = json!({"q": "a", "limit": 3, "exact": false});
     accepted(tools![search], json!({"q": "a"}), expected.clone()).await;
-    accepted(tools![search], json!({"q": "a", "limit": null, "exact": null, "near": null}), expected.clone()).await;
+    accepted(
+        tools![search],
+        json!({"q": "a", "limit": null, "exact": null, "near": null}),
+        expected.clone(),
+    )
+    .await;
     accepted(tools![search], json!({"q": "a", "limit": 3.0}), expected).await;
 }
 
@@ -106,8 +130,14 @@ async fn what_serde_alone_would_take_is_refused() {
         (r#"{"q": "a", "limit": 6}"#, "maximum of 5"),
         (r#"{"q": ""}"#, "at /q"),
         (r#"{"q": "a", "q": "b"}"#, "twice"),
-        (r#"{"q": "a", "near": {"city": "Oslo", "city": "Rome"}}"#, "twice"),
-        (r#"{"q": "a", "near": {"city": "Oslo", "zip": "0150"}}"#, "at /near"),
+        (
+            r#"{"q": "a", "near": {"city": "Oslo", "city": "Rome"}}"#,
+            "twice",
+        ),
+        (
+            r#"{"q": "a", "near": {"city": "Oslo", "zip": "0150"}}"#,
+            "at /near",
+        ),
         (r#"{"q": "a", "limt": 1}"#, "'limt' was unexpected"),
     ] {
         refused(tools![search], arguments, problem).await;
@@ -145,10 +175,21 @@ async fn the_model_is_told_what_is_wrong_inside_an_option_or_a_variant() {
 #[tokio::test]
 async fn bad_arguments_run_nothing_and_the_model_may_try_again() {
     let effects = Effects::default();
-    let runner = testing::runner().state(effects.clone()).build().await.unwrap();
-    let model =
-        ScriptedModel::new().call("lookup", json!({"order": 1})).call("lookup", json!({"order": "1"})).say("ok");
-    runner.run(&agent(&model, tools![lookup]), "go").await.unwrap().finished().unwrap();
+    let runner = testing::runner()
+        .state(effects.clone())
+        .build()
+        .await
+        .unwrap();
+    let model = ScriptedModel::new()
+        .call("lookup", json!({"order": 1}))
+        .call("lookup", json!({"order": "1"}))
+        .say("ok");
+    runner
+        .run(&agent(&model, tools![lookup]), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     assert_eq!(effects.all(), ["lookup 1"]);
 }
 
@@ -166,9 +207,20 @@ pub(super) fn recursive(tree: Tree) -> Value {
 
 #[tokio::test]
 async fn a_recursive_type_is_checked_and_filled_in_at_every_depth() {
-    let nest = |leaf| json!({"tree": {"name": "a", "children": [{"name": "b", "children": [leaf]}]}});
-    accepted(tools![recursive], nest(json!({"name": "c"})), nest(json!({"name": "c", "children": []}))).await;
-    refused(tools![recursive], nest(json!({"name": 1})), "at /tree/children/0/children/0/name").await;
+    let nest =
+        |leaf| json!({"tree": {"name": "a", "children": [{"name": "b", "children": [leaf]}]}});
+    accepted(
+        tools![recursive],
+        nest(json!({"name": "c"})),
+        nest(json!({"name": "c", "children": []})),
+    )
+    .await;
+    refused(
+        tools![recursive],
+        nest(json!({"name": 1})),
+        "at /tree/children/0/children/0/name",
+    )
+    .await;
 }
 
 #[tool_type]
@@ -212,7 +264,12 @@ pub(super) enum Either {
 }
 
 #[function_tool(side_effects = [])]
-fn enums(step: Option<Step>, figure: Option<Figure>, adjacent: Option<Adjacent>, either: Option<Either>) -> Value {
+fn enums(
+    step: Option<Step>,
+    figure: Option<Figure>,
+    adjacent: Option<Adjacent>,
+    either: Option<Either>,
+) -> Value {
     json!({"step": step, "figure": figure, "adjacent": adjacent, "either": either})
 }
 
@@ -226,7 +283,12 @@ async fn enums_work_in_each_of_serdes_representations() {
     ] {
         unchanged(tools![enums], arguments).await;
     }
-    accepted(tools![enums], json!({"step": {"kind": "wait"}}), json!({"step": {"kind": "wait", "seconds": 3}})).await;
+    accepted(
+        tools![enums],
+        json!({"step": {"kind": "wait"}}),
+        json!({"step": {"kind": "wait", "seconds": 3}}),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -284,28 +346,69 @@ fn flat_enums(trip: Trip) -> Value {
 
 #[tokio::test]
 async fn flattened_fields_stand_beside_the_others_and_take_no_alias() {
-    unchanged(tools![flat_struct], json!({"id": 1, "city": "Oslo", "postcode": "1"})).await;
-    refused(tools![flat_struct], json!({"id": 1, "city": "Oslo", "zip": "1"}), "zip").await;
+    unchanged(
+        tools![flat_struct],
+        json!({"id": 1, "city": "Oslo", "postcode": "1"}),
+    )
+    .await;
+    refused(
+        tools![flat_struct],
+        json!({"id": 1, "city": "Oslo", "zip": "1"}),
+        "zip",
+    )
+    .await;
 
-    unchanged(tools![flat_enum], json!({"id": 1, "kind": "visit", "city": "Oslo"})).await;
-    accepted(tools![flat_enum], json!({"id": 1, "kind": "wait"}), json!({"id": 1, "kind": "wait", "seconds": 3})).await;
-    refused(tools![flat_enum], json!({"id": 1, "kind": "visit", "city": "Oslo", "zip": "1"}), "zip").await;
+    unchanged(
+        tools![flat_enum],
+        json!({"id": 1, "kind": "visit", "city": "Oslo"}),
+    )
+    .await;
+    accepted(
+        tools![flat_enum],
+        json!({"id": 1, "kind": "wait"}),
+        json!({"id": 1, "kind": "wait", "seconds": 3}),
+    )
+    .await;
+    refused(
+        tools![flat_enum],
+        json!({"id": 1, "kind": "visit", "city": "Oslo", "zip": "1"}),
+        "zip",
+    )
+    .await;
 
     let filled = json!({"trip": {"kind": "wait", "seconds": 3, "class": "first", "meals": 3}});
-    accepted(tools![flat_enums], json!({"trip": {"kind": "wait", "class": "first"}}), filled).await;
-    refused(tools![flat_enums], json!({"trip": {"kind": "visit", "city": "A", "zip": "1", "class": "second"}}), "zip")
-        .await;
+    accepted(
+        tools![flat_enums],
+        json!({"trip": {"kind": "wait", "class": "first"}}),
+        filled,
+    )
+    .await;
+    refused(
+        tools![flat_enums],
+        json!({"trip": {"kind": "visit", "city": "A", "zip": "1", "class": "second"}}),
+        "zip",
+    )
+    .await;
 }
 
 #[function_tool(side_effects = [])]
 fn flat_map(id: u8, #[serde(flatten)] labels: BTreeMap<String, String>) -> Value {
-    labels.into_iter().map(|(name, label)| (name, json!(label))).chain([("id".into(), json!(id))]).collect()
+    labels
+        .into_iter()
+        .map(|(name, label)| (name, json!(label)))
+        .chain([("id".into(), json!(id))])
+        .collect()
 }
 
 #[tokio::test]
 async fn a_flattened_map_takes_any_other_key() {
     unchanged(tools![flat_map], json!({"id": 1, "colour": "red"})).await;
-    refused(tools![flat_map], json!({"id": 1, "colour": 5}), "at /colour").await;
+    refused(
+        tools![flat_map],
+        json!({"id": 1, "colour": 5}),
+        "at /colour",
+    )
+    .await;
 }
 
 #[tool_type]
@@ -328,6 +431,12 @@ fn by_number(trees: BTreeMap<u8, Tree>, to: Recipient) -> Value {
 
 #[tokio::test]
 async fn defaults_are_filled_in_under_numeric_keys_and_in_untagged_variants() {
-    let filled = json!({"trees": {"1": {"name": "a", "children": []}}, "to": {"list": "all", "copies": 3}});
-    accepted(tools![by_number], json!({"trees": {"1": {"name": "a"}}, "to": {"list": "all"}}), filled).await;
+    let filled =
+        json!({"trees": {"1": {"name": "a", "children": []}}, "to": {"list": "all", "copies": 3}});
+    accepted(
+        tools![by_number],
+        json!({"trees": {"1": {"name": "a"}}, "to": {"list": "all"}}),
+        filled,
+    )
+    .await;
 }

@@ -18,11 +18,21 @@ async fn get_from_shop(#[inject] http: Http<Shop>, url: &str) -> anyhow::Result<
 #[tokio::test]
 async fn a_tool_reaches_the_declared_endpoints_and_no_others() {
     let canned = CannedHttp::new().on("https://shop.example/{*any}", "a lamp");
-    let get = |url| call_on(testing::runner().canned_http(&canned), tools![get_from_shop], json!({"url": url}));
+    let get = |url| {
+        call_on(
+            testing::runner().canned_http(&canned),
+            tools![get_from_shop],
+            json!({"url": url}),
+        )
+    };
     assert_eq!(get("/items/7").await.told, "a lamp");
     let told = get("/admin").await.told;
-    let refusal = "BLOCKED: endpoint https://shop.example/admin not in trusted index for org default";
-    assert!(told.contains(refusal) && told.contains("GET https://shop.example/admin"), "{told}");
+    let refusal =
+        "BLOCKED: endpoint https://shop.example/admin not in trusted index for org default";
+    assert!(
+        told.contains(refusal) && told.contains("GET https://shop.example/admin"),
+        "{told}"
+    );
     assert_eq!(canned.requests().len(), 1);
 }
 
@@ -36,21 +46,37 @@ struct Optioned;
 async fn options_reach_the_wire_and_a_redirect_is_checked_like_a_request() {
     let stranger = Server::start(|_| "").await;
     let away = stranger.url.clone();
-    let server =
-        Server::start(move |seen| if seen.number == 0 { Ok("too long") } else { Err(Redirect::to(&away)) }).await;
-    let runner = testing::runner().client::<Optioned>(|client| client.endpoints([format!("GET {}/", server.url)]));
+    let server = Server::start(move |seen| {
+        if seen.number == 0 {
+            Ok("too long")
+        } else {
+            Err(Redirect::to(&away))
+        }
+    })
+    .await;
+    let runner = testing::runner()
+        .client::<Optioned>(|client| client.endpoints([format!("GET {}/", server.url)]));
     let runner = runner.build().await.unwrap();
     let http = runner.http::<Optioned>().await.unwrap();
     let get = async || http.get(&server.url).send().await?.text().await;
 
-    assert!(matches!(get().await, Err(HttpError::TooLarge { limit: 4, .. })));
+    assert!(matches!(
+        get().await,
+        Err(HttpError::TooLarge { limit: 4, .. })
+    ));
     let seen = &server.requests()[0];
-    assert_eq!((seen.header("accept"), seen.header("x-key")), (Some("text/csv"), Some(env!("CARGO_MANIFEST_PATH"))));
+    assert_eq!(
+        (seen.header("accept"), seen.header("x-key")),
+        (Some("text/csv"), Some(env!("CARGO_MANIFEST_PATH")))
+    );
     assert!(get().await.unwrap_err().is_blocked());
     assert_eq!(stranger.connections(), 0);
 }
 
-#[trusted_http(base_url = "https://shop.example", bearer_env = "TOOLGATE_TEST_VARIABLE_THAT_IS_NEVER_SET")]
+#[trusted_http(
+    base_url = "https://shop.example",
+    bearer_env = "TOOLGATE_TEST_VARIABLE_THAT_IS_NEVER_SET"
+)]
 struct Keyless;
 
 #[function_tool(side_effects = [])]
@@ -60,16 +86,32 @@ async fn needs_a_key(#[inject] _http: Http<Keyless>) {}
 async fn a_missing_key_is_an_error_before_the_first_model_request() {
     let model = ScriptedModel::new().say("hi");
     let runner = testing::runner().build().await.unwrap();
-    let error = runner.run(&crate::support::agent(&model, tools![needs_a_key]), "go").await.unwrap_err();
-    assert!(error.to_string().contains("NEVER_SET") && model.requests() == 0, "{error}");
+    let error = runner
+        .run(&crate::support::agent(&model, tools![needs_a_key]), "go")
+        .await
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("NEVER_SET") && model.requests() == 0,
+        "{error}"
+    );
 }
 
 #[tokio::test]
 async fn the_models_own_requests_pass_the_index_too() {
     let server = Server::start(|_| "").await;
-    let agent = Agent::builder("test").model(ChatCompletions::new(&server.url, "m").unwrap()).build().unwrap();
-    let runner = testing::runner().managed_endpoints(true).build().await.unwrap();
+    let agent = Agent::builder("test")
+        .model(ChatCompletions::new(&server.url, "m").unwrap())
+        .build()
+        .unwrap();
+    let runner = testing::runner()
+        .managed_endpoints(true)
+        .build()
+        .await
+        .unwrap();
     let error = runner.run(&agent, "go").await.unwrap_err().to_string();
-    assert!(error.starts_with("BLOCKED: endpoint") && error.contains("toolgate endpoints add"), "{error}");
+    assert!(
+        error.starts_with("BLOCKED: endpoint") && error.contains("toolgate endpoints add"),
+        "{error}"
+    );
     assert_eq!(server.connections(), 0);
 }

@@ -35,10 +35,24 @@ async fn call(tools: Tools, arguments: impl ToString) -> Called {
     call_on(testing::runner(), tools, arguments).await
 }
 
-async fn call_on(builder: toolgate::RunnerBuilder, tools: Tools, arguments: impl ToString) -> Called {
-    let model = ScriptedModel::new().call(&tools.definitions().unwrap()[0].spec().name, arguments).say("done");
+async fn call_on(
+    builder: toolgate::RunnerBuilder,
+    tools: Tools,
+    arguments: impl ToString,
+) -> Called {
+    let model = ScriptedModel::new()
+        .call(&tools.definitions().unwrap()[0].spec().name, arguments)
+        .say("done");
     let judged = Arc::new(Mutex::new(None));
     let runner = builder.gate(Witness(judged.clone())).build().await.unwrap();
-    runner.run(&agent(&model, tools), "go").await.unwrap().finished().unwrap();
-    Called { told: model.tool_results().remove(0), judged: judged.lock().unwrap().take() }
+    runner
+        .run(&agent(&model, tools), "go")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
+    Called {
+        told: model.tool_results().remove(0),
+        judged: judged.lock().unwrap().take(),
+    }
 }

@@ -60,11 +60,24 @@ fn a_crate_outside_the_checkout_runs_tools_from_two_crates() {
     let more = "tokio = { version = '1', features = ['macros', 'rt-multi-thread'] }\nlibrary.path = 'library'\n\n\
         [profile.dev]\ndebug = false\n\n[profile.release]\nlto = true\n";
     write_crate(folder.path(), "outsider", more, ("main.rs", PROGRAM));
-    write_crate(&folder.path().join("library"), "library", "", ("lib.rs", LIBRARY));
+    write_crate(
+        &folder.path().join("library"),
+        "library",
+        "",
+        ("lib.rs", LIBRARY),
+    );
 
     let profile = std::env::var("OUTSIDER_PROFILE").unwrap_or_else(|_| "dev".into());
-    let ran = Command::new(env!("CARGO")).args(["run", "--profile", &profile]).current_dir(&folder).output().unwrap();
+    let ran = Command::new(env!("CARGO"))
+        .args(["run", "--profile", &profile])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
     let told = String::from_utf8_lossy(&ran.stdout);
-    assert!(told.starts_with("5\nDENY"), "{told}{}", String::from_utf8_lossy(&ran.stderr));
+    assert!(
+        told.starts_with("5\nDENY"),
+        "{told}{}",
+        String::from_utf8_lossy(&ran.stderr)
+    );
     assert!(ran.status.success() && folder.path().join("Cargo.toml").exists());
 }

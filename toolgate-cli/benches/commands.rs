@@ -66,7 +66,9 @@ async fn hang() {
 async fn prepare(folder: &Path, runs: usize) -> anyhow::Result<Vec<(&'static str, String)>> {
     let store = shop::fill(folder, runs).await?;
     let hosts = (0..runs / 10).map(|n| format!("https://host{n}.example/").parse());
-    store.declare_endpoints(&hosts.collect::<Result<Vec<_>, _>>()?).await?;
+    store
+        .declare_endpoints(&hosts.collect::<Result<Vec<_>, _>>()?)
+        .await?;
     let line = json!({"input": "Refund me.", "calls": [{"tool": "refund", "args": {"amount": 5}, "expect": "allow"}]});
     fs::write(folder.join("runs.jsonl"), format!("{line}\n").repeat(runs))?;
 
@@ -74,13 +76,25 @@ async fn prepare(folder: &Path, runs: usize) -> anyhow::Result<Vec<(&'static str
     finished.status = Some(RunStatus::Finished);
     let run = store.runs(finished).await?[0].id;
     let payload = HandoffPayload::new(run, [HandoffClaim::verbatim("lookup", "A-1")]);
-    fs::write(folder.join("payload.json"), serde_json::to_string(&payload)?)?;
+    fs::write(
+        folder.join("payload.json"),
+        serde_json::to_string(&payload)?,
+    )?;
 
-    let runner = Runner::builder().store(store.clone()).policy("default = 'allow'".parse()?).build().await?;
-    let agent = Agent::builder("support").model(ScriptedModel::new().call("hang", "{}")).tools(tools![hang]).build()?;
+    let runner = Runner::builder()
+        .store(store.clone())
+        .policy("default = 'allow'".parse()?)
+        .build()
+        .await?;
+    let agent = Agent::builder("support")
+        .model(ScriptedModel::new().call("hang", "{}"))
+        .tools(tools![hang])
+        .build()?;
     let lost = runner.run(&agent, "Go.").await?.id();
     for version in [1, 2] {
-        store.pin_tools("files", vec![("read".into(), json!({"version": version}))]).await?;
+        store
+            .pin_tools("files", vec![("read".into(), json!({"version": version}))])
+            .await?;
     }
     Ok(vec![
         ("FIRST", pending[0].id.to_string()),
@@ -95,11 +109,19 @@ async fn prepare(folder: &Path, runs: usize) -> anyhow::Result<Vec<(&'static str
 fn time(folder: &Path, line: &str) -> anyhow::Result<f64> {
     let (line, file) = line.split_once(" > ").unwrap_or((line, "output"));
     let mut command = Command::new(env!("CARGO_BIN_EXE_toolgate"));
-    command.args(line.split(' ')).current_dir(folder).env_clear().stdin(Stdio::null());
+    command
+        .args(line.split(' '))
+        .current_dir(folder)
+        .env_clear()
+        .stdin(Stdio::null());
     command.stdout(File::create(folder.join(file))?);
     let started = Instant::now();
     let ran = command.output()?;
-    ensure!(ran.status.success(), "`{line}` failed: {}", String::from_utf8_lossy(&ran.stderr));
+    ensure!(
+        ran.status.success(),
+        "`{line}` failed: {}",
+        String::from_utf8_lossy(&ran.stderr)
+    );
     Ok(started.elapsed().as_secs_f64() * 1000.0)
 }
 
@@ -113,20 +135,28 @@ async fn main() -> anyhow::Result<()> {
             match (*command, std::env::var("TOOLGATE_TEST_POSTGRES")) {
                 ("init", _) => fs::remove_file(folder.path().join("toolgate.toml"))?,
                 ("store prune --older-than 0s", Ok(url)) if runs > RUNS => {
-                    let took =
-                        time(folder.path(), &format!("store copy --to {url}")).ok().context("the copy failed")?;
+                    let took = time(folder.path(), &format!("store copy --to {url}"))
+                        .ok()
+                        .context("the copy failed")?;
                     println!("`store copy` of {runs} runs takes {took:.0} ms.\n");
                 }
                 _ => {}
             }
-            let line = names.iter().fold(command.to_string(), |line, (name, value)| line.replace(name, value));
+            let line = names
+                .iter()
+                .fold(command.to_string(), |line, (name, value)| {
+                    line.replace(name, value)
+                });
             times.push(time(folder.path(), &line)?);
         }
         columns.push(times);
     }
     println!("| Command | ms at {RUNS} runs | ms at ten times that | Ratio |\n|---|---|---|---|");
     for (command, (usual, large)) in COMMANDS.iter().zip(columns[0].iter().zip(&columns[1])) {
-        println!("| `{command}` | {usual:.0} | {large:.0} | {:.1} |", large / usual);
+        println!(
+            "| `{command}` | {usual:.0} | {large:.0} | {:.1} |",
+            large / usual
+        );
     }
     Ok(())
 }

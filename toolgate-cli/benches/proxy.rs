@@ -23,8 +23,14 @@ fn main() -> anyhow::Result<()> {
     );
     std::fs::write(folder.path().join("toolgate.toml"), policy)?;
     let mut proxy = Command::new(env!("CARGO_BIN_EXE_toolgate"));
-    proxy.args(["mcp", "proxy", "--server", "echo"]).current_dir(&folder).env_clear();
-    let (mut proxied, mut direct) = (Client::start(&mut proxy)?, Client::start(Command::new(&this).arg("serve"))?);
+    proxy
+        .args(["mcp", "proxy", "--server", "echo"])
+        .current_dir(&folder)
+        .env_clear();
+    let (mut proxied, mut direct) = (
+        Client::start(&mut proxy)?,
+        Client::start(Command::new(&this).arg("serve"))?,
+    );
 
     (0..WARM_UP).try_for_each(|number| proxied.echo(number).map(drop))?;
     let (before, mut times) = (proxied.resident_bytes()?, [Vec::new(), Vec::new()]);
@@ -37,10 +43,19 @@ fn main() -> anyhow::Result<()> {
     times.iter_mut().for_each(|times| times.sort());
     println!("| {CALLS} reads | direct, µs | proxied, µs | added, µs |\n|---|---|---|---|");
     for (name, place) in [("median", CALLS / 2), ("99th percentile", CALLS / 100 * 99)] {
-        let [direct, proxied] = times.each_ref().map(|times| times[place].as_secs_f64() * 1e6);
-        println!("| {name} | {direct:.0} | {proxied:.0} | {:.0} |", proxied - direct);
+        let [direct, proxied] = times
+            .each_ref()
+            .map(|times| times[place].as_secs_f64() * 1e6);
+        println!(
+            "| {name} | {direct:.0} | {proxied:.0} | {:.0} |",
+            proxied - direct
+        );
     }
-    println!("\nThe proxy grew by {:.0} bytes a call, from {:.1} MiB.", grown / CALLS as f64, before / 1048576.0);
+    println!(
+        "\nThe proxy grew by {:.0} bytes a call, from {:.1} MiB.",
+        grown / CALLS as f64,
+        before / 1048576.0
+    );
     [direct, proxied].into_iter().try_for_each(Client::stop)
 }
 
@@ -52,21 +67,39 @@ struct Client {
 
 impl Client {
     fn start(command: &mut Command) -> anyhow::Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let (input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
-        let mut client = Self { child, input, output: BufReader::new(output) };
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let (input, output) = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .context("no pipes")?;
+        let mut client = Self {
+            child,
+            input,
+            output: BufReader::new(output),
+        };
         let info = json!({"name": "bench", "version": "0"});
         client.ask(
             0,
             "initialize",
             json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": info}),
         )?;
-        writeln!(client.input, "{}", json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))?;
+        writeln!(
+            client.input,
+            "{}",
+            json!({"jsonrpc": "2.0", "method": "notifications/initialized"})
+        )?;
         Ok(client)
     }
 
     fn ask(&mut self, id: usize, method: &str, params: Value) -> anyhow::Result<(Value, Duration)> {
-        let request = format!("{}\n", json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params}));
+        let request = format!(
+            "{}\n",
+            json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+        );
         let (mut reply, started) = (String::new(), Instant::now());
         self.input.write_all(request.as_bytes())?;
         self.output.read_line(&mut reply)?;
@@ -77,20 +110,33 @@ impl Client {
     /// Each call has an argument of its own, since the run remembers each distinct value for `run.called_with`.
     fn echo(&mut self, number: usize) -> anyhow::Result<Duration> {
         let text = format!("note {number}");
-        let (reply, took) = self.ask(number + 1, "tools/call", json!({"name": "echo", "arguments": {"text": text}}))?;
-        ensure!(reply["result"]["content"][0]["text"] == text, "the call failed: {reply}");
+        let (reply, took) = self.ask(
+            number + 1,
+            "tools/call",
+            json!({"name": "echo", "arguments": {"text": text}}),
+        )?;
+        ensure!(
+            reply["result"]["content"][0]["text"] == text,
+            "the call failed: {reply}"
+        );
         Ok(took)
     }
 
     fn resident_bytes(&self) -> anyhow::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:"))
+            .context("no VmRSS")?;
         Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
     }
 
     fn stop(mut self) -> anyhow::Result<()> {
         drop(self.input);
-        ensure!(self.child.wait()?.success(), "a server failed as it stopped");
+        ensure!(
+            self.child.wait()?.success(),
+            "a server failed as it stopped"
+        );
         Ok(())
     }
 }
@@ -113,7 +159,10 @@ fn serve() -> anyhow::Result<()> {
             }
             _ => continue,
         };
-        let reply = format!("{}\n", json!({"jsonrpc": "2.0", "id": request["id"], "result": result}));
+        let reply = format!(
+            "{}\n",
+            json!({"jsonrpc": "2.0", "id": request["id"], "result": result})
+        );
         std::io::stdout().write_all(reply.as_bytes())?;
     }
     Ok(())

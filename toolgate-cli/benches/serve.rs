@@ -28,13 +28,27 @@ struct Server {
 impl Server {
     fn start(folder: &Path) -> anyhow::Result<Self> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_toolgate"));
-        command.args(["serve", "--json", "--listen", "127.0.0.1:0"]).current_dir(folder).env_clear();
+        command
+            .args(["serve", "--json", "--listen", "127.0.0.1:0"])
+            .current_dir(folder)
+            .env_clear();
         let mut child = command.stdout(Stdio::piped()).spawn()?;
-        let line =
-            BufReader::new(child.stdout.take().context("no output")?).lines().next().context("no greeting")??;
+        let line = BufReader::new(child.stdout.take().context("no output")?)
+            .lines()
+            .next()
+            .context("no greeting")??;
         let greeting: Value = serde_json::from_str(&line)?;
-        let field = |name: &str| greeting[name].as_str().unwrap_or_default().replace("http://", "");
-        Ok(Self { child, address: field("url"), token: field("token") })
+        let field = |name: &str| {
+            greeting[name]
+                .as_str()
+                .unwrap_or_default()
+                .replace("http://", "")
+        };
+        Ok(Self {
+            child,
+            address: field("url"),
+            token: field("token"),
+        })
     }
 
     fn request(&self, route: &str, body: &str) -> String {
@@ -47,8 +61,9 @@ impl Server {
 
     /// Requests a second, over all the connections. Each answer must hold `expected`.
     async fn rate(&self, request: &str, expected: &str) -> anyhow::Result<f64> {
-        let connections =
-            futures_util::future::try_join_all((0..CONNECTIONS).map(|_| TcpStream::connect(&self.address)));
+        let connections = futures_util::future::try_join_all(
+            (0..CONNECTIONS).map(|_| TcpStream::connect(&self.address)),
+        );
         let (connections, started) = (connections.await?, Instant::now());
         let mut clients = tokio::task::JoinSet::new();
         for mut connection in connections {
@@ -63,7 +78,12 @@ impl Server {
                 anyhow::Ok(answered)
             });
         }
-        Ok(clients.join_all().await.into_iter().sum::<anyhow::Result<f64>>()? / started.elapsed().as_secs_f64())
+        Ok(clients
+            .join_all()
+            .await
+            .into_iter()
+            .sum::<anyhow::Result<f64>>()?
+            / started.elapsed().as_secs_f64())
     }
 }
 
@@ -75,17 +95,25 @@ impl Drop for Server {
 }
 
 /// Sends a request and returns the body. A full HTTP client would cost more than `/healthz` does, and flatter the ratio.
-async fn exchange<'a>(connection: &mut TcpStream, request: &str, buffer: &'a mut Vec<u8>) -> anyhow::Result<&'a str> {
+async fn exchange<'a>(
+    connection: &mut TcpStream,
+    request: &str,
+    buffer: &'a mut Vec<u8>,
+) -> anyhow::Result<&'a str> {
     connection.write_all(request.as_bytes()).await?;
     buffer.clear();
     buffer.reserve(4096);
     loop {
         ensure!(connection.read_buf(buffer).await? > 0, "the server hung up");
-        let text = str::from_utf8(buffer).ok().and_then(|text| text.split_once("\r\n\r\n"));
+        let text = str::from_utf8(buffer)
+            .ok()
+            .and_then(|text| text.split_once("\r\n\r\n"));
         let Some((head, body)) = text else { continue };
         ensure!(head.starts_with("HTTP/1.1 200"), "{head}\n{body}");
-        let length =
-            head.split_once("content-length: ").and_then(|(_, rest)| rest.lines().next()).context("no length")?;
+        let length = head
+            .split_once("content-length: ")
+            .and_then(|(_, rest)| rest.lines().next())
+            .context("no length")?;
         if body.len() == length.parse::<usize>()? {
             let start = head.len() + 4;
             return Ok(str::from_utf8(&buffer[start..])?);
@@ -104,18 +132,41 @@ async fn main() -> anyhow::Result<()> {
     let (store, mut all) = (shop::fill(folder.path(), RUNS).await?, RunFilter::default());
     all.limit = Some(u32::MAX);
     let runs = store.runs(all).await?;
-    let (events, run) = (runs.iter().map(|run| run.events).sum::<u64>(), format!("/runs/{}", runs[0].id));
-    println!("{events} events in {RUNS} runs, {} of them waiting", store.pending().await?.len());
+    let (events, run) = (
+        runs.iter().map(|run| run.events).sum::<u64>(),
+        format!("/runs/{}", runs[0].id),
+    );
+    println!(
+        "{events} events in {RUNS} runs, {} of them waiting",
+        store.pending().await?.len()
+    );
     let started = Instant::now();
     while store.index_activity().await? {}
     println!("indexed from nothing in {:.1?}\n", started.elapsed());
     let server = Server::start(folder.path())?;
 
-    println!("{:<44}{:>10}{:>10}{:>10}", "page (goal: under 100 ms)", "first", "median", "worst");
+    println!(
+        "{:<44}{:>10}{:>10}{:>10}",
+        "page (goal: under 100 ms)", "first", "median", "worst"
+    );
     let (mut connection, mut buffer) = (TcpStream::connect(&server.address).await?, Vec::new());
-    let filters =
-        ["/runs?verdict=DENY", "/runs?tool=refund&verdict=DEFER", "/runs?actor=user1", "/runs?tool=lookup&actor=user1"];
-    for path in ["/", "/runs", &run, "/overview?span=month", "/endpoints", "/tools"].into_iter().chain(filters) {
+    let filters = [
+        "/runs?verdict=DENY",
+        "/runs?tool=refund&verdict=DEFER",
+        "/runs?actor=user1",
+        "/runs?tool=lookup&actor=user1",
+    ];
+    for path in [
+        "/",
+        "/runs",
+        &run,
+        "/overview?span=month",
+        "/endpoints",
+        "/tools",
+    ]
+    .into_iter()
+    .chain(filters)
+    {
         let (request, mut times) = (server.request(&format!("GET {path}"), ""), Vec::new());
         for _ in 0..VIEWS {
             let started = Instant::now();
@@ -123,18 +174,34 @@ async fn main() -> anyhow::Result<()> {
             times.push(started.elapsed().as_secs_f64() * 1000.0);
         }
         let (first, worst) = (times[0], times.iter().copied().fold(0.0, f64::max));
-        println!("{path:<44}{first:>7.1} ms{:>7.1} ms{worst:>7.1} ms", median(times));
+        println!(
+            "{path:<44}{first:>7.1} ms{:>7.1} ms{worst:>7.1} ms",
+            median(times)
+        );
     }
 
     let check = |tool: &str, context: Value| {
-        let body = json!({"goal": format!("Execute tool: {tool}"), "tools": [tool], "context": context});
+        let body =
+            json!({"goal": format!("Execute tool: {tool}"), "tools": [tool], "context": context});
         server.request("POST /check", &body.to_string())
     };
     let loads = [
         ("/healthz", server.request("GET /healthz", ""), "ok"),
-        ("/check, a read", check("lookup", json!({"agent_name": "support"})), "ALLOW"),
-        ("/check, a denial", check("erase", json!({"agent_name": "support"})), "DENY"),
-        ("/check, an effect: a condition and a sync", check("refund", json!({"arguments": {"amount": 5}})), "ALLOW"),
+        (
+            "/check, a read",
+            check("lookup", json!({"agent_name": "support"})),
+            "ALLOW",
+        ),
+        (
+            "/check, a denial",
+            check("erase", json!({"agent_name": "support"})),
+            "DENY",
+        ),
+        (
+            "/check, an effect: a condition and a sync",
+            check("refund", json!({"arguments": {"amount": 5}})),
+            "ALLOW",
+        ),
     ];
     let mut rates = loads.each_ref().map(|_| Vec::new());
     for _ in 0..ROUNDS {
@@ -145,7 +212,12 @@ async fn main() -> anyhow::Result<()> {
         }
     }
     let rates = rates.map(median);
-    println!("\n{:<44}{:>10}{:>14}", format!("{CONNECTIONS} connections (goal: 0.33)"), "a second", "of /healthz");
+    println!(
+        "\n{:<44}{:>10}{:>14}",
+        format!("{CONNECTIONS} connections (goal: 0.33)"),
+        "a second",
+        "of /healthz"
+    );
     for ((name, ..), rate) in loads.iter().zip(rates) {
         println!("{name:<44}{rate:>10.0}{:>14.2}", rate / rates[0]);
     }

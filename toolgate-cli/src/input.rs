@@ -18,8 +18,10 @@ pub(crate) fn text(path: &Path) -> anyhow::Result<String> {
         File::open(path).and_then(|file| read(&file, file.metadata()?.len()))
     };
     let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
-    let bytes = bytes.with_context(|| format!("{name} is larger than the limit of 1 GiB; split it"))?;
-    let mut text = String::from_utf8(bytes).with_context(|| format!("{name} is not UTF-8 text; save it as that"))?;
+    let bytes =
+        bytes.with_context(|| format!("{name} is larger than the limit of 1 GiB; split it"))?;
+    let mut text = String::from_utf8(bytes)
+        .with_context(|| format!("{name} is not UTF-8 text; save it as that"))?;
     let mark_length = text.len() - text.trim_start_matches('\u{feff}').len();
     text.replace_range(..mark_length, "");
     Ok(text)

@@ -75,7 +75,11 @@ enum Command {
 
 impl Cli {
     async fn run(self, dotenv: Option<Dotenv>) -> anyhow::Result<()> {
-        let Self { command, place, output } = self;
+        let Self {
+            command,
+            place,
+            output,
+        } = self;
         match command {
             Command::Init => commands::init::run(output),
             Command::Approvals(command) => command.run(&place, output).await,
@@ -103,13 +107,18 @@ impl Cli {
 #[tokio::main]
 async fn main() -> ExitCode {
     // The file may supply what the command line lacks, so a first reading only finds out what is there.
-    let command_line = Cli::command().ignore_errors(true).try_get_matches().unwrap_or_default();
+    let command_line = Cli::command()
+        .ignore_errors(true)
+        .try_get_matches()
+        .unwrap_or_default();
     let dotenv = dotenv::load(&command_line);
     output::trace_to_stderr();
     let outcome = match (dotenv, Cli::try_parse()) {
         (Ok(dotenv), Ok(command)) => command.run(dotenv).await,
         // What the command line lacks may be in the file that could not be used.
-        (Err(fault), Err(error)) if error.kind() == ErrorKind::MissingRequiredArgument => Err(fault),
+        (Err(fault), Err(error)) if error.kind() == ErrorKind::MissingRequiredArgument => {
+            Err(fault)
+        }
         (_, Err(error)) => error.exit(),
         (Err(fault), Ok(_)) => Err(fault),
     };

@@ -32,7 +32,8 @@ impl Place {
     /// No store is named, and none is at the default place.
     pub(crate) fn is_unused(&self) -> Result<bool, StoreError> {
         let location = self.location()?;
-        Ok(location == Location::default() && matches!(&location, Location::Sqlite(file) if !file.exists()))
+        Ok(location == Location::default()
+            && matches!(&location, Location::Sqlite(file) if !file.exists()))
     }
 
     fn scope(&self, store: Store) -> Store {

@@ -26,13 +26,25 @@ pub(crate) fn parse(
                 Some(nearest) => format!("did you mean `{nearest}`?"),
                 None => format!("the options are {}", known.join(", ")),
             };
-            return Err(Error::new_spanned(&meta.path, format!("unknown option `{name}`; {fix}")));
+            return Err(Error::new_spanned(
+                &meta.path,
+                format!("unknown option `{name}`; {fix}"),
+            ));
         }
         if seen.contains(&name) {
-            return Err(Error::new_spanned(&meta.path, format!("`{name}` is given twice; remove one")));
+            return Err(Error::new_spanned(
+                &meta.path,
+                format!("`{name}` is given twice; remove one"),
+            ));
         }
         seen.push(name.clone());
-        read(&name, Given { name: &name, meta: &meta })
+        read(
+            &name,
+            Given {
+                name: &name,
+                meta: &meta,
+            },
+        )
     });
     parser.parse2(tokens)
 }
@@ -50,9 +62,16 @@ impl Given<'_, '_> {
     }
 
     /// Reads `= value`. Whatever is wrong with it, the error shows `example`.
-    fn read<T>(self, example: &str, read: impl FnOnce(syn::parse::ParseStream<'_>) -> Result<T>) -> Result<T> {
+    fn read<T>(
+        self,
+        example: &str,
+        read: impl FnOnce(syn::parse::ParseStream<'_>) -> Result<T>,
+    ) -> Result<T> {
         let fix = format!("write `{} = {example}`", self.name);
-        let input = self.meta.value().map_err(|_| self.error(format!("this option needs a value; {fix}")))?;
+        let input = self
+            .meta
+            .value()
+            .map_err(|_| self.error(format!("this option needs a value; {fix}")))?;
         read(input).map_err(|error| Error::new(error.span(), format!("{error}; {fix}")))
     }
 
@@ -60,11 +79,18 @@ impl Given<'_, '_> {
         self.read(example, T::parse)
     }
 
-    pub(crate) fn list<T>(self, example: &str, item: fn(syn::parse::ParseStream<'_>) -> Result<T>) -> Result<Vec<T>> {
+    pub(crate) fn list<T>(
+        self,
+        example: &str,
+        item: fn(syn::parse::ParseStream<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
         self.read(example, |input| {
             let items;
             bracketed!(items in input);
-            Ok(items.parse_terminated(item, Token![,])?.into_iter().collect())
+            Ok(items
+                .parse_terminated(item, Token![,])?
+                .into_iter()
+                .collect())
         })
     }
 

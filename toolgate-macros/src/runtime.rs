@@ -29,7 +29,9 @@ impl Runtime {
     /// The attributes that derive `traits` from serde, and `JsonSchema`, through toolgate's own copies.
     pub(crate) fn derive(&self, traits: &[&str]) -> TokenStream {
         let toolgate = self.path();
-        let traits = traits.iter().map(|name| Ident::new(name, Span::call_site()));
+        let traits = traits
+            .iter()
+            .map(|name| Ident::new(name, Span::call_site()));
         let serde = format!("::{}::serde", self.0);
         let schemars = format!("::{}::schemars", self.0);
         quote! {

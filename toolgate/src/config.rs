@@ -42,5 +42,6 @@ impl std::fmt::Debug for ConfigError {
 }
 
 pub(crate) fn required_env(name: &str) -> Result<String, ConfigError> {
-    env(name).ok_or_else(|| ConfigError::new(format!("{name} is not set; put it in the environment")))
+    env(name)
+        .ok_or_else(|| ConfigError::new(format!("{name} is not set; put it in the environment")))
 }

@@ -8,7 +8,9 @@ use std::sync::OnceLock;
 use futures_util::future::BoxFuture;
 pub use inventory;
 
-pub use crate::guard::for_macros::{Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn};
+pub use crate::guard::for_macros::{
+    Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn,
+};
 pub use crate::record::Trust;
 use crate::tool::Serializer;
 
@@ -120,13 +122,16 @@ where
 }
 
 /// Runs a synchronous tool off the executor.
-pub async fn blocking(tool: impl FnOnce() -> Result<Output, Failure> + Send + 'static) -> Result<Output, Failure> {
+pub async fn blocking(
+    tool: impl FnOnce() -> Result<Output, Failure> + Send + 'static,
+) -> Result<Output, Failure> {
     let span = tracing::Span::current();
     match tokio::task::spawn_blocking(move || span.in_scope(tool)).await {
         Ok(returned) => returned,
-        Err(error) => error
-            .try_into_panic()
-            .map_or_else(|error| Err(Failure::Lost(error.to_string())), |panic| std::panic::resume_unwind(panic)),
+        Err(error) => error.try_into_panic().map_or_else(
+            |error| Err(Failure::Lost(error.to_string())),
+            |panic| std::panic::resume_unwind(panic),
+        ),
     }
 }
 

@@ -62,16 +62,19 @@ pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 pub use config::ConfigError;
 pub use gate::{Gate, Intent, Policy, Stage0};
 pub use guard::{
-    Admission, Approver, CallInfo, CallOutcome, Denial, Guard, GuardBuilder, GuardError, Inject, Permit, RunContext,
-    Session, State, TerminalApprover, Tool, ToolReturn, Tools, UnknownOutcome, visible,
+    Admission, Approver, CallInfo, CallOutcome, Denial, Guard, GuardBuilder, GuardError, Inject,
+    Permit, RunContext, Session, State, TerminalApprover, Tool, ToolReturn, Tools, UnknownOutcome,
+    visible,
 };
 pub use http::{Http, HttpError};
 pub use journal::Store;
 pub use model::{Anthropic, ChatCompletions, Model, Responses};
-pub use record::{Actor, Answer, ApprovalId, Decision, Endpoint, Fault, Message, PendingCall, RunId, Verdict};
+pub use record::{
+    Actor, Answer, ApprovalId, Decision, Endpoint, Fault, Message, PendingCall, RunId, Verdict,
+};
 pub use runner::{
-    Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError, RunErrorKind, RunEvent,
-    RunStream, Runner, RunnerBuilder, Worker,
+    Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError,
+    RunErrorKind, RunEvent, RunStream, Runner, RunnerBuilder, Worker,
 };
 #[doc(inline)]
 pub use toolgate_core::tool::{Definition, InvalidArguments, InvalidTool, Schema, ToolSpec};
@@ -88,10 +91,12 @@ pub mod prelude {
 
     pub use crate::claims::ClaimOutcome;
     pub use crate::{
-        Actor, Admission, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo, ChatCompletions, Decision, Fault,
-        Gate, Guard, GuardBuilder, HandoffClaim, HandoffPayload, Http, HttpError, Intent, Message, Outcome,
-        PendingCall, Policy, Responses, RunError, RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State,
-        Store, TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, tool_type, tools, trusted_http,
+        Actor, Admission, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo,
+        ChatCompletions, Decision, Fault, Gate, Guard, GuardBuilder, HandoffClaim, HandoffPayload,
+        Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses, RunError,
+        RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State, Store,
+        TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, tool_type, tools,
+        trusted_http,
     };
 }
 
@@ -99,5 +104,9 @@ pub mod prelude {
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config {
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -58,8 +58,10 @@ pub struct Limits {
 
 impl Limits {
     /// 512 connections and 30 seconds. That leaves room for the store within the usual limit of 1,024 open files.
-    pub const DEFAULT: Self =
-        Self { connections: NonZeroU16::new(512).unwrap(), header_timeout: Duration::from_secs(30) };
+    pub const DEFAULT: Self = Self {
+        connections: NonZeroU16::new(512).unwrap(),
+        header_timeout: Duration::from_secs(30),
+    };
 }
 
 /// The address that a request came from. [`serve`] puts it among each request's extensions.
@@ -70,8 +72,12 @@ pub struct Peer(pub SocketAddr);
 ///
 /// A request's first line and headers may take 64 KiB. The size of its body, and the time that takes, are for
 /// `service` to limit. An error ends only its own connection.
-pub async fn serve<S, B>(mut socket: TcpListener, service: S, limits: Limits, stop: impl Future<Output = ()>)
-where
+pub async fn serve<S, B>(
+    mut socket: TcpListener,
+    service: S,
+    limits: Limits,
+    stop: impl Future<Output = ()>,
+) where
     S: Service<Request<Incoming>, Response = Response<B>> + Clone + Send + 'static,
     S::Future: Send,
     S::Error: Into<Box<dyn Error + Send + Sync>>,
@@ -91,14 +97,21 @@ where
         while let Ok(open_permit) = open.clone().acquire_owned().await {
             // axum's `accept` waits out errors such as a lack of file descriptors.
             let (stream, peer) = Listener::accept(&mut socket).await;
-            let connection = Connection { stream, peer: Peer(peer), limits, stopping: stopping.child_token() };
+            let connection = Connection {
+                stream,
+                peer: Peer(peer),
+                limits,
+                stopping: stopping.child_token(),
+            };
             let served_permit = served.clone().try_acquire_owned();
             let service = service.clone();
             tasks.spawn(async move {
                 if served_permit.is_ok() {
                     connection.serve(service).await;
                 } else {
-                    connection.serve(service_fn(move |_| std::future::ready(refusal(max_served)))).await;
+                    connection
+                        .serve(service_fn(move |_| std::future::ready(refusal(max_served))))
+                        .await;
                 }
                 drop(served_permit);
                 drop(open_permit);
@@ -132,17 +145,27 @@ impl Connection {
         B: Body + 'static,
         B::Error: Into<Box<dyn Error + Send + Sync>>,
     {
-        let Self { stream, peer, limits, stopping } = self;
+        let Self {
+            stream,
+            peer,
+            limits,
+            stopping,
+        } = self;
         _ = stream.set_nodelay(true);
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer);
             service.call(request)
         });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(limits.header_timeout).max_header_size(MAX_HEAD);
+        http.timer(TokioTimer::new())
+            .header_read_timeout(limits.header_timeout)
+            .max_header_size(MAX_HEAD);
 
         let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
-        let was_stopped = stopping.run_until_cancelled(connection.as_mut()).await.is_none();
+        let was_stopped = stopping
+            .run_until_cancelled(connection.as_mut())
+            .await
+            .is_none();
         if was_stopped {
             connection.as_mut().graceful_shutdown();
             _ = connection.await;
@@ -151,7 +174,9 @@ impl Connection {
 }
 
 fn refusal(max_served: usize) -> Result<Response<String>, Infallible> {
-    let detail = format!("this server is at its limit of open connections, {max_served}; close one, or try again");
+    let detail = format!(
+        "this server is at its limit of open connections, {max_served}; close one, or try again"
+    );
     let mut response = Response::new(serde_json::json!({"detail": detail}).to_string());
     *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
     let headers = response.headers_mut();

@@ -17,13 +17,18 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
 pub(crate) fn config(extra_roots: &[CertificateDer<'static>]) -> ClientConfig {
     let mut roots = SYSTEM_ROOTS.clone();
     roots.add_parsable_certificates(extra_roots.iter().cloned());
-    #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is much quicker to build")]
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is much quicker to build"
+    )]
     let ring = || Arc::new(rustls::crypto::ring::default_provider());
-    ClientConfig::builder_with_provider(rustls::crypto::CryptoProvider::get_default().map_or_else(ring, Arc::clone))
-        .with_safe_default_protocol_versions()
-        .expect("a crypto provider supports the default protocol versions")
-        .with_root_certificates(roots)
-        .with_no_client_auth()
+    ClientConfig::builder_with_provider(
+        rustls::crypto::CryptoProvider::get_default().map_or_else(ring, Arc::clone),
+    )
+    .with_safe_default_protocol_versions()
+    .expect("a crypto provider supports the default protocol versions")
+    .with_root_certificates(roots)
+    .with_no_client_auth()
 }
 
 /// A client that follows no redirect and sends no `Referer`.
@@ -51,7 +56,9 @@ pub(crate) fn service_client(url: &url::Url) -> Result<reqwest::Client, ConfigEr
     if is_loopback(url) {
         builder = builder.no_proxy();
     }
-    builder.build().map_err(|error| ConfigError::new(describe(error)))
+    builder
+        .build()
+        .map_err(|error| ConfigError::new(describe(error)))
 }
 
 /// Whether a URL names this machine.
@@ -67,12 +74,20 @@ pub(crate) fn is_loopback(url: &url::Url) -> bool {
 /// An error and its causes on one line, since reqwest keeps what matters at the bottom.
 pub(crate) fn describe(error: reqwest::Error) -> String {
     let error = error.without_url();
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+        error.source()
+    });
+    causes
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
 }
 
 /// A service's whole reply, or `None` as soon as it is larger than `limit`.
-pub(crate) async fn read_within(mut response: reqwest::Response, limit: usize) -> reqwest::Result<Option<Vec<u8>>> {
+pub(crate) async fn read_within(
+    mut response: reqwest::Response,
+    limit: usize,
+) -> reqwest::Result<Option<Vec<u8>>> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         body.extend_from_slice(&chunk);

@@ -42,18 +42,27 @@ pub struct Cost {
 
 /// What every tool does.
 pub fn work(path: &str, limit: u32, weight: f64, archived: bool) -> String {
-    CALLS
-        .fetch_add(usize::from((path, limit, weight, archived) == ("/orders/2027", 25, 0.5, false)), Ordering::Relaxed);
+    CALLS.fetch_add(
+        usize::from((path, limit, weight, archived) == ("/orders/2027", 25, 0.5, false)),
+        Ordering::Relaxed,
+    );
     "0123456789abcde ".repeat(64)
 }
 
 impl Job {
     pub fn from_args() -> Result<Self> {
-        Ok(serde_json::from_str(&std::env::args().nth(1).context("start this through benches/compare/run")?)?)
+        Ok(serde_json::from_str(
+            &std::env::args()
+                .nth(1)
+                .context("start this through benches/compare/run")?,
+        )?)
     }
 
     pub fn base_url(&self) -> String {
-        format!("{}/{}/{}/{}", self.origin, self.turns, self.chunks, self.delay_ms)
+        format!(
+            "{}/{}/{}/{}",
+            self.origin, self.turns, self.chunks, self.delay_ms
+        )
     }
 
     /// Runs the job after one run to warm up, checks every answer and call, and prints the cost.
@@ -62,7 +71,10 @@ impl Job {
         F: Future<Output = Result<String>> + Send,
     {
         let (run, expected) = (Arc::new(run), server::answer(self.turns, self.chunks));
-        ensure!(run().await? == expected, "the first run gave a wrong answer");
+        ensure!(
+            run().await? == expected,
+            "the first run gave a wrong answer"
+        );
         CALLS.store(0, Ordering::Relaxed);
 
         let started = ProcessTime::now();
@@ -79,7 +91,10 @@ impl Job {
             lane.await??;
         }
         let (spent, runs) = (started.elapsed(), self.concurrency * self.runs);
-        ensure!(CALLS.load(Ordering::Relaxed) == runs * self.turns, "the tools did not get every call");
+        ensure!(
+            CALLS.load(Ordering::Relaxed) == runs * self.turns,
+            "the tools did not get every call"
+        );
 
         let status = std::fs::read_to_string("/proc/self/status")?;
         let peak: f64 = status
@@ -89,7 +104,13 @@ impl Job {
             .context("no VmHWM")?
             .parse()?;
         let micros = spent.as_secs_f64() * 1e6 / (runs * self.turns.max(self.chunks)) as f64;
-        println!("{}", serde_json::to_string(&Cost { micros, peak_mib: peak / 1024.0 })?);
+        println!(
+            "{}",
+            serde_json::to_string(&Cost {
+                micros,
+                peak_mib: peak / 1024.0
+            })?
+        );
         Ok(())
     }
 }

@@ -11,10 +11,20 @@ const CHART: &str = "target/cpu-per-call.svg";
 /// A name, its program, whether the store is on disk, and whether every call has side effects. The yardstick is first.
 const CONTENDERS: [(&str, &str, bool, bool); 6] = [
     ("Rig 0.44.0, no gate", "with_rig", false, false),
-    ("toolgate, SQLite, every call an effect", "with_toolgate", true, true),
+    (
+        "toolgate, SQLite, every call an effect",
+        "with_toolgate",
+        true,
+        true,
+    ),
     ("toolgate, SQLite", "with_toolgate", true, false),
     ("toolgate, memory store", "with_toolgate", false, false),
-    ("Hand-written loop, syncing each call", "with_floor", true, true),
+    (
+        "Hand-written loop, syncing each call",
+        "with_floor",
+        true,
+        true,
+    ),
     ("Hand-written loop", "with_floor", false, false),
 ];
 
@@ -23,12 +33,21 @@ async fn costs(entries: &[(&str, Job)]) -> Result<Vec<Cost>> {
     let mut samples: Vec<Vec<Cost>> = vec![Vec::new(); entries.len()];
     for _ in 0..REPEATS {
         for ((contender, job), samples) in entries.iter().zip(&mut samples) {
-            let output = sibling(contender)?.arg(serde_json::to_string(job)?).output().await?;
-            ensure!(output.status.success(), "{contender} failed: {}", String::from_utf8_lossy(&output.stderr));
+            let output = sibling(contender)?
+                .arg(serde_json::to_string(job)?)
+                .output()
+                .await?;
+            ensure!(
+                output.status.success(),
+                "{contender} failed: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
             samples.push(serde_json::from_slice(&output.stdout)?);
         }
     }
-    samples.iter_mut().for_each(|samples| samples.sort_by(|left, right| left.micros.total_cmp(&right.micros)));
+    samples
+        .iter_mut()
+        .for_each(|samples| samples.sort_by(|left, right| left.micros.total_cmp(&right.micros)));
     Ok(samples.iter().map(|samples| samples[REPEATS / 2]).collect())
 }
 
@@ -47,18 +66,41 @@ async fn calls(origin: &str) -> Result<()> {
     };
     let mut rows = CONTENDERS.map(|(name, ..)| name.to_owned());
     for job in [job(8, 200, 1, 0), job(200, 3, 1, 0), job(8, 1, 1000, 50)] {
-        let entries =
-            CONTENDERS.map(|(_, program, on_disk, effects)| (program, Job { on_disk, effects, ..job.clone() }));
+        let entries = CONTENDERS.map(|(_, program, on_disk, effects)| {
+            (
+                program,
+                Job {
+                    on_disk,
+                    effects,
+                    ..job.clone()
+                },
+            )
+        });
         let costs = costs(&entries).await?;
         for (row, cost) in rows.iter_mut().zip(&costs) {
-            let memory = if job.concurrency > 1 { format!(", {:.0} MiB", cost.peak_mib) } else { String::new() };
-            row.push_str(&format!(" | {:.0} ({:.1}×){memory}", cost.micros, costs[0].micros / cost.micros));
+            let memory = if job.concurrency > 1 {
+                format!(", {:.0} MiB", cost.peak_mib)
+            } else {
+                String::new()
+            };
+            row.push_str(&format!(
+                " | {:.0} ({:.1}×){memory}",
+                cost.micros,
+                costs[0].micros / cost.micros
+            ));
         }
         if (job.turns, job.concurrency) == (8, 1) {
-            let bars: Vec<_> = CONTENDERS.iter().zip(&costs).map(|((name, ..), cost)| (*name, cost.micros)).collect();
+            let bars: Vec<_> = CONTENDERS
+                .iter()
+                .zip(&costs)
+                .map(|((name, ..), cost)| (*name, cost.micros))
+                .collect();
             std::fs::write(
                 CHART,
-                compare::chart::bars("CPU per tool call in runs of 8 turns, µs (less is better)", &bars),
+                compare::chart::bars(
+                    "CPU per tool call in runs of 8 turns, µs (less is better)",
+                    &bars,
+                ),
             )?;
         }
     }
@@ -72,7 +114,13 @@ async fn calls(origin: &str) -> Result<()> {
 async fn stream(origin: &str) -> Result<()> {
     println!("\n| Chunks | toolgate, µs a chunk | Rig, µs a chunk | Share |\n|---|---|---|---|");
     for chunks in [100, 1000, 100_000] {
-        let job = Job { origin: origin.into(), chunks, runs: 100_000 / chunks, concurrency: 1, ..Job::default() };
+        let job = Job {
+            origin: origin.into(),
+            chunks,
+            runs: 100_000 / chunks,
+            concurrency: 1,
+            ..Job::default()
+        };
         let costs = costs(&[("with_toolgate", job.clone()), ("with_rig", job)]).await?;
         println!(
             "| {chunks} | {:.2} | {:.2} | {:.2} |",
@@ -98,6 +146,9 @@ async fn main() -> Result<()> {
     if wanted("stream") {
         stream(&origin).await?;
     }
-    ensure!(!wanted("policy") || sibling("policy")?.status().await?.success(), "the policy comparison failed");
+    ensure!(
+        !wanted("policy") || sibling("policy")?.status().await?.success(),
+        "the policy comparison failed"
+    );
     Ok(())
 }

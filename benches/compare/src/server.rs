@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 const ARGUMENTS: &str = r#"{"path":"/orders/2027","limit":25,"weight":0.5,"archived":false}"#;
 
 pub fn answer(turns: usize, chunks: usize) -> String {
-    if chunks == 0 { format!("Updated {turns} records.") } else { "word ".repeat(chunks) }
+    if chunks == 0 {
+        format!("Updated {turns} records.")
+    } else {
+        "word ".repeat(chunks)
+    }
 }
 
 /// Starts the server, and returns its origin.
@@ -19,7 +23,10 @@ pub async fn start() -> std::io::Result<String> {
     socket.bind(([127, 0, 0, 1], 0).into())?;
     let listener = socket.listen(4096)?;
     let origin = format!("http://{}", listener.local_addr()?);
-    let app = axum::Router::new().route("/{turns}/{chunks}/{delay}/chat/completions", axum::routing::post(complete));
+    let app = axum::Router::new().route(
+        "/{turns}/{chunks}/{delay}/chat/completions",
+        axum::routing::post(complete),
+    );
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     tokio::spawn(async { axum::serve(listener, app.layer(DefaultBodyLimit::disable())).await });
     Ok(origin)
@@ -37,7 +44,10 @@ async fn complete(
         let event = |delta: Value, finish: Value| {
             format!(
                 "data: {}\n\n",
-                envelope("chat.completion.chunk", json!({"index": 0, "delta": delta, "finish_reason": finish}))
+                envelope(
+                    "chat.completion.chunk",
+                    json!({"index": 0, "delta": delta, "finish_reason": finish})
+                )
             )
         };
         let words = event(json!({"content": "word "}), Value::Null).repeat(chunks);
@@ -52,10 +62,19 @@ async fn complete(
     let done = memchr::memmem::find_iter(&body, "\"tool_call_id\"").count();
     let call = json!({"id": format!("call_{done}"), "type": "function", "function": {"name": format!("tool_{}", done % crate::TOOLS), "arguments": ARGUMENTS}});
     let (message, finish) = match done < turns {
-        true => (json!({"role": "assistant", "content": null, "tool_calls": [call]}), "tool_calls"),
-        false => (json!({"role": "assistant", "content": answer(done, 0)}), "stop"),
+        true => (
+            json!({"role": "assistant", "content": null, "tool_calls": [call]}),
+            "tool_calls",
+        ),
+        false => (
+            json!({"role": "assistant", "content": answer(done, 0)}),
+            "stop",
+        ),
     };
-    let mut reply = envelope("chat.completion", json!({"index": 0, "message": message, "finish_reason": finish}));
+    let mut reply = envelope(
+        "chat.completion",
+        json!({"index": 0, "message": message, "finish_reason": finish}),
+    );
     reply["usage"] = json!({"prompt_tokens": 900, "completion_tokens": 30, "total_tokens": 930});
     ([("content-type", "application/json")], reply.to_string())
 }

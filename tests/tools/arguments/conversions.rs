@@ -59,11 +59,26 @@ fn sweep(how: Sweep) -> Value {
 
 #[tokio::test]
 async fn a_default_that_the_schema_cannot_show_never_reaches_the_tool_unseen() {
-    refused(tools![roll_out], json!({"rollout": {}}), r#""force" is a required property"#).await;
+    refused(
+        tools![roll_out],
+        json!({"rollout": {}}),
+        r#""force" is a required property"#,
+    )
+    .await;
     unchanged(tools![roll_out], json!({"rollout": {"force": "Gentle"}})).await;
-    refused(tools![sweep], json!({"how": {}}), r#""recursive" is a required property"#).await;
+    refused(
+        tools![sweep],
+        json!({"how": {}}),
+        r#""recursive" is a required property"#,
+    )
+    .await;
     let given = json!({"how": {"recursive": true}});
-    accepted(tools![sweep], given, json!({"how": {"recursive": true, "keep": []}})).await;
+    accepted(
+        tools![sweep],
+        given,
+        json!({"how": {"recursive": true, "keep": []}}),
+    )
+    .await;
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -82,7 +97,10 @@ fn post_envelope(mail: Envelope) -> Value {
 }
 
 #[function_tool(side_effects = [])]
-fn post_flat(#[serde(flatten)] place: super::Place, #[serde(flatten)] rest: BTreeMap<String, String>) -> Value {
+fn post_flat(
+    #[serde(flatten)] place: super::Place,
+    #[serde(flatten)] rest: BTreeMap<String, String>,
+) -> Value {
     let mut fields = json!(rest);
     fields["city"] = json!(place.city);
     fields["postcode"] = json!(place.postcode);
@@ -91,10 +109,24 @@ fn post_flat(#[serde(flatten)] place: super::Place, #[serde(flatten)] rest: BTre
 
 #[tokio::test]
 async fn an_alias_beside_a_flattened_map_is_refused() {
-    unchanged(tools![post_envelope], json!({"mail": {"to": "ann", "subject": "Hi"}})).await;
-    refused(tools![post_envelope], json!({"mail": {"recipient": "eve"}}), "`to`").await;
+    unchanged(
+        tools![post_envelope],
+        json!({"mail": {"to": "ann", "subject": "Hi"}}),
+    )
+    .await;
+    refused(
+        tools![post_envelope],
+        json!({"mail": {"recipient": "eve"}}),
+        "`to`",
+    )
+    .await;
     unchanged(tools![post_flat], json!({"city": "Oslo", "floor": "2"})).await;
-    refused(tools![post_flat], json!({"city": "Oslo", "zip": "0150"}), "`postcode`").await;
+    refused(
+        tools![post_flat],
+        json!({"city": "Oslo", "zip": "0150"}),
+        "`postcode`",
+    )
+    .await;
 }
 
 fn lower<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
@@ -135,11 +167,19 @@ fn aim(target: Target) -> String {
 #[tokio::test]
 async fn gates_see_a_value_after_its_conversion() {
     let given = json!({"schema": "PUBLIC", "tables": ["Users", "logs"]});
-    accepted(tools![drop_tables], given, json!({"schema": "public", "tables": ["users", "logs"]})).await;
+    accepted(
+        tools![drop_tables],
+        given,
+        json!({"schema": "public", "tables": ["users", "logs"]}),
+    )
+    .await;
 
     let target = |name| json!({"target": {"kind": "Named", "name": name, "ratio": 0.1, "tags": [5, 1, 4, 2, 3]}});
     let called = call(tools![aim], target("PROD")).await;
-    assert_eq!((called.judged, called.told.as_str()), (Some(target("prod")), "prod"));
+    assert_eq!(
+        (called.judged, called.told.as_str()),
+        (Some(target("prod")), "prod")
+    );
 }
 
 fn cents<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
@@ -174,7 +214,12 @@ fn sign_in(login: Option<Login>, role: Option<Role>) -> Value {
 #[tokio::test]
 async fn a_conversion_whose_result_cannot_be_shown_is_refused_with_the_fix() {
     refused(tools![pay_dollars], json!({"amount": 5}), "serialize_with").await;
-    refused(tools![sign_in], json!({"login": {"user": "ROOT"}}), "Serialize").await;
+    refused(
+        tools![sign_in],
+        json!({"login": {"user": "ROOT"}}),
+        "Serialize",
+    )
+    .await;
     refused(tools![sign_in], json!({"role": "ADMIN"}), "Serialize").await;
 }
 
@@ -210,11 +255,34 @@ fn wipe_folder(what: Wipe) -> String {
 #[tokio::test]
 async fn a_field_that_an_earlier_untagged_variant_would_drop_is_refused() {
     unchanged(tools![purge_folder], json!({"what": {"folder": "mail"}})).await;
-    refused(tools![purge_folder], json!({"what": {"folder": "mail", "only": "drafts"}}), "/what/only").await;
+    refused(
+        tools![purge_folder],
+        json!({"what": {"folder": "mail", "only": "drafts"}}),
+        "/what/only",
+    )
+    .await;
 
-    assert_eq!(call(tools![wipe_folder], json!({"what": {"folder": "mail"}})).await.told, "all of mail");
-    assert_eq!(call(tools![wipe_folder], json!({"what": {"folder": 7, "days": 2}})).await.told, "2 days of 7");
-    refused(tools![wipe_folder], json!({"what": {"folder": "mail", "only": "drafts"}}), "earlier variant").await;
+    assert_eq!(
+        call(tools![wipe_folder], json!({"what": {"folder": "mail"}}))
+            .await
+            .told,
+        "all of mail"
+    );
+    assert_eq!(
+        call(
+            tools![wipe_folder],
+            json!({"what": {"folder": 7, "days": 2}})
+        )
+        .await
+        .told,
+        "2 days of 7"
+    );
+    refused(
+        tools![wipe_folder],
+        json!({"what": {"folder": "mail", "only": "drafts"}}),
+        "earlier variant",
+    )
+    .await;
 }
 
 fn stars<S: Serializer>(_: &str, serializer: S) -> Result<S::Ok, S::Error> {
@@ -241,7 +309,8 @@ fn open_account(account: Account, visit: Visit) -> Value {
 
 #[tokio::test]
 async fn a_type_that_converts_nothing_needs_no_serialize_and_may_have_any() {
-    let given = json!({"account": {"pin": "1234"}, "visit": {"kind": "Home", "address": "127.0.0.1"}});
+    let given =
+        json!({"account": {"pin": "1234"}, "visit": {"kind": "Home", "address": "127.0.0.1"}});
     unchanged(tools![open_account], given).await;
 }
 
@@ -279,13 +348,23 @@ fn run_query(query: Query) -> String {
         Route::Timed { minutes } => usize::from(*minutes),
     });
     let page = query.page.map(|page| page.number);
-    format!("{} {} {} {} {page:?}", stops.sum::<usize>(), query.by_id.len(), query.id.0, query.extra)
+    format!(
+        "{} {} {} {} {page:?}",
+        stops.sum::<usize>(),
+        query.by_id.len(),
+        query.id.0,
+        query.extra
+    )
 }
 
 #[tokio::test]
 async fn none_of_serdes_own_forms_is_taken_for_a_conversion() {
-    let routes = json!([{"t": "Direct"}, {"t": "Via", "c": ["Hard"]}, {"t": "Timed", "c": {"minutes": 2}}]);
+    let routes =
+        json!([{"t": "Direct"}, {"t": "Via", "c": ["Hard"]}, {"t": "Timed", "c": {"minutes": 2}}]);
     let given = json!({"query": {"routes": routes, "by_id": {"1": {"number": 1}}, "id": 7, "extra": {"a": [1]}}});
     let called = call(tools![run_query], &given).await;
-    assert_eq!((called.told.as_str(), called.judged), (r#"3 1 7 {"a":[1]} None"#, Some(given)));
+    assert_eq!(
+        (called.told.as_str(), called.judged),
+        (r#"3 1 7 {"a":[1]} None"#, Some(given))
+    );
 }

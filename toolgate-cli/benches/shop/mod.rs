@@ -40,17 +40,40 @@ async fn erase(order: String) -> String {
 pub(crate) async fn fill(folder: &Path, runs: usize) -> anyhow::Result<Store> {
     std::fs::write(folder.join("toolgate.toml"), POLICY)?;
     let store = Store::sqlite(folder.join(".toolgate/toolgate.db")).await?;
-    let runner = Runner::builder().store(store.clone()).policy(POLICY.parse()?).build().await?;
+    let runner = Runner::builder()
+        .store(store.clone())
+        .policy(POLICY.parse()?)
+        .build()
+        .await?;
     let agent = |tool: &str, args: Value| {
-        let model = ScriptedModel::new().call("lookup", json!({"order": "A-1"})).call(tool, args).say("Done.");
-        Agent::builder("support").model(model).tools(tools![lookup, refund, erase]).build()
+        let model = ScriptedModel::new()
+            .call("lookup", json!({"order": "A-1"}))
+            .call(tool, args)
+            .say("Done.");
+        Agent::builder("support")
+            .model(model)
+            .tools(tools![lookup, refund, erase])
+            .build()
     };
     let order = json!({"order": "A-2"});
-    let agents = [agent("refund", json!({"amount": 500}))?, agent("erase", order.clone())?, agent("lookup", order)?];
+    let agents = [
+        agent("refund", json!({"amount": 500}))?,
+        agent("erase", order.clone())?,
+        agent("lookup", order)?,
+    ];
     let play = async |number: usize| {
-        let agent = &agents[usize::from(!number.is_multiple_of(100)) + usize::from(!number.is_multiple_of(10))];
-        runner.run(agent, "Please look at my order.").actor(format!("user{number}")).await.map(drop)
+        let agent = &agents
+            [usize::from(!number.is_multiple_of(100)) + usize::from(!number.is_multiple_of(10))];
+        runner
+            .run(agent, "Please look at my order.")
+            .actor(format!("user{number}"))
+            .await
+            .map(drop)
     };
-    stream::iter(0..runs).map(play).buffer_unordered(500).try_collect::<()>().await?;
+    stream::iter(0..runs)
+        .map(play)
+        .buffer_unordered(500)
+        .try_collect::<()>()
+        .await?;
     Ok(store)
 }

@@ -64,13 +64,19 @@ impl Command {
             Self::Approve(reply) => (reply, Choice::Approved),
             Self::Reject(reply) => (reply, Choice::Rejected),
         };
-        options.answer(&store, store.find_approval(&id).await?, choice, output).await
+        options
+            .answer(&store, store.find_approval(&id).await?, choice, output)
+            .await
     }
 }
 
 impl Person {
     pub(crate) fn name(self) -> anyhow::Result<String> {
-        let name = self.by.map_or_else(whoami::username, Ok).ok().filter(|name| !name.trim().is_empty());
+        let name = self
+            .by
+            .map_or_else(whoami::username, Ok)
+            .ok()
+            .filter(|name| !name.trim().is_empty());
         name.context("there is no name to put on the record; give one with --by")
     }
 }
@@ -85,21 +91,36 @@ impl AnswerOptions {
     ) -> anyhow::Result<()> {
         let mut answer = Answer::new(choice, self.person.name()?);
         answer.note = self.note;
-        let PendingCall { tool, args, run_id, .. } = store.answer(id, answer).await?;
+        let PendingCall {
+            tool, args, run_id, ..
+        } = store.answer(id, answer).await?;
         output.show(&store.approval(id).await?, || {
-            [format!("{tool}({args}) is {choice}."), format!("Run {run_id} goes on when it is resumed.")]
+            [
+                format!("{tool}({args}) is {choice}."),
+                format!("Run {run_id} goes on when it is resumed."),
+            ]
         })
     }
 }
 
 fn table(pending: &[PendingCall]) -> Table<6> {
-    let mut table = Table::new(["ID", "RUN", "ASKED", "QUESTION", "TOOL", "ARGUMENTS"], "No call waits for a person.");
+    let mut table = Table::new(
+        ["ID", "RUN", "ASKED", "QUESTION", "TOOL", "ARGUMENTS"],
+        "No call waits for a person.",
+    );
     for call in pending {
         let question = match call.kind {
             PendingKind::Approval => "may it run?",
             PendingKind::UnknownOutcome => "did it happen?",
         };
-        table.row([&short(call.id), &short(call.run_id), &call.created_at, &question, &call.tool, &call.args]);
+        table.row([
+            &short(call.id),
+            &short(call.run_id),
+            &call.created_at,
+            &question,
+            &call.tool,
+            &call.args,
+        ]);
     }
     table
 }
@@ -110,9 +131,13 @@ fn details(record: &ApprovalRecord, now: Timestamp) -> Vec<String> {
         (Some(answer), _) => format!("{} by {} at {}", answer.choice, answer.by, answer.at),
         _ if !record.open => "withdrawn, since its run has ended".into(),
         _ if call.is_expired(now) => "expired".into(),
-        (None, PendingKind::Approval) if call.needs_other_person => "waits for someone other than its actor".into(),
+        (None, PendingKind::Approval) if call.needs_other_person => {
+            "waits for someone other than its actor".into()
+        }
         (None, PendingKind::Approval) => "waits for approval".into(),
-        (None, PendingKind::UnknownOutcome) => "started and left no result; see `toolgate runs resolve`".into(),
+        (None, PendingKind::UnknownOutcome) => {
+            "started and left no result; see `toolgate runs resolve`".into()
+        }
     };
     let mut fields = vec![("id", call.id.to_string()), ("status", status)];
     if let Some(answer) = &record.answer
@@ -129,7 +154,11 @@ fn details(record: &ApprovalRecord, now: Timestamp) -> Vec<String> {
     fields.push(("arguments", call.args.to_string()));
     fields.push(("side effects", call.side_effects.join(", ")));
     for reason in &call.reasons {
-        let rule = reason.rule.as_ref().map(|rule| format!(", {rule}")).unwrap_or_default();
+        let rule = reason
+            .rule
+            .as_ref()
+            .map(|rule| format!(", {rule}"))
+            .unwrap_or_default();
         fields.push(("reason", format!("{} ({}{rule})", reason.text, reason.gate)));
     }
     for question in &call.questions {

@@ -54,8 +54,14 @@ pub(crate) struct Target {
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         match self {
-            Self::Verify { export: Some(file), keys, .. } => verify_export(&file, &keys.trusted(place)?, output),
-            Self::Verify { checkpoint, keys, .. } => verify_store(place, checkpoint.as_deref(), &keys, output).await,
+            Self::Verify {
+                export: Some(file),
+                keys,
+                ..
+            } => verify_export(&file, &keys.trusted(place)?, output),
+            Self::Verify {
+                checkpoint, keys, ..
+            } => verify_store(place, checkpoint.as_deref(), &keys, output).await,
             Self::Checkpoint(target) => {
                 let checkpoint = place.open_existing().await?.checkpoint().await?;
                 match target.output {
@@ -66,17 +72,25 @@ impl Command {
             Self::Export { run, target } => {
                 let store = place.open_existing().await?;
                 let mut lines = Vec::new();
-                store.read_run(store.find_run(&run).await?).await?.export(&mut lines)?;
+                store
+                    .read_run(store.find_run(&run).await?)
+                    .await?
+                    .export(&mut lines)?;
                 if let Some(file) = target.output {
                     return write(&file, &lines);
                 }
                 // These are the bytes that were hashed, so nothing in them can be escaped for display.
-                ensure!(!std::io::stdout().is_terminal(), "an export is not for a terminal; give --output FILE");
+                ensure!(
+                    !std::io::stdout().is_terminal(),
+                    "an export is not for a terminal; give --output FILE"
+                );
                 output.verbatim(&lines)
             }
             Self::Key => {
                 let key = place.location()?.public_key()?;
-                let key = key.context("there is no key yet; run an agent here, or set TOOLGATE_SIGNING_KEY")?;
+                let key = key.context(
+                    "there is no key yet; run an agent here, or set TOOLGATE_SIGNING_KEY",
+                )?;
                 output.show(&json!({"public_key": key.to_string()}), || [key])
             }
         }
@@ -108,15 +122,27 @@ fn write(file: &Path, content: &[u8]) -> anyhow::Result<()> {
     opened.write_all(content).with_context(failed)
 }
 
-async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, output: Output) -> anyhow::Result<()> {
+async fn verify_store(
+    place: &Place,
+    checkpoint: Option<&Path>,
+    keys: &Keys,
+    output: Output,
+) -> anyhow::Result<()> {
     let store = place.open_existing().await?;
     let read = |file| input::json::<Checkpoint>(file, "a file from `toolgate audit checkpoint`");
     let checkpoint = checkpoint.map(read).transpose()?;
     if let Some(Checkpoint { org, .. }) = &checkpoint {
-        ensure!(org == store.org(), "the checkpoint is of the organisation {org:?}; name that with --org");
+        ensure!(
+            org == store.org(),
+            "the checkpoint is of the organisation {org:?}; name that with --org"
+        );
     }
     let mut progress = Progress::new("runs verified");
-    let audit = store.verify(&keys.trusted(place)?, checkpoint.as_ref(), |audit| progress.set(audit.runs)).await?;
+    let audit = store
+        .verify(&keys.trusted(place)?, checkpoint.as_ref(), |audit| {
+            progress.set(audit.runs)
+        })
+        .await?;
     drop(progress);
     output.show(&audit, || {
         let mut lines = Vec::new();
@@ -124,7 +150,11 @@ async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, out
             lines.push(format!("FAILED run {}: {}", failure.run, failure.problem));
         }
         if audit.is_intact() {
-            let mut line = format!("Verified {} with {}.", count(audit.runs, "run"), count(audit.events, "event"));
+            let mut line = format!(
+                "Verified {} with {}.",
+                count(audit.runs, "run"),
+                count(audit.events, "event")
+            );
             if audit.pruned > 0 {
                 line += &format!(" Pruned, with a tombstone: {}.", audit.pruned);
             }
@@ -132,7 +162,11 @@ async fn verify_store(place: &Place, checkpoint: Option<&Path>, keys: &Keys, out
         }
         lines
     })?;
-    ensure!(audit.is_intact(), "runs that do not verify: {}", audit.failures.len());
+    ensure!(
+        audit.is_intact(),
+        "runs that do not verify: {}",
+        audit.failures.len()
+    );
     Ok(())
 }
 
@@ -141,7 +175,12 @@ fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Res
     let events = record.as_ref().map_or(0, |record| record.entries().len());
     let report = |failures| json!({"runs": 1, "events": events, "failures": failures});
     match record.and_then(|record| record.verify(keys).map(|()| record.id())) {
-        Ok(run) => output.show(&report(json!([])), || [format!("Verified run {run} with {}.", count(events, "event"))]),
+        Ok(run) => output.show(&report(json!([])), || {
+            [format!(
+                "Verified run {run} with {}.",
+                count(events, "event")
+            )]
+        }),
         Err(error) => {
             if output.is_json()
                 && let StoreError::Tampered { run, problem } = &error

@@ -33,26 +33,57 @@ pub(crate) enum Command {
 
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
-        let Self::Evaluate { file, run, provably, keys } = self;
-        let payload: HandoffPayload = input::json(&file, "a payload, {\"run_id\": .., \"claims\": [..]}")?;
+        let Self::Evaluate {
+            file,
+            run,
+            provably,
+            keys,
+        } = self;
+        let payload: HandoffPayload =
+            input::json(&file, "a payload, {\"run_id\": .., \"claims\": [..]}")?;
         let provably = provably.then(Provably::from_env).transpose()?;
         let evaluation = match run {
             Some(export) => {
-                let run = RunRecord::import(&input::text(&export)?).context(export.display().to_string())?;
-                evaluate(&payload, &Exported { run: &run, keys: &keys.trusted(place)? }, provably).await
+                let run = RunRecord::import(&input::text(&export)?)
+                    .context(export.display().to_string())?;
+                evaluate(
+                    &payload,
+                    &Exported {
+                        run: &run,
+                        keys: &keys.trusted(place)?,
+                    },
+                    provably,
+                )
+                .await
             }
             None => {
                 let store = place.open_existing().await?;
-                evaluate(&payload, &Stored { store: &store, keys: &keys.trusted(place)? }, provably).await
+                evaluate(
+                    &payload,
+                    &Stored {
+                        store: &store,
+                        keys: &keys.trusted(place)?,
+                    },
+                    provably,
+                )
+                .await
             }
         };
         output.show(&evaluation, || report(&evaluation))?;
-        ensure!(evaluation.outcome == ClaimOutcome::Pass, "the outcome is {}", evaluation.outcome);
+        ensure!(
+            evaluation.outcome == ClaimOutcome::Pass,
+            "the outcome is {}",
+            evaluation.outcome
+        );
         Ok(())
     }
 }
 
-async fn evaluate(payload: &HandoffPayload, source: &impl EvidenceSource, provably: Option<Provably>) -> Evaluation {
+async fn evaluate(
+    payload: &HandoffPayload,
+    source: &impl EvidenceSource,
+    provably: Option<Provably>,
+) -> Evaluation {
     match provably {
         Some(provably) => evaluate_handoff(payload, &provably.proving(source)).await,
         None => evaluate_handoff(payload, source).await,
@@ -60,7 +91,12 @@ async fn evaluate(payload: &HandoffPayload, source: &impl EvidenceSource, provab
 }
 
 fn report(evaluation: &Evaluation) -> impl Iterator<Item = String> {
-    let mut table = Table::new(["RESULT", "ACTION", "PATH", "CLAIMED", "RECORDED", "EVIDENCE", "DETAIL"], "No claims.");
+    let mut table = Table::new(
+        [
+            "RESULT", "ACTION", "PATH", "CLAIMED", "RECORDED", "EVIDENCE", "DETAIL",
+        ],
+        "No claims.",
+    );
     for claim in &evaluation.per_claim {
         let claimed = claim.claimed.as_ref().map_or("-", Json::get);
         let recorded = claim.recorded.as_ref().map_or("-", Json::get);
@@ -70,8 +106,22 @@ fn report(evaluation: &Evaluation) -> impl Iterator<Item = String> {
             None => "-",
         };
         let detail = claim.detail.as_deref().unwrap_or_default();
-        table.row([&claim.result, &claim.action_name, &claim.json_path, &claimed, &recorded, &evidence, &detail]);
+        table.row([
+            &claim.result,
+            &claim.action_name,
+            &claim.json_path,
+            &claimed,
+            &recorded,
+            &evidence,
+            &detail,
+        ]);
     }
-    let outcome = format!("{}. Only the listed claims are checked, not the prose.", evaluation.outcome);
-    table.into_iter().chain(evaluation.errors.clone()).chain([outcome])
+    let outcome = format!(
+        "{}. Only the listed claims are checked, not the prose.",
+        evaluation.outcome
+    );
+    table
+        .into_iter()
+        .chain(evaluation.errors.clone())
+        .chain([outcome])
 }

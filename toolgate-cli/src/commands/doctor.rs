@@ -46,10 +46,17 @@ fn warning(detail: impl Display) -> Checked {
 }
 
 fn skipped(variable: &str) -> Checked {
-    Ok((Status::Skipped, format!("not configured; set {variable} to use it")))
+    Ok((
+        Status::Skipped,
+        format!("not configured; set {variable} to use it"),
+    ))
 }
 
-pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) -> anyhow::Result<()> {
+pub(crate) async fn run(
+    place: &Place,
+    dotenv: Option<&Dotenv>,
+    output: Output,
+) -> anyhow::Result<()> {
     let store = place.open_existing().await;
     let mut checks = vec![
         ("store", check_store(&store).await),
@@ -64,12 +71,21 @@ pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) 
     }
     let findings = checks.into_iter().map(|(check, checked)| {
         let (status, detail) = checked.unwrap_or_else(|error| (Status::Failed, error.to_string()));
-        Finding { check, status, detail }
+        Finding {
+            check,
+            status,
+            detail,
+        }
     });
     let findings: Vec<_> = findings.collect();
     output.show(&findings, || {
         let mut table = Table::new(["CHECK", "STATUS", "DETAIL"], "");
-        for Finding { check, status, detail } in &findings {
+        for Finding {
+            check,
+            status,
+            detail,
+        } in &findings
+        {
             let status = match status {
                 Status::Ok => "ok",
                 Status::Warning => "warning",
@@ -77,12 +93,19 @@ pub(crate) async fn run(place: &Place, dotenv: Option<&Dotenv>, output: Output) 
                 Status::Skipped => "skipped",
             };
             for (number, line) in detail.lines().enumerate() {
-                table.row(if number == 0 { [check, &status, &line] } else { [&"", &"", &line] });
+                table.row(if number == 0 {
+                    [check, &status, &line]
+                } else {
+                    [&"", &"", &line]
+                });
             }
         }
         table
     })?;
-    let failed = findings.iter().filter(|finding| finding.status == Status::Failed).count();
+    let failed = findings
+        .iter()
+        .filter(|finding| finding.status == Status::Failed)
+        .count();
     ensure!(failed == 0, "checks that failed: {failed}");
     Ok(())
 }
@@ -93,17 +116,23 @@ async fn check_store(store: &Result<Store, StoreError>) -> Checked {
         store => store.clone()?,
     };
     if *store.location() == Location::Memory {
-        return warning("a memory store loses every run when its process ends; unset TOOLGATE_STORE");
+        return warning(
+            "a memory store loses every run when its process ends; unset TOOLGATE_STORE",
+        );
     }
     let pending = count(store.pending().await?.len(), "pending call");
     let endpoints = count(store.endpoints().await?.len(), "endpoint entry");
     let location = store.location();
     let org = store.org();
-    ok(format_args!("{location}, organisation {org}: {pending}, {endpoints}"))
+    ok(format_args!(
+        "{location}, organisation {org}: {pending}, {endpoints}"
+    ))
 }
 
 async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
-    let Ok(location) = place.location() else { return warning("not checked, since the store's location is wrong") };
+    let Ok(location) = place.location() else {
+        return warning("not checked, since the store's location is wrong");
+    };
     let own = location.public_key()?;
     let trusted = location.trusted_keys()?;
     if let Some(store) = store {
@@ -121,19 +150,38 @@ async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
         ));
     }
     match own {
-        Some(key) => ok(format_args!("signs with {key}, and trusts {}", count(trusted.keys().len(), "key"))),
-        None => warning(format_args!("none yet; the first runner makes one, or set {}", SigningKey::VARIABLE)),
+        Some(key) => ok(format_args!(
+            "signs with {key}, and trusts {}",
+            count(trusted.keys().len(), "key")
+        )),
+        None => warning(format_args!(
+            "none yet; the first runner makes one, or set {}",
+            SigningKey::VARIABLE
+        )),
     }
 }
 
 fn check_policy() -> Checked {
     let Some(path) = Policy::path_from_env() else {
-        return warning("no toolgate.toml, so the built-in rules deny every side effect; run `toolgate init`");
+        return warning(
+            "no toolgate.toml, so the built-in rules deny every side effect; run `toolgate init`",
+        );
     };
     let policy = Policy::load(&path)?;
-    let needs_stage0 = policy.required_gates().iter().any(|gate| gate.eq_ignore_ascii_case("stage0"));
-    ensure!(!needs_stage0 || has_stage0(), "{} requires the gate stage0; set STAGE0_API_KEY", path.display());
-    ok(format_args!("{}, version {}", path.display(), policy.version()))
+    let needs_stage0 = policy
+        .required_gates()
+        .iter()
+        .any(|gate| gate.eq_ignore_ascii_case("stage0"));
+    ensure!(
+        !needs_stage0 || has_stage0(),
+        "{} requires the gate stage0; set STAGE0_API_KEY",
+        path.display()
+    );
+    ok(format_args!(
+        "{}, version {}",
+        path.display(),
+        policy.version()
+    ))
 }
 
 fn check_settings() -> Checked {
@@ -151,9 +199,16 @@ fn check_dotenv(Dotenv { taken, ignored }: &Dotenv) -> Checked {
         );
     }
     if !ignored.is_empty() {
-        lines.push(format!("Ignored, since only the shell may set them: {}.", ignored.join(", ")));
+        lines.push(format!(
+            "Ignored, since only the shell may set them: {}.",
+            ignored.join(", ")
+        ));
     }
-    if lines.is_empty() { ok("no setting came from it") } else { warning(lines.join("\n")) }
+    if lines.is_empty() {
+        ok("no setting came from it")
+    } else {
+        warning(lines.join("\n"))
+    }
 }
 
 fn has_stage0() -> bool {
@@ -165,7 +220,10 @@ async fn check_stage0() -> Checked {
         return skipped("STAGE0_API_KEY");
     }
     let request = CheckRequest::new("Check that this key works, for `toolgate doctor`");
-    Stage0::from_env()?.timeout(SERVICE_TIMEOUT).check(&request).await?;
+    Stage0::from_env()?
+        .timeout(SERVICE_TIMEOUT)
+        .check(&request)
+        .await?;
     ok("it answered one check")
 }
 
@@ -173,6 +231,9 @@ async fn check_provably() -> Checked {
     if !Provably::is_configured() {
         return skipped("PROVABLY_API_KEY");
     }
-    Provably::from_env()?.timeout(SERVICE_TIMEOUT).check().await?;
+    Provably::from_env()?
+        .timeout(SERVICE_TIMEOUT)
+        .check()
+        .await?;
     ok("the table and its registration are there")
 }

@@ -58,7 +58,9 @@ impl Command {
                 }
                 list(&store, |entry| endpoints.contains(&entry.endpoint), output).await
             }
-            Self::Check { request } => check(&place.open_existing().await?, &request.join(" "), output).await,
+            Self::Check { request } => {
+                check(&place.open_existing().await?, &request.join(" "), output).await
+            }
         }
     }
 }
@@ -71,13 +73,22 @@ impl Entries {
     }
 }
 
-async fn list(store: &Store, shown: impl Fn(&EndpointEntry) -> bool, output: Output) -> anyhow::Result<()> {
+async fn list(
+    store: &Store,
+    shown: impl Fn(&EndpointEntry) -> bool,
+    output: Output,
+) -> anyhow::Result<()> {
     let mut entries = store.endpoints().await?;
     entries.retain(shown);
     output.show(&entries, || {
-        let mut table = Table::new(["STATUS", "SINCE", "ENDPOINT"], "The index is empty, so every request is blocked.");
+        let mut table = Table::new(
+            ["STATUS", "SINCE", "ENDPOINT"],
+            "The index is empty, so every request is blocked.",
+        );
         for entry in &entries {
-            let (status, since) = entry.revoked_at.map_or(("active", entry.added_at), |at| ("revoked", at));
+            let (status, since) = entry
+                .revoked_at
+                .map_or(("active", entry.added_at), |at| ("revoked", at));
             table.row([&status, &since, &entry.endpoint]);
         }
         table
@@ -93,13 +104,22 @@ async fn check(store: &Store, request: &str, output: Output) -> anyhow::Result<(
     let index = EndpointIndex::load(store).await?;
     let admission = index.check(method.as_str(), &url);
     let (status, entry, line) = match admission {
-        Admission::Allowed(_) if let Err(problem) = path => ("refused", None, format!("BLOCKED. {problem}")),
+        Admission::Allowed(_) if let Err(problem) = path => {
+            ("refused", None, format!("BLOCKED. {problem}"))
+        }
         Admission::Allowed(entry) => ("allowed", Some(entry), format!("ALLOWED by {entry}")),
-        Admission::Revoked(entry) => ("revoked", Some(entry), format!("BLOCKED by the revoked entry {entry}")),
+        Admission::Revoked(entry) => (
+            "revoked",
+            Some(entry),
+            format!("BLOCKED by the revoked entry {entry}"),
+        ),
         Admission::Unlisted => ("unlisted", None, "BLOCKED, since no entry matches".into()),
     };
     let is_allowed = admission.is_allowed() && path.is_ok();
-    output.show(&json!({"allowed": is_allowed, "status": status, "entry": entry}), || [line])?;
+    output.show(
+        &json!({"allowed": is_allowed, "status": status, "entry": entry}),
+        || [line],
+    )?;
     ensure!(is_allowed, "the index does not let this request out");
     Ok(())
 }

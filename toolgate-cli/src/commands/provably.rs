@@ -13,7 +13,12 @@ pub(crate) enum Command {
     Init {
         /// The postgres:// URL of a read-only role, with the host by which Provably reaches the database
         // Kept as text and never shown by clap, since it holds a password.
-        #[arg(long, value_name = "URL", env = "PROVABLY_READER_URL", hide_env_values = true)]
+        #[arg(
+            long,
+            value_name = "URL",
+            env = "PROVABLY_READER_URL",
+            hide_env_values = true
+        )]
         reader_url: String,
     },
     /// Add the active rows of an existing trusted_endpoints table to the endpoint index
@@ -27,17 +32,28 @@ impl Command {
             Self::Init { reader_url } => {
                 let reader: PostgresUrl = reader_url.parse()?;
                 provably.init(&reader).await?;
-                output.show(&json!({"reader": reader.to_string()}), || [format!("Provably is set up for {reader}.")])
+                output.show(&json!({"reader": reader.to_string()}), || {
+                    [format!("Provably is set up for {reader}.")]
+                })
             }
             Self::ImportEndpoints => {
                 let listed = provably.trusted_endpoints().await?.into_iter();
-                let active: Vec<_> = listed.filter(|row| row.revoked_at.is_none()).map(|row| row.endpoint).collect();
-                place.open_or_create().await?.declare_endpoints(&active).await?;
+                let active: Vec<_> = listed
+                    .filter(|row| row.revoked_at.is_none())
+                    .map(|row| row.endpoint)
+                    .collect();
+                place
+                    .open_or_create()
+                    .await?
+                    .declare_endpoints(&active)
+                    .await?;
                 let total = format!(
                     "The table gives {}. One that is revoked here stays revoked.",
                     count(active.len(), "entry")
                 );
-                output.show(&active, || active.iter().map(ToString::to_string).chain([total]))
+                output.show(&active, || {
+                    active.iter().map(ToString::to_string).chain([total])
+                })
             }
         }
     }

@@ -29,7 +29,10 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
     match command {
         Command::Add { name, role } => {
             let token = place.open_or_create().await?.add_token(&name, role).await?;
-            output.show(&json!({"name": name.trim(), "role": role, "token": token}), || [&token])
+            output.show(
+                &json!({"name": name.trim(), "role": role, "token": token}),
+                || [&token],
+            )
         }
         Command::List => {
             let tokens = place.open_existing().await?.tokens().await?;
@@ -45,7 +48,9 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
         }
         Command::Revoke { name } => {
             place.open_existing().await?.revoke_token(&name).await?;
-            output.show(&json!({"name": name.trim(), "revoked": true}), || [format!("Revoked the token of {name}.")])
+            output.show(&json!({"name": name.trim(), "revoked": true}), || {
+                [format!("Revoked the token of {name}.")]
+            })
         }
     }
 }

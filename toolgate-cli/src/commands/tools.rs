@@ -6,9 +6,16 @@ use crate::place::Place;
 pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
     let tools = place.open_existing().await?.tools().await?;
     output.show(&tools, || {
-        let mut table = Table::new(["TOOL", "SIDE EFFECTS", "DESCRIPTION"], "No runner has recorded a tool yet.");
+        let mut table = Table::new(
+            ["TOOL", "SIDE EFFECTS", "DESCRIPTION"],
+            "No runner has recorded a tool yet.",
+        );
         for tool in &tools {
-            table.row([&tool.name, &tool.side_effects.join(", "), &tool.description.lines().next().unwrap_or("")]);
+            table.row([
+                &tool.name,
+                &tool.side_effects.join(", "),
+                &tool.description.lines().next().unwrap_or(""),
+            ]);
         }
         table
     })

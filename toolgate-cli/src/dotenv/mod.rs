@@ -19,8 +19,14 @@ const SHARED_NAMES: [&str; 2] = ["POSTGRES_URL", "RUST_LOG"];
 /// The seals of a signing key are trusted too.
 const TRUSTED_KEYS: [&str; 2] = ["TOOLGATE_PUBLIC_KEYS", "TOOLGATE_SIGNING_KEY"];
 /// These would decide who can read every request.
-const NETWORK_NAMES: [&str; 6] =
-    ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR"];
+const NETWORK_NAMES: [&str; 6] = [
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+];
 /// The variables that an option stands in for, with the option's id.
 const OPTIONS: [(&str, &str); 4] = [
     ("TOOLGATE_STORE", "store"),
@@ -48,19 +54,36 @@ const PAIRINGS: [Pairing; 5] = [
     // `provably init` sends the password in the reader's URL.
     Pairing {
         addresses: &["PROVABLY_RUST_BE_URL", "SOURCERYKIT_PROVABLY_API_URL"],
-        keys: &["PROVABLY_API_KEY", "PROVABLY_ACCESS_TOKEN", "SOURCERYKIT_INTEGRATION_KEY", "PROVABLY_READER_URL"],
+        keys: &[
+            "PROVABLY_API_KEY",
+            "PROVABLY_ACCESS_TOKEN",
+            "SOURCERYKIT_INTEGRATION_KEY",
+            "PROVABLY_READER_URL",
+        ],
         commands: Some(PROVABLY_COMMANDS),
     },
     // These databases would be registered with the shell's account, and get its evidence.
     Pairing {
-        addresses: &["POSTGRES_URL", "SOURCERYKIT_POSTGRES_URL", "PROVABLY_READER_URL"],
+        addresses: &[
+            "POSTGRES_URL",
+            "SOURCERYKIT_POSTGRES_URL",
+            "PROVABLY_READER_URL",
+        ],
         keys: &["PROVABLY_API_KEY", "PROVABLY_ACCESS_TOKEN"],
         commands: Some(PROVABLY_COMMANDS),
     },
     // The key would sign what that database holds.
-    Pairing { addresses: &["TOOLGATE_STORE"], keys: &["TOOLGATE_SIGNING_KEY"], commands: None },
+    Pairing {
+        addresses: &["TOOLGATE_STORE"],
+        keys: &["TOOLGATE_SIGNING_KEY"],
+        commands: None,
+    },
     // The whole store would go there.
-    Pairing { addresses: &["TOOLGATE_COPY_TO"], keys: &["TOOLGATE_STORE"], commands: Some(&["store"]) },
+    Pairing {
+        addresses: &["TOOLGATE_COPY_TO"],
+        keys: &["TOOLGATE_STORE"],
+        commands: Some(&["store"]),
+    },
 ];
 
 /// What became of the file's settings, by name.
@@ -82,7 +105,9 @@ pub(crate) fn load(command_line: &ArgMatches) -> anyhow::Result<Option<Dotenv>> 
     }
     let text = input::text(path)?;
     let settings = match parse::settings(&text) {
-        Err(fault) if !text.contains('\0') && !OUR_PREFIXES.iter().any(|prefix| text.contains(prefix)) => {
+        Err(fault)
+            if !text.contains('\0') && !OUR_PREFIXES.iter().any(|prefix| text.contains(prefix)) =>
+        {
             output::note(format_args!("warning: {fault}"));
             return Ok(Some(Dotenv::default()));
         }
@@ -99,12 +124,17 @@ pub(crate) fn load(command_line: &ArgMatches) -> anyhow::Result<Option<Dotenv>> 
     if dotenvy::from_read(taken.iter().map(parse::line).collect::<String>().as_bytes()).is_err() {
         bail!("the settings in .env cannot be applied; set them in the shell");
     }
-    Ok(Some(Dotenv { taken: taken.into_iter().map(|setting| setting.name).collect(), ignored }))
+    Ok(Some(Dotenv {
+        taken: taken.into_iter().map(|setting| setting.name).collect(),
+        ignored,
+    }))
 }
 
 /// A client starts the proxy in whatever folder its user has open.
 fn is_proxy(command_line: &ArgMatches) -> bool {
-    command_line.subcommand_matches("mcp").is_some_and(|mcp| mcp.subcommand_name() == Some("proxy"))
+    command_line
+        .subcommand_matches("mcp")
+        .is_some_and(|mcp| mcp.subcommand_name() == Some("proxy"))
 }
 
 fn has_our_prefix(name: &str) -> bool {
@@ -112,12 +142,18 @@ fn has_our_prefix(name: &str) -> bool {
 }
 
 /// The settings to take, and the names of those that only the shell may give.
-fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(Vec<Setting>, Vec<String>)> {
+fn choose(
+    settings: Vec<Setting>,
+    command_line: &ArgMatches,
+) -> anyhow::Result<(Vec<Setting>, Vec<String>)> {
     let mut taken = Vec::<Setting>::new();
     let mut ignored = Vec::new();
     for setting in settings {
         let name = setting.name.as_str();
-        if setting.value.trim().is_empty() || std::env::var_os(name).is_some() || has_option(command_line, name) {
+        if setting.value.trim().is_empty()
+            || std::env::var_os(name).is_some()
+            || has_option(command_line, name)
+        {
             continue;
         }
         if TRUSTED_KEYS.contains(&name) {
@@ -125,7 +161,11 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
                 "warning: {name} in .env is ignored, since it says whose seals are trusted; set it in the shell"
             ));
         }
-        if TRUSTED_KEYS.contains(&name) || NETWORK_NAMES.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+        if TRUSTED_KEYS.contains(&name)
+            || NETWORK_NAMES
+                .iter()
+                .any(|known| known.eq_ignore_ascii_case(name))
+        {
             ignored.push(setting.name);
             continue;
         }
@@ -135,7 +175,9 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
         }
         let earlier = taken.iter().find(|earlier| earlier.name == name);
         let fault = if setting.names_a_variable {
-            Some("names a variable, and none is expanded; write the value out, in single quotes if it has a `$`")
+            Some(
+                "names a variable, and none is expanded; write the value out, in single quotes if it has a `$`",
+            )
         } else if earlier.is_some_and(|earlier| earlier.value != setting.value) {
             Some("is set twice; keep one")
         } else {
@@ -143,7 +185,10 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
         };
         if let Some(fault) = fault {
             // A setting that may be another program's stops only the commands that need it.
-            ensure!(is_shared && !is_one_of(command_line, PROVABLY_COMMANDS), "{name} in .env {fault}");
+            ensure!(
+                is_shared && !is_one_of(command_line, PROVABLY_COMMANDS),
+                "{name} in .env {fault}"
+            );
         } else if earlier.is_none() && may_be_paired(&setting, command_line)? {
             taken.push(setting);
         }
@@ -152,17 +197,29 @@ fn choose(settings: Vec<Setting>, command_line: &ArgMatches) -> anyhow::Result<(
 }
 
 /// Whether a setting is no address for a key from the shell.
-fn may_be_paired(Setting { name, value, .. }: &Setting, command_line: &ArgMatches) -> anyhow::Result<bool> {
+fn may_be_paired(
+    Setting { name, value, .. }: &Setting,
+    command_line: &ArgMatches,
+) -> anyhow::Result<bool> {
     // A SQLite file is on this machine, so no key goes anywhere.
     if name == "TOOLGATE_STORE" && !value.contains("://") {
         return Ok(true);
     }
-    let is_given =
-        |key: &str| std::env::var_os(key).is_some_and(|value| !value.is_empty()) || has_option(command_line, key);
-    for pairing in PAIRINGS.iter().filter(|pairing| pairing.addresses.contains(&name.as_str())) {
-        let Some(key) = pairing.keys.iter().find(|key| is_given(key)) else { continue };
+    let is_given = |key: &str| {
+        std::env::var_os(key).is_some_and(|value| !value.is_empty())
+            || has_option(command_line, key)
+    };
+    for pairing in PAIRINGS
+        .iter()
+        .filter(|pairing| pairing.addresses.contains(&name.as_str()))
+    {
+        let Some(key) = pairing.keys.iter().find(|key| is_given(key)) else {
+            continue;
+        };
         ensure!(
-            pairing.commands.is_some_and(|commands| !is_one_of(command_line, commands)),
+            pairing
+                .commands
+                .is_some_and(|commands| !is_one_of(command_line, commands)),
             "{name} is set in .env, and {key} is not; a file may not say where that goes, so set both in the same place"
         );
         return Ok(false);
@@ -171,12 +228,16 @@ fn may_be_paired(Setting { name, value, .. }: &Setting, command_line: &ArgMatche
 }
 
 fn is_one_of(command_line: &ArgMatches, commands: &[&str]) -> bool {
-    command_line.subcommand_name().is_some_and(|command| commands.contains(&command))
+    command_line
+        .subcommand_name()
+        .is_some_and(|command| commands.contains(&command))
 }
 
 /// Whether the command line has the option that stands in for this variable.
 fn has_option(command_line: &ArgMatches, variable: &str) -> bool {
-    let Some((_, id)) = OPTIONS.iter().find(|(name, _)| *name == variable) else { return false };
+    let Some((_, id)) = OPTIONS.iter().find(|(name, _)| *name == variable) else {
+        return false;
+    };
     let mut levels = std::iter::successors(Some(command_line), |level| Some(level.subcommand()?.1));
     levels.any(|level| matches!(level.try_get_one::<String>(id), Ok(Some(_))))
 }

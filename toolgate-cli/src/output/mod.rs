@@ -28,11 +28,19 @@ impl Output {
     }
 
     /// Prints `value` under `--json`, and otherwise the lines that `for_people` gives, such as a [`Table`].
-    pub(crate) fn show<L>(self, value: &impl Serialize, for_people: impl FnOnce() -> L) -> anyhow::Result<()>
+    pub(crate) fn show<L>(
+        self,
+        value: &impl Serialize,
+        for_people: impl FnOnce() -> L,
+    ) -> anyhow::Result<()>
     where
         L: IntoIterator<Item: Display>,
     {
-        if self.json { self.json(value) } else { self.lines(for_people()) }
+        if self.json {
+            self.json(value)
+        } else {
+            self.lines(for_people())
+        }
     }
 
     /// Prints one line of JSON.
@@ -42,7 +50,13 @@ impl Output {
 
     /// Prints each item as one line. A line break inside an item is spelt out, so that it cannot forge a line.
     pub(crate) fn lines(self, lines: impl IntoIterator<Item: Display>) -> anyhow::Result<()> {
-        self.verbatim(lines.into_iter().map(|line| visible(&line.to_string()) + "\n").collect::<String>().as_bytes())
+        self.verbatim(
+            lines
+                .into_iter()
+                .map(|line| visible(&line.to_string()) + "\n")
+                .collect::<String>()
+                .as_bytes(),
+        )
     }
 
     /// Prints bytes that are known to be safe for a terminal.
@@ -103,8 +117,14 @@ pub(crate) fn failure(error: &anyhow::Error) {
 
 /// Sends warnings, or what `RUST_LOG` asks for, to standard error.
 pub(crate) fn trace_to_stderr() {
-    let filter = EnvFilter::builder().with_default_directive(tracing::Level::WARN.into()).from_env_lossy();
-    tracing_subscriber::fmt().with_env_filter(filter).with_ansi(false).with_writer(|| Notes).init();
+    let filter = EnvFilter::builder()
+        .with_default_directive(tracing::Level::WARN.into())
+        .from_env_lossy();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(false)
+        .with_writer(|| Notes)
+        .init();
 }
 
 /// The subscriber writes each event whole, in one call.

@@ -16,7 +16,11 @@ pub(crate) struct Progress {
 impl Progress {
     /// `label` follows the count, as in "120 runs verified".
     pub(crate) fn new(label: &'static str) -> Self {
-        Self { label, last_drawn: Instant::now(), is_drawn: false }
+        Self {
+            label,
+            last_drawn: Instant::now(),
+            is_drawn: false,
+        }
     }
 
     pub(crate) fn set(&mut self, done: u64) {

@@ -13,7 +13,10 @@ pub(crate) struct Table<const N: usize> {
 impl<const N: usize> Table<N> {
     /// `if_empty` is printed in place of a table with no rows.
     pub(crate) fn new(headings: [&str; N], if_empty: &'static str) -> Self {
-        Self { rows: vec![headings.map(str::to_owned)], if_empty }
+        Self {
+            rows: vec![headings.map(str::to_owned)],
+            if_empty,
+        }
     }
 
     pub(crate) fn row(&mut self, cells: [&dyn Display; N]) {
@@ -31,10 +34,18 @@ impl<const N: usize> IntoIterator for Table<N> {
         }
         // One long cell pushes its own row out, and leaves the others as they are.
         const WIDEST: usize = 60;
-        let width = |column: usize| self.rows.iter().map(|row| row[column].chars().count().min(WIDEST)).max();
+        let width = |column: usize| {
+            self.rows
+                .iter()
+                .map(|row| row[column].chars().count().min(WIDEST))
+                .max()
+        };
         let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
         let line = |row: &[String; N]| {
-            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+            let cells = row
+                .iter()
+                .zip(widths)
+                .map(|(cell, width)| format!("{cell:width$}  "));
             cells.collect::<String>().trim_end().to_owned()
         };
         self.rows.iter().map(line).collect::<Vec<_>>().into_iter()
@@ -43,8 +54,15 @@ impl<const N: usize> IntoIterator for Table<N> {
 
 /// Lines of a label and a value, with the values aligned.
 pub(crate) fn fields(fields: Vec<(&str, String)>) -> Vec<String> {
-    let width = fields.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
-    fields.into_iter().map(|(label, value)| format!("{label:width$}  {value}")).collect()
+    let width = fields
+        .iter()
+        .map(|(label, _)| label.len())
+        .max()
+        .unwrap_or(0);
+    fields
+        .into_iter()
+        .map(|(label, value)| format!("{label:width$}  {value}"))
+        .collect()
 }
 
 /// The start of an id, which every command takes in place of the whole.

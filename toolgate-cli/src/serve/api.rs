@@ -22,25 +22,39 @@ pub(super) struct Given {
 }
 
 impl Given {
-    pub(super) async fn record(self, app: &App, id: &str, visitor: &Visitor) -> Result<ApprovalId, Problem> {
+    pub(super) async fn record(
+        self,
+        app: &App,
+        id: &str,
+        visitor: &Visitor,
+    ) -> Result<ApprovalId, Problem> {
         if self.choice == Choice::Expired {
-            return Err(Problem::invalid("the choice is `approved`, `rejected`, `happened` or `did_not_happen`"));
+            return Err(Problem::invalid(
+                "the choice is `approved`, `rejected`, `happened` or `did_not_happen`",
+            ));
         }
         let mut answer = Answer::new(self.choice, &visitor.name);
-        answer.note = self.note.map(|note| note.trim().replace("\r\n", "\n")).filter(|note| !note.is_empty());
+        answer.note = self
+            .note
+            .map(|note| note.trim().replace("\r\n", "\n"))
+            .filter(|note| !note.is_empty());
         Ok(app.store.answer(parse_id(id)?, answer).await?.id)
     }
 }
 
 fn parse_id(id: &str) -> Result<ApprovalId, Problem> {
-    id.parse().map_err(|error| Problem::new(axum::http::StatusCode::NOT_FOUND, error))
+    id.parse()
+        .map_err(|error| Problem::new(axum::http::StatusCode::NOT_FOUND, error))
 }
 
 pub(super) async fn pending(State(app): State<App>) -> Result<Json<Vec<PendingCall>>, Problem> {
     Ok(Json(app.store.pending().await?))
 }
 
-pub(super) async fn approval(State(app): State<App>, Path(id): Path<String>) -> Result<Json<ApprovalRecord>, Problem> {
+pub(super) async fn approval(
+    State(app): State<App>,
+    Path(id): Path<String>,
+) -> Result<Json<ApprovalRecord>, Problem> {
     Ok(Json(app.store.approval(parse_id(&id)?).await?))
 }
 
@@ -50,6 +64,8 @@ pub(super) async fn answer(
     Path(id): Path<String>,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Json<ApprovalRecord>, Problem> {
-    let id = read_json::<Given>(&body?)?.record(&app, &id, &visitor).await?;
+    let id = read_json::<Given>(&body?)?
+        .record(&app, &id, &visitor)
+        .await?;
     Ok(Json(app.store.approval(id).await?))
 }

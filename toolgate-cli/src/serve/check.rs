@@ -54,10 +54,18 @@ pub(super) async fn judge(
     let body = body?;
     let request: CheckRequest = read_json(&body)?;
     let declared: Declared = read_json(&body)?;
-    let applied = request.constraints.iter().filter(|text| Constraint::parse(text).is_some()).cloned().collect();
+    let applied = request
+        .constraints
+        .iter()
+        .filter(|text| Constraint::parse(text).is_some())
+        .cloned()
+        .collect();
     let calls = calls(request, &declared, &visitor.name)?;
     let checked = try_join_all(calls.iter().map(|call| app.guard.check(call))).await?;
-    let strictest = checked.iter().rev().max_by_key(|checked| checked.judged.ruling.verdict);
+    let strictest = checked
+        .iter()
+        .rev()
+        .max_by_key(|checked| checked.judged.ruling.verdict);
     let strictest = strictest.ok_or_else(|| Problem::invalid("the request names no tool"))?;
     let reply = Reply::of(strictest, applied, &app).await;
     app.counters.checked(reply.verdict);
@@ -65,7 +73,11 @@ pub(super) async fn judge(
 }
 
 /// One call for each tool that the request names. What it says of approval or history is not read.
-fn calls(mut request: CheckRequest, declared: &Declared, token: &str) -> Result<Vec<OutsideCall>, Problem> {
+fn calls(
+    mut request: CheckRequest,
+    declared: &Declared,
+    token: &str,
+) -> Result<Vec<OutsideCall>, Problem> {
     request.validate().map_err(Problem::invalid)?;
     let context = &mut request.context;
     let mut call = OutsideCall::new(format!("check:{token}"), "");
@@ -82,46 +94,78 @@ fn calls(mut request: CheckRequest, declared: &Declared, token: &str) -> Result<
     for key in ["environment", "target_environment"] {
         call.environments.extend(name(context, &[key])?);
     }
-    call.constraints = request.constraints.iter().filter_map(|text| Constraint::parse(text)).collect();
+    call.constraints = request
+        .constraints
+        .iter()
+        .filter_map(|text| Constraint::parse(text))
+        .collect();
     if request.tools.is_empty() {
-        request.tools.extend(name(context, &["tool_name", "current_tool"])?);
+        request
+            .tools
+            .extend(name(context, &["tool_name", "current_tool"])?);
     }
 
     // An empty list says that a tool only reads. Of a bare goal it says nothing: clients send it by default.
-    let is_labelled = !request.side_effects.is_empty() || declared.side_effects.is_some() && !request.tools.is_empty();
+    let is_labelled = !request.side_effects.is_empty()
+        || declared.side_effects.is_some() && !request.tools.is_empty();
     if is_labelled {
-        call.side_effects =
-            Some(request.side_effects.iter().map(|label| respell(&label.to_lowercase(), "-.: ")).collect());
+        call.side_effects = Some(
+            request
+                .side_effects
+                .iter()
+                .map(|label| respell(&label.to_lowercase(), "-.: "))
+                .collect(),
+        );
     }
     if request.tools.is_empty() {
         request.tools.push(NO_TOOL.into());
     }
     // Among several tools, nothing says whose the arguments are.
-    call.args = context.remove("arguments").filter(|args| request.tools.len() == 1 && !args.is_null());
-    let calls = std::iter::repeat_n(call, request.tools.len()).zip(&request.tools).map(|(mut call, tool)| {
-        call.tool = respell(tool, "-");
-        call
-    });
+    call.args = context
+        .remove("arguments")
+        .filter(|args| request.tools.len() == 1 && !args.is_null());
+    let calls = std::iter::repeat_n(call, request.tools.len())
+        .zip(&request.tools)
+        .map(|(mut call, tool)| {
+            call.tool = respell(tool, "-");
+            call
+        });
     Ok(calls.collect())
 }
 
 /// The first of these keys that is set. A value that cannot be read must not pass for a missing one.
 fn name(context: &mut Map<String, Value>, keys: &[&str]) -> Result<Option<String>, Problem> {
-    match keys.iter().find_map(|key| Some((key, context.remove(*key).filter(|value| !value.is_null())?))) {
+    match keys
+        .iter()
+        .find_map(|key| Some((key, context.remove(*key).filter(|value| !value.is_null())?)))
+    {
         None => Ok(None),
         Some((_, Value::Number(number))) => Ok(Some(number.to_string())),
-        Some((_, Value::String(text))) if text.len() <= MAX_NAME && !text.contains(char::is_control) => Ok(Some(text)),
-        Some((key, _)) => Err(Problem::invalid(format_args!("context.{key} is one line of at most {MAX_NAME} bytes"))),
+        Some((_, Value::String(text)))
+            if text.len() <= MAX_NAME && !text.contains(char::is_control) =>
+        {
+            Ok(Some(text))
+        }
+        Some((key, _)) => Err(Problem::invalid(format_args!(
+            "context.{key} is one line of at most {MAX_NAME} bytes"
+        ))),
     }
 }
 
 /// Stage0's names are free text. A policy knows `github.create_issue` as `github_create_issue`.
 fn respell(name: &str, kept: &str) -> String {
-    name.trim().replace(|c: char| !c.is_ascii_alphanumeric() && !kept.contains(c), "_")
+    name.trim().replace(
+        |c: char| !c.is_ascii_alphanumeric() && !kept.contains(c),
+        "_",
+    )
 }
 
 impl Reply {
-    async fn of(Checked { run, judged, .. }: &Checked, constraints_applied: Vec<String>, app: &App) -> Self {
+    async fn of(
+        Checked { run, judged, .. }: &Checked,
+        constraints_applied: Vec<String>,
+        app: &App,
+    ) -> Self {
         let ruling = &judged.ruling;
         // The policy does not score risk. These keep a client's own threshold in step with the verdict.
         let (decision, risk_score, issue) = match ruling.verdict {
@@ -131,7 +175,10 @@ impl Reply {
             Verdict::Deny => ("NO_GO", 100, Some(("POLICY_DENIED", "HIGH"))),
         };
         let reason = match ruling.reason() {
-            "" => format!("The policy's verdict on `{}` is {}.", judged.tool, ruling.verdict),
+            "" => format!(
+                "The policy's verdict on `{}` is {}.",
+                judged.tool, ruling.verdict
+            ),
             reason => reason.to_owned(),
         };
         let issue = issue.map(|(code, severity)| Issue {

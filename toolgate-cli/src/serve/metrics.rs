@@ -36,23 +36,60 @@ impl Counters {
 
 pub(super) async fn show(State(app): State<App>) -> Result<impl IntoResponse, Problem> {
     app.catch_up().await;
-    let (pending, changed, activity) =
-        tokio::try_join!(app.store.pending(), app.store.changed_tools(), app.store.activity(Timestamp::default()))?;
-    let waited = pending.first().map_or(0, |oldest| app.store.now().since(oldest.created_at).as_secs());
+    let (pending, changed, activity) = tokio::try_join!(
+        app.store.pending(),
+        app.store.changed_tools(),
+        app.store.activity(Timestamp::default())
+    )?;
+    let waited = pending.first().map_or(0, |oldest| {
+        app.store.now().since(oldest.created_at).as_secs()
+    });
     let decisions = activity.verdicts();
     let checks = |verdict| app.counters.checks(verdict).load(Ordering::Relaxed);
     let failed_sign_ins = app.access.login_throttle.total_failures();
 
     let metrics = [
-        single("pending_calls", "Calls that wait for a person.", pending.len() as u64),
-        single("oldest_pending_seconds", "How long the oldest of them has waited.", waited),
-        single("changed_tools", "MCP tools whose change waits for a person.", changed.len() as u64),
-        by_verdict("decisions_total", "Decisions in the store.", |verdict| decisions.of(verdict)),
-        single("blocked_requests_total", "HTTP requests that never left.", activity.blocked_total),
-        by_verdict("checks_total", "Answers that this process gave on /check.", checks),
-        single("failed_sign_ins_total", "Tokens that this process refused.", failed_sign_ins),
+        single(
+            "pending_calls",
+            "Calls that wait for a person.",
+            pending.len() as u64,
+        ),
+        single(
+            "oldest_pending_seconds",
+            "How long the oldest of them has waited.",
+            waited,
+        ),
+        single(
+            "changed_tools",
+            "MCP tools whose change waits for a person.",
+            changed.len() as u64,
+        ),
+        by_verdict("decisions_total", "Decisions in the store.", |verdict| {
+            decisions.of(verdict)
+        }),
+        single(
+            "blocked_requests_total",
+            "HTTP requests that never left.",
+            activity.blocked_total,
+        ),
+        by_verdict(
+            "checks_total",
+            "Answers that this process gave on /check.",
+            checks,
+        ),
+        single(
+            "failed_sign_ins_total",
+            "Tokens that this process refused.",
+            failed_sign_ins,
+        ),
     ];
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics.concat()))
+    Ok((
+        [(
+            header::CONTENT_TYPE,
+            "text/plain; version=0.0.4; charset=utf-8",
+        )],
+        metrics.concat(),
+    ))
 }
 
 fn single(name: &str, help: &str, value: u64) -> String {
@@ -62,12 +99,19 @@ fn single(name: &str, help: &str, value: u64) -> String {
 fn by_verdict(name: &str, help: &str, value: impl Fn(Verdict) -> u64) -> String {
     let mut text = heading(name, help);
     for verdict in VERDICTS {
-        text += &format!("toolgate_{name}{{verdict=\"{verdict}\"}} {}\n", value(verdict));
+        text += &format!(
+            "toolgate_{name}{{verdict=\"{verdict}\"}} {}\n",
+            value(verdict)
+        );
     }
     text
 }
 
 fn heading(name: &str, help: &str) -> String {
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let kind = if name.ends_with("_total") {
+        "counter"
+    } else {
+        "gauge"
+    };
     format!("# HELP toolgate_{name} {help}\n# TYPE toolgate_{name} {kind}\n")
 }

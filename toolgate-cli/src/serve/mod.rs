@@ -57,7 +57,9 @@ pub(crate) struct Options {
 }
 
 fn header_timeout(text: &str) -> Result<Duration, &'static str> {
-    let span = humantime::parse_duration(text).ok().filter(|span| !span.is_zero() && *span <= Duration::from_hours(24));
+    let span = humantime::parse_duration(text)
+        .ok()
+        .filter(|span| !span.is_zero() && *span <= Duration::from_hours(24));
     span.ok_or("give a span above zero and of at most 24h, such as 30s")
 }
 
@@ -93,13 +95,21 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     let policy = options.policy.map_or_else(Policy::from_env, Policy::load)?;
     let settings = GuardBuilder::settings_from_env()?;
     let listener = TcpListener::bind(&options.listen).await.with_context(|| {
-        format!("cannot listen on {:?} (give --listen a free address such as 127.0.0.1:8080)", options.listen)
+        format!(
+            "cannot listen on {:?} (give --listen a free address such as 127.0.0.1:8080)",
+            options.listen
+        )
     })?;
     let address = listener.local_addr()?;
 
     let store = place.open_or_create().await?;
     warn_of_unknown_names(&policy, &store).await?;
-    let guard = settings.policy(policy).store(store.clone()).for_other_programs().build().await?;
+    let guard = settings
+        .policy(policy)
+        .store(store.clone())
+        .for_other_programs()
+        .build()
+        .await?;
     let mut keys = store.location().trusted_keys()?;
     keys.extend([guard.public_key()]);
     let access = Access::new(store.clone(), options.allow_host, address.port());
@@ -122,7 +132,9 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     limits.connections = options.max_connections;
     limits.header_timeout = options.header_timeout.unwrap_or(limits.header_timeout);
     let routes = TowerToHyperService::new(routes::all(app.clone()));
-    let server = tokio::spawn(listen::serve(listener, routes, limits, async { drop(stopped.await) }));
+    let server = tokio::spawn(listen::serve(listener, routes, limits, async {
+        drop(stopped.await)
+    }));
 
     stop.await;
     _ = stopping.send(());
@@ -136,9 +148,15 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
 
 /// Callers of `/check` bring tools that no runner has recorded, so a name that the store lacks may be no mistake.
 async fn warn_of_unknown_names(policy: &Policy, store: &Store) -> anyhow::Result<()> {
-    let tools = store.tools().await?.into_iter().filter_map(|spec| toolgate::Definition::new(spec).ok());
+    let tools = store
+        .tools()
+        .await?
+        .into_iter()
+        .filter_map(|spec| toolgate::Definition::new(spec).ok());
     if let Err(error) = policy.check(&tools.collect::<Vec<_>>()) {
-        output::note(format_args!("warning: the policy does not fit the tools in the store: {error}"));
+        output::note(format_args!(
+            "warning: the policy does not fit the tools in the store: {error}"
+        ));
     }
     Ok(())
 }
@@ -146,15 +164,29 @@ async fn warn_of_unknown_names(policy: &Policy, store: &Store) -> anyhow::Result
 /// Says where the server is. If nobody has ever had a token for the pages, it makes the first.
 async fn greet(app: &App, mut address: SocketAddr, output: Output) -> anyhow::Result<()> {
     if !address.ip().is_loopback() {
-        output::note("warning: tokens travel in the clear unless a proxy in front of this server provides HTTPS");
+        output::note(
+            "warning: tokens travel in the clear unless a proxy in front of this server provides HTTPS",
+        );
     }
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let url = format!("http://{address}");
-    let is_first = app.store.tokens().await?.iter().all(|token| token.role == Role::Check && token.name != FIRST_TOKEN);
-    let token = if is_first { Some(app.store.add_token(FIRST_TOKEN, Role::Admin).await?) } else { None };
-    let link = token.as_ref().map(|token| app.access.sessions.invite(Token::digest(token))).transpose()?;
+    let is_first = app
+        .store
+        .tokens()
+        .await?
+        .iter()
+        .all(|token| token.role == Role::Check && token.name != FIRST_TOKEN);
+    let token = if is_first {
+        Some(app.store.add_token(FIRST_TOKEN, Role::Admin).await?)
+    } else {
+        None
+    };
+    let link = token
+        .as_ref()
+        .map(|token| app.access.sessions.invite(Token::digest(token)))
+        .transpose()?;
     let link = link.map(|code| format!("{url}/login?code={code}"));
 
     output.show(&serde_json::json!({"url": url, "sign_in": link, "token": token}), || {
@@ -176,7 +208,11 @@ async fn keep_index(app: App) {
     loop {
         let started = tokio::time::Instant::now();
         // Resting as long as the batch took leaves runs at least half of the store's time, and spaces out failures.
-        let pause = if app.catch_up().await { INDEX_EVERY } else { BACKLOG_PAUSE.max(started.elapsed()) };
+        let pause = if app.catch_up().await {
+            INDEX_EVERY
+        } else {
+            BACKLOG_PAUSE.max(started.elapsed())
+        };
         tokio::time::sleep(pause).await;
     }
 }

@@ -16,7 +16,10 @@ pub(super) struct Problem {
 
 impl Problem {
     pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
-        Self { status, detail: detail.to_string() }
+        Self {
+            status,
+            detail: detail.to_string(),
+        }
     }
 
     pub(super) fn invalid(detail: impl ToString) -> Self {
@@ -43,9 +46,10 @@ impl From<GuardError> for Problem {
     fn from(error: GuardError) -> Self {
         match error {
             GuardError::Store(error) => error.into(),
-            GuardError::OtherOwner(_) | GuardError::Cancelled(_) | GuardError::NotRunning(_) | GuardError::Full(_) => {
-                Self::new(StatusCode::CONFLICT, error)
-            }
+            GuardError::OtherOwner(_)
+            | GuardError::Cancelled(_)
+            | GuardError::NotRunning(_)
+            | GuardError::Full(_) => Self::new(StatusCode::CONFLICT, error),
             GuardError::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             _ => Self::invalid(error),
         }
@@ -60,10 +64,18 @@ impl From<BytesRejection> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(serde_json::json!({"detail": self.detail}))).into_response();
+        let mut response = (
+            self.status,
+            Json(serde_json::json!({"detail": self.detail})),
+        )
+            .into_response();
         match self.status {
-            StatusCode::UNAUTHORIZED => _ = response.headers_mut().insert("www-authenticate", BEARER),
-            StatusCode::TOO_MANY_REQUESTS => _ = response.headers_mut().insert("retry-after", 60.into()),
+            StatusCode::UNAUTHORIZED => {
+                _ = response.headers_mut().insert("www-authenticate", BEARER)
+            }
+            StatusCode::TOO_MANY_REQUESTS => {
+                _ = response.headers_mut().insert("retry-after", 60.into())
+            }
             _ => {}
         }
         response.extensions_mut().insert(self);
@@ -78,8 +90,13 @@ pub(super) fn read_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Problem> 
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     // serde would take a list for a struct's fields.
     if body.trim_ascii_start().starts_with(b"[") {
-        return Err(Problem::invalid("the body is not the JSON that this route takes: it is a list, not an object"));
+        return Err(Problem::invalid(
+            "the body is not the JSON that this route takes: it is a list, not an object",
+        ));
     }
-    serde_json::from_slice(body)
-        .map_err(|error| Problem::invalid(format_args!("the body is not the JSON that this route takes: {error}")))
+    serde_json::from_slice(body).map_err(|error| {
+        Problem::invalid(format_args!(
+            "the body is not the JSON that this route takes: {error}"
+        ))
+    })
 }

@@ -28,11 +28,15 @@ const CHECK_PATHS: [&str; 2] = ["/check", "//check"];
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn all(app: App) -> Router {
-    let program =
-        |role: Role, route: MethodRouter<App>| route.route_layer(from_fn_with_state((app.clone(), role), admit));
-    let page = |role, route| program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems));
+    let program = |role: Role, route: MethodRouter<App>| {
+        route.route_layer(from_fn_with_state((app.clone(), role), admit))
+    };
+    let page = |role, route| {
+        program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems))
+    };
     let check = program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK));
-    let session = |route| program(Role::Check, route).layer(DefaultBodyLimit::max(MAX_SESSION_BODY));
+    let session =
+        |route| program(Role::Check, route).layer(DefaultBodyLimit::max(MAX_SESSION_BODY));
     Router::new()
         .route("/healthz", get(health))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
@@ -44,19 +48,40 @@ pub(super) fn all(app: App) -> Router {
         .route("/overview", page(Role::Viewer, get(overview::show)))
         .route("/endpoints", page(Role::Viewer, get(endpoints::show)))
         .route("/endpoints/add", page(Role::Admin, post(endpoints::add)))
-        .route("/endpoints/revoke", page(Role::Admin, post(endpoints::revoke)))
+        .route(
+            "/endpoints/revoke",
+            page(Role::Admin, post(endpoints::revoke)),
+        )
         .route("/tools", page(Role::Viewer, get(tools::show)))
         .route("/tools/accept", page(Role::Approver, post(inbox::accept)))
         .route("/api/approvals", program(Role::Viewer, get(api::pending)))
-        .route("/api/approvals/{id}", program(Role::Viewer, get(api::approval)))
-        .route("/api/approvals/{id}", program(Role::Approver, post(api::answer)))
-        .route("/api/sessions/{key}/input", session(post(session_api::input)))
-        .route("/api/sessions/{key}/calls", session(post(session_api::call)))
-        .route("/api/sessions/{key}/calls/{call}/result", session(post(session_api::result)))
+        .route(
+            "/api/approvals/{id}",
+            program(Role::Viewer, get(api::approval)),
+        )
+        .route(
+            "/api/approvals/{id}",
+            program(Role::Approver, post(api::answer)),
+        )
+        .route(
+            "/api/sessions/{key}/input",
+            session(post(session_api::input)),
+        )
+        .route(
+            "/api/sessions/{key}/calls",
+            session(post(session_api::call)),
+        )
+        .route(
+            "/api/sessions/{key}/calls/{call}/result",
+            session(post(session_api::result)),
+        )
         .route("/metrics", program(Role::Viewer, get(metrics::show)))
         .route(CHECK_PATHS[0], check.clone())
         .route(CHECK_PATHS[1], check)
-        .fallback(Problem::new(StatusCode::NOT_FOUND, "there is nothing at this address; start at /"))
+        .fallback(Problem::new(
+            StatusCode::NOT_FOUND,
+            "there is nothing at this address; start at /",
+        ))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(from_fn_with_state(app.clone(), screen))
         .with_state(app)
@@ -67,7 +92,10 @@ async fn health(State(app): State<App>) -> (StatusCode, &'static str) {
     if app.store.check_present().is_ok() && app.store_answers.load(Ordering::Relaxed) {
         (StatusCode::OK, "ok\n")
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "the store is gone or does not answer; see the server's log\n")
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the store is gone or does not answer; see the server's log\n",
+        )
     }
 }
 
@@ -78,9 +106,15 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let token = app.access.identify(request.method(), request.headers(), peer.ip(), needed).await?;
+    let token = app
+        .access
+        .identify(request.method(), request.headers(), peer.ip(), needed)
+        .await?;
     if !token.role.includes(needed) {
-        let detail = format!("this needs the role `{needed}`, and the token of {} has `{}`", token.name, token.role);
+        let detail = format!(
+            "this needs the role `{needed}`, and the token of {} has `{}`",
+            token.name, token.role
+        );
         return Err(Problem::new(StatusCode::FORBIDDEN, detail));
     }
     request.extensions_mut().insert(token);
@@ -95,11 +129,15 @@ async fn within_limits(request: Request, next: Next) -> Result<Response, Problem
         _ => MAX_BODY,
     };
     match tokio::time::timeout(REQUEST_TIMEOUT, next.run(request)).await {
-        Ok(response) if response.status() == StatusCode::PAYLOAD_TOO_LARGE => {
-            Err(Problem::new(response.status(), format_args!("the body is larger than the limit of {most} bytes")))
-        }
+        Ok(response) if response.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(Problem::new(
+            response.status(),
+            format_args!("the body is larger than the limit of {most} bytes"),
+        )),
         Ok(response) => Ok(response),
-        Err(_) => Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took more than 30 seconds")),
+        Err(_) => Err(Problem::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "the request took more than 30 seconds",
+        )),
     }
 }
 
@@ -110,10 +148,19 @@ async fn screen(State(app): State<App>, request: Request, next: Next) -> Respons
         Err(problem) => problem.into_response(),
     };
     let headers = response.headers_mut();
-    headers.insert(header::CONTENT_SECURITY_POLICY, view::CONTENT_POLICY.clone());
+    headers.insert(
+        header::CONTENT_SECURITY_POLICY,
+        view::CONTENT_POLICY.clone(),
+    );
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
     // `no-referrer` would also blank the `Origin` of our own forms.
-    headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("same-origin"));
+    headers.insert(
+        header::REFERRER_POLICY,
+        HeaderValue::from_static("same-origin"),
+    );
     response
 }

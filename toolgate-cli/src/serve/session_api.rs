@@ -57,7 +57,14 @@ pub(super) struct Decided {
 
 impl Decided {
     fn new(verdict: Verdict, reason: String, call: CallId) -> Self {
-        Self { verdict, reason, call, approval: None, question: None, fault: false }
+        Self {
+            verdict,
+            reason,
+            call,
+            approval: None,
+            question: None,
+            fault: false,
+        }
     }
 }
 
@@ -73,7 +80,9 @@ struct Reported {
 #[derive(Serialize)]
 pub(super) struct Recorded {}
 
-fn even_if_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
+fn even_if_null<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Box<RawValue>>, D::Error> {
     Box::deserialize(deserializer).map(Some)
 }
 
@@ -104,19 +113,39 @@ pub(super) async fn call(
 ) -> Result<Json<Decided>, Problem> {
     let Call { id, tool, args } = read_json(&body?)?;
     let args = args.as_deref().map_or("{}", RawValue::get);
-    let decided = match open(&app, key, None).await?.admit_with_id(&id, &tool, args).await? {
+    let decided = match open(&app, key, None)
+        .await?
+        .admit_with_id(&id, &tool, args)
+        .await?
+    {
         Admission::Permitted(permit) => {
             let approval = permit.judged().ruling.approval;
-            let reason = if approval.is_some() { "A person approved it." } else { "" };
-            Decided { approval, ..Decided::new(Verdict::Allow, reason.into(), permit.detach()) }
+            let reason = if approval.is_some() {
+                "A person approved it."
+            } else {
+                ""
+            };
+            Decided {
+                approval,
+                ..Decided::new(Verdict::Allow, reason.into(), permit.detach())
+            }
         }
-        Admission::Denied(denial) => {
-            Decided { fault: denial.fault, ..Decided::new(Verdict::Deny, denial.message, denial.call) }
-        }
+        Admission::Denied(denial) => Decided {
+            fault: denial.fault,
+            ..Decided::new(Verdict::Deny, denial.message, denial.call)
+        },
         Admission::Waiting(pending) => {
-            let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
+            let reasons: Vec<_> = pending
+                .reasons
+                .iter()
+                .map(|reason| reason.text.as_str())
+                .collect();
             let decided = Decided::new(Verdict::Defer, reasons.join(" "), pending.call);
-            Decided { approval: Some(pending.id), question: Some(pending.kind), ..decided }
+            Decided {
+                approval: Some(pending.id),
+                question: Some(pending.kind),
+                ..decided
+            }
         }
     };
     app.counters.checked(decided.verdict);
@@ -128,12 +157,30 @@ pub(super) async fn result(
     Path((key, call)): Path<(String, String)>,
     body: Body,
 ) -> Result<Json<Recorded>, Problem> {
-    let call: CallId = call.parse().map_err(|error| Problem::new(StatusCode::NOT_FOUND, error))?;
+    let call: CallId = call
+        .parse()
+        .map_err(|error| Problem::new(StatusCode::NOT_FOUND, error))?;
     let outcome = match read_json(&body?)? {
-        Reported { output: Some(output), error: None, unknown: None } => CallOutcome::output(output),
-        Reported { output: None, error: Some(error), unknown: None } => CallOutcome::Error(error),
-        Reported { output: None, error: None, unknown: Some(cause) } => CallOutcome::Unknown(cause),
-        _ => return Err(Problem::invalid("a result has exactly one of `output`, `error` and `unknown`")),
+        Reported {
+            output: Some(output),
+            error: None,
+            unknown: None,
+        } => CallOutcome::output(output),
+        Reported {
+            output: None,
+            error: Some(error),
+            unknown: None,
+        } => CallOutcome::Error(error),
+        Reported {
+            output: None,
+            error: None,
+            unknown: Some(cause),
+        } => CallOutcome::Unknown(cause),
+        _ => {
+            return Err(Problem::invalid(
+                "a result has exactly one of `output`, `error` and `unknown`",
+            ));
+        }
     };
     open(&app, key, None).await?.report(call, outcome).await?;
     Ok(Json(Recorded {}))

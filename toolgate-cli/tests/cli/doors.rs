@@ -104,9 +104,13 @@ impl Bodies {
 }
 
 fn specs() -> Vec<ToolSpec> {
-    let parameters =
-        json!({"type": "object", "properties": {"order": {"type": "string"}, "amount": {"type": "number"}}});
-    let mut specs = vec![ToolSpec::new("mystery", "", parameters.clone(), &["unlabelled"])];
+    let parameters = json!({"type": "object", "properties": {"order": {"type": "string"}, "amount": {"type": "number"}}});
+    let mut specs = vec![ToolSpec::new(
+        "mystery",
+        "",
+        parameters.clone(),
+        &["unlabelled"],
+    )];
     for (name, side_effects, destinations) in LABELS {
         let mut spec = ToolSpec::new(name, "", parameters.clone(), side_effects);
         spec.destinations = destinations.iter().map(|name| (*name).to_owned()).collect();
@@ -121,10 +125,19 @@ fn tools(bodies: &Bodies) -> Tools {
         let name = spec.name.clone();
         Tool::injecting(spec, move |args: Value, call: CallInfo| {
             bodies.note(&name);
-            async move { if args["order"] == LOST_ORDER { Err(call.outcome_unknown("no answer")) } else { Ok("done") } }
+            async move {
+                if args["order"] == LOST_ORDER {
+                    Err(call.outcome_unknown("no answer"))
+                } else {
+                    Ok("done")
+                }
+            }
         })
     };
-    specs().into_iter().map(|spec| tool(spec).unwrap()).collect()
+    specs()
+        .into_iter()
+        .map(|spec| tool(spec).unwrap())
+        .collect()
 }
 
 fn policy() -> String {
@@ -138,7 +151,11 @@ fn is_about_an_outcome(pending: &PendingCall) -> bool {
 /// How a denial reads to the model.
 fn refusal(message: &str) -> Outcome {
     assert!(message.starts_with("DENY"), "{message}");
-    if message.contains("could not check the call") { Fault } else { Denied }
+    if message.contains("could not check the call") {
+        Fault
+    } else {
+        Denied
+    }
 }
 
 async fn holds_at_every_door(scenario: &[(&'static str, &str, u32, Outcome)]) {
@@ -148,7 +165,9 @@ async fn holds_at_every_door(scenario: &[(&'static str, &str, u32, Outcome)]) {
     };
     let calls: Vec<_> = scenario.iter().map(call).collect();
     let expected: Vec<_> = scenario.iter().map(|(.., outcome)| *outcome).collect();
-    let started = scenario.iter().filter(|(.., outcome)| matches!(outcome, Ran | Approved | Unknown));
+    let started = scenario
+        .iter()
+        .filter(|(.., outcome)| matches!(outcome, Ran | Approved | Unknown));
     let started: Vec<_> = started.map(|(tool, ..)| *tool).collect();
 
     for door in ["runner", "guard", "http", "mcp"] {
@@ -180,12 +199,22 @@ async fn rules_see_the_history() {
 
 #[tokio::test]
 async fn output_taints_what_follows() {
-    holds_at_every_door(&[("wire", "X-1", 1, Ran), ("look_up", "A-1", 0, Ran), ("wire", "X-2", 1, Approved)]).await;
+    holds_at_every_door(&[
+        ("wire", "X-1", 1, Ran),
+        ("look_up", "A-1", 0, Ran),
+        ("wire", "X-2", 1, Approved),
+    ])
+    .await;
 }
 
 #[tokio::test]
 async fn limits_add_up() {
-    holds_at_every_door(&[("credit", "A-1", 30, Ran), ("credit", "A-2", 21, Denied), ("credit", "A-3", 20, Ran)]).await;
+    holds_at_every_door(&[
+        ("credit", "A-1", 30, Ran),
+        ("credit", "A-2", 21, Denied),
+        ("credit", "A-3", 20, Ran),
+    ])
+    .await;
 }
 
 #[tokio::test]
@@ -205,5 +234,9 @@ async fn a_gates_fault_stops_the_call() {
 
 #[tokio::test]
 async fn an_effect_of_unknown_outcome_is_not_run_again() {
-    holds_at_every_door(&[("credit", LOST_ORDER, 5, Unknown), ("credit", LOST_ORDER, 5, Held)]).await;
+    holds_at_every_door(&[
+        ("credit", LOST_ORDER, 5, Unknown),
+        ("credit", LOST_ORDER, 5, Held),
+    ])
+    .await;
 }

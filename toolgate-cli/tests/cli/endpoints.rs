@@ -17,29 +17,72 @@ fn entries_are_added_checked_revoked_and_added_again() {
     const USERS: &str = "GET https://api.example.com/users/{id}";
     let project = Project::new();
     let check = |method, url| project.run(&["endpoints", "check", method, url]);
-    project.run(&["endpoints", "add", "api.example.com"]).fails_with("https://");
+    project
+        .run(&["endpoints", "add", "api.example.com"])
+        .fails_with("https://");
     assert!(!project.database().exists());
 
-    project.run(&["endpoints", "add", USERS, "POST", "https://example.org/{*rest}"]).ok();
-    assert_eq!(project.run(&["endpoints", "list", "--json"]).json().as_array().unwrap().len(), 2);
-    assert!(check("get", "https://api.example.com/users/7?full=1").ok().contains(USERS));
+    project
+        .run(&[
+            "endpoints",
+            "add",
+            USERS,
+            "POST",
+            "https://example.org/{*rest}",
+        ])
+        .ok();
+    assert_eq!(
+        project
+            .run(&["endpoints", "list", "--json"])
+            .json()
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
+    assert!(
+        check("get", "https://api.example.com/users/7?full=1")
+            .ok()
+            .contains(USERS)
+    );
     check("DELETE", "https://api.example.com/users/7").fails_with("no entry matches");
     check("GET", "https://api.example.com/users/..%2fadmin").fails_with("no entry matches");
-    project.run(&["endpoints", "check", "https://api.example.com/users/7", "--org", "other"]).fails_with("BLOCKED");
+    project
+        .run(&[
+            "endpoints",
+            "check",
+            "https://api.example.com/users/7",
+            "--org",
+            "other",
+        ])
+        .fails_with("BLOCKED");
 
     assert_eq!(project.run(&["endpoints", "revoke", USERS]).stderr, "");
     check("GET", "https://api.example.com/users/7").fails_with("revoked entry");
     assert!(project.run(&["endpoints", "list"]).ok().contains("revoked"));
     project.run(&["endpoints", "add", USERS]).ok();
     check("GET", "https://api.example.com/users/7").ok();
-    assert!(project.run(&["endpoints", "revoke", "https://exmaple.org/"]).stderr.contains("was not an entry"));
+    assert!(
+        project
+            .run(&["endpoints", "revoke", "https://exmaple.org/"])
+            .stderr
+            .contains("was not an entry")
+    );
 }
 
 #[test]
 fn a_check_refuses_a_dot_segment_as_a_client_does() {
     let project = Project::new();
-    project.run(&["endpoints", "add", "https://api.example.com/admin"]).ok();
-    project.run(&["endpoints", "check", "https://api.example.com/users/../admin"]).fails_with("`..`");
+    project
+        .run(&["endpoints", "add", "https://api.example.com/admin"])
+        .ok();
+    project
+        .run(&[
+            "endpoints",
+            "check",
+            "https://api.example.com/users/../admin",
+        ])
+        .fails_with("`..`");
 }
 
 #[test]
@@ -47,8 +90,12 @@ fn a_webhook_is_added_and_checked_by_its_url_and_listed_without_its_secret() {
     const HOOK: &str = "https://hooks.example.com/services/T01/B01/MARKER0a1b2c3d4e5f6g7h8i";
     let project = Project::new();
     project.run(&["endpoints", "add", HOOK]).ok();
-    let shown = project.run(&["endpoints", "check", HOOK]).ok() + &project.run(&["endpoints", "list"]).ok();
-    assert!(!shown.contains("MARKER") && shown.contains("/services/T01/B01/{secret-"), "{shown}");
+    let shown =
+        project.run(&["endpoints", "check", HOOK]).ok() + &project.run(&["endpoints", "list"]).ok();
+    assert!(
+        !shown.contains("MARKER") && shown.contains("/services/T01/B01/{secret-"),
+        "{shown}"
+    );
 }
 
 #[tokio::test]

@@ -62,8 +62,14 @@ impl Shop {
     pub(crate) async fn with(change: impl FnOnce(RunnerBuilder) -> RunnerBuilder) -> Self {
         let project = Project::new();
         let ledger = Ledger::default();
-        let runner = Runner::builder().store(project.store().await).policy(POLICY.parse().unwrap());
-        Self { runner: change(runner.state(ledger.clone())).build().await.unwrap(), project, ledger }
+        let runner = Runner::builder()
+            .store(project.store().await)
+            .policy(POLICY.parse().unwrap());
+        Self {
+            runner: change(runner.state(ledger.clone())).build().await.unwrap(),
+            project,
+            ledger,
+        }
     }
 
     pub(crate) fn effects(&self) -> Vec<String> {
@@ -72,7 +78,13 @@ impl Shop {
 
     /// Runs a script for the actor `ann`, and returns the run's id.
     pub(crate) async fn play(&self, model: &ScriptedModel) -> String {
-        self.runner.run(&agent(model), "See to order A-1.").actor("ann").await.unwrap().id().to_string()
+        self.runner
+            .run(&agent(model), "See to order A-1.")
+            .actor("ann")
+            .await
+            .unwrap()
+            .id()
+            .to_string()
     }
 
     /// A run that looks order A-1 up and refunds this much of it.
@@ -80,8 +92,14 @@ impl Shop {
         self.play(&refunding(amount)).await
     }
 
-    pub(crate) async fn resume(&self, model: &ScriptedModel, run: &str) -> Result<Outcome, RunError> {
-        self.runner.resume(&agent(model), run.parse().unwrap()).await
+    pub(crate) async fn resume(
+        &self,
+        model: &ScriptedModel,
+        run: &str,
+    ) -> Result<Outcome, RunError> {
+        self.runner
+            .resume(&agent(model), run.parse().unwrap())
+            .await
     }
 
     /// Runs the binary with a command line that has no quoted argument.
@@ -91,7 +109,10 @@ impl Shop {
 
     /// The id of the one call that waits.
     pub(crate) fn waiting(&self) -> String {
-        self.cli("approvals list --json").json()[0]["id"].as_str().unwrap().to_owned()
+        self.cli("approvals list --json").json()[0]["id"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 }
 
@@ -103,5 +124,9 @@ pub(crate) fn refunding(amount: u32) -> ScriptedModel {
 }
 
 fn agent(model: &ScriptedModel) -> Agent {
-    Agent::builder("clerk").model(model.clone()).tools(tools![find_order, pay_back, ship, close_shop]).build().unwrap()
+    Agent::builder("clerk")
+        .model(model.clone())
+        .tools(tools![find_order, pay_back, ship, close_shop])
+        .build()
+        .unwrap()
 }

@@ -7,8 +7,15 @@ use crate::support::{Project, Ran};
 
 async fn project_with_a_run() -> Project {
     let project = Project::new();
-    let runner = Runner::builder().store(project.store().await).build().await.unwrap();
-    let agent = Agent::builder("test").model(ScriptedModel::new().say("done")).build().unwrap();
+    let runner = Runner::builder()
+        .store(project.store().await)
+        .build()
+        .await
+        .unwrap();
+    let agent = Agent::builder("test")
+        .model(ScriptedModel::new().say("done"))
+        .build()
+        .unwrap();
     runner.run(&agent, "go").await.unwrap().finished().unwrap();
     project
 }
@@ -16,18 +23,47 @@ async fn project_with_a_run() -> Project {
 #[tokio::test]
 async fn pruning_keeps_an_earlier_checkpoint_verifiable() {
     let project = project_with_a_run().await;
-    project.run(&["audit", "checkpoint", "-o", "checkpoint.json"]).ok();
-    assert!(project.run(&["store", "prune", "--older-than", "90d"]).ok().contains("Pruned 0 runs"));
+    project
+        .run(&["audit", "checkpoint", "-o", "checkpoint.json"])
+        .ok();
     assert!(
-        project.run(&["store", "prune", "--older-than", "0s", "--dry-run"]).ok().contains("Would prune 1 run with")
+        project
+            .run(&["store", "prune", "--older-than", "90d"])
+            .ok()
+            .contains("Pruned 0 runs")
     );
-    assert_eq!(project.run(&["store", "prune", "--older-than", "0s", "--json"]).json()["runs"], 1);
-    assert!(project.run(&["audit", "verify", "--checkpoint", "checkpoint.json"]).ok().contains("tombstone: 1"));
+    assert!(
+        project
+            .run(&["store", "prune", "--older-than", "0s", "--dry-run"])
+            .ok()
+            .contains("Would prune 1 run with")
+    );
+    assert_eq!(
+        project
+            .run(&["store", "prune", "--older-than", "0s", "--json"])
+            .json()["runs"],
+        1
+    );
+    assert!(
+        project
+            .run(&["audit", "verify", "--checkpoint", "checkpoint.json"])
+            .ok()
+            .contains("tombstone: 1")
+    );
 
     std::fs::remove_file(project.path(".toolgate/toolgate.key")).unwrap();
-    project.run(&["store", "prune", "--older-than", "0s"]).fails_with("TOOLGATE_SIGNING_KEY");
-    assert!(project.run(&["store", "prune", "--older-than", "90"]).stderr.contains("such as 90d"));
-    project.run(&["store", "copy", "--to", "other.db"]).fails_with("postgres://");
+    project
+        .run(&["store", "prune", "--older-than", "0s"])
+        .fails_with("TOOLGATE_SIGNING_KEY");
+    assert!(
+        project
+            .run(&["store", "prune", "--older-than", "90"])
+            .stderr
+            .contains("such as 90d")
+    );
+    project
+        .run(&["store", "copy", "--to", "other.db"])
+        .fails_with("postgres://");
     assert!(!project.path("other.db").exists());
 }
 
@@ -40,14 +76,37 @@ async fn doctor_names_each_fault_and_creates_nothing() {
     let project = project_with_a_run().await;
     project.run(&["init"]).ok();
     let findings = project.run(&["doctor", "--json"]).json();
-    let statuses: Vec<_> = findings.as_array().unwrap().iter().map(|finding| &finding["status"]).collect();
-    assert_eq!(statuses, ["ok", "ok", "ok", "ok", "skipped", "skipped"], "{findings}");
-    assert!(findings[1]["detail"].as_str().unwrap().ends_with("trusts 1 key"), "{findings}");
+    let statuses: Vec<_> = findings
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|finding| &finding["status"])
+        .collect();
+    assert_eq!(
+        statuses,
+        ["ok", "ok", "ok", "ok", "skipped", "skipped"],
+        "{findings}"
+    );
+    assert!(
+        findings[1]["detail"]
+            .as_str()
+            .unwrap()
+            .ends_with("trusts 1 key"),
+        "{findings}"
+    );
     for (name, value, fix) in [
-        ("TOOLGATE_SIGNING_KEY", "01".repeat(32).as_str(), "add it to TOOLGATE_PUBLIC_KEYS"),
+        (
+            "TOOLGATE_SIGNING_KEY",
+            "01".repeat(32).as_str(),
+            "add it to TOOLGATE_PUBLIC_KEYS",
+        ),
         ("TOOLGATE_LEASE", "soon", "a span such as"),
         ("TOOLGATE_POLICY", "absent.toml", "absent.toml"),
-        ("TOOLGATE_STORE", "postgres://app:hunter2@x@127.0.0.1/app", "%40"),
+        (
+            "TOOLGATE_STORE",
+            "postgres://app:hunter2@x@127.0.0.1/app",
+            "%40",
+        ),
         ("STAGE0_API_KEY", "your_api_key_here", "placeholder"),
         ("PROVABLY_API_KEY", "hunter2", "PROVABLY_ORG_ID"),
     ] {

@@ -56,7 +56,11 @@ impl Ran {
     pub(crate) fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     /// The standard output of a command that must have succeeded.
@@ -76,7 +80,10 @@ impl Ran {
     #[track_caller]
     pub(crate) fn fails_with(self, words: &str) -> Self {
         assert_eq!(self.code, Some(1), "{self:#?}");
-        assert!(self.stdout.contains(words) || self.stderr.contains(words), "no {words:?} in {self:#?}");
+        assert!(
+            self.stdout.contains(words) || self.stderr.contains(words),
+            "no {words:?} in {self:#?}"
+        );
         self
     }
 }

@@ -5,7 +5,9 @@
 use url::Host;
 
 /// Other schemes, such as `file` and `javascript`, may spell a host and connect to none.
-const NETWORK_SCHEMES: [&str; 9] = ["http", "https", "ws", "wss", "ftp", "ftps", "sftp", "ssh", "git"];
+const NETWORK_SCHEMES: [&str; 9] = [
+    "http", "https", "ws", "wss", "ftp", "ftps", "sftp", "ssh", "git",
+];
 /// The two standards for international names map these to different hosts.
 const DEVIATIONS: [char; 4] = ['ß', 'ς', '\u{200c}', '\u{200d}'];
 
@@ -26,7 +28,11 @@ fn plain_host(url: &str) -> Option<String> {
     }
     let after_scheme = url
         .split_once("://")
-        .filter(|(scheme, _)| NETWORK_SCHEMES.iter().any(|known| known.eq_ignore_ascii_case(scheme)))
+        .filter(|(scheme, _)| {
+            NETWORK_SCHEMES
+                .iter()
+                .any(|known| known.eq_ignore_ascii_case(scheme))
+        })
         .map(|(_, rest)| rest);
     let authority = after_scheme.unwrap_or(url).split(['/', '?', '#']).next()?;
     let host_and_port = match authority.split_once('@') {
@@ -37,25 +43,37 @@ fn plain_host(url: &str) -> Option<String> {
     };
     let name = match host_and_port.rsplit_once(':') {
         Some((name, port)) if !port.ends_with(']') => {
-            let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) && port.parse::<u16>().is_ok();
+            let is_port =
+                port.bytes().all(|byte| byte.is_ascii_digit()) && port.parse::<u16>().is_ok();
             is_port.then_some(name)?
         }
         _ => host_and_port,
     };
-    if name.starts_with('[') { Host::parse(name).ok().map(|address| address.to_string()) } else { plain_name(name) }
+    if name.starts_with('[') {
+        Host::parse(name).ok().map(|address| address.to_string())
+    } else {
+        plain_name(name)
+    }
 }
 
 /// A backslash ends the host for a browser and not for curl, and a leading `-` makes an option of it for ssh.
 fn is_plain_user(user: &str) -> bool {
-    !user.starts_with('-') && user.chars().all(|c| c.is_ascii_alphanumeric() || "-._~%:+=!$&'()*,".contains(c))
+    !user.starts_with('-')
+        && user
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-._~%:+=!$&'()*,".contains(c))
 }
 
 /// A host name that needs no decoding: no escape, no look-alike of a letter or a dot, and no rare form of an address.
 fn plain_name(written: &str) -> Option<String> {
     let written = written.strip_suffix('.').unwrap_or(written).to_lowercase();
-    let is_plain =
-        |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c) || !c.is_ascii() && !DEVIATIONS.contains(&c);
-    if !written.chars().all(is_plain) || written.starts_with('-') || written.split('.').any(str::is_empty) {
+    let is_plain = |c: char| {
+        c.is_ascii_alphanumeric() || "-_.".contains(c) || !c.is_ascii() && !DEVIATIONS.contains(&c)
+    };
+    if !written.chars().all(is_plain)
+        || written.starts_with('-')
+        || written.split('.').any(str::is_empty)
+    {
         return None;
     }
     let name = Host::parse(&written).ok()?.to_string();
@@ -73,7 +91,10 @@ fn plain_domain(address: &str) -> Option<String> {
         return None;
     }
     let address = address.trim();
-    let bare = match address.strip_suffix('>').and_then(|named| named.split_once('<')) {
+    let bare = match address
+        .strip_suffix('>')
+        .and_then(|named| named.split_once('<'))
+    {
         Some((name, bare)) => is_plain_display_name(name.trim()).then_some(bare)?,
         None => address,
     };
@@ -87,7 +108,10 @@ fn plain_domain(address: &str) -> Option<String> {
 }
 
 fn is_plain_display_name(name: &str) -> bool {
-    let (name, separators) = match name.strip_prefix('"').and_then(|quoted| quoted.strip_suffix('"')) {
+    let (name, separators) = match name
+        .strip_prefix('"')
+        .and_then(|quoted| quoted.strip_suffix('"'))
+    {
         Some(quoted) => (quoted, ""),
         None => (name, ",;:()[]"),
     };
@@ -102,24 +126,38 @@ mod tests {
 
     #[test]
     fn a_url_that_connects_nowhere_has_no_host() {
-        for url in ["file:x@a.test/../../etc/passwd", "file://a.test/etc/passwd", "javascript://a.test/%0aalert(1)"] {
+        for url in [
+            "file:x@a.test/../../etc/passwd",
+            "file://a.test/etc/passwd",
+            "javascript://a.test/%0aalert(1)",
+        ] {
             assert!(host(url).is_err(), "{url}");
         }
     }
 
     #[test]
     fn the_host_is_the_one_that_is_connected_to() {
-        for url in ["https://good.com@EVIL.test./x", "evil.test/good.com", "https://evil.test#@good.com"] {
+        for url in [
+            "https://good.com@EVIL.test./x",
+            "evil.test/good.com",
+            "https://evil.test#@good.com",
+        ] {
             assert_eq!(host(url).as_deref(), Ok("evil.test"), "{url}");
         }
     }
 
     #[test]
     fn only_one_address_has_a_domain() {
-        assert_eq!(domain("Bob <Bob@Corp.Example>").as_deref(), Ok("corp.example"));
-        for address in
-            ["a@evil.test, b@corp.example", "a@evil.test <b@corp.example>", "a%evil.test@corp.example", "bob"]
-        {
+        assert_eq!(
+            domain("Bob <Bob@Corp.Example>").as_deref(),
+            Ok("corp.example")
+        );
+        for address in [
+            "a@evil.test, b@corp.example",
+            "a@evil.test <b@corp.example>",
+            "a%evil.test@corp.example",
+            "bob",
+        ] {
             assert!(domain(address).is_err(), "{address}");
         }
     }

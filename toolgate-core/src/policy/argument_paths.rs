@@ -13,7 +13,9 @@ pub(super) fn lacks(tool: &Definition, path: &[String]) -> Option<String> {
             // Below the top, a schema that names no fields leaves them open.
             None if depth > 0
                 && names.is_empty()
-                && !["string", "number", "integer", "boolean"].iter().any(|kind| place.admits(kind)) =>
+                && !["string", "number", "integer", "boolean"]
+                    .iter()
+                    .any(|kind| place.admits(kind)) =>
             {
                 return None;
             }

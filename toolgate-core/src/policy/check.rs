@@ -59,39 +59,68 @@ pub struct RuleSummary {
 impl Rules {
     /// Which rules reach a tool.
     pub fn coverage(&self, tool: &Definition) -> ToolCoverage {
-        let rules = self.rules.iter().filter(|rule| rule.reaches(tool)).map(|rule| RuleSummary {
-            name: rule.name.clone(),
-            verdict: rule.verdict,
-            when: rule.when.as_ref().map(|when| when.text.clone()),
-            limited: rule.limit.is_some(),
-            guard: rule.kind == RuleKind::Guard,
-        });
+        let rules = self
+            .rules
+            .iter()
+            .filter(|rule| rule.reaches(tool))
+            .map(|rule| RuleSummary {
+                name: rule.name.clone(),
+                verdict: rule.verdict,
+                when: rule.when.as_ref().map(|when| when.text.clone()),
+                limited: rule.limit.is_some(),
+                guard: rule.kind == RuleKind::Guard,
+            });
         let requires_approval = tool.spec().requires_approval();
-        let least = if requires_approval { Verdict::Defer } else { Verdict::Allow };
-        ToolCoverage { rules: rules.collect(), default: self.default_for(tool.spec()).max(least), requires_approval }
+        let least = if requires_approval {
+            Verdict::Defer
+        } else {
+            Verdict::Allow
+        };
+        ToolCoverage {
+            rules: rules.collect(),
+            default: self.default_for(tool.spec()).max(least),
+            requires_approval,
+        }
     }
 
     /// The conditional `defer` rules under which a person is asked about a call that the default would deny.
     pub fn lifting_the_default(&self, tools: Option<&[Arc<Definition>]>) -> Vec<String> {
         let can_fall_to_denial = |tool: &Definition| {
-            let always_matches = |rule: &Rule| rule.reaches(tool) && rule.when.is_none() && !rule.only_narrows();
+            let always_matches =
+                |rule: &Rule| rule.reaches(tool) && rule.when.is_none() && !rule.only_narrows();
             self.default_for(tool.spec()) == Verdict::Deny && !self.rules.iter().any(always_matches)
         };
         let lifts = |rule: &&Rule| match tools {
-            _ if rule.verdict != Verdict::Defer || rule.when.is_none() || rule.only_narrows() => false,
-            Some(tools) => tools.iter().any(|tool| rule.reaches(tool) && can_fall_to_denial(tool)),
+            _ if rule.verdict != Verdict::Defer || rule.when.is_none() || rule.only_narrows() => {
+                false
+            }
+            Some(tools) => tools
+                .iter()
+                .any(|tool| rule.reaches(tool) && can_fall_to_denial(tool)),
             None => self.default == Verdict::Deny,
         };
-        self.rules.iter().filter(lifts).map(|rule| rule.name.clone()).collect()
+        self.rules
+            .iter()
+            .filter(lifts)
+            .map(|rule| rule.name.clone())
+            .collect()
     }
 
     /// Every tool, glob and label that the rules name.
     pub fn names(&self) -> HashSet<&str> {
         let mut names = HashSet::new();
         for rule in &self.rules {
-            names.extend(rule.tools.iter().chain(&rule.side_effects).flatten().map(|name| name.get_ref().as_str()));
             names.extend(
-                rule.conditions().flat_map(|condition| &condition.mentions.history).map(|(tool, _)| tool.as_str()),
+                rule.tools
+                    .iter()
+                    .chain(&rule.side_effects)
+                    .flatten()
+                    .map(|name| name.get_ref().as_str()),
+            );
+            names.extend(
+                rule.conditions()
+                    .flat_map(|condition| &condition.mentions.history)
+                    .map(|(tool, _)| tool.as_str()),
             );
         }
         names
@@ -99,17 +128,24 @@ impl Rules {
 
     /// A gate that the rules require, and that is not among these.
     pub fn missing_gate(&self, gates: &[Arc<str>]) -> Option<&str> {
-        self.first_missing_gate(gates).map(|gate| gate.get_ref().as_str())
+        self.first_missing_gate(gates)
+            .map(|gate| gate.get_ref().as_str())
     }
 
     fn first_missing_gate(&self, gates: &[Arc<str>]) -> Option<&Spanned<String>> {
-        let is_there = |name: &str| name == "policy" || gates.iter().any(|gate| gate.eq_ignore_ascii_case(name));
-        self.require_gates.iter().find(|gate| !is_there(gate.get_ref()))
+        let is_there = |name: &str| {
+            name == "policy" || gates.iter().any(|gate| gate.eq_ignore_ascii_case(name))
+        };
+        self.require_gates
+            .iter()
+            .find(|gate| !is_there(gate.get_ref()))
     }
 
     /// Fails if a gate that the rules require is not among these.
     pub fn check_gates(&self, gates: &[Arc<str>]) -> Result<(), PolicyError> {
-        let Some(missing) = self.first_missing_gate(gates) else { return Ok(()) };
+        let Some(missing) = self.first_missing_gate(gates) else {
+            return Ok(());
+        };
         let name = missing.get_ref();
         let fix = if name.eq_ignore_ascii_case("stage0") {
             "set STAGE0_API_KEY and use `from_env`, or in a test add `.gate(testing::FixedGate::allowing(\"stage0\"))`"
@@ -130,9 +166,16 @@ impl Rules {
     /// The same while more tools may come: an unknown name is an error only if it is nearly a known one.
     pub fn check_for_slips(&self, tools: &[Arc<Definition>]) -> Result<(), PolicyError> {
         let labelled = self.labelled_names();
-        let specs = || tools.iter().map(|tool| tool.spec()).chain(self.tools.specs());
-        let known: Vec<_> =
-            specs().flat_map(|spec| spec.side_effects.iter().chain([&spec.name])).chain(&labelled).collect();
+        let specs = || {
+            tools
+                .iter()
+                .map(|tool| tool.spec())
+                .chain(self.tools.specs())
+        };
+        let known: Vec<_> = specs()
+            .flat_map(|spec| spec.side_effects.iter().chain([&spec.name]))
+            .chain(&labelled)
+            .collect();
         let is_near = |name: &str, known: &str| {
             strsim::damerau_levenshtein(&name.to_lowercase(), &known.to_lowercase())
                 <= SLIP_DISTANCE.min(name.len() / 4)
@@ -143,7 +186,11 @@ impl Rules {
     }
 
     /// The same, where the `assumed` names of tools and labels count as known.
-    pub fn check_beside(&self, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), PolicyError> {
+    pub fn check_beside(
+        &self,
+        tools: &[Arc<Definition>],
+        assumed: &HashSet<&str>,
+    ) -> Result<(), PolicyError> {
         self.check_rules(tools, assumed, ToolsSoFar::All)
     }
 
@@ -170,7 +217,12 @@ impl Rules {
         Ok(())
     }
 
-    fn known_tool(&self, pattern: &str, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), String> {
+    fn known_tool(
+        &self,
+        pattern: &str,
+        tools: &[Arc<Definition>],
+        assumed: &HashSet<&str>,
+    ) -> Result<(), String> {
         if self.allow_unknown_tools
             || assumed.contains(pattern)
             || tools.iter().any(|tool| glob_matches(pattern, &tool.name))
@@ -181,11 +233,22 @@ impl Rules {
         if labelled.iter().any(|name| glob_matches(pattern, name)) {
             return Ok(());
         }
-        let names = tools.iter().map(|tool| &*tool.name).chain(labelled.iter().map(String::as_str));
-        Err(format!("unknown tool `{pattern}`{} {IF_ELSEWHERE}", nearest(pattern, names)))
+        let names = tools
+            .iter()
+            .map(|tool| &*tool.name)
+            .chain(labelled.iter().map(String::as_str));
+        Err(format!(
+            "unknown tool `{pattern}`{} {IF_ELSEWHERE}",
+            nearest(pattern, names)
+        ))
     }
 
-    fn check_labels(&self, rule: &Rule, tools: &[Arc<Definition>], assumed: &HashSet<&str>) -> Result<(), PolicyError> {
+    fn check_labels(
+        &self,
+        rule: &Rule,
+        tools: &[Arc<Definition>],
+        assumed: &HashSet<&str>,
+    ) -> Result<(), PolicyError> {
         let known = || {
             tools
                 .iter()
@@ -193,16 +256,29 @@ impl Rules {
                 .map(String::as_str)
                 .chain([REQUIRES_APPROVAL])
                 .chain(self.mcp.side_effects())
-                .chain(self.tools.specs().flat_map(|spec| &spec.side_effects).map(String::as_str))
+                .chain(
+                    self.tools
+                        .specs()
+                        .flat_map(|spec| &spec.side_effects)
+                        .map(String::as_str),
+                )
                 .chain(assumed.iter().copied())
         };
-        match rule.side_effects.iter().flatten().find(|label| !known().any(|known| known == label.get_ref())) {
+        match rule
+            .side_effects
+            .iter()
+            .flatten()
+            .find(|label| !known().any(|known| known == label.get_ref()))
+        {
             Some(label) if !self.allow_unknown_tools => {
                 let at = label.span().start;
                 let label = label.get_ref();
                 Err(self.source.error(
                     at,
-                    format_args!("no tool has the side effect `{label}`{} {IF_ELSEWHERE}", nearest(label, known())),
+                    format_args!(
+                        "no tool has the side effect `{label}`{} {IF_ELSEWHERE}",
+                        nearest(label, known())
+                    ),
                 ))
             }
             _ => Ok(()),
@@ -217,15 +293,19 @@ impl Rules {
         tools: &[Arc<Definition>],
         so_far: ToolsSoFar,
     ) -> Result<(), PolicyError> {
-        let may_reach_others =
-            self.allow_unknown_tools || so_far == ToolsSoFar::Some || self.tools.specs().next().is_some();
+        let may_reach_others = self.allow_unknown_tools
+            || so_far == ToolsSoFar::Some
+            || self.tools.specs().next().is_some();
         let reached: Vec<_> = tools.iter().filter(|tool| rule.reaches(tool)).collect();
         for path in &condition.mentions.arguments {
-            let (having, lacking): (Vec<_>, Vec<_>) = reached.iter().partition(|tool| lacks(tool, path).is_none());
+            let (having, lacking): (Vec<_>, Vec<_>) =
+                reached.iter().partition(|tool| lacks(tool, path).is_none());
             let is_guarded = condition.is_guarded(path) && (!having.is_empty() || may_reach_others);
             // Tools of one name in different modules are never in one agent, and the rule is for one of them.
             let culprit = lacking.iter().find(|tool: &&&Arc<Definition>| {
-                !having.iter().any(|other: &&Arc<Definition>| other.name == tool.name)
+                !having
+                    .iter()
+                    .any(|other: &&Arc<Definition>| other.name == tool.name)
             });
             if let Some(tool) = culprit.filter(|_| !is_guarded) {
                 let name = path.join(".");
@@ -256,9 +336,17 @@ impl Rules {
                 .map_err(|problem| self.source.error_at_word(&condition.span, pattern, problem))?;
             let Some(argument) = argument else { continue };
             let path: Vec<_> = argument.split('.').map(str::to_owned).collect();
-            let problems = tools.iter().filter(|tool| glob_matches(pattern, &tool.name)).map(|tool| lacks(tool, &path));
-            if let Some(problem) = problems.collect::<Option<Vec<_>>>().and_then(|all| all.into_iter().next()) {
-                return Err(self.source.error_at_word(&condition.span, argument, problem));
+            let problems = tools
+                .iter()
+                .filter(|tool| glob_matches(pattern, &tool.name))
+                .map(|tool| lacks(tool, &path));
+            if let Some(problem) = problems
+                .collect::<Option<Vec<_>>>()
+                .and_then(|all| all.into_iter().next())
+            {
+                return Err(self
+                    .source
+                    .error_at_word(&condition.span, argument, problem));
             }
         }
         Ok(())

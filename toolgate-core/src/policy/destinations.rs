@@ -34,7 +34,11 @@ impl Destinations {
         let any_marked = !marked.is_empty();
         let mut seen = HashSet::new();
         Self {
-            values: marked.into_iter().chain(links).filter(|value| seen.insert(value.clone())).collect(),
+            values: marked
+                .into_iter()
+                .chain(links)
+                .filter(|value| seen.insert(value.clone()))
+                .collect(),
             any_marked,
         }
     }
@@ -49,8 +53,14 @@ impl Destinations {
         self.unvouched(history, &tool.nouns).cloned().collect()
     }
 
-    fn unvouched<'a>(&'a self, history: &'a History, nouns: &'a [String]) -> impl Iterator<Item = &'a String> {
-        self.values.iter().filter(|value| !history.vouches(value, nouns))
+    fn unvouched<'a>(
+        &'a self,
+        history: &'a History,
+        nouns: &'a [String],
+    ) -> impl Iterator<Item = &'a String> {
+        self.values
+            .iter()
+            .filter(|value| !history.vouches(value, nouns))
     }
 
     /// A call that does not say where it lands cannot be vouched for.
@@ -63,12 +73,19 @@ impl Destinations {
 fn mark(value: &Value, place: Option<Place<'_>>, marked: &mut Vec<String>) {
     match value {
         Value::Array(items) => {
-            items.iter().enumerate().for_each(|(at, item)| mark(item, place.and_then(|place| place.item(at)), marked));
+            items
+                .iter()
+                .enumerate()
+                .for_each(|(at, item)| mark(item, place.and_then(|place| place.item(at)), marked));
         }
         Value::Object(fields) => {
             let named = place.map(Place::field_names).unwrap_or_default();
             for (key, field) in fields {
-                marked.extend(Some(key).filter(|key| !named.contains(&key.as_str())).cloned());
+                marked.extend(
+                    Some(key)
+                        .filter(|key| !named.contains(&key.as_str()))
+                        .cloned(),
+                );
                 mark(field, place.and_then(|place| place.field(key)), marked);
             }
         }

@@ -14,7 +14,11 @@ pub struct PolicyError {
 impl PolicyError {
     /// An error about a whole file, or a text of this origin.
     pub fn of_file(origin: impl fmt::Display, problem: impl fmt::Display) -> Self {
-        Self { origin: origin.to_string(), line: None, problem: problem.to_string() }
+        Self {
+            origin: origin.to_string(),
+            line: None,
+            problem: problem.to_string(),
+        }
     }
 
     /// The line that it points at, counted from 1.
@@ -26,7 +30,11 @@ impl PolicyError {
 impl fmt::Display for PolicyError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.line {
-            Some((number, text)) => write!(f, "{}:{number}: {}\n{number:>5} | {text}", self.origin, self.problem),
+            Some((number, text)) => write!(
+                f,
+                "{}:{number}: {}\n{number:>5} | {text}",
+                self.origin, self.problem
+            ),
             None => write!(f, "{}: {}", self.origin, self.problem),
         }
     }
@@ -42,9 +50,21 @@ pub(super) struct Source {
 impl Source {
     /// An error on the line that holds byte `at`.
     pub(super) fn error(&self, at: usize, problem: impl fmt::Display) -> PolicyError {
-        let number = memchr::memchr_iter(b'\n', &self.text.as_bytes()[..at.min(self.text.len())]).count();
-        let text = self.text.lines().nth(number).unwrap_or_default().trim().chars().take(300).collect();
-        PolicyError { line: Some((number + 1, text)), ..PolicyError::of_file(&self.origin, problem) }
+        let number =
+            memchr::memchr_iter(b'\n', &self.text.as_bytes()[..at.min(self.text.len())]).count();
+        let text = self
+            .text
+            .lines()
+            .nth(number)
+            .unwrap_or_default()
+            .trim()
+            .chars()
+            .take(300)
+            .collect();
+        PolicyError {
+            line: Some((number + 1, text)),
+            ..PolicyError::of_file(&self.origin, problem)
+        }
     }
 
     /// An error on the line of a condition that holds `word`, which in a long condition is not its first.
@@ -54,7 +74,11 @@ impl Source {
         word: &str,
         problem: impl fmt::Display,
     ) -> PolicyError {
-        let offset = self.text.get(span.clone()).and_then(|text| text.find(word)).unwrap_or(0);
+        let offset = self
+            .text
+            .get(span.clone())
+            .and_then(|text| text.find(word))
+            .unwrap_or(0);
         self.error(span.start + offset, problem)
     }
 }

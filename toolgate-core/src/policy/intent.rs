@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::record::{Actor, Answer, CallId, Judgement, PolicyRef, Ruling, RunId, RunKind, RunState, Start, Timestamp};
+use crate::record::{
+    Actor, Answer, CallId, Judgement, PolicyRef, Ruling, RunId, RunKind, RunState, Start, Timestamp,
+};
 use crate::tool::{Definition, InvalidArguments, ToolSpec};
 
 /// A call that wants to run, with arguments that have been validated.
@@ -86,8 +88,21 @@ impl Intent {
     /// The first call of an imagined run, for asking a gate directly. The error says what is wrong with the arguments.
     pub fn new(tool: &Arc<Definition>, args: &Value) -> Result<Self, InvalidArguments> {
         let args = Arc::new(tool.schema().read(&args.to_string())?);
-        let start = Start::new(RunKind::Direct, "".into(), PolicyRef { version: PolicyRef::BUILTIN.into() });
-        Ok(Self::in_run(&start, &start.agent, CallId::FIRST, tool, args, Timestamp::now()))
+        let start = Start::new(
+            RunKind::Direct,
+            "".into(),
+            PolicyRef {
+                version: PolicyRef::BUILTIN.into(),
+            },
+        );
+        Ok(Self::in_run(
+            &start,
+            &start.agent,
+            CallId::FIRST,
+            tool,
+            args,
+            Timestamp::now(),
+        ))
     }
 
     /// A call of the run with this start. Its arguments must have been read with the tool's schema.
@@ -203,13 +218,21 @@ impl Intent {
 
     /// A copy for one gate, which notes whether that gate reads the approval.
     pub fn with_approval(&self, answer: &Answer) -> Self {
-        let approval = Approval { answer: answer.clone(), was_read: AtomicBool::new(false) };
-        Self { approval: Some(Arc::new(approval)), ..self.clone() }
+        let approval = Approval {
+            answer: answer.clone(),
+            was_read: AtomicBool::new(false),
+        };
+        Self {
+            approval: Some(Arc::new(approval)),
+            ..self.clone()
+        }
     }
 
     /// Whether the gate that got this copy has read the approval.
     pub fn approval_was_read(&self) -> bool {
-        self.approval.as_ref().is_some_and(|approval| approval.was_read.load(Ordering::Relaxed))
+        self.approval
+            .as_ref()
+            .is_some_and(|approval| approval.was_read.load(Ordering::Relaxed))
     }
 
     /// How far the run has come.

@@ -35,7 +35,10 @@ pub struct McpLabels {
 impl McpLabels {
     /// The labels of a tool that nobody has labelled.
     pub fn unlabelled() -> Self {
-        Self { side_effects: vec![UNLABELLED.into()], ..Self::default() }
+        Self {
+            side_effects: vec![UNLABELLED.into()],
+            ..Self::default()
+        }
     }
 
     /// Checks the spelling of its side effects and its name.
@@ -63,18 +66,32 @@ impl McpServers {
         source: &Source,
         written: BTreeMap<Spanned<String>, WrittenServer>,
     ) -> Result<Self, PolicyError> {
-        let servers = Self(written.iter().map(|(name, table)| (name.get_ref().clone(), table.tools.clone())).collect());
-        let Some((server, tool)) = servers.clash() else { return Ok(servers) };
-        let at = written.keys().find(|name| name.get_ref() == server).map_or(0, |name| name.span().start);
+        let servers = Self(
+            written
+                .iter()
+                .map(|(name, table)| (name.get_ref().clone(), table.tools.clone()))
+                .collect(),
+        );
+        let Some((server, tool)) = servers.clash() else {
+            return Ok(servers);
+        };
+        let at = written
+            .keys()
+            .find(|name| name.get_ref() == server)
+            .map_or(0, |name| name.span().start);
         Err(source.error(
             at,
-            format_args!("MCP server `{server}`: two tools would be named `{tool}`; give one another `name`"),
+            format_args!(
+                "MCP server `{server}`: two tools would be named `{tool}`; give one another `name`"
+            ),
         ))
     }
 
     fn labelled(&self) -> impl Iterator<Item = (&str, &str, &McpLabels)> {
         self.0.iter().flat_map(|(server, tools)| {
-            tools.iter().map(move |(tool, labels)| (server.as_str(), tool.as_str(), labels))
+            tools
+                .iter()
+                .map(move |(tool, labels)| (server.as_str(), tool.as_str(), labels))
         })
     }
 
@@ -82,34 +99,54 @@ impl McpServers {
     ///
     /// These follow from the file alone, so nothing that a server lists can move a rule from one tool to another.
     pub fn names(&self) -> BTreeMap<(&str, &str), String> {
-        let wanted = |tool: &str, labels: &McpLabels| labels.name.clone().unwrap_or_else(|| legal_name(tool));
+        let wanted = |tool: &str, labels: &McpLabels| {
+            labels.name.clone().unwrap_or_else(|| legal_name(tool))
+        };
         let mut wishes = BTreeMap::<String, usize>::new();
         for (_, tool, labels) in self.labelled() {
             *wishes.entry(wanted(tool, labels)).or_default() += 1;
         }
-        let named = self.labelled().map(|(server, tool, labels)| match wanted(tool, labels) {
-            name if labels.name.is_none() && wishes[&name] > 1 => {
-                ((server, tool), legal_name(&format!("{server}_{tool}")))
-            }
-            name => ((server, tool), name),
-        });
+        let named = self
+            .labelled()
+            .map(|(server, tool, labels)| match wanted(tool, labels) {
+                name if labels.name.is_none() && wishes[&name] > 1 => {
+                    ((server, tool), legal_name(&format!("{server}_{tool}")))
+                }
+                name => ((server, tool), name),
+            });
         named.collect()
     }
 
     /// A name that two labelled tools would share.
     pub(super) fn clash(&self) -> Option<(&str, String)> {
         let mut taken = std::collections::HashSet::new();
-        self.names().into_iter().find(|(_, name)| !taken.insert(name.clone())).map(|((server, _), name)| (server, name))
+        self.names()
+            .into_iter()
+            .find(|(_, name)| !taken.insert(name.clone()))
+            .map(|((server, _), name)| (server, name))
     }
 
     pub(super) fn side_effects(&self) -> impl Iterator<Item = &str> {
-        self.labelled().flat_map(|(.., labels)| &labels.side_effects).map(String::as_str).chain([UNLABELLED])
+        self.labelled()
+            .flat_map(|(.., labels)| &labels.side_effects)
+            .map(String::as_str)
+            .chain([UNLABELLED])
     }
 }
 
 /// The nearest name that every provider takes.
 pub fn legal_name(name: &str) -> String {
-    let lead = if name.starts_with(|c: char| c.is_ascii_alphabetic()) { "" } else { "tool_" };
-    let rest = name.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
+    let lead = if name.starts_with(|c: char| c.is_ascii_alphabetic()) {
+        ""
+    } else {
+        "tool_"
+    };
+    let rest = name.chars().map(|c| {
+        if c.is_ascii_alphanumeric() || c == '-' {
+            c
+        } else {
+            '_'
+        }
+    });
     lead.chars().chain(rest).take(64).collect()
 }

@@ -89,13 +89,21 @@ impl Rules {
 
     /// What to say of a text that has more.
     pub fn too_large() -> String {
-        format!("a policy has at most {} bytes; use globs for similar tools", Self::MAX_BYTES)
+        format!(
+            "a policy has at most {} bytes; use globs for similar tools",
+            Self::MAX_BYTES
+        )
     }
 
     /// The rules that hold when there is no file.
     pub fn builtin(paths: Paths) -> Self {
-        let rules = Self::parse(BUILTIN, "built-in rules", paths).expect("the built-in rules are valid");
-        Self { version: PolicyRef::BUILTIN.into(), allow_unknown_tools: true, ..rules }
+        let rules =
+            Self::parse(BUILTIN, "built-in rules", paths).expect("the built-in rules are valid");
+        Self {
+            version: PolicyRef::BUILTIN.into(),
+            allow_unknown_tools: true,
+            ..rules
+        }
     }
 
     /// Compiles a policy. Errors name `origin` as its file.
@@ -104,7 +112,10 @@ impl Rules {
             return Err(PolicyError::of_file(origin, Self::too_large()));
         }
         // Line endings do not change the version, so they must not change a multi-line string.
-        let source = Source { origin: origin.to_owned(), text: text.replace("\r\n", "\n") };
+        let source = Source {
+            origin: origin.to_owned(),
+            text: text.replace("\r\n", "\n"),
+        };
         let file: File = read_toml(&source)?;
         let mut rules = on_a_large_stack(&source, || compile(&source, file.rule, file.guard))?;
         // So that not even the wording of a decision depends on their order.
@@ -112,8 +123,12 @@ impl Rules {
         let conditions = rules.iter().flat_map(Rule::conditions);
         let settings = Settings {
             paths,
-            time_zone: file.time_zone.map_or(Ok(Tz::UTC), |name| time_zone(&source, &name))?,
-            patterns: conditions.flat_map(|condition| condition.mentions.patterns.clone()).collect(),
+            time_zone: file
+                .time_zone
+                .map_or(Ok(Tz::UTC), |name| time_zone(&source, &name))?,
+            patterns: conditions
+                .flat_map(|condition| condition.mentions.patterns.clone())
+                .collect(),
         };
         Ok(Self {
             version: PolicyText::of(&source.text).version.into(),
@@ -139,8 +154,16 @@ impl Rules {
 fn read_toml<T: DeserializeOwned>(source: &Source) -> Result<T, PolicyError> {
     toml::from_str(&source.text).map_err(|error| {
         let at = error.span().map_or(0, |span| span.start);
-        match source.text.get(at..).and_then(|rest| rest.chars().next()).filter(|c| !c.is_ascii()) {
-            Some(c) => source.error(at, format_args!("{c:?} is not valid here; type a plain space or quote")),
+        match source
+            .text
+            .get(at..)
+            .and_then(|rest| rest.chars().next())
+            .filter(|c| !c.is_ascii())
+        {
+            Some(c) => source.error(
+                at,
+                format_args!("{c:?} is not valid here; type a plain space or quote"),
+            ),
             None => source.error(at, explain(error.message())),
         }
     })
@@ -151,9 +174,18 @@ fn on_a_large_stack<T: Send>(
     work: impl FnOnce() -> Result<T, PolicyError> + Send,
 ) -> Result<T, PolicyError> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, work);
-        let joined = thread.map_err(|error| PolicyError::of_file(&source.origin, error))?.join();
-        joined.map_err(|_| PolicyError::of_file(&source.origin, "the CEL parser failed on one of its conditions"))?
+        let thread = std::thread::Builder::new()
+            .stack_size(PARSER_STACK)
+            .spawn_scoped(scope, work);
+        let joined = thread
+            .map_err(|error| PolicyError::of_file(&source.origin, error))?
+            .join();
+        joined.map_err(|_| {
+            PolicyError::of_file(
+                &source.origin,
+                "the CEL parser failed on one of its conditions",
+            )
+        })?
     })
 }
 
@@ -169,7 +201,10 @@ fn compile(
             let at = written.span().start;
             let rule = rule(source, kind, number, at, written.into_inner())?;
             if !names.insert(rule.name.clone()) {
-                return Err(source.error(at, format_args!("two rules are named `{}`; rename one", rule.name)));
+                return Err(source.error(
+                    at,
+                    format_args!("two rules are named `{}`; rename one", rule.name),
+                ));
             }
             compiled.push(rule);
         }
@@ -179,17 +214,32 @@ fn compile(
 
 fn time_zone(source: &Source, written: &Spanned<String>) -> Result<Tz, PolicyError> {
     let name = written.get_ref().trim();
-    TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-        let hint = nearest(name, TZ_VARIANTS.map(Tz::name));
-        source.error(written.span().start, format_args!("`{name}` is not the name of a time zone{hint}"))
-    })
+    TZ_VARIANTS
+        .into_iter()
+        .find(|zone| zone.name().eq_ignore_ascii_case(name))
+        .ok_or_else(|| {
+            let hint = nearest(name, TZ_VARIANTS.map(Tz::name));
+            source.error(
+                written.span().start,
+                format_args!("`{name}` is not the name of a time zone{hint}"),
+            )
+        })
 }
 
 /// Adds the nearest valid key to serde's list of them.
 fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
-    match quoted.next().filter(|_| message.starts_with("unknown field")) {
-        Some(key @ ("default" | "require_gates" | "allow_unknown_tools" | "forbid_self_approval" | "time_zone")) => {
+    match quoted
+        .next()
+        .filter(|_| message.starts_with("unknown field"))
+    {
+        Some(
+            key @ ("default"
+            | "require_gates"
+            | "allow_unknown_tools"
+            | "forbid_self_approval"
+            | "time_zone"),
+        ) => {
             format!("`{key}` belongs to the whole policy; move it above the first [[rule]]")
         }
         Some(key) => format!("unknown key `{key}`{}", nearest(key, quoted)),
@@ -200,13 +250,31 @@ fn explain(message: &str) -> String {
     }
 }
 
-fn rule(source: &Source, kind: RuleKind, number: usize, at: usize, written: WrittenRule) -> Result<Rule, PolicyError> {
-    let WrittenRule { name, tools, side_effects, when, limit, verdict, reason } = written;
+fn rule(
+    source: &Source,
+    kind: RuleKind,
+    number: usize,
+    at: usize,
+    written: WrittenRule,
+) -> Result<Rule, PolicyError> {
+    let WrittenRule {
+        name,
+        tools,
+        side_effects,
+        when,
+        limit,
+        verdict,
+        reason,
+    } = written;
     if tools.as_ref().is_some_and(Vec::is_empty) {
-        return Err(source.error(at, "`tools = []` matches nothing; list tools, or leave the key out to match all"));
+        return Err(source.error(
+            at,
+            "`tools = []` matches nothing; list tools, or leave the key out to match all",
+        ));
     }
     for label in side_effects.iter().flatten() {
-        check_label(label.get_ref()).map_err(|problem| source.error(label.span().start, problem))?;
+        check_label(label.get_ref())
+            .map_err(|problem| source.error(label.span().start, problem))?;
     }
     if limit.is_some() && (name.is_none() || verdict == Verdict::Allow) {
         return Err(source.error(
@@ -215,7 +283,10 @@ fn rule(source: &Source, kind: RuleKind, number: usize, at: usize, written: Writ
         ));
     }
     if kind == RuleKind::Guard && verdict == Verdict::Allow {
-        return Err(source.error(at, "a guard only narrows, so its verdict is defer or deny; allow with a [[rule]]"));
+        return Err(source.error(
+            at,
+            "a guard only narrows, so its verdict is defer or deny; allow with a [[rule]]",
+        ));
     }
     let name = name.unwrap_or_else(|| match kind {
         RuleKind::Rule => format!("rule-{number}"),
@@ -223,27 +294,51 @@ fn rule(source: &Source, kind: RuleKind, number: usize, at: usize, written: Writ
     });
     let compile = |text: Spanned<String>| Condition::compile(source, text);
     let limit = limit.map(|WrittenLimit { max, per, sum }| {
-        let window = humantime::parse_duration(per.get_ref()).ok().filter(|window| !window.is_zero());
+        let window = humantime::parse_duration(per.get_ref())
+            .ok()
+            .filter(|window| !window.is_zero());
         let window = window.ok_or_else(|| {
-            source.error(per.span().start, "`per` is a span of time such as \"10m\", \"24h\" or \"7d\"")
+            source.error(
+                per.span().start,
+                "`per` is a span of time such as \"10m\", \"24h\" or \"7d\"",
+            )
         })?;
         let amount = match *max.get_ref() {
             WrittenNumber::Whole(whole) => Some(Decimal::from(whole)),
             WrittenNumber::Float(float) => amount_of_float(float),
         };
         let max = amount.filter(|max| *max >= Decimal::ZERO).ok_or_else(|| {
-            source.error(max.span().start, "`max` is a number of zero or more, with at most 28 digits")
+            source.error(
+                max.span().start,
+                "`max` is a number of zero or more, with at most 28 digits",
+            )
         })?;
-        Ok(Limit { max, window, sum: sum.map(compile).transpose()? })
+        Ok(Limit {
+            max,
+            window,
+            sum: sum.map(compile).transpose()?,
+        })
     });
     let limit = limit.transpose()?;
     let reason = reason.unwrap_or_else(|| match (verdict, &limit) {
         (Verdict::Allow, _) => String::new(),
         (_, Some(Limit { max, window, .. })) => {
-            format!("The call would pass the limit `{name}` of {max} per {}.", humantime::format_duration(*window))
+            format!(
+                "The call would pass the limit `{name}` of {max} per {}.",
+                humantime::format_duration(*window)
+            )
         }
         (Verdict::Defer, None) => format!("Rule `{name}` asks for approval."),
         (Verdict::Deny, None) => format!("Rule `{name}` forbids it."),
     });
-    Ok(Rule { kind, name, tools, side_effects, when: when.map(compile).transpose()?, limit, verdict, reason })
+    Ok(Rule {
+        kind,
+        name,
+        tools,
+        side_effects,
+        when: when.map(compile).transpose()?,
+        limit,
+        verdict,
+        reason,
+    })
 }

@@ -16,14 +16,26 @@ pub(super) fn compile(pattern: &str) -> Result<Regex, String> {
     if pattern.len() > MAX_BYTES {
         return Err(format!("a pattern has at most {MAX_BYTES} bytes"));
     }
-    let invalid = |problem: &dyn std::fmt::Display| format!("that is not a valid pattern: {problem}");
-    let tree = ast::parse::Parser::new().parse(pattern).map_err(|error| invalid(error.kind()))?;
-    let Ok(replacements) = ast::visit(&tree, AsciiClasses { pattern, replacements: Vec::new() });
+    let invalid =
+        |problem: &dyn std::fmt::Display| format!("that is not a valid pattern: {problem}");
+    let tree = ast::parse::Parser::new()
+        .parse(pattern)
+        .map_err(|error| invalid(error.kind()))?;
+    let Ok(replacements) = ast::visit(
+        &tree,
+        AsciiClasses {
+            pattern,
+            replacements: Vec::new(),
+        },
+    );
     let mut ascii = pattern.to_owned();
     for (range, replacement) in replacements.into_iter().rev() {
         ascii.replace_range(range, &replacement);
     }
-    RegexBuilder::new(&ascii).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| invalid(&error))
+    RegexBuilder::new(&ascii)
+        .size_limit(MAX_COMPILED_BYTES)
+        .build()
+        .map_err(|error| invalid(&error))
 }
 
 /// Finds the classes and word boundaries of a pattern from left to right, each with its ASCII form.
@@ -56,12 +68,18 @@ impl ast::Visitor for AsciiClasses<'_> {
     fn visit_pre(&mut self, node: &Ast) -> Result<(), Infallible> {
         match node {
             // Folding case would add the Kelvin sign to `k`.
-            Ast::ClassPerl(class) => self.replacements.push((range(class.span), format!("(?-i:{})", spelt_out(class)))),
+            Ast::ClassPerl(class) => self
+                .replacements
+                .push((range(class.span), format!("(?-i:{})", spelt_out(class)))),
             Ast::Assertion(assertion)
-                if matches!(assertion.kind, AssertionKind::WordBoundary | AssertionKind::NotWordBoundary) =>
+                if matches!(
+                    assertion.kind,
+                    AssertionKind::WordBoundary | AssertionKind::NotWordBoundary
+                ) =>
             {
                 let written = &self.pattern[range(assertion.span)];
-                self.replacements.push((range(assertion.span), format!("(?-u:{written})")));
+                self.replacements
+                    .push((range(assertion.span), format!("(?-u:{written})")));
             }
             _ => {}
         }
@@ -70,7 +88,8 @@ impl ast::Visitor for AsciiClasses<'_> {
 
     fn visit_class_set_item_pre(&mut self, item: &ClassSetItem) -> Result<(), Infallible> {
         if let ClassSetItem::Perl(class) = item {
-            self.replacements.push((range(class.span), spelt_out(class)));
+            self.replacements
+                .push((range(class.span), spelt_out(class)));
         }
         Ok(())
     }

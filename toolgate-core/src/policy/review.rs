@@ -69,11 +69,20 @@ impl Review {
 
     /// What the call would add to each limit. A `defer` limit is waived if its reason is among those `approved`.
     pub fn charges(&self, approved: &[Reason]) -> Vec<Charge> {
-        let Ok(Found::Matched { limits, .. }) = &self.found else { return Vec::new() };
+        let Ok(Found::Matched { limits, .. }) = &self.found else {
+            return Vec::new();
+        };
         let charge = |(index, charge): &(usize, Charge)| {
             let rule = &self.rules.rules[*index];
-            let reason = Reason { gate: "policy".into(), rule: Some(rule.name.clone()), text: rule.reason.clone() };
-            Charge { waived: rule.verdict == Verdict::Defer && approved.contains(&reason), ..charge.clone() }
+            let reason = Reason {
+                gate: "policy".into(),
+                rule: Some(rule.name.clone()),
+                text: rule.reason.clone(),
+            };
+            Charge {
+                waived: rule.verdict == Verdict::Defer && approved.contains(&reason),
+                ..charge.clone()
+            }
         };
         limits.iter().map(charge).collect()
     }
@@ -90,7 +99,13 @@ impl Review {
 
     /// Takes in, for each of its charges, whether the call would pass that limit.
     pub fn match_limits(&mut self, passed: &mut impl Iterator<Item = bool>) {
-        let Ok(Found::Matched { rules: matched, limits }) = &mut self.found else { return };
+        let Ok(Found::Matched {
+            rules: matched,
+            limits,
+        }) = &mut self.found
+        else {
+            return;
+        };
         for (index, _) in limits.drain(..) {
             if passed.next().unwrap_or(true) {
                 matched.push(index);
@@ -109,7 +124,11 @@ fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Faul
             advice: unjudged.advice.unwrap_or_default(),
             ..Fault::new(format_args!("rule `{}`: {}", rule.name, unjudged.problem))
         };
-        let holds = match rule.when.as_ref().map_or(Ok(true), |when| when.holds(facts)) {
+        let holds = match rule
+            .when
+            .as_ref()
+            .map_or(Ok(true), |when| when.holds(facts))
+        {
             // The worst that the history could say is that the guard holds.
             Err(unjudged) if unjudged.lacks_history && rule.kind == RuleKind::Guard => true,
             other => other.map_err(fault)?,
@@ -120,14 +139,27 @@ fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Faul
         match &rule.limit {
             None => matched.push(index),
             Some(Limit { max, window, sum }) => {
-                let amount = sum.as_ref().map_or(Ok(Decimal::ONE), |sum| sum.amount(facts)).map_err(fault)?;
+                let amount = sum
+                    .as_ref()
+                    .map_or(Ok(Decimal::ONE), |sum| sum.amount(facts))
+                    .map_err(fault)?;
                 let rule = rule.name.clone();
                 limits.push((
                     index,
-                    Charge { rule, amount, max: *max, window: *window, waived: false, is_look_up: false },
+                    Charge {
+                        rule,
+                        amount,
+                        max: *max,
+                        window: *window,
+                        waived: false,
+                        is_look_up: false,
+                    },
                 ));
             }
         }
     }
-    Ok(Found::Matched { rules: matched, limits })
+    Ok(Found::Matched {
+        rules: matched,
+        limits,
+    })
 }

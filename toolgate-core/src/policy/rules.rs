@@ -70,7 +70,11 @@ pub(super) struct Plan {
 }
 
 pub(super) fn glob_matches(pattern: &str, name: &str) -> bool {
-    if pattern.contains(['*', '?']) { WildMatch::new(pattern).matches(name) } else { pattern == name }
+    if pattern.contains(['*', '?']) {
+        WildMatch::new(pattern).matches(name)
+    } else {
+        pattern == name
+    }
 }
 
 impl Rule {
@@ -81,8 +85,14 @@ impl Rule {
 
     pub(super) fn reaches(&self, tool: &Definition) -> bool {
         let spec = tool.spec();
-        self.tools.as_ref().is_none_or(|tools| tools.iter().any(|pattern| glob_matches(pattern.get_ref(), &spec.name)))
-            && self.side_effects.as_ref().is_none_or(|labels| self.covers(labels, tool))
+        self.tools.as_ref().is_none_or(|tools| {
+            tools
+                .iter()
+                .any(|pattern| glob_matches(pattern.get_ref(), &spec.name))
+        }) && self
+            .side_effects
+            .as_ref()
+            .is_none_or(|labels| self.covers(labels, tool))
     }
 
     fn covers(&self, labels: &[Spanned<String>], tool: &Definition) -> bool {
@@ -91,14 +101,18 @@ impl Rule {
         match (self.verdict, labels.is_empty(), effects.is_empty()) {
             (_, true, reads) => reads,
             // Any list covers all of a read's effects, but a condition written for other tools has no sense for it.
-            (Verdict::Allow, _, true) => self.conditions().all(|condition| condition.missing_argument(tool).is_none()),
+            (Verdict::Allow, _, true) => self
+                .conditions()
+                .all(|condition| condition.missing_argument(tool).is_none()),
             (Verdict::Allow, ..) => effects.iter().all(listed),
             _ => effects.iter().any(listed),
         }
     }
 
     pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition> {
-        self.when.iter().chain(self.limit.iter().flat_map(|limit| &limit.sum))
+        self.when
+            .iter()
+            .chain(self.limit.iter().flat_map(|limit| &limit.sum))
     }
 }
 
@@ -130,7 +144,10 @@ impl Rules {
 
     /// What the store keeps of them.
     pub fn to_text(&self) -> PolicyText {
-        PolicyText { version: self.version.to_string(), ..PolicyText::of(&self.source.text) }
+        PolicyText {
+            version: self.version.to_string(),
+            ..PolicyText::of(&self.source.text)
+        }
     }
 
     /// The gates that must be asked beside them.
@@ -140,7 +157,10 @@ impl Rules {
 
     /// The names that their limits keep their totals under.
     pub fn limit_names(&self) -> impl Iterator<Item = &String> {
-        self.rules.iter().filter(|rule| rule.limit.is_some()).map(|rule| &rule.name)
+        self.rules
+            .iter()
+            .filter(|rule| rule.limit.is_some())
+            .map(|rule| &rule.name)
     }
 
     /// Whether a run's actor is barred from approving its calls.
@@ -155,22 +175,34 @@ impl Rules {
 
     /// The names of the tools that the file itself labels.
     pub fn labelled_names(&self) -> Vec<String> {
-        self.mcp.names().into_values().chain(self.tools.specs().map(|spec| spec.name.clone())).collect()
+        self.mcp
+            .names()
+            .into_values()
+            .chain(self.tools.specs().map(|spec| spec.name.clone()))
+            .collect()
     }
 
     /// The verdict on a call that no rule matches.
     pub(super) fn default_for(&self, tool: &ToolSpec) -> Verdict {
-        if tool.side_effects == [UNLABELLED] { Verdict::Defer } else { self.default }
+        if tool.side_effects == [UNLABELLED] {
+            Verdict::Defer
+        } else {
+            self.default
+        }
     }
 
     pub(super) fn plan(&self, tool: &Definition) -> Arc<Plan> {
         if let Some(plan) = self.plans.read().get(&tool.digest()) {
             return plan.clone();
         }
-        let rules: Vec<_> = (0..self.rules.len()).filter(|index| self.rules[*index].reaches(tool)).collect();
-        let is_fixed =
-            rules.iter().all(|index| self.rules[*index].when.is_none() && self.rules[*index].limit.is_none());
-        if rules.iter().all(|index| self.rules[*index].only_narrows()) && self.default_for(tool.spec()) == Verdict::Deny
+        let rules: Vec<_> = (0..self.rules.len())
+            .filter(|index| self.rules[*index].reaches(tool))
+            .collect();
+        let is_fixed = rules
+            .iter()
+            .all(|index| self.rules[*index].when.is_none() && self.rules[*index].limit.is_none());
+        if rules.iter().all(|index| self.rules[*index].only_narrows())
+            && self.default_for(tool.spec()) == Verdict::Deny
         {
             let name = &tool.name;
             tracing::warn!(
@@ -178,7 +210,10 @@ impl Rules {
                  [[rule]]\nname = \"{name}\"\ntools = [\"{name}\"]\nverdict = \"allow\"   # or \"defer\", to ask a person"
             );
         }
-        let plan = Arc::new(Plan { fixed: is_fixed.then(|| self.decision(&rules, tool.spec())), rules });
+        let plan = Arc::new(Plan {
+            fixed: is_fixed.then(|| self.decision(&rules, tool.spec())),
+            rules,
+        });
         let mut plans = self.plans.write();
         if plans.len() == MAX_PLANS {
             plans.clear();
@@ -191,19 +226,41 @@ impl Rules {
         let matched = matched.iter().map(|index| &self.rules[*index]);
         let unmatched = self.default_for(tool);
         let default = matched.clone().all(Rule::only_narrows).then_some(unmatched);
-        let verdict = matched.clone().map(|rule| rule.verdict).chain(default).max().unwrap_or(unmatched);
+        let verdict = matched
+            .clone()
+            .map(|rule| rule.verdict)
+            .chain(default)
+            .max()
+            .unwrap_or(unmatched);
         let deciding = matched.filter(|rule| rule.verdict == verdict);
-        let mut rules: Vec<_> =
-            deciding.map(|rule| RuleMatch { name: rule.name.clone(), reason: rule.reason.clone() }).collect();
+        let mut rules: Vec<_> = deciding
+            .map(|rule| RuleMatch {
+                name: rule.name.clone(),
+                reason: rule.reason.clone(),
+            })
+            .collect();
         let unmatched = || format!("No policy rule allows this call of `{}`.", tool.name);
         if (default, verdict) == (Some(Verdict::Defer), Verdict::Defer) {
             // An approval covers the reasons that were shown, so this one must show beside a guard's.
-            rules.push(RuleMatch { name: "default".into(), reason: unmatched() });
+            rules.push(RuleMatch {
+                name: "default".into(),
+                reason: unmatched(),
+            });
         }
-        let reasons: Vec<_> =
-            rules.iter().map(|rule| rule.reason.as_str()).filter(|reason| !reason.is_empty()).collect();
-        let reason = if rules.is_empty() && verdict == Verdict::Deny { unmatched() } else { reasons.join(" ") };
-        let mut decision = Decision { rules, ..Decision::new(verdict, reason) };
+        let reasons: Vec<_> = rules
+            .iter()
+            .map(|rule| rule.reason.as_str())
+            .filter(|reason| !reason.is_empty())
+            .collect();
+        let reason = if rules.is_empty() && verdict == Verdict::Deny {
+            unmatched()
+        } else {
+            reasons.join(" ")
+        };
+        let mut decision = Decision {
+            rules,
+            ..Decision::new(verdict, reason)
+        };
         decision.policy_version = (*self.version).to_owned();
         Arc::new(decision)
     }

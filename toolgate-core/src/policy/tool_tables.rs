@@ -21,7 +21,10 @@ struct ToolTable {
 }
 
 impl ToolTables {
-    pub(super) fn read(source: &Source, written: BTreeMap<Spanned<String>, McpLabels>) -> Result<Self, PolicyError> {
+    pub(super) fn read(
+        source: &Source,
+        written: BTreeMap<Spanned<String>, McpLabels>,
+    ) -> Result<Self, PolicyError> {
         let mut tables = BTreeMap::<String, ToolTable>::new();
         for (key, labels) in written {
             let at = key.span().start;
@@ -29,8 +32,13 @@ impl ToolTables {
             let spec = spec_of(&called, labels);
             Definition::new(spec.clone()).map_err(|problem| source.error(at, problem))?;
             let called = called.to_ascii_lowercase();
-            if tables.contains_key(&called) || tables.values().any(|table| table.spec.name == spec.name) {
-                return Err(source.error(at, format_args!("two tables label the tool `{}`; keep one", spec.name)));
+            if tables.contains_key(&called)
+                || tables.values().any(|table| table.spec.name == spec.name)
+            {
+                return Err(source.error(
+                    at,
+                    format_args!("two tables label the tool `{}`; keep one", spec.name),
+                ));
             }
             tables.insert(called, ToolTable { spec, at });
         }
@@ -44,16 +52,38 @@ impl ToolTables {
 
     /// Finds a tool by the name that its callers use, or else the one that its table gives it.
     pub fn find(&self, name: &str) -> Option<&ToolSpec> {
-        let called = self.0.get(&name.to_ascii_lowercase()).map(|table| &table.spec);
-        called.or_else(|| self.specs().find(|spec| spec.name.eq_ignore_ascii_case(name)))
+        let called = self
+            .0
+            .get(&name.to_ascii_lowercase())
+            .map(|table| &table.spec);
+        called.or_else(|| {
+            self.specs()
+                .find(|spec| spec.name.eq_ignore_ascii_case(name))
+        })
     }
 
     /// A tool that is declared in code is judged as declared, so a table that says more of it would be ignored.
-    pub(super) fn check_against(&self, source: &Source, tool: &ToolSpec) -> Result<(), PolicyError> {
-        let Some(table) = self.0.get(&tool.name.to_ascii_lowercase()) else { return Ok(()) };
-        let extra_effects = table.spec.side_effects.iter().filter(|label| !tool.side_effects.contains(label));
-        let extra_destinations = table.spec.destinations.iter().filter(|name| !tool.destinations.contains(name));
-        let Some(extra) = extra_effects.chain(extra_destinations).next() else { return Ok(()) };
+    pub(super) fn check_against(
+        &self,
+        source: &Source,
+        tool: &ToolSpec,
+    ) -> Result<(), PolicyError> {
+        let Some(table) = self.0.get(&tool.name.to_ascii_lowercase()) else {
+            return Ok(());
+        };
+        let extra_effects = table
+            .spec
+            .side_effects
+            .iter()
+            .filter(|label| !tool.side_effects.contains(label));
+        let extra_destinations = table
+            .spec
+            .destinations
+            .iter()
+            .filter(|name| !tool.destinations.contains(name));
+        let Some(extra) = extra_effects.chain(extra_destinations).next() else {
+            return Ok(());
+        };
         let name = &tool.name;
         Err(source.error(
             table.at,
@@ -65,7 +95,12 @@ impl ToolTables {
 fn spec_of(called: &str, labels: McpLabels) -> ToolSpec {
     let any_value = json!({"type": ["string", "number", "boolean", "null", "array", "object"]});
     let parameters = json!({"type": "object", "additionalProperties": any_value});
-    let mut spec = ToolSpec::new(labels.name.as_deref().unwrap_or(called), "", parameters, &[]);
+    let mut spec = ToolSpec::new(
+        labels.name.as_deref().unwrap_or(called),
+        "",
+        parameters,
+        &[],
+    );
     spec.side_effects = labels.side_effects;
     spec.destinations = labels.destinations;
     spec.trusted_output = labels.trusted_output;

@@ -18,6 +18,10 @@ impl PolicyText {
     pub fn of(text: &str) -> Self {
         let lines: Vec<_> = text.trim_start_matches('\u{feff}').lines().collect();
         let digest = Digest::of(lines.join("\n").as_bytes());
-        Self { digest, version: format!("{digest:.12}"), text: text.to_owned() }
+        Self {
+            digest,
+            version: format!("{digest:.12}"),
+            text: text.to_owned(),
+        }
     }
 }

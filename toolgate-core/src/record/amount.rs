@@ -14,10 +14,17 @@ pub fn parse_amount(text: &str) -> Option<Decimal> {
         return None;
     }
     // The library would also skip underscores, which other parsers stop at.
-    if !text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'+' | b'-' | b'e' | b'E')) {
+    if !text
+        .bytes()
+        .all(|byte| matches!(byte, b'0'..=b'9' | b'.' | b'+' | b'-' | b'e' | b'E'))
+    {
         return None;
     }
-    if text.contains(['e', 'E']) { Decimal::from_scientific(text).ok() } else { Decimal::from_str(text).ok() }
+    if text.contains(['e', 'E']) {
+        Decimal::from_scientific(text).ok()
+    } else {
+        Decimal::from_str(text).ok()
+    }
 }
 
 /// The decimal that a float was written as, which is its shortest spelling. `None` beyond 28 digits.
@@ -27,7 +34,10 @@ pub fn amount_of_float(float: f64) -> Option<Decimal> {
 
 /// The float that is nearest to an amount.
 pub fn float_of_amount(amount: Decimal) -> f64 {
-    amount.to_string().parse().expect("a decimal prints as a number")
+    amount
+        .to_string()
+        .parse()
+        .expect("a decimal prints as a number")
 }
 
 #[cfg(test)]

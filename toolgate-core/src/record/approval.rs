@@ -47,7 +47,12 @@ pub struct PendingCall {
 
 impl PendingCall {
     /// A new question about a call of the run with this start. It has no reasons yet, and never lapses.
-    pub fn new(start: &Start, judged: &Judgement, kind: PendingKind, created_at: Timestamp) -> Self {
+    pub fn new(
+        start: &Start,
+        judged: &Judgement,
+        kind: PendingKind,
+        created_at: Timestamp,
+    ) -> Self {
         Self {
             id: ApprovalId::random(),
             run_id: start.run,
@@ -75,7 +80,9 @@ impl PendingCall {
 
     /// Whether this person is the one whom the run acts for.
     pub fn is_actor(&self, person: &str) -> bool {
-        self.actor.as_ref().is_some_and(|actor| actor.id.trim().eq_ignore_ascii_case(person.trim()))
+        self.actor
+            .as_ref()
+            .is_some_and(|actor| actor.id.trim().eq_ignore_ascii_case(person.trim()))
     }
 }
 
@@ -117,7 +124,12 @@ pub struct Answer {
 impl Answer {
     /// An answer given now.
     pub fn new(choice: Choice, by: impl Into<String>) -> Self {
-        Self { choice, by: by.into(), note: None, at: Timestamp::now() }
+        Self {
+            choice,
+            by: by.into(),
+            note: None,
+            at: Timestamp::now(),
+        }
     }
 
     /// Lets the call run, once.

@@ -99,13 +99,21 @@ pub struct ClaimResult {
 impl Evaluation {
     /// An evaluation from its parts.
     pub fn new(outcome: ClaimOutcome, per_claim: Vec<ClaimResult>, errors: Vec<String>) -> Self {
-        Self { outcome, per_claim, errors }
+        Self {
+            outcome,
+            per_claim,
+            errors,
+        }
     }
 }
 
 impl ClaimResult {
     /// A result for a whole record, with no evidence yet.
-    pub fn new(action_name: String, result: ClaimOutcome, verification_mode: VerificationMode) -> Self {
+    pub fn new(
+        action_name: String,
+        result: ClaimOutcome,
+        verification_mode: VerificationMode,
+    ) -> Self {
         Self {
             action_name,
             result,

@@ -55,7 +55,9 @@ impl FromStr for Verdict {
 
 impl<'de> Deserialize<'de> for Verdict {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }
 
@@ -159,12 +161,19 @@ impl Fault {
     /// The same, with the gate's id for the check.
     #[must_use]
     pub fn with_request_id(self, request_id: impl Into<String>) -> Self {
-        Self { request_id: request_id.into(), ..self }
+        Self {
+            request_id: request_id.into(),
+            ..self
+        }
     }
 
     /// A fault with this cause.
     pub fn new(cause: impl fmt::Display) -> Self {
-        Self { message: cause.to_string(), request_id: String::new(), advice: String::new() }
+        Self {
+            message: cause.to_string(),
+            request_id: String::new(),
+            advice: String::new(),
+        }
     }
 }
 
@@ -190,7 +199,10 @@ pub struct Opinion {
 impl Opinion {
     /// A gate's answer, under its name.
     pub fn new(gate: &Arc<str>, answer: Result<Arc<Decision>, Fault>) -> Self {
-        Self { gate: gate.clone(), answer: answer.map_or_else(GateAnswer::Fault, GateAnswer::Decision) }
+        Self {
+            gate: gate.clone(),
+            answer: answer.map_or_else(GateAnswer::Fault, GateAnswer::Decision),
+        }
     }
 
     /// The decision, unless this is a fault.
@@ -203,7 +215,8 @@ impl Opinion {
 
     /// The verdict that it counts as: a fault stops a call as a DENY does.
     pub fn verdict(&self) -> Verdict {
-        self.decision().map_or(Verdict::Deny, |decision| decision.verdict)
+        self.decision()
+            .map_or(Verdict::Deny, |decision| decision.verdict)
     }
 
     /// The decision's reason, or the fault's cause.
@@ -224,7 +237,10 @@ impl Opinion {
 
     /// Each separate reason that this gate has to defer, as an approver is shown them.
     pub fn reasons_to_defer(&self) -> Vec<Reason> {
-        let Some(decision) = self.decision().filter(|decision| decision.verdict == Verdict::Defer) else {
+        let Some(decision) = self
+            .decision()
+            .filter(|decision| decision.verdict == Verdict::Defer)
+        else {
             return Vec::new();
         };
         let reason = |rule: Option<&String>, text: &str| Reason {
@@ -233,11 +249,20 @@ impl Opinion {
             text: text.to_owned(),
         };
         if !decision.rules.is_empty() {
-            return decision.rules.iter().map(|rule| reason(Some(&rule.name), &rule.reason)).collect();
+            return decision
+                .rules
+                .iter()
+                .map(|rule| reason(Some(&rule.name), &rule.reason))
+                .collect();
         }
-        let unsaid = decision.issues.iter().filter(|issue| !decision.reason.contains(&issue.message));
+        let unsaid = decision
+            .issues
+            .iter()
+            .filter(|issue| !decision.reason.contains(&issue.message));
         let unsaid = unsaid.map(|issue| reason(Some(&issue.code), &issue.message));
-        std::iter::once(reason(None, &decision.reason)).chain(unsaid).collect()
+        std::iter::once(reason(None, &decision.reason))
+            .chain(unsaid)
+            .collect()
     }
 }
 
@@ -260,30 +285,54 @@ pub struct Ruling {
 impl Ruling {
     /// The strictest of these opinions wins. With none, the call is denied.
     pub fn of(opinions: Vec<Opinion>) -> Self {
-        let verdict = opinions.iter().map(Opinion::verdict).max().unwrap_or(Verdict::Deny);
-        Self { verdict, opinions, approval: None, shadow: None }
+        let verdict = opinions
+            .iter()
+            .map(Opinion::verdict)
+            .max()
+            .unwrap_or(Verdict::Deny);
+        Self {
+            verdict,
+            opinions,
+            approval: None,
+            shadow: None,
+        }
     }
 
     /// What the model is told of a DENY.
     pub fn denial_for_model(&self) -> String {
-        match self.deciding().map(|opinion| (&opinion.gate, &opinion.answer)) {
+        match self
+            .deciding()
+            .map(|opinion| (&opinion.gate, &opinion.answer))
+        {
             // The cause is for the operator. It may quote a third party, which would taint the run.
             Some((gate, GateAnswer::Fault(fault))) => {
-                let stopped = format!("DENY: not run, because gate `{gate}` could not check the call");
-                if fault.advice.is_empty() { format!("{stopped}.") } else { format!("{stopped}: {}.", fault.advice) }
+                let stopped =
+                    format!("DENY: not run, because gate `{gate}` could not check the call");
+                if fault.advice.is_empty() {
+                    format!("{stopped}.")
+                } else {
+                    format!("{stopped}: {}.", fault.advice)
+                }
             }
-            _ => format!("DENY: this call is not permitted and was not run. {}", self.reason()),
+            _ => format!(
+                "DENY: this call is not permitted and was not run. {}",
+                self.reason()
+            ),
         }
     }
 
     /// The first of the strictest opinions, a real DENY ahead of a fault.
     pub fn deciding(&self) -> Option<&Opinion> {
-        self.opinions.iter().rev().max_by_key(|opinion| (opinion.verdict(), opinion.decision().is_some()))
+        self.opinions
+            .iter()
+            .rev()
+            .max_by_key(|opinion| (opinion.verdict(), opinion.decision().is_some()))
     }
 
     /// The call was stopped only because a gate could not decide.
     pub fn is_fault(&self) -> bool {
-        self.deciding().is_some_and(|opinion| opinion.decision().is_none())
+        self.deciding()
+            .is_some_and(|opinion| opinion.decision().is_none())
     }
 
     /// The deciding opinion's reason.

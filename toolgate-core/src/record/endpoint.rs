@@ -69,7 +69,9 @@ pub struct InvalidEndpoint {
 impl Endpoint {
     /// Its scheme, host and port as a URL, unless it covers many hosts.
     pub fn origin(&self) -> Option<url::Url> {
-        let HostPattern::Exact(host) = &self.host else { return None };
+        let HostPattern::Exact(host) = &self.host else {
+            return None;
+        };
         let scheme = if self.https { "https" } else { "http" };
         format!("{scheme}://{host}:{}", self.port).parse().ok()
     }
@@ -107,19 +109,34 @@ impl FromStr for Endpoint {
             text: masking::quotable(text),
             problem: problem.to_string(),
         };
-        let Parts { method, https, hosts, authority, path } = split(text).map_err(|problem| invalid(&problem))?;
+        let Parts {
+            method,
+            https,
+            hosts,
+            authority,
+            path,
+        } = split(text).map_err(|problem| invalid(&problem))?;
         let scheme = if https { "https" } else { "http" };
-        let origin = Url::parse(&format!("{scheme}://{authority}")).map_err(|error| invalid(&error))?;
+        let origin =
+            Url::parse(&format!("{scheme}://{authority}")).map_err(|error| invalid(&error))?;
         let host = match (origin.host(), hosts) {
-            (Some(Host::Domain(name)), Hosts::Subdomains) => HostPattern::SubdomainsOf(name.to_owned()),
+            (Some(Host::Domain(name)), Hosts::Subdomains) => {
+                HostPattern::SubdomainsOf(name.to_owned())
+            }
             (Some(host), Hosts::One) => HostPattern::Exact(host.to_string()),
-            _ => return Err(invalid(&"`*.` stands for subdomains, which an IP address does not have")),
+            _ => {
+                return Err(invalid(
+                    &"`*.` stands for subdomains, which an IP address does not have",
+                ));
+            }
         };
         let path = if path.is_empty() { "/" } else { path };
         let method = (!method.is_empty()).then(|| method.to_ascii_uppercase());
         let text = format!(
             "{}{scheme}://{}{}{path}",
-            method.as_ref().map_or_else(String::new, |method| format!("{method} ")),
+            method
+                .as_ref()
+                .map_or_else(String::new, |method| format!("{method} ")),
             if hosts == Hosts::Subdomains { "*." } else { "" },
             origin.authority(),
         );
@@ -128,7 +145,14 @@ impl FromStr for Endpoint {
         check_authority(origin.authority(), hosts).map_err(|problem| invalid(&problem))?;
         check_endpoint(&text).map_err(|problem| invalid(&problem))?;
         let port = origin.port_or_known_default().unwrap_or_default();
-        Ok(Self { method, https, host, port, segments: segments(&text), text })
+        Ok(Self {
+            method,
+            https,
+            host,
+            port,
+            segments: segments(&text),
+            text,
+        })
     }
 }
 
@@ -174,10 +198,16 @@ mod tests {
             ("https://a.test/./a", "`..` segment"),
             (&format!("{:a<2049}", "https://a.test/"), "2048 bytes"),
         ] {
-            assert!(check_endpoint(text).is_err_and(|problem| problem.contains(words)), "{text:?}");
+            assert!(
+                check_endpoint(text).is_err_and(|problem| problem.contains(words)),
+                "{text:?}"
+            );
             assert!(text.parse::<Endpoint>().is_err(), "{text:?}");
         }
-        for text in ["http://[::1]:8080/", &format!("{:a<2048}", "https://a.test/")] {
+        for text in [
+            "http://[::1]:8080/",
+            &format!("{:a<2048}", "https://a.test/"),
+        ] {
             assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), text);
         }
     }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, PendingCall, Reply, Ruling, RunId,
-    Timestamp, ToolCall,
+    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, PendingCall,
+    Reply, Ruling, RunId, Timestamp, ToolCall,
 };
 
 /// An event and its time: one link of a run's hash chain.
@@ -192,7 +192,16 @@ impl Start {
     pub fn new(kind: RunKind, agent: Arc<str>, policy: PolicyRef) -> Self {
         let run = RunId::random();
         let first_call = CallId::FIRST;
-        Self { run, kind, agent, actor: None, session: None, position: 0, first_call, policy }
+        Self {
+            run,
+            kind,
+            agent,
+            actor: None,
+            session: None,
+            position: 0,
+            first_call,
+            policy,
+        }
     }
 }
 
@@ -244,7 +253,10 @@ pub struct Actor {
 impl Actor {
     /// An actor with only an id.
     pub fn new(id: impl Into<String>) -> Self {
-        Self { id: id.into(), ..Self::default() }
+        Self {
+            id: id.into(),
+            ..Self::default()
+        }
     }
 
     /// Sets the role.
@@ -396,7 +408,9 @@ impl FromStr for RunStatus {
     type Err = serde::de::value::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(&text.to_ascii_lowercase()))
+        Self::deserialize(serde::de::value::StrDeserializer::new(
+            &text.to_ascii_lowercase(),
+        ))
     }
 }
 
@@ -418,7 +432,19 @@ pub struct Seal {
 
 impl Seal {
     /// A seal as it was stored. Nothing is checked.
-    pub fn new(status: RunStatus, events: u64, head: Digest, key: String, signature: String) -> Self {
-        Self { events, head, status, key, signature }
+    pub fn new(
+        status: RunStatus,
+        events: u64,
+        head: Digest,
+        key: String,
+        signature: String,
+    ) -> Self {
+        Self {
+            events,
+            head,
+            status,
+            key,
+            signature,
+        }
     }
 }

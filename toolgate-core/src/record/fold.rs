@@ -11,10 +11,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::conversation::{Conversation, FailedCall};
+use super::open_call::{CallEnding, Grant, OpenCall, Stage};
 use super::{
-    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement, Message,
-    PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType, Thread, Timestamp, ToolCall, ToolResult,
-    Usage, Verdict,
+    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement,
+    Message, PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType, Thread,
+    Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
 const BYTES_PER_TOKEN: usize = 4;
@@ -77,120 +79,6 @@ pub struct Counts {
     pub last_denied: Option<Arc<Judgement>>,
 }
 
-/// One agent's side of a run.
-#[derive(Debug, Default)]
-pub struct Conversation {
-    /// The agent that has the conversation now.
-    pub agent: Arc<str>,
-    /// That agent's instructions.
-    pub instructions: Arc<str>,
-    /// Shared with a model request while that is under way, and changed in place otherwise.
-    pub messages: Arc<Vec<Message>>,
-    /// Where this run's messages start, after those of the session's earlier runs.
-    pub own_from: usize,
-    /// Its turns in this run.
-    pub turns: u32,
-    /// The calls that it proposed in this run.
-    pub calls: u32,
-    /// As in [`Counts::tokens`].
-    pub tokens: u64,
-    /// The size of the text in `messages`.
-    bytes: usize,
-    /// How many of its answers were sent back.
-    pub corrections: u32,
-    /// The model's last turn, if it asked for nothing and so is its answer.
-    pub answer: Option<Arc<Reply>>,
-    /// The last correction was only of the answer's form, so no tool is offered.
-    pub form_only: bool,
-    /// Turns in a row in which every call was invalid, and what was wrong with the last.
-    pub invalid_turns: u32,
-    /// What was wrong with the last invalid call.
-    pub last_invalid: String,
-    /// The call that has failed most recently, and how many times in a row.
-    pub repeated_failure: Option<(ToolCall, u32)>,
-    /// The calls of the last turn that failed or were refused.
-    pub failed_calls: Vec<FailedCall>,
-    /// The last turn's results, held back until all are in so that the model gets them in its own order.
-    awaited: BTreeMap<CallId, Option<ToolResult>>,
-    any_valid: bool,
-    cites_calls: bool,
-}
-
-/// A call that failed or was refused.
-#[derive(Debug)]
-pub struct FailedCall {
-    /// The call.
-    pub call: CallId,
-    /// Its tool's name.
-    pub tool: String,
-    /// A person was asked to approve it, and did not.
-    pub was_rejected: bool,
-}
-
-/// A call that has no result yet.
-#[derive(Debug, Clone)]
-pub struct OpenCall {
-    /// The conversation that it belongs to.
-    pub thread: Thread,
-    /// The call as it was proposed.
-    pub request: ToolCall,
-    /// How far it has come.
-    pub stage: Stage,
-    /// When it came to that stage.
-    pub since: Timestamp,
-    /// The approval that it has.
-    pub grant: Option<Grant>,
-    /// The latest ALLOW.
-    pub allowed: Option<Arc<Judgement>>,
-    /// How many times its effect was started.
-    pub attempts: u32,
-    counted: bool,
-}
-
-impl OpenCall {
-    fn may_have_output(&self) -> bool {
-        self.attempts > 0 || matches!(self.stage, Stage::Allowed)
-    }
-
-    /// Whether it has had no question, no approval and no attempt.
-    pub fn is_untouched(&self) -> bool {
-        matches!(self.stage, Stage::Proposed | Stage::Allowed) && self.grant.is_none() && self.attempts == 0
-    }
-}
-
-/// How far an open call has come.
-#[derive(Debug, Clone)]
-pub enum Stage {
-    /// It is to be judged.
-    Proposed,
-    /// It waits for a person.
-    Waiting(Arc<PendingCall>),
-    /// It has an ALLOW, and no effect of it has begun.
-    Allowed,
-    /// Its effect has begun.
-    Running,
-    /// Its effect left no result, for this cause.
-    Lost(String),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum CallEnding {
-    Succeeded,
-    /// It failed, or was refused.
-    Failed,
-    /// It named no tool, or its arguments did not fit.
-    Invalid,
-}
-
-/// An approval, with the question that it answered.
-#[derive(Debug, Clone)]
-pub struct Grant {
-    /// The question.
-    pub asked: Arc<PendingCall>,
-    /// The answer.
-    pub answer: Answer,
-}
-
 impl RunState {
     /// Applies one event. If that closes a call, returns what its caller is told.
     pub fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
@@ -203,12 +91,18 @@ impl RunState {
     }
 
     fn is_session(&self) -> bool {
-        self.start.as_ref().is_some_and(|start| start.kind == RunKind::Session)
+        self.start
+            .as_ref()
+            .is_some_and(|start| start.kind == RunKind::Session)
     }
 
     /// No worker drives a session, so its status is that of its calls.
     fn session_status(&self) -> RunStatus {
-        if self.open.values().any(|open| matches!(open.stage, Stage::Running)) {
+        if self
+            .open
+            .values()
+            .any(|open| matches!(open.stage, Stage::Running))
+        {
             RunStatus::Running
         } else if self.pending().next().is_some() {
             RunStatus::Paused
@@ -221,7 +115,12 @@ impl RunState {
         match &entry.event {
             Event::Started(start) => self.begin(start, entry.at),
             Event::StateGiven { types } => self.own_state.clone_from(types),
-            Event::Briefed { thread, agent, instructions, cites_calls } => {
+            Event::Briefed {
+                thread,
+                agent,
+                instructions,
+                cites_calls,
+            } => {
                 self.history.read_instructions(instructions);
                 let conversation = self.conversation_mut(*thread);
                 conversation.agent = agent.clone();
@@ -232,12 +131,20 @@ impl RunState {
                 // A sub-agent's prompt is its parent's text, which vouches for nothing.
                 if thread.is_none() {
                     self.input_len = messages.len();
-                    messages.iter().for_each(|message| self.history.read_input(message));
+                    messages
+                        .iter()
+                        .for_each(|message| self.history.read_input(message));
                 }
-                messages.iter().for_each(|message| self.conversation_mut(*thread).push(message.clone()));
+                messages
+                    .iter()
+                    .for_each(|message| self.conversation_mut(*thread).push(message.clone()));
             }
             Event::Replied { thread, reply } => self.reply(*thread, reply),
-            Event::Corrected { thread, text, form_only } => {
+            Event::Corrected {
+                thread,
+                text,
+                form_only,
+            } => {
                 let conversation = self.conversation_mut(*thread);
                 conversation.corrections += 1;
                 conversation.push(Message::user(text));
@@ -286,7 +193,9 @@ impl RunState {
                 self.status = RunStatus::Finished;
                 self.output = Some(output.clone());
             }
-            Event::Failed { resumable: true, .. } => self.status = RunStatus::Stopped,
+            Event::Failed {
+                resumable: true, ..
+            } => self.status = RunStatus::Stopped,
             Event::Failed { error, .. } => self.abandon(RunStatus::Failed, error),
             Event::Cancelled { by } => self.abandon(RunStatus::Cancelled, by),
         }
@@ -327,7 +236,10 @@ impl RunState {
 
     fn note_id(&mut self, call: CallId, id: &str) {
         if self.is_session() && !id.is_empty() {
-            self.calls_by_id.entry(id.to_owned()).or_default().push(call);
+            self.calls_by_id
+                .entry(id.to_owned())
+                .or_default()
+                .push(call);
         }
     }
 
@@ -351,14 +263,21 @@ impl RunState {
             status: self.status,
             next_call: self.next_call,
             history: std::mem::take(&mut self.history),
-            root: Conversation { messages: self.messages(), bytes: self.root.bytes, ..Conversation::default() },
+            root: Conversation {
+                messages: self.messages(),
+                bytes: self.root.bytes,
+                ..Conversation::default()
+            },
             ..Self::default()
         }
     }
 
     /// Only what policies know of the session's runs so far.
     pub fn into_history(self) -> Self {
-        Self { history: self.history, ..Self::default() }
+        Self {
+            history: self.history,
+            ..Self::default()
+        }
     }
 
     /// Starts a run. What came before is its session, of which the conversation and the history carry over.
@@ -373,7 +292,12 @@ impl RunState {
             latest_at: at,
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
-            root: Conversation { own_from: messages.len(), messages, bytes, ..Conversation::default() },
+            root: Conversation {
+                own_from: messages.len(),
+                messages,
+                bytes,
+                ..Conversation::default()
+            },
             history,
             ..Self::default()
         };
@@ -401,7 +325,8 @@ impl RunState {
         conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
         conversation.calls += reply.calls.len() as u32;
         let tokens = match reply.usage.total_tokens() {
-            0 => (conversation.instructions.len() + conversation.bytes).div_ceil(BYTES_PER_TOKEN) as u64,
+            0 => (conversation.instructions.len() + conversation.bytes).div_ceil(BYTES_PER_TOKEN)
+                as u64,
             reported => reported,
         };
         conversation.tokens = conversation.tokens.saturating_add(tokens);
@@ -435,7 +360,10 @@ impl RunState {
 
     /// Puts an allowed call into the history, or takes it out so that it is not judged against itself.
     fn count(&mut self, call: CallId, counted: bool) {
-        if let Some(open) = self.open.get_mut(&call).filter(|open| open.counted != counted)
+        if let Some(open) = self
+            .open
+            .get_mut(&call)
+            .filter(|open| open.counted != counted)
             && let Some(allowed) = &open.allowed
         {
             open.counted = counted;
@@ -460,7 +388,10 @@ impl RunState {
             }
             // A retry that is refused leaves the first attempt's outcome as unknown as it was.
             _ if open.attempts > 0 => {
-                open.stage = Stage::Lost(format!("it left no result, and may not be retried: {}", ruling.reason()));
+                open.stage = Stage::Lost(format!(
+                    "it left no result, and may not be retried: {}",
+                    ruling.reason()
+                ));
                 self.count(call, true);
             }
             Verdict::Defer => {}
@@ -475,10 +406,15 @@ impl RunState {
 
     fn answer(&mut self, call: CallId, answer: &Answer) -> Option<ToolResult> {
         let open = self.open.get_mut(&call)?;
-        let Stage::Waiting(asked) = &open.stage else { return None };
+        let Stage::Waiting(asked) = &open.stage else {
+            return None;
+        };
         let text = match answer.choice {
             Choice::Approved => {
-                open.grant = Some(Grant { asked: asked.clone(), answer: answer.clone() });
+                open.grant = Some(Grant {
+                    asked: asked.clone(),
+                    answer: answer.clone(),
+                });
                 open.stage = Stage::Proposed;
                 return None;
             }
@@ -487,34 +423,61 @@ impl RunState {
             Choice::Happened => {
                 "The call was interrupted and its output is lost, but a person confirmed that it took effect. Do not repeat it."
             }
-            Choice::DidNotHappen => "The call was interrupted, and a person confirmed that it took no effect.",
+            Choice::DidNotHappen => {
+                "The call was interrupted, and a person confirmed that it took no effect."
+            }
         };
-        let text = answer.note.as_ref().map_or_else(|| text.to_owned(), |note| format!("{text} Their note: {note}"));
+        let text = answer.note.as_ref().map_or_else(
+            || text.to_owned(),
+            |note| format!("{text} Their note: {note}"),
+        );
         if self.is_session() && self.open.get(&call)?.may_have_output() {
             self.history.read_unseen_result();
         }
-        let ending = if answer.choice == Choice::Happened { CallEnding::Succeeded } else { CallEnding::Failed };
+        let ending = if answer.choice == Choice::Happened {
+            CallEnding::Succeeded
+        } else {
+            CallEnding::Failed
+        };
         self.close(call, text.as_str().into(), Vec::new(), ending)
     }
 
     fn finish_call(&mut self, call: CallId, result: &CallResult) -> Option<ToolResult> {
         let open = self.open.get(&call)?;
         self.history.read_result(open.allowed.as_deref(), result);
-        let conversation = open.thread.and_then(|parent| self.children.get_mut(&parent)).unwrap_or(&mut self.root);
+        let conversation = open
+            .thread
+            .and_then(|parent| self.children.get_mut(&parent))
+            .unwrap_or(&mut self.root);
         let repeated = &mut conversation.repeated_failure;
         *repeated = matches!(result, CallResult::Error(_)).then(|| {
-            let same = |last: &ToolCall| last.name == open.request.name && last.arguments == open.request.arguments;
-            (open.request.clone(), repeated.take().filter(|(last, _)| same(last)).map_or(1, |(_, times)| times + 1))
+            let same = |last: &ToolCall| {
+                last.name == open.request.name && last.arguments == open.request.arguments
+            };
+            (
+                open.request.clone(),
+                repeated
+                    .take()
+                    .filter(|(last, _)| same(last))
+                    .map_or(1, |(_, times)| times + 1),
+            )
         });
         match result {
             CallResult::Output { value, images, .. } => {
                 self.close(call, value.clone(), images.clone(), CallEnding::Succeeded)
             }
-            CallResult::Delegated(value) => self.close(call, value.clone(), Vec::new(), CallEnding::Succeeded),
+            CallResult::Delegated(value) => {
+                self.close(call, value.clone(), Vec::new(), CallEnding::Succeeded)
+            }
             CallResult::Error(error) => self.refuse(call, &format!("Error: {error}")),
             CallResult::Invalid(problem) => {
                 conversation.last_invalid.clone_from(problem);
-                self.close(call, format!("Error: {problem}").as_str().into(), Vec::new(), CallEnding::Invalid)
+                self.close(
+                    call,
+                    format!("Error: {problem}").as_str().into(),
+                    Vec::new(),
+                    CallEnding::Invalid,
+                )
             }
         }
     }
@@ -524,7 +487,9 @@ impl RunState {
         let thread = self.open.get(&call)?.thread;
         self.count(call, false);
         let result = self.refuse(call, SKIPPED);
-        self.conversation_mut(thread).failed_calls.pop_if(|failed| failed.call == call);
+        self.conversation_mut(thread)
+            .failed_calls
+            .pop_if(|failed| failed.call == call);
         result
     }
 
@@ -532,18 +497,36 @@ impl RunState {
         self.close(call, text.into(), Vec::new(), CallEnding::Failed)
     }
 
-    fn close(&mut self, call: CallId, content: Json, images: Vec<Image>, ending: CallEnding) -> Option<ToolResult> {
+    fn close(
+        &mut self,
+        call: CallId,
+        content: Json,
+        images: Vec<Image>,
+        ending: CallEnding,
+    ) -> Option<ToolResult> {
         let failed = ending != CallEnding::Succeeded;
         let open = self.open.remove(&call)?;
         self.children.remove(&call);
         if failed {
-            let was_rejected = matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
-            self.conversation_mut(open.thread).note_failure(FailedCall { call, tool: open.request.name, was_rejected });
+            let was_rejected =
+                matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
+            self.conversation_mut(open.thread).note_failure(FailedCall {
+                call,
+                tool: open.request.name,
+                was_rejected,
+            });
         } else if let Some(allowed) = &open.allowed {
             self.history.count_success(allowed);
         }
-        let result = ToolResult { id: open.request.id, call: Some(call), content, images, failed };
-        self.conversation_mut(open.thread).receive(call, &result, ending);
+        let result = ToolResult {
+            id: open.request.id,
+            call: Some(call),
+            content,
+            images,
+            failed,
+        };
+        self.conversation_mut(open.thread)
+            .receive(call, &result, ending);
         Some(result)
     }
 
@@ -554,12 +537,19 @@ impl RunState {
             conversation.invalid_turns = 0;
             conversation.repeated_failure = None;
         }
-        for (call, stage) in self.open.iter().map(|(id, open)| (*id, open.stage.clone())).collect::<Vec<_>>() {
+        for (call, stage) in self
+            .open
+            .iter()
+            .map(|(id, open)| (*id, open.stage.clone()))
+            .collect::<Vec<_>>()
+        {
             match stage {
                 // A sub-agent that has begun goes on. Each of its own calls is judged.
                 Stage::Allowed if self.children.contains_key(&call) => {}
                 Stage::Allowed => self.reopen(call),
-                Stage::Running => self.stage(call, Stage::Lost("its worker stopped while it ran".into())),
+                Stage::Running => {
+                    self.stage(call, Stage::Lost("its worker stopped while it ran".into()))
+                }
                 Stage::Proposed | Stage::Waiting(_) | Stage::Lost(_) => {}
             }
         }
@@ -577,37 +567,6 @@ impl RunState {
                     _ => "The run ended while this call ran. It may or may not have taken effect.",
                 },
             );
-        }
-    }
-}
-
-impl Conversation {
-    fn push(&mut self, message: Message) {
-        self.answer = None;
-        self.form_only = false;
-        self.bytes += message.size();
-        Arc::make_mut(&mut self.messages).push(message);
-    }
-
-    /// A call from outside any conversation belongs to no turn.
-    fn note_failure(&mut self, failed: FailedCall) {
-        if self.awaited.contains_key(&failed.call) {
-            self.failed_calls.push(failed);
-        }
-    }
-
-    fn receive(&mut self, call: CallId, result: &ToolResult, ending: CallEnding) {
-        let Some(place) = self.awaited.get_mut(&call) else { return };
-        let shown = place.insert(result.clone());
-        if self.cites_calls {
-            shown.content = format!("[{call}] {}", result.content.to_text()).as_str().into();
-        }
-        self.any_valid |= ending != CallEnding::Invalid;
-        if self.awaited.values().all(Option::is_some) {
-            self.invalid_turns = if std::mem::take(&mut self.any_valid) { 0 } else { self.invalid_turns + 1 };
-            for result in std::mem::take(&mut self.awaited).into_values().flatten() {
-                self.push(Message::Tool(result));
-            }
         }
     }
 }

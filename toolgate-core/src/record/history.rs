@@ -83,29 +83,56 @@ impl History {
     }
 
     pub(crate) fn calls(&self, which: Calls, span: Span, tools: &str) -> i64 {
-        self.tallies(span, tools).map(|tally| i64::from(tally.calls.of(which))).sum()
+        self.tallies(span, tools)
+            .map(|tally| i64::from(tally.calls.of(which)))
+            .sum()
     }
 
     pub(crate) fn total(&self, span: Span, tools: &str, argument: &str) -> Total {
         let key = self.argument_key(argument);
-        self.tallies(span, tools).filter_map(|tally| tally.sums.get(&key).copied()).fold(Total::default(), Total::plus)
+        self.tallies(span, tools)
+            .filter_map(|tally| tally.sums.get(&key).copied())
+            .fold(Total::default(), Total::plus)
     }
 
-    pub(crate) fn called_with(&self, which: Calls, span: Span, tools: &str, argument: &str, value: &str) -> bool {
+    pub(crate) fn called_with(
+        &self,
+        which: Calls,
+        span: Span,
+        tools: &str,
+        argument: &str,
+        value: &str,
+    ) -> bool {
         let key = self.hasher.hash_one((self.argument_key(argument), value));
-        self.tallies(span, tools).any(|tally| tally.given.get(&key).is_some_and(|times| times.of(which) > 0))
+        self.tallies(span, tools).any(|tally| {
+            tally
+                .given
+                .get(&key)
+                .is_some_and(|times| times.of(which) > 0)
+        })
     }
 
     fn argument_key(&self, dotted: &str) -> u64 {
-        dotted.split('.').fold(0, |parent, name| self.hasher.hash_one((parent, name)))
+        dotted
+            .split('.')
+            .fold(0, |parent, name| self.hasher.hash_one((parent, name)))
     }
 
     fn tallies<'a>(&'a self, span: Span, tools: &'a str) -> impl Iterator<Item = &'a Tally> {
-        let glob = tools.contains(['*', '?']).then(|| wildmatch::WildMatch::new(tools));
-        let maps = [Some(&self.run), (span == Span::Session).then_some(&self.earlier_runs)];
+        let glob = tools
+            .contains(['*', '?'])
+            .then(|| wildmatch::WildMatch::new(tools));
+        let maps = [
+            Some(&self.run),
+            (span == Span::Session).then_some(&self.earlier_runs),
+        ];
         maps.into_iter().flatten().flat_map(move |map| {
-            let matching = glob.clone().map(|glob| map.iter().filter(move |(name, _)| glob.matches(name)));
-            map.get(tools).into_iter().chain(matching.into_iter().flatten().map(|(_, tally)| tally))
+            let matching = glob
+                .clone()
+                .map(|glob| map.iter().filter(move |(name, _)| glob.matches(name)));
+            map.get(tools)
+                .into_iter()
+                .chain(matching.into_iter().flatten().map(|(_, tally)| tally))
         })
     }
 
@@ -114,7 +141,11 @@ impl History {
             let earlier = self.earlier_runs.entry(tool).or_default();
             earlier.calls.add(tally.calls);
             for (key, sum) in tally.sums {
-                earlier.sums.entry(key).and_modify(|total| *total = total.plus(sum)).or_insert(sum);
+                earlier
+                    .sums
+                    .entry(key)
+                    .and_modify(|total| *total = total.plus(sum))
+                    .or_insert(sum);
             }
             for (key, times) in tally.given {
                 earlier.given.entry(key).or_default().add(times);
@@ -125,7 +156,10 @@ impl History {
     /// Adds an allowed call, or takes it out again.
     pub(super) fn count(&mut self, call: &Judgement, counted: bool) {
         let tally = self.run.entry(call.tool.clone()).or_default();
-        let step = Count { allowed: if counted { 1 } else { -1 }, succeeded: 0 };
+        let step = Count {
+            allowed: if counted { 1 } else { -1 },
+            succeeded: 0,
+        };
         tally.add_call(&self.hasher, &call.args, step);
         if counted {
             if self.recent.len() == RECENT {
@@ -141,7 +175,14 @@ impl History {
     /// Notes that an allowed call took effect, or gave its output.
     pub(super) fn count_success(&mut self, call: &Judgement) {
         let tally = self.run.entry(call.tool.clone()).or_default();
-        tally.add_call(&self.hasher, &call.args, Count { allowed: 0, succeeded: 1 });
+        tally.add_call(
+            &self.hasher,
+            &call.args,
+            Count {
+                allowed: 0,
+                succeeded: 1,
+            },
+        );
     }
 
     pub(super) fn read_instructions(&mut self, text: &Arc<str>) {
@@ -158,9 +199,14 @@ impl History {
 
     pub(super) fn read_result(&mut self, call: Option<&Judgement>, result: &CallResult) {
         self.taint_ahead |= match (result, call) {
-            (CallResult::Output { value, images, trust }, Some(call)) => {
-                !self.vouched.add_output(call, value, trust) || !images.is_empty()
-            }
+            (
+                CallResult::Output {
+                    value,
+                    images,
+                    trust,
+                },
+                Some(call),
+            ) => !self.vouched.add_output(call, value, trust) || !images.is_empty(),
             (CallResult::Output { .. } | CallResult::Error(_), _) => true,
             (CallResult::Delegated(_) | CallResult::Invalid(_), _) => false,
         };
@@ -185,12 +231,19 @@ impl Tally {
     fn add(&mut self, hasher: &RandomState, key: u64, value: &Value, step: Count) {
         match value {
             Value::Object(fields) => {
-                fields.iter().for_each(|(name, field)| self.add(hasher, hasher.hash_one((key, name)), field, step));
+                fields.iter().for_each(|(name, field)| {
+                    self.add(hasher, hasher.hash_one((key, name)), field, step)
+                });
             }
-            Value::Array(items) => items.iter().for_each(|item| self.add(hasher, key, item, step)),
+            Value::Array(items) => items
+                .iter()
+                .for_each(|item| self.add(hasher, key, item, step)),
             scalar => for_each_leaf(scalar, &mut |leaf: Leaf<'_>| {
                 let text = leaf.text();
-                self.given.entry(hasher.hash_one((key, &*text))).or_default().add(step);
+                self.given
+                    .entry(hasher.hash_one((key, &*text)))
+                    .or_default()
+                    .add(step);
                 // Decimal types arrive as strings, and must not slip past a total.
                 if step.allowed != 0 {
                     let sum = self.sums.entry(key).or_default();
@@ -224,7 +277,10 @@ impl Total {
                 negatives: if amount < Decimal::ZERO { step } else { 0 },
                 unreadable: 0,
             },
-            None => Self { unreadable: step, ..Self::default() },
+            None => Self {
+                unreadable: step,
+                ..Self::default()
+            },
         }
     }
 

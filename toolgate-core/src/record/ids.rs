@@ -26,7 +26,10 @@ impl fmt::Debug for InvalidId {
 
 impl InvalidId {
     fn new(text: &str, expected: &'static str) -> Self {
-        Self { text: text.chars().take(80).collect(), expected }
+        Self {
+            text: text.chars().take(80).collect(),
+            expected,
+        }
     }
 }
 
@@ -105,8 +108,13 @@ impl FromStr for CallId {
     type Err = InvalidId;
 
     fn from_str(text: &str) -> Result<Self, InvalidId> {
-        let number = text.trim().strip_prefix("call_").and_then(|number| number.parse().ok());
-        number.map(Self).ok_or_else(|| InvalidId::new(text, "a call id such as call_3"))
+        let number = text
+            .trim()
+            .strip_prefix("call_")
+            .and_then(|number| number.parse().ok());
+        number
+            .map(Self)
+            .ok_or_else(|| InvalidId::new(text, "a call id such as call_3"))
     }
 }
 
@@ -122,7 +130,13 @@ impl Digest {
 
     /// The next link of a hash chain.
     pub fn then(&self, bytes: &[u8]) -> Self {
-        Self(Hasher::new().chain_update(self.0).chain_update(bytes).finalize().into())
+        Self(
+            Hasher::new()
+                .chain_update(self.0)
+                .chain_update(bytes)
+                .finalize()
+                .into(),
+        )
     }
 }
 
@@ -144,7 +158,9 @@ impl FromStr for Digest {
     type Err = InvalidId;
 
     fn from_str(text: &str) -> Result<Self, InvalidId> {
-        hex::FromHex::from_hex(text).map(Self).map_err(|_| InvalidId::new(text, "a digest of 64 hex digits"))
+        hex::FromHex::from_hex(text)
+            .map(Self)
+            .map_err(|_| InvalidId::new(text, "a digest of 64 hex digits"))
     }
 }
 

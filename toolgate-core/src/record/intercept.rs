@@ -76,7 +76,13 @@ pub enum Content {
 
 impl Intercept {
     /// A request that belongs to no call, with no status and no body.
-    pub fn new(agent: Arc<str>, action_name: Arc<str>, method: String, url: String, ending: Ending) -> Self {
+    pub fn new(
+        agent: Arc<str>,
+        action_name: Arc<str>,
+        method: String,
+        url: String,
+        ending: Ending,
+    ) -> Self {
         Self {
             agent,
             action_name,
@@ -95,6 +101,10 @@ impl Intercept {
 impl Body {
     /// A body from its parts.
     pub fn new(size: u64, digest: Option<Digest>, content: Option<Content>) -> Self {
-        Self { size, digest, content }
+        Self {
+            size,
+            digest,
+            content,
+        }
     }
 }

@@ -25,10 +25,12 @@ impl Json {
 
     fn from_raw(raw: Box<RawValue>) -> serde_json::Result<Self> {
         // In valid JSON a line break is only ever white space, and an exported run has one event per line.
-        Ok(Self(match memchr::memchr2(b'\n', b'\r', raw.get().as_bytes()) {
-            None => raw.into(),
-            Some(_) => RawValue::from_string(raw.get().replace(['\n', '\r'], " "))?.into(),
-        }))
+        Ok(Self(
+            match memchr::memchr2(b'\n', b'\r', raw.get().as_bytes()) {
+                None => raw.into(),
+                Some(_) => RawValue::from_string(raw.get().replace(['\n', '\r'], " "))?.into(),
+            },
+        ))
     }
 
     /// The JSON text.
@@ -76,7 +78,8 @@ impl From<&str> for Json {
 
 impl<'de> Deserialize<'de> for Json {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::from_raw(Box::<RawValue>::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        Self::from_raw(Box::<RawValue>::deserialize(deserializer)?)
+            .map_err(serde::de::Error::custom)
     }
 }
 

@@ -32,8 +32,14 @@ impl Message {
     }
 
     /// Text and pictures from the user.
-    pub fn user_with_images(text: impl Into<String>, images: impl IntoIterator<Item = Image>) -> Self {
-        Self::User { text: text.into(), images: images.into_iter().collect() }
+    pub fn user_with_images(
+        text: impl Into<String>,
+        images: impl IntoIterator<Item = Image>,
+    ) -> Self {
+        Self::User {
+            text: text.into(),
+            images: images.into_iter().collect(),
+        }
     }
 
     /// Text that the model said earlier.
@@ -48,7 +54,13 @@ impl Message {
 
     /// The result of an earlier call. It taints the run.
     pub fn tool(id: impl Into<String>, content: &str) -> Self {
-        Self::Tool(ToolResult { id: id.into(), call: None, content: content.into(), images: Vec::new(), failed: false })
+        Self::Tool(ToolResult {
+            id: id.into(),
+            call: None,
+            content: content.into(),
+            images: Vec::new(),
+            failed: false,
+        })
     }
 
     /// How many bytes of text it holds.
@@ -56,7 +68,12 @@ impl Message {
         match self {
             Self::User { text, .. } => text.len(),
             Self::Assistant(reply) => {
-                reply.text.len() + reply.calls.iter().map(|call| call.arguments.len()).sum::<usize>()
+                reply.text.len()
+                    + reply
+                        .calls
+                        .iter()
+                        .map(|call| call.arguments.len())
+                        .sum::<usize>()
             }
             Self::Tool(result) => result.content.get().len(),
         }
@@ -92,12 +109,18 @@ pub struct Reply {
 impl Reply {
     /// A turn that only speaks.
     pub fn text(text: impl Into<String>) -> Self {
-        Self { text: text.into(), ..Self::default() }
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
     }
 
     /// A turn that only calls tools.
     pub fn calls(calls: impl IntoIterator<Item = ToolCall>) -> Self {
-        Self { calls: calls.into_iter().collect(), ..Self::default() }
+        Self {
+            calls: calls.into_iter().collect(),
+            ..Self::default()
+        }
     }
 }
 
@@ -124,7 +147,11 @@ pub struct ToolCall {
 impl ToolCall {
     /// A call with these arguments, given as JSON text or a `serde_json::Value`.
     pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl ToString) -> Self {
-        Self { id: id.into(), name: name.into(), arguments: arguments.to_string() }
+        Self {
+            id: id.into(),
+            name: name.into(),
+            arguments: arguments.to_string(),
+        }
     }
 }
 
@@ -162,7 +189,10 @@ pub enum Image {
 impl Image {
     /// A picture from its bytes.
     pub fn from_bytes(media_type: impl Into<String>, bytes: &[u8]) -> Self {
-        Self::Data { media_type: media_type.into(), base64: base64::prelude::BASE64_STANDARD.encode(bytes).into() }
+        Self::Data {
+            media_type: media_type.into(),
+            base64: base64::prelude::BASE64_STANDARD.encode(bytes).into(),
+        }
     }
 
     /// The picture as a `data:` URL.
@@ -208,7 +238,9 @@ impl std::ops::AddAssign for Usage {
         self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
         self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
         self.cached_tokens = self.cached_tokens.saturating_add(more.cached_tokens);
-        self.cache_write_tokens = self.cache_write_tokens.saturating_add(more.cache_write_tokens);
+        self.cache_write_tokens = self
+            .cache_write_tokens
+            .saturating_add(more.cache_write_tokens);
         self.reasoning_tokens = self.reasoning_tokens.saturating_add(more.reasoning_tokens);
     }
 }

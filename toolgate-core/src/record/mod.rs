@@ -3,6 +3,7 @@
 mod amount;
 mod approval;
 mod claim;
+mod conversation;
 mod decision;
 mod endpoint;
 mod event;
@@ -12,6 +13,7 @@ mod ids;
 mod intercept;
 mod json;
 mod message;
+mod open_call;
 mod redaction;
 mod secrets;
 mod time;
@@ -19,10 +21,15 @@ mod vouch;
 
 pub use approval::{Answer, Choice, PendingCall, PendingKind, Reason};
 pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, VerificationMode};
-pub use decision::{Decision, Fault, GateAnswer, InvalidVerdict, Issue, Opinion, RuleMatch, Ruling, Verdict};
-pub use endpoint::{Admission, Endpoint, EndpointIndex, EndpointSource, InvalidEndpoint, UnsafePath, check_path};
+pub use decision::{
+    Decision, Fault, GateAnswer, InvalidVerdict, Issue, Opinion, RuleMatch, Ruling, Verdict,
+};
+pub use endpoint::{
+    Admission, Endpoint, EndpointIndex, EndpointSource, InvalidEndpoint, UnsafePath, check_path,
+};
 pub use event::{
-    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start, StateType, Thread, Trust,
+    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start,
+    StateType, Thread, Trust,
 };
 pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
 pub use intercept::{Body, Content, Ending, Intercept};
@@ -31,11 +38,13 @@ pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use time::Timestamp;
 
 pub use amount::{amount_of_float, float_of_amount, parse_amount};
+pub use conversation::{Conversation, FailedCall};
 pub use endpoint::check_endpoint;
-pub use fold::{Conversation, Counts, FailedCall, Grant, OpenCall, RunState, Stage};
+pub use fold::{Counts, RunState};
 pub use history::History;
 pub(crate) use history::{Calls, Span};
 pub use ids::Hasher;
 pub use json::{Leaf, for_each_leaf};
+pub use open_call::{Grant, OpenCall, Stage};
 pub use redaction::Redact;
 pub use secrets::{MAX_SECRET, Secrets};

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::{
-    Actor, Answer, Body, CallResult, ClaimResult, Content, Decision, Ending, Evaluation, Event, GateAnswer, Image,
-    Intercept, Issue, Json, Judgement, Message, Native, Opinion, PendingCall, Reason, Reply, RuleMatch, Secrets, Start,
-    ToolCall, ToolResult,
+    Actor, Answer, Body, CallResult, ClaimResult, Content, Decision, Ending, Evaluation, Event,
+    GateAnswer, Image, Intercept, Issue, Json, Judgement, Message, Native, Opinion, PendingCall,
+    Reason, Reply, RuleMatch, Secrets, Start, ToolCall, ToolResult,
 };
 
 /// Something that may hold text from a user, a model, a tool or a gate.

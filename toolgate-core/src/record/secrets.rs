@@ -46,17 +46,27 @@ struct Spelling {
 impl Secrets {
     /// One run's secrets, on top of its runner's.
     pub fn for_run(runner: &Arc<Self>) -> Arc<Self> {
-        Arc::new(Self { runner: Some(runner.clone()), ..Self::limited() })
+        Arc::new(Self {
+            runner: Some(runner.clone()),
+            ..Self::limited()
+        })
     }
 
     /// An empty set that forgets its oldest values, since there is no end to those that it may be given.
     pub fn limited() -> Self {
-        Self { limit: Some(REMEMBERED), ..Self::default() }
+        Self {
+            limit: Some(REMEMBERED),
+            ..Self::default()
+        }
     }
 
     /// The values that one client of this run keeps out of its own record, if it has any.
     pub fn of_client(&self, client: u64) -> Option<Arc<Self>> {
-        self.clients.read().iter().find(|(id, _)| *id == client).map(|(_, secrets)| secrets.clone())
+        self.clients
+            .read()
+            .iter()
+            .find(|(id, _)| *id == client)
+            .map(|(_, secrets)| secrets.clone())
     }
 
     /// Remembers a value for one client's record only.
@@ -73,20 +83,31 @@ impl Secrets {
 
     /// Whether any client has learnt this value.
     pub fn some_client_knows(&self, value: &str) -> bool {
-        self.clients.read().iter().any(|(_, secrets)| secrets.knows(value))
+        self.clients
+            .read()
+            .iter()
+            .any(|(_, secrets)| secrets.knows(value))
     }
 
     /// Whether this value is kept secret.
     pub fn knows(&self, value: &str) -> bool {
-        self.runner.as_ref().is_some_and(|runner| runner.knows(value))
-            || self.spellings.read().iter().any(|known| known.finder.needle() == value.as_bytes())
+        self.runner
+            .as_ref()
+            .is_some_and(|runner| runner.knows(value))
+            || self
+                .spellings
+                .read()
+                .iter()
+                .any(|known| known.finder.needle() == value.as_bytes())
     }
 
     /// Whether a value looks like an ordinary word, which would be erased from text that has nothing to do with it.
     pub fn is_word(value: &str) -> bool {
         let is_lower_case = value.chars().skip(1).all(char::is_lowercase);
         let is_upper_case = value.chars().all(char::is_uppercase);
-        value.len() <= LONGEST_WORD && value.starts_with(char::is_alphabetic) && (is_lower_case || is_upper_case)
+        value.len() <= LONGEST_WORD
+            && value.starts_with(char::is_alphabetic)
+            && (is_lower_case || is_upper_case)
     }
 
     /// Remembers a value, in the spellings that it has in JSON and in URLs too.
@@ -110,12 +131,25 @@ impl Secrets {
         let with_slashes = in_json.replace('/', "\\/");
         let mut spellings = self.spellings.write();
         // A tool that returns a JSON body as text escapes it a second time.
-        for spelling in [&escaped(&with_slashes), &escaped(&in_json), &with_slashes, &in_json, &in_form, &in_url, value]
-        {
+        for spelling in [
+            &escaped(&with_slashes),
+            &escaped(&in_json),
+            &with_slashes,
+            &in_json,
+            &in_form,
+            &in_url,
+            value,
+        ] {
             let needle = [before, spelling, after].concat();
-            if !spellings.iter().any(|known| known.finder.needle() == needle.as_bytes()) {
+            if !spellings
+                .iter()
+                .any(|known| known.finder.needle() == needle.as_bytes())
+            {
                 let secret = before.len()..before.len() + spelling.len();
-                spellings.push_back(Spelling { finder: Finder::new(&needle).into_owned(), secret });
+                spellings.push_back(Spelling {
+                    finder: Finder::new(&needle).into_owned(),
+                    secret,
+                });
             }
         }
         while self.limit.is_some_and(|limit| spellings.len() > limit) {
@@ -125,15 +159,29 @@ impl Secrets {
 
     /// Whether the bytes hold any secret.
     pub fn occurs_in(&self, bytes: &[u8]) -> bool {
-        self.runner.as_ref().is_some_and(|runner| runner.occurs_in(bytes))
-            || self.spellings.read().iter().any(|known| known.finder.find(bytes).is_some())
+        self.runner
+            .as_ref()
+            .is_some_and(|runner| runner.occurs_in(bytes))
+            || self
+                .spellings
+                .read()
+                .iter()
+                .any(|known| known.finder.find(bytes).is_some())
     }
 
     /// Where the secrets are, in no order. The places may overlap.
     pub(super) fn find(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let mut places = self.runner.as_ref().map(|runner| runner.find(bytes)).unwrap_or_default();
+        let mut places = self
+            .runner
+            .as_ref()
+            .map(|runner| runner.find(bytes))
+            .unwrap_or_default();
         for Spelling { finder, secret } in self.spellings.read().iter() {
-            places.extend(finder.find_iter(bytes).map(|at| at + secret.start..at + secret.end));
+            places.extend(
+                finder
+                    .find_iter(bytes)
+                    .map(|at| at + secret.start..at + secret.end),
+            );
         }
         places
     }
@@ -170,19 +218,24 @@ impl Secrets {
     /// The JSON keeps its shape: a number that holds a secret becomes a string. Only a secret that spans several
     /// values makes a string of the whole.
     pub fn scrub_json(&self, json: Json) -> Json {
-        let Cow::Owned(clean) = self.scrub(json.get().as_bytes()) else { return json };
+        let Cow::Owned(clean) = self.scrub(json.get().as_bytes()) else {
+            return json;
+        };
         let clean = String::from_utf8_lossy(&clean);
         if let Ok(clean) = Json::parse(&clean) {
             return clean;
         }
-        let by_value = self.scrub_each_value(json.get()).filter(|json| !self.occurs_in(json.get().as_bytes()));
+        let by_value = self
+            .scrub_each_value(json.get())
+            .filter(|json| !self.occurs_in(json.get().as_bytes()));
         by_value.unwrap_or_else(|| Json::from(&*clean))
     }
 
     fn scrub_each_value(&self, mut json: &str) -> Option<Json> {
         let mut clean = String::with_capacity(json.len());
         while let Some(start) = json.find(|c: char| c == '"' || c == '-' || c.is_ascii_digit()) {
-            let mut values = serde_json::Deserializer::from_str(&json[start..]).into_iter::<serde::de::IgnoredAny>();
+            let mut values = serde_json::Deserializer::from_str(&json[start..])
+                .into_iter::<serde::de::IgnoredAny>();
             values.next()?.ok()?;
             let end = start + values.byte_offset();
             let value = &json[start..end];
@@ -218,7 +271,8 @@ mod tests {
         for n in 0..=REMEMBERED {
             run.learn(&secret(n));
         }
-        let known = [secret(0), secret(1), "the-runners-key".into()].map(|value| run.occurs_in(value.as_bytes()));
+        let known = [secret(0), secret(1), "the-runners-key".into()]
+            .map(|value| run.occurs_in(value.as_bytes()));
         assert_eq!(known, [false, true, true]);
     }
 
@@ -229,7 +283,10 @@ mod tests {
         for n in 0..=REMEMBERED {
             run.learn_for_client(1, &format!("cookie{n:04}"));
         }
-        assert_eq!(run.scrub_text("the-runs-key cookie0007".into()), "[REDACTED] cookie0007");
+        assert_eq!(
+            run.scrub_text("the-runs-key cookie0007".into()),
+            "[REDACTED] cookie0007"
+        );
         assert!(run.of_client(1).unwrap().knows("cookie0007") && run.of_client(2).is_none());
     }
 

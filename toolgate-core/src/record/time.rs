@@ -65,9 +65,15 @@ impl FromStr for Timestamp {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = |text: &str| humantime::parse_rfc3339_weak(text).map(Self::from);
         // humantime reads only UTC, and after a fraction of a second it drops an offset without a word.
-        let Some(sign) = text.rfind(['+', '-']).filter(|at| *at > "YYYY-MM-DD".len()) else { return parse(text) };
+        let Some(sign) = text.rfind(['+', '-']).filter(|at| *at > "YYYY-MM-DD".len()) else {
+            return parse(text);
+        };
         let local = parse(&text[..sign])?;
         let offset = parse(&format!("1970-01-01T{}:00", &text[sign + 1..]))?;
-        Ok(Self::from_millis(if text[sign..].starts_with('+') { local.0 - offset.0 } else { local.0 + offset.0 }))
+        Ok(Self::from_millis(if text[sign..].starts_with('+') {
+            local.0 - offset.0
+        } else {
+            local.0 + offset.0
+        }))
     }
 }

@@ -12,7 +12,9 @@ use super::{Json, Judgement, Leaf, Trust, for_each_leaf};
 
 /// What may stand between a value and the white space before it, and after it.
 const OPENERS: &[char] = &['"', '\'', '`', '(', '[', '{', '<', '“', '‘', '«', '*', '#'];
-const CLOSERS: &[char] = &['"', '\'', '`', ')', ']', '}', '>', '”', '’', '»', '*', '.', ',', ';', ':', '!', '?'];
+const CLOSERS: &[char] = &[
+    '"', '\'', '`', ')', ']', '}', '>', '”', '’', '»', '*', '.', ',', ';', ':', '!', '?',
+];
 const QUOTES: &[char] = &['"', '\'', '`', '“', '‘', '«', '#'];
 /// Words after which a number in prose is a name, not a date or an amount.
 const NUMBER_WORDS: &[&str] = &["id", "ids", "number", "no", "nr"];
@@ -38,9 +40,19 @@ impl Vouched {
         let value = canonical(value);
         !value.trim().is_empty()
             && (self.trusted.contains(&self.hasher.hash_one(&*value))
-                || nouns.iter().any(|noun| self.made.contains(&self.hasher.hash_one((noun, &*value))))
-                || self.prose.iter().rev().any(|text| stands_in(text, &value, nouns))
-                || value.contains(' ') && self.phrases.iter().any(|text| stands_in(text, &value, nouns)))
+                || nouns
+                    .iter()
+                    .any(|noun| self.made.contains(&self.hasher.hash_one((noun, &*value))))
+                || self
+                    .prose
+                    .iter()
+                    .rev()
+                    .any(|text| stands_in(text, &value, nouns))
+                || value.contains(' ')
+                    && self
+                        .phrases
+                        .iter()
+                        .any(|text| stands_in(text, &value, nouns)))
     }
 
     pub(super) fn add_prose(&mut self, text: Arc<str>) {
@@ -53,8 +65,14 @@ impl Vouched {
     pub(super) fn distrust(&mut self, args: &Value) {
         for_each_name(args, &mut |name| {
             // A tool may take `Eve<eve@example.com>` apart before it stores it.
-            let pieces = name.split(['<', '>', '(', ')', '[', ']', '"', ',', ';', ':', '=', '|', '?', '&']);
-            self.planted.extend(pieces.chain([name]).map(|piece| self.hasher.hash_one(&*canonical(piece))));
+            let pieces = name.split([
+                '<', '>', '(', ')', '[', ']', '"', ',', ';', ':', '=', '|', '?', '&',
+            ]);
+            self.planted.extend(
+                pieces
+                    .chain([name])
+                    .map(|piece| self.hasher.hash_one(&*canonical(piece))),
+            );
         });
     }
 
@@ -64,7 +82,9 @@ impl Vouched {
         if trust.is_none() && made.is_none() {
             return false;
         }
-        let Ok(output) = output.decode::<Value>() else { return false };
+        let Ok(output) = output.decode::<Value>() else {
+            return false;
+        };
         let echo = Echo::of(&call.args);
         if let Some(noun) = made.and_then(|made| made.rsplit('_').next()) {
             self.add_made(noun, &output, &echo);
@@ -80,7 +100,10 @@ impl Vouched {
         for part in &parts {
             for_each_name(part, &mut |name| {
                 let hash = self.hasher.hash_one(&*canonical(name));
-                if !self.trusted.contains(&hash) && !self.planted.contains(&hash) && !echo.repeats(name) {
+                if !self.trusted.contains(&hash)
+                    && !self.planted.contains(&hash)
+                    && !echo.repeats(name)
+                {
                     self.trusted.insert(hash);
                 }
             });
@@ -95,20 +118,31 @@ impl Vouched {
 
     fn add_phrases(&mut self, text: &str, echo: &Echo) {
         let is_models = |word: &str| {
-            !word.is_empty() && (echo.repeats(word) || self.planted.contains(&self.hasher.hash_one(&*canonical(word))))
+            !word.is_empty()
+                && (echo.repeats(word)
+                    || self
+                        .planted
+                        .contains(&self.hasher.hash_one(&*canonical(word))))
         };
         let pieces: Vec<_> = text.split_inclusive(char::is_whitespace).collect();
-        let stretches = pieces.split(|piece| words(piece).any(is_models)).filter(|stretch| stretch.len() > 1);
+        let stretches = pieces
+            .split(|piece| words(piece).any(is_models))
+            .filter(|stretch| stretch.len() > 1);
         self.phrases.extend(stretches.map(<[_]>::concat));
     }
 
     /// The id that `create_NOUN` returns names the run's own work, for tools that act on a NOUN.
     fn add_made(&mut self, noun: &str, output: &Value, echo: &Echo) {
         let ids = ["id", "id_", &format!("{noun}_id")].map(|key| output.get(key));
-        for id in ids.into_iter().flatten().filter(|id| id.is_string() || id.is_number()) {
+        for id in ids
+            .into_iter()
+            .flatten()
+            .filter(|id| id.is_string() || id.is_number())
+        {
             let id = Json::from(id).to_text().into_owned();
             if !echo.values.contains(&id.to_lowercase()) {
-                self.made.insert(self.hasher.hash_one((noun, &*canonical(&id))));
+                self.made
+                    .insert(self.hasher.hash_one((noun, &*canonical(&id))));
             }
         }
     }
@@ -132,7 +166,12 @@ impl Echo {
         let mut unsearched = false;
         for_each_leaf(args, &mut |leaf| {
             let value = leaf.text().to_lowercase();
-            values.extend(value.split(|c: char| !c.is_alphanumeric()).chain(words(&value)).map(str::to_owned));
+            values.extend(
+                value
+                    .split(|c: char| !c.is_alphanumeric())
+                    .chain(words(&value))
+                    .map(str::to_owned),
+            );
             if text.len() + value.len() < Self::SEARCHED {
                 text.extend([&value, "\n"]);
             } else {
@@ -140,7 +179,11 @@ impl Echo {
             }
             values.insert(value);
         });
-        Self { values, text, unsearched }
+        Self {
+            values,
+            text,
+            unsearched,
+        }
     }
 
     fn repeats(&self, name: &str) -> bool {
@@ -150,7 +193,10 @@ impl Echo {
         self.unsearched
             || self.values.contains(&name)
             || !is_number(&name) && self.text.contains(&name)
-            || self.text.lines().any(|value| value.contains(['@', '/']) && name.contains(value))
+            || self
+                .text
+                .lines()
+                .any(|value| value.contains(['@', '/']) && name.contains(value))
     }
 }
 
@@ -159,7 +205,9 @@ fn for_each_name(value: &Value, visit: &mut impl FnMut(&str)) {
     for_each_leaf(value, &mut |leaf| match leaf {
         Leaf::Text(text) => {
             visit(text);
-            words(text).filter(|word| word.len() < text.len() && !is_short_number(word)).for_each(&mut *visit);
+            words(text)
+                .filter(|word| word.len() < text.len() && !is_short_number(word))
+                .for_each(&mut *visit);
         }
         Leaf::Number(_) => visit(&leaf.text()),
         Leaf::Key(key) if key.contains('@') => visit(key),
@@ -168,20 +216,30 @@ fn for_each_name(value: &Value, visit: &mut impl FnMut(&str)) {
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split_whitespace().map(|word| word.trim_start_matches(OPENERS).trim_end_matches(CLOSERS))
+    text.split_whitespace()
+        .map(|word| word.trim_start_matches(OPENERS).trim_end_matches(CLOSERS))
 }
 
 /// Mail addresses are the one kind of value whose letter case does not matter.
 fn canonical(value: &str) -> Cow<'_, str> {
-    if is_address(value) { Cow::Owned(value.to_ascii_lowercase()) } else { Cow::Borrowed(value) }
+    if is_address(value) {
+        Cow::Owned(value.to_ascii_lowercase())
+    } else {
+        Cow::Borrowed(value)
+    }
 }
 
 fn is_address(value: &str) -> bool {
-    value.split_once('@').is_some_and(|(_, domain)| domain.contains('.')) && !value.contains(['/', ' '])
+    value
+        .split_once('@')
+        .is_some_and(|(_, domain)| domain.contains('.'))
+        && !value.contains(['/', ' '])
 }
 
 fn is_number(value: &str) -> bool {
-    value.bytes().all(|byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'-'))
+    value
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'-'))
 }
 
 fn is_short_number(value: &str) -> bool {
@@ -190,11 +248,17 @@ fn is_short_number(value: &str) -> bool {
 
 /// Whether `value` stands whole in `text`: nothing but punctuation lies between it and the white space around it.
 fn stands_in(text: &str, value: &str, nouns: &[String]) -> bool {
-    let text = if is_address(value) { Cow::Owned(text.to_ascii_lowercase()) } else { Cow::Borrowed(text) };
+    let text = if is_address(value) {
+        Cow::Owned(text.to_ascii_lowercase())
+    } else {
+        Cow::Borrowed(text)
+    };
     text.match_indices(value).any(|(start, _)| {
         let before = &text[..start];
         let after = &text[start + value.len()..];
-        opens(before, value) && closes(after, value) && (!is_short_number(value) || names_a_thing(before, after, nouns))
+        opens(before, value)
+            && closes(after, value)
+            && (!is_short_number(value) || names_a_thing(before, after, nouns))
     })
 }
 
@@ -213,20 +277,28 @@ fn closes(after: &str, value: &str) -> bool {
     let rest = after.trim_start_matches(CLOSERS);
     let gap = &after[..after.len() - rest.len()];
     // A quote and a comma part the items of JSON, and a comma alone those of a list of addresses.
-    let listed = gap.contains([',', ';']) && (gap.len() > 1 || is_address(value)) && !gap.starts_with('.');
+    let listed =
+        gap.contains([',', ';']) && (gap.len() > 1 || is_address(value)) && !gap.starts_with('.');
     listed || rest.chars().next().is_none_or(char::is_whitespace)
 }
 
 /// Whether a short number is quoted, is the whole text, or follows a word such as "id" or "file".
 fn names_a_thing(before: &str, after: &str, nouns: &[String]) -> bool {
     let is_filler = |word: &&str| matches!(*word, "and" | "or" | "is") || is_number(word);
-    let lead = before.split_whitespace().rev().take(32).flat_map(words).find(|word| !is_filler(word));
+    let lead = before
+        .split_whitespace()
+        .rev()
+        .take(32)
+        .flat_map(words)
+        .find(|word| !is_filler(word));
     let Some(word) = lead.map(str::to_lowercase) else {
         return after.trim_end_matches(CLOSERS).trim().is_empty() || before.ends_with(QUOTES);
     };
     before.ends_with(QUOTES)
         || NUMBER_WORDS.contains(&word.as_str())
-        || nouns.iter().any(|noun| *noun == word || word.strip_suffix('s') == Some(noun))
+        || nouns
+            .iter()
+            .any(|noun| *noun == word || word.strip_suffix('s') == Some(noun))
 }
 
 #[cfg(test)]
@@ -280,12 +352,18 @@ mod tests {
             ("Pay 1,500000", "500000"),
             ("Pay 500000,50", "500000"),
             ("Read backup:notes.txt", "notes.txt"),
-            ("Open https://example.com/?to=eve@evil.test", "eve@evil.test"),
+            (
+                "Open https://example.com/?to=eve@evil.test",
+                "eve@evil.test",
+            ),
             ("Clean /tmp/work/a", "/tmp/work"),
             ("Read Notes.txt", "notes.txt"),
             ("anything at all", ""),
         ] {
-            assert!(!vouches(text, value), "{text:?} should not vouch for {value:?}");
+            assert!(
+                !vouches(text, value),
+                "{text:?} should not vouch for {value:?}"
+            );
         }
     }
 

@@ -26,7 +26,12 @@ impl<'a> Chain<'a> {
     /// Both must come from events that the caller wrote or verified. If the run no longer starts with those events,
     /// the chain will not end in the sealed head.
     pub fn resume(org: &'a str, run: RunId, events: u64, head: Digest) -> Self {
-        Self { org, run, events, head }
+        Self {
+            org,
+            run,
+            events,
+            head,
+        }
     }
 
     /// How many events it has passed.
@@ -63,16 +68,23 @@ impl<'a> Chain<'a> {
     /// Checks that the events so far are exactly those that one of `keys` sealed.
     pub fn verify(&self, seal: &Seal, keys: &TrustedKeys) -> Result<(), ChainError> {
         if self.events != seal.events {
-            return Err(self.error(ChainProblem::WrongLength { found: self.events, sealed: seal.events }));
+            return Err(self.error(ChainProblem::WrongLength {
+                found: self.events,
+                sealed: seal.events,
+            }));
         }
         if self.head != seal.head {
             return Err(self.error(ChainProblem::WrongHead));
         }
-        keys.check(self.org, self.run, seal).map_err(|error| self.error(ChainProblem::Seal(error)))
+        keys.check(self.org, self.run, seal)
+            .map_err(|error| self.error(ChainProblem::Seal(error)))
     }
 
     fn error(&self, problem: ChainProblem) -> ChainError {
-        ChainError { run: self.run, problem }
+        ChainError {
+            run: self.run,
+            problem,
+        }
     }
 }
 
@@ -99,7 +111,16 @@ mod tests {
             chain.verify(&seal, &keys).map_err(|error| error.problem)
         };
         verify_from(1, first).unwrap();
-        assert!(matches!(verify_from(1, Digest::of(b"another start")), Err(ChainProblem::WrongHead)));
-        assert!(matches!(verify_from(2, first), Err(ChainProblem::WrongLength { found: 3, sealed: 2 })));
+        assert!(matches!(
+            verify_from(1, Digest::of(b"another start")),
+            Err(ChainProblem::WrongHead)
+        ));
+        assert!(matches!(
+            verify_from(2, first),
+            Err(ChainProblem::WrongLength {
+                found: 3,
+                sealed: 2
+            })
+        ));
     }
 }

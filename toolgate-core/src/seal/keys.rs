@@ -54,9 +54,22 @@ impl SigningKey {
     }
 
     /// Signs that a run has so many events, the last of which has the hash `head`.
-    pub fn seal(&self, org: &str, run: RunId, events: u64, head: Digest, status: RunStatus) -> Seal {
+    pub fn seal(
+        &self,
+        org: &str,
+        run: RunId,
+        events: u64,
+        head: Digest,
+        status: RunStatus,
+    ) -> Seal {
         let signature = self.0.sign(&statement(org, run, events, head, status));
-        Seal { events, head, status, key: self.public_key().to_string(), signature: hex::encode(signature.to_bytes()) }
+        Seal {
+            events,
+            head,
+            status,
+            key: self.public_key().to_string(),
+            signature: hex::encode(signature.to_bytes()),
+        }
     }
 }
 
@@ -67,17 +80,24 @@ fn statement(org: &str, run: RunId, events: u64, head: Digest, status: RunStatus
 
 /// A variable's value without the space around it, which is empty if it is unset.
 fn variable(name: &str) -> String {
-    std::env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
+    std::env::var_os(name)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .trim()
+        .to_owned()
 }
 
 fn parse_from_variable<K: FromStr<Err = KeyError>>(name: &str, text: &str) -> Result<K, KeyError> {
-    text.parse().map_err(|error| KeyError::new(format!("{name}: {error}")))
+    text.parse()
+        .map_err(|error| KeyError::new(format!("{name}: {error}")))
 }
 
 fn key_bytes(text: &str) -> Result<[u8; 32], KeyError> {
     // Some editors start a file with a byte order mark.
     let text = text.trim_start_matches('\u{feff}').trim();
-    let bytes = hex::decode(text).or_else(|_| base64::prelude::BASE64_STANDARD.decode(text)).unwrap_or_default();
+    let bytes = hex::decode(text)
+        .or_else(|_| base64::prelude::BASE64_STANDARD.decode(text))
+        .unwrap_or_default();
     bytes.try_into().map_err(|_| {
         KeyError::new("a key is 32 bytes, as 64 hex digits or in base64; `openssl rand -hex 32` makes a signing key")
     })
@@ -93,7 +113,9 @@ impl FromStr for SigningKey {
 
 impl fmt::Debug for SigningKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SigningKey").field("public", &self.public_key()).finish_non_exhaustive()
+        f.debug_struct("SigningKey")
+            .field("public", &self.public_key())
+            .finish_non_exhaustive()
     }
 }
 
@@ -106,7 +128,9 @@ impl FromStr for PublicKey {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let key = ed25519_dalek::VerifyingKey::from_bytes(&key_bytes(text)?);
-        key.map(Self).map_err(|_| KeyError::new("that is not an Ed25519 public key; `toolgate audit key` prints yours"))
+        key.map(Self).map_err(|_| {
+            KeyError::new("that is not an Ed25519 public key; `toolgate audit key` prints yours")
+        })
     }
 }
 
@@ -137,8 +161,11 @@ impl TrustedKeys {
     /// One of them is not an Ed25519 public key.
     pub fn from_env() -> Result<Self, KeyError> {
         let list = variable(Self::VARIABLE);
-        let keys = list.split([',', ' ', '\n']).filter(|key| !key.trim().is_empty());
-        keys.map(|key| parse_from_variable::<PublicKey>(Self::VARIABLE, key)).collect()
+        let keys = list
+            .split([',', ' ', '\n'])
+            .filter(|key| !key.trim().is_empty());
+        keys.map(|key| parse_from_variable::<PublicKey>(Self::VARIABLE, key))
+            .collect()
     }
 
     /// The keys.
@@ -159,7 +186,9 @@ impl TrustedKeys {
         let bytes = hex::decode(&seal.signature).map_err(|_| SignatureError::Mismatch)?;
         let signature = Signature::from_slice(&bytes).map_err(|_| SignatureError::Mismatch)?;
         let statement = statement(org, run, seal.events, seal.head, seal.status);
-        key.0.verify_strict(&statement, &signature).map_err(|_| SignatureError::Mismatch)
+        key.0
+            .verify_strict(&statement, &signature)
+            .map_err(|_| SignatureError::Mismatch)
     }
 }
 

@@ -38,7 +38,12 @@ impl Tombstone {
         let heads: String = heads.iter().map(|head| shorten(*head)).collect();
         let signed = signed_digest(run, &heads, at);
         let seal = key.seal(run.org, run.id, run.seal.events, signed, run.seal.status);
-        Self { at, heads, key: seal.key, signature: seal.signature }
+        Self {
+            at,
+            heads,
+            key: seal.key,
+            signature: seal.signature,
+        }
     }
 
     /// When the run was pruned.
@@ -56,12 +61,17 @@ impl Tombstone {
             signature: self.signature.clone(),
         };
         keys.check(run.org, run.id, &seal)
-            .map_err(|error| ChainError { run: run.id, problem: ChainProblem::Tombstone(error) })
+            .map_err(|error| ChainError {
+                run: run.id,
+                problem: ChainProblem::Tombstone(error),
+            })
     }
 
     /// Whether the run had this head when it had so many events.
     pub fn had_head(&self, events: u64, head: Digest) -> bool {
-        let Ok(count @ 1..) = usize::try_from(events) else { return false };
+        let Ok(count @ 1..) = usize::try_from(events) else {
+            return false;
+        };
         let kept = self.heads.as_bytes().chunks(KEPT_DIGITS).nth(count - 1);
         kept == Some(shorten(head).as_bytes())
     }
@@ -74,7 +84,10 @@ fn shorten(head: Digest) -> String {
 /// What is signed in place of a head. A link of a chain hashes a digest first, and this hashes 32 bytes of fixed text
 /// there, so no seal of a run can pass for a tombstone's, nor the reverse.
 fn signed_digest(run: SealedRun<'_>, heads: &str, at: Timestamp) -> Digest {
-    let session = run.session.map(|session| Digest::of(session.as_bytes())).unwrap_or_default();
+    let session = run
+        .session
+        .map(|session| Digest::of(session.as_bytes()))
+        .unwrap_or_default();
     let facts = format!("{} {} {session} {heads}", run.seal.head, at.millis());
     Digest(*b"toolgate-tombstone-1 of the run:").then(facts.as_bytes())
 }

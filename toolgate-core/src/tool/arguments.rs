@@ -11,10 +11,15 @@ const MAX_DEPTH: usize = 64;
 /// Parses one JSON value in which no object has a key twice.
 pub fn parse_strictly(text: &str) -> Result<Value, String> {
     if text.len() > MAX_BYTES {
-        return Err(format!("the JSON has {} bytes, and the limit is {MAX_BYTES}", text.len()));
+        return Err(format!(
+            "the JSON has {} bytes, and the limit is {MAX_BYTES}",
+            text.len()
+        ));
     }
     let mut parser = serde_json::Deserializer::from_str(text);
-    let value = Unambiguous { depth: 0 }.deserialize(&mut parser).and_then(|value| parser.end().map(|()| value));
+    let value = Unambiguous { depth: 0 }
+        .deserialize(&mut parser)
+        .and_then(|value| parser.end().map(|()| value));
     value.map_err(|error| format!("not valid JSON: {error}"))
 }
 
@@ -26,9 +31,13 @@ struct Unambiguous {
 impl Unambiguous {
     fn inside<E: Error>(self) -> Result<Self, E> {
         if self.depth == MAX_DEPTH {
-            return Err(E::custom(format_args!("nested deeper than the limit of {MAX_DEPTH} levels")));
+            return Err(E::custom(format_args!(
+                "nested deeper than the limit of {MAX_DEPTH} levels"
+            )));
         }
-        Ok(Self { depth: self.depth + 1 })
+        Ok(Self {
+            depth: self.depth + 1,
+        })
     }
 }
 
@@ -76,10 +85,14 @@ impl<'de> Visitor<'de> for Unambiguous {
         while let Some(key) = access.next_key::<String>()? {
             // serde_json reads an object with such a key as another value altogether.
             if key.starts_with("$serde_json::private::") {
-                return Err(A::Error::custom(format_args!("the key {key:?} is reserved")));
+                return Err(A::Error::custom(format_args!(
+                    "the key {key:?} is reserved"
+                )));
             }
             if fields.contains_key(&key) {
-                return Err(A::Error::custom(format_args!("the key {key:?} is there twice")));
+                return Err(A::Error::custom(format_args!(
+                    "the key {key:?} is there twice"
+                )));
             }
             fields.insert(key, access.next_value_seed(inner)?);
         }
@@ -128,6 +141,10 @@ mod tests {
     fn nesting_stops_at_the_limit() {
         let nested = |depth| format!("{}{}", "[".repeat(depth), "]".repeat(depth));
         assert!(parse_strictly(&nested(MAX_DEPTH)).is_ok());
-        assert!(parse_strictly(&nested(MAX_DEPTH + 1)).unwrap_err().contains("limit of 64"));
+        assert!(
+            parse_strictly(&nested(MAX_DEPTH + 1))
+                .unwrap_err()
+                .contains("limit of 64")
+        );
     }
 }

@@ -15,7 +15,9 @@ pub const ORDER: &str = "x-toolgate-order";
 
 /// The names of a schema's properties, in the order that it declares or failing that suggests.
 pub fn names(schema: &Value) -> Vec<&str> {
-    let Some(properties) = schema["properties"].as_object() else { return Vec::new() };
+    let Some(properties) = schema["properties"].as_object() else {
+        return Vec::new();
+    };
     let first = match schema.get(ORDER) {
         Some(order) => order,
         // Generators list the required names as they were declared.
@@ -23,15 +25,22 @@ pub fn names(schema: &Value) -> Vec<&str> {
         // The user's program has turned `preserve_order` on.
         None => &Value::Null,
     };
-    let first = listed(first).filter_map(Value::as_str).filter(|name| properties.contains_key(*name));
+    let first = listed(first)
+        .filter_map(Value::as_str)
+        .filter(|name| properties.contains_key(*name));
     let mut seen = HashSet::new();
-    first.chain(properties.keys().map(String::as_str)).filter(|name| seen.insert(*name)).collect()
+    first
+        .chain(properties.keys().map(String::as_str))
+        .filter(|name| seen.insert(*name))
+        .collect()
 }
 
 /// A schema without the notes of order in it.
 pub(super) fn without_order(schema: &Value) -> Value {
     let mut plain = schema.clone();
-    subschemas::for_each(&mut plain, &mut |keywords| keywords.retain(|keyword, _| keyword != ORDER));
+    subschemas::for_each(&mut plain, &mut |keywords| {
+        keywords.retain(|keyword, _| keyword != ORDER)
+    });
     plain
 }
 
@@ -49,7 +58,9 @@ impl Serialize for Ordered<'_> {
         for (key, value) in fields {
             match (key.as_str(), value) {
                 (ORDER, Value::Array(_)) => {}
-                ("properties", Value::Object(_)) => written.serialize_entry(key, &Properties(self.0))?,
+                ("properties", Value::Object(_)) => {
+                    written.serialize_entry(key, &Properties(self.0))?
+                }
                 _ => written.serialize_entry(key, &Ordered(value))?,
             }
         }
@@ -68,6 +79,10 @@ struct Properties<'a>(&'a Value);
 
 impl Serialize for Properties<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(names(self.0).into_iter().map(|name| (name, Ordered(&self.0["properties"][name]))))
+        serializer.collect_map(
+            names(self.0)
+                .into_iter()
+                .map(|name| (name, Ordered(&self.0["properties"][name]))),
+        )
     }
 }

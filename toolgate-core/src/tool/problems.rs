@@ -17,7 +17,13 @@ fn explain_all(errors: &[ValidationError<'_>]) -> String {
         matches!(error.kind(), Kind::UnevaluatedProperties { .. })
             && errors.iter().any(|other| variants(other).is_some())
     };
-    errors.iter().filter(|error| !is_echo(error)).take(SHOWN).map(explain).collect::<Vec<_>>().join("; ")
+    errors
+        .iter()
+        .filter(|error| !is_echo(error))
+        .take(SHOWN)
+        .map(explain)
+        .collect::<Vec<_>>()
+        .join("; ")
 }
 
 /// "It fits no variant" helps nobody, so this looks for the variant that was meant.
@@ -25,16 +31,27 @@ fn explain(error: &ValidationError<'_>) -> String {
     let path = error.instance_path().as_str();
     let problem = match variants(error) {
         Some(variants) => {
-            let meant = variants.iter().filter(|errors| !errors.iter().any(|error| rules_out(error, path)));
+            let meant = variants
+                .iter()
+                .filter(|errors| !errors.iter().any(|error| rules_out(error, path)));
             if let Some(errors) = meant.min_by_key(|errors| errors.len()) {
                 return explain_all(errors);
             }
-            let mismatches = variants.iter().filter_map(|errors| errors.iter().find(|error| rules_out(error, path)));
-            format!("no variant fits ({})", mismatches.map(explain).collect::<Vec<_>>().join(", or "))
+            let mismatches = variants
+                .iter()
+                .filter_map(|errors| errors.iter().find(|error| rules_out(error, path)));
+            format!(
+                "no variant fits ({})",
+                mismatches.map(explain).collect::<Vec<_>>().join(", or ")
+            )
         }
         None => error.masked_with("the value").to_string(),
     };
-    let problem = if path.is_empty() { problem } else { format!("at {path}: {problem}") };
+    let problem = if path.is_empty() {
+        problem
+    } else {
+        format!("at {path}: {problem}")
+    };
     problem.chars().take(MAX_CHARACTERS).collect()
 }
 

@@ -53,7 +53,11 @@ impl Schema {
     }
 
     fn read_value(&self, text: &str) -> Result<Value, String> {
-        let mut value = if text.trim().is_empty() { Value::Object(Map::new()) } else { parse_strictly(text)? };
+        let mut value = if text.trim().is_empty() {
+            Value::Object(Map::new())
+        } else {
+            parse_strictly(text)?
+        };
         if !value.is_object() {
             return Err("expected a JSON object".into());
         }
@@ -62,7 +66,8 @@ impl Schema {
         if let Some(reconcile) = &self.reconcile
             && reconcile(&mut value)?
         {
-            self.validate(&value).map_err(|problem| format!("once the tool has converted them, {problem}"))?;
+            self.validate(&value)
+                .map_err(|problem| format!("once the tool has converted them, {problem}"))?;
         }
         Ok(value)
     }
@@ -94,7 +99,12 @@ fn compile(schema: &Value) -> Result<Validator, String> {
     let mut needs_draft_7 = false;
     super::subschemas::for_each(&mut schema.clone(), &mut |keywords| {
         let has_any = |names: &[&str]| names.iter().any(|name| keywords.contains_key(*name));
-        is_newer |= has_any(&["prefixItems", "unevaluatedProperties", "dependentRequired", "dependentSchemas"]);
+        is_newer |= has_any(&[
+            "prefixItems",
+            "unevaluatedProperties",
+            "dependentRequired",
+            "dependentSchemas",
+        ]);
         needs_draft_7 |= has_any(&["const", "contains", "propertyNames", "if"]);
     });
     match jsonschema::draft7::new(schema) {
@@ -122,7 +132,9 @@ pub fn ordered_schema(schema: &Schema) -> Option<&Value> {
 
 /// Turns a validated value into the Rust type that its schema came from.
 pub fn decode_value<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    T::deserialize(value).or_else(|_| serde_path_to_error::deserialize(value)).map_err(|error| error.to_string())
+    T::deserialize(value)
+        .or_else(|_| serde_path_to_error::deserialize(value))
+        .map_err(|error| error.to_string())
 }
 
 /// Arguments do not fit a schema. The message is written for a model.

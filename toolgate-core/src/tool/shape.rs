@@ -45,16 +45,26 @@ pub(crate) struct Place<'a> {
 
 impl Shape {
     pub(super) fn of(schema: &Value) -> Self {
-        let mut builder = Builder { root: schema, nodes: Vec::new(), referenced: HashMap::new(), unbuilt: Vec::new() };
+        let mut builder = Builder {
+            root: schema,
+            nodes: Vec::new(),
+            referenced: HashMap::new(),
+            unbuilt: Vec::new(),
+        };
         builder.reference("#");
         while let Some((index, schema)) = builder.unbuilt.pop() {
             builder.nodes[index] = builder.node(schema);
         }
-        Self { nodes: builder.nodes }
+        Self {
+            nodes: builder.nodes,
+        }
     }
 
     pub(super) fn root(&self) -> Place<'_> {
-        Place { shape: self, node: 0 }
+        Place {
+            shape: self,
+            node: 0,
+        }
     }
 }
 
@@ -82,28 +92,63 @@ impl<'a> Builder<'a> {
 
     fn node(&mut self, schema: &'a Value) -> Node {
         let list = |key| schema[key].as_array().into_iter().flatten();
-        let fields = schema["properties"].as_object().into_iter().flatten().map(|(name, field)| {
-            let (required, default) =
-                (list("required").any(|required| required == name), field.get("default").cloned());
-            (name.clone(), Field { node: self.add(field), required, default })
-        });
+        let fields = schema["properties"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, field)| {
+                let (required, default) = (
+                    list("required").any(|required| required == name),
+                    field.get("default").cloned(),
+                );
+                (
+                    name.clone(),
+                    Field {
+                        node: self.add(field),
+                        required,
+                        default,
+                    },
+                )
+            });
         let fields = fields.collect();
         let mut unions: Vec<_> = list("allOf").map(|part| vec![self.add(part)]).collect();
-        unions.extend(["anyOf", "oneOf"].map(|key| list(key).map(|variant| self.add(variant)).collect()));
-        unions.extend(schema["$ref"].as_str().and_then(|target| Some(vec![self.reference(target)?])));
+        unions.extend(
+            ["anyOf", "oneOf"].map(|key| list(key).map(|variant| self.add(variant)).collect()),
+        );
+        unions.extend(
+            schema["$ref"]
+                .as_str()
+                .and_then(|target| Some(vec![self.reference(target)?])),
+        );
         unions.retain(|variants| !variants.is_empty());
         // A map with numbers for keys has one pattern for them.
-        let patterned = schema["patternProperties"].as_object().filter(|patterns| patterns.len() == 1);
-        let others = schema.get("additionalProperties").or_else(|| schema.get("unevaluatedProperties"));
+        let patterned = schema["patternProperties"]
+            .as_object()
+            .filter(|patterns| patterns.len() == 1);
+        let others = schema
+            .get("additionalProperties")
+            .or_else(|| schema.get("unevaluatedProperties"));
         let others = others.filter(|other| **other != false);
-        let choices = schema.get("const").map(|only| vec![only.clone()]).or_else(|| schema["enum"].as_array().cloned());
-        let is_possible =
-            |kind: &&str| *kind != "null" || choices.as_ref().is_none_or(|all| all.contains(&Value::Null));
-        let kinds = list("type").chain([&schema["type"]]).filter_map(Value::as_str).filter(is_possible);
+        let choices = schema
+            .get("const")
+            .map(|only| vec![only.clone()])
+            .or_else(|| schema["enum"].as_array().cloned());
+        let is_possible = |kind: &&str| {
+            *kind != "null"
+                || choices
+                    .as_ref()
+                    .is_none_or(|all| all.contains(&Value::Null))
+        };
+        let kinds = list("type")
+            .chain([&schema["type"]])
+            .filter_map(Value::as_str)
+            .filter(is_possible);
         Node {
             fields,
             unions,
-            other_fields: others.or_else(|| patterned?.values().next()).map(|other| self.add(other)),
+            other_fields: others
+                .or_else(|| patterned?.values().next())
+                .map(|other| self.add(other)),
             items: schema.get("items").map(|items| self.add(items)),
             tuple: list("prefixItems").map(|item| self.add(item)).collect(),
             kinds: kinds.map(str::to_owned).collect(),
@@ -143,7 +188,9 @@ impl<'a> Place<'a> {
     /// The place of a field that the schema names, or allows among others.
     pub(crate) fn field(self, name: &str) -> Option<Self> {
         let named = self.find(|node| node.fields.get(name).map(|field| field.node));
-        named.or_else(|| self.find(|node| node.other_fields)).map(|node| self.at(node))
+        named
+            .or_else(|| self.find(|node| node.other_fields))
+            .map(|node| self.at(node))
     }
 
     /// The names of the fields that the schema gives here.
@@ -158,12 +205,14 @@ impl<'a> Place<'a> {
 
     /// The place of a list's item.
     pub(crate) fn item(self, index: usize) -> Option<Self> {
-        self.find(|node| node.tuple.get(index).copied().or(node.items)).map(|node| self.at(node))
+        self.find(|node| node.tuple.get(index).copied().or(node.items))
+            .map(|node| self.at(node))
     }
 
     /// Whether the schema names this JSON type here.
     pub(crate) fn admits(self, kind: &str) -> bool {
-        self.find(|node| node.kinds.iter().find(|known| *known == kind)).is_some()
+        self.find(|node| node.kinds.iter().find(|known| *known == kind))
+            .is_some()
     }
 
     /// Whether the value here is read but never serialized.
@@ -173,14 +222,21 @@ impl<'a> Place<'a> {
 
     /// The fields of the variant that this object is.
     pub(super) fn fields_of(self, given: &Map<String, Value>) -> Fields<'a> {
-        Fields { place: self, nodes: Variants::of(self, given) }
+        Fields {
+            place: self,
+            nodes: Variants::of(self, given),
+        }
     }
 
     /// Fills in defaults, reads null as "left out" where only that is valid, and writes `5.0` as the integer `5`.
     pub(super) fn normalise(self, value: &mut Value) {
         match value {
-            Value::Number(number) if number.is_f64() && self.admits("integer") && !self.admits("number") => {
-                let whole = number.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < 2f64.powi(53));
+            Value::Number(number)
+                if number.is_f64() && self.admits("integer") && !self.admits("number") =>
+            {
+                let whole = number
+                    .as_f64()
+                    .filter(|float| float.fract() == 0.0 && float.abs() < 2f64.powi(53));
                 if let Some(whole) = whole {
                     *value = (whole as i64).into();
                 }
@@ -197,12 +253,19 @@ impl<'a> Place<'a> {
 
     fn normalise_fields(self, fields: &mut Map<String, Value>) {
         let applying = self.fields_of(fields);
-        for (name, field) in applying.nodes.iter().flat_map(|node| &node.fields).filter(|(_, field)| !field.required) {
+        for (name, field) in applying
+            .nodes
+            .iter()
+            .flat_map(|node| &node.fields)
+            .filter(|(_, field)| !field.required)
+        {
             if fields.get(name).is_some_and(Value::is_null) && !self.at(field.node).admits("null") {
                 fields.remove(name);
             }
-            if let Some(default) =
-                field.default.as_ref().filter(|default| !default.is_null() && !fields.contains_key(name))
+            if let Some(default) = field
+                .default
+                .as_ref()
+                .filter(|default| !default.is_null() && !fields.contains_key(name))
             {
                 fields.insert(name.clone(), default.clone());
             }
@@ -234,7 +297,10 @@ impl<'a> Fields<'a> {
 
     /// The place of a field that it names, or allows among others.
     pub(super) fn get(&self, name: &str) -> Option<Place<'a>> {
-        let named = self.nodes.iter().find_map(|node| Some(node.fields.get(name)?.node));
+        let named = self
+            .nodes
+            .iter()
+            .find_map(|node| Some(node.fields.get(name)?.node));
         let node = named.or_else(|| self.nodes.iter().find_map(|node| node.other_fields))?;
         Some(self.place.at(node))
     }
@@ -251,7 +317,12 @@ struct Variants<'a, 'b> {
 
 impl<'a, 'b> Variants<'a, 'b> {
     fn of(Place { shape, node }: Place<'a>, given: &'b Map<String, Value>) -> Vec<&'a Node> {
-        let mut variants = Self { shape, given, chosen: Vec::new(), steps_left: 4 * shape.nodes.len() };
+        let mut variants = Self {
+            shape,
+            given,
+            chosen: Vec::new(),
+            steps_left: 4 * shape.nodes.len(),
+        };
         variants.choose(&shape.nodes[node], 0);
         variants.chosen
     }
@@ -259,15 +330,21 @@ impl<'a, 'b> Variants<'a, 'b> {
     /// Takes a node and a variant of each of its unions, and says whether each had one that fits.
     fn choose(&mut self, node: &'a Node, depth: usize) -> bool {
         self.chosen.push(node);
-        node.unions.iter().all(|variants| variants.iter().any(|variant| self.attempt(*variant, depth + 1)))
+        node.unions.iter().all(|variants| {
+            variants
+                .iter()
+                .any(|variant| self.attempt(*variant, depth + 1))
+        })
     }
 
     fn attempt(&mut self, variant: usize, depth: usize) -> bool {
         let node = &self.shape.nodes[variant];
         let before = self.chosen.len();
         self.steps_left = self.steps_left.saturating_sub(1);
-        let fits =
-            self.steps_left > 0 && depth < MAX_NESTING && node.fits(self.shape, self.given) && self.choose(node, depth);
+        let fits = self.steps_left > 0
+            && depth < MAX_NESTING
+            && node.fits(self.shape, self.given)
+            && self.choose(node, depth);
         if !fits {
             self.chosen.truncate(before);
         }
@@ -287,18 +364,23 @@ impl Node {
             Value::Object(_) => kind == "object",
         };
         (self.kinds.is_empty() || self.kinds.iter().any(is_of))
-            && self.choices.as_ref().is_none_or(|choices| choices.contains(value))
+            && self
+                .choices
+                .as_ref()
+                .is_none_or(|choices| choices.contains(value))
     }
 
     /// Whether an object has this variant's required fields, tags and types.
     fn fits(&self, shape: &Shape, given: &Map<String, Value>) -> bool {
         let takes_objects = self.kinds.is_empty() || self.kinds.iter().any(|kind| kind == "object");
         takes_objects
-            && self.fields.iter().all(|(name, field)| match (given.get(name), &shape.nodes[field.node]) {
-                (None, _) => !field.required,
-                // In strict mode, this is how a model leaves a field out.
-                (Some(Value::Null), _) if !field.required => true,
-                (Some(value), node) => node.may_hold(value),
+            && self.fields.iter().all(|(name, field)| {
+                match (given.get(name), &shape.nodes[field.node]) {
+                    (None, _) => !field.required,
+                    // In strict mode, this is how a model leaves a field out.
+                    (Some(Value::Null), _) if !field.required => true,
+                    (Some(value), node) => node.may_hold(value),
+                }
             })
     }
 }

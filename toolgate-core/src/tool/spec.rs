@@ -56,7 +56,10 @@ impl ToolSpec {
             name: name.into(),
             description: description.into(),
             parameters,
-            side_effects: side_effects.iter().map(|label| (*label).to_owned()).collect(),
+            side_effects: side_effects
+                .iter()
+                .map(|label| (*label).to_owned())
+                .collect(),
             destinations: Vec::new(),
             trusted_output: Trust::default(),
             idempotent: false,
@@ -71,7 +74,9 @@ impl ToolSpec {
 
     /// Whether it never runs unapproved.
     pub fn requires_approval(&self) -> bool {
-        self.side_effects.iter().any(|label| label == REQUIRES_APPROVAL)
+        self.side_effects
+            .iter()
+            .any(|label| label == REQUIRES_APPROVAL)
     }
 }
 
@@ -101,15 +106,32 @@ impl Definition {
     }
 
     /// The same for a tool whose Rust types may read its arguments as something other than what was written.
-    pub fn reconciling(mut spec: ToolSpec, reconcile: Option<Reconcile>) -> Result<Arc<Self>, InvalidTool> {
-        let invalid = |problem: String| InvalidTool { tool: spec.name.clone(), problem };
+    pub fn reconciling(
+        mut spec: ToolSpec,
+        reconcile: Option<Reconcile>,
+    ) -> Result<Arc<Self>, InvalidTool> {
+        let invalid = |problem: String| InvalidTool {
+            tool: spec.name.clone(),
+            problem,
+        };
         check_name(&spec.name).map_err(|problem| invalid(problem.into()))?;
-        spec.side_effects.iter().try_for_each(|label| check_label(label)).map_err(|problem| invalid(problem.into()))?;
-        let schema = Schema::new(spec.parameters.take()).map_err(invalid)?.reconciling(reconcile);
+        spec.side_effects
+            .iter()
+            .try_for_each(|label| check_label(label))
+            .map_err(|problem| invalid(problem.into()))?;
+        let schema = Schema::new(spec.parameters.take())
+            .map_err(invalid)?
+            .reconciling(reconcile);
         spec.parameters = schema.as_value().clone();
-        if let Some(unknown) = spec.destinations.iter().find(|name| schema.root().field(name).is_none()) {
+        if let Some(unknown) = spec
+            .destinations
+            .iter()
+            .find(|name| schema.root().field(name).is_none())
+        {
             let hint = nearest(unknown, schema.root().field_names());
-            return Err(invalid(format!("destination `{unknown}` is not one of its parameters{hint}")));
+            return Err(invalid(format!(
+                "destination `{unknown}` is not one of its parameters{hint}"
+            )));
         }
         if let Trust::Paths(paths) = &spec.trusted_output {
             for path in paths {
@@ -118,13 +140,27 @@ impl Definition {
                 })?;
             }
         }
-        let mut canonical = serde_json::to_value(&spec).map_err(|error| invalid(error.to_string()))?;
+        let mut canonical =
+            serde_json::to_value(&spec).map_err(|error| invalid(error.to_string()))?;
         canonical.sort_all_objects();
-        let named = spec.destinations.iter().map(String::as_str).chain(spec.name.rsplit(['_', '-']).take(1));
-        let nouns = named.flat_map(|name| name.split(['_', '-'])).map(str::to_lowercase).collect();
+        let named = spec
+            .destinations
+            .iter()
+            .map(String::as_str)
+            .chain(spec.name.rsplit(['_', '-']).take(1));
+        let nouns = named
+            .flat_map(|name| name.split(['_', '-']))
+            .map(str::to_lowercase)
+            .collect();
         let name = spec.name.as_str().into();
         let digest = Digest::of(canonical.to_string().as_bytes());
-        Ok(Arc::new(Self { spec, name, digest, schema, nouns }))
+        Ok(Arc::new(Self {
+            spec,
+            name,
+            digest,
+            schema,
+            nouns,
+        }))
     }
 
     /// What the tool declares.
@@ -151,7 +187,11 @@ impl Definition {
 /// Checks that every provider takes a name. It is `const` so that the macro runs the same check at compile time.
 pub const fn check_name(name: &str) -> Result<(), &'static str> {
     let mut rest = name.as_bytes();
-    while let [b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-', others @ ..] = rest {
+    while let [
+        b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-',
+        others @ ..,
+    ] = rest
+    {
         rest = others;
     }
     match name.as_bytes() {
@@ -165,13 +205,23 @@ pub const fn check_name(name: &str) -> Result<(), &'static str> {
 /// Labels are compared exactly, so `Requires_Approval` must not pass for a label of its own.
 pub const fn check_label(label: &str) -> Result<(), &'static str> {
     let mut rest = label.as_bytes();
-    while let [b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-' | b'.' | b':' | b' ', others @ ..] = rest {
+    while let [
+        b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-' | b'.' | b':' | b' ',
+        others @ ..,
+    ] = rest
+    {
         rest = others;
     }
-    if rest.is_empty() && !label.is_empty() && label.len() <= 64 && label.trim_ascii().len() == label.len() {
+    if rest.is_empty()
+        && !label.is_empty()
+        && label.len() <= 64
+        && label.trim_ascii().len() == label.len()
+    {
         Ok(())
     } else {
-        Err("a side effect is a label of 1 to 64 lower-case letters, digits or `_-.:`, such as \"data_deletion\"")
+        Err(
+            "a side effect is a label of 1 to 64 lower-case letters, digits or `_-.:`, such as \"data_deletion\"",
+        )
     }
 }
 
@@ -179,6 +229,10 @@ pub const fn check_label(label: &str) -> Result<(), &'static str> {
 pub fn nearest(wrong: &str, valid: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let wrong: String = wrong.to_lowercase().chars().take(128).collect();
     let distance = |name: &str| strsim::damerau_levenshtein(&wrong, &name.to_lowercase());
-    let best = valid.into_iter().min_by_key(|name| (distance(name.as_ref()), name.as_ref().to_owned()));
-    best.map_or_else(String::new, |name| format!("; did you mean `{}`?", name.as_ref()))
+    let best = valid
+        .into_iter()
+        .min_by_key(|name| (distance(name.as_ref()), name.as_ref().to_owned()));
+    best.map_or_else(String::new, |name| {
+        format!("; did you mean `{}`?", name.as_ref())
+    })
 }

@@ -19,7 +19,12 @@ const UNNAMED: &[&str] = &[
     "else",
 ];
 /// Keywords whose value has a schema under each key.
-const NAMED: &[&str] = &["properties", "patternProperties", "dependentSchemas", "$defs"];
+const NAMED: &[&str] = &[
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "$defs",
+];
 
 /// What a `$ref` within `root` points at.
 pub fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
@@ -28,7 +33,12 @@ pub fn referent<'a>(root: &'a Value, target: &str) -> Option<&'a Value> {
 
 /// The JSON pointer in a `$ref`.
 pub(super) fn pointer_of(target: &str) -> Option<String> {
-    Some(percent_encoding::percent_decode_str(target.strip_prefix('#')?).decode_utf8().ok()?.into_owned())
+    Some(
+        percent_encoding::percent_decode_str(target.strip_prefix('#')?)
+            .decode_utf8()
+            .ok()?
+            .into_owned(),
+    )
 }
 
 /// Whether this keyword's value is made of schemas.
@@ -43,14 +53,20 @@ pub fn under<'a>(keyword: &str, value: &'a mut Value) -> Vec<&'a mut Value> {
     }
     match value {
         Value::Array(listed) => listed.iter_mut().collect(),
-        _ if NAMED.contains(&keyword) => value.as_object_mut().into_iter().flat_map(Map::values_mut).collect(),
+        _ if NAMED.contains(&keyword) => value
+            .as_object_mut()
+            .into_iter()
+            .flat_map(Map::values_mut)
+            .collect(),
         single => vec![single],
     }
 }
 
 /// Calls `change` on a schema, and then on each within it.
 pub fn for_each(schema: &mut Value, change: &mut impl FnMut(&mut Map<String, Value>)) {
-    let Value::Object(keywords) = schema else { return };
+    let Value::Object(keywords) = schema else {
+        return;
+    };
     change(keywords);
     for (keyword, value) in keywords {
         for child in under(keyword, value) {
@@ -80,8 +96,14 @@ pub fn merge(schema: &mut Map<String, Value>, other: &Map<String, Value>) {
     for (keyword, theirs) in other {
         match (keyword.as_str(), schema.get_mut(keyword), theirs) {
             (_, None, _) => drop(schema.insert(keyword.clone(), theirs.clone())),
-            ("properties", Some(Value::Object(ours)), Value::Object(fields)) => ours.extend(fields.clone()),
-            ("required" | "allOf" | super::order::ORDER, Some(Value::Array(ours)), Value::Array(more)) => {
+            ("properties", Some(Value::Object(ours)), Value::Object(fields)) => {
+                ours.extend(fields.clone())
+            }
+            (
+                "required" | "allOf" | super::order::ORDER,
+                Some(Value::Array(ours)),
+                Value::Array(more),
+            ) => {
                 ours.extend(more.clone());
             }
             ("anyOf" | "oneOf", ..) => clashing.push(serde_json::json!({keyword: theirs})),

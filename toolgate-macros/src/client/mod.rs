@@ -16,9 +16,13 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
             "`#[trusted_http]` goes on a unit struct, which only names the client; write `struct Name;`",
         )
     };
-    let Some(named) = syn::parse2::<ItemStruct>(item.clone()).ok().filter(|named| named.generics.params.is_empty())
+    let Some(named) = syn::parse2::<ItemStruct>(item.clone())
+        .ok()
+        .filter(|named| named.generics.params.is_empty())
     else {
-        return [misplaced(&item).into_compile_error(), item].into_iter().collect();
+        return [misplaced(&item).into_compile_error(), item]
+            .into_iter()
+            .collect();
     };
     let parsed = match &named.fields {
         Fields::Unit => Client::parse(options),
@@ -29,11 +33,16 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         Ok(client) => (client, None),
         Err(error) => (Client::default(), Some(error.into_compile_error())),
     };
-    let Client { endpoints, settings } = client;
+    let Client {
+        endpoints,
+        settings,
+    } = client;
     let name = &named.ident;
     let runtime = Runtime::find();
     let toolgate = runtime.path();
-    let checks = endpoints.iter().map(|endpoint| runtime.check("check_endpoint", endpoint));
+    let checks = endpoints
+        .iter()
+        .map(|endpoint| runtime.check("check_endpoint", endpoint));
     quote! {
         #error
         #[allow(dead_code)]

@@ -39,7 +39,8 @@ impl Client {
             let mut set = |value: TokenStream| client.settings.push(quote!(.#method(#value)));
             match name {
                 "endpoints" => {
-                    client.endpoints = given.strings("[\"GET https://api.example.com/v1/items\"]")?;
+                    client.endpoints =
+                        given.strings("[\"GET https://api.example.com/v1/items\"]")?;
                     if client.endpoints.is_empty() {
                         let problem = "a client without endpoints may reach the whole index; \
                                        list some, or leave the option out to mean that";
@@ -48,15 +49,25 @@ impl Client {
                 }
                 "base_url" => {
                     let url: LitStr = given.value("\"https://api.example.com\"")?;
-                    if !["https://", "http://"].iter().any(|scheme| url.value().starts_with(scheme)) {
-                        return Err(Error::new(url.span(), "a base URL starts with https:// or http://"));
+                    if !["https://", "http://"]
+                        .iter()
+                        .any(|scheme| url.value().starts_with(scheme))
+                    {
+                        return Err(Error::new(
+                            url.span(),
+                            "a base URL starts with https:// or http://",
+                        ));
                     }
                     set(quote!(#url));
                 }
                 "timeout" | "connect_timeout" => set(given.duration()?),
                 "headers" => {
                     let headers = given.list("[(\"Accept\", \"text/csv\")]", header)?;
-                    client.settings.extend(headers.iter().map(|(name, value)| quote!(.header(#name, #value))));
+                    client.settings.extend(
+                        headers
+                            .iter()
+                            .map(|(name, value)| quote!(.header(#name, #value))),
+                    );
                 }
                 "bearer_env" => bearer = Some(variable(given.value("\"API_TOKEN\"")?)?),
                 "key_env" => key_env = Some(variable(given.value("\"API_KEY\"")?)?),
@@ -108,14 +119,22 @@ fn header(input: ParseStream<'_>) -> Result<(LitStr, LitStr)> {
 fn header_name(name: LitStr) -> Result<LitStr> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c);
     if name.value().is_empty() || !name.value().chars().all(is_allowed) {
-        return Err(Error::new(name.span(), "expected only the header's name, with no colon or space"));
+        return Err(Error::new(
+            name.span(),
+            "expected only the header's name, with no colon or space",
+        ));
     }
     Ok(name)
 }
 
 /// A key pasted in place of its variable's name would end up in error messages.
 fn variable(name: LitStr) -> Result<LitStr> {
-    if name.value().is_empty() || !name.value().chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+    if name.value().is_empty()
+        || !name
+            .value()
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '_')
+    {
         return Err(Error::new(
             name.span(),
             "give the name of an environment variable, such as \"API_TOKEN\", not the key itself",

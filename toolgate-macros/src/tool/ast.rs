@@ -4,14 +4,21 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens as _, quote};
 use syn::ext::IdentExt as _;
 use syn::{
-    Attribute, Error, Expr, ExprLit, FnArg, GenericArgument, Ident, ItemFn, Lit, LitStr, PathArguments, Result, Type,
-    parse_quote,
+    Attribute, Error, Expr, ExprLit, FnArg, GenericArgument, Ident, ItemFn, Lit, LitStr,
+    PathArguments, Result, Type, parse_quote,
 };
 
 use super::valid;
 use crate::options;
 
-const OPTIONS: &[&str] = &["side_effects", "name", "description", "timeout", "idempotent", "trusted_output"];
+const OPTIONS: &[&str] = &[
+    "side_effects",
+    "name",
+    "description",
+    "timeout",
+    "idempotent",
+    "trusted_output",
+];
 
 pub(super) struct Tool {
     pub(super) name: LitStr,
@@ -85,12 +92,17 @@ impl Tool {
                 "side_effects" => side_effects = Some(given.strings("[\"data_deletion\"]")?),
                 "name" => tool.name = given.value("\"delete_file\"")?,
                 "description" => {
-                    tool.description = Some(given.value::<LitStr>("\"Delete a file.\"")?.to_token_stream())
+                    tool.description = Some(
+                        given
+                            .value::<LitStr>("\"Delete a file.\"")?
+                            .to_token_stream(),
+                    )
                 }
                 "timeout" => tool.timeout = Some(given.duration()?),
                 "idempotent" => tool.idempotent = given.flag()?,
                 "trusted_output" if given.is_list() => {
-                    tool.trusted_output = Trust::Paths(given.strings("[\"$.id\"]").and_then(valid::paths)?)
+                    tool.trusted_output =
+                        Trust::Paths(given.strings("[\"$.id\"]").and_then(valid::paths)?)
                 }
                 "trusted_output" => tool.trusted_output = Trust::Whole(given.flag()?),
                 _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
@@ -100,26 +112,41 @@ impl Tool {
         let missing = "`side_effects` is required: list what the tool changes, \
                        or write `side_effects = []` for a tool that only reads";
         tool.side_effects = side_effects.ok_or_else(|| Error::new(Span::call_site(), missing))?;
-        tool.parameters = function.sig.inputs.iter().map(Parameter::parse).collect::<Result<_>>()?;
+        tool.parameters = function
+            .sig
+            .inputs
+            .iter()
+            .map(Parameter::parse)
+            .collect::<Result<_>>()?;
         valid::distinct_names(&tool)?;
         Ok(tool)
     }
 
     pub(super) fn arguments(&self) -> impl Iterator<Item = &Argument> + Clone {
-        self.parameters.iter().filter_map(|parameter| match parameter {
-            Parameter::Argument(argument) => Some(&**argument),
-            Parameter::Injected(_) => None,
-        })
+        self.parameters
+            .iter()
+            .filter_map(|parameter| match parameter {
+                Parameter::Argument(argument) => Some(&**argument),
+                Parameter::Injected(_) => None,
+            })
     }
 }
 
 impl Parameter {
     fn parse(input: &FnArg) -> Result<Self> {
-        let FnArg::Typed(typed) = input else { return Err(valid::receiver(input)) };
-        let marker = |name: &str| typed.attrs.iter().find(|attribute| attribute.path().is_ident(name));
+        let FnArg::Typed(typed) = input else {
+            return Err(valid::receiver(input));
+        };
+        let marker = |name: &str| {
+            typed
+                .attrs
+                .iter()
+                .find(|attribute| attribute.path().is_ident(name))
+        };
         if marker("inject").is_some() {
             if let Some(mark) = marker("destination") {
-                let problem = "a destination is something that the model chooses; remove this or `#[inject]`";
+                let problem =
+                    "a destination is something that the model chooses; remove this or `#[inject]`";
                 return Err(Error::new_spanned(mark, problem));
             }
             valid::injected(&typed.ty)?;
@@ -135,7 +162,10 @@ impl Parameter {
         let serde = valid::serde_options(&attributes)?;
         let (owned, passing) = match (referent(&typed.ty), optional(&typed.ty).and_then(referent)) {
             (Some(owned), _) => (owned, Passing::Reference),
-            (_, Some(owned)) => (parse_quote!(::core::option::Option<#owned>), Passing::OptionalReference),
+            (_, Some(owned)) => (
+                parse_quote!(::core::option::Option<#owned>),
+                Passing::OptionalReference,
+            ),
             _ => ((*typed.ty).clone(), Passing::Value),
         };
         valid::owned(&owned)?;
@@ -145,7 +175,9 @@ impl Parameter {
             has_deserializer: serde.has_deserializer,
             has_default: serde.has_default || marker("default").is_some(),
             // An underscore only says that the function has no use for it.
-            name: serde.name.unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
+            name: serde
+                .name
+                .unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
             is_destination: marker("destination").is_some(),
             default: marker("default").map(valid::default).transpose()?,
             description: documentation(&typed.attrs),
@@ -165,7 +197,9 @@ pub(super) fn is_one_of(attribute: &Attribute, names: &[&str]) -> bool {
 fn referent(ty: &Type) -> Option<Type> {
     match ty {
         Type::Group(group) => referent(&group.elem),
-        Type::Reference(reference) if reference.mutability.is_none() && reference.lifetime.is_none() => {
+        Type::Reference(reference)
+            if reference.mutability.is_none() && reference.lifetime.is_none() =>
+        {
             let borrowed = &reference.elem;
             if is_unsized(borrowed) {
                 Some(parse_quote!(<#borrowed as ::std::borrow::ToOwned>::Owned))
@@ -178,7 +212,8 @@ fn referent(ty: &Type) -> Option<Type> {
 }
 
 fn is_unsized(ty: &Type) -> bool {
-    matches!(ty, Type::Slice(_)) || last_segment(ty).is_some_and(|last| last.ident == "str" || last.ident == "Path")
+    matches!(ty, Type::Slice(_))
+        || last_segment(ty).is_some_and(|last| last.ident == "str" || last.ident == "Path")
 }
 
 pub(super) fn last_segment(ty: &Type) -> Option<&syn::PathSegment> {
@@ -190,8 +225,13 @@ pub(super) fn last_segment(ty: &Type) -> Option<&syn::PathSegment> {
 }
 
 fn optional(ty: &Type) -> Option<&Type> {
-    match &last_segment(ty).filter(|last| last.ident == "Option")?.arguments {
-        PathArguments::AngleBracketed(generics) if let Some(GenericArgument::Type(inner)) = generics.args.first() => {
+    match &last_segment(ty)
+        .filter(|last| last.ident == "Option")?
+        .arguments
+    {
+        PathArguments::AngleBracketed(generics)
+            if let Some(GenericArgument::Type(inner)) = generics.args.first() =>
+        {
             Some(inner)
         }
         _ => None,
@@ -200,14 +240,25 @@ fn optional(ty: &Type) -> Option<&Type> {
 
 /// The doc comment, as an expression, since a part of it may be a macro such as `include_str!`.
 fn documentation(attributes: &[Attribute]) -> Option<TokenStream> {
-    let lines = attributes.iter().filter(|attribute| attribute.path().is_ident("doc")).filter_map(|attribute| {
-        Some(match &attribute.meta.require_name_value().ok()?.value {
-            Expr::Lit(ExprLit { lit: Lit::Str(line), .. }) => {
-                let line = line.value();
-                line.strip_prefix(' ').unwrap_or(&line).trim_end().to_token_stream()
-            }
-            computed => computed.to_token_stream(),
-        })
-    });
-    lines.reduce(|above, line| quote!(#above, "\n", #line)).map(|parts| quote!(::core::concat!(#parts)))
+    let lines = attributes
+        .iter()
+        .filter(|attribute| attribute.path().is_ident("doc"))
+        .filter_map(|attribute| {
+            Some(match &attribute.meta.require_name_value().ok()?.value {
+                Expr::Lit(ExprLit {
+                    lit: Lit::Str(line),
+                    ..
+                }) => {
+                    let line = line.value();
+                    line.strip_prefix(' ')
+                        .unwrap_or(&line)
+                        .trim_end()
+                        .to_token_stream()
+                }
+                computed => computed.to_token_stream(),
+            })
+        });
+    lines
+        .reduce(|above, line| quote!(#above, "\n", #line))
+        .map(|parts| quote!(::core::concat!(#parts)))
 }

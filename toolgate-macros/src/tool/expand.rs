@@ -13,15 +13,28 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
     let runtime = Runtime::find();
     let ident = &function.sig.ident;
     let toolgate = runtime.path();
-    let Tool { name, description, side_effects, idempotent, .. } = tool;
-    let checks =
-        side_effects.iter().map(|label| runtime.check("check_label", label)).chain([runtime.check("check_name", name)]);
-    let destinations = tool.arguments().filter(|argument| argument.is_destination).map(|argument| &argument.name);
+    let Tool {
+        name,
+        description,
+        side_effects,
+        idempotent,
+        ..
+    } = tool;
+    let checks = side_effects
+        .iter()
+        .map(|label| runtime.check("check_label", label))
+        .chain([runtime.check("check_name", name)]);
+    let destinations = tool
+        .arguments()
+        .filter(|argument| argument.is_destination)
+        .map(|argument| &argument.name);
     let trust = match &tool.trusted_output {
         Trust::Whole(whole) => quote!(Whole(#whole)),
         Trust::Paths(paths) => quote!(Paths(::std::vec![#(#paths.into()),*])),
     };
-    let description = description.as_ref().map_or_else(|| quote!(""), |text| quote!(#text.trim()));
+    let description = description
+        .as_ref()
+        .map_or_else(|| quote!(""), |text| quote!(#text.trim()));
     let timeout = tool.timeout.iter();
     let group = group(&runtime, tool);
     let parameters = parameters(&runtime, tool);
@@ -87,7 +100,18 @@ fn plain(function: &ItemFn) -> TokenStream {
     for input in &mut function.sig.inputs {
         if let FnArg::Typed(typed) = input {
             typed.attrs.retain(|attribute| {
-                !is_one_of(attribute, &["doc", "serde", "schemars", "validate", "inject", "destination", "default"])
+                !is_one_of(
+                    attribute,
+                    &[
+                        "doc",
+                        "serde",
+                        "schemars",
+                        "validate",
+                        "inject",
+                        "destination",
+                        "default",
+                    ],
+                )
             });
         }
     }
@@ -101,15 +125,40 @@ fn group(runtime: &Runtime, tool: &Tool) -> Option<TokenStream> {
     let mut fields = Vec::new();
     let mut statements = Vec::new();
     let mut bounds = Vec::new();
-    for (index, argument) in tool.arguments().filter(|argument| argument.needs_derive()).enumerate() {
-        let Argument { ident, name, owned, default, description, attributes, is_renamed, .. } = argument;
+    for (index, argument) in tool
+        .arguments()
+        .filter(|argument| argument.needs_derive())
+        .enumerate()
+    {
+        let Argument {
+            ident,
+            name,
+            owned,
+            default,
+            description,
+            attributes,
+            is_renamed,
+            ..
+        } = argument;
         let rename = (!is_renamed).then(|| quote!(#[serde(rename = #name)]));
-        let description = description.as_ref().map(|description| quote!(#[doc = #description]));
+        let description = description
+            .as_ref()
+            .map(|description| quote!(#[doc = #description]));
         let mut default_attribute = None;
         if let Some(value) = default {
             let make = format_ident!("__default{index}");
-            let is_text = matches!(value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. }));
-            let value = if is_text { quote!(::core::convert::Into::into(#value)) } else { quote!(#value) };
+            let is_text = matches!(
+                value,
+                Expr::Lit(ExprLit {
+                    lit: Lit::Str(_),
+                    ..
+                })
+            );
+            let value = if is_text {
+                quote!(::core::convert::Into::into(#value))
+            } else {
+                quote!(#value)
+            };
             statements.push(quote!(fn #make() -> #owned { #value }));
             let make = make.to_string();
             default_attribute = Some(quote!(#[serde(default = #make)]));
@@ -225,7 +274,9 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
                 match argument.passing {
                     Passing::Value => value,
                     Passing::Reference => quote!(&#value),
-                    Passing::OptionalReference => quote!(#value.as_ref().map(::std::borrow::Borrow::borrow)),
+                    Passing::OptionalReference => {
+                        quote!(#value.as_ref().map(::std::borrow::Borrow::borrow))
+                    }
                 }
             }
         };

@@ -6,8 +6,8 @@ use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens as _;
 use syn::punctuated::Punctuated;
 use syn::{
-    Attribute, Error, Expr, ExprLit, FnArg, Ident, Lit, LitStr, Meta, Pat, PatType, Result, Safety, Signature, Token,
-    Type,
+    Attribute, Error, Expr, ExprLit, FnArg, Ident, Lit, LitStr, Meta, Pat, PatType, Result, Safety,
+    Signature, Token, Type,
 };
 
 use super::ast::{Tool, last_segment};
@@ -40,9 +40,10 @@ pub(super) fn receiver(input: &FnArg) -> Error {
 
 pub(super) fn injected(ty: &Type) -> Result<()> {
     match ty {
-        Type::Reference(reference) => {
-            Err(Error::new_spanned(reference.and_token, "an injected parameter is taken by value; remove the `&`"))
-        }
+        Type::Reference(reference) => Err(Error::new_spanned(
+            reference.and_token,
+            "an injected parameter is taken by value; remove the `&`",
+        )),
         _ => Ok(()),
     }
 }
@@ -50,7 +51,8 @@ pub(super) fn injected(ty: &Type) -> Result<()> {
 /// The name of a parameter that the model writes.
 pub(super) fn argument(typed: &PatType) -> Result<&Ident> {
     let comes_from_runner = |last: &&syn::PathSegment| {
-        last.ident == "CallInfo" || ((last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty())
+        last.ident == "CallInfo"
+            || ((last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty())
     };
     if let Some(last) = last_segment(&typed.ty).filter(comes_from_runner) {
         return Err(Error::new_spanned(
@@ -93,9 +95,12 @@ pub(super) fn owned(ty: &Type) -> Result<()> {
 
 /// The value in `#[default(..)]`.
 pub(super) fn default(attribute: &Attribute) -> Result<Expr> {
-    attribute
-        .parse_args()
-        .map_err(|_| Error::new_spanned(attribute, "give the value in brackets, as in `#[default(10)]`"))
+    attribute.parse_args().map_err(|_| {
+        Error::new_spanned(
+            attribute,
+            "give the value in brackets, as in `#[default(10)]`",
+        )
+    })
 }
 
 /// What a parameter's serde attributes say.
@@ -117,13 +122,22 @@ pub(super) fn serde_options(attributes: &[Attribute]) -> Result<SerdeOptions> {
                 Meta::NameValue(pair)
                     if is_serde
                         && pair.path.is_ident("rename")
-                        && let Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) = &pair.value =>
+                        && let Expr::Lit(ExprLit {
+                            lit: Lit::Str(text),
+                            ..
+                        }) = &pair.value =>
                 {
                     options.name = Some(text.value());
                 }
                 Meta::NameValue(pair)
                     if pair.path.is_ident("default")
-                        && !matches!(pair.value, Expr::Lit(ExprLit { lit: Lit::Str(_), .. })) =>
+                        && !matches!(
+                            pair.value,
+                            Expr::Lit(ExprLit {
+                                lit: Lit::Str(_),
+                                ..
+                            })
+                        ) =>
                 {
                     let value = pair.value.to_token_stream();
                     return Err(Error::new_spanned(
@@ -154,7 +168,10 @@ pub(super) fn distinct_names(tool: &Tool) -> Result<()> {
     let mut seen = HashSet::new();
     for argument in tool.arguments() {
         if !seen.insert(&argument.name) {
-            let problem = format!("the model would know two parameters as `{}`; rename one", argument.name);
+            let problem = format!(
+                "the model would know two parameters as `{}`; rename one",
+                argument.name
+            );
             return Err(Error::new(argument.ident.span(), problem));
         }
     }
@@ -163,7 +180,10 @@ pub(super) fn distinct_names(tool: &Tool) -> Result<()> {
 
 pub(super) fn paths(paths: Vec<LitStr>) -> Result<Vec<LitStr>> {
     match paths.iter().find(|path| !path.value().starts_with('$')) {
-        Some(path) => Err(Error::new(path.span(), "a JSON path starts with `$`, as in \"$.items[*].id\"")),
+        Some(path) => Err(Error::new(
+            path.span(),
+            "a JSON path starts with `$`, as in \"$.items[*].id\"",
+        )),
         None => Ok(paths),
     }
 }

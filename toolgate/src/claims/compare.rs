@@ -34,7 +34,10 @@ pub(super) enum InvalidClaim {
     )]
     PathTooComplex,
     #[error("json_path {text:?} is not an RFC 9535 path: {source}")]
-    Path { text: String, source: serde_json_path::ParseError },
+    Path {
+        text: String,
+        source: serde_json_path::ParseError,
+    },
 }
 
 /// An RFC 9535 path. The leading `$.` may be left out.
@@ -115,16 +118,28 @@ struct Part {
 
 impl From<Json> for Part {
     fn from(text: Json) -> Self {
-        Self { text, fields: None, items: None }
+        Self {
+            text,
+            fields: None,
+            items: None,
+        }
     }
 }
 
 impl Part {
     fn child(&mut self, step: &PathElement<'_>) -> Option<&mut Self> {
-        let Self { text, fields, items } = self;
+        let Self {
+            text,
+            fields,
+            items,
+        } = self;
         match step {
-            PathElement::Name(name) => fields.get_or_insert_with(|| text.decode().unwrap_or_default()).get_mut(*name),
-            PathElement::Index(index) => items.get_or_insert_with(|| text.decode().unwrap_or_default()).get_mut(*index),
+            PathElement::Name(name) => fields
+                .get_or_insert_with(|| text.decode().unwrap_or_default())
+                .get_mut(*name),
+            PathElement::Index(index) => items
+                .get_or_insert_with(|| text.decode().unwrap_or_default())
+                .get_mut(*index),
         }
     }
 }
@@ -143,14 +158,26 @@ pub(super) fn same(left: &str, right: &str) -> bool {
 }
 
 fn same_within(left: &str, right: &str, depth: usize) -> bool {
-    let same = |left: &RawValue, right: &RawValue| depth > 0 && same_within(left.get(), right.get(), depth - 1);
+    let same = |left: &RawValue, right: &RawValue| {
+        depth > 0 && same_within(left.get(), right.get(), depth - 1)
+    };
     match left.as_bytes().first() {
         _ if left == right => true,
-        Some(b'{') => fields(left).zip(fields(right)).is_some_and(|(left, right)| {
-            left.keys().eq(right.keys()) && left.values().zip(right.values()).all(|(left, right)| same(left, right))
-        }),
+        Some(b'{') => fields(left)
+            .zip(fields(right))
+            .is_some_and(|(left, right)| {
+                left.keys().eq(right.keys())
+                    && left
+                        .values()
+                        .zip(right.values())
+                        .all(|(left, right)| same(left, right))
+            }),
         Some(b'[') => items(left).zip(items(right)).is_some_and(|(left, right)| {
-            left.len() == right.len() && left.iter().zip(right).all(|(left, right)| same(left, right))
+            left.len() == right.len()
+                && left
+                    .iter()
+                    .zip(right)
+                    .all(|(left, right)| same(left, right))
         }),
         Some(b'"') => serde_json::from_str::<String>(left)
             .is_ok_and(|left| serde_json::from_str(right).is_ok_and(|right: String| left == right)),
@@ -176,10 +203,19 @@ impl Decimal {
             return None;
         }
         let significant = all.trim_start_matches('0');
-        let exponent = i64::from(exponent.parse::<i32>().ok()?) + significant.len() as i64 - fraction.len() as i64;
+        let exponent = i64::from(exponent.parse::<i32>().ok()?) + significant.len() as i64
+            - fraction.len() as i64;
         Some(match significant.trim_end_matches('0') {
-            "" => Self { sign: 0, exponent: 0, digits: String::new() },
-            digits => Self { sign, exponent, digits: digits.to_owned() },
+            "" => Self {
+                sign: 0,
+                exponent: 0,
+                digits: String::new(),
+            },
+            digits => Self {
+                sign,
+                exponent,
+                digits: digits.to_owned(),
+            },
         })
     }
 
@@ -192,7 +228,9 @@ impl Decimal {
 impl Ord for Decimal {
     fn cmp(&self, other: &Self) -> Ordering {
         let size = (self.exponent, &self.digits).cmp(&(other.exponent, &other.digits));
-        self.sign.cmp(&other.sign).then(if self.sign < 0 { size.reverse() } else { size })
+        self.sign
+            .cmp(&other.sign)
+            .then(if self.sign < 0 { size.reverse() } else { size })
     }
 }
 
@@ -210,9 +248,12 @@ mod tests {
 
     #[test]
     fn values_are_compared_exactly_and_not_by_spelling() {
-        for (left, right) in
-            [("12", "12.0"), ("1.2e1", "12"), ("-0", "0.0"), (r#"{"a":[1],"b":"é"}"#, r#"{"b": "\u00e9", "a": [1.0]}"#)]
-        {
+        for (left, right) in [
+            ("12", "12.0"),
+            ("1.2e1", "12"),
+            ("-0", "0.0"),
+            (r#"{"a":[1],"b":"é"}"#, r#"{"b": "\u00e9", "a": [1.0]}"#),
+        ] {
             assert!(same(left, right), "{left} {right}");
         }
         for (left, right) in [
@@ -240,7 +281,10 @@ mod tests {
     fn below_the_limit_of_depth_only_the_same_text_matches() {
         let nested = |depth, inner| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
         assert!(same(&nested(MAX_DEPTH, "1"), &nested(MAX_DEPTH, "1.0")));
-        assert!(!same(&nested(MAX_DEPTH + 1, "1"), &nested(MAX_DEPTH + 1, "1.0")));
+        assert!(!same(
+            &nested(MAX_DEPTH + 1, "1"),
+            &nested(MAX_DEPTH + 1, "1.0")
+        ));
         assert!(same(&nested(100_000, "1"), &nested(100_000, "1")));
     }
 }

@@ -9,7 +9,8 @@ use super::{Evidence, EvidenceSource, HandoffClaim, HandoffPayload, NoEvidence};
 use crate::REDACTED;
 use crate::record::ClaimOutcome::{self, Caught, Error, Pass};
 use crate::record::{
-    CallId, ClaimResult, Content, Ending, Evaluation, EvidenceKind, Intercept, Json, VerificationMode as Mode,
+    CallId, ClaimResult, Content, Ending, Evaluation, EvidenceKind, Intercept, Json,
+    VerificationMode as Mode,
 };
 
 const MAX_CLAIMS: usize = 1000;
@@ -32,15 +33,25 @@ const MAX_CLAIMS: usize = 1000;
 /// assert_eq!(evaluate_handoff(&payload, &runner).await.outcome, ClaimOutcome::Caught);
 /// # Ok(()) }
 /// ```
-pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSource) -> Evaluation {
-    let unusable = |problem: String| NoEvidence { outcome: Error, problem };
+pub async fn evaluate_handoff(
+    payload: &HandoffPayload,
+    source: &impl EvidenceSource,
+) -> Evaluation {
+    let unusable = |problem: String| NoEvidence {
+        outcome: Error,
+        problem,
+    };
     let started = Instant::now();
     let evidence = match (payload.run_id, payload.claims.len()) {
-        (_, 0) => Err(unusable("the payload has no claims, so nothing was checked".into())),
-        (_, count) if count > MAX_CLAIMS => {
-            Err(unusable(format!("the payload has {count} claims, and the limit is {MAX_CLAIMS}")))
-        }
-        (None, _) => Err(unusable("the payload has no run_id, so there is no record to check it against".into())),
+        (_, 0) => Err(unusable(
+            "the payload has no claims, so nothing was checked".into(),
+        )),
+        (_, count) if count > MAX_CLAIMS => Err(unusable(format!(
+            "the payload has {count} claims, and the limit is {MAX_CLAIMS}"
+        ))),
+        (None, _) => Err(unusable(
+            "the payload has no run_id, so there is no record to check it against".into(),
+        )),
         (Some(run), _) => source.evidence(run).await,
     };
     let proof_time_ms = millis_since(started);
@@ -54,7 +65,10 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
             (Ok(evidence), Ok(check)) => check.against(evidence),
         };
         let mut result = ClaimResult::new(claim.action_name.clone(), finding.outcome, claim.mode());
-        result.json_path = Some(claim.json_path.trim()).filter(|path| !path.is_empty()).unwrap_or("$").to_owned();
+        result.json_path = Some(claim.json_path.trim())
+            .filter(|path| !path.is_empty())
+            .unwrap_or("$")
+            .to_owned();
         result.call = finding.call.or(claim.call);
         result.evidence = finding.kind;
         result.source_url = finding.url;
@@ -69,7 +83,11 @@ pub async fn evaluate_handoff(payload: &HandoffPayload, source: &impl EvidenceSo
     let outcome = match evidence {
         Ok(evidence) => {
             source.confirm(&evidence, &mut per_claim).await;
-            per_claim.iter().map(|claim| claim.result).max().unwrap_or(Error)
+            per_claim
+                .iter()
+                .map(|claim| claim.result)
+                .max()
+                .unwrap_or(Error)
         }
         // Each claim has this outcome too.
         Err(missing) => {
@@ -111,9 +129,13 @@ impl Finding {
 
     /// One piece of evidence that bears a claim out is enough. Short of that, the latest that speaks to it is shown.
     fn best(findings: impl IntoIterator<Item = Self>) -> Option<Self> {
-        findings
-            .into_iter()
-            .max_by_key(|finding| (finding.outcome == Pass, finding.recorded.is_some(), !finding.is_inconclusive))
+        findings.into_iter().max_by_key(|finding| {
+            (
+                finding.outcome == Pass,
+                finding.recorded.is_some(),
+                !finding.is_inconclusive,
+            )
+        })
     }
 }
 
@@ -142,9 +164,13 @@ impl<'a> Check<'a> {
             return Err(InvalidClaim::Missing("action_name"));
         }
         let missing = match mode {
-            Mode::Verbatim | Mode::FieldExtraction if claim.claimed_value.is_none() => Some("claimed_value"),
+            Mode::Verbatim | Mode::FieldExtraction if claim.claimed_value.is_none() => {
+                Some("claimed_value")
+            }
             Mode::SchemaType if schema.is_none() => Some("expected_json_schema"),
-            Mode::RangeThreshold if min.is_none() && max.is_none() => Some("range_min or range_max"),
+            Mode::RangeThreshold if min.is_none() && max.is_none() => {
+                Some("range_min or range_max")
+            }
             _ => None,
         };
         if let Some(field) = missing {
@@ -152,33 +178,60 @@ impl<'a> Check<'a> {
         }
         let schema = schema.map(jsonschema::validator_for).transpose();
         let schema = schema.map_err(|error| InvalidClaim::Schema(error.to_string()))?;
-        let path = Path::parse(if mode == Mode::Verbatim { "" } else { &claim.json_path })?;
-        Ok(Self { claim, records, path, schema, min, max })
+        let path = Path::parse(if mode == Mode::Verbatim {
+            ""
+        } else {
+            &claim.json_path
+        })?;
+        Ok(Self {
+            claim,
+            records,
+            path,
+            schema,
+            min,
+            max,
+        })
     }
 
     fn against(&self, evidence: &Evidence) -> Finding {
         let name = &self.claim.action_name;
         let call = self.claim.call;
         let with_name = evidence.by_action.get(name.as_str()).into_iter().flatten();
-        let actions: Vec<_> = with_name.filter(|action| call.is_none() || action.call == call).collect();
+        let actions: Vec<_> = with_name
+            .filter(|action| call.is_none() || action.call == call)
+            .collect();
         let findings = actions.iter().filter_map(|action| {
             let finding = self.against_action(action, evidence)?;
-            Some(Finding { call: action.call, ..finding })
+            Some(Finding {
+                call: action.call,
+                ..finding
+            })
         });
         if let Some(best) = Finding::best(findings) {
             return best;
         }
         let which = call.map_or_else(String::new, |call| format!(" as {call}"));
-        let none_returned = !actions.is_empty() && actions.iter().all(|action| action.output.is_none());
-        let why = if none_returned { "; the call was not allowed, or it failed" } else { "" };
-        Finding::new(Caught, format!("this run has no such evidence from `{name}`{which}{why}"))
+        let none_returned =
+            !actions.is_empty() && actions.iter().all(|action| action.output.is_none());
+        let why = if none_returned {
+            "; the call was not allowed, or it failed"
+        } else {
+            ""
+        };
+        Finding::new(
+            Caught,
+            format!("this run has no such evidence from `{name}`{which}{why}"),
+        )
     }
 
     fn against_action(&self, action: &Action, evidence: &Evidence) -> Option<Finding> {
         let claim = self.claim;
         let from_output = || {
             let output = action.output.as_ref()?;
-            Some(Finding { kind: Some(EvidenceKind::ToolOutput), ..self.against_record(output) })
+            Some(Finding {
+                kind: Some(EvidenceKind::ToolOutput),
+                ..self.against_record(output)
+            })
         };
         if claim.evidence == Some(EvidenceKind::ToolOutput) {
             return from_output();
@@ -187,9 +240,15 @@ impl<'a> Check<'a> {
         let mut requests = HashSet::new();
         let mut findings = Vec::new();
         for seen in action.intercepts.iter().rev() {
-            let is_latest = requests.insert((&seen.method, &seen.url, seen.request.as_ref().map(|body| body.digest)));
-            let is_cited =
-                claim.url.as_ref().is_none_or(|url| *url == seen.url || seen.url.split('?').next() == Some(url));
+            let is_latest = requests.insert((
+                &seen.method,
+                &seen.url,
+                seen.request.as_ref().map(|body| body.digest),
+            ));
+            let is_cited = claim
+                .url
+                .as_ref()
+                .is_none_or(|url| *url == seen.url || seen.url.split('?').next() == Some(url));
             if is_latest && is_cited {
                 findings.push(Finding {
                     kind: Some(EvidenceKind::HttpIntercept),
@@ -209,23 +268,41 @@ impl<'a> Check<'a> {
 
     fn against_intercept(&self, seen: &Intercept, evidence: &Evidence) -> Finding {
         let is_trusted = |index: &crate::http::EndpointIndex| {
-            seen.url.parse().is_ok_and(|url| index.check(&seen.method, &url).is_allowed())
+            seen.url
+                .parse()
+                .is_ok_and(|url| index.check(&seen.method, &url).is_allowed())
         };
-        let is_wanted = |status| self.claim.status.map_or((200..300).contains(&status), |wanted| wanted == status);
-        let record = match (&seen.ending, seen.status, seen.response.as_ref().map(|body| &body.content)) {
+        let is_wanted = |status| {
+            self.claim
+                .status
+                .map_or((200..300).contains(&status), |wanted| wanted == status)
+        };
+        let record = match (
+            &seen.ending,
+            seen.status,
+            seen.response.as_ref().map(|body| &body.content),
+        ) {
             (Ending::Blocked(_), ..) => {
-                return Finding::new(Caught, "the endpoint is not trusted, and the request was blocked");
+                return Finding::new(
+                    Caught,
+                    "the endpoint is not trusted, and the request was blocked",
+                );
             }
             _ if !evidence.index.as_ref().is_none_or(is_trusted) => {
                 return Finding::new(Caught, "the endpoint is no longer in the trusted index");
             }
             _ if !evidence.also_listed.as_ref().is_none_or(is_trusted) => {
-                return Finding::new(Caught, "the endpoint is not active in the table trusted_endpoints");
+                return Finding::new(
+                    Caught,
+                    "the endpoint is not active in the table trusted_endpoints",
+                );
             }
             (_, Some(status), _) if !is_wanted(status) => {
                 return Finding::new(
                     Caught,
-                    format!("the response has status {status}, which is no evidence unless the claim asks for it"),
+                    format!(
+                        "the response has status {status}, which is no evidence unless the claim asks for it"
+                    ),
                 );
             }
             (Ending::Failed(cause), ..) => return Finding::new(Error, cause),
@@ -233,14 +310,20 @@ impl<'a> Check<'a> {
                 return Finding::new(Error, "the response was not read to its end");
             }
             (.., Some(None)) => {
-                return Finding::new(Error, "the response was too large to keep, so only its digest is on record");
+                return Finding::new(
+                    Error,
+                    "the response was too large to keep, so only its digest is on record",
+                );
             }
             (.., Some(Some(Content::Json(json)))) => json.clone(),
             (.., Some(Some(Content::Text(text) | Content::Base64(text)))) => text.as_str().into(),
             (.., None) => "".into(),
         };
         let finding = self.against_record(&record);
-        let is_redacted = |json: &Option<Json>| json.as_ref().is_some_and(|json| json.get().contains(REDACTED));
+        let is_redacted = |json: &Option<Json>| {
+            json.as_ref()
+                .is_some_and(|json| json.get().contains(REDACTED))
+        };
         // The record no longer says what the endpoint did, so it can neither bear the claim out nor catch it.
         let is_claimed_redacted = is_redacted(&self.claim.claimed_value);
         if is_redacted(&finding.recorded) && (finding.outcome == Caught || is_claimed_redacted) {
@@ -257,16 +340,22 @@ impl<'a> Check<'a> {
             Ok(found) if found.is_empty() => {
                 return Finding {
                     is_inconclusive: true,
-                    ..Finding::new(Caught, format!("the record has nothing at {}", self.path.text))
+                    ..Finding::new(
+                        Caught,
+                        format!("the record has nothing at {}", self.path.text),
+                    )
                 };
             }
             Ok(found) => found,
-            Err(error) => return Finding::new(Error, format!("the record cannot be searched: {error}")),
+            Err(error) => {
+                return Finding::new(Error, format!("the record cannot be searched: {error}"));
+            }
         };
         let found: Vec<_> = found.iter().map(Json::get).collect();
         let claimed = self.claim.claimed_value.as_ref().map(Json::get);
         let list = format!("[{}]", found.join(","));
-        let as_list = found.len() > 1 || (self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list)));
+        let as_list = found.len() > 1
+            || (self.path.is_plural() && claimed.is_some_and(|claimed| same(claimed, &list)));
         let recorded = if as_list { &list } else { found[0] };
         let finding = self.compare(claimed, recorded, &found);
         // A tool that returns one value out of a response is cited at `$`, where the response has something else.
@@ -275,7 +364,11 @@ impl<'a> Check<'a> {
             && self.path.is_root()
             && is_container(recorded)
             && claimed.is_some_and(|claimed| !is_container(claimed));
-        Finding { recorded: Json::parse(recorded).ok(), is_inconclusive, ..finding }
+        Finding {
+            recorded: Json::parse(recorded).ok(),
+            is_inconclusive,
+            ..finding
+        }
     }
 
     /// `recorded` is what the path found as one value, and `each` is its matches one by one.
@@ -283,13 +376,17 @@ impl<'a> Check<'a> {
         let is_range = self.min.is_some() || self.max.is_some();
         let agrees = |claimed| {
             same(claimed, recorded)
-                || (is_range && Decimal::read(claimed).is_some_and(|claimed| Decimal::read(recorded) == Some(claimed)))
+                || (is_range
+                    && Decimal::read(claimed)
+                        .is_some_and(|claimed| Decimal::read(recorded) == Some(claimed)))
         };
         if let Some(claimed) = claimed
             && !agrees(claimed)
         {
-            let says_nothing =
-                self.path.is_root() && ["null", "[]", "{}", "\"\""].iter().any(|empty| same(claimed, empty));
+            let says_nothing = self.path.is_root()
+                && ["null", "[]", "{}", "\"\""]
+                    .iter()
+                    .any(|empty| same(claimed, empty));
             if says_nothing {
                 return Finding::new(Error, "the claim is empty");
             }
@@ -301,14 +398,28 @@ impl<'a> Check<'a> {
                 Err(error) => return Finding::new(Error, error.to_string()),
             };
             if let Err(error) = schema.validate(&value) {
-                return Finding::new(Caught, format!("the recorded value does not fit the schema: {}", error.masked()));
+                return Finding::new(
+                    Caught,
+                    format!(
+                        "the recorded value does not fit the schema: {}",
+                        error.masked()
+                    ),
+                );
             }
         }
         let within = |number: Decimal| {
-            self.min.as_ref().is_none_or(|min| *min <= number) && self.max.as_ref().is_none_or(|max| number <= *max)
+            self.min.as_ref().is_none_or(|min| *min <= number)
+                && self.max.as_ref().is_none_or(|max| number <= *max)
         };
-        if is_range && !each.iter().all(|value| Decimal::read(value).is_some_and(within)) {
-            return Finding::new(Caught, "the recorded value is not a number within the bounds");
+        if is_range
+            && !each
+                .iter()
+                .all(|value| Decimal::read(value).is_some_and(within))
+        {
+            return Finding::new(
+                Caught,
+                "the recorded value is not a number within the bounds",
+            );
         }
         Finding::new(Pass, "")
     }

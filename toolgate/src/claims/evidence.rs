@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use crate::journal::{RunRecord, Store, StoreError, TrustedKeys};
 use crate::record::{
-    CallId, CallResult, ClaimOutcome, ClaimResult, Ending, EndpointIndex, Event, Intercept, Json, RunId, RunKind,
+    CallId, CallResult, ClaimOutcome, ClaimResult, Ending, EndpointIndex, Event, Intercept, Json,
+    RunId, RunKind,
 };
 
 /// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
@@ -14,7 +15,11 @@ pub trait EvidenceSource: Sync {
     fn evidence(&self, run: RunId) -> impl Future<Output = Result<Evidence, NoEvidence>> + Send;
 
     /// Has the last word on the claims that were held against `evidence`, for a source that has it proved elsewhere.
-    fn confirm(&self, evidence: &Evidence, results: &mut [ClaimResult]) -> impl Future<Output = ()> + Send {
+    fn confirm(
+        &self,
+        evidence: &Evidence,
+        results: &mut [ClaimResult],
+    ) -> impl Future<Output = ()> + Send {
         _ = (evidence, results);
         async {}
     }
@@ -47,7 +52,13 @@ pub(super) struct Action {
 
 impl Action {
     fn new(call: Option<CallId>, name: &Arc<str>, agent: &Arc<str>) -> Self {
-        Self { name: name.clone(), call, agent: agent.clone(), intercepts: Vec::new(), output: None }
+        Self {
+            name: name.clone(),
+            call,
+            agent: agent.clone(),
+            intercepts: Vec::new(),
+            output: None,
+        }
     }
 }
 
@@ -61,9 +72,15 @@ pub struct NoEvidence {
 
 impl From<StoreError> for NoEvidence {
     fn from(error: StoreError) -> Self {
-        let outcome =
-            if matches!(error, StoreError::Tampered { .. }) { ClaimOutcome::Caught } else { ClaimOutcome::Error };
-        Self { outcome, problem: error.to_string() }
+        let outcome = if matches!(error, StoreError::Tampered { .. }) {
+            ClaimOutcome::Caught
+        } else {
+            ClaimOutcome::Error
+        };
+        Self {
+            outcome,
+            problem: error.to_string(),
+        }
     }
 }
 
@@ -74,26 +91,38 @@ impl Evidence {
                 "there is no key to verify the record with; give --public-key, or set {}",
                 TrustedKeys::VARIABLE
             );
-            return Err(NoEvidence { outcome: ClaimOutcome::Error, problem });
+            return Err(NoEvidence {
+                outcome: ClaimOutcome::Error,
+                problem,
+            });
         }
         record.verify(keys)?;
-        let is_direct = record.start().is_some_and(|start| start.kind == RunKind::Direct);
+        let is_direct = record
+            .start()
+            .is_some_and(|start| start.kind == RunKind::Direct);
         let mut actions = BTreeMap::<Option<CallId>, Action>::new();
         for entry in record.entries() {
             match &entry.event {
                 Event::Decided(judged) => {
                     let call = Some(judged.call);
-                    actions.entry(call).or_insert_with(|| Action::new(call, &judged.tool, &judged.agent));
+                    actions
+                        .entry(call)
+                        .or_insert_with(|| Action::new(call, &judged.tool, &judged.agent));
                 }
                 // In an agent's run, an exchange outside any call is the model's, and its words are no evidence.
                 Event::Exchanged(intercept)
-                    if (intercept.call.is_some() || is_direct) && intercept.ending != Ending::Redirected =>
+                    if (intercept.call.is_some() || is_direct)
+                        && intercept.ending != Ending::Redirected =>
                 {
-                    let new = || Action::new(intercept.call, &intercept.action_name, &intercept.agent);
+                    let new =
+                        || Action::new(intercept.call, &intercept.action_name, &intercept.agent);
                     let action = actions.entry(intercept.call).or_insert_with(new);
                     action.intercepts.push((**intercept).clone());
                 }
-                Event::Returned { call, result: CallResult::Output { value, .. } } => {
+                Event::Returned {
+                    call,
+                    result: CallResult::Output { value, .. },
+                } => {
                     if let Some(action) = actions.get_mut(&Some(*call)) {
                         action.output = Some(value.clone());
                     }
@@ -107,7 +136,11 @@ impl Evidence {
             ..Self::default()
         };
         for action in actions.into_values() {
-            evidence.by_action.entry(action.name.clone()).or_default().push(action);
+            evidence
+                .by_action
+                .entry(action.name.clone())
+                .or_default()
+                .push(action);
         }
         Ok(evidence)
     }
@@ -125,7 +158,10 @@ pub struct Stored<'a> {
 impl EvidenceSource for Stored<'_> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         let evidence = Evidence::of(&self.store.read_run(run).await?, self.keys)?;
-        Ok(Evidence { index: Some(EndpointIndex::load(self.store).await?), ..evidence })
+        Ok(Evidence {
+            index: Some(EndpointIndex::load(self.store).await?),
+            ..evidence
+        })
     }
 }
 
@@ -141,8 +177,14 @@ pub struct Exported<'a> {
 impl EvidenceSource for Exported<'_> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         if self.run.id() != run {
-            let problem = format!("the claims are about run {run}, and the record is of run {}", self.run.id());
-            return Err(NoEvidence { outcome: ClaimOutcome::Caught, problem });
+            let problem = format!(
+                "the claims are about run {run}, and the record is of run {}",
+                self.run.id()
+            );
+            return Err(NoEvidence {
+                outcome: ClaimOutcome::Caught,
+                problem,
+            });
         }
         Evidence::of(self.run, self.keys)
     }

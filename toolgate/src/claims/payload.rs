@@ -25,7 +25,11 @@ pub struct HandoffPayload {
 impl HandoffPayload {
     /// Claims about one run.
     pub fn new(run: RunId, claims: impl IntoIterator<Item = HandoffClaim>) -> Self {
-        Self { run_id: Some(run), claims: claims.into_iter().collect(), ..Self::default() }
+        Self {
+            run_id: Some(run),
+            claims: claims.into_iter().collect(),
+            ..Self::default()
+        }
     }
 }
 
@@ -48,7 +52,10 @@ pub struct HandoffClaim {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub json_path: String,
     /// The value that is claimed.
-    #[serde(deserialize_with = "even_null", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        deserialize_with = "even_null",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub claimed_value: Option<Json>,
     /// The schema, for `schema_type`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,26 +87,49 @@ fn json(value: impl Into<Value>) -> Option<Json> {
 
 impl HandoffClaim {
     fn new(action: impl Into<String>, mode: VerificationMode, path: impl Into<String>) -> Self {
-        Self { action_name: action.into(), verification_mode: Some(mode), json_path: path.into(), ..Self::default() }
+        Self {
+            action_name: action.into(),
+            verification_mode: Some(mode),
+            json_path: path.into(),
+            ..Self::default()
+        }
     }
 
     /// The whole record is this value.
     pub fn verbatim(action: impl Into<String>, value: impl Into<Value>) -> Self {
-        Self { claimed_value: json(value), ..Self::new(action, VerificationMode::Verbatim, "") }
+        Self {
+            claimed_value: json(value),
+            ..Self::new(action, VerificationMode::Verbatim, "")
+        }
     }
 
     /// The value at `path` is this one.
-    pub fn field(action: impl Into<String>, path: impl Into<String>, value: impl Into<Value>) -> Self {
-        Self { claimed_value: json(value), ..Self::new(action, VerificationMode::FieldExtraction, path) }
+    pub fn field(
+        action: impl Into<String>,
+        path: impl Into<String>,
+        value: impl Into<Value>,
+    ) -> Self {
+        Self {
+            claimed_value: json(value),
+            ..Self::new(action, VerificationMode::FieldExtraction, path)
+        }
     }
 
     /// The value at `path` satisfies this schema.
     pub fn schema(action: impl Into<String>, path: impl Into<String>, schema: Value) -> Self {
-        Self { expected_json_schema: Some(schema), ..Self::new(action, VerificationMode::SchemaType, path) }
+        Self {
+            expected_json_schema: Some(schema),
+            ..Self::new(action, VerificationMode::SchemaType, path)
+        }
     }
 
     /// The number at `path` lies within these bounds, which are inclusive.
-    pub fn range(action: impl Into<String>, path: impl Into<String>, min: Option<f64>, max: Option<f64>) -> Self {
+    pub fn range(
+        action: impl Into<String>,
+        path: impl Into<String>,
+        min: Option<f64>,
+        max: Option<f64>,
+    ) -> Self {
         Self {
             range_min: min.and_then(json),
             range_max: max.and_then(json),
@@ -110,19 +140,28 @@ impl HandoffClaim {
     /// Rests it on one call.
     #[must_use]
     pub fn call(self, call: CallId) -> Self {
-        Self { call: Some(call), ..self }
+        Self {
+            call: Some(call),
+            ..self
+        }
     }
 
     /// Rests it on a response with this status.
     #[must_use]
     pub fn status(self, status: u16) -> Self {
-        Self { status: Some(status), ..self }
+        Self {
+            status: Some(status),
+            ..self
+        }
     }
 
     /// Rests it on one kind of evidence.
     #[must_use]
     pub fn evidence(self, kind: EvidenceKind) -> Self {
-        Self { evidence: Some(kind), ..self }
+        Self {
+            evidence: Some(kind),
+            ..self
+        }
     }
 
     pub(super) fn mode(&self) -> VerificationMode {

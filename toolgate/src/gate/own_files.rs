@@ -71,7 +71,10 @@ impl OwnFiles {
     /// The files in use, and those at the default places, which the next process to start here would use.
     pub(super) fn new<'a>(policies: impl IntoIterator<Item = &'a Path>, store: &Store) -> Self {
         let mut settings = Files::default();
-        for policy in policies.into_iter().chain([Path::new(super::policy::DEFAULT_FILE)]) {
+        for policy in policies
+            .into_iter()
+            .chain([Path::new(super::policy::DEFAULT_FILE)])
+        {
             add(&mut settings.files, policy);
             add(&mut settings.files, &policy.with_file_name(SETTINGS_FILE));
         }
@@ -84,7 +87,10 @@ impl OwnFiles {
                 add(&mut stored.folders, &folder);
             }
         }
-        Self { settings, store: stored }
+        Self {
+            settings,
+            store: stored,
+        }
     }
 
     /// The denial of a call that is aimed at one of them.
@@ -95,7 +101,11 @@ impl OwnFiles {
             self.store.holds(&aim) || tool.has_effects() && self.settings.holds(&aim)
         };
         let is_aimed = intent.args().as_object()?.iter().any(|(name, value)| {
-            let holds = if tool.destinations.contains(name) { Holds::Path } else { Holds::by_name(name) };
+            let holds = if tool.destinations.contains(name) {
+                Holds::Path
+            } else {
+                Holds::by_name(name)
+            };
             any_path(value, holds, &is_own)
         });
         is_aimed.then(|| Decision::deny("It is aimed at toolgate's own policy, settings or store."))
@@ -123,7 +133,11 @@ impl Holds {
         // The last word of `file_text`, `file-text` or `fileText`.
         let start = name.rfind(|c: char| !c.is_ascii_lowercase()).unwrap_or(0);
         let last_word = name[start..].trim_start_matches(['_', '-']);
-        let is_among = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(last_word));
+        let is_among = |words: &[&str]| {
+            words
+                .iter()
+                .any(|word| word.eq_ignore_ascii_case(last_word))
+        };
         if is_among(PROSE) || PROSE_NAMES.contains(&name) {
             Self::Prose
         } else if is_among(PLACES) {
@@ -139,9 +153,9 @@ fn any_path(value: &Value, holds: Holds, test: &impl Fn(&str, Holds) -> bool) ->
     match value {
         Value::String(text) => holds != Holds::Prose && test(text, holds),
         Value::Array(items) => items.iter().any(|item| any_path(item, holds, test)),
-        Value::Object(fields) => {
-            fields.iter().any(|(key, field)| test(key, Holds::Anything) || any_path(field, Holds::by_name(key), test))
-        }
+        Value::Object(fields) => fields.iter().any(|(key, field)| {
+            test(key, Holds::Anything) || any_path(field, Holds::by_name(key), test)
+        }),
         Value::Null | Value::Bool(_) | Value::Number(_) => false,
     }
 }
@@ -163,17 +177,37 @@ impl Aim {
         // Most arguments are no paths, and cost this one system call.
         let is_one_name = written == *path && written.components().nth(1).is_none();
         // The word `data` is not aimed at a store in `data/`, unless it is given as a path.
-        let is_only_a_word = || path.symlink_metadata().map_or(true, |found| found.is_dir() && holds != Holds::Path);
+        let is_only_a_word = || {
+            path.symlink_metadata()
+                .map_or(true, |found| found.is_dir() && holds != Holds::Path)
+        };
         if is_one_name && is_only_a_word() {
-            return Self { written, readings: None, file: None };
+            return Self {
+                written,
+                readings: None,
+                file: None,
+            };
         }
         let readings = resolve(&path).or_else(|_| resolve(&written)).ok();
         // For another process, only the end of such a path is known.
-        if readings.as_ref().is_some_and(|readings| readings.depends_on_process) {
-            written = written.iter().skip_while(|part| *part != "cwd").skip(1).collect();
+        if readings
+            .as_ref()
+            .is_some_and(|readings| readings.depends_on_process)
+        {
+            written = written
+                .iter()
+                .skip_while(|part| *part != "cwd")
+                .skip(1)
+                .collect();
         }
-        let file = readings.as_ref().and_then(|readings| FileId::of(&readings.target));
-        Self { written, readings, file }
+        let file = readings
+            .as_ref()
+            .and_then(|readings| FileId::of(&readings.target));
+        Self {
+            written,
+            readings,
+            file,
+        }
     }
 }
 
@@ -184,8 +218,12 @@ fn expand(text: &str) -> Cow<'_, Path> {
     {
         return home.join(rest).into();
     }
-    if text.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("file:"))
-        && let Some(path) = Url::parse(text).ok().and_then(|url| url.to_file_path().ok())
+    if text
+        .get(..5)
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("file:"))
+        && let Some(path) = Url::parse(text)
+            .ok()
+            .and_then(|url| url.to_file_path().ok())
     {
         return path.into();
     }
@@ -199,7 +237,8 @@ impl Files {
             return true;
         }
         let is_own = |place: &Path| {
-            self.files.iter().any(|file| file == place) || self.folders.iter().any(|folder| place.starts_with(folder))
+            self.files.iter().any(|file| file == place)
+                || self.folders.iter().any(|folder| place.starts_with(folder))
         };
         if aim.readings.iter().flat_map(Readings::all).any(is_own) {
             return true;
@@ -208,12 +247,23 @@ impl Files {
     }
 
     fn could_end_in(&self, relative: &Path) -> bool {
-        let Some(name) = relative.file_name() else { return false };
-        let is_end_of = |file: &PathBuf| {
-            file.file_name().is_some_and(|own| own.eq_ignore_ascii_case(name))
-                && file.iter().rev().zip(relative.iter().rev()).all(|(own, given)| own.eq_ignore_ascii_case(given))
+        let Some(name) = relative.file_name() else {
+            return false;
         };
-        let is_in_default_folder = || relative.iter().any(|part| part.eq_ignore_ascii_case(DEFAULT_FOLDER));
+        let is_end_of = |file: &PathBuf| {
+            file.file_name()
+                .is_some_and(|own| own.eq_ignore_ascii_case(name))
+                && file
+                    .iter()
+                    .rev()
+                    .zip(relative.iter().rev())
+                    .all(|(own, given)| own.eq_ignore_ascii_case(given))
+        };
+        let is_in_default_folder = || {
+            relative
+                .iter()
+                .any(|part| part.eq_ignore_ascii_case(DEFAULT_FOLDER))
+        };
         self.files.iter().any(is_end_of) || !self.folders.is_empty() && is_in_default_folder()
     }
 }

@@ -21,10 +21,23 @@ pub(super) fn resolve(path: &Path) -> io::Result<Readings> {
         (Some(folder), Some(name)) => walk.follow(folder)?.join(name),
         _ => walk.follow(&path)?,
     };
-    let target = if entry.is_symlink() { walk.follow(&entry)? } else { entry.clone() };
+    let target = if entry.is_symlink() {
+        walk.follow(&entry)?
+    } else {
+        entry.clone()
+    };
     let goes_up = path.components().any(|part| part == Component::ParentDir);
-    let tidied = if goes_up { walk.follow(&tidy(&path))? } else { target.clone() };
-    Ok(Readings { target, entry, tidied, depends_on_process: walk.passed_proc })
+    let tidied = if goes_up {
+        walk.follow(&tidy(&path))?
+    } else {
+        target.clone()
+    };
+    Ok(Readings {
+        target,
+        entry,
+        tidied,
+        depends_on_process: walk.passed_proc,
+    })
 }
 /// The path with `.` and `..` taken out of its text. A `..` that would leave it is dropped.
 pub(super) fn tidy(path: &Path) -> PathBuf {
@@ -64,7 +77,9 @@ impl Walk {
                     reached.push(name);
                     self.passed_proc |= reached.as_os_str() == "/proc";
                     // This fails for anything but a link, such as a file that the tool has yet to make.
-                    let Ok(target) = reached.read_link() else { continue };
+                    let Ok(target) = reached.read_link() else {
+                        continue;
+                    };
                     self.links += 1;
                     if self.links > MAX_LINKS {
                         return Err(io::Error::other("its links go in a circle"));

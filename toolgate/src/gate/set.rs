@@ -12,12 +12,15 @@ use tracing::Instrument as _;
 use tracing::field::Empty;
 
 use super::own_files::OwnFiles;
-use super::policy::{BeforeEffect, Followed, Review, UNLABELLED, apply_limits, apply_shadow_limits};
+use super::policy::{
+    BeforeEffect, Followed, Review, UNLABELLED, apply_limits, apply_shadow_limits,
+};
 use super::{Gate, Intent, Policy};
 use crate::REDACTED;
 use crate::journal::{RunLog, StoreError};
 use crate::record::{
-    Answer, ApprovalId, CallId, Decision, Fault, Leaf, Opinion, Reason, Ruling, Timestamp, Verdict, for_each_leaf,
+    Answer, ApprovalId, CallId, Decision, Fault, Leaf, Opinion, Reason, Ruling, Timestamp, Verdict,
+    for_each_leaf,
 };
 
 static POLICY: LazyLock<Arc<str>> = LazyLock::new(|| "policy".into());
@@ -36,7 +39,10 @@ pub(crate) struct NamedGate {
 
 impl NamedGate {
     pub(crate) fn new(gate: impl Gate) -> Self {
-        Self { name: gate.name().into(), gate: Box::new(gate) }
+        Self {
+            name: gate.name().into(),
+            gate: Box::new(gate),
+        }
     }
 
     async fn check(&self, intent: &Intent, timeout: Duration) -> Opinion {
@@ -44,15 +50,21 @@ impl NamedGate {
         let answer = match tokio::time::timeout(timeout, checking).await {
             Ok(Ok(answer)) => answer.map(Arc::new),
             Ok(Err(_)) => Err(Fault::new("the gate panicked")),
-            Err(_) => {
-                Err(Fault::new(format_args!("the gate gave no answer in {}", humantime::format_duration(timeout))))
-            }
+            Err(_) => Err(Fault::new(format_args!(
+                "the gate gave no answer in {}",
+                humantime::format_duration(timeout)
+            ))),
         };
         Opinion::new(&self.name, answer)
     }
 
     /// Its opinion on an approved call, and whether it read the approval and deferred all the same.
-    async fn check_approved(&self, intent: &Intent, approval: &Answer, timeout: Duration) -> (Opinion, bool) {
+    async fn check_approved(
+        &self,
+        intent: &Intent,
+        approval: &Answer,
+        timeout: Duration,
+    ) -> (Opinion, bool) {
         let intent = intent.with_approval(approval);
         let opinion = self.check(&intent, timeout).await;
         let is_refused = opinion.verdict() == Verdict::Defer && intent.approval_was_read();
@@ -84,10 +96,24 @@ pub(crate) struct GateSet {
 }
 
 impl GateSet {
-    pub(crate) fn new(policy: Followed, shadow: Option<Followed>, gates: Vec<NamedGate>, timeout: Duration) -> Self {
-        let files = [&policy].into_iter().chain(&shadow).filter_map(|followed| followed.policy.path());
+    pub(crate) fn new(
+        policy: Followed,
+        shadow: Option<Followed>,
+        gates: Vec<NamedGate>,
+        timeout: Duration,
+    ) -> Self {
+        let files = [&policy]
+            .into_iter()
+            .chain(&shadow)
+            .filter_map(|followed| followed.policy.path());
         let own_files = OwnFiles::new(files, policy.store());
-        Self { policy, shadow, gates, own_files, timeout }
+        Self {
+            policy,
+            shadow,
+            gates,
+            own_files,
+            timeout,
+        }
     }
 
     pub(crate) fn policy(&self) -> &Policy {
@@ -96,7 +122,10 @@ impl GateSet {
 
     /// The policy and its shadow.
     pub(crate) fn policies(&self) -> impl Iterator<Item = &Policy> {
-        [&self.policy].into_iter().chain(&self.shadow).map(|followed| &followed.policy)
+        [&self.policy]
+            .into_iter()
+            .chain(&self.shadow)
+            .map(|followed| &followed.policy)
     }
 
     /// Takes up edits to the policy files.
@@ -119,7 +148,11 @@ impl GateSet {
     /// Takes a call that was allowed and never started out of the totals of limits.
     pub(crate) async fn release(&self, log: &RunLog, call: CallId) -> Result<(), StoreError> {
         let limits = self.policy().limit_names();
-        if limits.is_empty() { Ok(()) } else { log.store().release_charges(limits, log.id(), call).await }
+        if limits.is_empty() {
+            Ok(())
+        } else {
+            log.store().release_charges(limits, log.id(), call).await
+        }
     }
 
     /// Judges a call with the history of the run in `log`, and books it against the limits if it is allowed.
@@ -140,7 +173,10 @@ impl GateSet {
             policy_version = Empty,
             risk_score = Empty,
         );
-        let ruling = self.rule(intent, log, objections, approved).instrument(span.clone()).await;
+        let ruling = self
+            .rule(intent, log, objections, approved)
+            .instrument(span.clone())
+            .await;
         if !span.is_disabled() {
             trace(&span, intent, &ruling);
         }
@@ -158,8 +194,14 @@ impl GateSet {
             if !self.gates.is_empty() {
                 intent.set_progress(state);
             }
-            let shadow = self.shadow.as_ref().map(|shadow| shadow.policy.review(intent, &state.history));
-            (self.policy().review(intent, &state.history), shadow.unwrap_or_default())
+            let shadow = self
+                .shadow
+                .as_ref()
+                .map(|shadow| shadow.policy.review(intent, &state.history));
+            (
+                self.policy().review(intent, &state.history),
+                shadow.unwrap_or_default(),
+            )
         });
         let intent = &*intent;
         let opinion_of = |review: &Review| Opinion::new(&POLICY, review.decision(intent));
@@ -167,9 +209,19 @@ impl GateSet {
         let mut opinions: Vec<_> = enforced.iter().map(opinion_of).collect();
         match approved {
             _ if self.gates.is_empty() => {}
-            None => opinions.extend(join_all(self.gates.iter().map(|gate| gate.check(intent, self.timeout))).await),
+            None => opinions.extend(
+                join_all(
+                    self.gates
+                        .iter()
+                        .map(|gate| gate.check(intent, self.timeout)),
+                )
+                .await,
+            ),
             Some(Approved { answer, .. }) => {
-                let checks = self.gates.iter().map(|gate| gate.check_approved(intent, answer, self.timeout));
+                let checks = self
+                    .gates
+                    .iter()
+                    .map(|gate| gate.check_approved(intent, answer, self.timeout));
                 for (opinion, is_refused) in join_all(checks).await {
                     opinions.push(opinion);
                     if is_refused {
@@ -185,12 +237,27 @@ impl GateSet {
         // Limits come last, so that a call is booked only if nothing else stops it.
         if enforced.iter().any(Review::has_limits) && ruling.verdict != Verdict::Deny {
             let approved_reasons = approved.map_or(&[][..], |approved| approved.reasons);
-            Box::pin(apply_limits(&mut enforced, log.store(), intent, ruling.verdict, approved_reasons)).await;
-            ruling.opinions.splice(..enforced.len(), enforced.iter().map(opinion_of));
+            Box::pin(apply_limits(
+                &mut enforced,
+                log.store(),
+                intent,
+                ruling.verdict,
+                approved_reasons,
+            ))
+            .await;
+            ruling
+                .opinions
+                .splice(..enforced.len(), enforced.iter().map(opinion_of));
             ruling = combine(ruling.opinions, approved);
         }
         if shadow.iter().any(Review::has_limits) {
-            Box::pin(apply_shadow_limits(&mut shadow, log.store(), intent, ruling.verdict)).await;
+            Box::pin(apply_shadow_limits(
+                &mut shadow,
+                log.store(),
+                intent,
+                ruling.verdict,
+            ))
+            .await;
         }
         ruling.shadow = shadow.first().map(opinion_of);
         ruling
@@ -206,13 +273,21 @@ impl GateSet {
             opinions.push(objection(TOOL, Ok(Decision::defer(reason))));
         }
         if tool.requires_approval() {
-            opinions.push(objection(TOOL, Ok(Decision::defer("The tool always needs approval."))));
+            opinions.push(objection(
+                TOOL,
+                Ok(Decision::defer("The tool always needs approval.")),
+            ));
         }
-        if let Some(denial) = self.own_files.objection(intent).or_else(|| writes_a_redaction(intent)) {
+        if let Some(denial) = self
+            .own_files
+            .objection(intent)
+            .or_else(|| writes_a_redaction(intent))
+        {
             opinions.push(objection(TOOLGATE, Ok(denial)));
         }
         if let Some(gate) = self.policy.missing_gate() {
-            let problem = format!("the policy requires the gate `{gate}`, which this process cannot ask");
+            let problem =
+                format!("the policy requires the gate `{gate}`, which this process cannot ask");
             opinions.push(objection(TOOLGATE, Err(Fault::new(problem))));
         }
     }
@@ -241,7 +316,10 @@ fn writes_a_redaction(intent: &Intent) -> Option<Decision> {
 fn combine(opinions: Vec<Opinion>, approved: Option<Approved<'_>>) -> Ruling {
     let mut ruling = Ruling::of(opinions);
     if let (Verdict::Defer, Some(approved)) = (ruling.verdict, approved)
-        && ruling.reasons_to_defer().iter().all(|reason| approved.reasons.contains(reason))
+        && ruling
+            .reasons_to_defer()
+            .iter()
+            .all(|reason| approved.reasons.contains(reason))
     {
         ruling.verdict = Verdict::Allow;
         ruling.approval = Some(approved.id);
@@ -252,17 +330,35 @@ fn combine(opinions: Vec<Opinion>, approved: Option<Approved<'_>>) -> Ruling {
 fn trace(span: &tracing::Span, intent: &Intent, ruling: &Ruling) {
     // Among gates that agree, the one with a request id is the one that an operator can look the check up with.
     let deciding = ruling.deciding();
-    let mut agreeing =
-        ruling.opinions.iter().filter(|opinion| Some(opinion.verdict()) == deciding.map(Opinion::verdict));
-    let Some(opinion) = agreeing.find(|opinion| !opinion.request_id().is_empty()).or(deciding) else { return };
+    let mut agreeing = ruling
+        .opinions
+        .iter()
+        .filter(|opinion| Some(opinion.verdict()) == deciding.map(Opinion::verdict));
+    let Some(opinion) = agreeing
+        .find(|opinion| !opinion.request_id().is_empty())
+        .or(deciding)
+    else {
+        return;
+    };
     let decision = opinion.decision();
     span.record("verdict", ruling.verdict.as_str());
     span.record("fault", ruling.is_fault());
     span.record("gate", &*opinion.gate);
     match opinion.request_id() {
-        "" => span.record("request_id", format!("{}/{}", intent.run_id(), intent.call_id())),
+        "" => span.record(
+            "request_id",
+            format!("{}/{}", intent.run_id(), intent.call_id()),
+        ),
         id => span.record("request_id", id),
     };
-    span.record("policy_version", decision.map_or("", |decision| &decision.policy_version));
-    span.record("risk_score", decision.and_then(|decision| decision.risk_score).unwrap_or(0.0));
+    span.record(
+        "policy_version",
+        decision.map_or("", |decision| &decision.policy_version),
+    );
+    span.record(
+        "risk_score",
+        decision
+            .and_then(|decision| decision.risk_score)
+            .unwrap_or(0.0),
+    );
 }

@@ -51,7 +51,9 @@ impl Denial {
     pub(crate) fn of(run: RunId, judged: &Judgement) -> Self {
         let ruling = &judged.ruling;
         let opinion = ruling.deciding();
-        let request_id = opinion.map(|opinion| opinion.request_id()).filter(|id| !id.is_empty());
+        let request_id = opinion
+            .map(|opinion| opinion.request_id())
+            .filter(|id| !id.is_empty());
         let decision = opinion.and_then(|opinion| opinion.decision());
         Self {
             call: judged.call,
@@ -60,14 +62,23 @@ impl Denial {
             reason: ruling.reason().to_owned(),
             message: ruling.denial_for_model(),
             request_id: request_id.map_or_else(|| format!("{run}/{}", judged.call), str::to_owned),
-            policy_version: decision.map(|decision| decision.policy_version.clone()).unwrap_or_default(),
-            gate: opinion.map(|opinion| opinion.gate.to_string()).unwrap_or_default(),
+            policy_version: decision
+                .map(|decision| decision.policy_version.clone())
+                .unwrap_or_default(),
+            gate: opinion
+                .map(|opinion| opinion.gate.to_string())
+                .unwrap_or_default(),
             fault: ruling.is_fault(),
         }
     }
 
     /// A call that was closed with this result and no DENY.
-    pub(super) fn without_a_gate(run: RunId, call: CallId, tool: &str, result: &ToolResult) -> Self {
+    pub(super) fn without_a_gate(
+        run: RunId,
+        call: CallId,
+        tool: &str,
+        result: &ToolResult,
+    ) -> Self {
         let message = result.content.to_text().into_owned();
         Self {
             call,
@@ -85,7 +96,16 @@ impl Denial {
 
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { tool_name, verdict, reason, request_id, policy_version, gate, fault, .. } = self;
+        let Self {
+            tool_name,
+            verdict,
+            reason,
+            request_id,
+            policy_version,
+            gate,
+            fault,
+            ..
+        } = self;
         let fault = if *fault { " (fault)" } else { "" };
         write!(
             f,
@@ -133,10 +153,14 @@ pub enum GuardError {
     #[error("{0} cancelled this session, so it takes nothing more; use another key")]
     Cancelled(String),
     /// The call does not wait for a result.
-    #[error("{0} of this session does not wait for a result; it was never permitted, or it has one already")]
+    #[error(
+        "{0} of this session does not wait for a result; it was never permitted, or it has one already"
+    )]
     NotRunning(CallId),
     /// The session has too many calls open.
-    #[error("{0} calls of this session wait for a person or a result, so it takes no more until some are settled")]
+    #[error(
+        "{0} calls of this session wait for a person or a result, so it takes no more until some are settled"
+    )]
     Full(usize),
     /// The guard is shutting down.
     #[error("the guard is shutting down; ask another")]

@@ -9,7 +9,9 @@ use std::time::Duration;
 use secrecy::{ExposeSecret as _, SecretString};
 
 use super::check::OutsideChecks;
-use super::{AnyApprover, Approver, Guard, Observe, OnPending, RunContext, Shared, States, ToolList, Tools};
+use super::{
+    AnyApprover, Approver, Guard, Observe, OnPending, RunContext, Shared, States, ToolList, Tools,
+};
 use crate::ConfigError;
 use crate::gate::policy::{Followed, KnownTools, Purpose};
 use crate::gate::{Gate, GateSet, NamedGate, Policy, Stage0};
@@ -100,7 +102,11 @@ impl<For: Default> Builder<For> {
     /// A variable or the signing key is not valid.
     pub fn from_env_with(policy: Policy) -> Result<Self, ConfigError> {
         let builder = Self::settings_from_env()?.policy(policy);
-        Ok(if crate::env("STAGE0_API_KEY").is_some() { builder.gate(Stage0::from_env()?) } else { builder })
+        Ok(if crate::env("STAGE0_API_KEY").is_some() {
+            builder.gate(Stage0::from_env()?)
+        } else {
+            builder
+        })
     }
 
     /// The same without the store, the policy and Stage0.
@@ -109,7 +115,10 @@ impl<For: Default> Builder<For> {
     ///
     /// A variable or the signing key is not valid.
     pub fn settings_from_env() -> Result<Self, ConfigError> {
-        let managed = match crate::env("TOOLGATE_ENDPOINTS").map(|mode| mode.to_lowercase()).as_deref() {
+        let managed = match crate::env("TOOLGATE_ENDPOINTS")
+            .map(|mode| mode.to_lowercase())
+            .as_deref()
+        {
             None | Some("declared") => false,
             Some("managed") => true,
             Some(other) => {
@@ -118,37 +127,62 @@ impl<For: Default> Builder<For> {
                 )));
             }
         };
-        let lease = crate::env("TOOLGATE_LEASE").map(|span| humantime::parse_duration(&span)).transpose();
+        let lease = crate::env("TOOLGATE_LEASE")
+            .map(|span| humantime::parse_duration(&span))
+            .transpose();
         Ok(Self {
-            shadow: crate::env("TOOLGATE_SHADOW_POLICY").map(Policy::load).transpose()?,
+            shadow: crate::env("TOOLGATE_SHADOW_POLICY")
+                .map(Policy::load)
+                .transpose()?,
             key: SigningKey::from_env()?,
             trusted: TrustedKeys::from_env()?,
-            lease: lease.map_err(|error| ConfigError::new(format!("TOOLGATE_LEASE is a span such as 10s: {error}")))?,
-            network: NetworkOptions { managed, proxies_from_env: true, ..NetworkOptions::default() },
-            secrets: crate::env(SigningKey::VARIABLE).map(Into::into).into_iter().collect(),
+            lease: lease.map_err(|error| {
+                ConfigError::new(format!("TOOLGATE_LEASE is a span such as 10s: {error}"))
+            })?,
+            network: NetworkOptions {
+                managed,
+                proxies_from_env: true,
+                ..NetworkOptions::default()
+            },
+            secrets: crate::env(SigningKey::VARIABLE)
+                .map(Into::into)
+                .into_iter()
+                .collect(),
             ..Self::default()
         })
     }
 
     pub(crate) fn in_memory() -> Self {
-        Self { in_memory: true, ..Self::default() }
+        Self {
+            in_memory: true,
+            ..Self::default()
+        }
     }
 }
 
 impl<For> Builder<For> {
     /// Where runs are kept.
     pub fn store(self, store: Store) -> Self {
-        Self { store: Some(store), ..self }
+        Self {
+            store: Some(store),
+            ..self
+        }
     }
 
     /// The policy, in place of the built-in rules.
     pub fn policy(self, policy: Policy) -> Self {
-        Self { policy: Some(policy), ..self }
+        Self {
+            policy: Some(policy),
+            ..self
+        }
     }
 
     /// A candidate policy, whose verdicts are recorded beside the real ones and decide nothing.
     pub fn shadow_policy(self, policy: Policy) -> Self {
-        Self { shadow: Some(policy), ..self }
+        Self {
+            shadow: Some(policy),
+            ..self
+        }
     }
 
     /// The tools that the policy may name, in place of every `#[function_tool]` in the program.
@@ -167,14 +201,18 @@ impl<For> Builder<For> {
 
     /// Adds a gate beside the policy.
     pub fn gate(mut self, gate: impl Gate) -> Self {
-        self.secrets.extend(gate.secrets().into_iter().map(Into::into));
+        self.secrets
+            .extend(gate.secrets().into_iter().map(Into::into));
         self.gates.push(NamedGate::new(gate));
         self
     }
 
     /// How long a gate may take before that is a fault, and a guardrail before that is an objection. The default is a minute.
     pub fn gate_timeout(self, timeout: Duration) -> Self {
-        Self { gate_timeout: Some(timeout), ..self }
+        Self {
+            gate_timeout: Some(timeout),
+            ..self
+        }
     }
 
     /// A value for tools that inject `State<T>`.
@@ -196,7 +234,8 @@ impl<For> Builder<For> {
         mut self,
         make: impl Fn(&RunContext<'_>) -> T + Send + Sync + 'static,
     ) -> Self {
-        self.states.make_with(move |start, states| make(&RunContext { start, states }));
+        self.states
+            .make_with(move |start, states| make(&RunContext { start, states }));
         self
     }
 
@@ -208,7 +247,10 @@ impl<For> Builder<For> {
 
     /// The key that seals runs. The default is made once, in a private file beside the database.
     pub fn signing_key(self, key: SigningKey) -> Self {
-        Self { key: Some(key), ..self }
+        Self {
+            key: Some(key),
+            ..self
+        }
     }
 
     /// Also believes seals by these keys: other workers', or retired ones.
@@ -219,22 +261,34 @@ impl<For> Builder<For> {
 
     /// How long after a worker dies its runs can be taken over. The default is ten seconds.
     pub fn lease(self, term: Duration) -> Self {
-        Self { lease: Some(term), ..self }
+        Self {
+            lease: Some(term),
+            ..self
+        }
     }
 
     /// Answers pending calls in this process, so that runs need not pause.
     pub fn approver(self, approver: impl Approver) -> Self {
-        Self { approver: Some(Box::new(approver)), ..self }
+        Self {
+            approver: Some(Box::new(approver)),
+            ..self
+        }
     }
 
     /// How long a call waits for approval, and an approval for its use. The default is a day from the asking.
     pub fn approval_ttl(self, ttl: Duration) -> Self {
-        Self { approval_ttl: Some(ttl), ..self }
+        Self {
+            approval_ttl: Some(ttl),
+            ..self
+        }
     }
 
     /// Is called for each new pending call, once that is on disk. It must not block; spawn a task for slow work.
     pub fn on_pending(self, notify: impl Fn(&PendingCall) + Send + Sync + 'static) -> Self {
-        Self { on_pending: Some(Box::new(notify)), ..self }
+        Self {
+            on_pending: Some(Box::new(notify)),
+            ..self
+        }
     }
 
     /// Adds no declared endpoint to the index, and leaves that to an operator.
@@ -250,9 +304,18 @@ impl<For> Builder<For> {
     }
 
     /// Changes a client's settings, such as for an address that is known only at run time.
-    pub fn client<C: TrustedHttp>(mut self, change: impl FnOnce(ClientConfig) -> ClientConfig) -> Self {
-        let config = self.network.configs.remove(&TypeId::of::<C>()).unwrap_or_else(C::config);
-        self.network.configs.insert(TypeId::of::<C>(), change(config));
+    pub fn client<C: TrustedHttp>(
+        mut self,
+        change: impl FnOnce(ClientConfig) -> ClientConfig,
+    ) -> Self {
+        let config = self
+            .network
+            .configs
+            .remove(&TypeId::of::<C>())
+            .unwrap_or_else(C::config);
+        self.network
+            .configs
+            .insert(TypeId::of::<C>(), change(config));
         self
     }
 
@@ -288,7 +351,8 @@ impl<For> Builder<For> {
         if self.is_for_other_programs {
             return Ok(None);
         }
-        let names_no_tools = policy.reference().is_builtin() && policy.path().is_none() && self.shadow.is_none();
+        let names_no_tools =
+            policy.reference().is_builtin() && policy.path().is_none() && self.shadow.is_none();
         let mut tools = match self.tools.take() {
             Some(given) => given.into_tools().definitions()?,
             None if names_no_tools => Vec::new(),
@@ -300,28 +364,60 @@ impl<For> Builder<For> {
     }
 
     /// Opens the store, checks the policy, and starts to follow its file.
-    pub(crate) async fn build_guard(mut self, observe: Option<Observe>) -> Result<Guard, ConfigError> {
+    pub(crate) async fn build_guard(
+        mut self,
+        observe: Option<Observe>,
+    ) -> Result<Guard, ConfigError> {
         let policy = self.chosen_policy()?;
         let known_tools = self.known_tools(&policy)?;
         let store = match self.store.take() {
             Some(store) => store,
-            None => Store::open(if self.in_memory { Location::Memory } else { Location::default() }).await?,
+            None => {
+                Store::open(if self.in_memory {
+                    Location::Memory
+                } else {
+                    Location::default()
+                })
+                .await?
+            }
         };
         let gates = self.gates.iter().map(|gate| gate.name.clone()).collect();
-        let policy = Followed::start(&policy, Purpose::Decide { gates }, known_tools.clone(), &store).await?;
+        let policy = Followed::start(
+            &policy,
+            Purpose::Decide { gates },
+            known_tools.clone(),
+            &store,
+        )
+        .await?;
         let shadow = match &self.shadow {
-            Some(shadow) => Some(Followed::start(shadow, Purpose::Shadow, known_tools.clone(), &store).await?),
+            Some(shadow) => {
+                Some(Followed::start(shadow, Purpose::Shadow, known_tools.clone(), &store).await?)
+            }
             None => None,
         };
         let key = match self.key.take() {
             Some(key) => key,
             None => store.default_key().await?,
         };
-        Ok(self.assemble(Opened { store, key, policy, shadow, known_tools, observe })?)
+        Ok(self.assemble(Opened {
+            store,
+            key,
+            policy,
+            shadow,
+            known_tools,
+            observe,
+        })?)
     }
 
     fn assemble(self, opened: Opened) -> Result<Guard, StoreError> {
-        let Opened { store, key, policy, shadow, known_tools, observe } = opened;
+        let Opened {
+            store,
+            key,
+            policy,
+            shadow,
+            known_tools,
+            observe,
+        } = opened;
         let network = Network::new(store.clone(), self.network);
         for secret in &self.secrets {
             network.secrets.learn(secret.expose_secret());
@@ -331,7 +427,12 @@ impl<For> Builder<For> {
         let lease = self.lease.unwrap_or(LEASE).max(MIN_LEASE);
         let journal = Journal::new(store, key, self.trusted, network.secrets.clone(), lease)?;
         Ok(Guard(Arc::new(Shared {
-            gates: GateSet::new(policy, shadow, self.gates, self.gate_timeout.unwrap_or(GATE_TIMEOUT)),
+            gates: GateSet::new(
+                policy,
+                shadow,
+                self.gates,
+                self.gate_timeout.unwrap_or(GATE_TIMEOUT),
+            ),
             outside_checks: OutsideChecks::new(journal.clone(), network.secrets.clone()),
             journal,
             network,
@@ -367,7 +468,10 @@ impl GuardBuilder {
     ///
     /// The policy may then name any tool. If it requires a gate that the guard lacks, every call is a fault.
     pub fn for_other_programs(self) -> Self {
-        Self { is_for_other_programs: true, ..self }
+        Self {
+            is_for_other_programs: true,
+            ..self
+        }
     }
 
     /// Checks the policy against the tools and the gates, and opens the store.
@@ -386,12 +490,22 @@ impl Guard {
         let store = Store::memory()?;
         let policy = Followed::fixed(policy, &store);
         let key = SigningKey::generate().map_err(|error| StoreError::Refused(error.to_string()))?;
-        GuardBuilder::default().assemble(Opened { store, key, policy, shadow: None, known_tools: None, observe: None })
+        GuardBuilder::default().assemble(Opened {
+            store,
+            key,
+            policy,
+            shadow: None,
+            known_tools: None,
+            observe: None,
+        })
     }
 }
 
 impl<For> fmt::Debug for Builder<For> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("store", &self.store).field("policy", &self.policy).finish_non_exhaustive()
+        f.debug_struct("Builder")
+            .field("store", &self.store)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
     }
 }

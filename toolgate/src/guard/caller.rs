@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::{States, Tool};
 use crate::journal::{Recorded, RunLog};
-use crate::record::{ApprovalId, CallId, Event, OpenCall, Redact as _, Stage, ToolCall, ToolResult, parse_amount};
+use crate::record::{
+    ApprovalId, CallId, Event, OpenCall, Redact as _, Stage, ToolCall, ToolResult, parse_amount,
+};
 
 /// Is told of each event, with the tool's name and result if that closed a call.
 pub(crate) type Observer = Box<dyn Fn(&Event, Option<(&str, &ToolResult)>) + Send + Sync>;
@@ -25,18 +27,30 @@ pub(crate) struct Caller {
 impl Caller {
     pub(crate) fn new(log: RunLog, states: &States, observer: Option<Observer>) -> Arc<Self> {
         let states = states.for_run(log.start());
-        Arc::new(Self { log, states, observer, effect: Arc::default(), unannounced: Mutex::default() })
+        Arc::new(Self {
+            log,
+            states,
+            observer,
+            effect: Arc::default(),
+            unannounced: Mutex::default(),
+        })
     }
 
     /// Appends an event. If it closes a call, returns what the call's maker is told.
     pub(crate) fn record(&self, event: Event) -> Option<ToolResult> {
-        let Some(observer) = &self.observer else { return self.log.append(event).result };
+        let Some(observer) = &self.observer else {
+            return self.log.append(event).result;
+        };
         let call = match &event {
             Event::Decided(judgement) => Some(judgement.call),
-            Event::Answered { call, .. } | Event::Returned { call, .. } | Event::Skipped { call, .. } => Some(*call),
+            Event::Answered { call, .. }
+            | Event::Returned { call, .. }
+            | Event::Skipped { call, .. } => Some(*call),
             _ => None,
         };
-        let tool = self.log.read(|state| Some(state.open.get(&call?)?.request.name.clone()));
+        let tool = self
+            .log
+            .read(|state| Some(state.open.get(&call?)?.request.name.clone()));
         let Recorded { event, result } = self.log.append(event);
         observer(&event, tool.as_deref().zip(result.as_ref()));
         result
@@ -52,28 +66,44 @@ impl Caller {
     /// The open call that this request repeats: one that waits, is approved, or may have had its effect.
     pub(crate) fn find_repeat(&self, tool: &Tool, request: &ToolCall) -> Option<(CallId, Stage)> {
         let candidates: Vec<_> = self.log.read(|state| {
-            let of_tool = state.open.iter().filter(|(_, open)| open.request.name == request.name);
-            of_tool.filter_map(|(call, open)| Some((*call, open.stage.clone(), held_arguments(open)?))).collect()
+            let of_tool = state
+                .open
+                .iter()
+                .filter(|(_, open)| open.request.name == request.name);
+            of_tool
+                .filter_map(|(call, open)| Some((*call, open.stage.clone(), held_arguments(open)?)))
+                .collect()
         });
         if candidates.is_empty() {
             return None;
         }
         let args = self.as_judged(tool, request)?;
-        let (call, stage, _) = candidates.into_iter().find(|(.., held)| is_same(held, &args))?;
+        let (call, stage, _) = candidates
+            .into_iter()
+            .find(|(.., held)| is_same(held, &args))?;
         Some((call, stage))
     }
 
     /// The effect that began under this request's id, with its tool and arguments. Some models use an id twice.
     pub(super) fn find_begun(&self, tool: &Tool, request: &ToolCall) -> Option<CallId> {
         let begun: Vec<_> = self.log.read(|state| {
-            let begun = state.calls_with_id(&request.id).iter().filter_map(|call| state.begun(*call));
-            begun.filter(|begun| *begun.tool == *request.name).cloned().collect()
+            let begun = state
+                .calls_with_id(&request.id)
+                .iter()
+                .filter_map(|call| state.begun(*call));
+            begun
+                .filter(|begun| *begun.tool == *request.name)
+                .cloned()
+                .collect()
         });
         if begun.is_empty() {
             return None;
         }
         let args = self.as_judged(tool, request)?;
-        begun.iter().find(|begun| is_same(&begun.args, &args)).map(|begun| begun.call)
+        begun
+            .iter()
+            .find(|begun| is_same(&begun.args, &args))
+            .map(|begun| begun.call)
     }
 
     /// A request's arguments as the journal would have them: with their defaults, and without secrets.
@@ -107,10 +137,15 @@ fn is_same(left: &Value, right: &Value) -> bool {
             left == right || amount.is_some() && amount == parse_amount(&right.to_string())
         }
         (Value::Array(left), Value::Array(right)) => {
-            left.len() == right.len() && left.iter().zip(right).all(|(left, right)| is_same(left, right))
+            left.len() == right.len()
+                && left
+                    .iter()
+                    .zip(right)
+                    .all(|(left, right)| is_same(left, right))
         }
         (Value::Object(left), Value::Object(right)) => {
-            let is_in_right = |(name, value)| right.get(name).is_some_and(|other| is_same(value, other));
+            let is_in_right =
+                |(name, value)| right.get(name).is_some_and(|other| is_same(value, other));
             left.len() == right.len() && left.iter().all(is_in_right)
         }
         _ => left == right,

@@ -66,10 +66,18 @@ impl Guard {
     }
 
     /// The same, with any side effects that its caller declares added.
-    pub(super) async fn look_up(&self, name: &str, declared: Option<&[String]>) -> Result<Listed, GuardError> {
+    pub(super) async fn look_up(
+        &self,
+        name: &str,
+        declared: Option<&[String]>,
+    ) -> Result<Listed, GuardError> {
         let catalog = &self.0.catalog;
         let tables = self.current_policy().await.version();
-        let key = Key { name: name.to_owned(), declared: declared.map(<[_]>::to_vec), tables };
+        let key = Key {
+            name: name.to_owned(),
+            declared: declared.map(<[_]>::to_vec),
+            tables,
+        };
         if let Some(listed) = catalog.kept(&key, self.store().now()) {
             return Ok(listed);
         }
@@ -89,25 +97,40 @@ impl Guard {
         let table = self.policy().tool_table(&key.name);
         let name = table.as_ref().map_or(&key.name, |table| &table.name);
         // Another letter case must not shed the side effects that the store has for the name.
-        let namesakes = recorded.into_iter().filter(|spec| spec.name.eq_ignore_ascii_case(name));
+        let namesakes = recorded
+            .into_iter()
+            .filter(|spec| spec.name.eq_ignore_ascii_case(name));
         let recorded = namesakes.max_by_key(|spec| spec.name == *name);
 
         let has_schema = recorded.is_some();
         let mut spec = match (table, recorded) {
             (Some(mut table), Some(recorded)) => {
-                add_labels(&mut table, recorded.side_effects.iter().filter(|label| *label != UNLABELLED));
+                add_labels(
+                    &mut table,
+                    recorded
+                        .side_effects
+                        .iter()
+                        .filter(|label| *label != UNLABELLED),
+                );
                 table.parameters = recorded.parameters;
                 table.destinations.extend(recorded.destinations);
                 table
             }
             (Some(spec), None) | (None, Some(spec)) => spec,
             (None, None) => {
-                let side_effects = if key.declared.is_some() { &[][..] } else { &[UNLABELLED] };
+                let side_effects = if key.declared.is_some() {
+                    &[][..]
+                } else {
+                    &[UNLABELLED]
+                };
                 ToolSpec::new(&key.name, "", json!({"type": "object"}), side_effects)
             }
         };
         add_labels(&mut spec, key.declared.iter().flatten());
-        Ok(Listed { tool: Tool::declared(Definition::new(spec)?).hosted_by(ToolHost::Other), has_schema })
+        Ok(Listed {
+            tool: Tool::declared(Definition::new(spec)?).hosted_by(ToolHost::Other),
+            has_schema,
+        })
     }
 }
 

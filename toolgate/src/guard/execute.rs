@@ -40,7 +40,9 @@ impl Guard {
             result
         };
         let ended = self.0.effects.spawn(effect.in_current_span()).await;
-        ended.map_err(|error| StoreError::database(error, "the runtime is stopping; resume the run"))?
+        ended.map_err(|error| {
+            StoreError::database(error, "the runtime is stopping; resume the run")
+        })?
     }
 
     async fn run_effect(
@@ -67,7 +69,12 @@ impl Guard {
         Ok(result)
     }
 
-    async fn invoke(&self, caller: &Caller, permit: Permit, guardrails: &Guardrails) -> Option<ToolResult> {
+    async fn invoke(
+        &self,
+        caller: &Caller,
+        permit: Permit,
+        guardrails: &Guardrails,
+    ) -> Option<ToolResult> {
         let tool = permit.tool().clone();
         let judged = permit.judged().clone();
         let span = tracing::info_span!(
@@ -90,14 +97,26 @@ impl Guard {
         }
         span.record("success", returned.is_ok());
         if let Err(failure) = &returned {
-            let kind = if matches!(failure, Failure::Lost(_)) { "no_result" } else { "tool_error" };
-            span.record("otel.status_code", "ERROR").record("error.type", kind);
+            let kind = if matches!(failure, Failure::Lost(_)) {
+                "no_result"
+            } else {
+                "tool_error"
+            };
+            span.record("otel.status_code", "ERROR")
+                .record("error.type", kind);
         }
 
         match tool.ending(&judged, returned) {
             Event::Returned { call, result } => {
                 let timeout = self.gates().timeout;
-                let result = Guardrail::screen(guardrails, timeout, &judged.tool, result, caller.log.secrets()).await;
+                let result = Guardrail::screen(
+                    guardrails,
+                    timeout,
+                    &judged.tool,
+                    result,
+                    caller.log.secrets(),
+                )
+                .await;
                 caller.record(Event::Returned { call, result })
             }
             lost => caller.record(lost),
@@ -108,11 +127,21 @@ impl Guard {
     async fn enter(&self, caller: &Caller, mut permit: Permit) -> Result<Output, Failure> {
         let tool = permit.tool().clone();
         let judged = permit.judged().clone();
-        let entry =
-            tool.0.entry.as_ref().ok_or_else(|| Failure::Error("only an agent's run can use this tool".into()))?;
+        let entry = tool
+            .0
+            .entry
+            .as_ref()
+            .ok_or_else(|| Failure::Error("only an agent's run can use this tool".into()))?;
         let scope = tool.spec().http.then(|| {
             let call = Some((judged.call, judged.args.clone()));
-            ScopeGuard(Scope::new(self.network(), caller.log.secrets(), &caller.log, &judged.agent, &judged.tool, call))
+            ScopeGuard(Scope::new(
+                self.network(),
+                caller.log.secrets(),
+                &caller.log,
+                &judged.agent,
+                &judged.tool,
+                call,
+            ))
         });
         permit.context_mut().scope = scope.as_ref().map(|scope| scope.0.clone());
         let unknown = permit.context_mut().info.unknown.clone();
@@ -122,22 +151,29 @@ impl Guard {
                 Some(ScopeGuard(scope)) => Err(Failure::Lost(scope.redact_error(cause))),
                 None => Err(Failure::Lost(cause)),
             },
-            Ok(Ok(Ok(output))) if let Some(scope) = &scope => {
-                Ok(Output { value: scope.0.redact(output.value), ..output })
-            }
+            Ok(Ok(Ok(output))) if let Some(scope) = &scope => Ok(Output {
+                value: scope.0.redact(output.value),
+                ..output
+            }),
             Ok(Ok(Err(Failure::Error(error)))) if let Some(ScopeGuard(scope)) = &scope => {
                 let error = scope.redact_error(error);
                 match scope.unanswered().filter(|_| judged.effect) {
                     // The server may have acted. Told of a plain failure, the model would ask for the effect again.
-                    Some(phrase) => Err(Failure::Lost(format!("{phrase}, and the tool failed: {error}"))),
+                    Some(phrase) => Err(Failure::Lost(format!(
+                        "{phrase}, and the tool failed: {error}"
+                    ))),
                     None => Err(Failure::Error(error)),
                 }
             }
             Ok(Ok(returned)) => returned,
-            Ok(Err(panic)) => Err(Failure::Lost(format!("the tool panicked: {}", panic_message(&*panic)))),
-            Err(_) => {
-                Err(Failure::Lost(format!("the tool timed out after {}", humantime::format_duration(tool.0.timeout))))
-            }
+            Ok(Err(panic)) => Err(Failure::Lost(format!(
+                "the tool panicked: {}",
+                panic_message(&*panic)
+            ))),
+            Err(_) => Err(Failure::Lost(format!(
+                "the tool timed out after {}",
+                humantime::format_duration(tool.0.timeout)
+            ))),
         }
     }
 }

@@ -45,7 +45,12 @@ impl<T: Clone + Send> Guardrail<T> {
         for guardrail in guardrails {
             let subject = subject.clone();
             let check = AssertUnwindSafe(async move { guardrail.0(subject).await }).catch_unwind();
-            let late = |_| format!("a guardrail gave no answer in {}", humantime::format_duration(patience));
+            let late = |_| {
+                format!(
+                    "a guardrail gave no answer in {}",
+                    humantime::format_duration(patience)
+                )
+            };
             let checked = tokio::time::timeout(patience, check).await.map_err(late)?;
             checked.unwrap_or_else(|_| Err("a guardrail panicked".into()))?;
         }
@@ -66,15 +71,17 @@ impl Guardrail<ToolReturn> {
         let seen = || ToolReturn {
             tool: tool.to_owned(),
             text: secrets.scrub_text(match &result {
-                CallResult::Output { value, .. } | CallResult::Delegated(value) => value.to_text().into_owned(),
+                CallResult::Output { value, .. } | CallResult::Delegated(value) => {
+                    value.to_text().into_owned()
+                }
                 CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
             }),
         };
         match Self::all_pass(guardrails, patience, seen).await {
             Ok(()) => result,
-            Err(objection) => {
-                CallResult::Error(format!("the tool ran, but a guardrail withheld its output: {objection}"))
-            }
+            Err(objection) => CallResult::Error(format!(
+                "the tool ran, but a guardrail withheld its output: {objection}"
+            )),
         }
     }
 }

@@ -151,7 +151,10 @@ impl<T: Send + Sync + 'static> Inject for State<T> {
     }
 
     fn inject(context: &CallContext) -> Result<Self, Failure> {
-        context.states.get().ok_or_else(|| Failure::Error(format!("the runner has no State<{}>", type_name::<T>())))
+        context
+            .states
+            .get()
+            .ok_or_else(|| Failure::Error(format!("the runner has no State<{}>", type_name::<T>())))
     }
 }
 
@@ -161,9 +164,14 @@ impl<C: TrustedHttp> Inject for Http<C> {
     }
 
     fn inject(context: &CallContext) -> Result<Self, Failure> {
-        let scope =
-            context.scope.clone().ok_or_else(|| Failure::Error("the tool did not declare its HTTP client".into()))?;
-        let client = scope.network.client::<C>().map_err(|error| Failure::Error(error.to_string()))?;
+        let scope = context
+            .scope
+            .clone()
+            .ok_or_else(|| Failure::Error("the tool did not declare its HTTP client".into()))?;
+        let client = scope
+            .network
+            .client::<C>()
+            .map_err(|error| Failure::Error(error.to_string()))?;
         Ok(Self::new(scope, client, context.info.run))
     }
 }

@@ -182,7 +182,11 @@ impl Guard {
     /// # Errors
     ///
     /// As for [`Guard::answer`].
-    pub async fn approve(&self, id: ApprovalId, by: impl Into<String>) -> Result<PendingCall, StoreError> {
+    pub async fn approve(
+        &self,
+        id: ApprovalId,
+        by: impl Into<String>,
+    ) -> Result<PendingCall, StoreError> {
         self.answer(id, Answer::approve(by)).await
     }
 
@@ -206,7 +210,13 @@ impl Guard {
     ///
     /// The last records could not be written.
     pub async fn shutdown(&self) -> Result<(), StoreError> {
-        let Shared { effects, runs, stopping, outside_checks, .. } = &*self.0;
+        let Shared {
+            effects,
+            runs,
+            stopping,
+            outside_checks,
+            ..
+        } = &*self.0;
         effects.close();
         stopping.cancel();
         effects.wait().await;
@@ -290,7 +300,11 @@ impl Guard {
 
     /// The maker of calls in a run that no runner drives, with the guard's own state and hooks.
     pub(crate) fn caller(&self, log: RunLog) -> Arc<Caller> {
-        let observer = self.0.observe.as_ref().and_then(|observe| observe(log.id()));
+        let observer = self
+            .0
+            .observe
+            .as_ref()
+            .and_then(|observe| observe(log.id()));
         Caller::new(log, self.states(), observer)
     }
 
@@ -317,6 +331,9 @@ impl AsRef<Self> for Guard {
 
 impl fmt::Debug for Guard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").field("store", self.store()).field("policy", self.policy()).finish_non_exhaustive()
+        f.debug_struct("Guard")
+            .field("store", self.store())
+            .field("policy", self.policy())
+            .finish_non_exhaustive()
     }
 }

@@ -13,7 +13,9 @@ use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 
 use super::Failure;
-use crate::tool::{FieldNames, Reconcile, RustType, Serializer, decode_value, schema_of_parameters};
+use crate::tool::{
+    FieldNames, Reconcile, RustType, Serializer, decode_value, schema_of_parameters,
+};
 
 type Object = Map<String, Value>;
 type Decoded = Box<dyn Any + Send>;
@@ -44,13 +46,25 @@ impl Parameter {
         let decode = |this: &Self, _: &[Self], args: &Object| {
             let name = this.name.unwrap_or_default();
             let value = match args.get(name) {
-                Some(given) => decode_value(this.rust_type.without_hidden_defaults(given).as_ref().unwrap_or(given)),
+                Some(given) => decode_value(
+                    this.rust_type
+                        .without_hidden_defaults(given)
+                        .as_ref()
+                        .unwrap_or(given),
+                ),
                 None => decode_value(&Object::new().into()).map(|Field::<T> { value }| value),
             };
             Ok(Box::new(value.map_err(|problem| format!("{name}: {problem}"))?) as Decoded)
         };
         let describe = Field::<T>::json_schema;
-        Self { name: Some(name), description, declared: &[], rust_type: RustType::of::<T>(), describe, decode }
+        Self {
+            name: Some(name),
+            description,
+            declared: &[],
+            rust_type: RustType::of::<T>(),
+            describe,
+            decode,
+        }
     }
 
     /// The struct of the parameters that have attributes. `Members` is a tuple of their types, or the struct itself if
@@ -61,17 +75,31 @@ impl Parameter {
     {
         let decode = |this: &Self, all: &[Self], args: &Object| {
             let group: T = match this.rust_type.serializer {
-                Some(_) => serde_path_to_error::deserialize(MapDeserializer::new(Self::grouped(all, args)))
-                    .map_err(|error| error.to_string())?,
+                Some(_) => {
+                    serde_path_to_error::deserialize(MapDeserializer::new(Self::grouped(all, args)))
+                        .map_err(|error| error.to_string())?
+                }
                 None => {
                     let given = Self::grouped_value(all, args);
-                    decode_value(&this.rust_type.without_hidden_defaults(&given).unwrap_or(given))?
+                    decode_value(
+                        &this
+                            .rust_type
+                            .without_hidden_defaults(&given)
+                            .unwrap_or(given),
+                    )?
                 }
             };
             Ok(Box::new(group) as Decoded)
         };
         let rust_type = RustType::of::<T>().read_as::<Members>();
-        Self { name: None, description: "", declared, rust_type, describe: T::json_schema, decode }
+        Self {
+            name: None,
+            description: "",
+            declared,
+            rust_type,
+            describe: T::json_schema,
+            decode,
+        }
     }
 
     /// Says how the type is serialized, if it can be.
@@ -84,18 +112,23 @@ impl Parameter {
     /// The arguments that no parameter names.
     fn grouped<'a>(all: &[Self], args: &'a Object) -> impl Iterator<Item = (&'a str, &'a Value)> {
         let is_free = move |name: &str| all.iter().all(|parameter| parameter.name != Some(name));
-        args.iter().map(|(name, value)| (name.as_str(), value)).filter(move |(name, _)| is_free(name))
+        args.iter()
+            .map(|(name, value)| (name.as_str(), value))
+            .filter(move |(name, _)| is_free(name))
     }
 
     fn grouped_value(all: &[Self], args: &Object) -> Value {
-        Self::grouped(all, args).map(|(name, value)| (name, value.clone())).collect()
+        Self::grouped(all, args)
+            .map(|(name, value)| (name, value.clone()))
+            .collect()
     }
 
     /// The schema of an object that has only this.
     fn schema(&self, generator: &mut SchemaGenerator) -> Value {
         let mut object = (self.describe)(generator).to_value();
         let Some(name) = self.name else { return object };
-        let mut field = schemars::Schema::try_from(object["properties"]["value"].take()).unwrap_or_default();
+        let mut field =
+            schemars::Schema::try_from(object["properties"]["value"].take()).unwrap_or_default();
         if !self.description.is_empty() {
             field.insert("description".into(), self.description.into());
         }
@@ -103,34 +136,51 @@ impl Parameter {
         if let Some(required) = object.get_mut("required") {
             *required = vec![name].into();
         }
-        object.as_object_mut().map(|object| object.remove("description"));
+        object
+            .as_object_mut()
+            .map(|object| object.remove("description"));
         object
     }
 
     fn field_names(&self, sample: &Value) -> Vec<FieldNames> {
         let own = self.name.map_or(Some(sample), |name| sample.get(name));
-        own.map(|own| self.rust_type.field_names(own)).unwrap_or_default()
+        own.map(|own| self.rust_type.field_names(own))
+            .unwrap_or_default()
     }
 
     pub(super) fn schema_of(all: &[Self]) -> Value {
         let group = all.iter().find(|parameter| parameter.name.is_none());
         schema_of_parameters(
-            &|generator| all.iter().map(|parameter| parameter.schema(generator)).collect(),
-            &|sample| all.iter().flat_map(|parameter| parameter.field_names(sample)).collect(),
+            &|generator| {
+                all.iter()
+                    .map(|parameter| parameter.schema(generator))
+                    .collect()
+            },
+            &|sample| {
+                all.iter()
+                    .flat_map(|parameter| parameter.field_names(sample))
+                    .collect()
+            },
             group.map_or(&[], |group| group.declared),
         )
     }
 
     /// What makes arguments say what these parameters will hold, unless they always hold what was written.
     pub(super) fn reconciler(all: &Arc<[Self]>) -> Option<Reconcile> {
-        if all.iter().all(|parameter| parameter.rust_type.is_always_literal()) {
+        if all
+            .iter()
+            .all(|parameter| parameter.rust_type.is_always_literal())
+        {
             return None;
         }
         let all = all.clone();
         Some(Box::new(move |args| {
             let args = args.as_object_mut().ok_or("expected a JSON object")?;
             let mut changed = false;
-            for parameter in all.iter().filter(|parameter| !parameter.rust_type.is_always_literal()) {
+            for parameter in all
+                .iter()
+                .filter(|parameter| !parameter.rust_type.is_always_literal())
+            {
                 changed |= parameter.reconcile(&all, args)?;
             }
             Ok(changed)
@@ -139,7 +189,9 @@ impl Parameter {
 
     fn reconcile(&self, all: &[Self], args: &mut Object) -> Result<bool, String> {
         if let Some(name) = self.name {
-            let Some(given) = args.get_mut(name) else { return Ok(false) };
+            let Some(given) = args.get_mut(name) else {
+                return Ok(false);
+            };
             return self.rust_type.reconcile(given, &format!("/{name}"));
         }
         let mut group = Self::grouped_value(all, args);
@@ -152,8 +204,12 @@ impl Parameter {
 
     pub(super) fn decode_all(all: &[Self], args: &Value) -> Result<Arguments, String> {
         let args = args.as_object().ok_or("expected a JSON object")?;
-        let decoded = all.iter().map(|parameter| (parameter.decode)(parameter, all, args));
-        Ok(Arguments(decoded.collect::<Result<Vec<_>, _>>()?.into_iter()))
+        let decoded = all
+            .iter()
+            .map(|parameter| (parameter.decode)(parameter, all, args));
+        Ok(Arguments(
+            decoded.collect::<Result<Vec<_>, _>>()?.into_iter(),
+        ))
     }
 }
 
@@ -164,6 +220,7 @@ impl Arguments {
     /// Takes the next one.
     pub fn take<T: 'static>(&mut self) -> Result<T, Failure> {
         let next = self.0.next().and_then(|value| value.downcast().ok());
-        next.map(|value| *value).ok_or_else(|| Failure::Error("the permit is for another tool".into()))
+        next.map(|value| *value)
+            .ok_or_else(|| Failure::Error("the permit is for another tool".into()))
     }
 }

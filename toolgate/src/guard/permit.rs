@@ -12,7 +12,8 @@ use super::{CallContext, CallInfo, Caller, Failure, Guard, Standing, Tool, Toolb
 use crate::gate::{Approved, Intent, TOOL, objection};
 use crate::journal::StoreError;
 use crate::record::{
-    CallId, CallResult, Event, Grant, Judgement, OpenCall, PendingCall, Stage, Timestamp, ToolCall, ToolResult, Verdict,
+    CallId, CallResult, Event, Grant, Judgement, OpenCall, PendingCall, Stage, Timestamp, ToolCall,
+    ToolResult, Verdict,
 };
 
 /// How many times an idempotent call is started before a person is asked.
@@ -61,7 +62,10 @@ impl Permit {
     /// Gives up the permit for the arguments. `#[function_tool]` expands to this.
     #[doc(hidden)]
     pub fn open<A: 'static>(self) -> Result<(A, CallContext), Failure> {
-        let arguments = self.decoded.downcast().map_err(|_| Failure::Error("the permit is for another tool".into()))?;
+        let arguments = self
+            .decoded
+            .downcast()
+            .map_err(|_| Failure::Error("the permit is for another tool".into()))?;
         Ok((*arguments, self.context))
     }
 
@@ -78,7 +82,10 @@ impl Permit {
     }
 
     pub(super) fn with_receipt(self, receipt: Receipt) -> Self {
-        Self { receipt: Some(Box::new(receipt)), ..self }
+        Self {
+            receipt: Some(Box::new(receipt)),
+            ..self
+        }
     }
 
     pub(super) fn take_receipt(&mut self) -> Option<Box<Receipt>> {
@@ -96,7 +103,10 @@ impl fmt::Debug for Permit {
 pub(crate) enum Step {
     Permitted(Permit),
     /// The gates stopped it.
-    Denied(Arc<Judgement>, #[cfg_attr(not(feature = "mcp"), expect(dead_code))] ToolResult),
+    Denied(
+        Arc<Judgement>,
+        #[cfg_attr(not(feature = "mcp"), expect(dead_code))] ToolResult,
+    ),
     /// It names no tool, or its arguments do not fit.
     Invalid(ToolResult),
     /// A person's answer closed it.
@@ -158,7 +168,9 @@ impl Guard {
                         Round::Asked
                     }
                 }
-                (Stage::Allowed | Stage::Running | Stage::Lost(_), _) => Round::Ended(Step::Elsewhere),
+                (Stage::Allowed | Stage::Running | Stage::Lost(_), _) => {
+                    Round::Ended(Step::Elsewhere)
+                }
             };
             match round {
                 Round::Ended(step) => return Ok(step),
@@ -168,18 +180,35 @@ impl Guard {
         }
     }
 
-    async fn take_answer(&self, caller: &Caller, pending: &Arc<PendingCall>) -> Result<Round, StoreError> {
+    async fn take_answer(
+        &self,
+        caller: &Caller,
+        pending: &Arc<PendingCall>,
+    ) -> Result<Round, StoreError> {
         let Some(answer) = self.answer_to(caller, pending).await? else {
             return Ok(Round::Ended(Step::Waiting(pending.clone())));
         };
-        Ok(match caller.record(Event::Answered { call: pending.call, approval: pending.id, answer }) {
-            Some(result) => Round::Ended(Step::Answered(result)),
-            None => Round::Moved,
-        })
+        Ok(
+            match caller.record(Event::Answered {
+                call: pending.call,
+                approval: pending.id,
+                answer,
+            }) {
+                Some(result) => Round::Ended(Step::Answered(result)),
+                None => Round::Moved,
+            },
+        )
     }
 
     /// Asks every gate and records the ruling. This is the one function that makes a permit.
-    async fn decide(&self, caller: &Caller, agent: &Arc<str>, tools: &Toolbox, call: CallId, open: OpenCall) -> Round {
+    async fn decide(
+        &self,
+        caller: &Caller,
+        agent: &Arc<str>,
+        tools: &Toolbox,
+        call: CallId,
+        open: OpenCall,
+    ) -> Round {
         let is_retry = open.attempts > 0;
         let (tool, arguments) = match read_arguments(tools, &open.request) {
             Ok(read) => read,
@@ -188,7 +217,10 @@ impl Guard {
                 return Round::Moved;
             }
             Err(problem) => {
-                let result = caller.record(Event::Returned { call, result: CallResult::Invalid(problem) });
+                let result = caller.record(Event::Returned {
+                    call,
+                    result: CallResult::Invalid(problem),
+                });
                 return Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid));
             }
         };
@@ -196,11 +228,22 @@ impl Guard {
             Some(object) => object().await,
             None => Standing::default(),
         };
-        let objections = standing.objection.into_iter().map(|answer| objection(TOOL, answer)).collect();
+        let objections = standing
+            .objection
+            .into_iter()
+            .map(|answer| objection(TOOL, answer))
+            .collect();
 
         let now = caller.log.now();
         self.gates().refresh(now).await;
-        let mut intent = Intent::in_run(caller.log.start(), agent, call, tool.definition(), arguments.judged, now);
+        let mut intent = Intent::in_run(
+            caller.log.start(),
+            agent,
+            call,
+            tool.definition(),
+            arguments.judged,
+            now,
+        );
         intent.set_host(tool.0.host);
         let grant = open.grant.filter(|grant| self.covers(grant, &intent));
         let approved = grant.as_ref().map(|grant| Approved {
@@ -208,7 +251,10 @@ impl Guard {
             answer: &grant.answer,
             reasons: &grant.asked.reasons,
         });
-        let ruling = self.gates().judge(&mut intent, &caller.log, objections, approved).await;
+        let ruling = self
+            .gates()
+            .judge(&mut intent, &caller.log, objections, approved)
+            .await;
         let judged = intent.judged(ruling);
 
         if let Some(result) = caller.record(Event::Decided(judged.clone())) {
@@ -220,7 +266,9 @@ impl Guard {
             _ if is_retry => return Round::Moved,
             Verdict::Deny => return Round::Ended(Step::Elsewhere),
             Verdict::Defer => {
-                let question = grant.as_ref().map_or(Question::Approve, |grant| Question::ApproveAgain(&grant.answer));
+                let question = grant.as_ref().map_or(Question::Approve, |grant| {
+                    Question::ApproveAgain(&grant.answer)
+                });
                 self.put_question(caller, &judged, Some(tool), question);
                 return Round::Asked;
             }
@@ -237,7 +285,12 @@ impl Guard {
             tool: tool.clone(),
             judged,
             decoded: arguments.decoded,
-            context: CallContext { info, states: caller.states.clone(), scope: None, served_as: standing.served_as },
+            context: CallContext {
+                info,
+                states: caller.states.clone(),
+                scope: None,
+                served_as: standing.served_as,
+            },
             expires_at: grant.and_then(|grant| grant.asked.expires_at),
             receipt: None,
         }))
@@ -247,21 +300,47 @@ impl Guard {
     fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
         let needs_other_person = asked.needs_other_person || self.policy().forbids_self_approval();
         let is_self_approval = needs_other_person && asked.is_actor(&answer.by);
-        let is_same_call = asked.definition == intent.definition().digest() && *asked.args == *intent.args();
+        let is_same_call =
+            asked.definition == intent.definition().digest() && *asked.args == *intent.args();
         is_same_call && !asked.is_expired(intent.time()) && !is_self_approval
     }
 }
 
 /// Parses and validates a call's arguments, once. The error is written for the model.
-fn read_arguments<'a>(tools: &'a Toolbox, request: &ToolCall) -> Result<(&'a Tool, Arguments), String> {
+fn read_arguments<'a>(
+    tools: &'a Toolbox,
+    request: &ToolCall,
+) -> Result<(&'a Tool, Arguments), String> {
     let Some(tool) = tools.get(&request.name) else {
         let asked: String = request.name.chars().take(100).collect();
-        let names: Vec<_> = tools.all().iter().take(NAMES_SHOWN).map(|tool| tool.spec().name.as_str()).collect();
-        return Err(format!("there is no tool named {asked:?}. Use one of: {}", names.join(", ")));
+        let names: Vec<_> = tools
+            .all()
+            .iter()
+            .take(NAMES_SHOWN)
+            .map(|tool| tool.spec().name.as_str())
+            .collect();
+        return Err(format!(
+            "there is no tool named {asked:?}. Use one of: {}",
+            names.join(", ")
+        ));
     };
-    let invalid =
-        |problem: &dyn fmt::Display| format!("invalid arguments for `{}`, so it was not run: {problem}", request.name);
-    let judged = tool.definition().schema().read(&request.arguments).map_err(|problem| invalid(&problem))?;
+    let invalid = |problem: &dyn fmt::Display| {
+        format!(
+            "invalid arguments for `{}`, so it was not run: {problem}",
+            request.name
+        )
+    };
+    let judged = tool
+        .definition()
+        .schema()
+        .read(&request.arguments)
+        .map_err(|problem| invalid(&problem))?;
     let decoded = (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?;
-    Ok((tool, Arguments { judged: Arc::new(judged), decoded }))
+    Ok((
+        tool,
+        Arguments {
+            judged: Arc::new(judged),
+            decoded,
+        },
+    ))
 }

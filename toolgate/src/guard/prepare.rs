@@ -10,7 +10,11 @@ use crate::tool::Definition;
 
 impl Guard {
     /// Checks the policy against these tools and all that this guard has been given before.
-    pub(crate) fn check_policy(&self, tools: &[Arc<Definition>], so_far: ToolsSoFar) -> Result<(), ConfigError> {
+    pub(crate) fn check_policy(
+        &self,
+        tools: &[Arc<Definition>],
+        so_far: ToolsSoFar,
+    ) -> Result<(), ConfigError> {
         match &self.0.known_tools {
             Some(known) => Ok(known.add(tools, so_far, self.gates().policies())?),
             None => Ok(()),
@@ -18,7 +22,11 @@ impl Guard {
     }
 
     /// Gets ready to run tools: makes their clients, and puts their endpoints and specs in the store.
-    pub(crate) async fn prepare(&self, tools: &Toolbox, mut clients: Vec<Arc<Client>>) -> Result<(), ConfigError> {
+    pub(crate) async fn prepare(
+        &self,
+        tools: &Toolbox,
+        mut clients: Vec<Arc<Client>>,
+    ) -> Result<(), ConfigError> {
         for make in tools.all().iter().flat_map(|tool| &tool.0.needs.clients) {
             clients.push(make(self.network())?);
         }
@@ -61,10 +69,16 @@ impl States {
     /// Fails if a tool needs a state that a run would not have.
     pub(crate) fn check(&self, tools: &Toolbox) -> Result<(), ConfigError> {
         for tool in tools.all() {
-            let Some((_, kind)) = tool.0.needs.states.iter().find(|(id, _)| !self.has(*id)) else { continue };
+            let Some((_, kind)) = tool.0.needs.states.iter().find(|(id, _)| !self.has(*id)) else {
+                continue;
+            };
             let name = &tool.spec().name;
             let given = self.kinds().join(", ");
-            let given = if given.is_empty() { given } else { format!(". The types that were given are: {given}") };
+            let given = if given.is_empty() {
+                given
+            } else {
+                format!(". The types that were given are: {given}")
+            };
             return Err(ConfigError::new(format!(
                 "tool `{name}` injects State<{kind}>; give one to the runner or the run with `.state(..)`{given}"
             )));

@@ -8,7 +8,9 @@ use futures_util::FutureExt as _;
 use super::{CallOutcome, Caller, Guard, Tool};
 use crate::gate::policy::Destinations;
 use crate::journal::StoreError;
-use crate::record::{Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, RunKind, ToolResult};
+use crate::record::{
+    Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, RunKind, ToolResult,
+};
 
 /// Stands where a person's name would.
 const LATE_RESULT: &str = "its late result";
@@ -31,7 +33,12 @@ impl Guard {
         call: CallId,
         after: CallId,
     ) -> Result<Option<ToolResult>, StoreError> {
-        let was_allowed = caller.log.read(|state| state.open.get(&call).is_some_and(|open| open.allowed.is_some()));
+        let was_allowed = caller.log.read(|state| {
+            state
+                .open
+                .get(&call)
+                .is_some_and(|open| open.allowed.is_some())
+        });
         if was_allowed {
             Box::pin(self.gates().release(&caller.log, call)).await?;
         }
@@ -49,25 +56,45 @@ impl Guard {
         let now = caller.log.now();
         let unvouched = tool.map(|tool| {
             let destinations = Destinations::of(tool.definition(), &judged.args);
-            caller.log.read(|state| destinations.strangers(&state.history, tool.definition()))
+            caller
+                .log
+                .read(|state| destinations.strangers(&state.history, tool.definition()))
         });
         let (kind, reasons) = match question {
-            Question::Approve | Question::ApproveAgain(_) => (PendingKind::Approval, judged.ruling.reasons_to_defer()),
+            Question::Approve | Question::ApproveAgain(_) => {
+                (PendingKind::Approval, judged.ruling.reasons_to_defer())
+            }
             Question::DidItHappen(cause) => {
                 let text = format!("The outcome is unknown: {cause}.");
-                (PendingKind::UnknownOutcome, vec![Reason { gate: "toolgate".into(), rule: None, text }])
+                (
+                    PendingKind::UnknownOutcome,
+                    vec![Reason {
+                        gate: "toolgate".into(),
+                        rule: None,
+                        text,
+                    }],
+                )
             }
         };
         let mut questions = Vec::new();
         if let Question::ApproveAgain(answer) = question {
-            questions.push(format!("{} approved this call, and a gate still defers it.", answer.by));
+            questions.push(format!(
+                "{} approved this call, and a gate still defers it.",
+                answer.by
+            ));
         }
         if kind == PendingKind::Approval {
-            let decisions = judged.ruling.opinions.iter().filter_map(|opinion| opinion.decision());
+            let decisions = judged
+                .ruling
+                .opinions
+                .iter()
+                .filter_map(|opinion| opinion.decision());
             questions.extend(decisions.flat_map(|decision| decision.questions.clone()));
         }
         let mut pending = PendingCall::new(caller.log.start(), judged, kind, now);
-        pending.side_effects = tool.map(|tool| tool.spec().side_effects.clone()).unwrap_or_default();
+        pending.side_effects = tool
+            .map(|tool| tool.spec().side_effects.clone())
+            .unwrap_or_default();
         pending.reasons = reasons;
         pending.questions = questions;
         pending.unvouched = unvouched.unwrap_or_default();
@@ -85,8 +112,12 @@ impl Guard {
 
     /// Puts a question to the in-process approver, if there is one. Returns whether it gave an answer.
     pub(super) async fn ask_approver(&self, pending: &PendingCall) -> Result<bool, StoreError> {
-        let Some(approver) = &self.0.approver else { return Ok(false) };
-        let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await else { return Ok(false) };
+        let Some(approver) = &self.0.approver else {
+            return Ok(false);
+        };
+        let Ok(Some(given)) = AssertUnwindSafe(approver.ask(pending)).catch_unwind().await else {
+            return Ok(false);
+        };
         // It goes through the store like any other, since someone elsewhere may be answering too.
         match self.answer(pending.id, given).await {
             Ok(_) => Ok(true),
@@ -99,7 +130,11 @@ impl Guard {
     }
 
     /// The answer that a question has, or that the in-process approver gives it now.
-    pub(super) async fn answer_to(&self, caller: &Caller, pending: &PendingCall) -> Result<Option<Answer>, StoreError> {
+    pub(super) async fn answer_to(
+        &self,
+        caller: &Caller,
+        pending: &PendingCall,
+    ) -> Result<Option<Answer>, StoreError> {
         caller.log.flush().await?;
         let mut answer = self.store().standing_answer(pending.id).await?;
         if answer.is_none() && self.asks_approver_in_step(caller) {
@@ -120,8 +155,15 @@ impl Guard {
         pending: &PendingCall,
         outcome: &CallOutcome,
     ) -> Result<bool, StoreError> {
-        let choice = if matches!(outcome, CallOutcome::Output(_)) { Choice::Happened } else { Choice::DidNotHappen };
-        match self.answer(pending.id, Answer::new(choice, LATE_RESULT)).await {
+        let choice = if matches!(outcome, CallOutcome::Output(_)) {
+            Choice::Happened
+        } else {
+            Choice::DidNotHappen
+        };
+        match self
+            .answer(pending.id, Answer::new(choice, LATE_RESULT))
+            .await
+        {
             Ok(_) => Ok(true),
             Err(StoreError::Answered { .. }) => Ok(false),
             Err(error) => Err(error),
@@ -132,7 +174,9 @@ impl Guard {
     pub(crate) fn announce(&self, caller: &Caller) {
         for id in std::mem::take(&mut *caller.unannounced.lock()) {
             if let Some(on_pending) = &self.0.on_pending
-                && let Some(pending) = caller.log.read(|state| state.pending().find(|open| open.id == id).cloned())
+                && let Some(pending) = caller
+                    .log
+                    .read(|state| state.pending().find(|open| open.id == id).cloned())
             {
                 let _ = std::panic::catch_unwind(AssertUnwindSafe(|| on_pending(&pending)));
             }

@@ -31,7 +31,9 @@ impl Tools {
     ///
     /// The linker leaves out a crate that nothing refers to, so write `use that_crate as _;` for one that only has tools.
     pub fn registered() -> Self {
-        let mut tools: Vec<_> = inventory::iter::<Registration>().map(|registration| registration.0()).collect();
+        let mut tools: Vec<_> = inventory::iter::<Registration>()
+            .map(|registration| registration.0())
+            .collect();
         tools.sort_by_cached_key(|tool| tool.as_ref().ok().map(|tool| tool.spec().name.clone()));
         Self(tools)
     }
@@ -52,12 +54,20 @@ impl Tools {
 
     /// Those whose declarations are valid.
     pub(super) fn valid_definitions(&self) -> Vec<Arc<Definition>> {
-        self.0.iter().flatten().map(|tool| tool.definition().clone()).collect()
+        self.0
+            .iter()
+            .flatten()
+            .map(|tool| tool.definition().clone())
+            .collect()
     }
 
     /// Their checked declarations.
     pub fn definitions(&self) -> Result<Vec<Arc<Definition>>, InvalidTool> {
-        self.0.iter().cloned().map(|tool| Ok(tool?.definition().clone())).collect()
+        self.0
+            .iter()
+            .cloned()
+            .map(|tool| Ok(tool?.definition().clone()))
+            .collect()
     }
 }
 
@@ -148,7 +158,9 @@ impl Toolbox {
                     )));
                 }
                 None => {
-                    toolbox.by_name.insert(tool.definition().name().clone(), toolbox.tools.len());
+                    toolbox
+                        .by_name
+                        .insert(tool.definition().name().clone(), toolbox.tools.len());
                     toolbox.tools.push(tool);
                 }
             }
@@ -158,11 +170,17 @@ impl Toolbox {
 
     pub(super) fn of(tool: Tool) -> Self {
         let by_name = HashMap::from([(tool.definition().name().clone(), 0)]);
-        Self { tools: vec![tool], by_name }
+        Self {
+            tools: vec![tool],
+            by_name,
+        }
     }
 
     pub(crate) fn definitions(&self) -> Vec<Arc<Definition>> {
-        self.tools.iter().map(|tool| tool.definition().clone()).collect()
+        self.tools
+            .iter()
+            .map(|tool| tool.definition().clone())
+            .collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Tool> {

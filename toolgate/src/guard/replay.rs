@@ -9,7 +9,9 @@ use serde_json::Value;
 use super::{Guard, TestError};
 use crate::gate::{Approved, Intent, Policy};
 use crate::journal::{RunLog, RunRecord, Store};
-use crate::record::{Answer, ApprovalId, CallId, Digest, Event, Judgement, Opinion, Ruling, RunId, RunState, Verdict};
+use crate::record::{
+    Answer, ApprovalId, CallId, Digest, Event, Judgement, Opinion, Ruling, RunId, RunState, Verdict,
+};
 use crate::tool::Definition;
 
 /// What another policy makes of the recorded calls.
@@ -60,17 +62,31 @@ impl Policy {
     /// # Errors
     ///
     /// The policy does not fit the recorded tools, or the store cannot be read.
-    pub async fn replay(&self, store: &Store, mut progress: impl FnMut(&Replay)) -> Result<Replay, TestError> {
+    pub async fn replay(
+        &self,
+        store: &Store,
+        mut progress: impl FnMut(&Replay),
+    ) -> Result<Replay, TestError> {
         let recorded = store.tool_versions().await?.into_iter();
-        let mut tools: HashMap<_, _> =
-            recorded.filter_map(|(digest, spec)| Some((digest, Definition::new(spec).ok()?))).collect();
+        let mut tools: HashMap<_, _> = recorded
+            .filter_map(|(digest, spec)| Some((digest, Definition::new(spec).ok()?)))
+            .collect();
         self.check(&tools.values().cloned().collect::<Vec<_>>())?;
-        for tool in self.tool_tables().into_iter().filter_map(|spec| Definition::new(spec).ok()) {
+        for tool in self
+            .tool_tables()
+            .into_iter()
+            .filter_map(|spec| Definition::new(spec).ok())
+        {
             tools.insert(tool.digest(), tool);
         }
 
         let guard = Guard::for_trials(self)?;
-        let mut replayer = Replayer { guard, tools, sessions: HashMap::new(), found: Replay::default() };
+        let mut replayer = Replayer {
+            guard,
+            tools,
+            sessions: HashMap::new(),
+            found: Replay::default(),
+        };
         let replay_run = async |record: RunRecord| {
             replayer.replay_run(&record).await;
             progress(&replayer.found);
@@ -84,7 +100,11 @@ impl Replayer {
     async fn replay_run(&mut self, record: &RunRecord) {
         self.found.runs += 1;
         let Some(start) = record.start() else { return };
-        let earlier = start.session.as_ref().and_then(|session| self.sessions.remove(session)).unwrap_or_default();
+        let earlier = start
+            .session
+            .as_ref()
+            .and_then(|session| self.sessions.remove(session))
+            .unwrap_or_default();
         let log = RunLog::unstored(Arc::new(start.clone()), earlier, self.guard.store().clone());
         let mut seen = HashSet::new();
         for entry in record.entries() {
@@ -99,7 +119,8 @@ impl Replayer {
             log.append(entry.event.clone());
         }
         if let Some(session) = &start.session {
-            self.sessions.insert(session.clone(), log.into_state().into_history());
+            self.sessions
+                .insert(session.clone(), log.into_state().into_history());
         }
     }
 
@@ -107,14 +128,27 @@ impl Replayer {
     async fn judge_again(&self, log: &RunLog, then: &Judgement) -> Option<Ruling> {
         let tool = self.tools.get(&then.definition)?;
         let gates = self.guard.gates();
-        let mut intent = Intent::in_run(log.start(), &then.agent, then.call, tool, then.args.clone(), log.now());
+        let mut intent = Intent::in_run(
+            log.start(),
+            &then.agent,
+            then.call,
+            tool,
+            then.args.clone(),
+            log.now(),
+        );
         intent.set_host(gates.policy().host_of(tool.spec()));
         let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
         // The call did run, so later calls are judged with it booked against the limits.
         if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {
             let answer = &Answer::approve("the record");
-            let approved = Approved { id: ApprovalId::random(), answer, reasons: &ruling.reasons_to_defer() };
-            gates.judge(&mut intent, log, Vec::new(), Some(approved)).await;
+            let approved = Approved {
+                id: ApprovalId::random(),
+                answer,
+                reasons: &ruling.reasons_to_defer(),
+            };
+            gates
+                .judge(&mut intent, log, Vec::new(), Some(approved))
+                .await;
         }
         Some(ruling)
     }

@@ -35,7 +35,13 @@ enum Source {
 impl States {
     /// Adds a value for all runs. It does not replace one that is made for each, whichever was given first.
     pub(crate) fn share<T: Send + Sync + 'static>(&mut self, value: T) {
-        if !matches!(self.0.get(&TypeId::of::<T>()), Some(Given { source: Source::Made(_), .. })) {
+        if !matches!(
+            self.0.get(&TypeId::of::<T>()),
+            Some(Given {
+                source: Source::Made(_),
+                ..
+            })
+        ) {
             self.insert::<T>(Source::Runner(Arc::new(value)));
         }
     }
@@ -44,7 +50,9 @@ impl States {
         &mut self,
         make: impl Fn(&Start, &Self) -> T + Send + Sync + 'static,
     ) {
-        self.insert::<T>(Source::Made(Arc::new(move |start, states| Arc::new(make(start, states)))));
+        self.insert::<T>(Source::Made(Arc::new(move |start, states| {
+            Arc::new(make(start, states))
+        })));
     }
 
     pub(crate) fn give_to_run<T: Send + Sync + 'static>(&mut self, value: T) {
@@ -56,7 +64,13 @@ impl States {
     }
 
     fn insert<T: 'static>(&mut self, source: Source) {
-        Arc::make_mut(&mut self.0).insert(TypeId::of::<T>(), Given { source, kind: type_name::<T>() });
+        Arc::make_mut(&mut self.0).insert(
+            TypeId::of::<T>(),
+            Given {
+                source,
+                kind: type_name::<T>(),
+            },
+        );
     }
 
     /// The same, with each value that is made for a run now made. A maker sees only the values that were given.
@@ -64,7 +78,10 @@ impl States {
         let mut states = self.clone();
         for (id, given) in self.0.iter() {
             if let Source::Made(make) = &given.source {
-                let made = Given { source: Source::Run(make(start, self)), kind: given.kind };
+                let made = Given {
+                    source: Source::Run(make(start, self)),
+                    kind: given.kind,
+                };
                 Arc::make_mut(&mut states.0).insert(*id, made);
             }
         }
@@ -93,7 +110,10 @@ impl States {
 
     /// The types that are a run's own, in order. Their modules are left out, so that a type can move between deploys.
     pub(crate) fn own_types(&self) -> Vec<StateType> {
-        let own = self.0.values().filter(|given| !matches!(given.source, Source::Runner(_)));
+        let own = self
+            .0
+            .values()
+            .filter(|given| !matches!(given.source, Source::Runner(_)));
         let describe = |given: &Given| StateType {
             name: without_modules(given.kind),
             overrides: matches!(given.source, Source::Override(_)),
@@ -107,7 +127,9 @@ impl States {
 /// `Arc<Db>` for `alloc::sync::Arc<shop::Db>`.
 fn without_modules(kind: &str) -> String {
     let paths = kind.split_inclusive(|c: char| !c.is_alphanumeric() && !"_:{}".contains(c));
-    paths.map(|path| path.rsplit("::").next().unwrap_or(path)).collect()
+    paths
+        .map(|path| path.rsplit("::").next().unwrap_or(path))
+        .collect()
 }
 
 /// A value of the application's, given to the runner or to one run with `.state(value)`.

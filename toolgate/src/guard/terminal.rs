@@ -12,7 +12,10 @@ pub struct TerminalApprover;
 impl Approver for TerminalApprover {
     async fn review(&self, call: &PendingCall) -> Option<Answer> {
         let call = call.clone();
-        tokio::task::spawn_blocking(move || ask(&call, &mut io::stdin().lock())).await.ok()?.ok()?
+        tokio::task::spawn_blocking(move || ask(&call, &mut io::stdin().lock()))
+            .await
+            .ok()?
+            .ok()?
     }
 }
 
@@ -20,7 +23,11 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
     let mut screen = io::stderr();
     // Piped input is the program's data, and a line of it must never pass for a yes.
     if !input.is_terminal() {
-        writeln!(screen, "`{}` waits for a person, and standard input is not a terminal to ask on.", call.tool)?;
+        writeln!(
+            screen,
+            "`{}` waits for a person, and standard input is not a terminal to ask on.",
+            call.tool
+        )?;
         return Ok(None);
     }
     // Nor must a line that was typed before the call was shown.
@@ -32,22 +39,32 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
         PendingKind::Approval => ("Approve?", Choice::Approved, Choice::Rejected),
         PendingKind::UnknownOutcome => ("Did it happen?", Choice::Happened, Choice::DidNotHappen),
     };
-    let by = crate::env("USER").or_else(|| crate::env("USERNAME")).unwrap_or_else(|| "terminal".into());
+    let by = crate::env("USER")
+        .or_else(|| crate::env("USERNAME"))
+        .unwrap_or_else(|| "terminal".into());
     loop {
-        write!(screen, "{question} [y]es, [n]o with an optional note, [l]ater: ")?;
+        write!(
+            screen,
+            "{question} [y]es, [n]o with an optional note, [l]ater: "
+        )?;
         let mut line = String::new();
         if input.read_line(&mut line)? == 0 {
             return writeln!(screen).map(|()| None);
         }
         let (word, note) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
-        return Ok(match (word.trim_end_matches(',').to_lowercase().as_str(), note.trim()) {
-            // "yes, if ..." is not a yes.
-            ("y" | "yes", "") => Some(Answer::new(yes, by)),
-            ("n" | "no", "") => Some(Answer::new(no, by)),
-            ("n" | "no", note) => Some(Answer::new(no, by).note(note)),
-            ("l" | "later", _) => None,
-            _ => continue,
-        });
+        return Ok(
+            match (
+                word.trim_end_matches(',').to_lowercase().as_str(),
+                note.trim(),
+            ) {
+                // "yes, if ..." is not a yes.
+                ("y" | "yes", "") => Some(Answer::new(yes, by)),
+                ("n" | "no", "") => Some(Answer::new(no, by)),
+                ("n" | "no", note) => Some(Answer::new(no, by).note(note)),
+                ("l" | "later", _) => None,
+                _ => continue,
+            },
+        );
     }
 }
 
@@ -61,7 +78,12 @@ fn describe(call: &PendingCall) -> String {
         .chain(call.questions.iter().map(|text| ("question", text)))
         .chain(call.unvouched.iter().map(|text| ("not vouched for", text)))
         .filter(|(_, text)| !text.is_empty());
-    let mut text = format!("\n{} calls {}({})\n", visible(&call.agent), call.tool, visible(&call.args.to_string()));
+    let mut text = format!(
+        "\n{} calls {}({})\n",
+        visible(&call.agent),
+        call.tool,
+        visible(&call.args.to_string())
+    );
     text.extend(facts.map(|(label, text)| format!("  {label}: {}\n", visible(text))));
     text
 }
@@ -92,6 +114,9 @@ mod tests {
 
     #[test]
     fn an_approver_is_shown_the_characters_that_would_print_as_nothing() {
-        assert_eq!(visible("Zoë\u{3164}\u{fe0f}\u{202e}"), r"Zoë\u{3164}\u{fe0f}\u{202e}");
+        assert_eq!(
+            visible("Zoë\u{3164}\u{fe0f}\u{202e}"),
+            r"Zoë\u{3164}\u{fe0f}\u{202e}"
+        );
     }
 }

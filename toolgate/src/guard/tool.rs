@@ -19,7 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_OUTPUT: usize = 32 << 20;
 
 type Decode = Arc<dyn Fn(&Value) -> Result<Box<dyn Any + Send>, String> + Send + Sync>;
-pub(crate) type Entry = Arc<dyn Fn(Permit) -> BoxFuture<'static, Result<Output, Failure>> + Send + Sync>;
+pub(crate) type Entry =
+    Arc<dyn Fn(Permit) -> BoxFuture<'static, Result<Output, Failure>> + Send + Sync>;
 /// What a tool itself has against being called just now. It counts as one more gate's answer.
 pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Standing> + Send + Sync>;
 
@@ -60,9 +61,13 @@ impl Output {
     pub fn of<T: Serialize, E: Display>(returned: Result<T, E>) -> Result<Self, Failure> {
         // The alternate form makes anyhow print its causes.
         let value = returned.map_err(|error| Failure::Error(format!("{error:#}")))?;
-        let value = Json::encode(&value)
-            .map_err(|error| Failure::Error(format!("the tool ran, but its output is not JSON: {error}")))?;
-        Ok(Self { value, images: Vec::new() })
+        let value = Json::encode(&value).map_err(|error| {
+            Failure::Error(format!("the tool ran, but its output is not JSON: {error}"))
+        })?;
+        Ok(Self {
+            value,
+            images: Vec::new(),
+        })
     }
 }
 
@@ -89,7 +94,10 @@ impl Tool {
     /// # anyhow::Ok(())
     /// ```
     #[track_caller]
-    pub fn new<F, T, E>(spec: ToolSpec, run: impl Fn(Value) -> F + Send + Sync + 'static) -> Result<Self, InvalidTool>
+    pub fn new<F, T, E>(
+        spec: ToolSpec,
+        run: impl Fn(Value) -> F + Send + Sync + 'static,
+    ) -> Result<Self, InvalidTool>
     where
         F: Future<Output = Result<T, E>> + Send + 'static,
         T: Serialize,
@@ -111,7 +119,9 @@ impl Tool {
         E: Display,
     {
         let entry = move |permit: Permit| -> BoxFuture<'static, _> {
-            let started = permit.open::<Value>().and_then(|(args, context)| Ok(run(args, I::inject(&context)?)));
+            let started = permit
+                .open::<Value>()
+                .and_then(|(args, context)| Ok(run(args, I::inject(&context)?)));
             Box::pin(async move { Output::of(started?.await) })
         };
         let mut needs = Needs::default();
@@ -121,7 +131,11 @@ impl Tool {
 
     /// A tool whose permit opens to a `Value`.
     #[track_caller]
-    pub(crate) fn untyped(spec: ToolSpec, needs: Needs, entry: Option<Entry>) -> Result<Self, InvalidTool> {
+    pub(crate) fn untyped(
+        spec: ToolSpec,
+        needs: Needs,
+        entry: Option<Entry>,
+    ) -> Result<Self, InvalidTool> {
         Self::assemble(spec, needs, decode_as_value(), None, entry)
     }
 
@@ -143,7 +157,8 @@ impl Tool {
         spec.parameters = Parameter::schema_of(&parameters);
         let parameters: Arc<[Parameter]> = parameters.into();
         let reconcile = Parameter::reconciler(&parameters);
-        let decode: Decode = Arc::new(move |args| Ok(Box::new(Parameter::decode_all(&parameters, args)?)));
+        let decode: Decode =
+            Arc::new(move |args| Ok(Box::new(Parameter::decode_all(&parameters, args)?)));
         Self::assemble(spec, needs, decode, reconcile, Some(Arc::new(entry)))
     }
 
@@ -205,10 +220,14 @@ impl Tool {
                 cause.truncate(cause.floor_char_boundary(MAX_OUTPUT));
                 return Event::Lost { call, cause };
             }
-            Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => CallResult::Error(error),
-            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => {
-                CallResult::Output { value, images, trust: self.spec().trusted_output.clone() }
+            Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
+                CallResult::Error(error)
             }
+            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => CallResult::Output {
+                value,
+                images,
+                trust: self.spec().trusted_output.clone(),
+            },
             _ => CallResult::Error(format!(
                 "the tool ran, but its output is larger than the limit of {MAX_OUTPUT} bytes"
             )),

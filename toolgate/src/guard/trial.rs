@@ -11,8 +11,8 @@ use crate::gate::Policy;
 use crate::gate::policy::PolicyError;
 use crate::journal::{RunLog, StoreError};
 use crate::record::{
-    Actor, Answer, Event, Json, Judgement, Message, PendingCall, PendingKind, Ruling, RunKind, RunState, Stage, Start,
-    Timestamp, ToolCall, Verdict,
+    Actor, Answer, Event, Json, Judgement, Message, PendingCall, PendingKind, Ruling, RunKind,
+    RunState, Stage, Start, Timestamp, ToolCall, Verdict,
 };
 use crate::tool::{Definition, nearest};
 
@@ -129,13 +129,22 @@ impl PolicyTest {
     /// The policy names a tool, a label or an argument that there is not.
     pub fn new(policy: Policy, tools: Vec<Arc<Definition>>) -> Result<Self, TestError> {
         policy.check(&tools)?;
-        let of_tables = policy.tool_tables().into_iter().filter_map(|spec| Definition::new(spec).ok());
+        let of_tables = policy
+            .tool_tables()
+            .into_iter()
+            .filter_map(|spec| Definition::new(spec).ok());
         let mut by_name = HashMap::new();
         for definition in of_tables.chain(tools) {
             let host = policy.host_of(definition.spec());
-            by_name.insert(definition.name().clone(), Tool::declared(definition).hosted_by(host));
+            by_name.insert(
+                definition.name().clone(),
+                Tool::declared(definition).hosted_by(host),
+            );
         }
-        Ok(Self { guard: Guard::for_trials(&policy)?, tools: by_name })
+        Ok(Self {
+            guard: Guard::for_trials(&policy)?,
+            tools: by_name,
+        })
     }
 
     /// Reads one line of a runs file. A blank line holds no run.
@@ -147,24 +156,40 @@ impl PolicyTest {
         let line = line.trim_start_matches('\u{feff}').trim();
         let unreadable = |error: serde_json::Error| {
             // The parser sees one line, so its line number would contradict the caller's.
-            let error = error.to_string().replace(" at line 1 column ", " at column ");
-            TestError::Input(format!("{error}; each line is one JSON object, {{\"input\": .., \"calls\": [..]}}"))
+            let error = error
+                .to_string()
+                .replace(" at line 1 column ", " at column ");
+            TestError::Input(format!(
+                "{error}; each line is one JSON object, {{\"input\": .., \"calls\": [..]}}"
+            ))
         };
-        (!line.is_empty()).then(|| serde_json::from_str(line).map_err(unreadable)).transpose()
+        (!line.is_empty())
+            .then(|| serde_json::from_str(line).map_err(unreadable))
+            .transpose()
     }
 
     /// Tries each line of a runs file, and fails on the first `expect` that is not met.
     pub async fn check(&self, runs: &str) -> Result<(), TestError> {
         for (line, number) in runs.lines().zip(1..) {
             let at_line = |error: TestError| TestError::Input(format!("line {number}: {error}"));
-            let Some(run) = Self::parse_line(line).map_err(at_line)? else { continue };
+            let Some(run) = Self::parse_line(line).map_err(at_line)? else {
+                continue;
+            };
             let results = self.run(&run).await.map_err(at_line)?;
-            if let Some((index, (call, got))) =
-                run.calls.iter().zip(results).enumerate().find(|(_, (_, got))| !got.as_expected)
+            if let Some((index, (call, got))) = run
+                .calls
+                .iter()
+                .zip(results)
+                .enumerate()
+                .find(|(_, (_, got))| !got.as_expected)
             {
                 let tool = &call.tool;
                 let expected = call.expect.unwrap_or(got.verdict);
-                let verdict = if got.fault { "a fault" } else { got.verdict.as_str() };
+                let verdict = if got.fault {
+                    "a fault"
+                } else {
+                    got.verdict.as_str()
+                };
                 return Err(TestError::Unmet(format!(
                     "line {number}, call {} of `{tool}`: expected {expected}, got {verdict}. {}",
                     index + 1,
@@ -186,7 +211,10 @@ impl PolicyTest {
         for written in &run.calls {
             let Some(tool) = self.tools.get(written.tool.as_str()) else {
                 let hint = nearest(&written.tool, self.tools.keys());
-                return Err(TestError::Input(format!("unknown tool `{}`{hint}", written.tool)));
+                return Err(TestError::Input(format!(
+                    "unknown tool `{}`{hint}",
+                    written.tool
+                )));
             };
             results.push(trial.try_call(tool, written).await?);
         }
@@ -203,14 +231,21 @@ struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     fn begin(guard: &'a Guard, run: &TestRun) -> Self {
-        let mut start = Start::new(RunKind::Direct, run.agent.as_str().into(), guard.policy().reference());
+        let mut start = Start::new(
+            RunKind::Direct,
+            run.agent.as_str().into(),
+            guard.policy().reference(),
+        );
         start.actor = run.actor.clone().map(Arc::new);
         // An organisation of its own keeps each run's limits apart from the others'.
         let store = guard.store().for_org(&start.run.to_string());
         let log = RunLog::unstored(Arc::new(start), RunState::default(), store);
         log.set_time(run.time.unwrap_or_else(Timestamp::now));
         log.append(Event::Started(log.start().clone()));
-        log.append(Event::Prompted { thread: None, messages: vec![Message::user(&run.input)] });
+        log.append(Event::Prompted {
+            thread: None,
+            messages: vec![Message::user(&run.input)],
+        });
 
         let latest_decision = Arc::<Mutex<_>>::default();
         let noted = latest_decision.clone();
@@ -219,18 +254,31 @@ impl<'a> Trial<'a> {
                 *noted.lock() = Some(judged.clone());
             }
         });
-        Self { guard, caller: Caller::new(log, guard.states(), Some(observer)), latest_decision }
+        Self {
+            guard,
+            caller: Caller::new(log, guard.states(), Some(observer)),
+            latest_decision,
+        }
     }
 
     async fn try_call(&self, tool: &Tool, written: &TestCall) -> Result<Tested, StoreError> {
-        let request = ToolCall::new("", &written.tool, written.args.as_ref().map_or("{}", Json::get));
+        let request = ToolCall::new(
+            "",
+            &written.tool,
+            written.args.as_ref().map_or("{}", Json::get),
+        );
         let call = match self.caller.find_repeat(tool, &request) {
-            Some((_, Stage::Waiting(pending))) => return Ok(Tested::waiting(&pending, written.expect)),
+            Some((_, Stage::Waiting(pending))) => {
+                return Ok(Tested::waiting(&pending, written.expect));
+            }
             Some((call, _)) => call,
             None => self.caller.propose(request),
         };
         let tools = Toolbox::of(tool.clone());
-        let admit = || self.guard.admit(&self.caller, &self.caller.log.start().agent, &tools, call);
+        let admit = || {
+            self.guard
+                .admit(&self.caller, &self.caller.log.start().agent, &tools, call)
+        };
 
         let mut step = admit().await?;
         let decision = self.latest_decision.lock().take();
@@ -239,11 +287,17 @@ impl<'a> Trial<'a> {
                 return Ok(Tested::waiting(pending, written.expect));
             }
             (_, Some(judged)) => Tested::ruled(&judged.ruling, written.expect),
-            (Step::Invalid(result), None) => Tested::invalid(&result.content.to_text(), written.expect),
+            (Step::Invalid(result), None) => {
+                Tested::invalid(&result.content.to_text(), written.expect)
+            }
             (_, None) => Tested::invalid("it was not judged", written.expect),
         };
         if let Step::Waiting(pending) = &step {
-            self.caller.record(Event::Answered { call, approval: pending.id, answer: Answer::approve("the test") });
+            self.caller.record(Event::Answered {
+                call,
+                approval: pending.id,
+                answer: Answer::approve("the test"),
+            });
             step = admit().await?;
             self.latest_decision.lock().take();
         }
@@ -255,14 +309,20 @@ impl<'a> Trial<'a> {
 
     fn pretend_to_run(&self, permit: &Permit, written: &TestCall) {
         if permit.judged().effect {
-            self.caller.record(Event::Began { call: permit.call_id() });
+            self.caller.record(Event::Began {
+                call: permit.call_id(),
+            });
         }
         let returned = match (&written.unknown, &written.error) {
             (Some(cause), _) => Err(Failure::Lost(cause.clone())),
             (None, Some(error)) => Err(Failure::Error(error.clone())),
-            (None, None) => Ok(Output { value: written.output.clone(), images: Vec::new() }),
+            (None, None) => Ok(Output {
+                value: written.output.clone(),
+                images: Vec::new(),
+            }),
         };
-        self.caller.record(permit.tool().ending(permit.judged(), returned));
+        self.caller
+            .record(permit.tool().ending(permit.judged(), returned));
     }
 }
 
@@ -272,14 +332,23 @@ impl Tested {
         Self {
             verdict: ruling.verdict,
             reason: ruling.reason().to_owned(),
-            rules: decision.iter().flat_map(|decision| &decision.rules).map(|rule| rule.name.clone()).collect(),
+            rules: decision
+                .iter()
+                .flat_map(|decision| &decision.rules)
+                .map(|rule| rule.name.clone())
+                .collect(),
             fault: ruling.is_fault(),
-            as_expected: expect.is_none_or(|expected| expected == ruling.verdict && !ruling.is_fault()),
+            as_expected: expect
+                .is_none_or(|expected| expected == ruling.verdict && !ruling.is_fault()),
         }
     }
 
     fn waiting(pending: &PendingCall, expect: Option<Verdict>) -> Self {
-        let reasons: Vec<_> = pending.reasons.iter().map(|reason| reason.text.as_str()).collect();
+        let reasons: Vec<_> = pending
+            .reasons
+            .iter()
+            .map(|reason| reason.text.as_str())
+            .collect();
         Self {
             verdict: Verdict::Defer,
             reason: reasons.join(" "),
@@ -292,7 +361,10 @@ impl Tested {
     fn invalid(problem: &str, expect: Option<Verdict>) -> Self {
         Self {
             verdict: Verdict::Deny,
-            reason: format!("The arguments do not fit the schema: {}", problem.trim_start_matches("Error: ")),
+            reason: format!(
+                "The arguments do not fit the schema: {}",
+                problem.trim_start_matches("Error: ")
+            ),
             rules: Vec::new(),
             fault: true,
             as_expected: expect.is_none(),

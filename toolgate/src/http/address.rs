@@ -8,7 +8,8 @@ use futures_util::future::BoxFuture;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 
 /// Turns a host name into addresses.
-pub(crate) type Lookup = Arc<dyn Fn(String) -> BoxFuture<'static, io::Result<Vec<IpAddr>>> + Send + Sync>;
+pub(crate) type Lookup =
+    Arc<dyn Fn(String) -> BoxFuture<'static, io::Result<Vec<IpAddr>>> + Send + Sync>;
 
 /// Which addresses a name may lead to.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -36,12 +37,16 @@ impl Resolver {
     ) -> Result<Vec<IpAddr>, Box<dyn std::error::Error + Send + Sync>> {
         let found: Vec<_> = match &self.lookup {
             Some(lookup) => lookup(host.clone()).await?,
-            None => tokio::net::lookup_host((host.as_str(), 0)).await?.map(|address| address.ip()).collect(),
+            None => tokio::net::lookup_host((host.as_str(), 0))
+                .await?
+                .map(|address| address.ip())
+                .collect(),
         };
-        let (usable, forbidden): (Vec<_>, Vec<_>) = found.into_iter().partition(|address| match self.reach {
-            Reach::Named => !is_link_local(*address),
-            Reach::PublicOnly => is_public(*address),
-        });
+        let (usable, forbidden): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(|address| match self.reach {
+                Reach::Named => !is_link_local(*address),
+                Reach::PublicOnly => is_public(*address),
+            });
         let problem = match (self.reach, forbidden.first()) {
             (Reach::PublicOnly, Some(address)) => {
                 format!(
@@ -66,7 +71,11 @@ impl Resolve for Resolver {
         let resolver = self.clone();
         Box::pin(async move {
             let addresses = resolver.addresses(name.as_str().to_owned()).await?;
-            Ok(Box::new(addresses.into_iter().map(|address| SocketAddr::new(address, 0))) as Addrs)
+            Ok(Box::new(
+                addresses
+                    .into_iter()
+                    .map(|address| SocketAddr::new(address, 0)),
+            ) as Addrs)
         })
     }
 }
@@ -85,7 +94,9 @@ fn canonical(address: IpAddr) -> IpAddr {
 fn is_link_local(address: IpAddr) -> bool {
     match canonical(address) {
         IpAddr::V4(v4) => v4.is_link_local() || v4.octets() == [100, 100, 100, 200],
-        IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.segments() == [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254],
+        IpAddr::V6(v6) => {
+            v6.is_unicast_link_local() || v6.segments() == [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254]
+        }
     }
 }
 
@@ -93,9 +104,15 @@ fn is_link_local(address: IpAddr) -> bool {
 fn is_public(address: IpAddr) -> bool {
     match canonical(address) {
         IpAddr::V4(v4) => {
-            let reserved =
-                matches!(v4.octets(), [0 | 224..=255, ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]);
-            !(reserved || v4.is_private() || v4.is_loopback() || v4.is_link_local() || v4.is_documentation())
+            let reserved = matches!(
+                v4.octets(),
+                [0 | 224..=255, ..] | [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
+            );
+            !(reserved
+                || v4.is_private()
+                || v4.is_loopback()
+                || v4.is_link_local()
+                || v4.is_documentation())
         }
         IpAddr::V6(v6) => match v6.segments() {
             [0x2001, 0..=0x1ff | 0xdb8, ..] | [0x2002, ..] => false,
@@ -110,14 +127,27 @@ mod tests {
 
     /// Only resolves. Nothing here connects.
     async fn resolves(reach: Reach, answers: &[&str]) -> Option<usize> {
-        let answers: Vec<IpAddr> = answers.iter().map(|address| address.parse().unwrap()).collect();
+        let answers: Vec<IpAddr> = answers
+            .iter()
+            .map(|address| address.parse().unwrap())
+            .collect();
         let lookup: Lookup = Arc::new(move |_| Box::pin(std::future::ready(Ok(answers.clone()))));
-        Resolver { lookup: Some(lookup), reach }.addresses("a.test".into()).await.ok().map(|addresses| addresses.len())
+        Resolver {
+            lookup: Some(lookup),
+            reach,
+        }
+        .addresses("a.test".into())
+        .await
+        .ok()
+        .map(|addresses| addresses.len())
     }
 
     #[tokio::test]
     async fn a_wildcard_host_resolves_only_to_public_addresses() {
-        assert_eq!(resolves(Reach::PublicOnly, &["93.184.216.34", "2606:2800:220:1::1"]).await, Some(2));
+        assert_eq!(
+            resolves(Reach::PublicOnly, &["93.184.216.34", "2606:2800:220:1::1"]).await,
+            Some(2)
+        );
         for private in [
             "127.0.0.1",
             "10.1.2.3",
@@ -132,15 +162,31 @@ mod tests {
             "64:ff9b::a00:1",
             "2002:a00:1::",
         ] {
-            assert_eq!(resolves(Reach::PublicOnly, &["93.184.216.34", private]).await, None, "{private}");
+            assert_eq!(
+                resolves(Reach::PublicOnly, &["93.184.216.34", private]).await,
+                None,
+                "{private}"
+            );
         }
     }
 
     #[tokio::test]
     async fn a_named_host_never_resolves_to_a_link_local_address() {
-        assert_eq!(resolves(Reach::Named, &["10.1.2.3", "fd00::1", "fe80::1"]).await, Some(2));
-        for link_local in ["169.254.0.9", "fe80::1", "::ffff:169.254.0.9", "64:ff9b::169.254.0.9"] {
-            assert_eq!(resolves(Reach::Named, &[link_local]).await, None, "{link_local}");
+        assert_eq!(
+            resolves(Reach::Named, &["10.1.2.3", "fd00::1", "fe80::1"]).await,
+            Some(2)
+        );
+        for link_local in [
+            "169.254.0.9",
+            "fe80::1",
+            "::ffff:169.254.0.9",
+            "64:ff9b::169.254.0.9",
+        ] {
+            assert_eq!(
+                resolves(Reach::Named, &[link_local]).await,
+                None,
+                "{link_local}"
+            );
         }
     }
 }

@@ -69,7 +69,12 @@ macro_rules! methods {
 
 impl<C> Http<C> {
     pub(crate) fn new(scope: Arc<Scope>, client: Arc<Client>, run: RunId) -> Self {
-        Self { scope, client, run, name: PhantomData }
+        Self {
+            scope,
+            client,
+            run,
+            name: PhantomData,
+        }
     }
 
     methods!(get: GET, head: HEAD, post: POST, put: PUT, patch: PATCH, delete: DELETE, options: OPTIONS);
@@ -84,7 +89,11 @@ impl<C> Http<C> {
     }
 
     pub(crate) fn request_to(&self, method: Method, url: Result<Url, HttpError>) -> RequestBuilder {
-        RequestBuilder::new(self.scope.clone(), self.client.clone(), url.map(|url| reqwest::Request::new(method, url)))
+        RequestBuilder::new(
+            self.scope.clone(),
+            self.client.clone(),
+            url.map(|url| reqwest::Request::new(method, url)),
+        )
     }
 
     /// The run whose journal its requests go to.

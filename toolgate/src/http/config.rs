@@ -75,22 +75,37 @@ enum Source {
 impl ClientConfig {
     /// The only endpoints that the client may reach. With none, it may reach whatever the index holds.
     pub fn endpoints(self, endpoints: impl IntoIterator<Item = impl ToString>) -> Self {
-        Self { endpoints: endpoints.into_iter().map(|endpoint| endpoint.to_string()).collect(), ..self }
+        Self {
+            endpoints: endpoints
+                .into_iter()
+                .map(|endpoint| endpoint.to_string())
+                .collect(),
+            ..self
+        }
     }
 
     /// What goes before a URL that has no scheme. The client's credential goes to this origin alone.
     pub fn base_url(self, url: impl Into<String>) -> Self {
-        Self { base_url: Some(url.into()), ..self }
+        Self {
+            base_url: Some(url.into()),
+            ..self
+        }
     }
 
     /// How long a request may take, to the end of its body. The default is two minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
     }
 
     /// How long connecting may take. The default is five seconds.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
-        Self { connect_timeout: Some(timeout), ..self }
+        Self {
+            connect_timeout: Some(timeout),
+            ..self
+        }
     }
 
     /// A header for every request that does not set its own.
@@ -120,7 +135,10 @@ impl ClientConfig {
     }
 
     fn credential(self, header: Option<String>, source: Source) -> Self {
-        Self { credential: Some(Credential { header, source }), ..self }
+        Self {
+            credential: Some(Credential { header, source }),
+            ..self
+        }
     }
 
     /// Names query, form, JSON and header fields whose values are kept out of the record, beside the common ones.
@@ -131,18 +149,27 @@ impl ClientConfig {
 
     /// Trusts the certificates in this PEM file, beside the system's.
     pub fn root_certificates(self, path: impl Into<PathBuf>) -> Self {
-        Self { root_certificates: Some(path.into()), ..self }
+        Self {
+            root_certificates: Some(path.into()),
+            ..self
+        }
     }
 
     /// The largest response, after decompression. The default is 32 MiB.
     pub fn max_response_bytes(self, limit: u64) -> Self {
-        Self { max_response_bytes: Some(limit), ..self }
+        Self {
+            max_response_bytes: Some(limit),
+            ..self
+        }
     }
 
     /// Makes it the transport of an MCP server.
     #[cfg(feature = "mcp")]
     pub(crate) fn for_mcp(self) -> Self {
-        Self { is_mcp: true, ..self }
+        Self {
+            is_mcp: true,
+            ..self
+        }
     }
 }
 
@@ -171,10 +198,14 @@ impl Client {
 
         let mut endpoints = Vec::new();
         for text in &config.endpoints {
-            endpoints.push(text.parse::<Endpoint>().map_err(|error| ConfigError::new(error.to_string()))?);
+            endpoints.push(
+                text.parse::<Endpoint>()
+                    .map_err(|error| ConfigError::new(error.to_string()))?,
+            );
         }
         let base_url = config.base_url.as_deref().map(Url::parse).transpose();
-        let base_url = base_url.map_err(|error| ConfigError::new(format!("`base_url` is not a URL: {error}")))?;
+        let base_url = base_url
+            .map_err(|error| ConfigError::new(format!("`base_url` is not a URL: {error}")))?;
 
         let mut headers = default_headers(&config, &network.secrets)?;
         // Canned responses go nowhere, so a test needs no real key.
@@ -194,12 +225,23 @@ impl Client {
             network.secrets.learn_webhook(url, |_| true);
         }
         // The index is stored, and shown to every operator.
-        let endpoints: Vec<_> = endpoints.iter().map(|endpoint| endpoint.masked(&network.secrets)).collect();
+        let endpoints: Vec<_> = endpoints
+            .iter()
+            .map(|endpoint| endpoint.masked(&network.secrets))
+            .collect();
         let pools = match (&config.root_certificates, config.connect_timeout) {
             (None, None) => network.pools.clone(),
             (roots, timeout) => {
-                let roots = roots.as_deref().map(read_roots).transpose()?.unwrap_or_default();
-                Arc::new(Pools::new(network.lookup.clone(), roots, timeout.unwrap_or(CONNECT_TIMEOUT)))
+                let roots = roots
+                    .as_deref()
+                    .map(read_roots)
+                    .transpose()?
+                    .unwrap_or_default();
+                Arc::new(Pools::new(
+                    network.lookup.clone(),
+                    roots,
+                    timeout.unwrap_or(CONNECT_TIMEOUT),
+                ))
             }
         };
         Ok(Self {
@@ -219,7 +261,10 @@ impl Client {
 
     /// Adds the default headers that a request has not set itself. A credential goes only to its own origin.
     pub(super) fn add_headers(&self, request: &mut reqwest::Request) {
-        let is_own_origin = self.credential_origin.as_ref().is_some_and(|own| *own == request.url().origin());
+        let is_own_origin = self
+            .credential_origin
+            .as_ref()
+            .is_some_and(|own| *own == request.url().origin());
         for name in self.headers.keys() {
             if request.headers().contains_key(name) {
                 continue;
@@ -253,7 +298,10 @@ fn default_headers(config: &ClientConfig, secrets: &Secrets) -> Result<HeaderMap
 }
 
 /// The header that carries a credential. The credential is added to `secrets`.
-fn credential_header(credential: &Credential, secrets: &Secrets) -> Result<(HeaderName, HeaderValue), ConfigError> {
+fn credential_header(
+    credential: &Credential,
+    secrets: &Secrets,
+) -> Result<(HeaderName, HeaderValue), ConfigError> {
     let secret = match &credential.source {
         Source::Variable(variable) => crate::required_env(variable)?,
         Source::Value(value) => value.expose_secret().trim().to_owned(),
@@ -275,7 +323,8 @@ fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), Co
         return Err(ConfigError::new(format!("{name:?} is not a header's name")));
     };
     let Ok(value) = value.parse() else {
-        let problem = format!("the value for the header `{name}` has a line break or a control character");
+        let problem =
+            format!("the value for the header `{name}` has a line break or a control character");
         return Err(ConfigError::new(problem));
     };
     Ok((parsed_name, value))
@@ -286,6 +335,8 @@ fn read_roots(path: &std::path::Path) -> Result<Vec<CertificateDer<'static>>, Co
     match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(roots) if !roots.is_empty() => Ok(roots),
         Ok(_) => Err(ConfigError::new(format!("{file} holds no PEM certificate"))),
-        Err(error) => Err(ConfigError::new(format!("cannot read root certificates from {file}: {error}"))),
+        Err(error) => Err(ConfigError::new(format!(
+            "cannot read root certificates from {file}: {error}"
+        ))),
     }
 }

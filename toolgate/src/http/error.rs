@@ -17,7 +17,9 @@ pub enum HttpError {
     #[error("the request was not sent: {0}")]
     Store(#[from] StoreError),
     /// The client was used after its call had ended.
-    #[error("this HTTP client belongs to a call that has ended; finish requests before the tool returns")]
+    #[error(
+        "this HTTP client belongs to a call that has ended; finish requests before the tool returns"
+    )]
     CallEnded,
     /// The request could not be built.
     #[error("bad request: {0}")]
@@ -115,9 +117,17 @@ pub(super) enum BlockedBy {
 
 impl fmt::Display for Blocked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { url, org, detail, by } = self;
+        let Self {
+            url,
+            org,
+            detail,
+            by,
+        } = self;
         match by {
-            BlockedBy::Index => write!(f, "BLOCKED: endpoint {url} not in trusted index for org {org}\n{detail}"),
+            BlockedBy::Index => write!(
+                f,
+                "BLOCKED: endpoint {url} not in trusted index for org {org}\n{detail}"
+            ),
             BlockedBy::Request => write!(f, "BLOCKED: the request to {url} was not sent\n{detail}"),
         }
     }

@@ -16,7 +16,9 @@ use super::outcome::{PossibleEffects, is_refusal};
 use super::redact::{Author, BodyKind, CallTraffic, Redactor};
 use super::{Client, HttpError, Network};
 use crate::journal::RunLog;
-use crate::record::{Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets};
+use crate::record::{
+    Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets,
+};
 
 /// A larger body is recorded as its digest alone.
 pub(super) const MAX_KEPT: usize = 1 << 20;
@@ -45,7 +47,9 @@ pub(crate) struct ScopeGuard(pub(crate) Arc<Scope>);
 
 impl Drop for ScopeGuard {
     fn drop(&mut self) {
-        let Some(open) = self.0.open.lock().take() else { return };
+        let Some(open) = self.0.open.lock().take() else {
+            return;
+        };
         for draft in open.drafts.into_values() {
             self.0.record(&open.log, draft, Ending::Unread);
         }
@@ -79,13 +83,20 @@ impl Scope {
 
     /// Removes from a tool's output the secret fields of the bodies that it hands on.
     pub(crate) fn redact(&self, output: Json) -> Json {
-        let Some(clean) = self.traffic().and_then(|traffic| traffic.redact(output.get())) else { return output };
+        let Some(clean) = self
+            .traffic()
+            .and_then(|traffic| traffic.redact(output.get()))
+        else {
+            return output;
+        };
         Json::parse(&clean).unwrap_or_else(|_| Json::from(clean.as_str()))
     }
 
     /// The same for the text of a tool's error.
     pub(crate) fn redact_error(&self, error: String) -> String {
-        self.traffic().and_then(|traffic| traffic.redact(&error)).unwrap_or(error)
+        self.traffic()
+            .and_then(|traffic| traffic.redact(&error))
+            .unwrap_or(error)
     }
 
     /// What became of the call's requests that may have changed something, such as "POST https://a.test/ got 504".
@@ -99,21 +110,43 @@ impl Scope {
     }
 
     pub(super) fn log(&self) -> Result<RunLog, HttpError> {
-        self.open.lock().as_ref().map(|open| open.log.clone()).ok_or(HttpError::CallEnded)
+        self.open
+            .lock()
+            .as_ref()
+            .map(|open| open.log.clone())
+            .ok_or(HttpError::CallEnded)
     }
 
     pub(super) fn redactor<'a>(&'a self, client: &'a Client, author: Author) -> Redactor<'a> {
-        Redactor { secrets: &self.secrets, client, traffic: self.traffic(), author }
+        Redactor {
+            secrets: &self.secrets,
+            client,
+            traffic: self.traffic(),
+            author,
+        }
     }
 
     fn record(&self, log: &RunLog, draft: Draft, ending: Ending) {
-        let response = draft.response.finish(&self.redactor(&draft.client, Author::Server));
-        let mut intercept = Intercept::new(self.agent.clone(), self.action.clone(), draft.method, draft.url, ending);
+        let response = draft
+            .response
+            .finish(&self.redactor(&draft.client, Author::Server));
+        let mut intercept = Intercept::new(
+            self.agent.clone(),
+            self.action.clone(),
+            draft.method,
+            draft.url,
+            ending,
+        );
         intercept.call = self.call.as_ref().map(|(call, _)| *call);
         intercept.status = draft.status;
         intercept.request = draft.request;
         intercept.response = response;
-        intercept.duration_us = draft.started.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
+        intercept.duration_us = draft
+            .started
+            .elapsed()
+            .as_micros()
+            .try_into()
+            .unwrap_or(u64::MAX);
         log.append(Event::Exchanged(Box::new(intercept)));
     }
 }
@@ -148,8 +181,13 @@ impl Exchange {
         let redactor = scope.redactor(client, author);
         redactor.learn_from_headers(request.headers());
         // The body goes first: a secret that it names may stand in the URL too.
-        let body =
-            if body.is_empty() { None } else { Some(describe(&redactor.body(body, BodyKind::of(request.headers())))) };
+        let body = if body.is_empty() {
+            None
+        } else {
+            Some(describe(
+                &redactor.body(body, BodyKind::of(request.headers())),
+            ))
+        };
         let url = redactor.url(request.url());
         let method = request.method().to_string();
         let draft = Draft {
@@ -169,12 +207,20 @@ impl Exchange {
         open.last_id += 1;
         let id = open.last_id;
         open.drafts.insert(id, draft);
-        Ok(Self { scope: scope.clone(), url, client: client.clone(), id })
+        Ok(Self {
+            scope: scope.clone(),
+            url,
+            client: client.clone(),
+            id,
+        })
     }
 
     fn update_draft(&self, change: impl FnOnce(&mut Draft)) -> Result<(), HttpError> {
         let mut open = self.scope.open.lock();
-        let draft = open.as_mut().and_then(|open| open.drafts.get_mut(&self.id)).ok_or(HttpError::CallEnded)?;
+        let draft = open
+            .as_mut()
+            .and_then(|open| open.drafts.get_mut(&self.id))
+            .ok_or(HttpError::CallEnded)?;
         change(draft);
         Ok(())
     }
@@ -208,7 +254,8 @@ impl Exchange {
         if let Some(traffic) = self.scope.traffic() {
             traffic.received(response.headers().values().map(|value| value.as_bytes()));
         }
-        self.response_redactor().learn_from_headers(response.headers());
+        self.response_redactor()
+            .learn_from_headers(response.headers());
         self.update_draft(|draft| {
             draft.status = Some(status.as_u16());
             draft.response.kind = BodyKind::of(response.headers());
@@ -265,19 +312,34 @@ impl Exchange {
 
     fn refuse(&self, by: BlockedBy, detail: String) -> HttpError {
         let org = self.scope.network.store.org().to_owned();
-        self.fail(super::Blocked { url: self.url.clone(), org, detail, by }.into())
+        self.fail(
+            super::Blocked {
+                url: self.url.clone(),
+                org,
+                detail,
+                by,
+            }
+            .into(),
+        )
     }
 
     pub(super) fn transport_failed(&self, error: reqwest::Error) -> HttpError {
-        let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-        if let Some(forbidden) = causes.find_map(|cause| cause.downcast_ref::<super::address::ForbiddenAddress>()) {
+        let mut causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
+            error.source()
+        });
+        if let Some(forbidden) =
+            causes.find_map(|cause| cause.downcast_ref::<super::address::ForbiddenAddress>())
+        {
             return self.blocked(forbidden.0.clone());
         }
         let url = self.url.clone();
         if error.is_timeout() {
             return self.fail(HttpError::Timeout { url });
         }
-        self.fail(HttpError::Connection { url, cause: self.scrub(crate::tls::describe(error)) })
+        self.fail(HttpError::Connection {
+            url,
+            cause: self.scrub(crate::tls::describe(error)),
+        })
     }
 }
 
@@ -307,7 +369,9 @@ impl Capture {
             self.holds_secret |= redactor.finds_secret_in(&self.kept, self.kind);
             // Percent-encoding makes a secret up to three times as long.
             let passed = self.kept.len() - MAX_SECRET * 3;
-            self.overflow.get_or_insert_default().update(&self.kept[..passed]);
+            self.overflow
+                .get_or_insert_default()
+                .update(&self.kept[..passed]);
             self.kept.drain(..passed);
         }
     }
@@ -321,7 +385,9 @@ impl Capture {
         };
         let holds_secret = redactor.finds_secret_in(&self.kept, self.kind) || self.holds_secret;
         // A digest would confirm a guess at a secret, so it is kept only for a body that cannot have held one.
-        let is_clean = !holds_secret && self.kind != BodyKind::Form && redactor.client.secret_fields.is_empty();
+        let is_clean = !holds_secret
+            && self.kind != BodyKind::Form
+            && redactor.client.secret_fields.is_empty();
         let digest = is_clean.then(|| Digest(hasher.chain_update(&self.kept).finalize().into()));
         Some(Body::new(self.size, digest, None))
     }
@@ -329,7 +395,9 @@ impl Capture {
 
 fn describe(bytes: &[u8]) -> Body {
     let content = (bytes.len() <= MAX_KEPT).then(|| match std::str::from_utf8(bytes) {
-        Ok(text) => Json::parse(text).map_or_else(|_| Content::Text(text.to_owned()), Content::Json),
+        Ok(text) => {
+            Json::parse(text).map_or_else(|_| Content::Text(text.to_owned()), Content::Json)
+        }
         Err(_) => Content::Base64(base64::prelude::BASE64_STANDARD.encode(bytes)),
     });
     Body::new(bytes.len() as u64, Some(Digest::of(bytes)), content)

@@ -48,14 +48,23 @@ struct Snapshot {
 impl Snapshot {
     fn is_newer_than(&self, age: Duration, now: Timestamp) -> bool {
         // After the clock is set back the age is unknown, and a revocation must not wait for it to catch up.
-        self.read_at.is_some_and(|read_at| read_at <= now && now.since(read_at) < age)
+        self.read_at
+            .is_some_and(|read_at| read_at <= now && now.since(read_at) < age)
     }
 }
 
 impl IndexCache {
     pub(super) fn new(store: Store) -> Self {
-        let unread = Snapshot { index: Arc::default(), revision: -1, read_at: None };
-        Self { store, snapshot: RwLock::new(unread), refreshing: tokio::sync::Mutex::default() }
+        let unread = Snapshot {
+            index: Arc::default(),
+            revision: -1,
+            read_at: None,
+        };
+        Self {
+            store,
+            snapshot: RwLock::new(unread),
+            refreshing: tokio::sync::Mutex::default(),
+        }
     }
 
     /// The index that a request goes by.
@@ -84,7 +93,9 @@ impl IndexCache {
 
     fn newer_than(&self, age: Duration) -> Option<Arc<EndpointIndex>> {
         let snapshot = self.snapshot.read();
-        snapshot.is_newer_than(age, self.store.now()).then(|| snapshot.index.clone())
+        snapshot
+            .is_newer_than(age, self.store.now())
+            .then(|| snapshot.index.clone())
     }
 
     async fn read_store(&self) -> Result<Arc<EndpointIndex>, StoreError> {
@@ -112,7 +123,11 @@ mod tests {
     #[test]
     fn a_copy_is_stale_once_it_is_old_or_the_clock_is_set_back() {
         let read_at = Timestamp::from_millis(1_000_000);
-        let snapshot = Snapshot { index: Arc::default(), revision: 0, read_at: Some(read_at) };
+        let snapshot = Snapshot {
+            index: Arc::default(),
+            revision: 0,
+            read_at: Some(read_at),
+        };
         assert!(snapshot.is_newer_than(REFRESH_AFTER, read_at));
         assert!(!snapshot.is_newer_than(REFRESH_AFTER, read_at.plus(REFRESH_AFTER)));
         assert!(!snapshot.is_newer_than(REFRESH_AFTER, read_at.minus(Duration::from_millis(1))));

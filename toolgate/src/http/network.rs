@@ -52,9 +52,19 @@ pub(super) enum Refusal {
 
 impl Network {
     pub(crate) fn new(store: Store, options: NetworkOptions) -> Arc<Self> {
-        let NetworkOptions { managed, proxies_from_env, lookup, canned, configs } = options;
-        let is_set = |name: &str| crate::env(name).is_some() || crate::env(&name.to_lowercase()).is_some();
-        let has_proxy = proxies_from_env && ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"].into_iter().any(is_set);
+        let NetworkOptions {
+            managed,
+            proxies_from_env,
+            lookup,
+            canned,
+            configs,
+        } = options;
+        let is_set =
+            |name: &str| crate::env(name).is_some() || crate::env(&name.to_lowercase()).is_some();
+        let has_proxy = proxies_from_env
+            && ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"]
+                .into_iter()
+                .any(is_set);
         Arc::new(Self {
             index: IndexCache::new(store.clone()),
             store,
@@ -82,7 +92,11 @@ impl Network {
         Ok(self.clients.write().entry(id).or_insert(client).clone())
     }
 
-    pub(crate) fn client_from(&self, name: &str, config: ClientConfig) -> Result<Arc<Client>, ConfigError> {
+    pub(crate) fn client_from(
+        &self,
+        name: &str,
+        config: ClientConfig,
+    ) -> Result<Arc<Client>, ConfigError> {
         Client::new(config, self)
             .map(Arc::new)
             .map_err(|problem| ConfigError::new(format!("HTTP client `{name}`: {problem}")))
@@ -94,7 +108,10 @@ impl Network {
             return Ok(());
         }
         let endpoints = clients.iter().flat_map(|client| &client.endpoints);
-        let new: Vec<_> = endpoints.filter(|endpoint| !self.declared.lock().contains(*endpoint)).cloned().collect();
+        let new: Vec<_> = endpoints
+            .filter(|endpoint| !self.declared.lock().contains(*endpoint))
+            .cloned()
+            .collect();
         if !new.is_empty() {
             self.store.declare_endpoints(&new).await?;
             self.index.refresh().await?;
@@ -104,13 +121,23 @@ impl Network {
     }
 
     /// Decides whether a request may leave, and by which way. No name is looked up before the index has agreed.
-    pub(super) async fn admit(&self, client: &Client, method: &str, url: &Url) -> Result<Route, Refusal> {
+    pub(super) async fn admit(
+        &self,
+        client: &Client,
+        method: &str,
+        url: &Url,
+    ) -> Result<Route, Refusal> {
         let index = self.index.current().await.map_err(Refusal::Store)?;
         let listed = index.check(method, url);
-        let declared = client.declared.as_ref().map(|declared| declared.check(method, url));
+        let declared = client
+            .declared
+            .as_ref()
+            .map(|declared| declared.check(method, url));
         let entries = match (listed, declared) {
             (Admission::Revoked(revoked), _) => {
-                let fix = format!("It was revoked. To trust it again: toolgate endpoints add '{revoked}'");
+                let fix = format!(
+                    "It was revoked. To trust it again: toolgate endpoints add '{revoked}'"
+                );
                 return Err(Refusal::Blocked(fix));
             }
             (_, Some(Admission::Unlisted)) => {
@@ -122,24 +149,33 @@ impl Network {
             }
             (Admission::Unlisted, _) => {
                 let entry = self.suggested_entry(method, url);
-                return Err(Refusal::Blocked(format!("To trust it: toolgate endpoints add '{entry}'")));
+                return Err(Refusal::Blocked(format!(
+                    "To trust it: toolgate endpoints add '{entry}'"
+                )));
             }
             (Admission::Allowed(listed), Some(Admission::Allowed(declared))) => [listed, declared],
             (Admission::Allowed(listed), _) => [listed, listed],
         };
         // A private address needs both the index and the client to name the host.
         let is_named = !entries.iter().any(|entry| entry.has_wildcard_host());
-        let reach = if is_named { Reach::Named } else { Reach::PublicOnly };
+        let reach = if is_named {
+            Reach::Named
+        } else {
+            Reach::PublicOnly
+        };
         if !self.is_proxied(url) {
             return Ok(Route::Direct(reach));
         }
         // A proxy does its own look-up, so ours can only stand in for it. Behind one, a named host may not resolve
         // here, and that alone does not block it.
         if let Some(Host::Domain(host)) = url.host()
-            && let Err(error) = Box::pin(client.pools.resolver(reach).addresses(host.to_owned())).await
+            && let Err(error) =
+                Box::pin(client.pools.resolver(reach).addresses(host.to_owned())).await
             && (reach == Reach::PublicOnly || error.is::<ForbiddenAddress>())
         {
-            return Err(Refusal::Blocked(format!("Its address could not be cleared for the proxy: {error}")));
+            return Err(Refusal::Blocked(format!(
+                "Its address could not be cleared for the proxy: {error}"
+            )));
         }
         Ok(Route::Proxied)
     }
@@ -153,7 +189,9 @@ impl Network {
     }
 
     fn is_proxied(&self, url: &Url) -> bool {
-        let Some(proxies) = &self.proxies else { return false };
+        let Some(proxies) = &self.proxies else {
+            return false;
+        };
         if crate::tls::is_loopback(url) {
             return false;
         }

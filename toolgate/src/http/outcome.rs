@@ -31,7 +31,13 @@ struct Sent {
 
 impl PossibleEffects {
     pub(super) fn add(&mut self, id: u64, request: String) {
-        self.0.insert(id, Sent { request, answer: None });
+        self.0.insert(
+            id,
+            Sent {
+                request,
+                answer: None,
+            },
+        );
     }
 
     pub(super) fn answered(&mut self, id: u64, status: StatusCode) {

@@ -9,14 +9,20 @@ use super::HttpError;
 use crate::record::{UnsafePath, check_path};
 
 /// All but the unreserved characters of RFC 3986.
-const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 /// Why the text of a URL is not sent.
 #[derive(Debug, Clone, Copy, thiserror::Error)]
 pub(super) enum UnsafeTarget {
     #[error(transparent)]
     Path(#[from] UnsafePath),
-    #[error("Its URL has a `#`, and what follows that is never sent. Fill values in with `path_param`.")]
+    #[error(
+        "Its URL has a `#`, and what follows that is never sent. Fill values in with `path_param`."
+    )]
     Fragment,
 }
 
@@ -29,7 +35,10 @@ pub(super) struct Target {
 impl Target {
     pub(super) fn new(text: &str) -> Self {
         // This is what the URL parser trims too.
-        Self { text: text.trim_matches(|c| c <= ' ').to_owned(), params: Vec::new() }
+        Self {
+            text: text.trim_matches(|c| c <= ' ').to_owned(),
+            params: Vec::new(),
+        }
     }
 
     pub(super) fn set(&mut self, name: &str, value: String) {
@@ -39,14 +48,18 @@ impl Target {
 
     pub(super) fn parse(&self, base: Option<&Url>) -> Result<Url, HttpError> {
         let url = match (Url::parse(&self.text), base) {
-            (Err(url::ParseError::RelativeUrlWithoutBase), Some(base)) => {
-                Url::parse(&format!("{}/{}", base.as_str().trim_end_matches('/'), self.text.trim_start_matches('/')))
-            }
+            (Err(url::ParseError::RelativeUrlWithoutBase), Some(base)) => Url::parse(&format!(
+                "{}/{}",
+                base.as_str().trim_end_matches('/'),
+                self.text.trim_start_matches('/')
+            )),
             (parsed, _) => parsed,
         };
         // The text is not shown, since there is no telling where a secret is in a URL that does not parse.
         url.map_err(|error| {
-            HttpError::Invalid(format!("the URL does not parse: {error}; give a whole URL, or the client a `base_url`"))
+            HttpError::Invalid(format!(
+                "the URL does not parse: {error}; give a whole URL, or the client a `base_url`"
+            ))
         })
     }
 
@@ -57,10 +70,15 @@ impl Target {
             return Ok(self);
         }
         let path = expand(path, &self.params)?;
-        let filled = Self { text: path + query, params: Vec::new() };
+        let filled = Self {
+            text: path + query,
+            params: Vec::new(),
+        };
         let parsed = filled.parse(base)?;
         if parsed.origin() != url.origin() {
-            return Err(HttpError::Invalid("`path_param` fills in the path, not the host".into()));
+            return Err(HttpError::Invalid(
+                "`path_param` fills in the path, not the host".into(),
+            ));
         }
         url.set_path(parsed.path());
         Ok(filled)
@@ -87,28 +105,41 @@ fn expand(template: &str, params: &[(String, String)]) -> Result<String, HttpErr
     let mut path = pieces.next().unwrap_or_default().to_owned();
     let mut unused: Vec<_> = params.iter().map(|(name, _)| name.as_str()).collect();
     for piece in pieces {
-        let Some((placeholder, rest)) = piece.split_once('}').filter(|(placeholder, _)| is_name(placeholder)) else {
+        let Some((placeholder, rest)) = piece
+            .split_once('}')
+            .filter(|(placeholder, _)| is_name(placeholder))
+        else {
             path.extend(["{", piece]);
             continue;
         };
         let name = placeholder.trim_start_matches('*');
         let Some((_, value)) = params.iter().find(|(known, _)| known == name) else {
-            let problem =
-                format!("the path has {{{placeholder:.40}}}, and no value for it; give one with `path_param`");
+            let problem = format!(
+                "the path has {{{placeholder:.40}}}, and no value for it; give one with `path_param`"
+            );
             return Err(HttpError::Invalid(problem));
         };
-        let segments: Vec<_> = if placeholder.starts_with('*') { value.split('/').collect() } else { vec![value] };
+        let segments: Vec<_> = if placeholder.starts_with('*') {
+            value.split('/').collect()
+        } else {
+            vec![value]
+        };
         // Without a value the path is another one: `/customers/` is the list of them all.
         if segments[0].is_empty() {
-            let problem = format!("the value for {{{placeholder}}} is empty, or starts with a slash");
+            let problem =
+                format!("the value for {{{placeholder}}} is empty, or starts with a slash");
             return Err(HttpError::Invalid(problem));
         }
-        let encoded: Vec<_> = segments.iter().map(|part| utf8_percent_encode(part, ENCODED).to_string()).collect();
+        let encoded: Vec<_> = segments
+            .iter()
+            .map(|part| utf8_percent_encode(part, ENCODED).to_string())
+            .collect();
         path.extend([encoded.join("/").as_str(), rest]);
         unused.retain(|known| *known != name);
     }
     if let Some(name) = unused.first() {
-        let problem = format!("the path has no {{{name}}} to fill in; for a value in the query, use `query`");
+        let problem =
+            format!("the path has no {{{name}}} to fill in; for a value in the query, use `query`");
         return Err(HttpError::Invalid(problem));
     }
     Ok(path)
@@ -116,7 +147,10 @@ fn expand(template: &str, params: &[(String, String)]) -> Result<String, HttpErr
 
 fn is_name(placeholder: &str) -> bool {
     let name = placeholder.strip_prefix('*').unwrap_or(placeholder);
-    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))
+    !name.is_empty()
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))
 }
 
 #[cfg(test)]
@@ -126,12 +160,17 @@ mod tests {
 
     use super::*;
 
-    const AWKWARD: &str = "(\\.|\\.\\.|/|\\\\|%2e|%2E|%2f|%|\\?|#|;|\t|\n|\\x00| |\\{id\\}|a|é){0,6}";
+    const AWKWARD: &str =
+        "(\\.|\\.\\.|/|\\\\|%2e|%2E|%2f|%|\\?|#|;|\t|\n|\\x00| |\\{id\\}|a|é){0,6}";
 
     fn sent(target: Target) -> Option<Url> {
         let base = Url::parse("https://api.test/v1").unwrap();
         let mut url = target.parse(Some(&base)).ok()?;
-        target.fill_in(&mut url, Some(&base)).ok()?.check(&Method::GET).ok()?;
+        target
+            .fill_in(&mut url, Some(&base))
+            .ok()?
+            .check(&Method::GET)
+            .ok()?;
         Some(url)
     }
 

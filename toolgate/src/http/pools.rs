@@ -30,12 +30,26 @@ pub(super) struct Pools {
 type Pool = OnceLock<Result<reqwest::Client, HttpError>>;
 
 impl Pools {
-    pub(super) fn new(lookup: Option<Lookup>, roots: Vec<CertificateDer<'static>>, connect_timeout: Duration) -> Self {
-        Self { lookup, roots, connect_timeout, named: Pool::new(), public_only: Pool::new(), proxied: Pool::new() }
+    pub(super) fn new(
+        lookup: Option<Lookup>,
+        roots: Vec<CertificateDer<'static>>,
+        connect_timeout: Duration,
+    ) -> Self {
+        Self {
+            lookup,
+            roots,
+            connect_timeout,
+            named: Pool::new(),
+            public_only: Pool::new(),
+            proxied: Pool::new(),
+        }
     }
 
     pub(super) fn resolver(&self, reach: Reach) -> Resolver {
-        Resolver { lookup: self.lookup.clone(), reach }
+        Resolver {
+            lookup: self.lookup.clone(),
+            reach,
+        }
     }
 
     pub(super) fn client(&self, route: Route) -> Result<&reqwest::Client, HttpError> {
@@ -50,7 +64,9 @@ impl Pools {
                 Route::Direct(reach) => builder.no_proxy().dns_resolver(self.resolver(reach)),
                 Route::Proxied => builder,
             };
-            builder.build().map_err(|error| HttpError::Invalid(tls::describe(error)))
+            builder
+                .build()
+                .map_err(|error| HttpError::Invalid(tls::describe(error)))
         });
         client.as_ref().map_err(Clone::clone)
     }

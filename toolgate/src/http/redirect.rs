@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use ::http::header::{
-    ACCEPT, ACCEPT_LANGUAGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, LOCATION, RANGE, USER_AGENT,
+    ACCEPT, ACCEPT_LANGUAGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, LOCATION,
+    RANGE, USER_AGENT,
 };
 use bytes::Bytes;
 use reqwest::{Method, Request, Response};
@@ -22,9 +23,13 @@ pub(super) fn follow(
     if !matches!(status, 301..=303 | 307 | 308) {
         return Ok(None);
     }
-    let Some(location) = response.headers().get(LOCATION) else { return Ok(None) };
+    let Some(location) = response.headers().get(LOCATION) else {
+        return Ok(None);
+    };
     let from = response.url();
-    let mut to = from.join(&String::from_utf8_lossy(location.as_bytes())).map_err(|_| "its Location is not a URL")?;
+    let mut to = from
+        .join(&String::from_utf8_lossy(location.as_bytes()))
+        .map_err(|_| "its Location is not a URL")?;
 
     let becomes_get = match status {
         301 | 302 => method == Method::POST,
@@ -46,7 +51,14 @@ pub(super) fn follow(
         }
         // Any other header may be a credential under a name of its own.
         let mut harmless = HeaderMap::new();
-        for name in [ACCEPT, ACCEPT_LANGUAGE, CONTENT_TYPE, CONTENT_ENCODING, RANGE, USER_AGENT] {
+        for name in [
+            ACCEPT,
+            ACCEPT_LANGUAGE,
+            CONTENT_TYPE,
+            CONTENT_ENCODING,
+            RANGE,
+            USER_AGENT,
+        ] {
             if let Some(value) = headers.remove(&name) {
                 harmless.insert(name, value);
             }
@@ -54,14 +66,22 @@ pub(super) fn follow(
         headers = harmless;
 
         // Servers copy the query into the Location. What is new there, such as a signature, is for the new origin.
-        let sent: Vec<_> =
-            from.query_pairs().filter(|(name, _)| redactor.is_secret_field(name)).map(|(_, value)| value).collect();
+        let sent: Vec<_> = from
+            .query_pairs()
+            .filter(|(name, _)| redactor.is_secret_field(name))
+            .map(|(_, value)| value)
+            .collect();
         let is_ours = |pair: &str| {
             url::form_urlencoded::parse(pair.as_bytes()).any(|(_, value)| sent.contains(&value))
                 || redactor.finds_value_in(pair.as_bytes())
         };
-        let query =
-            to.query().map(|query| query.split('&').filter(|pair| !is_ours(pair)).collect::<Vec<_>>().join("&"));
+        let query = to.query().map(|query| {
+            query
+                .split('&')
+                .filter(|pair| !is_ours(pair))
+                .collect::<Vec<_>>()
+                .join("&")
+        });
         to.set_query(query.as_deref().filter(|query| !query.is_empty()));
         if redactor.finds_value_in(to.path().as_bytes()) {
             return Err("it would take a credential in its path to another origin");

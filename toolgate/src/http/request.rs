@@ -41,7 +41,11 @@ fn invalid(problem: impl Display) -> HttpError {
 }
 
 impl RequestBuilder {
-    pub(super) fn new(scope: Arc<Scope>, client: Arc<Client>, request: Result<Request, HttpError>) -> Self {
+    pub(super) fn new(
+        scope: Arc<Scope>,
+        client: Arc<Client>,
+        request: Result<Request, HttpError>,
+    ) -> Self {
         Self {
             timeout: client.timeout,
             scope,
@@ -55,7 +59,10 @@ impl RequestBuilder {
     }
 
     pub(super) fn written_as(self, target: Target) -> Self {
-        Self { target: Some(target), ..self }
+        Self {
+            target: Some(target),
+            ..self
+        }
     }
 
     /// Fills in `{name}` in the URL's path. The value is percent-encoded, so that it stays within its segment.
@@ -100,7 +107,10 @@ impl RequestBuilder {
         V: TryInto<HeaderValue, Error: Display>,
     {
         self.change(|request| {
-            request.headers_mut().append(name.try_into().map_err(invalid)?, value.try_into().map_err(invalid)?);
+            request.headers_mut().append(
+                name.try_into().map_err(invalid)?,
+                value.try_into().map_err(invalid)?,
+            );
             Ok(())
         })
     }
@@ -120,15 +130,27 @@ impl RequestBuilder {
 
     /// Sends a user name and password.
     pub fn basic_auth(self, user: impl Display, password: Option<impl Display>) -> Self {
-        let pair = format!("{user}:{}", password.map(|password| password.to_string()).unwrap_or_default());
-        self.header(AUTHORIZATION, format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(pair)))
+        let pair = format!(
+            "{user}:{}",
+            password
+                .map(|password| password.to_string())
+                .unwrap_or_default()
+        );
+        self.header(
+            AUTHORIZATION,
+            format!("Basic {}", base64::prelude::BASE64_STANDARD.encode(pair)),
+        )
     }
 
     /// Adds to the query.
     pub fn query<T: Serialize + ?Sized>(self, query: &T) -> Self {
         self.change(|request| {
             let url = request.url_mut();
-            query.serialize(serde_urlencoded::Serializer::new(&mut url.query_pairs_mut())).map_err(invalid)?;
+            query
+                .serialize(serde_urlencoded::Serializer::new(
+                    &mut url.query_pairs_mut(),
+                ))
+                .map_err(invalid)?;
             if url.query() == Some("") {
                 url.set_query(None);
             }
@@ -138,21 +160,29 @@ impl RequestBuilder {
 
     /// Sends JSON.
     pub fn json<T: Serialize + ?Sized>(self, json: &T) -> Self {
-        self.typed_body("application/json", serde_json::to_vec(json).map_err(invalid))
+        self.typed_body(
+            "application/json",
+            serde_json::to_vec(json).map_err(invalid),
+        )
     }
 
     /// Sends a form.
     pub fn form<T: Serialize + ?Sized>(self, form: &T) -> Self {
         self.typed_body(
             "application/x-www-form-urlencoded",
-            serde_urlencoded::to_string(form).map(String::into_bytes).map_err(invalid),
+            serde_urlencoded::to_string(form)
+                .map(String::into_bytes)
+                .map_err(invalid),
         )
     }
 
     fn typed_body(self, kind: &'static str, body: Result<Vec<u8>, HttpError>) -> Self {
         match body {
             Ok(body) => self.body(body).change(|request| {
-                request.headers_mut().entry(CONTENT_TYPE).or_insert(HeaderValue::from_static(kind));
+                request
+                    .headers_mut()
+                    .entry(CONTENT_TYPE)
+                    .or_insert(HeaderValue::from_static(kind));
                 Ok(())
             }),
             Err(error) => self.change(|_| Err(error)),
@@ -161,12 +191,18 @@ impl RequestBuilder {
 
     /// Sends bytes or text.
     pub fn body(self, body: impl Into<Bytes>) -> Self {
-        Self { body: Some(body.into()), ..self }
+        Self {
+            body: Some(body.into()),
+            ..self
+        }
     }
 
     /// Records these bytes in place of the body. A [`Model`](crate::Model) records only its new items this way.
     pub fn record_body_as(self, recorded: impl Into<Bytes>) -> Self {
-        Self { recorded: Some(recorded.into()), ..self }
+        Self {
+            recorded: Some(recorded.into()),
+            ..self
+        }
     }
 
     /// How long this request may take, with its redirects and to the end of its body.
@@ -176,7 +212,10 @@ impl RequestBuilder {
 
     /// Leaves even a small body unread, and so unrecorded, until it is asked for.
     pub(crate) fn streamed(self) -> Self {
-        Self { reading: Reading::OnDemand, ..self }
+        Self {
+            reading: Reading::OnDemand,
+            ..self
+        }
     }
 
     /// Checks the request against the endpoint index, sends it, and does the same for each redirect.
@@ -185,7 +224,16 @@ impl RequestBuilder {
     ///
     /// See [`Http`](super::Http#errors). A 4xx or 5xx status is not an error.
     pub async fn send(self) -> Result<Response, HttpError> {
-        let Self { scope, client, request, target, mut body, recorded, timeout, reading } = self;
+        let Self {
+            scope,
+            client,
+            request,
+            target,
+            mut body,
+            recorded,
+            timeout,
+            reading,
+        } = self;
         let mut request = request?;
         let started = Instant::now();
         if request.headers().contains_key(HOST) {
@@ -203,7 +251,9 @@ impl RequestBuilder {
         let mut author = Author::Caller;
         for _ in 0..=MAX_REDIRECTS {
             if request.url().as_str().len() > MAX_URL {
-                return Err(invalid(format_args!("the URL is longer than the limit of {MAX_URL} bytes")));
+                return Err(invalid(format_args!(
+                    "the URL is longer than the limit of {MAX_URL} bytes"
+                )));
             }
             let shown: &[u8] = match &body {
                 Some(body) => recorded.as_ref().unwrap_or(body),
@@ -220,11 +270,24 @@ impl RequestBuilder {
 
             let response = send_once(&exchange, &client, request).await?;
             exchange.answered(&response)?;
-            let redirect = redirect::follow(&response, method, headers, &mut body, &scope.redactor(&client, author));
+            let redirect = redirect::follow(
+                &response,
+                method,
+                headers,
+                &mut body,
+                &scope.redactor(&client, author),
+            );
             match redirect {
                 Ok(Some(next)) => request = next,
-                Ok(None) => return Response::new(response, exchange, client.max_response, reading).await,
-                Err(problem) => return Err(exchange.fail(HttpError::Redirect { url: exchange.url.clone(), problem })),
+                Ok(None) => {
+                    return Response::new(response, exchange, client.max_response, reading).await;
+                }
+                Err(problem) => {
+                    return Err(exchange.fail(HttpError::Redirect {
+                        url: exchange.url.clone(),
+                        problem,
+                    }));
+                }
             }
             exchange.end(Ending::Redirected);
             author = Author::Server;
@@ -237,9 +300,16 @@ impl RequestBuilder {
 }
 
 /// The one place from which a request leaves. The URL that is checked is the very one that is sent.
-async fn send_once(exchange: &Exchange, client: &Client, request: Request) -> Result<reqwest::Response, HttpError> {
+async fn send_once(
+    exchange: &Exchange,
+    client: &Client,
+    request: Request,
+) -> Result<reqwest::Response, HttpError> {
     let network = &exchange.scope.network;
-    let route = match network.admit(client, request.method().as_str(), request.url()).await {
+    let route = match network
+        .admit(client, request.method().as_str(), request.url())
+        .await
+    {
         Ok(route) => route,
         Err(Refusal::Blocked(detail)) => return Err(exchange.blocked(detail)),
         Err(Refusal::Store(error)) => return Err(exchange.fail(error.into())),
@@ -250,13 +320,21 @@ async fn send_once(exchange: &Exchange, client: &Client, request: Request) -> Re
         ));
     }
     // What cannot be recorded does not leave.
-    exchange.scope.log()?.ready().await.map_err(|error| exchange.fail(error.into()))?;
+    exchange
+        .scope
+        .log()?
+        .ready()
+        .await
+        .map_err(|error| exchange.fail(error.into()))?;
     match &network.canned {
         Some(canned) => {
             exchange.sending(request.method());
             let (mut parts, body) = canned(&request).into_parts();
             // reqwest keeps a response's URL in an extension that only a builder can set.
-            let with_url = reqwest::ResponseBuilderExt::url(::http::Response::builder(), request.url().clone());
+            let with_url = reqwest::ResponseBuilderExt::url(
+                ::http::Response::builder(),
+                request.url().clone(),
+            );
             parts.extensions = with_url.extensions_ref().cloned().unwrap_or_default();
             Ok(::http::Response::from_parts(parts, body).into())
         }
@@ -264,7 +342,10 @@ async fn send_once(exchange: &Exchange, client: &Client, request: Request) -> Re
             let pool = client.pools.client(route)?;
             exchange.sending(request.method());
             let answer = pool.execute(request).await;
-            if answer.as_ref().is_err_and(|error| error.is_connect() || error.is_builder()) {
+            if answer
+                .as_ref()
+                .is_err_and(|error| error.is_connect() || error.is_builder())
+            {
                 exchange.never_left();
             }
             answer.map_err(|error| exchange.transport_failed(error))
@@ -274,10 +355,14 @@ async fn send_once(exchange: &Exchange, client: &Client, request: Request) -> Re
 
 impl fmt::Debug for RequestBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let request = self
-            .request
-            .as_ref()
-            .map(|request| (request.method(), self.scope.redactor(&self.client, Author::Caller).url(request.url())));
+        let request = self.request.as_ref().map(|request| {
+            (
+                request.method(),
+                self.scope
+                    .redactor(&self.client, Author::Caller)
+                    .url(request.url()),
+            )
+        });
         f.debug_tuple("RequestBuilder").field(&request).finish()
     }
 }

@@ -48,7 +48,14 @@ impl Response {
         reading: Reading,
     ) -> Result<Self, HttpError> {
         let length = inner.content_length();
-        let mut response = Self { inner, exchange, limit, received: 0, ahead: None, ended: None };
+        let mut response = Self {
+            inner,
+            exchange,
+            limit,
+            received: 0,
+            ahead: None,
+            ended: None,
+        };
         match length {
             Some(length) if length > limit => return Err(response.too_large()),
             Some(length) if reading == Reading::Ahead && length <= MAX_KEPT as u64 => {
@@ -81,7 +88,10 @@ impl Response {
     pub fn error_for_status(self) -> Result<Self, HttpError> {
         match self.status() {
             status if status.is_client_error() || status.is_server_error() => {
-                Err(HttpError::Status { url: self.exchange.url.clone(), status })
+                Err(HttpError::Status {
+                    url: self.exchange.url.clone(),
+                    status,
+                })
             }
             _ => Ok(self),
         }
@@ -102,7 +112,12 @@ impl Response {
     }
 
     async fn receive(&mut self) -> Result<Option<Bytes>, HttpError> {
-        let Some(chunk) = self.inner.chunk().await.map_err(|error| self.exchange.transport_failed(error))? else {
+        let Some(chunk) = self
+            .inner
+            .chunk()
+            .await
+            .map_err(|error| self.exchange.transport_failed(error))?
+        else {
             return Ok(None);
         };
         self.received += chunk.len() as u64;
@@ -114,13 +129,20 @@ impl Response {
     }
 
     fn too_large(&self) -> HttpError {
-        self.exchange.fail(HttpError::TooLarge { url: self.exchange.url.clone(), limit: self.limit })
+        self.exchange.fail(HttpError::TooLarge {
+            url: self.exchange.url.clone(),
+            limit: self.limit,
+        })
     }
 
     async fn read_all(&mut self) -> Result<Bytes, HttpError> {
-        let Some(first) = self.chunk().await? else { return Ok(Bytes::new()) };
+        let Some(first) = self.chunk().await? else {
+            return Ok(Bytes::new());
+        };
         // Most bodies come in one chunk, which is then not copied.
-        let Some(second) = self.chunk().await? else { return Ok(first) };
+        let Some(second) = self.chunk().await? else {
+            return Ok(first);
+        };
         let mut body = [first, second].concat();
         while let Some(chunk) = self.chunk().await? {
             body.extend_from_slice(&chunk);
@@ -129,11 +151,12 @@ impl Response {
     }
 
     /// The body, piece by piece.
-    pub fn bytes_stream(self) -> impl Stream<Item = Result<Bytes, HttpError>> + Send + Unpin + 'static {
-        Box::pin(try_unfold(
-            self,
-            |mut response| async move { Ok(response.chunk().await?.map(|chunk| (chunk, response))) },
-        ))
+    pub fn bytes_stream(
+        self,
+    ) -> impl Stream<Item = Result<Bytes, HttpError>> + Send + Unpin + 'static {
+        Box::pin(try_unfold(self, |mut response| async move {
+            Ok(response.chunk().await?.map(|chunk| (chunk, response)))
+        }))
     }
 
     /// The whole body.

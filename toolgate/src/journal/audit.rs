@@ -86,11 +86,18 @@ impl Store {
         let mut expected = HashMap::new();
         if let Some(checkpoint) = checkpoint {
             if checkpoint.format > FORMAT_VERSION {
-                return Err(StoreError::Newer { found: checkpoint.format.into() });
+                return Err(StoreError::Newer {
+                    found: checkpoint.format.into(),
+                });
             }
             expected.extend(checkpoint.runs.iter().map(|run| (run.id, run.clone())));
         }
-        let mut auditor = Auditor { audit: Audit::default(), keys: keys.clone(), expected, pages: RunPages::new() };
+        let mut auditor = Auditor {
+            audit: Audit::default(),
+            keys: keys.clone(),
+            expected,
+            pages: RunPages::new(),
+        };
         while !auditor.pages.is_done() {
             let check_page = move |sql: &mut dyn Sql, org: &str| {
                 auditor.check_page(sql, org)?;
@@ -99,8 +106,14 @@ impl Store {
             auditor = self.run_in(Access::Read, check_page).await?;
             progress(&auditor.audit);
         }
-        let missing = |run| AuditFailure { run, problem: "it is in the checkpoint, and gone from the store".into() };
-        auditor.audit.failures.extend(auditor.expected.into_keys().map(missing));
+        let missing = |run| AuditFailure {
+            run,
+            problem: "it is in the checkpoint, and gone from the store".into(),
+        };
+        auditor
+            .audit
+            .failures
+            .extend(auditor.expected.into_keys().map(missing));
         Ok(auditor.audit)
     }
 
@@ -112,10 +125,19 @@ impl Store {
             while !pages.is_done() {
                 for row in pages.read_next(sql, org)? {
                     let RunRow { summary, seal, .. } = row?;
-                    runs.push(CheckpointedRun { id: summary.id, events: seal.events, head: seal.head });
+                    runs.push(CheckpointedRun {
+                        id: summary.id,
+                        events: seal.events,
+                        head: seal.head,
+                    });
                 }
             }
-            Ok(Checkpoint { format: FORMAT_VERSION, org: org.to_owned(), created_at: sql.now()?, runs })
+            Ok(Checkpoint {
+                format: FORMAT_VERSION,
+                org: org.to_owned(),
+                created_at: sql.now()?,
+                runs,
+            })
         })
         .await
     }
@@ -140,7 +162,9 @@ impl Auditor {
             };
             match checked {
                 Ok(()) => {}
-                Err(StoreError::Tampered { run, problem }) => self.audit.failures.push(AuditFailure { run, problem }),
+                Err(StoreError::Tampered { run, problem }) => {
+                    self.audit.failures.push(AuditFailure { run, problem })
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -153,11 +177,16 @@ impl Auditor {
         if let Some(tombstone) = &row.tombstone {
             tombstone.verify(row.sealed(org), &self.keys)?;
             self.audit.pruned += 1;
-            had_expected_head = expected.as_ref().is_some_and(|run| tombstone.had_head(run.events, run.head));
+            had_expected_head = expected
+                .as_ref()
+                .is_some_and(|run| tombstone.had_head(run.events, run.head));
         } else {
             let chain = Chain::read(sql, org, row, |chain, _| {
                 self.audit.events += 1;
-                if expected.as_ref().is_some_and(|run| run.events == chain.events() && run.head == chain.head()) {
+                if expected
+                    .as_ref()
+                    .is_some_and(|run| run.events == chain.events() && run.head == chain.head())
+                {
                     had_expected_head = true;
                 }
                 Ok(())

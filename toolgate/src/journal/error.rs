@@ -19,7 +19,9 @@ pub enum StoreError {
         fix: &'static str,
     },
     /// There is no store to open.
-    #[error("there is no store at {0}; run an agent first, or point --store or TOOLGATE_STORE at one")]
+    #[error(
+        "there is no store at {0}; run an agent first, or point --store or TOOLGATE_STORE at one"
+    )]
     Missing(String),
     /// The store's location is not usable.
     #[error("{0}")]
@@ -71,10 +73,14 @@ pub enum StoreError {
         prefix: String,
     },
     /// Another worker has the run.
-    #[error("run {0} is held by another worker; try again when it pauses or ends, or when its lease lapses")]
+    #[error(
+        "run {0} is held by another worker; try again when it pauses or ends, or when its lease lapses"
+    )]
     Busy(RunId),
     /// This worker's lease lapsed, and another took the run.
-    #[error("another worker took over run {0}, so this one has stopped; resume it to see its outcome")]
+    #[error(
+        "another worker took over run {0}, so this one has stopped; resume it to see its outcome"
+    )]
     LeaseLost(RunId),
     /// The question has its answer already.
     #[error("{id} was already {} by {}, and the first answer stands", answer.choice, answer.by)]
@@ -90,8 +96,14 @@ pub enum StoreError {
 }
 
 impl StoreError {
-    pub(crate) fn database(cause: impl std::error::Error + Send + Sync + 'static, fix: &'static str) -> Self {
-        Self::Database { cause: Arc::new(cause), fix }
+    pub(crate) fn database(
+        cause: impl std::error::Error + Send + Sync + 'static,
+        fix: &'static str,
+    ) -> Self {
+        Self::Database {
+            cause: Arc::new(cause),
+            fix,
+        }
     }
 
     pub(crate) fn damaged(problem: impl std::fmt::Display) -> Self {
@@ -99,7 +111,10 @@ impl StoreError {
     }
 
     pub(crate) fn tampered(run: RunId, problem: impl std::fmt::Display) -> Self {
-        Self::Tampered { run, problem: problem.to_string() }
+        Self::Tampered {
+            run,
+            problem: problem.to_string(),
+        }
     }
 }
 

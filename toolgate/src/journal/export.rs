@@ -33,7 +33,8 @@ pub struct RunRecord {
 impl Store {
     /// Reads a run, whether or not it verifies.
     pub async fn read_run(&self, id: RunId) -> Result<RunRecord, StoreError> {
-        self.run_in(Access::Read, move |sql, org| RunRecord::read(sql, org, id)).await
+        self.run_in(Access::Read, move |sql, org| RunRecord::read(sql, org, id))
+            .await
     }
 
     /// Reads every run that has not been pruned, the oldest first, whether or not it verifies. Only a few are in
@@ -43,12 +44,20 @@ impl Store {
     ///
     /// The store cannot be read, an event does not parse, or a run is pruned meanwhile.
     pub async fn each_run(&self, mut visit: impl AsyncFnMut(RunRecord)) -> Result<(), StoreError> {
-        let newest_first = self.runs(RunFilter { limit: Some(u32::MAX), ..RunFilter::default() }).await?;
+        let newest_first = self
+            .runs(RunFilter {
+                limit: Some(u32::MAX),
+                ..RunFilter::default()
+            })
+            .await?;
         let ids: Vec<_> = newest_first.into_iter().rev().map(|run| run.id).collect();
         for batch in ids.chunks(BATCH) {
             let batch = batch.to_vec();
             let read = move |sql: &mut dyn Sql, org: &str| {
-                batch.into_iter().map(|id| RunRecord::read(sql, org, id)).collect::<Result<Vec<_>, _>>()
+                batch
+                    .into_iter()
+                    .map(|id| RunRecord::read(sql, org, id))
+                    .collect::<Result<Vec<_>, _>>()
             };
             for run in self.run_in(Access::Read, read).await? {
                 visit(run).await;
@@ -66,13 +75,28 @@ impl RunRecord {
             bodies.push(body.to_vec());
             Ok(())
         })?;
-        Self::new(Header { format: FORMAT_VERSION, org: org.to_owned(), run: id, seal: row.seal }, bodies)
+        Self::new(
+            Header {
+                format: FORMAT_VERSION,
+                org: org.to_owned(),
+                run: id,
+                seal: row.seal,
+            },
+            bodies,
+        )
     }
 
     fn new(header: Header, bodies: Vec<Vec<u8>>) -> Result<Self, StoreError> {
         let chain = Chain::new(&header.org, header.run);
-        let entries = bodies.iter().map(|body| chain.parse(body)).collect::<Result<_, _>>()?;
-        Ok(Self { header, bodies, entries })
+        let entries = bodies
+            .iter()
+            .map(|body| chain.parse(body))
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            header,
+            bodies,
+            entries,
+        })
     }
 
     /// Reads what [`RunRecord::export`] wrote.
@@ -81,14 +105,23 @@ impl RunRecord {
         struct Versioned {
             format: u32,
         }
-        let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.is_empty());
+        let mut lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty());
         let first = lines.next().unwrap_or_default();
-        let not_a_run =
-            |error| StoreError::Refused(format!("this is not a run from `toolgate audit export`: line 1: {error}"));
+        let not_a_run = |error| {
+            StoreError::Refused(format!(
+                "this is not a run from `toolgate audit export`: line 1: {error}"
+            ))
+        };
         // The version is read alone first, since a later format's header may not parse as today's.
         let Versioned { format } = serde_json::from_str(first).map_err(not_a_run)?;
         if format > FORMAT_VERSION {
-            return Err(StoreError::Newer { found: format.into() });
+            return Err(StoreError::Newer {
+                found: format.into(),
+            });
         }
         let header = serde_json::from_str(first).map_err(not_a_run)?;
         Self::new(header, lines.map(|line| line.as_bytes().to_vec()).collect())
@@ -121,7 +154,8 @@ impl RunRecord {
     /// The digest of its organisation and its first event, which has its id and the time.
     #[cfg(feature = "provably")]
     pub(crate) fn origin(&self) -> crate::record::Digest {
-        crate::record::Digest::of(self.org().as_bytes()).then(self.bodies.first().map_or(&[], Vec::as_slice))
+        crate::record::Digest::of(self.org().as_bytes())
+            .then(self.bodies.first().map_or(&[], Vec::as_slice))
     }
 
     /// Its organisation.

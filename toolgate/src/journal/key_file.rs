@@ -14,7 +14,9 @@ pub(super) fn read(path: &Path) -> Result<Option<SigningKey>, KeyError> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         Err(error) => return Err(unreadable(path, error)),
     };
-    let key = text.parse::<SigningKey>().map_err(|error| unreadable(path, error))?;
+    let key = text
+        .parse::<SigningKey>()
+        .map_err(|error| unreadable(path, error))?;
     Ok(Some(key))
 }
 
@@ -23,12 +25,17 @@ pub(super) fn read_or_create(path: &Path) -> Result<SigningKey, KeyError> {
         return Ok(key);
     }
     let key = SigningKey::generate()?;
-    let Err(error) = write(path, &key) else { return Ok(key) };
+    let Err(error) = write(path, &key) else {
+        return Ok(key);
+    };
 
     // Another process may have been first, and then both must use its key.
     read(path)?.ok_or_else(|| {
         let variable = SigningKey::VARIABLE;
-        KeyError::new(format!("cannot write the signing key {}: {error}; set {variable} instead", path.display()))
+        KeyError::new(format!(
+            "cannot write the signing key {}: {error}; set {variable} instead",
+            path.display()
+        ))
     })
 }
 
@@ -42,5 +49,8 @@ fn write(path: &Path, key: &SigningKey) -> io::Result<()> {
 }
 
 fn unreadable(path: &Path, cause: impl Display) -> KeyError {
-    KeyError::new(format!("cannot read the signing key {}: {cause}", path.display()))
+    KeyError::new(format!(
+        "cannot read the signing key {}: {cause}",
+        path.display()
+    ))
 }

@@ -10,7 +10,8 @@ use super::store::{Access, RunRow, Sql};
 use super::writer::{Tail, Writer};
 use super::{RunLog, SigningKey, Store, StoreError, TrustedKeys};
 use crate::record::{
-    Answer, ApprovalId, Event, PendingCall, PolicyRef, Redact as _, RunId, RunKind, RunState, Seal, Secrets, Start,
+    Answer, ApprovalId, Event, PendingCall, PolicyRef, Redact as _, RunId, RunKind, RunState, Seal,
+    Secrets, Start,
 };
 
 /// One worker's access to a store.
@@ -53,7 +54,14 @@ impl Journal {
     ) -> Result<Arc<Self>, StoreError> {
         keys.extend([key.public_key()]);
         let writer = Writer::start(store.clone(), key, lease)?;
-        Ok(Arc::new(Self { store, keys, secrets, lease, writer, sessions: RecentSessions::default() }))
+        Ok(Arc::new(Self {
+            store,
+            keys,
+            secrets,
+            lease,
+            writer,
+            sessions: RecentSessions::default(),
+        }))
     }
 
     /// Starts a run on top of `session`, the state that earlier runs left. It is stored with its first commit.
@@ -84,15 +92,26 @@ impl Journal {
     }
 
     /// Reads the latest run of a session, after all its others.
-    pub(crate) async fn load_session(self: &Arc<Self>, session: &str) -> Result<Option<Loaded>, StoreError> {
-        self.writer.wait_for_writes(|start| start.session.as_deref() == Some(session)).await;
+    pub(crate) async fn load_session(
+        self: &Arc<Self>,
+        session: &str,
+    ) -> Result<Option<Loaded>, StoreError> {
+        self.writer
+            .wait_for_writes(|start| start.session.as_deref() == Some(session))
+            .await;
         let journal = self.clone();
         let session = session.to_owned();
         self.store
             .run_in(Access::Read, move |sql, org| {
-                let Some(row) = RunRow::last_of_session(sql, org, &session)? else { return Ok(None) };
+                let Some(row) = RunRow::last_of_session(sql, org, &session)? else {
+                    return Ok(None);
+                };
                 match journal.catch_up(sql, org, &row) {
-                    Some(state) => Ok(Some(Loaded { held: row.lease_until > sql.now()?, state, row })),
+                    Some(state) => Ok(Some(Loaded {
+                        held: row.lease_until > sql.now()?,
+                        state,
+                        row,
+                    })),
                     None => journal.fold(sql, org, row).map(Some),
                 }
             })
@@ -103,10 +122,17 @@ impl Journal {
     ///
     /// `None` if it kept none, or if anything is amiss. Reading the run from its start then says what.
     fn catch_up(&self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Option<RunState> {
-        let Snapshot { run, events, head, mut state } = self.sessions.take(row.summary.id)?;
+        let Snapshot {
+            run,
+            events,
+            head,
+            mut state,
+        } = self.sessions.take(row.summary.id)?;
         if head != row.seal.head {
             let chain = Chain::resume(org, run, events, head);
-            let chain = chain.read_rest(sql, row, |chain, body| apply(&mut state, chain, body)).ok()?;
+            let chain = chain
+                .read_rest(sql, row, |chain, body| apply(&mut state, chain, body))
+                .ok()?;
             chain.verify(&row.seal, &self.keys).ok()?;
         }
         (state.status == row.seal.status).then_some(state)
@@ -118,25 +144,42 @@ impl Journal {
         for (position, row) in earlier.iter().chain([&row]).enumerate() {
             let chain = Chain::read(sql, org, row, |chain, body| apply(&mut state, chain, body))?;
             chain.verify(&row.seal, &self.keys)?;
-            if state.start.as_ref().is_none_or(|start| start.position as usize != position) {
+            if state
+                .start
+                .as_ref()
+                .is_none_or(|start| start.position as usize != position)
+            {
                 return Err(StoreError::Tampered {
                     run: row.summary.id,
                     problem: "an earlier run of its session is missing".into(),
                 });
             }
         }
-        Ok(Loaded { held: row.lease_until > sql.now()?, state, row })
+        Ok(Loaded {
+            held: row.lease_until > sql.now()?,
+            state,
+            row,
+        })
     }
 
     /// Takes the lease of a run, unless another worker has it or has added to the run since it was loaded.
     pub(crate) async fn take(self: &Arc<Self>, run: Loaded) -> Result<RunLog, StoreError> {
         let id = run.id();
         let start = run.state.start.clone().ok_or(StoreError::Busy(id))?;
-        let taken = if run.held { None } else { self.store.acquire(&run.row, self.lease).await? };
+        let taken = if run.held {
+            None
+        } else {
+            self.store.acquire(&run.row, self.lease).await?
+        };
         let Seal { events, head, .. } = run.row.seal;
         let Some(taken) = taken else {
             if start.kind == RunKind::Session {
-                self.sessions.keep(Snapshot { run: id, events, head, state: run.state });
+                self.sessions.keep(Snapshot {
+                    run: id,
+                    events,
+                    head,
+                    state: run.state,
+                });
             }
             return Err(StoreError::Busy(id));
         };
@@ -150,7 +193,11 @@ impl Journal {
     }
 
     /// Takes a run whose last worker is gone, and with it all that that worker had under way.
-    pub(crate) async fn resume(self: &Arc<Self>, run: Loaded, policy: PolicyRef) -> Result<RunLog, StoreError> {
+    pub(crate) async fn resume(
+        self: &Arc<Self>,
+        run: Loaded,
+        policy: PolicyRef,
+    ) -> Result<RunLog, StoreError> {
         let log = self.take(run).await?;
         log.append(Event::Resumed { policy });
         Ok(log)
@@ -162,7 +209,11 @@ impl Journal {
     }
 
     /// Stores an answer beside its run, for a worker to take up.
-    pub(crate) async fn answer(&self, id: ApprovalId, mut answer: Answer) -> Result<PendingCall, StoreError> {
+    pub(crate) async fn answer(
+        &self,
+        id: ApprovalId,
+        mut answer: Answer,
+    ) -> Result<PendingCall, StoreError> {
         answer.redact(&self.secrets);
         self.store.answer(id, answer).await
     }

@@ -19,8 +19,8 @@ pub use clock::Clock;
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use store::{
-    Activity, ApprovalRecord, ChangedTool, Disagreement, EndpointEntry, Location, PinnedTool, Prune, Pruned, Ranked,
-    Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
+    Activity, ApprovalRecord, ChangedTool, Disagreement, EndpointEntry, Location, PinnedTool,
+    Prune, Pruned, Ranked, Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
 };
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};

@@ -67,8 +67,14 @@ fn check_start(row: &RunRow, first: &Event) -> Result<(), StoreError> {
         return Err(StoreError::tampered(summary.id, "its start is missing"));
     };
     let actor = start.actor.as_ref().map(|actor| &actor.id);
-    if *start.agent != *summary.agent || actor != summary.actor.as_ref() || start.session != summary.session {
-        return Err(StoreError::tampered(summary.id, "its agent, actor or session was changed"));
+    if *start.agent != *summary.agent
+        || actor != summary.actor.as_ref()
+        || start.session != summary.session
+    {
+        return Err(StoreError::tampered(
+            summary.id,
+            "its agent, actor or session was changed",
+        ));
     }
     Ok(())
 }

@@ -10,7 +10,8 @@ use super::store::{Line, Mark};
 use super::writer::Slot;
 use super::{Journal, Store, StoreError};
 use crate::record::{
-    Entry, Event, Json, Redact as _, RunId, RunKind, RunState, RunStatus, Secrets, Stage, Start, Timestamp, ToolResult,
+    Entry, Event, Json, Redact as _, RunId, RunKind, RunState, RunStatus, Secrets, Stage, Start,
+    Timestamp, ToolResult,
 };
 
 /// A run waits for the store once this many of its bytes are unwritten.
@@ -56,13 +57,25 @@ pub(crate) struct Recorded {
 
 impl RunLog {
     pub(super) fn stored(slot: Arc<Slot>, journal: Arc<Journal>, secrets: Arc<Secrets>) -> Self {
-        Self(Arc::new(Run { start: slot.start.clone(), secrets, kept: Kept::Stored(Stored { slot, journal }) }))
+        Self(Arc::new(Run {
+            start: slot.start.clone(),
+            secrets,
+            kept: Kept::Stored(Stored { slot, journal }),
+        }))
     }
 
     /// A run whose events are folded on top of `earlier`, and go nowhere else.
     pub(crate) fn unstored(start: Arc<Start>, earlier: RunState, store: Store) -> Self {
-        let unstored = Unstored { state: earlier.into(), time: store.now().into(), store };
-        Self(Arc::new(Run { start, secrets: Arc::default(), kept: Kept::Unstored(Box::new(unstored)) }))
+        let unstored = Unstored {
+            state: earlier.into(),
+            time: store.now().into(),
+            store,
+        };
+        Self(Arc::new(Run {
+            start,
+            secrets: Arc::default(),
+            kept: Kept::Unstored(Box::new(unstored)),
+        }))
     }
 
     fn in_store(&self) -> Option<&Stored> {
@@ -117,16 +130,24 @@ impl RunLog {
 
     /// Adds an event without its secrets. It reaches the disk a moment later.
     pub(crate) fn append(&self, event: Event) -> Recorded {
-        let entry = Entry { at: self.now(), event };
+        let entry = Entry {
+            at: self.now(),
+            event,
+        };
         match &self.0.kept {
             Kept::Stored(stored) => stored.append(entry, self.secrets()),
-            Kept::Unstored(unstored) => Recorded { result: unstored.state.lock().apply(&entry), event: entry.event },
+            Kept::Unstored(unstored) => Recorded {
+                result: unstored.state.lock().apply(&entry),
+                event: entry.event,
+            },
         }
     }
 
     /// Waits until every event so far is on disk. If that fails the run is over for this worker.
     pub(crate) async fn flush(&self) -> Result<(), StoreError> {
-        let Some(Stored { slot, journal }) = self.in_store() else { return Ok(()) };
+        let Some(Stored { slot, journal }) = self.in_store() else {
+            return Ok(());
+        };
         journal.writer.flush(slot).await
     }
 
@@ -139,14 +160,22 @@ impl RunLog {
 
     /// Flushes, and gives up the lease.
     pub(crate) async fn close(&self) -> Result<(), StoreError> {
-        let Some(Stored { slot, journal }) = self.in_store() else { return Ok(()) };
+        let Some(Stored { slot, journal }) = self.in_store() else {
+            return Ok(());
+        };
         journal.writer.close(slot).await
     }
 
     /// Fails if this worker can no longer write the run, and waits if the store has fallen behind.
     pub(crate) async fn ready(&self) -> Result<(), StoreError> {
-        let Some(stored) = self.in_store() else { return Ok(()) };
-        if stored.is_behind()? { self.flush().await } else { Ok(()) }
+        let Some(stored) = self.in_store() else {
+            return Ok(());
+        };
+        if stored.is_behind()? {
+            self.flush().await
+        } else {
+            Ok(())
+        }
     }
 
     /// Who has asked to cancel the run, as of its last commit.
@@ -172,17 +201,29 @@ impl RunLog {
         let mut state = std::mem::take(&mut tail.state);
         if self.start().session.is_some() && state.status == RunStatus::Finished {
             let state = state.split_off_session();
-            journal.sessions.keep(Snapshot { run: self.id(), events: tail.events, head: tail.head, state });
+            journal.sessions.keep(Snapshot {
+                run: self.id(),
+                events: tail.events,
+                head: tail.head,
+                state,
+            });
         }
         state
     }
 
     /// Leaves the state of a closed session where this worker's next step finds it.
     pub(crate) fn keep_for_next_step(&self) {
-        let Some(Stored { slot, journal }) = self.in_store() else { return };
+        let Some(Stored { slot, journal }) = self.in_store() else {
+            return;
+        };
         let mut tail = slot.tail.lock();
         let state = std::mem::take(&mut tail.state);
-        journal.sessions.keep(Snapshot { run: self.id(), events: tail.events, head: tail.head, state });
+        journal.sessions.keep(Snapshot {
+            run: self.id(),
+            events: tail.events,
+            head: tail.head,
+            state,
+        });
     }
 }
 
@@ -197,7 +238,10 @@ impl Stored {
 
         let mut tail = self.slot.tail.lock();
         if tail.closing {
-            return Recorded { event: entry.event, result: None };
+            return Recorded {
+                event: entry.event,
+                result: None,
+            };
         }
         if tail.failure.is_none() {
             let line = Line {
@@ -215,7 +259,10 @@ impl Stored {
         if tail.failure.is_none() {
             tail.status = tail.state.status;
         }
-        Recorded { event: entry.event, result }
+        Recorded {
+            event: entry.event,
+            result,
+        }
     }
 
     fn is_behind(&self) -> Result<bool, StoreError> {
@@ -229,11 +276,21 @@ impl Stored {
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let Kept::Stored(stored) = &self.kept else { return };
+        let Kept::Stored(stored) = &self.kept else {
+            return;
+        };
         // An agent's run is left for another worker to resume. A direct one has nothing to resume.
         if self.start.kind == RunKind::Direct && !stored.slot.tail.lock().status.is_final() {
-            let event = Event::Finished { output: Json::default() };
-            stored.append(Entry { at: stored.journal.store.now(), event }, &self.secrets);
+            let event = Event::Finished {
+                output: Json::default(),
+            };
+            stored.append(
+                Entry {
+                    at: stored.journal.store.now(),
+                    event,
+                },
+                &self.secrets,
+            );
         }
         stored.journal.writer.release(&stored.slot);
     }
@@ -242,14 +299,21 @@ impl Drop for Run {
 /// What the store must do beside keeping an event. `state` is the one before it.
 fn mark(event: &Event, state: &RunState) -> Mark {
     match event {
-        Event::Asked(call) => Mark::Opens { id: call.id, created_at: call.created_at, expires_at: call.expires_at },
+        Event::Asked(call) => Mark::Opens {
+            id: call.id,
+            created_at: call.created_at,
+            expires_at: call.expires_at,
+        },
         Event::Answered { approval, .. } => Mark::Closes(*approval),
         Event::Returned { call, .. } => match state.open.get(call).map(|open| &open.stage) {
             // A late result leaves nothing to ask.
             Some(Stage::Waiting(pending)) => Mark::Closes(pending.id),
             _ => Mark::None,
         },
-        Event::Cancelled { .. } | Event::Failed { resumable: false, .. } => Mark::ClosesAll,
+        Event::Cancelled { .. }
+        | Event::Failed {
+            resumable: false, ..
+        } => Mark::ClosesAll,
         Event::Began { .. } => Mark::StartsEffect,
         _ => Mark::None,
     }
@@ -259,7 +323,8 @@ fn mark(event: &Event, state: &RunState) -> Mark {
 fn encode(entry: &Entry) -> Box<str> {
     thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     let mut buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
-    serde_json::to_writer(&mut buffer, entry).expect("an event has only string keys, so it encodes");
+    serde_json::to_writer(&mut buffer, entry)
+        .expect("an event has only string keys, so it encodes");
     let body = str::from_utf8(&buffer).expect("JSON is UTF-8").into();
     buffer.clear();
     buffer.shrink_to(SCRATCH);

@@ -27,7 +27,11 @@ pub(super) struct RecentSessions(Mutex<VecDeque<(Instant, Snapshot)>>);
 impl RecentSessions {
     pub(super) fn keep(&self, snapshot: Snapshot) {
         let mut recent = self.0.lock();
-        while recent.len() >= KEPT || recent.front().is_some_and(|(since, _)| since.elapsed() > KEPT_FOR) {
+        while recent.len() >= KEPT
+            || recent
+                .front()
+                .is_some_and(|(since, _)| since.elapsed() > KEPT_FOR)
+        {
             recent.pop_front();
         }
         recent.push_back((Instant::now(), snapshot));
@@ -35,14 +39,19 @@ impl RecentSessions {
 
     pub(super) fn take(&self, run: RunId) -> Option<Snapshot> {
         let mut recent = self.0.lock();
-        let at = recent.iter().rposition(|(_, snapshot)| snapshot.run == run)?;
+        let at = recent
+            .iter()
+            .rposition(|(_, snapshot)| snapshot.run == run)?;
         recent.remove(at).map(|(_, snapshot)| snapshot)
     }
 }
 
 impl Store {
     /// The keys of the guard sessions that have an effect with no result, and no step since this time.
-    pub(crate) async fn sessions_with_effects(&self, quiet_since: Timestamp) -> Result<Vec<String>, StoreError> {
+    pub(crate) async fn sessions_with_effects(
+        &self,
+        quiet_since: Timestamp,
+    ) -> Result<Vec<String>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             // `||` keeps the planner on the small index of running runs.
             let statement = "SELECT e.body FROM toolgate_runs r CROSS JOIN toolgate_events e

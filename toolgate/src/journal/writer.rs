@@ -136,7 +136,11 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn start(store: Store, key: SigningKey, lease_term: Duration) -> Result<Self, StoreError> {
+    pub(super) fn start(
+        store: Store,
+        key: SigningKey,
+        lease_term: Duration,
+    ) -> Result<Self, StoreError> {
         let shared = Arc::new(Shared {
             store,
             key,
@@ -150,7 +154,10 @@ impl Writer {
             .name("toolgate-journal".into())
             .spawn(move || for_thread.work())
             .map_err(|error| StoreError::database(error, "raise the limit on threads"))?;
-        Ok(Self { shared, thread: Some(thread) })
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+        })
     }
 
     /// Holds a run until it is closed or released.
@@ -196,7 +203,10 @@ impl Writer {
     fn add_waiter(&self, slot: &Slot, tail: &mut Tail) -> Written {
         // Only the first seals. Where many wait on one run, each would outdate the seal of the one before.
         if tail.waiters.is_empty() {
-            tail.sealed = tail.unwritten.last().map(|last| self.shared.seal(slot, last, tail.status));
+            tail.sealed = tail
+                .unwritten
+                .last()
+                .map(|last| self.shared.seal(slot, last, tail.status));
         }
         let (waiter, written) = oneshot::channel();
         tail.waiters.push(waiter);
@@ -212,9 +222,12 @@ impl Writer {
         } else {
             self.enqueue_urgent(slot);
         }
-        written
-            .await
-            .map_err(|error| StoreError::database(error, "the journal's writer has stopped; restart the process"))?
+        written.await.map_err(|error| {
+            StoreError::database(
+                error,
+                "the journal's writer has stopped; restart the process",
+            )
+        })?
     }
 
     /// Closes a run without waiting for the commit.
@@ -247,7 +260,14 @@ impl Writer {
     }
 
     fn held(&self, wanted: impl Fn(&Start) -> bool) -> Vec<Arc<Slot>> {
-        self.shared.queue.lock().held.values().filter(|slot| wanted(&slot.start)).cloned().collect()
+        self.shared
+            .queue
+            .lock()
+            .held
+            .values()
+            .filter(|slot| wanted(&slot.start))
+            .cloned()
+            .collect()
     }
 
     /// Waits until the store shows what this worker knows of these runs, such as that it has let go of one.
@@ -260,7 +280,8 @@ impl Writer {
 
     pub(super) async fn flush_all(&self) -> Result<(), StoreError> {
         let held = self.held(|_| true);
-        let results = futures_util::future::join_all(held.iter().map(|slot| self.flush(slot))).await;
+        let results =
+            futures_util::future::join_all(held.iter().map(|slot| self.flush(slot))).await;
         results.into_iter().collect()
     }
 }
@@ -321,7 +342,9 @@ impl Shared {
     fn wait_for_work(&self, queue: &mut MutexGuard<'_, Queue>, next_flush: Instant) {
         queue.wake_at = 1;
         while queue.urgent.is_empty() && !queue.stopping {
-            let deadline = queue.hurry_by.map_or(next_flush, |hurry_by| hurry_by.min(next_flush));
+            let deadline = queue
+                .hurry_by
+                .map_or(next_flush, |hurry_by| hurry_by.min(next_flush));
             if self.wake.wait_until(queue, deadline).timed_out() {
                 return;
             }
@@ -339,7 +362,13 @@ impl Shared {
     }
 
     fn seal(&self, slot: &Slot, last: &Line, status: RunStatus) -> Seal {
-        self.key.seal(self.store.org(), slot.start.run, last.seq + 1, last.hash, status)
+        self.key.seal(
+            self.store.org(),
+            slot.start.run,
+            last.seq + 1,
+            last.hash,
+            status,
+        )
     }
 
     /// Takes what a run has to write. If that is nothing, its waiters are answered at once.
@@ -373,7 +402,11 @@ impl Shared {
                 _ => Some(self.seal(&slot, last, status)),
             };
         }
-        Some(PendingCommit { slot, commit, waiters })
+        Some(PendingCommit {
+            slot,
+            commit,
+            waiters,
+        })
     }
 
     /// Commits for these runs in one transaction. The caller holds `writing`.
@@ -403,10 +436,17 @@ impl Shared {
 
     /// `result` is `None` if the store refused the commit, since the run is another worker's.
     fn record_result(&self, pending: PendingCommit, result: Option<Committed>) {
-        let PendingCommit { slot, commit, mut waiters } = pending;
+        let PendingCommit {
+            slot,
+            commit,
+            mut waiters,
+        } = pending;
         let mut tail = slot.tail.lock();
         match result {
-            Some(Committed { lease, cancelled_by }) => {
+            Some(Committed {
+                lease,
+                cancelled_by,
+            }) => {
                 tail.lease = Some(lease);
                 tail.cancelled_by = cancelled_by;
                 tail.written_at = Instant::now();
@@ -429,14 +469,20 @@ impl Shared {
 
     /// Keeps the events for another try. Whoever waits is told now, and their run then adds nothing more.
     fn keep_for_retry(&self, pending: PendingCommit, error: &StoreError) {
-        let PendingCommit { slot, commit, mut waiters } = pending;
+        let PendingCommit {
+            slot,
+            commit,
+            mut waiters,
+        } = pending;
         let mut lines = commit.lines;
         let mut tail = slot.tail.lock();
         lines.append(&mut tail.unwritten);
         waiters.append(&mut tail.waiters);
 
         // An effect starts only once its start is written, so this one never will, and must not look as if it had.
-        let unstarted_effect = lines.iter().position(|line| line.mark == Mark::StartsEffect);
+        let unstarted_effect = lines
+            .iter()
+            .position(|line| line.mark == Mark::StartsEffect);
         if let Some(position) = unstarted_effect {
             lines.truncate(position);
             tail.status = RunStatus::Running;

@@ -17,13 +17,18 @@ pub(super) fn is_object(text: &str) -> bool {
 
 /// Whether more text could make this one JSON value, or it is one already.
 pub(super) fn is_start_of_json(text: &str) -> bool {
-    serde_json::from_str::<IgnoredAny>(text).err().is_none_or(|error| error.is_eof())
+    serde_json::from_str::<IgnoredAny>(text)
+        .err()
+        .is_none_or(|error| error.is_eof())
 }
 
 /// What servers send for "no arguments", and also before or after the real ones.
 pub(super) fn is_placeholder(text: &str) -> bool {
     let mut marks = text.chars().filter(|character| !character.is_whitespace());
-    matches!(marks.by_ref().take(5).collect::<String>().as_str(), "{}" | "[]" | "\"\"" | "null")
+    matches!(
+        marks.by_ref().take(5).collect::<String>().as_str(),
+        "{}" | "[]" | "\"\"" | "null"
+    )
 }
 
 pub(super) fn says_nothing(text: &str) -> bool {
@@ -47,13 +52,20 @@ pub(super) fn take_from(object: &mut Map<String, Value>) -> String {
 /// The JSON object that this text stands for, if there is exactly one. Nothing that was cut off is completed.
 pub(super) fn one_reading(text: &str) -> Option<String> {
     let text = escape_control_characters(without_padding(text));
-    let values =
-        serde_json::Deserializer::from_str(&text).into_iter::<&RawValue>().collect::<Result<Vec<_>, _>>().ok()?;
+    let values = serde_json::Deserializer::from_str(&text)
+        .into_iter::<&RawValue>()
+        .collect::<Result<Vec<_>, _>>()
+        .ok()?;
     if values.is_empty() {
         return None;
     }
-    let mut real = values.iter().map(|value| value.get()).filter(|value| !is_placeholder(value));
-    let Some(first) = real.next() else { return Some("{}".into()) };
+    let mut real = values
+        .iter()
+        .map(|value| value.get())
+        .filter(|value| !is_placeholder(value));
+    let Some(first) = real.next() else {
+        return Some("{}".into());
+    };
     // A server may send all of the arguments again at the end.
     let parsed = parse_strictly(first).ok()?;
     if !real.all(|again| parse_strictly(again).is_ok_and(|again| again == parsed)) {
@@ -76,12 +88,18 @@ pub(super) fn stand_in(arguments: &str) -> Value {
 
 /// Arguments as text that any server takes back.
 pub(super) fn echo(arguments: &str) -> Cow<'_, str> {
-    if is_object(arguments) { arguments.into() } else { stand_in(arguments).to_string().into() }
+    if is_object(arguments) {
+        arguments.into()
+    } else {
+        stand_in(arguments).to_string().into()
+    }
 }
 
 /// Removes white space, a chat template's tokens and a Markdown fence from around the text.
 fn without_padding(mut text: &str) -> &str {
-    let is_blank = |character: char| character.is_whitespace() || matches!(character, '\u{feff}' | '\u{200b}' | '\0');
+    let is_blank = |character: char| {
+        character.is_whitespace() || matches!(character, '\u{feff}' | '\u{200b}' | '\0')
+    };
     loop {
         text = text.trim_matches(is_blank);
         if let Some(start) = text.rfind('<').filter(|start| is_token(&text[*start..])) {
@@ -94,7 +112,10 @@ fn without_padding(mut text: &str) -> &str {
             break;
         }
     }
-    match text.strip_prefix("```").and_then(|fenced| fenced.strip_suffix("```")) {
+    match text
+        .strip_prefix("```")
+        .and_then(|fenced| fenced.strip_suffix("```"))
+    {
         Some(fenced) => fenced.strip_prefix("json").unwrap_or(fenced).trim(),
         None => text,
     }
@@ -102,7 +123,12 @@ fn without_padding(mut text: &str) -> &str {
 
 /// Such as `<|call|>` or `</tool_call>`.
 fn is_token(text: &str) -> bool {
-    let Some(inner) = text.strip_prefix('<').and_then(|text| text.strip_suffix('>')) else { return false };
+    let Some(inner) = text
+        .strip_prefix('<')
+        .and_then(|text| text.strip_suffix('>'))
+    else {
+        return false;
+    };
     let is_special = inner.starts_with(['|', '｜']) && !inner.contains([' ', '"', '{', '}']);
     is_special || matches!(inner, "tool_call" | "/tool_call" | "/function" | "/s")
 }

@@ -29,9 +29,16 @@ pub(super) struct Body {
 
 /// Adds the new messages to the last request's body. Encoding all of them on every turn would take quadratic time.
 pub(super) fn encode<P: Protocol>(plan: &Plan<'_, P>, request: &mut ModelRequest<'_>) -> Body {
-    let is_current = request.encoded.workarounds.as_ref().is_some_and(|known| Arc::ptr_eq(known, plan.workarounds));
+    let is_current = request
+        .encoded
+        .workarounds
+        .as_ref()
+        .is_some_and(|known| Arc::ptr_eq(known, plan.workarounds));
     if !is_current {
-        *request.encoded = Encoded { workarounds: Some(plan.workarounds.clone()), ..Encoded::default() };
+        *request.encoded = Encoded {
+            workarounds: Some(plan.workarounds.clone()),
+            ..Encoded::default()
+        };
     }
     let mut items = Items(take(&mut request.encoded.body).into());
     let is_first = items.0.is_empty();
@@ -46,7 +53,10 @@ pub(super) fn encode<P: Protocol>(plan: &Plan<'_, P>, request: &mut ModelRequest
 
 fn update_head<P: Protocol>(plan: &Plan<'_, P>, request: &mut ModelRequest<'_>, items: &mut Items) {
     let chooses_freely = *plan.choice(request) == ToolChoice::Auto;
-    let kind = Some(TurnKind { answer_only: request.answer_only, chooses_freely });
+    let kind = Some(TurnKind {
+        answer_only: request.answer_only,
+        chooses_freely,
+    });
     if request.encoded.kind != kind {
         let head = head(plan, request);
         items.0 = [head.as_bytes(), &items.0[request.encoded.head_len..]].concat();
@@ -80,11 +90,20 @@ fn close(request: &mut ModelRequest<'_>, Items(mut body): Items) -> Body {
     Body { whole, new }
 }
 
-fn add_new_messages<P: Protocol>(plan: &Plan<'_, P>, request: &mut ModelRequest<'_>, items: &mut Items) {
-    let are_results = |left: &Message, right: &Message| matches!((left, right), (Message::Tool(_), Message::Tool(_)));
+fn add_new_messages<P: Protocol>(
+    plan: &Plan<'_, P>,
+    request: &mut ModelRequest<'_>,
+    items: &mut Items,
+) {
+    let are_results = |left: &Message, right: &Message| {
+        matches!((left, right), (Message::Tool(_), Message::Tool(_)))
+    };
     for group in request.messages[request.encoded.offsets.len()..].chunk_by(are_results) {
         let offset = items.0.len() - request.encoded.head_len;
-        request.encoded.offsets.extend(std::iter::repeat_n(offset, group.len()));
+        request
+            .encoded
+            .offsets
+            .extend(std::iter::repeat_n(offset, group.len()));
         match group {
             [Message::User { text, images }] => P::user(plan, text, images, items),
             [Message::Assistant(reply)] => match &reply.native {
@@ -92,7 +111,11 @@ fn add_new_messages<P: Protocol>(plan: &Plan<'_, P>, request: &mut ModelRequest<
                     request.encoded.foreign.pass_own_turn();
                     items.extend(&native.turn);
                 }
-                _ => P::foreign_turn(plan, &request.encoded.foreign.mend(reply, P::spell_id), items),
+                _ => P::foreign_turn(
+                    plan,
+                    &request.encoded.foreign.mend(reply, P::spell_id),
+                    items,
+                ),
             },
             results => {
                 let results = results.iter().filter_map(|message| match message {
@@ -112,10 +135,22 @@ fn is_own<P: Protocol>(plan: &Plan<'_, P>, request: &ModelRequest<'_>, native: &
 }
 
 /// After a handoff, new instructions or trimming this differs, and bound turns go back without their reasoning.
-pub(super) fn bound_origin<'a, P: Protocol>(plan: &Plan<'_, P>, request: &'a ModelRequest<'_>) -> &'a Arc<str> {
+pub(super) fn bound_origin<'a, P: Protocol>(
+    plan: &Plan<'_, P>,
+    request: &'a ModelRequest<'_>,
+) -> &'a Arc<str> {
     request.encoded.bound_origin.get_or_init(|| {
-        let context = json!([plan.instructions(request), tools(plan, request), request.trimmed]);
-        format!("{} {}", plan.origin, Digest::of(context.to_string().as_bytes())).into()
+        let context = json!([
+            plan.instructions(request),
+            tools(plan, request),
+            request.trimmed
+        ]);
+        format!(
+            "{} {}",
+            plan.origin,
+            Digest::of(context.to_string().as_bytes())
+        )
+        .into()
     })
 }
 
@@ -147,7 +182,9 @@ fn tools<P: Protocol>(plan: &Plan<'_, P>, request: &ModelRequest<'_>) -> Arc<str
 
 /// Every body field but the tools and the conversation.
 fn fields<P: Protocol>(plan: &Plan<'_, P>, request: &ModelRequest<'_>) -> Value {
-    let Value::Object(mut fields) = P::fields(plan, request) else { return json!({}) };
+    let Value::Object(mut fields) = P::fields(plan, request) else {
+        return json!({});
+    };
     fields.retain(|name, _| !plan.workarounds.dropped.contains(&name.as_str()));
     fields.insert("model".into(), plan.settings.model.as_str().into());
     if request.is_streaming() {
@@ -174,8 +211,19 @@ pub(super) fn work_around<P: Protocol>(
     request: &ModelRequest<'_>,
     error: &ModelError,
 ) -> Option<Workarounds> {
-    let ModelError::Api { status: Some(400 | 422), message, .. } = error else { return None };
-    let tools = if plan.offers_tools(request) { plan.offers(request) } else { Vec::new() };
+    let ModelError::Api {
+        status: Some(400 | 422),
+        message,
+        ..
+    } = error
+    else {
+        return None;
+    };
+    let tools = if plan.offers_tools(request) {
+        plan.offers(request)
+    } else {
+        Vec::new()
+    };
     let sent = Sent {
         settings: plan.settings,
         fields: &fields(plan, request),
@@ -185,6 +233,9 @@ pub(super) fn work_around<P: Protocol>(
     };
     let mut workarounds = Workarounds::clone(plan.workarounds);
     let change = workarounds.work_around(message, &sent)?;
-    tracing::warn!("`{}` refused a request, which goes again {change}", plan.settings.model);
+    tracing::warn!(
+        "`{}` refused a request, which goes again {change}",
+        plan.settings.model
+    );
     Some(workarounds)
 }

@@ -16,13 +16,21 @@ const MAX_ID: usize = 40;
 const MAX_NAME: usize = 64;
 
 pub(super) fn too_many_calls() -> ModelError {
-    ModelError::malformed(format_args!("it has more than the limit of {MAX_CALLS} calls"))
+    ModelError::malformed(format_args!(
+        "it has more than the limit of {MAX_CALLS} calls"
+    ))
 }
 
 /// Text in the characters that every provider takes in a name, and Anthropic in an id.
 pub(super) fn in_plain_characters(text: &str) -> Cow<'_, str> {
-    let is_other = |character: char| !character.is_ascii_alphanumeric() && character != '-' && character != '_';
-    if text.contains(is_other) { text.replace(is_other, "_").into() } else { text.into() }
+    let is_other = |character: char| {
+        !character.is_ascii_alphanumeric() && character != '-' && character != '_'
+    };
+    if text.contains(is_other) {
+        text.replace(is_other, "_").into()
+    } else {
+        text.into()
+    }
 }
 
 /// The model is told that there is no such tool, but the name itself would spoil every later request.
@@ -43,7 +51,12 @@ pub(super) struct Calls {
 
 impl Calls {
     /// `id` and `name` are mended in place. Returns the arguments to echo, which are an object.
-    pub(super) fn add(&mut self, id: &mut Value, name: &mut Value, written: String) -> Result<String, ModelError> {
+    pub(super) fn add(
+        &mut self,
+        id: &mut Value,
+        name: &mut Value,
+        written: String,
+    ) -> Result<String, ModelError> {
         if self.calls.len() == MAX_CALLS {
             return Err(too_many_calls());
         }
@@ -58,20 +71,31 @@ impl Calls {
         if legal != called {
             *name = legal.into();
         }
-        let read =
-            if arguments::is_object(&written) { Some(written.clone()) } else { arguments::one_reading(&written) };
+        let read = if arguments::is_object(&written) {
+            Some(written.clone())
+        } else {
+            arguments::one_reading(&written)
+        };
         let echoed = match &read {
             Some(object) => object.clone(),
             None => arguments::stand_in(&written).to_string(),
         };
         // Text with no one reading goes on as it was written, to be refused.
         let arguments = read.unwrap_or(written);
-        self.calls.push(ToolCall { id: id.as_str().unwrap_or_default().into(), name: called, arguments });
+        self.calls.push(ToolCall {
+            id: id.as_str().unwrap_or_default().into(),
+            name: called,
+            arguments,
+        });
         Ok(echoed)
     }
 
     /// The same for a function in OpenAI's APIs.
-    pub(super) fn add_openai(&mut self, id: &mut Value, function: &mut Map<String, Value>) -> Result<(), ModelError> {
+    pub(super) fn add_openai(
+        &mut self,
+        id: &mut Value,
+        function: &mut Map<String, Value>,
+    ) -> Result<(), ModelError> {
         let written = arguments::take_from(function);
         let echoed = self.add(id, function.entry("name").or_insert(Value::Null), written)?;
         function.insert("arguments".into(), echoed.into());
@@ -81,8 +105,15 @@ impl Calls {
     /// Fails if some arguments belong to no call while a call has none, since that one would run without them.
     pub(super) fn finish(self) -> Result<Vec<ToolCall>, ModelError> {
         let is_bare = |call: &ToolCall| arguments::says_nothing(&call.arguments);
-        if self.calls.iter().any(|call| call.name.is_empty() && !is_bare(call)) && self.calls.iter().any(is_bare) {
-            return Err(ModelError::Unusable("it has arguments that belong to no call".into()));
+        if self
+            .calls
+            .iter()
+            .any(|call| call.name.is_empty() && !is_bare(call))
+            && self.calls.iter().any(is_bare)
+        {
+            return Err(ModelError::Unusable(
+                "it has arguments that belong to no call".into(),
+            ));
         }
         Ok(self.calls)
     }
@@ -104,16 +135,25 @@ impl ForeignCalls {
         for call in &reply.calls {
             let mut id = spell(&call.id).into_owned();
             if id.is_empty() || id.len() > MAX_ID || self.taken.contains(&id) {
-                let digest = Digest::of(format!("{} {}", self.taken.len(), call.id).as_bytes()).to_string();
+                let digest =
+                    Digest::of(format!("{} {}", self.taken.len(), call.id).as_bytes()).to_string();
                 id = format!("call_{digest:.24}");
             }
             self.taken.insert(id.clone());
             if id != call.id {
                 self.renamed.insert(call.id.clone(), id.clone());
             }
-            calls.push(ToolCall::new(id, legal_name(&call.name), arguments::echo(&call.arguments)));
+            calls.push(ToolCall::new(
+                id,
+                legal_name(&call.name),
+                arguments::echo(&call.arguments),
+            ));
         }
-        Reply { text: reply.text.clone(), calls, ..Reply::default() }
+        Reply {
+            text: reply.text.clone(),
+            calls,
+            ..Reply::default()
+        }
     }
 
     /// A turn of the model's own comes next, whose ids stand.
@@ -123,7 +163,10 @@ impl ForeignCalls {
 
     pub(super) fn result<'a>(&self, result: &'a ToolResult) -> Cow<'a, ToolResult> {
         match self.renamed.get(&result.id) {
-            Some(id) => Cow::Owned(ToolResult { id: id.clone(), ..result.clone() }),
+            Some(id) => Cow::Owned(ToolResult {
+                id: id.clone(),
+                ..result.clone()
+            }),
             None => Cow::Borrowed(result),
         }
     }

@@ -36,7 +36,9 @@ pub enum ModelError {
     #[error("the model's stream ended before its turn did")]
     Incomplete,
     /// The turn ended, but holds nothing that can be used.
-    #[error("the model gave no usable turn: {0}; resume the run to ask again, or give the agent a fallback")]
+    #[error(
+        "the model gave no usable turn: {0}; resume the run to ask again, or give the agent a fallback"
+    )]
     Unusable(String),
     /// The function that was given to `api_key_with` failed.
     #[error("the model's key could not be fetched: {0}")]
@@ -62,26 +64,56 @@ impl ModelError {
     /// Reads an error object, whether it stands alone, under `error` or in an array.
     pub(super) fn from_body(status: Option<u16>, body: &Value) -> Self {
         let body = body.get(0).unwrap_or(body);
-        let error = body.get("error").filter(|error| !error.is_null()).unwrap_or(body);
-        let code =
-            [&error["details"]["error_code"], &error["code"], &error["type"]].into_iter().find_map(Value::as_str);
-        let implied = [&error["code"], &error["type"]].into_iter().find_map(status_for);
-        let mut message = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), str::to_owned);
+        let error = body
+            .get("error")
+            .filter(|error| !error.is_null())
+            .unwrap_or(body);
+        let code = [
+            &error["details"]["error_code"],
+            &error["code"],
+            &error["type"],
+        ]
+        .into_iter()
+        .find_map(Value::as_str);
+        let implied = [&error["code"], &error["type"]]
+            .into_iter()
+            .find_map(status_for);
+        let mut message = error["message"]
+            .as_str()
+            .or(error.as_str())
+            .map_or_else(|| error.to_string(), str::to_owned);
         // The field that is at fault, and the words of the provider behind OpenRouter.
-        for detail in [&error["param"], &error["metadata"]["raw"]].into_iter().filter_map(Value::as_str) {
+        for detail in [&error["param"], &error["metadata"]["raw"]]
+            .into_iter()
+            .filter_map(Value::as_str)
+        {
             if !message.contains(detail) {
                 message += &format!(" ({detail})");
             }
         }
         let message = message.chars().take(MAX_MESSAGE).collect();
-        Self::Api { status: status.or(implied), code: code.map(str::to_owned), message, request_id: None }
+        Self::Api {
+            status: status.or(implied),
+            code: code.map(str::to_owned),
+            message,
+            request_id: None,
+        }
     }
 
     /// Whether the account is out of money, which no waiting mends.
     pub(super) fn is_out_of_credit(&self) -> bool {
-        let Self::Api { code, message, .. } = self else { return false };
-        let codes = ["insufficient_quota", "credit_balance", "spend_limit", "usage_limit", "billing"];
-        code.as_ref().is_some_and(|code| codes.iter().any(|known| code.contains(known)))
+        let Self::Api { code, message, .. } = self else {
+            return false;
+        };
+        let codes = [
+            "insufficient_quota",
+            "credit_balance",
+            "spend_limit",
+            "usage_limit",
+            "billing",
+        ];
+        code.as_ref()
+            .is_some_and(|code| codes.iter().any(|known| code.contains(known)))
             || message.to_lowercase().contains("credit balance")
     }
 }

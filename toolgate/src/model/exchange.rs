@@ -49,7 +49,8 @@ impl<P: Protocol> Hosted<P> {
     ) -> Result<Turn, ModelError> {
         let http_request = self.http_request(request, body).await?;
         let response = if request.is_streaming() {
-            self.with_timeout(http_request.streamed().timeout(MAX_STREAM).send()).await?
+            self.with_timeout(http_request.streamed().timeout(MAX_STREAM).send())
+                .await?
         } else {
             http_request.timeout(self.settings.timeout).send().await?
         };
@@ -58,21 +59,31 @@ impl<P: Protocol> Hosted<P> {
             return Err(self.read_error(request, response).await);
         }
         // A server may answer a request for a stream with a whole reply, or with a page.
-        let is_whole = header(&response, "content-type")
-            .is_some_and(|kind| kind.starts_with("application/json") || kind.starts_with("text/html"));
+        let is_whole = header(&response, "content-type").is_some_and(|kind| {
+            kind.starts_with("application/json") || kind.starts_with("text/html")
+        });
         if request.is_streaming() && !is_whole {
             return self.read_stream(request, response, attempt).await;
         }
-        let body =
-            if request.is_streaming() { self.with_timeout(response.bytes()).await? } else { response.bytes().await? };
+        let body = if request.is_streaming() {
+            self.with_timeout(response.bytes()).await?
+        } else {
+            response.bytes().await?
+        };
         let turn = P::read(&request.http.secrets().scrub(&body))?;
         attempt.emit(request, &turn.reply.text);
         Ok(turn)
     }
 
-    async fn http_request(&self, request: &ModelRequest<'_>, body: &Body) -> Result<RequestBuilder, ModelError> {
-        let mut builder =
-            request.http.request_to(Method::POST, Ok(self.url.clone())).headers(self.settings.headers.clone());
+    async fn http_request(
+        &self,
+        request: &ModelRequest<'_>,
+        body: &Body,
+    ) -> Result<RequestBuilder, ModelError> {
+        let mut builder = request
+            .http
+            .request_to(Method::POST, Ok(self.url.clone()))
+            .headers(self.settings.headers.clone());
         if let Some(credential) = self.credential().await? {
             let key = credential.key.expose_secret();
             // The runner knows a fixed key already, through `Model::secrets`.
@@ -81,12 +92,16 @@ impl<P: Protocol> Hosted<P> {
             }
             builder = builder.header(credential.header, [credential.scheme, key].concat());
         }
-        Ok(builder.body(body.whole.clone()).record_body_as(body.new.clone()))
+        Ok(builder
+            .body(body.whole.clone())
+            .record_body_as(body.new.clone()))
     }
 
     async fn read_error(&self, request: &ModelRequest<'_>, response: Response) -> ModelError {
         let status = response.status().as_u16();
-        let id = header(&response, "x-request-id").or_else(|| header(&response, "request-id")).map(str::to_owned);
+        let id = header(&response, "x-request-id")
+            .or_else(|| header(&response, "request-id"))
+            .map(str::to_owned);
         let text = self.with_timeout(response.text()).await.unwrap_or_default();
         let text = request.http.secrets().scrub_text(text);
         let body = serde_json::from_str(&text).unwrap_or(text.into());
@@ -111,16 +126,21 @@ impl<P: Protocol> Hosted<P> {
         response.withhold(true);
         while let Some(mut chunk) = self.with_timeout(response.chunk()).await? {
             while let Some(event) = decoder.next(&mut chunk) {
-                let event = event
-                    .map_err(|_| ModelError::malformed(format_args!("an event is larger than {MAX_EVENT} bytes")))?;
-                let SseEvent::Message(event) = event else { continue };
+                let event = event.map_err(|_| {
+                    ModelError::malformed(format_args!("an event is larger than {MAX_EVENT} bytes"))
+                })?;
+                let SseEvent::Message(event) = event else {
+                    continue;
+                };
                 if event.data.trim().is_empty() {
                     continue;
                 }
                 let is_last = assembler.feed(&secrets.scrub_text(event.data), &mut emit)?;
                 if is_last {
                     let turn = assembler.finish();
-                    let may_hold_secret = turn.as_ref().map_or(true, |turn| may_hold_secret(turn, secrets));
+                    let may_hold_secret = turn
+                        .as_ref()
+                        .map_or(true, |turn| may_hold_secret(turn, secrets));
                     response.withhold(may_hold_secret);
                     // Reading the body's end, which is normally there already, lets the connection be used again.
                     let _ = tokio::time::timeout(Duration::from_millis(5), response.chunk()).await;
@@ -132,9 +152,16 @@ impl<P: Protocol> Hosted<P> {
         assembler.finish()
     }
 
-    async fn with_timeout<T>(&self, step: impl Future<Output = Result<T, HttpError>>) -> Result<T, HttpError> {
-        let late = |_| HttpError::Timeout { url: self.url[..url::Position::AfterPath].to_owned() };
-        tokio::time::timeout(self.settings.timeout, step).await.map_err(late)?
+    async fn with_timeout<T>(
+        &self,
+        step: impl Future<Output = Result<T, HttpError>>,
+    ) -> Result<T, HttpError> {
+        let late = |_| HttpError::Timeout {
+            url: self.url[..url::Position::AfterPath].to_owned(),
+        };
+        tokio::time::timeout(self.settings.timeout, step)
+            .await
+            .map_err(late)?
     }
 }
 

@@ -51,8 +51,11 @@ impl<P: Protocol> Hosted<P> {
     ///
     /// The URL is not an HTTP or HTTPS one, or has a user or a password in it.
     pub fn new(base_url: &str, model: impl Into<String>) -> Result<Self, ConfigError> {
-        let invalid =
-            || ConfigError::new("a model's base URL is http(s)://host[:port]/path, with no user or password in it");
+        let invalid = || {
+            ConfigError::new(
+                "a model's base URL is http(s)://host[:port]/path, with no user or password in it",
+            )
+        };
         let mut url = Url::parse(base_url.trim())
             .ok()
             .filter(|url| url.username().is_empty() && url.password().is_none())
@@ -61,20 +64,37 @@ impl<P: Protocol> Hosted<P> {
         url.set_path(&api_path::<P>(url.path(), provider));
         let endpoint = Endpoint::exact("POST", &url).map_err(|_| invalid())?;
         let mut settings = Settings::new(model.into(), P::DEFAULT_TIMEOUT);
-        settings.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        settings
+            .headers
+            .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         for (name, value) in P::HEADERS {
-            settings.headers.insert(*name, HeaderValue::from_static(value));
+            settings
+                .headers
+                .insert(*name, HeaderValue::from_static(value));
         }
         let origin = format!("{} {}", settings.model, &url[..url::Position::AfterPath]).into();
         let workarounds = Arc::default();
-        let hosted = Self { url, endpoint, provider, origin, key: None, settings, workarounds, protocol: PhantomData };
+        let hosted = Self {
+            url,
+            endpoint,
+            provider,
+            origin,
+            key: None,
+            settings,
+            workarounds,
+            protocol: PhantomData,
+        };
         Ok(hosted.served_by(provider))
     }
 
     /// Names the provider, where the URL does not tell.
     pub(super) fn served_by(self, provider: Provider) -> Self {
         let workarounds = Workarounds::known_for(provider, &self.settings.model);
-        Self { provider, workarounds: Arc::new(RwLock::new(Arc::new(workarounds))), ..self }
+        Self {
+            provider,
+            workarounds: Arc::new(RwLock::new(Arc::new(workarounds))),
+            ..self
+        }
     }
 
     /// The sampling temperature. None is sent by default.
@@ -126,7 +146,11 @@ impl<P: Protocol> Hosted<P> {
     ///
     /// HTTP does not allow the name or the value.
     pub fn header(mut self, name: &str, value: &str) -> Result<Self, ConfigError> {
-        let invalid = || ConfigError::new(format!("the header {name:?} has a name or value that HTTP does not allow"));
+        let invalid = || {
+            ConfigError::new(format!(
+                "the header {name:?} has a name or value that HTTP does not allow"
+            ))
+        };
         let header_name: HeaderName = name.parse().map_err(|_| invalid())?;
         let header_value: HeaderValue = value.parse().map_err(|_| invalid())?;
         self.settings.headers.insert(header_name, header_value);
@@ -144,7 +168,9 @@ impl<P: Protocol> Hosted<P> {
                 "the body field `{name}` is toolgate's: it would change the recorded conversation, or run tools outside the gate"
             )));
         }
-        self.settings.body_fields.insert(name.to_owned(), value.into());
+        self.settings
+            .body_fields
+            .insert(name.to_owned(), value.into());
         Ok(self)
     }
 }

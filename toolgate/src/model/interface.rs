@@ -42,7 +42,10 @@ pub trait Model: AnyModel + Send + Sync + 'static {
     /// # Errors
     ///
     /// There is no usable turn. Wrap an error of your own with [`ModelError::other`].
-    fn respond(&self, request: ModelRequest<'_>) -> impl Future<Output = Result<Reply, ModelError>> + Send
+    fn respond(
+        &self,
+        request: ModelRequest<'_>,
+    ) -> impl Future<Output = Result<Reply, ModelError>> + Send
     where
         Self: Sized;
 
@@ -73,11 +76,17 @@ pub trait Model: AnyModel + Send + Sync + 'static {
 
 /// [`Model::respond`] with a boxed future, which a trait object can have. Every model has it, and it is not exported.
 pub trait AnyModel {
-    fn respond_boxed<'a>(&'a self, request: ModelRequest<'a>) -> BoxFuture<'a, Result<Reply, ModelError>>;
+    fn respond_boxed<'a>(
+        &'a self,
+        request: ModelRequest<'a>,
+    ) -> BoxFuture<'a, Result<Reply, ModelError>>;
 }
 
 impl<M: Model> AnyModel for M {
-    fn respond_boxed<'a>(&'a self, request: ModelRequest<'a>) -> BoxFuture<'a, Result<Reply, ModelError>> {
+    fn respond_boxed<'a>(
+        &'a self,
+        request: ModelRequest<'a>,
+    ) -> BoxFuture<'a, Result<Reply, ModelError>> {
         Box::pin(self.respond(request))
     }
 }

@@ -19,11 +19,19 @@ pub(super) struct Credential {
 
 impl Credential {
     fn bearer(key: SecretString) -> Self {
-        Self { header: "authorization", scheme: "Bearer ", key }
+        Self {
+            header: "authorization",
+            scheme: "Bearer ",
+            key,
+        }
     }
 
     fn in_header(header: &'static str, key: SecretString) -> Self {
-        Self { header, scheme: "", key }
+        Self {
+            header,
+            scheme: "",
+            key,
+        }
     }
 }
 
@@ -32,7 +40,11 @@ impl<P: Protocol> Hosted<P> {
     pub fn api_key(mut self, key: impl Into<String>) -> Self {
         let key = key.into();
         let key = key.trim();
-        self.key = if key.is_empty() { None } else { Some(Key::Fixed(key.into())) };
+        self.key = if key.is_empty() {
+            None
+        } else {
+            Some(Key::Fixed(key.into()))
+        };
         self
     }
 
@@ -88,8 +100,15 @@ impl<P: Protocol> Hosted<P> {
         if self.url.scheme() == "https" || crate::tls::is_loopback(&self.url) {
             return Ok(());
         }
-        let in_header = self.settings.headers.keys().any(|name| names_a_credential(name.as_str()));
-        let in_query = self.url.query_pairs().any(|(name, _)| names_a_credential(&name));
+        let in_header = self
+            .settings
+            .headers
+            .keys()
+            .any(|name| names_a_credential(name.as_str()));
+        let in_query = self
+            .url
+            .query_pairs()
+            .any(|(name, _)| names_a_credential(&name));
         if self.key.is_none() && !in_header && !in_query {
             return Ok(());
         }
@@ -109,15 +128,30 @@ impl<P: Protocol> Hosted<P> {
 
 fn names_a_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["key", "auth", "token", "secret", "password", "cookie", "credential"].iter().any(|word| name.contains(word))
+    [
+        "key",
+        "auth",
+        "token",
+        "secret",
+        "password",
+        "cookie",
+        "credential",
+    ]
+    .iter()
+    .any(|word| name.contains(word))
 }
 
 #[cfg(test)]
 mod tests {
     #[tokio::test]
     async fn azure_gets_a_key_in_its_own_header_and_a_token_as_a_bearer() {
-        for (key, header) in [("0123456789", "api-key"), ("eyJhbGciOi.payload.signature", "authorization")] {
-            let model = crate::Responses::new("https://shop.openai.azure.com", "m").unwrap().api_key(key);
+        for (key, header) in [
+            ("0123456789", "api-key"),
+            ("eyJhbGciOi.payload.signature", "authorization"),
+        ] {
+            let model = crate::Responses::new("https://shop.openai.azure.com", "m")
+                .unwrap()
+                .api_key(key);
             assert_eq!(model.credential().await.unwrap().unwrap().header, header);
         }
     }

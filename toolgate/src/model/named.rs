@@ -26,7 +26,10 @@ pub fn from_env() -> Result<Box<dyn Model>, ConfigError> {
     if let Some(name) = env("TOOLGATE_MODEL") {
         return named(&name).map_err(|error| ConfigError::new(format!("TOOLGATE_MODEL: {error}")));
     }
-    for (name, provider) in [("openai", Provider::OpenAi), ("anthropic", Provider::Anthropic)] {
+    for (name, provider) in [
+        ("openai", Provider::OpenAi),
+        ("anthropic", Provider::Anthropic),
+    ] {
         let (base_url, key) = provider.variables();
         if env(key).or_else(|| env(base_url)).is_some() {
             return named(name);
@@ -83,7 +86,8 @@ impl<P: Protocol> Hosted<P> {
                 Self::new(usual, model)?.api_key(key)
             }
             // A server of the user's own may need no key.
-            _ => Self::new(&required_env(url_variable)?, model)?.api_key(env(key_variable).unwrap_or_default()),
+            _ => Self::new(&required_env(url_variable)?, model)?
+                .api_key(env(key_variable).unwrap_or_default()),
         };
         match provider {
             // Their variables lead to any server that speaks the API.
@@ -95,26 +99,43 @@ impl<P: Protocol> Hosted<P> {
 
 fn parse(name: &str) -> Result<(Provider, String), ConfigError> {
     let (prefix, model) = name.trim().split_once(':').unwrap_or((name.trim(), ""));
-    let Some((prefix, provider)) = Provider::ALL.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(prefix))
+    let Some((prefix, provider)) = Provider::ALL
+        .into_iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(prefix))
     else {
         let known = Provider::ALL.map(|(known, _)| known);
-        let hint = if model.is_empty() { String::new() } else { nearest(prefix, known) };
-        return Err(ConfigError::new(format!("write PROVIDER:NAME, with one of {}{hint}", known.join(", "))));
+        let hint = if model.is_empty() {
+            String::new()
+        } else {
+            nearest(prefix, known)
+        };
+        return Err(ConfigError::new(format!(
+            "write PROVIDER:NAME, with one of {}{hint}",
+            known.join(", ")
+        )));
     };
     let given = Some(model.trim().to_owned()).filter(|model| !model.is_empty());
     match given.or_else(|| provider.default_model()) {
         Some(model) => Ok((provider, model)),
-        None => Err(ConfigError::new(format!("`{prefix}` has no default model; write `{prefix}:NAME`"))),
+        None => Err(ConfigError::new(format!(
+            "`{prefix}` has no default model; write `{prefix}:NAME`"
+        ))),
     }
 }
 
 fn azure(deployment: String) -> Result<Responses, ConfigError> {
     let (endpoint, key) = Provider::Azure.variables();
     let endpoint = required_env(endpoint)?;
-    let resource = endpoint.trim_end_matches('/').trim_end_matches("/v1").trim_end_matches("/openai");
-    let model = Responses::new(&format!("{resource}/openai/v1"), deployment)?.served_by(Provider::Azure);
+    let resource = endpoint
+        .trim_end_matches('/')
+        .trim_end_matches("/v1")
+        .trim_end_matches("/openai");
+    let model =
+        Responses::new(&format!("{resource}/openai/v1"), deployment)?.served_by(Provider::Azure);
     let model = match env("AZURE_OPENAI_AD_TOKEN") {
-        Some(token) => model.api_key_with(move || std::future::ready(Ok::<_, ConfigError>(token.clone()))),
+        Some(token) => {
+            model.api_key_with(move || std::future::ready(Ok::<_, ConfigError>(token.clone())))
+        }
         None => model.api_key(required_env(key)?),
     };
     model.checked()
@@ -133,15 +154,24 @@ fn ollama(model: String) -> Result<ChatCompletions, ConfigError> {
 /// Ollama's own variable may lack a scheme and a port, and may be the address that its server listens on.
 fn ollama_url(host: &str) -> String {
     let has_scheme = host.contains("://");
-    let whole = if has_scheme { host.to_owned() } else { format!("http://{host}") };
-    let Ok(mut url) = Url::parse(&whole) else { return whole };
+    let whole = if has_scheme {
+        host.to_owned()
+    } else {
+        format!("http://{host}")
+    };
+    let Ok(mut url) = Url::parse(&whole) else {
+        return whole;
+    };
     if !has_scheme && url.port().is_none() && !host.ends_with(":80") {
         let _ = url.set_port(Some(OLLAMA_PORT));
     }
     if matches!(url.host_str(), Some("0.0.0.0" | "[::]")) {
         let _ = url.set_host(Some("localhost"));
     }
-    format!("{}/v1", url.as_str().trim_end_matches('/').trim_end_matches("/v1"))
+    format!(
+        "{}/v1",
+        url.as_str().trim_end_matches('/').trim_end_matches("/v1")
+    )
 }
 
 #[cfg(test)]
@@ -154,7 +184,10 @@ mod tests {
             ("localhost", "http://localhost:11434/v1"),
             ("0.0.0.0:8080", "http://localhost:8080/v1"),
             ("https://models.test/", "https://models.test/v1"),
-            ("http://models.test:11434/v1/", "http://models.test:11434/v1"),
+            (
+                "http://models.test:11434/v1/",
+                "http://models.test:11434/v1",
+            ),
         ] {
             assert_eq!(ollama_url(host), url);
         }

@@ -53,9 +53,17 @@ struct Budget {
 }
 
 impl Budget {
-    const WHOLE: Self = Self { tools: STRICT_TOOLS, optional: STRICT_OPTIONAL, unions: STRICT_UNIONS };
+    const WHOLE: Self = Self {
+        tools: STRICT_TOOLS,
+        optional: STRICT_OPTIONAL,
+        unions: STRICT_UNIONS,
+    };
 
-    fn spend<'a>(&mut self, schema: &'a WireSchema, dialect: Dialect) -> Result<&'a Strict, &'a str> {
+    fn spend<'a>(
+        &mut self,
+        schema: &'a WireSchema,
+        dialect: Dialect,
+    ) -> Result<&'a Strict, &'a str> {
         let strict = schema.strict(dialect)?;
         if dialect == Dialect::Anthropic {
             if self.tools == 0 || strict.optional > self.optional || strict.unions > self.unions {
@@ -85,34 +93,55 @@ pub(super) fn offers<'a>(
             SchemaForm::Strict => match budget.spend(declared, dialect) {
                 Ok(strict) => (SchemaForm::Strict, strict.schema.clone()),
                 Err(why) => {
-                    tracing::info!("`{}` is sent without strict mode, because {why}", tool.spec().name);
+                    tracing::info!(
+                        "`{}` is sent without strict mode, because {why}",
+                        tool.spec().name
+                    );
                     (SchemaForm::Loose, declared.loose().clone())
                 }
             },
             SchemaForm::Loose => (SchemaForm::Loose, declared.loose().clone()),
             SchemaForm::Basic => (SchemaForm::Basic, declared.basic()),
             SchemaForm::Described => {
-                description += &format!("\n\nIts arguments follow this JSON Schema: {}", Ordered(declared.loose()));
-                (SchemaForm::Described, json!({"type": "object", "properties": {}}))
+                description += &format!(
+                    "\n\nIts arguments follow this JSON Schema: {}",
+                    Ordered(declared.loose())
+                );
+                (
+                    SchemaForm::Described,
+                    json!({"type": "object", "properties": {}}),
+                )
             }
         };
         if dialect == Dialect::Anthropic {
             declared.renaming().apply(&mut schema);
         }
-        offers.push(Offer { tool, description, schema, form });
+        offers.push(Offer {
+            tool,
+            description,
+            schema,
+            form,
+        });
     }
     offers
 }
 
 /// The schema of an answer and its form, unless it is left to the instructions, which always give it.
-pub(super) fn output(schema: &WireSchema, dialect: Dialect, allowed: SchemaForm) -> Option<(&Value, SchemaForm)> {
+pub(super) fn output(
+    schema: &WireSchema,
+    dialect: Dialect,
+    allowed: SchemaForm,
+) -> Option<(&Value, SchemaForm)> {
     if allowed == SchemaForm::Strict {
         let mut budget = Budget::WHOLE;
         match budget.spend(schema, dialect) {
             Ok(strict) => return Some((&strict.schema, SchemaForm::Strict)),
-            Err(why) => tracing::info!("the output's schema is sent without strict mode, because {why}"),
+            Err(why) => {
+                tracing::info!("the output's schema is sent without strict mode, because {why}")
+            }
         }
     }
     // Anthropic takes a format only to enforce it.
-    (allowed <= SchemaForm::Loose && dialect == Dialect::OpenAi).then(|| (schema.loose(), SchemaForm::Loose))
+    (allowed <= SchemaForm::Loose && dialect == Dialect::OpenAi)
+        .then(|| (schema.loose(), SchemaForm::Loose))
 }

@@ -48,18 +48,29 @@ impl<P: Api> Plan<'_, P> {
 
     /// The choice that is sent.
     pub(super) fn choice(&self, request: &ModelRequest<'_>) -> &ToolChoice {
-        if self.asks_in_words(request) { &ToolChoice::Auto } else { self.wanted_choice(request) }
+        if self.asks_in_words(request) {
+            &ToolChoice::Auto
+        } else {
+            self.wanted_choice(request)
+        }
     }
 
     /// Fails if the model did not make the call that it was asked for in words.
-    pub(super) fn check_choice(&self, request: &ModelRequest<'_>, reply: &Reply) -> Result<(), ModelError> {
+    pub(super) fn check_choice(
+        &self,
+        request: &ModelRequest<'_>,
+        reply: &Reply,
+    ) -> Result<(), ModelError> {
         let is_wanted = |called: &str| match &self.settings.tool_choice {
             ToolChoice::Tool(name) => name == called,
             _ => true,
         };
-        let complies = !reply.calls.is_empty() && reply.calls.iter().all(|call| is_wanted(&call.name));
+        let complies =
+            !reply.calls.is_empty() && reply.calls.iter().all(|call| is_wanted(&call.name));
         if self.asks_in_words(request) && !complies {
-            return Err(ModelError::Unusable("it did not make the call that `tool_choice` asks for".into()));
+            return Err(ModelError::Unusable(
+                "it did not make the call that `tool_choice` asks for".into(),
+            ));
         }
         Ok(())
     }
@@ -74,16 +85,27 @@ impl<P: Api> Plan<'_, P> {
             ToolChoice::Required => "at least one tool".into(),
             ToolChoice::Tool(name) => format!("the tool `{name}`, and no other"),
         };
-        let rule = format!("Your first response to a request from the user must be a call of {tool}.");
-        format!("{}\n\n{rule}", request.instructions).trim().to_owned().into()
+        let rule =
+            format!("Your first response to a request from the user must be a call of {tool}.");
+        format!("{}\n\n{rule}", request.instructions)
+            .trim()
+            .to_owned()
+            .into()
     }
 
     pub(super) fn cap(&self) -> Option<u32> {
-        self.settings.max_tokens.or(self.workarounds.cap).or(P::DEFAULT_CAP)
+        self.settings
+            .max_tokens
+            .or(self.workarounds.cap)
+            .or(P::DEFAULT_CAP)
     }
 
     fn best_form(&self) -> SchemaForm {
-        if self.settings.strict { SchemaForm::Strict } else { SchemaForm::Loose }
+        if self.settings.strict {
+            SchemaForm::Strict
+        } else {
+            SchemaForm::Loose
+        }
     }
 
     /// The schema that the answer is asked to have, and its form.
@@ -92,7 +114,11 @@ impl<P: Api> Plan<'_, P> {
             return None;
         }
         let schema = request.output?;
-        offer::output(schema.wire_schema(), P::DIALECT, self.workarounds.output.max(self.best_form()))
+        offer::output(
+            schema.wire_schema(),
+            P::DIALECT,
+            self.workarounds.output.max(self.best_form()),
+        )
     }
 
     /// The same as OpenAI's APIs spell it.
@@ -114,7 +140,9 @@ impl<P: Api> Plan<'_, P> {
             Some(tool) => std::slice::from_ref(tool),
             None => request.tools.all(),
         };
-        offer::offers(request.tools, tools, P::DIALECT, |tool| self.workarounds.form_of(tool).max(self.best_form()))
+        offer::offers(request.tools, tools, P::DIALECT, |tool| {
+            self.workarounds.form_of(tool).max(self.best_form())
+        })
     }
 
     /// The best form of every tool, unless this request's list is unlike the usual one.

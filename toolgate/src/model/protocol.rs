@@ -66,12 +66,17 @@ pub struct Items(pub(super) Vec<u8>);
 impl Items {
     pub(super) fn push(&mut self, item: &impl Serialize) {
         self.0.push(b',');
-        serde_json::to_writer(&mut self.0, item).expect("a message has only string keys, so it encodes");
+        serde_json::to_writer(&mut self.0, item)
+            .expect("a message has only string keys, so it encodes");
     }
 
     /// Adds the items of an array that is JSON already.
     pub(super) fn extend(&mut self, array: &Json) {
-        let items = array.get().strip_prefix('[').and_then(|array| array.strip_suffix(']')).unwrap_or_default();
+        let items = array
+            .get()
+            .strip_prefix('[')
+            .and_then(|array| array.strip_suffix(']'))
+            .unwrap_or_default();
         if !items.is_empty() {
             self.0.push(b',');
             self.0.extend_from_slice(items.as_bytes());
@@ -84,7 +89,11 @@ pub(super) struct AsText<'a>(pub(super) &'a Json);
 
 impl Serialize for AsText<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.0.is_string() { self.0.serialize(serializer) } else { serializer.serialize_str(self.0.get()) }
+        if self.0.is_string() {
+            self.0.serialize(serializer)
+        } else {
+            serializer.serialize_str(self.0.get())
+        }
     }
 }
 
@@ -96,16 +105,24 @@ pub(super) fn count(tokens: &Value) -> u64 {
 /// Fails if a turn has nothing in it, unless the model is known to have meant that.
 pub(super) fn check_not_empty(reply: &Reply, reason: Option<&str>) -> Result<(), ModelError> {
     let reason = reason.unwrap_or("not given");
-    let is_meant = ["stop", "end_turn", "stop_sequence", "eos"].iter().any(|known| known.eq_ignore_ascii_case(reason));
+    let is_meant = ["stop", "end_turn", "stop_sequence", "eos"]
+        .iter()
+        .any(|known| known.eq_ignore_ascii_case(reason));
     if reply.calls.is_empty() && reply.text.trim().is_empty() && !reply.unfinished && !is_meant {
-        return Err(ModelError::Unusable(format!("it is empty, and its reason is {reason:.100}")));
+        return Err(ModelError::Unusable(format!(
+            "it is empty, and its reason is {reason:.100}"
+        )));
     }
     Ok(())
 }
 
 /// Fails if an object carries an error, as one can inside a 200.
 pub(super) fn no_error(error: &Value) -> Result<(), ModelError> {
-    if error.is_null() { Ok(()) } else { Err(ModelError::from_body(None, error)) }
+    if error.is_null() {
+        Ok(())
+    } else {
+        Err(ModelError::from_body(None, error))
+    }
 }
 
 /// Adds a piece to a text field.

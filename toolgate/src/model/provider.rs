@@ -6,8 +6,12 @@ use url::Url;
 const OPENAI_MODEL: &str = "gpt-6-luna";
 const ANTHROPIC_MODEL: &str = "claude-sonnet-5-6";
 
-const AZURE_DOMAINS: [&str; 4] =
-    [".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com", ".openai.azure.us"];
+const AZURE_DOMAINS: [&str; 4] = [
+    ".openai.azure.com",
+    ".cognitiveservices.azure.com",
+    ".services.ai.azure.com",
+    ".openai.azure.us",
+];
 pub(super) const OLLAMA_PORT: u16 = 11434;
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -34,7 +34,10 @@ impl<P: Protocol> Model for Hosted<P> {
         let mut retries = 0;
         loop {
             let plan = self.plan(&workarounds);
-            let mut attempt = Attempt { holds_text: plan.asks_in_words(&request), ..Attempt::default() };
+            let mut attempt = Attempt {
+                holds_text: plan.asks_in_words(&request),
+                ..Attempt::default()
+            };
             let turn = self.send(&request, &body, &mut attempt).await;
             if turn.is_ok() {
                 self.remember(&workarounds, &known);
@@ -49,7 +52,15 @@ impl<P: Protocol> Model for Hosted<P> {
             if let Some(more) = body::work_around(&plan, &request, &error) {
                 workarounds = Arc::new(more);
                 body = body::encode(&self.plan(&workarounds), &mut request);
-            } else if may_renew_key && matches!(error, ModelError::Api { status: Some(401), .. }) {
+            } else if may_renew_key
+                && matches!(
+                    error,
+                    ModelError::Api {
+                        status: Some(401),
+                        ..
+                    }
+                )
+            {
                 // The token may have expired on its way.
                 may_renew_key = false;
             } else if retries < self.settings.retries
@@ -64,7 +75,11 @@ impl<P: Protocol> Model for Hosted<P> {
     }
 
     fn provider(&self) -> &str {
-        let provider = if self.provider == Provider::Compatible { P::VENDOR } else { self.provider };
+        let provider = if self.provider == Provider::Compatible {
+            P::VENDOR
+        } else {
+            self.provider
+        };
         provider.traced_name()
     }
 
@@ -84,7 +99,13 @@ impl<P: Protocol> Model for Hosted<P> {
 
 impl<P: Protocol> Hosted<P> {
     fn plan<'a>(&'a self, workarounds: &'a Arc<Workarounds>) -> Plan<'a, P> {
-        Plan { settings: &self.settings, workarounds, provider: self.provider, origin: &self.origin, api: PhantomData }
+        Plan {
+            settings: &self.settings,
+            workarounds,
+            provider: self.provider,
+            origin: &self.origin,
+            api: PhantomData,
+        }
     }
 
     /// Keeps for later requests the workarounds that made this one go through.
@@ -114,19 +135,28 @@ impl<P: Protocol> Hosted<P> {
         self.check_transport()?;
         self.check_tool_count(request.tools.all().len())?;
         match &self.settings.tool_choice {
-            ToolChoice::Tool(name) if request.first_turn && request.tools.get(name).is_none() => Err(ConfigError::new(
-                format!("`tool_choice` names `{name}`, which is not a tool of `{}`", request.agent),
-            )),
+            ToolChoice::Tool(name) if request.first_turn && request.tools.get(name).is_none() => {
+                Err(ConfigError::new(format!(
+                    "`tool_choice` names `{name}`, which is not a tool of `{}`",
+                    request.agent
+                )))
+            }
             _ => Ok(()),
         }
     }
 
     /// Points out that the server may want the other of OpenAI's two APIs.
     fn explain(&self, mut error: ModelError) -> ModelError {
-        if let ModelError::Api { status, message, .. } = &mut error {
+        if let ModelError::Api {
+            status, message, ..
+        } = &mut error
+        {
             if message.contains("use /v1/responses") {
                 *message += " (in toolgate, use `Responses` in place of `ChatCompletions`)";
-            } else if *status == Some(404) && self.provider == Provider::Compatible && P::PATH == "/responses" {
+            } else if *status == Some(404)
+                && self.provider == Provider::Compatible
+                && P::PATH == "/responses"
+            {
                 *message += " (if the server has only Chat Completions, use `ChatCompletions`, or `chat:NAME` by name)";
             }
         }
@@ -134,22 +164,44 @@ impl<P: Protocol> Hosted<P> {
     }
 
     /// Checks a turn, and makes it the reply that is recorded.
-    fn finish(&self, plan: &Plan<'_, P>, request: &ModelRequest<'_>, turn: Turn) -> Result<Reply, ModelError> {
+    fn finish(
+        &self,
+        plan: &Plan<'_, P>,
+        request: &ModelRequest<'_>,
+        turn: Turn,
+    ) -> Result<Reply, ModelError> {
         let Turn { mut reply, items } = turn;
         // Some servers call a turn complete when the cap cut its last call short.
-        let at_cap = plan.cap().is_some_and(|cap| reply.usage.output_tokens >= cap.into());
-        if at_cap && reply.calls.last().is_some_and(|call| !arguments::is_object(&call.arguments)) {
-            return Err(ModelError::Truncated("it reached the token cap inside a call".into()));
+        let at_cap = plan
+            .cap()
+            .is_some_and(|cap| reply.usage.output_tokens >= cap.into());
+        if at_cap
+            && reply
+                .calls
+                .last()
+                .is_some_and(|call| !arguments::is_object(&call.arguments))
+        {
+            return Err(ModelError::Truncated(
+                "it reached the token cap inside a call".into(),
+            ));
         }
         plan.check_choice(request, &reply)?;
         if P::DIALECT == Dialect::Anthropic {
             for call in &mut reply.calls {
                 if let Some(tool) = request.tools.get(&call.name) {
-                    request.tools.wire_schema(tool).renaming().undo(&mut call.arguments);
+                    request
+                        .tools
+                        .wire_schema(tool)
+                        .renaming()
+                        .undo(&mut call.arguments);
                 }
             }
         }
-        let origin = if P::is_bound(&items) { body::bound_origin(plan, request) } else { &self.origin };
+        let origin = if P::is_bound(&items) {
+            body::bound_origin(plan, request)
+        } else {
+            &self.origin
+        };
         let mut turn = Json::encode(&items).map_err(ModelError::malformed)?;
         // A secret that came in pieces is whole only now.
         if request.is_streaming() {
@@ -161,7 +213,10 @@ impl<P: Protocol> Hosted<P> {
             reply.text = secrets.scrub_text(reply.text);
             turn = secrets.scrub_json(turn);
         }
-        reply.native = Some(Native { origin: origin.clone(), turn });
+        reply.native = Some(Native {
+            origin: origin.clone(),
+            turn,
+        });
         Ok(reply)
     }
 }

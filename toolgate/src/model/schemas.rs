@@ -67,7 +67,12 @@ impl OfferedTools {
     /// The forms of the schema of `tool`, which must be one of these.
     pub(super) fn wire_schema(&self, tool: &Tool) -> &WireSchema {
         let schemas = self.schemas.get_or_init(|| {
-            let entry = |tool: &Tool| (tool.spec().name.clone(), WireSchema::of(tool.definition().schema()));
+            let entry = |tool: &Tool| {
+                (
+                    tool.spec().name.clone(),
+                    WireSchema::of(tool.definition().schema()),
+                )
+            };
             self.all().iter().map(entry).collect()
         });
         &schemas[&tool.spec().name]
@@ -82,7 +87,10 @@ pub(crate) struct OutputSchema {
 
 impl OutputSchema {
     pub(crate) fn new(declared: Schema) -> Self {
-        Self { declared, wire: OnceLock::new() }
+        Self {
+            declared,
+            wire: OnceLock::new(),
+        }
     }
 
     pub(crate) fn declared(&self) -> &Schema {

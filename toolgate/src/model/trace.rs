@@ -34,7 +34,12 @@ pub(crate) async fn traced(
         gen_ai.usage.cache_creation.input_tokens = Empty,
         gen_ai.usage.reasoning.output_tokens = Empty,
     );
-    let result = model.model.as_ref().respond_boxed(request).instrument(span.clone()).await;
+    let result = model
+        .model
+        .as_ref()
+        .respond_boxed(request)
+        .instrument(span.clone())
+        .await;
     match &result {
         Ok(reply) => trace_usage(&span, reply.usage),
         Err(error) => trace_error(&span, &error_type(error)),
@@ -48,8 +53,14 @@ pub(crate) fn trace_usage(span: &Span, usage: Usage) {
         ("gen_ai.usage.input_tokens", usage.input_tokens),
         ("gen_ai.usage.output_tokens", usage.output_tokens),
         ("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens),
-        ("gen_ai.usage.cache_creation.input_tokens", usage.cache_write_tokens),
-        ("gen_ai.usage.reasoning.output_tokens", usage.reasoning_tokens),
+        (
+            "gen_ai.usage.cache_creation.input_tokens",
+            usage.cache_write_tokens,
+        ),
+        (
+            "gen_ai.usage.reasoning.output_tokens",
+            usage.reasoning_tokens,
+        ),
     ] {
         // OpenTelemetry has no unsigned integers, and would get one as text.
         span.record(field, i64::try_from(count).unwrap_or(i64::MAX));
@@ -58,12 +69,16 @@ pub(crate) fn trace_usage(span: &Span, usage: Usage) {
 
 /// Marks a span as failed. `kind` is one of a few fixed words, and never a message.
 pub(crate) fn trace_error(span: &Span, kind: &str) {
-    span.record("otel.status_code", "ERROR").record("error.type", kind);
+    span.record("otel.status_code", "ERROR")
+        .record("error.type", kind);
 }
 
 fn error_type(error: &ModelError) -> Cow<'static, str> {
     match error {
-        ModelError::Api { status: Some(status), .. } => status.to_string().into(),
+        ModelError::Api {
+            status: Some(status),
+            ..
+        } => status.to_string().into(),
         ModelError::Api { .. } => "api".into(),
         ModelError::Http(error) if error.is_timeout() => "timeout".into(),
         ModelError::Http(error) if error.is_blocked() => "blocked".into(),

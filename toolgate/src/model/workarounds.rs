@@ -71,7 +71,12 @@ impl ErrorText {
 
     /// The numbers that come right after this text.
     fn numbers_after(&self, text: &str) -> impl Iterator<Item = usize> {
-        let digits = |rest: &str| rest.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok();
+        let digits = |rest: &str| {
+            rest.split(|character: char| !character.is_ascii_digit())
+                .next()?
+                .parse()
+                .ok()
+        };
         self.0.split(text).skip(1).filter_map(digits)
     }
 
@@ -83,11 +88,22 @@ impl ErrorText {
         } else {
             &["tools[", "tools."]
         };
-        let places: Vec<_> = lists.iter().flat_map(|list| self.numbers_after(list)).collect();
+        let places: Vec<_> = lists
+            .iter()
+            .flat_map(|list| self.numbers_after(list))
+            .collect();
         let is_meant = |(place, offer): &(usize, &Offer<'_>)| {
-            places.contains(place) || self.mentions(&[&format!("function '{}'", offer.tool.spec().name.to_lowercase())])
+            places.contains(place)
+                || self.mentions(&[&format!(
+                    "function '{}'",
+                    offer.tool.spec().name.to_lowercase()
+                )])
         };
-        sent.iter().enumerate().filter(is_meant).map(|(_, offer)| offer).collect()
+        sent.iter()
+            .enumerate()
+            .filter(is_meant)
+            .map(|(_, offer)| offer)
+            .collect()
     }
 }
 
@@ -100,7 +116,11 @@ impl Workarounds {
             _ => CapFields::MaxTokens,
         };
         let wants_signatures = provider == Provider::Gemini || model.contains("gemini");
-        Self { cap_fields, wants_signatures, ..Self::default() }
+        Self {
+            cap_fields,
+            wants_signatures,
+            ..Self::default()
+        }
     }
 
     pub(super) fn form_of(&self, tool: &Tool) -> SchemaForm {
@@ -110,8 +130,16 @@ impl Workarounds {
 
     /// What holds for other conversations too.
     pub(super) fn lasting(&self, before: &Self) -> Self {
-        let cap = if self.cap_is_temporary { before.cap } else { self.cap };
-        Self { cap, cap_is_temporary: false, ..self.clone() }
+        let cap = if self.cap_is_temporary {
+            before.cap
+        } else {
+            self.cap
+        };
+        Self {
+            cap,
+            cap_is_temporary: false,
+            ..self.clone()
+        }
     }
 
     /// Gives up what a 400 names, if that is something that toolgate added. Returns what to tell the user.
@@ -126,13 +154,15 @@ impl Workarounds {
     }
 
     fn work_around_single_tools(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
-        if !error.mentions(&["schema", "parameters"]) || self.single_tools.len() >= MAX_SINGLED_OUT {
+        if !error.mentions(&["schema", "parameters"]) || self.single_tools.len() >= MAX_SINGLED_OUT
+        {
             return None;
         }
         let mut names = Vec::new();
         for offer in error.tools(sent.tools) {
             if let Some(plainer) = offer.form.plainer() {
-                self.single_tools.insert(offer.tool.definition().digest(), plainer);
+                self.single_tools
+                    .insert(offer.tool.definition().digest(), plainer);
                 names.push(format!("`{}`", offer.tool.spec().name));
             }
         }
@@ -140,18 +170,32 @@ impl Workarounds {
     }
 
     fn work_around_setting(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
-        let may_stop_reasoning = !sent.tools.is_empty() && sent.fields["reasoning_effort"].is_null();
-        let (workaround, change) = if error.mentions(&["tool_choice", "toolchoice"]) && sent.is_forced {
-            (&mut self.unforced, "asking for the call in the instructions")
-        } else if error.mentions(&["reasoning_effort"]) && may_stop_reasoning {
-            (&mut self.no_reasoning, "without reasoning; use `Responses` to have both that and tools")
-        } else if error.mentions(&["thought_signature", "thought signature"]) {
-            (&mut self.wants_signatures, "with a stand-in for thought signatures")
-        } else if error.mentions(&["reasoning_content"]) {
-            (&mut self.wants_reasoning, "with empty reasoning for another model's turns")
-        } else {
-            return None;
-        };
+        let may_stop_reasoning =
+            !sent.tools.is_empty() && sent.fields["reasoning_effort"].is_null();
+        let (workaround, change) =
+            if error.mentions(&["tool_choice", "toolchoice"]) && sent.is_forced {
+                (
+                    &mut self.unforced,
+                    "asking for the call in the instructions",
+                )
+            } else if error.mentions(&["reasoning_effort"]) && may_stop_reasoning {
+                (
+                    &mut self.no_reasoning,
+                    "without reasoning; use `Responses` to have both that and tools",
+                )
+            } else if error.mentions(&["thought_signature", "thought signature"]) {
+                (
+                    &mut self.wants_signatures,
+                    "with a stand-in for thought signatures",
+                )
+            } else if error.mentions(&["reasoning_content"]) {
+                (
+                    &mut self.wants_reasoning,
+                    "with empty reasoning for another model's turns",
+                )
+            } else {
+                return None;
+            };
         if *workaround {
             return None;
         }
@@ -164,7 +208,8 @@ impl Workarounds {
             return None;
         }
         if sent.settings.max_tokens.is_some() {
-            if self.cap_fields != CapFields::Both || sent.fields["max_completion_tokens"].is_null() {
+            if self.cap_fields != CapFields::Both || sent.fields["max_completion_tokens"].is_null()
+            {
                 return None;
             }
             // An error that names both asks for the newer.
@@ -177,7 +222,9 @@ impl Workarounds {
         }
         let refused = u32::try_from(sent.fields["max_tokens"].as_u64()?).ok()?;
         let numbers = error.0.split(|character: char| !character.is_ascii_digit());
-        let limit = numbers.filter_map(|number| number.parse().ok()).filter(|limit| (MIN_CAP..refused).contains(limit));
+        let limit = numbers
+            .filter_map(|number| number.parse().ok())
+            .filter(|limit| (MIN_CAP..refused).contains(limit));
         let cap = limit.max().unwrap_or((refused / 2).max(MIN_CAP));
         if cap >= refused || self.cap.is_some_and(|before| cap >= before) {
             return None;
@@ -188,11 +235,20 @@ impl Workarounds {
     }
 
     fn work_around_schemas(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
-        let names_output = error.mentions(&["response_format", "text.format", "output_config", "output_format"]);
+        let names_output = error.mentions(&[
+            "response_format",
+            "text.format",
+            "output_config",
+            "output_format",
+        ]);
         let names_strict = error.mentions(&["strict", "grammar"]);
         let names_schema = error.mentions(&["schema", "function_declarations"]);
         let best = sent.tools.iter().map(|offer| offer.form).min();
-        let blames_tools = if names_strict { best == Some(SchemaForm::Strict) } else { names_schema };
+        let blames_tools = if names_strict {
+            best == Some(SchemaForm::Strict)
+        } else {
+            names_schema
+        };
         if blames_tools
             && !names_output
             && let Some(plainer) = best.and_then(SchemaForm::plainer)
@@ -210,7 +266,10 @@ impl Workarounds {
     fn work_around_field(&mut self, error: &ErrorText, sent: &Sent<'_>) -> Option<String> {
         let optional: [(&str, &[&str]); 3] = [
             ("stream_options", &["stream_options", "include_usage"]),
-            ("include", &["include", "encrypted_content", "encrypted content"]),
+            (
+                "include",
+                &["include", "encrypted_content", "encrypted content"],
+            ),
             ("cache_control", &["cache_control", "caching"]),
         ];
         let (field, _) = optional.into_iter().find(|(field, words)| {

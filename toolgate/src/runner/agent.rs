@@ -80,13 +80,24 @@ impl<O> Agent<O> {
     }
 
     pub(super) fn cast<T>(&self) -> Agent<T> {
-        Agent { config: self.config.clone(), team: self.team.clone(), output: PhantomData }
+        Agent {
+            config: self.config.clone(),
+            team: self.team.clone(),
+            output: PhantomData,
+        }
     }
 
     pub(super) fn member(&self, name: &str) -> Result<&Arc<AgentConfig>, ConfigError> {
-        let found = if name == &*self.config.name { Some(&self.config) } else { self.team.get(name) };
+        let found = if name == &*self.config.name {
+            Some(&self.config)
+        } else {
+            self.team.get(name)
+        };
         found.ok_or_else(|| {
-            ConfigError::new(format!("the run needs the agent `{name}`, which `{}` cannot reach", self.config.name))
+            ConfigError::new(format!(
+                "the run needs the agent `{name}`, which `{}` cannot reach",
+                self.config.name
+            ))
         })
     }
 
@@ -96,7 +107,9 @@ impl<O> Agent<O> {
 
     /// The tools of every agent that a run of this one can reach.
     pub(super) fn tool_definitions(&self) -> Vec<Arc<Definition>> {
-        self.members().flat_map(|member| member.tools.toolbox().definitions()).collect()
+        self.members()
+            .flat_map(|member| member.tools.toolbox().definitions())
+            .collect()
     }
 
     /// Checks all that a run will need, before its first model request.
@@ -200,7 +213,10 @@ pub(super) struct AgentConfig {
 impl AgentConfig {
     fn prepared_client(&self, guard: &Guard) -> Option<Arc<Client>> {
         let prepared = self.prepared.lock();
-        prepared.as_ref().filter(|(known, _)| known.is(guard)).map(|(_, client)| client.clone())
+        prepared
+            .as_ref()
+            .filter(|(known, _)| known.is(guard))
+            .map(|(_, client)| client.clone())
     }
 
     fn is_checked_for(&self, guard: &Guard) -> bool {
@@ -216,7 +232,8 @@ impl AgentConfig {
         for secret in self.models.iter().flat_map(|model| &model.secrets) {
             network.secrets.learn(secret.expose_secret());
         }
-        let config = ClientConfig::default().endpoints(self.models.iter().flat_map(|model| &model.endpoints));
+        let config = ClientConfig::default()
+            .endpoints(self.models.iter().flat_map(|model| &model.endpoints));
         let client = network.client_from("model", config.max_response_bytes(MAX_MODEL_RESPONSE))?;
         Box::pin(guard.prepare(self.tools.toolbox(), vec![client.clone()])).await?;
         *self.prepared.lock() = Some((guard.identity(), client.clone()));

@@ -90,13 +90,19 @@ impl AgentBuilder {
             limits: Limits::default(),
             guardrails: Guardrails::default(),
         };
-        Self { parts, output: PhantomData }
+        Self {
+            parts,
+            output: PhantomData,
+        }
     }
 
     /// Makes the agent answer with a `T`. An answer that does not fit is sent back to the model.
     pub fn output<T: DeserializeOwned + JsonSchema>(mut self) -> AgentBuilder<T> {
         self.parts.output.typed = true;
-        AgentBuilder { parts: self.parts, output: PhantomData }
+        AgentBuilder {
+            parts: self.parts,
+            output: PhantomData,
+        }
     }
 }
 
@@ -108,7 +114,10 @@ impl<O> AgentBuilder<O> {
     }
 
     /// Computes the instructions once for each run. They are recorded, and a resumed run keeps them.
-    pub fn instructions_with(mut self, compute: impl Fn(&RunContext<'_>) -> String + Send + Sync + 'static) -> Self {
+    pub fn instructions_with(
+        mut self,
+        compute: impl Fn(&RunContext<'_>) -> String + Send + Sync + 'static,
+    ) -> Self {
         self.parts.instructions = Instructions::Computed(Box::new(compute));
         self
     }
@@ -136,14 +145,23 @@ impl<O> AgentBuilder<O> {
     /// The run keeps the output type, the budgets and the guardrails of the agent that it began with. Those of
     /// `agent`'s guardrails that check output and tool results are added.
     pub fn handoff<T>(self, agent: &Agent<T>, description: impl Into<String>) -> Self {
-        self.add_to_team(agent).handoff_to(agent.name(), description)
+        self.add_to_team(agent)
+            .handoff_to(agent.name(), description)
     }
 
     /// A handoff to an agent that is built later, such as back to the one that handed over.
     pub fn handoff_to(self, agent: &str, description: impl Into<String>) -> Self {
         let parameters = json!({"type": "object", "properties": {}, "additionalProperties": false});
-        let delegate = Delegate { agent: agent.into(), kind: DelegateKind::Handoff };
-        self.add_delegate(&format!("transfer_to_{agent}"), description.into(), parameters, delegate)
+        let delegate = Delegate {
+            agent: agent.into(),
+            kind: DelegateKind::Handoff,
+        };
+        self.add_delegate(
+            &format!("transfer_to_{agent}"),
+            description.into(),
+            parameters,
+            delegate,
+        )
     }
 
     /// Offers `agent` as a tool of its own name. It gets a conversation of its own, within the same run.
@@ -158,8 +176,12 @@ impl<O> AgentBuilder<O> {
             "required": ["input"],
             "additionalProperties": false,
         });
-        let delegate = Delegate { agent: agent.name().into(), kind: DelegateKind::SubAgent };
-        self.add_to_team(agent).add_delegate(agent.name(), description.into(), parameters, delegate)
+        let delegate = Delegate {
+            agent: agent.name().into(),
+            kind: DelegateKind::SubAgent,
+        };
+        self.add_to_team(agent)
+            .add_delegate(agent.name(), description.into(), parameters, delegate)
     }
 
     fn add_to_team<T>(mut self, agent: &Agent<T>) -> Self {
@@ -168,10 +190,18 @@ impl<O> AgentBuilder<O> {
         self
     }
 
-    fn add_delegate(mut self, tool: &str, description: String, parameters: Value, delegate: Delegate) -> Self {
+    fn add_delegate(
+        mut self,
+        tool: &str,
+        description: String,
+        parameters: Value,
+        delegate: Delegate,
+    ) -> Self {
         // An agent's name may be any text, and a tool's may not.
         let tool = tool.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-        self.parts.delegates.push((ToolSpec::new(tool, description, parameters, &[]), delegate));
+        self.parts
+            .delegates
+            .push((ToolSpec::new(tool, description, parameters, &[]), delegate));
         self
     }
 
@@ -245,7 +275,10 @@ impl<O> AgentBuilder<O> {
     }
 
     /// Checks the answer, as text or JSON, before it is returned. An `Err` ends the run with that reason.
-    pub fn output_guardrail<F>(mut self, check: impl Fn(String) -> F + Send + Sync + 'static) -> Self
+    pub fn output_guardrail<F>(
+        mut self,
+        check: impl Fn(String) -> F + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<(), String>> + Send + 'static,
     {
@@ -254,11 +287,17 @@ impl<O> AgentBuilder<O> {
     }
 
     /// Checks what each tool or sub-agent returns. On an `Err`, the model gets that reason in its place.
-    pub fn tool_result_guardrail<F>(mut self, check: impl Fn(ToolReturn) -> F + Send + Sync + 'static) -> Self
+    pub fn tool_result_guardrail<F>(
+        mut self,
+        check: impl Fn(ToolReturn) -> F + Send + Sync + 'static,
+    ) -> Self
     where
         F: Future<Output = Result<(), String>> + Send + 'static,
     {
-        self.parts.guardrails.tool_result.push(Guardrail::new(check));
+        self.parts
+            .guardrails
+            .tool_result
+            .push(Guardrail::new(check));
         self
     }
 
@@ -278,10 +317,14 @@ impl<O> AgentBuilder<O> {
         let parts = self.parts;
         let name = parts.name;
         if name.trim().is_empty() || name.contains(char::is_control) {
-            return Err(ConfigError::new(format!("{name:?} cannot name an agent; give some text on one line")));
+            return Err(ConfigError::new(format!(
+                "{name:?} cannot name an agent; give some text on one line"
+            )));
         }
         let Some(model) = parts.model else {
-            return Err(ConfigError::new(format!("agent `{name}` has no model; give it one with `.model(..)`")));
+            return Err(ConfigError::new(format!(
+                "agent `{name}` has no model; give it one with `.model(..)`"
+            )));
         };
         let mut models = vec![model];
         models.extend(parts.fallbacks);
@@ -298,10 +341,14 @@ impl<O> AgentBuilder<O> {
 
         let specs: Vec<_> = tools.all().iter().map(Tool::spec).collect();
         for configured in &models {
-            configured.model.validate(&specs).map_err(|error| ConfigError::new(format!("agent `{name}`: {error}")))?;
+            configured
+                .model
+                .validate(&specs)
+                .map_err(|error| ConfigError::new(format!("agent `{name}`: {error}")))?;
         }
-        let output_format = OutputFormat::new::<O>(parts.output)
-            .map_err(|problem| ConfigError::new(format!("the output type of `{name}`: {problem}")))?;
+        let output_format = OutputFormat::new::<O>(parts.output).map_err(|problem| {
+            ConfigError::new(format!("the output type of `{name}`: {problem}"))
+        })?;
         let config = AgentConfig {
             name: name.into(),
             instructions: parts.instructions,
@@ -313,7 +360,11 @@ impl<O> AgentBuilder<O> {
             guardrails: parts.guardrails,
             prepared: Default::default(),
         };
-        Ok(Agent { config: Arc::new(config), team: Arc::new(team), output: PhantomData })
+        Ok(Agent {
+            config: Arc::new(config),
+            team: Arc::new(team),
+            output: PhantomData,
+        })
     }
 }
 
@@ -324,7 +375,9 @@ fn team_by_name(
 ) -> Result<HashMap<Arc<str>, Arc<AgentConfig>>, ConfigError> {
     let mut team = HashMap::new();
     for member in members {
-        let is_taken = team.get(&member.name).is_some_and(|known| !Arc::ptr_eq(known, &member));
+        let is_taken = team
+            .get(&member.name)
+            .is_some_and(|known| !Arc::ptr_eq(known, &member));
         if is_taken || *member.name == *leader {
             return Err(ConfigError::new(format!(
                 "two agents in the team of `{leader}` are named `{}`; rename one",
@@ -338,6 +391,8 @@ fn team_by_name(
 
 impl<O> std::fmt::Debug for AgentBuilder<O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("AgentBuilder").field("name", &self.parts.name).finish_non_exhaustive()
+        f.debug_struct("AgentBuilder")
+            .field("name", &self.parts.name)
+            .finish_non_exhaustive()
     }
 }

@@ -7,7 +7,9 @@ use super::error::problems;
 use super::output::Claim;
 use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
 use crate::guard::Guardrail;
-use crate::record::{CallId, ClaimOutcome, Evaluation, Event, Json, Message, Reply, VerificationMode};
+use crate::record::{
+    CallId, ClaimOutcome, Evaluation, Event, Json, Message, Reply, VerificationMode,
+};
 
 /// What is wrong with an answer that goes back to the model.
 enum Correction {
@@ -52,17 +54,26 @@ impl ActiveRun {
         }
         let timeout = self.runner.guardrail_timeout();
         for agent in conversation.agents(agent) {
-            let verdict = Guardrail::all_pass(&agent.guardrails.output, timeout, || answer.to_text().into_owned());
+            let verdict = Guardrail::all_pass(&agent.guardrails.output, timeout, || {
+                answer.to_text().into_owned()
+            });
             verdict.await.map_err(RunErrorKind::OutputGuardrail)?;
         }
         Ok(Some(answer))
     }
 
     /// Tells the model what to put right, or fails if it has had all its retries.
-    fn send_back(&self, conversation: ConversationRef<'_>, correction: Correction) -> Result<(), RunErrorKind> {
+    fn send_back(
+        &self,
+        conversation: ConversationRef<'_>,
+        correction: Correction,
+    ) -> Result<(), RunErrorKind> {
         let thread = conversation.thread;
-        let corrections =
-            self.caller.log.read(|state| state.conversation(thread).map_or(0, |recorded| recorded.corrections));
+        let corrections = self.caller.log.read(|state| {
+            state
+                .conversation(thread)
+                .map_or(0, |recorded| recorded.corrections)
+        });
         if corrections >= conversation.owner.limits.retries {
             return Err(match correction {
                 Correction::Form(problem) => RunErrorKind::InvalidOutput(problem),
@@ -71,7 +82,9 @@ impl ActiveRun {
         }
         let text = match &correction {
             Correction::Form(problem) => {
-                format!("That answer does not fit the schema: {problem}. Answer again, with only the JSON object.")
+                format!(
+                    "That answer does not fit the schema: {problem}. Answer again, with only the JSON object."
+                )
             }
             // The recorded values are left out. They are a third party's, and this message is the user's to the model.
             Correction::Claims(evaluation) => format!(
@@ -81,16 +94,26 @@ impl ActiveRun {
             ),
         };
         let form_only = matches!(correction, Correction::Form(_));
-        self.caller.record(Event::Corrected { thread, text, form_only });
+        self.caller.record(Event::Corrected {
+            thread,
+            text,
+            form_only,
+        });
         Ok(())
     }
 
     /// Ties each claim to the call that it cites.
     fn cite(&self, conversation: ConversationRef<'_>, claims: Vec<Claim>) -> Vec<HandoffClaim> {
-        let messages = self.caller.log.read(|state| Some(state.conversation(conversation.thread)?.messages.clone()));
+        let messages = self
+            .caller
+            .log
+            .read(|state| Some(state.conversation(conversation.thread)?.messages.clone()));
         let messages = messages.unwrap_or_default();
         let calls = citable_calls(&messages);
-        claims.into_iter().map(|claim| cite(claim, &calls)).collect()
+        claims
+            .into_iter()
+            .map(|claim| cite(claim, &calls))
+            .collect()
     }
 }
 
@@ -104,7 +127,11 @@ fn citable_calls(messages: &[Message]) -> Vec<CitableCall<'_>> {
             Message::Tool(result) => {
                 let request = requests.next();
                 if let (Some(id), Some(request)) = (result.call, request) {
-                    calls.push(CitableCall { id, model_id: &request.id, tool: &request.name });
+                    calls.push(CitableCall {
+                        id,
+                        model_id: &request.id,
+                        tool: &request.name,
+                    });
                 }
             }
             Message::User { .. } => {}
@@ -115,7 +142,11 @@ fn citable_calls(messages: &[Message]) -> Vec<CitableCall<'_>> {
 
 /// Finds a claim's call by the runner's id, or failing that by the model's own.
 fn cite(claim: Claim, calls: &[CitableCall<'_>]) -> HandoffClaim {
-    let id = claim.call.trim_matches(['[', ']', ' ']).parse::<CallId>().ok();
+    let id = claim
+        .call
+        .trim_matches(['[', ']', ' '])
+        .parse::<CallId>()
+        .ok();
     let by_runner_id = calls.iter().find(|call| Some(call.id) == id);
     let found = by_runner_id.or_else(|| calls.iter().rfind(|call| call.model_id == claim.call));
     HandoffClaim {

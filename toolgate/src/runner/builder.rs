@@ -52,8 +52,18 @@ impl RunnerBuilder {
     pub async fn build(mut self) -> Result<Runner, ConfigError> {
         let hooks: Arc<[Hook]> = std::mem::take(&mut self.own.hooks).into();
         let shared_hooks = hooks.clone();
-        let observe = move |run| Listeners { run, hooks: shared_hooks.clone(), sender: None }.observer();
-        Ok(Runner { guard: self.build_guard(Some(Box::new(observe))).await?, hooks })
+        let observe = move |run| {
+            Listeners {
+                run,
+                hooks: shared_hooks.clone(),
+                sender: None,
+            }
+            .observer()
+        };
+        Ok(Runner {
+            guard: self.build_guard(Some(Box::new(observe))).await?,
+            hooks,
+        })
     }
 }
 

@@ -48,7 +48,13 @@ impl CallKind {
     fn of(agent: &AgentConfig, tool: &str) -> Self {
         match agent.delegates.get(tool) {
             Some(delegate) if delegate.kind == DelegateKind::Handoff => Self::Handoff,
-            None if agent.tools.get(tool).is_some_and(|tool| !tool.spec().has_effects()) => Self::Read,
+            None if agent
+                .tools
+                .get(tool)
+                .is_some_and(|tool| !tool.spec().has_effects()) =>
+            {
+                Self::Read
+            }
             _ => Self::Effect,
         }
     }
@@ -75,14 +81,19 @@ impl ActiveRun {
         let mut holds_reads = false;
 
         for call in calls {
-            let kind = self.caller.log.read(|state| Some(CallKind::of(agent, &state.open.get(&call)?.request.name)));
+            let kind = self
+                .caller
+                .log
+                .read(|state| Some(CallKind::of(agent, &state.open.get(&call)?.request.name)));
             let Some(kind) = kind else { continue };
             if kind == CallKind::Effect {
-                self.read_together(std::mem::take(&mut reads), &guardrails).await?;
+                self.read_together(std::mem::take(&mut reads), &guardrails)
+                    .await?;
                 let progress = if is_waiting {
                     self.judge_ahead(conversation, agent, call).await?
                 } else {
-                    self.run_effect(conversation, agent, call, &guardrails).await?
+                    self.run_effect(conversation, agent, call, &guardrails)
+                        .await?
                 };
                 if progress == Progress::Waiting {
                     is_waiting = true;
@@ -108,7 +119,11 @@ impl ActiveRun {
         Ok(Progress::Done)
     }
 
-    async fn read_together(&self, mut reads: Vec<Permit>, guardrails: &Guardrails) -> Result<(), RunErrorKind> {
+    async fn read_together(
+        &self,
+        mut reads: Vec<Permit>,
+        guardrails: &Guardrails,
+    ) -> Result<(), RunErrorKind> {
         let execute = |permit| self.runner.guard.execute(&self.caller, permit, guardrails);
         // One read is the common case, and needs no queue.
         if reads.len() > 1 {
@@ -133,26 +148,44 @@ impl ActiveRun {
     ) -> Result<Progress, RunErrorKind> {
         self.ensure_active().await?;
         if let Some((judged, delegate)) = self.begun_sub_agent(agent, call) {
-            return self.call_sub_agent(conversation, agent, &judged, delegate, guardrails).await;
+            return self
+                .call_sub_agent(conversation, agent, &judged, delegate, guardrails)
+                .await;
         }
-        if self.skip_if_needed(conversation, agent, call, SkipAfter::Failure).await? {
+        if self
+            .skip_if_needed(conversation, agent, call, SkipAfter::Failure)
+            .await?
+        {
             return Ok(Progress::Done);
         }
         // A call that was permitted and has no result is judged again: its approval lapsed, or its outcome is unknown.
         loop {
             let permit = match self.admit(conversation, agent, call).await? {
                 Step::Permitted(permit) => permit,
-                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => return Ok(Progress::Done),
+                Step::Denied(..) | Step::Invalid(_) | Step::Answered(_) => {
+                    return Ok(Progress::Done);
+                }
                 Step::Waiting(_) | Step::Elsewhere => return Ok(Progress::Waiting),
             };
-            if self.skip_if_needed(conversation, agent, call, SkipAfter::FailureOrRejection).await? {
+            if self
+                .skip_if_needed(conversation, agent, call, SkipAfter::FailureOrRejection)
+                .await?
+            {
                 return Ok(Progress::Done);
             }
             self.ensure_active().await?;
             if let Some(delegate) = agent.delegates.get(&permit.tool().spec().name) {
-                return self.call_sub_agent(conversation, agent, permit.judged(), delegate, guardrails).await;
+                return self
+                    .call_sub_agent(conversation, agent, permit.judged(), delegate, guardrails)
+                    .await;
             }
-            if self.runner.guard.execute(&self.caller, permit, guardrails).await?.is_some() {
+            if self
+                .runner
+                .guard
+                .execute(&self.caller, permit, guardrails)
+                .await?
+                .is_some()
+            {
                 return Ok(Progress::Done);
             }
             self.ensure_active().await?;
@@ -169,7 +202,10 @@ impl ActiveRun {
         if self.begun_sub_agent(agent, call).is_some() {
             return Ok(Progress::Waiting);
         }
-        if self.skip_if_needed(conversation, agent, call, SkipAfter::Failure).await? {
+        if self
+            .skip_if_needed(conversation, agent, call, SkipAfter::Failure)
+            .await?
+        {
             return Ok(Progress::Done);
         }
         match self.admit(conversation, agent, call).await? {
@@ -193,21 +229,40 @@ impl ActiveRun {
                 && (!failed.was_rejected || cause == SkipAfter::FailureOrRejection)
         };
         let failed = self.caller.log.read(|state| {
-            let failed = state.conversation(conversation.thread)?.failed_calls.iter().find(stops_it)?;
+            let failed = state
+                .conversation(conversation.thread)?
+                .failed_calls
+                .iter()
+                .find(stops_it)?;
             // A name that is no tool's has its own error, which the model needs.
-            let open = state.open.get(&call).filter(|open| agent.tools.get(&open.request.name).is_some())?;
+            let open = state
+                .open
+                .get(&call)
+                .filter(|open| agent.tools.get(&open.request.name).is_some())?;
             open.is_untouched().then_some(failed.call)
         });
-        let Some(after) = failed else { return Ok(false) };
+        let Some(after) = failed else {
+            return Ok(false);
+        };
         self.runner.guard.skip(&self.caller, call, after).await?;
         Ok(true)
     }
 
     /// The ALLOW of a sub-agent that has begun. Refusing it now would orphan what it has done and what it waits for.
-    fn begun_sub_agent<'a>(&self, agent: &'a AgentConfig, call: CallId) -> Option<(Arc<Judgement>, &'a Delegate)> {
-        let judged =
-            self.caller.log.read(|state| state.conversation(Some(call)).and(state.open.get(&call)?.allowed.clone()))?;
-        agent.delegates.get(&*judged.tool).map(|delegate| (judged, delegate))
+    fn begun_sub_agent<'a>(
+        &self,
+        agent: &'a AgentConfig,
+        call: CallId,
+    ) -> Option<(Arc<Judgement>, &'a Delegate)> {
+        let judged = self.caller.log.read(|state| {
+            state
+                .conversation(Some(call))
+                .and(state.open.get(&call)?.allowed.clone())
+        })?;
+        agent
+            .delegates
+            .get(&*judged.tool)
+            .map(|delegate| (judged, delegate))
     }
 
     async fn admit(
@@ -216,11 +271,18 @@ impl ActiveRun {
         agent: &AgentConfig,
         call: CallId,
     ) -> Result<Step, RunErrorKind> {
-        let step = self.runner.guard.admit(&self.caller, &agent.name, agent.tools.toolbox(), call).await?;
+        let step = self
+            .runner
+            .guard
+            .admit(&self.caller, &agent.name, agent.tools.toolbox(), call)
+            .await?;
         if let Step::Denied(judged, _) = &step
             && responsible_agents(&conversation, agent).any(|agent| agent.limits.end_on_denial)
         {
-            let denied = self.caller.log.read(|state| state.counts.last_denied.clone());
+            let denied = self
+                .caller
+                .log
+                .read(|state| state.counts.last_denied.clone());
             // The journal's copy has no secret.
             let denial = Denial::of(self.caller.log.id(), denied.as_ref().unwrap_or(judged));
             return Err(RunErrorKind::Denied(Box::new(denial)));
@@ -234,5 +296,7 @@ fn responsible_agents<'a>(
     conversation: &'a ConversationRef<'a>,
     agent: &'a AgentConfig,
 ) -> impl Iterator<Item = &'a AgentConfig> {
-    conversation.ancestors(agent).flat_map(|(conversation, current)| conversation.agents(current))
+    conversation
+        .ancestors(agent)
+        .flat_map(|(conversation, current)| conversation.agents(current))
 }

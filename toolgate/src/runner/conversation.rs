@@ -39,24 +39,40 @@ pub(super) struct ConversationRef<'a> {
 
 impl<'a> ConversationRef<'a> {
     /// This conversation and then each above it, with the agent that has it. Here, that is `current`.
-    pub(super) fn ancestors(&'a self, current: &'a AgentConfig) -> impl Iterator<Item = (&'a Self, &'a AgentConfig)> {
-        std::iter::successors(Some((self, current)), |(conversation, _)| conversation.parent)
+    pub(super) fn ancestors(
+        &'a self,
+        current: &'a AgentConfig,
+    ) -> impl Iterator<Item = (&'a Self, &'a AgentConfig)> {
+        std::iter::successors(Some((self, current)), |(conversation, _)| {
+            conversation.parent
+        })
     }
 
     /// The agent that began it, and `current` if that is another.
-    pub(super) fn agents(&self, current: &'a AgentConfig) -> impl Iterator<Item = &'a AgentConfig> + use<'a> {
-        let after_handoff = if std::ptr::eq(current, self.owner) { None } else { Some(current) };
+    pub(super) fn agents(
+        &self,
+        current: &'a AgentConfig,
+    ) -> impl Iterator<Item = &'a AgentConfig> + use<'a> {
+        let after_handoff = if std::ptr::eq(current, self.owner) {
+            None
+        } else {
+            Some(current)
+        };
         std::iter::once(self.owner).chain(after_handoff)
     }
 
     /// Whether an answer must pass a check before a stream's reader may have its text.
     pub(super) fn checks_text(&self, current: &'a AgentConfig) -> bool {
-        self.owner.output_format.claims || self.agents(current).any(|agent| !agent.guardrails.output.is_empty())
+        self.owner.output_format.claims
+            || self
+                .agents(current)
+                .any(|agent| !agent.guardrails.output.is_empty())
     }
 
     /// The same for this conversation or any above it, whose checks a sub-agent's text has not passed either.
     fn is_under_checks(&'a self, current: &'a AgentConfig) -> bool {
-        self.ancestors(current).any(|(conversation, agent)| conversation.checks_text(agent))
+        self.ancestors(current)
+            .any(|(conversation, agent)| conversation.checks_text(agent))
     }
 }
 
@@ -69,25 +85,41 @@ enum NextStep {
 impl ActiveRun {
     /// The conversation that the run began with.
     pub(super) fn root(&self) -> ConversationRef<'_> {
-        ConversationRef { thread: None, owner: &self.agent.config, parent: None }
+        ConversationRef {
+            thread: None,
+            owner: &self.agent.config,
+            parent: None,
+        }
     }
 
     /// Begins a conversation with its owner's instructions and these messages.
     pub(super) fn record_input(&self, conversation: ConversationRef<'_>, messages: Vec<Message>) {
         self.record_instructions(conversation, conversation.owner);
-        self.caller.record(Event::Prompted { thread: conversation.thread, messages });
+        self.caller.record(Event::Prompted {
+            thread: conversation.thread,
+            messages,
+        });
     }
 
     /// Gives the conversation to `agent`.
-    pub(super) fn record_instructions(&self, conversation: ConversationRef<'_>, agent: &AgentConfig) {
+    pub(super) fn record_instructions(
+        &self,
+        conversation: ConversationRef<'_>,
+        agent: &AgentConfig,
+    ) {
         let own = match &agent.instructions {
             Instructions::Fixed(text) => text.to_string(),
-            Instructions::Computed(compute) => {
-                compute(&RunContext { start: self.caller.log.start(), states: &self.caller.states })
-            }
+            Instructions::Computed(compute) => compute(&RunContext {
+                start: self.caller.log.start(),
+                states: &self.caller.states,
+            }),
         };
         let format = &conversation.owner.output_format;
-        let text = if format.hint.is_empty() { own } else { format!("{own}\n\n{}", format.hint).trim().to_owned() };
+        let text = if format.hint.is_empty() {
+            own
+        } else {
+            format!("{own}\n\n{}", format.hint).trim().to_owned()
+        };
         self.caller.record(Event::Briefed {
             thread: conversation.thread,
             agent: agent.name.clone(),
@@ -105,7 +137,10 @@ impl ActiveRun {
             let mut context: Option<ModelContext<'_>> = None;
             loop {
                 self.ensure_active().await?;
-                let (name, step) = self.caller.log.read(|state| self.next_step(conversation, state))?;
+                let (name, step) = self
+                    .caller
+                    .log
+                    .read(|state| self.next_step(conversation, state))?;
                 let agent = &**self.agent.member(&name)?;
                 match step {
                     NextStep::RunCalls(calls) => {
@@ -114,7 +149,8 @@ impl ActiveRun {
                         }
                     }
                     NextStep::CheckAnswer(reply) => {
-                        let checked = Box::pin(self.check_answer(conversation, agent, &reply)).await;
+                        let checked =
+                            Box::pin(self.check_answer(conversation, agent, &reply)).await;
                         if conversation.is_under_checks(agent) {
                             let passed = checked.as_ref().ok().and_then(Option::as_ref);
                             self.emit_checked(conversation, reply, passed);
@@ -139,9 +175,14 @@ impl ActiveRun {
 
     /// Records a turn and emits it. An answer that has checks to pass is emitted after them.
     fn record_reply(&self, conversation: ConversationRef<'_>, agent: &AgentConfig, reply: Reply) {
-        let recorded = self.caller.log.append(Event::Replied { thread: conversation.thread, reply: Arc::new(reply) });
+        let recorded = self.caller.log.append(Event::Replied {
+            thread: conversation.thread,
+            reply: Arc::new(reply),
+        });
         // Listeners get the journal's copy, which has no secret.
-        let Event::Replied { reply, .. } = recorded.event else { return };
+        let Event::Replied { reply, .. } = recorded.event else {
+            return;
+        };
         if !conversation.is_under_checks(agent) {
             self.listeners.emit(RunEvent::Reply(reply));
         } else if !reply.calls.is_empty() || reply.unfinished {
@@ -150,7 +191,12 @@ impl ActiveRun {
     }
 
     /// Emits an answer after its checks. Only the run's own, and only once it has `passed`, is shown with its text.
-    fn emit_checked(&self, conversation: ConversationRef<'_>, reply: Arc<Reply>, passed: Option<&Json>) {
+    fn emit_checked(
+        &self,
+        conversation: ConversationRef<'_>,
+        reply: Arc<Reply>,
+        passed: Option<&Json>,
+    ) {
         match passed {
             Some(answer) if conversation.thread.is_none() => {
                 self.listeners.emit(RunEvent::Reply(reply));
@@ -164,7 +210,11 @@ impl ActiveRun {
 
     /// Where this conversation's text goes. A sub-agent's is for its parent, not for a stream's reader.
     pub(super) fn text_sender(&self, conversation: ConversationRef<'_>) -> Option<&EventSender> {
-        if conversation.thread.is_none() { self.listeners.sender.as_ref() } else { None }
+        if conversation.thread.is_none() {
+            self.listeners.sender.as_ref()
+        } else {
+            None
+        }
     }
 
     /// Fails if the journal cannot be written, the run was cancelled, or the runner is shutting down.
@@ -184,8 +234,11 @@ impl ActiveRun {
         state: &RunState,
     ) -> Result<(Arc<str>, NextStep), RunErrorKind> {
         let recorded = state.conversation(conversation.thread);
-        let Some(recorded) = recorded.filter(|recorded| recorded.messages.len() > recorded.own_from) else {
-            let problem = "the run stopped before its input was recorded; cancel it and start another";
+        let Some(recorded) =
+            recorded.filter(|recorded| recorded.messages.len() > recorded.own_from)
+        else {
+            let problem =
+                "the run stopped before its input was recorded; cancel it and start another";
             return Err(ConfigError::new(problem).into());
         };
         let agent = recorded.agent.clone();
@@ -206,7 +259,10 @@ impl ActiveRun {
         {
             return Err(RunErrorKind::MaxToolCalls(limit));
         }
-        let open = state.open.iter().filter(|(_, call)| call.thread == conversation.thread);
+        let open = state
+            .open
+            .iter()
+            .filter(|(_, call)| call.thread == conversation.thread);
         let open: Vec<_> = open.map(|(id, _)| *id).collect();
         if !open.is_empty() {
             return Ok((agent, NextStep::RunCalls(open)));
@@ -220,7 +276,10 @@ impl ActiveRun {
             && state.counts.denials > run_limits.denials
         {
             let last = Box::new(Denial::of(self.listeners.run, last));
-            return Err(RunErrorKind::TooManyDenials { limit: run_limits.denials, last });
+            return Err(RunErrorKind::TooManyDenials {
+                limit: run_limits.denials,
+                last,
+            });
         }
         if recorded.invalid_turns > own_limits.retries {
             return Err(RunErrorKind::InvalidCalls(recorded.last_invalid.clone()));

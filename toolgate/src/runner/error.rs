@@ -49,7 +49,12 @@ impl RunError {
 
 impl<K: Into<RunErrorKind>> From<K> for RunError {
     fn from(kind: K) -> Self {
-        Self(Box::new(Details { kind: kind.into(), run: None, messages: Arc::default(), usage: Usage::default() }))
+        Self(Box::new(Details {
+            kind: kind.into(),
+            run: None,
+            messages: Arc::default(),
+            usage: Usage::default(),
+        }))
     }
 }
 
@@ -131,7 +136,9 @@ pub enum RunErrorKind {
     #[error(transparent)]
     Config(#[from] ConfigError),
     /// The session has a run that is paused or under way.
-    #[error("the session's run {0} has not ended; resume it, or end it with `toolgate runs cancel {0}`")]
+    #[error(
+        "the session's run {0} has not ended; resume it, or end it with `toolgate runs cancel {0}`"
+    )]
     SessionBusy(RunId),
     /// The run was cancelled.
     #[error("the run was cancelled by {0}")]
@@ -163,10 +170,33 @@ impl RunErrorKind {
 
 /// What is wrong with an answer's claims, for the model and for the user.
 pub(super) fn problems(evaluation: &Evaluation) -> String {
-    let failed = evaluation.per_claim.iter().filter(|claim| claim.result != ClaimOutcome::Pass).take(10).map(|claim| {
-        let claimed = claim.claimed.as_ref().map_or("", |claimed| claimed.get()).chars().take(200).collect::<String>();
-        let call = claim.call.map_or_else(|| claim.action_name.clone(), |call| call.to_string());
-        format!("{claimed} at {} of {call}: {}", claim.json_path, claim.detail.as_deref().unwrap_or_default())
-    });
-    evaluation.errors.iter().cloned().chain(failed).collect::<Vec<_>>().join("; ")
+    let failed = evaluation
+        .per_claim
+        .iter()
+        .filter(|claim| claim.result != ClaimOutcome::Pass)
+        .take(10)
+        .map(|claim| {
+            let claimed = claim
+                .claimed
+                .as_ref()
+                .map_or("", |claimed| claimed.get())
+                .chars()
+                .take(200)
+                .collect::<String>();
+            let call = claim
+                .call
+                .map_or_else(|| claim.action_name.clone(), |call| call.to_string());
+            format!(
+                "{claimed} at {} of {call}: {}",
+                claim.json_path,
+                claim.detail.as_deref().unwrap_or_default()
+            )
+        });
+    evaluation
+        .errors
+        .iter()
+        .cloned()
+        .chain(failed)
+        .collect::<Vec<_>>()
+        .join("; ")
 }

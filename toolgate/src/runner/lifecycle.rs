@@ -25,14 +25,20 @@ type Stopped = (RunId, RunState);
 
 enum Opened {
     /// This worker holds its lease. A new run comes with its input.
-    Held { log: RunLog, input: Option<Vec<Message>> },
+    Held {
+        log: RunLog,
+        input: Option<Vec<Message>>,
+    },
     /// It has ended, or still waits, and this is how it stands.
     NothingToDo(RunId, Box<RunState>),
 }
 
 impl RunRequest {
     /// Takes the run as far as it can go, within its span.
-    pub(super) fn execute(self, sender: Option<EventSender>) -> BoxFuture<'static, Result<Stopped, RunError>> {
+    pub(super) fn execute(
+        self,
+        sender: Option<EventSender>,
+    ) -> BoxFuture<'static, Result<Stopped, RunError>> {
         let span = trace::run_span(&self.agent.config);
         Box::pin(async move {
             let stopped = self.run(sender, &span).instrument(span.clone()).await;
@@ -45,7 +51,11 @@ impl RunRequest {
         })
     }
 
-    async fn run(mut self, sender: Option<EventSender>, span: &tracing::Span) -> Result<Stopped, RunError> {
+    async fn run(
+        mut self,
+        sender: Option<EventSender>,
+        span: &tracing::Span,
+    ) -> Result<Stopped, RunError> {
         let guard = self.runner.guard.clone();
         let _under_way = guard.track_run();
         if guard.stopping().is_cancelled() {
@@ -63,9 +73,18 @@ impl RunRequest {
         if log.read(|state| state.own_state != types) {
             log.append(Event::StateGiven { types });
         }
-        let listeners = Listeners { run: id, hooks: self.runner.hooks.clone(), sender };
+        let listeners = Listeners {
+            run: id,
+            hooks: self.runner.hooks.clone(),
+            sender,
+        };
         let caller = Caller::new(log.clone(), &self.states, listeners.observer());
-        let active = ActiveRun { runner: self.runner, agent: self.agent, caller: caller.clone(), listeners };
+        let active = ActiveRun {
+            runner: self.runner,
+            agent: self.agent,
+            caller: caller.clone(),
+            listeners,
+        };
 
         let may_have_rival = self.id.is_some() || self.session.is_some();
         let work = async {
@@ -132,9 +151,16 @@ impl RunRequest {
     async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunErrorKind> {
         self.check_input(&input)?;
         let guardrails = &self.agent.config.guardrails.input;
-        let verdict = Guardrail::all_pass(guardrails, self.runner.guardrail_timeout(), || user_text(&input)).await;
+        let verdict = Guardrail::all_pass(guardrails, self.runner.guardrail_timeout(), || {
+            user_text(&input)
+        })
+        .await;
 
-        let mut start = Start::new(RunKind::Agent, self.agent.config.name.clone(), self.runner.policy().reference());
+        let mut start = Start::new(
+            RunKind::Agent,
+            self.agent.config.name.clone(),
+            self.runner.policy().reference(),
+        );
         start.run = self.id.unwrap_or(start.run);
         let earlier = self.earlier_runs().await?;
         start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
@@ -145,11 +171,17 @@ impl RunRequest {
         // The refusal is recorded, and the input is not, so it never joins the session.
         if let Err(objection) = verdict {
             let kind = RunErrorKind::InputGuardrail(log.secrets().scrub_text(objection));
-            log.append(Event::Failed { error: kind.to_string(), resumable: false });
+            log.append(Event::Failed {
+                error: kind.to_string(),
+                resumable: false,
+            });
             log.close().await?;
             return Err(kind);
         }
-        Ok(Opened::Held { log, input: Some(input) })
+        Ok(Opened::Held {
+            log,
+            input: Some(input),
+        })
     }
 
     fn check_input(&self, input: &[Message]) -> Result<(), ConfigError> {
@@ -157,9 +189,14 @@ impl RunRequest {
             return Err(ConfigError::new("a run needs at least one message"));
         }
         if input.iter().map(Message::size).sum::<usize>() > MAX_INPUT {
-            return Err(ConfigError::new(format!("the input has more than the limit of {MAX_INPUT} bytes of text")));
+            return Err(ConfigError::new(format!(
+                "the input has more than the limit of {MAX_INPUT} bytes of text"
+            )));
         }
-        let mut names = self.session.iter().chain(self.actor.iter().map(|actor| &actor.id));
+        let mut names = self
+            .session
+            .iter()
+            .chain(self.actor.iter().map(|actor| &actor.id));
         if names.any(|name| name.len() > MAX_NAME || name.contains('\0')) {
             return Err(ConfigError::new(format!(
                 "the id of a session or an actor has at most {MAX_NAME} bytes, and no NUL"
@@ -171,13 +208,23 @@ impl RunRequest {
     /// The state that the session's runs have left. A run that stopped half-way is ended first, since resuming it
     /// later would judge its calls without those that came after.
     async fn earlier_runs(&self) -> Result<RunState, RunErrorKind> {
-        let Some(session) = &self.session else { return Ok(RunState::default()) };
+        let Some(session) = &self.session else {
+            return Ok(RunState::default());
+        };
         let Some(last) = self.runner.guard.journal().load_session(session).await? else {
             return Ok(RunState::default());
         };
         self.check_actor(&last, "session")?;
-        if last.state.start.as_ref().is_some_and(|start| start.kind == RunKind::Session) {
-            return Err(ConfigError::new("that session is a guard's, and no agent's; use another id").into());
+        if last
+            .state
+            .start
+            .as_ref()
+            .is_some_and(|start| start.kind == RunKind::Session)
+        {
+            return Err(ConfigError::new(
+                "that session is a guard's, and no agent's; use another id",
+            )
+            .into());
         }
         let id = last.id();
         let now = self.runner.store().now();
@@ -186,14 +233,22 @@ impl RunRequest {
         if last.cancelled_by().is_none() && (may_have_acted || is_waiting) {
             return Err(RunErrorKind::SessionBusy(id));
         }
-        self.runner.write_cancellation(last, "the session's next run").await.map_err(|error| match error {
-            StoreError::Busy(_) => RunErrorKind::SessionBusy(id),
-            other => other.into(),
-        })
+        self.runner
+            .write_cancellation(last, "the session's next run")
+            .await
+            .map_err(|error| match error {
+                StoreError::Busy(_) => RunErrorKind::SessionBusy(id),
+                other => other.into(),
+            })
     }
 
     fn check_actor(&self, run: &Loaded, what: &str) -> Result<(), ConfigError> {
-        let owner = run.state.start.as_ref().and_then(|start| start.actor.as_ref()).map(|actor| &actor.id);
+        let owner = run
+            .state
+            .start
+            .as_ref()
+            .and_then(|start| start.actor.as_ref())
+            .map(|actor| &actor.id);
         if owner != self.actor.as_ref().map(|actor| &actor.id) {
             return Err(ConfigError::new(format!(
                 "that {what} belongs to another actor; give the same `.actor(..)`, or use another id"
@@ -206,7 +261,12 @@ impl RunRequest {
     fn check_same_request(&self, run: &Loaded, mut input: Vec<Message>) -> Result<(), ConfigError> {
         input.redact(&self.runner.guard.network().secrets);
         let recorded = run.state.input();
-        let other = if run.state.start.as_ref().is_some_and(|start| start.session != self.session) {
+        let other = if run
+            .state
+            .start
+            .as_ref()
+            .is_some_and(|start| start.session != self.session)
+        {
             "session"
         } else if !recorded.is_empty() && recorded != input {
             "input"
@@ -223,8 +283,9 @@ impl RunRequest {
     fn check_state(&self, run: &Loaded) -> Result<(), ConfigError> {
         let mut given = self.states.own_types();
         for needed in &run.state.own_state {
-            let Some(found) =
-                given.iter().position(|kind| kind.name == needed.name && kind.overrides >= needed.overrides)
+            let Some(found) = given
+                .iter()
+                .position(|kind| kind.name == needed.name && kind.overrides >= needed.overrides)
             else {
                 return Err(ConfigError::new(format!(
                     "run {} had a State<{}> of its own; give it again with `.state(..)` on the resume, or let \
@@ -278,7 +339,9 @@ impl RunRequest {
         match guard.journal().resume(run, policy).await {
             // The worker that was ahead of this one may have finished by now.
             Err(StoreError::Busy(_)) => match guard.journal().load(id).await? {
-                ended if ended.state.status.is_final() => Ok(Opened::NothingToDo(id, Box::new(ended.state))),
+                ended if ended.state.status.is_final() => {
+                    Ok(Opened::NothingToDo(id, Box::new(ended.state)))
+                }
                 _ => Err(StoreError::Busy(id).into()),
             },
             Err(error) => Err(error.into()),
@@ -289,7 +352,13 @@ impl RunRequest {
     /// Whether a paused run has an answer to act on, or waits for none.
     async fn can_continue(&self, state: &RunState) -> Result<bool, StoreError> {
         for pending in state.pending() {
-            if self.runner.store().standing_answer(pending.id).await?.is_some() {
+            if self
+                .runner
+                .store()
+                .standing_answer(pending.id)
+                .await?
+                .is_some()
+            {
                 return Ok(true);
             }
         }
@@ -299,7 +368,9 @@ impl RunRequest {
 
 /// Waits out a time limit and returns it. Without one, it waits for ever.
 async fn elapse(limit: Option<Duration>) -> Duration {
-    let Some(limit) = limit else { return std::future::pending().await };
+    let Some(limit) = limit else {
+        return std::future::pending().await;
+    };
     tokio::time::sleep(limit).await;
     limit
 }
@@ -313,7 +384,10 @@ fn record_stop(caller: &Caller, stop: Result<Stop, RunErrorKind>) -> Result<(), 
         // Left as running, it is any worker's to resume.
         Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => return Err(kind),
         Err(kind) => {
-            caller.record(Event::Failed { error: kind.to_string(), resumable: kind.is_resumable() });
+            caller.record(Event::Failed {
+                error: kind.to_string(),
+                resumable: kind.is_resumable(),
+            });
             return Err(kind);
         }
     };

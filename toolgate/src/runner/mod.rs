@@ -132,7 +132,11 @@ impl Runner {
     /// # Errors
     ///
     /// As for [`Runner::answer`].
-    pub async fn approve(&self, id: ApprovalId, by: impl Into<String>) -> Result<PendingCall, StoreError> {
+    pub async fn approve(
+        &self,
+        id: ApprovalId,
+        by: impl Into<String>,
+    ) -> Result<PendingCall, StoreError> {
         self.answer(id, Answer::approve(by)).await
     }
 
@@ -174,7 +178,11 @@ impl Runner {
             return Ok(run.state);
         }
         let by = run.cancelled_by().unwrap_or(by).to_owned();
-        let log = self.guard.journal().resume(run, self.policy().reference()).await?;
+        let log = self
+            .guard
+            .journal()
+            .resume(run, self.policy().reference())
+            .await?;
         log.append(Event::Cancelled { by });
         log.close().await?;
         Ok(log.into_state())
@@ -203,9 +211,20 @@ impl Runner {
         let client = network.client::<C>()?;
         network.declare(std::slice::from_ref(&client)).await?;
         let name: Arc<str> = crate::short_type_name::<C>().into();
-        let start = Start::new(RunKind::Direct, "application".into(), self.policy().reference());
+        let start = Start::new(
+            RunKind::Direct,
+            "application".into(),
+            self.policy().reference(),
+        );
         let log = journal.begin(start, RunState::default());
-        let scope = Scope::new(network, log.secrets(), &log, &log.start().agent, &name, None);
+        let scope = Scope::new(
+            network,
+            log.secrets(),
+            &log,
+            &log.start().agent,
+            &name,
+            None,
+        );
         Ok(Http::new(scope, client, log.id()))
     }
 
@@ -258,12 +277,20 @@ impl AsRef<Guard> for Runner {
 impl EvidenceSource for Runner {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         self.guard.journal().wait_for_writes(run).await;
-        Stored { store: self.store(), keys: self.trusted_keys() }.evidence(run).await
+        Stored {
+            store: self.store(),
+            keys: self.trusted_keys(),
+        }
+        .evidence(run)
+        .await
     }
 }
 
 impl fmt::Debug for Runner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Runner").field("store", self.store()).field("policy", self.policy()).finish_non_exhaustive()
+        f.debug_struct("Runner")
+            .field("store", self.store())
+            .field("policy", self.policy())
+            .finish_non_exhaustive()
     }
 }

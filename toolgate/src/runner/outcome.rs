@@ -56,14 +56,19 @@ impl<O: DeserializeOwned> Outcome<O> {
             RunStatus::Failed => return fail(RunErrorKind::Ended(ending())),
             _ => {}
         }
-        let Some(json) = state.output.clone() else { return Ok(Self::Paused(PausedRun::of(id, &state))) };
+        let Some(json) = state.output.clone() else {
+            return Ok(Self::Paused(PausedRun::of(id, &state)));
+        };
         let output = match json.decode() {
             Ok(output) => output,
             Err(error) => return fail(RunErrorKind::InvalidOutput(error.to_string())),
         };
         Ok(Self::Finished(FinishedRun {
             id,
-            agent: state.conversation(None).map(|root| root.agent.clone()).unwrap_or_default(),
+            agent: state
+                .conversation(None)
+                .map(|root| root.agent.clone())
+                .unwrap_or_default(),
             output,
             json,
             messages: state.messages(),
@@ -76,7 +81,12 @@ impl<O: DeserializeOwned> Outcome<O> {
 
 impl RunError {
     pub(super) fn in_run(kind: RunErrorKind, id: RunId, state: &RunState) -> Self {
-        Self(Box::new(Details { kind, run: Some(id), messages: state.messages(), usage: state.usage }))
+        Self(Box::new(Details {
+            kind,
+            run: Some(id),
+            messages: state.messages(),
+            usage: state.usage,
+        }))
     }
 }
 
@@ -136,15 +146,22 @@ impl<O> FinishedRun<O> {
 
     /// The answer and its claims, for another process to check.
     pub fn payload(&self) -> HandoffPayload {
-        let claims = self.evaluation.iter().flat_map(|evaluation| &evaluation.per_claim).map(|checked| HandoffClaim {
-            action_name: checked.action_name.clone(),
-            call: checked.call,
-            verification_mode: Some(checked.verification_mode),
-            json_path: checked.json_path.clone(),
-            claimed_value: checked.claimed.clone(),
-            ..HandoffClaim::default()
-        });
-        HandoffPayload { answer: self.json.to_text().into_owned(), ..HandoffPayload::new(self.id, claims) }
+        let claims = self
+            .evaluation
+            .iter()
+            .flat_map(|evaluation| &evaluation.per_claim)
+            .map(|checked| HandoffClaim {
+                action_name: checked.action_name.clone(),
+                call: checked.call,
+                verification_mode: Some(checked.verification_mode),
+                json_path: checked.json_path.clone(),
+                claimed_value: checked.claimed.clone(),
+                ..HandoffClaim::default()
+            });
+        HandoffPayload {
+            answer: self.json.to_text().into_owned(),
+            ..HandoffPayload::new(self.id, claims)
+        }
     }
 }
 
@@ -159,7 +176,11 @@ pub struct PausedRun {
 
 impl PausedRun {
     fn of(id: RunId, state: &RunState) -> Self {
-        Self { id, pending: state.pending().map(|pending| (**pending).clone()).collect(), usage: state.usage }
+        Self {
+            id,
+            pending: state.pending().map(|pending| (**pending).clone()).collect(),
+            usage: state.usage,
+        }
     }
 
     /// The run's id.

@@ -65,7 +65,9 @@ pub(super) struct OutputFormat {
 }
 
 impl OutputFormat {
-    pub(super) fn new<O: DeserializeOwned + JsonSchema>(options: OutputOptions) -> Result<Self, String> {
+    pub(super) fn new<O: DeserializeOwned + JsonSchema>(
+        options: OutputOptions,
+    ) -> Result<Self, String> {
         let mut format = Self {
             schema: None,
             claims: options.claims,
@@ -78,7 +80,11 @@ impl OutputFormat {
         } else if options.typed {
             let own = schema_of_type::<O>();
             format.wrapped = !is_plain_object(&own);
-            if format.wrapped { schema_of_type::<Wrapped<O>>() } else { own }
+            if format.wrapped {
+                schema_of_type::<Wrapped<O>>()
+            } else {
+                own
+            }
         } else {
             return Ok(format);
         };
@@ -93,7 +99,9 @@ impl OutputFormat {
 
     /// Reads the model's text as an answer and its claims. The error is written for the model.
     pub(super) fn read(&self, text: &str) -> Result<(Json, Vec<Claim>), String> {
-        let Some(schema) = &self.schema else { return Ok((text.into(), Vec::new())) };
+        let Some(schema) = &self.schema else {
+            return Ok((text.into(), Vec::new()));
+        };
         let text = without_fence(text);
         if text.trim().is_empty() {
             return Err("it is empty".into());
@@ -105,18 +113,29 @@ impl OutputFormat {
             value
         };
         (self.check_type)(&answer)?;
-        let claims = if self.claims { read_claims(text)? } else { Vec::new() };
+        let claims = if self.claims {
+            read_claims(text)?
+        } else {
+            Vec::new()
+        };
         Ok((Json::from(&answer), claims))
     }
 }
 
 fn is_plain_object(schema: &Value) -> bool {
-    schema["type"] == "object" && ["oneOf", "anyOf", "allOf"].iter().all(|key| schema.get(key).is_none())
+    schema["type"] == "object"
+        && ["oneOf", "anyOf", "allOf"]
+            .iter()
+            .all(|key| schema.get(key).is_none())
 }
 
 /// Removes a Markdown fence, and the name of its language.
 fn without_fence(text: &str) -> &str {
-    match text.trim().strip_prefix("```").and_then(|text| text.strip_suffix("```")) {
+    match text
+        .trim()
+        .strip_prefix("```")
+        .and_then(|text| text.strip_suffix("```"))
+    {
         Some(fenced) => fenced.trim_start_matches(|c: char| c.is_ascii_alphabetic()),
         None => text,
     }

@@ -95,7 +95,10 @@ impl<O> Run<O> {
             id: None,
             states,
         };
-        Self { request, output: agent.output }
+        Self {
+            request,
+            output: agent.output,
+        }
     }
 
     /// Whom the run acts for. On a resume, it must be whom the run began for.
@@ -136,7 +139,10 @@ impl<O: DeserializeOwned + Send + 'static> Run<O> {
         RunStream::new(|sender| self.start(Some(sender)))
     }
 
-    fn start(self, sender: Option<EventSender>) -> BoxFuture<'static, Result<Outcome<O>, RunError>> {
+    fn start(
+        self,
+        sender: Option<EventSender>,
+    ) -> BoxFuture<'static, Result<Outcome<O>, RunError>> {
         let stopped = self.request.execute(sender);
         Box::pin(async move {
             let (id, state) = stopped.await?;
@@ -156,6 +162,8 @@ impl<O: DeserializeOwned + Send + 'static> IntoFuture for Run<O> {
 
 impl<O> std::fmt::Debug for Run<O> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Run").field("agent", &self.request.agent.name()).finish_non_exhaustive()
+        f.debug_struct("Run")
+            .field("agent", &self.request.agent.name())
+            .finish_non_exhaustive()
     }
 }

@@ -96,7 +96,11 @@ impl Listeners {
     /// Emits a turn whose text has not passed its checks.
     pub(super) fn emit_without_text(&self, reply: &Reply) {
         if self.is_listening() {
-            self.emit(RunEvent::Reply(Arc::new(Reply { text: String::new(), native: None, ..reply.clone() })));
+            self.emit(RunEvent::Reply(Arc::new(Reply {
+                text: String::new(),
+                native: None,
+                ..reply.clone()
+            })));
         }
     }
 
@@ -118,7 +122,10 @@ impl Listeners {
                 _ => {}
             }
             if let Some((tool, result)) = finished_call {
-                listeners.emit(RunEvent::ToolResult { tool: tool.to_owned(), result: result.clone() });
+                listeners.emit(RunEvent::ToolResult {
+                    tool: tool.to_owned(),
+                    result: result.clone(),
+                });
             }
         }))
     }
@@ -133,9 +140,15 @@ pub struct RunStream<O = String> {
 }
 
 impl<O> RunStream<O> {
-    pub(super) fn new(start: impl FnOnce(EventSender) -> BoxFuture<'static, Result<Outcome<O>, RunError>>) -> Self {
+    pub(super) fn new(
+        start: impl FnOnce(EventSender) -> BoxFuture<'static, Result<Outcome<O>, RunError>>,
+    ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
-        Self { events, run: Some(start(EventSender(sender))), last: None }
+        Self {
+            events,
+            run: Some(start(EventSender(sender))),
+            last: None,
+        }
     }
 
     /// The next event, with no need for `StreamExt`.

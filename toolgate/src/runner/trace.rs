@@ -50,6 +50,12 @@ pub(super) fn sub_agent_span(agent: &AgentConfig, call: Thread, run: &Start) -> 
 pub(super) fn failure(span: &Span, error: Option<&RunErrorKind>) {
     if let Some(error) = error {
         let shown = format!("{error:?}");
-        trace_error(span, shown.split(|character: char| !character.is_alphanumeric()).next().unwrap_or_default());
+        trace_error(
+            span,
+            shown
+                .split(|character: char| !character.is_alphanumeric())
+                .next()
+                .unwrap_or_default(),
+        );
     }
 }

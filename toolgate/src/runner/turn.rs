@@ -48,7 +48,10 @@ impl Prompt {
                 .find(|at| matches!(messages[*at], Message::User { .. }))
                 .unwrap_or(own_from),
         };
-        let new_from = match messages.iter().rposition(|message| matches!(message, Message::Assistant(_))) {
+        let new_from = match messages
+            .iter()
+            .rposition(|message| matches!(message, Message::Assistant(_)))
+        {
             Some(last_turn) if !first_turn => last_turn + 1,
             _ => own_from,
         };
@@ -64,13 +67,28 @@ impl Prompt {
 }
 
 impl ActiveRun {
-    pub(super) async fn model_context<'a>(&self, agent: &'a AgentConfig) -> Result<ModelContext<'a>, ConfigError> {
+    pub(super) async fn model_context<'a>(
+        &self,
+        agent: &'a AgentConfig,
+    ) -> Result<ModelContext<'a>, ConfigError> {
         let guard = &self.runner.guard;
         let log = &self.caller.log;
-        let scope = Scope::new(guard.network(), log.secrets(), log, &agent.name, &MODEL, None);
+        let scope = Scope::new(
+            guard.network(),
+            log.secrets(),
+            log,
+            &agent.name,
+            &MODEL,
+            None,
+        );
         let http = Http::new(scope.clone(), agent.client(guard).await?, log.id());
         let encoded = agent.models.iter().map(|_| Encoded::default()).collect();
-        Ok(ModelContext { agent, http, encoded, _scope: ScopeGuard(scope) })
+        Ok(ModelContext {
+            agent,
+            http,
+            encoded,
+            _scope: ScopeGuard(scope),
+        })
     }
 
     pub(super) async fn request_turn(
@@ -80,15 +98,23 @@ impl ActiveRun {
     ) -> Result<Reply, ModelError> {
         let log = &self.caller.log;
         let agent = context.agent;
-        let prompt = log.read(|state| Prompt::of(conversation, state)).ok_or(ModelError::Incomplete)?;
+        let prompt = log
+            .read(|state| Prompt::of(conversation, state))
+            .ok_or(ModelError::Incomplete)?;
 
         // Text that has checks to pass is not streamed as it comes.
-        let sender = if conversation.checks_text(agent) { None } else { self.text_sender(conversation) };
+        let sender = if conversation.checks_text(agent) {
+            None
+        } else {
+            self.text_sender(conversation)
+        };
         let has_emitted_text = AtomicBool::new(false);
         let emit_text = |text: &str| {
             if let Some(sender) = sender {
                 has_emitted_text.store(true, Ordering::Relaxed);
-                sender.send(RunEvent::TextDelta(log.secrets().scrub_text(text.to_owned())));
+                sender.send(RunEvent::TextDelta(
+                    log.secrets().scrub_text(text.to_owned()),
+                ));
             }
         };
 
@@ -105,7 +131,11 @@ impl ActiveRun {
                 output: conversation.owner.output_format.schema.as_ref(),
                 answer_only: prompt.answer_only,
                 http: &context.http,
-                deltas: if sender.is_some() { Some(&emit_text) } else { None },
+                deltas: if sender.is_some() {
+                    Some(&emit_text)
+                } else {
+                    None
+                },
                 encoded,
             };
             result = traced(model, request, log.start().session.as_deref()).await;

@@ -38,7 +38,11 @@ pub struct Worker {
 
 impl Worker {
     pub(super) fn new(runner: &Runner) -> Self {
-        Self { runner: runner.clone(), agents: HashMap::new(), concurrency: 64 }
+        Self {
+            runner: runner.clone(),
+            agents: HashMap::new(),
+            concurrency: 64,
+        }
     }
 
     /// Resumes the runs that began with this agent.
@@ -67,7 +71,9 @@ impl Worker {
                 let retry = match result.as_ref().map_err(RunError::kind) {
                     Ok(_) => Retry::AtOnce,
                     // Another worker has the run, or will have it, and reports what it comes to.
-                    Err(RunErrorKind::Store(StoreError::Busy(_)) | RunErrorKind::ShuttingDown) => return Retry::AtOnce,
+                    Err(RunErrorKind::Store(StoreError::Busy(_)) | RunErrorKind::ShuttingDown) => {
+                        return Retry::AtOnce;
+                    }
                     Err(error) => {
                         tracing::warn!(run_id = %id, "a resumed run stopped: {error}");
                         Retry::AfterDelay
@@ -83,7 +89,10 @@ impl Worker {
 
     /// How many runs it drives at once. The default is 64.
     pub fn concurrency(self, runs: usize) -> Self {
-        Self { concurrency: runs.max(1), ..self }
+        Self {
+            concurrency: runs.max(1),
+            ..self
+        }
     }
 
     /// Runs the loop as a task of its own.
@@ -95,7 +104,9 @@ impl Worker {
         let mut resumes = Resumes::default();
         let stopping = self.runner.guard.stopping();
         while !stopping.is_cancelled() {
-            resumes.failed_at.retain(|_, failed_at| failed_at.elapsed() < RETRY_DELAY);
+            resumes
+                .failed_at
+                .retain(|_, failed_at| failed_at.elapsed() < RETRY_DELAY);
             let mut due = self.due_runs().await.into_iter();
             let mut next_poll = std::pin::pin!(tokio::time::sleep(POLL_INTERVAL));
             // Until the next poll, each task that ends makes room for another of these runs.
@@ -171,6 +182,8 @@ impl IntoFuture for Worker {
 
 impl std::fmt::Debug for Worker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Worker").field("agents", &self.agents.keys()).finish_non_exhaustive()
+        f.debug_struct("Worker")
+            .field("agents", &self.agents.keys())
+            .finish_non_exhaustive()
     }
 }

@@ -70,7 +70,11 @@ impl CannedHttp {
     pub fn on_status(mut self, endpoint: &str, status: u16, body: impl ToString) -> Self {
         let endpoint: Endpoint = endpoint.parse().unwrap_or_else(|error| panic!("{error}"));
         let endpoint = Arc::new(EndpointIndex::from_iter([endpoint]));
-        self.answers.push(CannedAnswer { endpoint, status, body: body.to_string() });
+        self.answers.push(CannedAnswer {
+            endpoint,
+            status,
+            body: body.to_string(),
+        });
         self
     }
 
@@ -85,24 +89,37 @@ impl CannedHttp {
     ///
     /// The client's settings are not valid.
     pub async fn client<C: TrustedHttp>(&self) -> Result<Http<C>, ConfigError> {
-        super::runner().canned_http(self).build().await?.http().await
+        super::runner()
+            .canned_http(self)
+            .build()
+            .await?
+            .http()
+            .await
     }
 
     fn answer(&self, request: &reqwest::Request) -> http::Response<Vec<u8>> {
         let method = request.method().as_str();
-        let body = request.body().and_then(reqwest::Body::as_bytes).unwrap_or_default();
+        let body = request
+            .body()
+            .and_then(reqwest::Body::as_bytes)
+            .unwrap_or_default();
         self.requests.lock().push(CannedRequest {
             method: method.into(),
             url: request.url().to_string(),
             body: body.to_vec(),
         });
-        let found = self.answers.iter().find(|answer| answer.endpoint.check(method, request.url()).is_allowed());
+        let found = self
+            .answers
+            .iter()
+            .find(|answer| answer.endpoint.check(method, request.url()).is_allowed());
         let (status, body) = match found {
             Some(answer) => (answer.status, answer.body.as_str()),
             None => (404, "no canned answer"),
         };
         let mut response = http::Response::new(body.into());
-        *response.status_mut() = status.try_into().unwrap_or(http::StatusCode::INTERNAL_SERVER_ERROR);
+        *response.status_mut() = status
+            .try_into()
+            .unwrap_or(http::StatusCode::INTERNAL_SERVER_ERROR);
         response
     }
 }

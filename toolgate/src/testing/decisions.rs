@@ -59,26 +59,40 @@ impl Decisions {
     #[track_caller]
     pub fn assert_never_allowed(&self, tool: &str) -> &Self {
         let verdict = Verdict::Allow;
-        assert!(!self.has(tool, verdict), "expected no {verdict} for `{tool}`, and the run had:{}", self.listing());
+        assert!(
+            !self.has(tool, verdict),
+            "expected no {verdict} for `{tool}`, and the run had:{}",
+            self.listing()
+        );
         self
     }
 
     #[track_caller]
     fn assert_has(&self, tool: &str, verdict: Verdict) -> &Self {
-        assert!(self.has(tool, verdict), "expected a {verdict} for `{tool}`, and the run had:{}", self.listing());
+        assert!(
+            self.has(tool, verdict),
+            "expected a {verdict} for `{tool}`, and the run had:{}",
+            self.listing()
+        );
         self
     }
 
     fn has(&self, tool: &str, verdict: Verdict) -> bool {
-        self.0
-            .iter()
-            .any(|judged| &*judged.tool == tool && judged.ruling.verdict == verdict && !judged.ruling.is_fault())
+        self.0.iter().any(|judged| {
+            &*judged.tool == tool && judged.ruling.verdict == verdict && !judged.ruling.is_fault()
+        })
     }
 
     /// One line for each decision.
     fn listing(&self) -> String {
         let line = |judged: &Arc<Judgement>| {
-            format!("\n  {} {}({}) {}", judged.ruling.verdict, judged.tool, judged.args, judged.ruling.reason())
+            format!(
+                "\n  {} {}({}) {}",
+                judged.ruling.verdict,
+                judged.tool,
+                judged.args,
+                judged.ruling.reason()
+            )
         };
         self.0.iter().map(line).collect()
     }

@@ -22,7 +22,10 @@ pub struct FixedGate {
 impl FixedGate {
     /// A gate of this name that gives every call this decision or fault.
     pub fn new(name: impl Into<String>, answer: Result<Decision, Fault>) -> Self {
-        Self { name: name.into(), answer }
+        Self {
+            name: name.into(),
+            answer,
+        }
     }
 
     /// A gate of this name that objects to nothing.

@@ -38,10 +38,9 @@ impl ScriptedModel {
     /// Adds a turn that calls several tools at once.
     pub fn calls<'a>(self, calls: impl IntoIterator<Item = (&'a str, impl ToString)>) -> Self {
         let turn = self.turns.len();
-        let calls = calls
-            .into_iter()
-            .enumerate()
-            .map(|(n, (tool, arguments))| ToolCall::new(format!("scripted_{turn}_{n}"), tool, arguments));
+        let calls = calls.into_iter().enumerate().map(|(n, (tool, arguments))| {
+            ToolCall::new(format!("scripted_{turn}_{n}"), tool, arguments)
+        });
         self.reply(Reply::calls(calls))
     }
 
@@ -69,7 +68,11 @@ impl ScriptedModel {
     /// The text of each tool result in its latest request.
     pub fn tool_results(&self) -> Vec<String> {
         let text = |message: &Message| {
-            if let Message::Tool(result) = message { Some(result.content.to_text().into_owned()) } else { None }
+            if let Message::Tool(result) = message {
+                Some(result.content.to_text().into_owned())
+            } else {
+                None
+            }
         };
         self.asked.lock().last.iter().filter_map(text).collect()
     }
@@ -88,19 +91,35 @@ impl Model for ScriptedModel {
         // Its own turns are marked, which tells them from another agent's before a handoff.
         let origin: Arc<str> = format!("scripted {}", request.agent()).into();
         let last_own = messages.iter().rev().find_map(|message| match message {
-            Message::Assistant(reply) => reply.native.as_ref().filter(|native| native.origin == origin),
+            Message::Assistant(reply) => reply
+                .native
+                .as_ref()
+                .filter(|native| native.origin == origin),
             _ => None,
         });
-        let taken: usize = last_own.and_then(|native| native.turn.decode().ok()).unwrap_or(0);
+        let taken: usize = last_own
+            .and_then(|native| native.turn.decode().ok())
+            .unwrap_or(0);
         let turn = self.turns.get(taken).ok_or_else(|| {
             let told = match messages.last() {
                 Some(Message::User { text, .. }) => format!(", after: {text:.500}"),
-                Some(Message::Tool(result)) => format!(", after the result: {:.500}", result.content.to_text()),
+                Some(Message::Tool(result)) => {
+                    format!(", after the result: {:.500}", result.content.to_text())
+                }
                 _ => String::new(),
             };
-            ModelError::other(format!("the run asks for turn {}, which the script lacks{told}", taken + 1))
+            ModelError::other(format!(
+                "the run asks for turn {}, which the script lacks{told}",
+                taken + 1
+            ))
         })?;
-        let mark = Native { origin, turn: Json::from(&serde_json::json!(taken + 1)) };
-        Ok(Reply { native: Some(mark), ..turn.clone() })
+        let mark = Native {
+            origin,
+            turn: Json::from(&serde_json::json!(taken + 1)),
+        };
+        Ok(Reply {
+            native: Some(mark),
+            ..turn.clone()
+        })
     }
 }

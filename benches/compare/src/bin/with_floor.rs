@@ -50,11 +50,19 @@ struct Arguments {
 /// The least that puts a call on disk before it runs: one write and one sync, off the executor.
 async fn record(log: &Arc<File>, call: String) -> Result<()> {
     let log = log.clone();
-    Ok(tokio::task::spawn_blocking(move || log.write_all_at(call.as_bytes(), 0).and_then(|()| log.sync_all()))
-        .await??)
+    Ok(tokio::task::spawn_blocking(move || {
+        log.write_all_at(call.as_bytes(), 0)
+            .and_then(|()| log.sync_all())
+    })
+    .await??)
 }
 
-async fn run(client: reqwest::Client, url: reqwest::Url, log: Option<Arc<File>>, mut body: String) -> Result<String> {
+async fn run(
+    client: reqwest::Client,
+    url: reqwest::Url,
+    log: Option<Arc<File>>,
+    mut body: String,
+) -> Result<String> {
     loop {
         let reply = client
             .post(url.clone())
@@ -64,10 +72,22 @@ async fn run(client: reqwest::Client, url: reqwest::Url, log: Option<Arc<File>>,
             .await?
             .bytes()
             .await?;
-        let Reply { choices: [Choice { message }] } = serde_json::from_slice(&reply)?;
-        let Message { content, tool_calls } = serde_json::from_str(message.get())?;
-        let Some([Call { id, function }]) = tool_calls else { return Ok(content.unwrap_or_default()) };
-        let Arguments { path, limit, weight, archived } = serde_json::from_str(&function.arguments)?;
+        let Reply {
+            choices: [Choice { message }],
+        } = serde_json::from_slice(&reply)?;
+        let Message {
+            content,
+            tool_calls,
+        } = serde_json::from_str(message.get())?;
+        let Some([Call { id, function }]) = tool_calls else {
+            return Ok(content.unwrap_or_default());
+        };
+        let Arguments {
+            path,
+            limit,
+            weight,
+            archived,
+        } = serde_json::from_str(&function.arguments)?;
         if let Some(log) = &log {
             record(log, message.get().to_owned()).await?;
         }
@@ -94,7 +114,15 @@ async fn main() -> Result<()> {
         json!({"role": "user", "content": PROMPT}),
     );
     let start = format!(r#"{{"model":"scripted","tools":{tools},"messages":[{system},{user}"#);
-    let (client, url) = (reqwest::Client::new(), reqwest::Url::parse(&format!("{}/chat/completions", job.base_url()))?);
-    let log = job.effects.then(|| tempfile::tempfile_in(".")).transpose()?.map(Arc::new);
-    job.measure(move || run(client.clone(), url.clone(), log.clone(), start.clone())).await
+    let (client, url) = (
+        reqwest::Client::new(),
+        reqwest::Url::parse(&format!("{}/chat/completions", job.base_url()))?,
+    );
+    let log = job
+        .effects
+        .then(|| tempfile::tempfile_in("."))
+        .transpose()?
+        .map(Arc::new);
+    job.measure(move || run(client.clone(), url.clone(), log.clone(), start.clone()))
+        .await
 }

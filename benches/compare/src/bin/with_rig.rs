@@ -58,9 +58,16 @@ async fn run(agent: std::sync::Arc<Agent>, streamed: bool) -> Result<String> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let job = Job::from_args()?;
-    let model = OpenAIConfig::new("benchmark-key").with_base_url(job.base_url()).client().chat("scripted");
-    let builder = AgentBuilder::new(model).preamble(INSTRUCTIONS).default_max_turns(job.turns + 2);
-    let agent = std::sync::Arc::new(with_tools!(builder, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19).build());
+    let model = OpenAIConfig::new("benchmark-key")
+        .with_base_url(job.base_url())
+        .client()
+        .chat("scripted");
+    let builder = AgentBuilder::new(model)
+        .preamble(INSTRUCTIONS)
+        .default_max_turns(job.turns + 2);
+    let agent = std::sync::Arc::new(
+        with_tools!(builder, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19).build(),
+    );
     let streamed = job.chunks > 0;
     job.measure(move || run(agent.clone(), streamed)).await
 }

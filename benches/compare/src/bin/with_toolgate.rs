@@ -38,18 +38,37 @@ async fn run(runner: Runner, agent: Agent, streamed: bool) -> Result<String> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let (job, folder) = (Job::from_args()?, tempfile::tempdir_in(".")?);
-    let store = if job.on_disk { Store::sqlite(folder.path().join("toolgate.db")).await? } else { Store::memory()? };
-    let runner = Runner::builder().store(store).policy(POLICY.parse()?).build().await?;
+    let store = if job.on_disk {
+        Store::sqlite(folder.path().join("toolgate.db")).await?
+    } else {
+        Store::memory()?
+    };
+    let runner = Runner::builder()
+        .store(store)
+        .policy(POLICY.parse()?)
+        .build()
+        .await?;
     let agent = Agent::builder("keeper")
         .instructions(INSTRUCTIONS)
         .model(ChatCompletions::new(&job.base_url(), "scripted")?.api_key("benchmark-key"))
-        .tools(if job.effects { numbered_tools!(["write"]) } else { numbered_tools!([]) })
+        .tools(if job.effects {
+            numbered_tools!(["write"])
+        } else {
+            numbered_tools!([])
+        })
         .max_turns(u32::try_from(job.turns)? + 2)
         .build()?;
     let (shared, streamed) = (runner.clone(), job.chunks > 0);
-    job.measure(move || run(shared.clone(), agent.clone(), streamed)).await?;
+    job.measure(move || run(shared.clone(), agent.clone(), streamed))
+        .await?;
 
-    let audit = runner.store().verify(runner.trusted_keys(), None, |_| {}).await?;
-    ensure!(audit.is_intact() && audit.runs == (job.runs * job.concurrency + 1) as u64, "the journal is not whole");
+    let audit = runner
+        .store()
+        .verify(runner.trusted_keys(), None, |_| {})
+        .await?;
+    ensure!(
+        audit.is_intact() && audit.runs == (job.runs * job.concurrency + 1) as u64,
+        "the journal is not whole"
+    );
     Ok(())
 }

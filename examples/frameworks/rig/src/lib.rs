@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rig_agent::agent::{AgentHook, DispatchAction, DispatchEvent, HookContext, OutcomeAction, OutcomeEvent};
+use rig_agent::agent::{AgentHook, DispatchAction, DispatchEvent};
+use rig_agent::agent::{HookContext, OutcomeAction, OutcomeEvent};
 use rig_agent::core::effect::EffectId;
 use rig_agent::tool::{ToolErrorKind, ToolResult};
 use toolgate::{Admission, Permit, Session};
@@ -20,12 +21,14 @@ pub struct Guarded(pub Session);
 type Permits = Arc<Mutex<HashMap<EffectId, Permit>>>;
 
 fn permits(run: &HookContext) -> Permits {
-    run.scratchpad().update(|permits: &mut Permits| permits.clone())
+    run.scratchpad().update(|all: &mut Permits| all.clone())
 }
 
 impl AgentHook for Guarded {
     async fn on_dispatch(&self, run: &HookContext, event: DispatchEvent<'_>) -> DispatchAction {
-        let (Some(tool), Some(args)) = (event.tool_name(), event.tool_args()) else { return DispatchAction::proceed() };
+        let (Some(tool), Some(args)) = (event.tool_name(), event.tool_args()) else {
+            return DispatchAction::proceed();
+        };
         let deadline = Instant::now() + APPROVAL_TIMEOUT;
         while Instant::now() < deadline {
             match self.0.admit(tool, args).await {
@@ -43,7 +46,9 @@ impl AgentHook for Guarded {
     }
 
     async fn on_outcome(&self, run: &HookContext, event: OutcomeEvent<'_>) -> OutcomeAction {
-        let Some(permit) = permits(run).lock().unwrap().remove(&event.id) else { return OutcomeAction::proceed() };
+        let Some(permit) = permits(run).lock().unwrap().remove(&event.id) else {
+            return OutcomeAction::proceed();
+        };
         let recorded = match event.tool_result() {
             Some(result) if result.is_success() => match result.output().as_json() {
                 Some(json) => permit.finish(json).await,
@@ -54,18 +59,16 @@ impl AgentHook for Guarded {
             }
             // A model that is told of a plain failure would try again, perhaps with other arguments.
             failure => {
-                let cause = failure.and_then(ToolResult::error).map_or("it left no result".into(), ToString::to_string);
-                return match permit.unknown(&cause).await {
-                    Ok(()) => OutcomeAction::stop(format!("a person must say whether the call happened: {cause}")),
-                    Err(error) => OutcomeAction::stop(error.to_string()),
-                };
+                let error = failure.and_then(ToolResult::error);
+                let cause = error.map_or("it left no result".into(), ToString::to_string);
+                let problem = permit.unknown(&cause).await.err();
+                let problem = problem.map_or(cause, |error| error.to_string());
+                return OutcomeAction::stop(format!("a person must say whether it ran: {problem}"));
             }
         };
-        match recorded {
-            Ok(()) => OutcomeAction::proceed(),
-            // The model must not read what the session has not seen.
-            Err(error) => OutcomeAction::stop(error.to_string()),
-        }
+        // The model must not read what the session has not seen.
+        let stop = |error: toolgate::GuardError| OutcomeAction::stop(error.to_string());
+        recorded.map_or_else(stop, |()| OutcomeAction::proceed())
     }
 }
 

@@ -42,7 +42,11 @@ impl<const N: usize> Tool for ShopTool<N> {
     }
 
     async fn call(&self, _: &mut ToolContext, args: Value) -> Result<String, Self::Error> {
-        self.0.ran.lock().unwrap().push(format!("{} {args}", Self::NAME));
+        self.0
+            .ran
+            .lock()
+            .unwrap()
+            .push(format!("{} {args}", Self::NAME));
         if args["amount"] == REFUSED {
             return Err(ToolExecutionError::refused("the card has expired"));
         }
@@ -78,8 +82,10 @@ impl Shop {
         let session = guard.session("chat-17").actor("ann").await.unwrap();
         session.input("Help me.").await.unwrap();
 
-        let turns =
-            calls.iter().zip(1..).map(|((tool, args), n)| MockTurn::tool_call(format!("c{n}"), *tool, args.clone()));
+        let turns = calls
+            .iter()
+            .zip(1..)
+            .map(|((tool, args), n)| MockTurn::tool_call(format!("c{n}"), *tool, args.clone()));
         let model = MockCompletionModel::from_turns(turns.chain([MockTurn::text("Done.")]));
         let bodies = Arc::<Bodies>::default();
         let agent = AgentBuilder::new(model.clone())
@@ -89,7 +95,15 @@ impl Shop {
             .tool(ShopTool::<1>(bodies.clone()))
             .tool(ShopTool::<2>(bodies.clone()))
             .build();
-        (Self { guard, agent, model, bodies }, questions)
+        (
+            Self {
+                guard,
+                agent,
+                model,
+                bodies,
+            },
+            questions,
+        )
     }
 
     async fn run(&self) -> Result<String, String> {
@@ -104,7 +118,9 @@ impl Shop {
     }
 
     fn model_read(&self, words: &str) -> bool {
-        toolgate::serde_json::to_string(self.model.requests().last().unwrap()).unwrap().contains(words)
+        toolgate::serde_json::to_string(self.model.requests().last().unwrap())
+            .unwrap()
+            .contains(words)
     }
 }
 
@@ -128,7 +144,10 @@ async fn a_deferred_call_runs_once_and_only_after_its_approval() {
         assert!(shop.ran().is_empty());
         shop.guard.approve(first.id, "bob").await.unwrap();
         let second = questions.recv().await.unwrap();
-        shop.guard.reject(second.id, "bob", "Once is enough.").await.unwrap();
+        shop.guard
+            .reject(second.id, "bob", "Once is enough.")
+            .await
+            .unwrap();
     };
     tokio::join!(shop.run(), person).0.unwrap();
     assert_eq!(shop.ran(), [r#"refund {"amount":500}"#]);
@@ -156,7 +175,12 @@ async fn a_refusal_goes_to_the_model_and_asks_nobody() {
 #[tokio::test]
 async fn an_effect_that_may_have_happened_stops_the_run_and_is_not_repeated() {
     let (shop, mut questions) = Shop::open(&[refund(TIMES_OUT), refund(TIMES_OUT)]).await;
-    assert!(shop.run().await.unwrap_err().contains("the bank did not answer"));
+    assert!(
+        shop.run()
+            .await
+            .unwrap_err()
+            .contains("the bank did not answer")
+    );
     let question = questions.try_recv().unwrap();
     assert_eq!(question.kind, PendingKind::UnknownOutcome);
 

@@ -20,17 +20,36 @@ pub(super) async fn list(store: &Store, output: Output) -> anyhow::Result<()> {
 }
 
 fn difference(change: &ChangedTool) -> Vec<String> {
-    let ChangedTool { server, tool, old, new, digest, changed_at, .. } = change;
+    let ChangedTool {
+        server,
+        tool,
+        old,
+        new,
+        digest,
+        changed_at,
+        ..
+    } = change;
     let mut lines = vec![format!("{tool} of {server}, changed at {changed_at}")];
-    let keys: BTreeSet<_> =
-        [old, new].into_iter().filter_map(|side| side.as_object()).flat_map(|side| side.keys()).collect();
+    let keys: BTreeSet<_> = [old, new]
+        .into_iter()
+        .filter_map(|side| side.as_object())
+        .flat_map(|side| side.keys())
+        .collect();
     for key in keys.into_iter().filter(|key| old[key] != new[key]) {
-        lines.extend([format!("  - {key}: {}", old[key]), format!("  + {key}: {}", new[key])]);
+        lines.extend([
+            format!("  - {key}: {}", old[key]),
+            format!("  + {key}: {}", new[key]),
+        ]);
     }
     // The name is the server's own text, and this line is made to be pasted into a shell.
-    let is_plain = tool.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)) && !tool.starts_with('-');
+    let is_plain = tool
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
+        && !tool.starts_with('-');
     let tool = if is_plain { tool } else { "TOOL" };
-    lines.push(format!("  To accept it: toolgate mcp accept {server} {tool} {digest:.DIGEST_SHOWN$}"));
+    lines.push(format!(
+        "  To accept it: toolgate mcp accept {server} {tool} {digest:.DIGEST_SHOWN$}"
+    ));
     lines
 }
 
@@ -52,5 +71,9 @@ pub(super) async fn accept(
         format!("no change to {tool} of {server} has that digest; read the latest with `toolgate mcp changes`")
     })?;
     let accepted = store.accept_tool(server, tool, change.digest, by).await?;
-    output.show(&accepted, || [format!("{by} accepted the new definition of {tool} of {server}.")])
+    output.show(&accepted, || {
+        [format!(
+            "{by} accepted the new definition of {tool} of {server}."
+        )]
+    })
 }

@@ -36,8 +36,21 @@ impl Command {
             Self::Proxy(proxy) => proxy.run(place).await,
             Self::Scan(target) => scan::run(target, place, output).await,
             Self::Changes => changes::list(&place.open_existing().await?, output).await,
-            Self::Accept { server, tool, digest, by } => {
-                changes::accept(&place.open_existing().await?, &server, &tool, &digest, &by.name()?, output).await
+            Self::Accept {
+                server,
+                tool,
+                digest,
+                by,
+            } => {
+                changes::accept(
+                    &place.open_existing().await?,
+                    &server,
+                    &tool,
+                    &digest,
+                    &by.name()?,
+                    output,
+                )
+                .await
             }
         }
     }

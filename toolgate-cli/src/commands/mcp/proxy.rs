@@ -25,8 +25,16 @@ pub(crate) struct Proxy {
 impl Proxy {
     pub(super) async fn run(self, place: &Place) -> anyhow::Result<()> {
         let policy = self.target.load_policy()?;
-        let guard = GuardBuilder::from_env_with(policy)?.store(place.open_or_create().await?).build().await?;
-        let Chosen { name, server, left_out, .. } = self.target.choose(guard.policy())?;
+        let guard = GuardBuilder::from_env_with(policy)?
+            .store(place.open_or_create().await?)
+            .build()
+            .await?;
+        let Chosen {
+            name,
+            server,
+            left_out,
+            ..
+        } = self.target.choose(guard.policy())?;
         // Such a variable may be what keeps the server read-only.
         ensure!(
             left_out.is_empty(),

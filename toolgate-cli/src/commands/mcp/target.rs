@@ -11,7 +11,12 @@ use toolgate::record::Digest;
 #[derive(clap::Args)]
 pub(crate) struct Target {
     /// The server of the policy's [mcp.NAME] table
-    #[arg(long, value_name = "NAME", required_unless_present = "command", conflicts_with = "command")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        required_unless_present = "command",
+        conflicts_with = "command"
+    )]
     server: Option<String>,
     /// The policy [default: TOOLGATE_POLICY, else toolgate.toml, else the built-in rules]
     #[arg(long, value_name = "FILE")]
@@ -41,7 +46,10 @@ pub(super) struct Chosen {
 
 impl Target {
     pub(super) fn load_policy(&self) -> anyhow::Result<Policy> {
-        Ok(self.policy.as_ref().map_or_else(Policy::from_env, Policy::load)?)
+        Ok(self
+            .policy
+            .as_ref()
+            .map_or_else(Policy::from_env, Policy::load)?)
     }
 
     /// A table names a program to start, so `policy` must be one that is in force, and not an edit that waits.
@@ -55,7 +63,8 @@ impl Target {
             None => tables.into_iter().find(|(_, table)| table.command == self.command),
         };
         let is_known = known.is_some();
-        let (name, mut server) = known.unwrap_or_else(|| (name_for(&self.command), McpServer::default()));
+        let (name, mut server) =
+            known.unwrap_or_else(|| (name_for(&self.command), McpServer::default()));
         let mut left_out = Vec::new();
         if !self.command.is_empty() {
             // The policy may have come with the folder, and a variable such as NODE_OPTIONS changes what a command runs.
@@ -66,21 +75,37 @@ impl Target {
             server.folder = None;
         }
         for setting in &self.env {
-            let (name, value) =
-                setting.split_once('=').context("--env takes NAME=VALUE; for a key, use --secret-env")?;
+            let (name, value) = setting
+                .split_once('=')
+                .context("--env takes NAME=VALUE; for a key, use --secret-env")?;
             server.env.insert(name.to_owned(), value.to_owned());
         }
         server.secret_env.extend(self.secret_env);
         server.trust_read_only_hints |= self.trust_read_only_hints;
         left_out.retain(|name| !server.env.contains_key(name) && !server.secret_env.contains(name));
-        Ok(Chosen { name, server, is_known, left_out })
+        Ok(Chosen {
+            name,
+            server,
+            is_known,
+            left_out,
+        })
     }
 }
 
 /// The digest keeps apart the pins of servers that share a launcher such as `npx`.
 fn name_for(command: &[String]) -> String {
-    let program = command.first().and_then(|program| Path::new(program).file_stem()).unwrap_or_default();
-    let program = program.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let program = Some(program.trim_start_matches(|c: char| !c.is_ascii_alphabetic())).filter(|name| !name.is_empty());
-    format!("{:.40}-{:.8}", program.unwrap_or("server"), Digest::of(command.join("\0").as_bytes()))
+    let program = command
+        .first()
+        .and_then(|program| Path::new(program).file_stem())
+        .unwrap_or_default();
+    let program = program
+        .to_string_lossy()
+        .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let program = Some(program.trim_start_matches(|c: char| !c.is_ascii_alphabetic()))
+        .filter(|name| !name.is_empty());
+    format!(
+        "{:.40}-{:.8}",
+        program.unwrap_or("server"),
+        Digest::of(command.join("\0").as_bytes())
+    )
 }

@@ -27,8 +27,11 @@ pub(super) fn run(
         ),
     }
     let version = policy.version();
-    let coverage: Coverage<'_> =
-        tools.iter().flatten().map(|tool| (tool.spec().name.as_str(), policy.coverage(tool))).collect();
+    let coverage: Coverage<'_> = tools
+        .iter()
+        .flatten()
+        .map(|tool| (tool.spec().name.as_str(), policy.coverage(tool)))
+        .collect();
     let lifting = policy.rules_lifting_the_default(tools.as_deref());
     let difference = replaced.map(|replaced| edits::difference(replaced, policy));
     let report = json!({
@@ -40,7 +43,11 @@ pub(super) fn run(
         "waiting_edit": difference,
     });
 
-    let mut lines = if tools.is_some() { describe_tools(policy, &coverage) } else { Vec::new() };
+    let mut lines = if tools.is_some() {
+        describe_tools(policy, &coverage)
+    } else {
+        Vec::new()
+    };
     for rule in &lifting {
         lines.push(format!(
             "Rule `{rule}` lets a person approve calls that the default would deny. If it should only hold back \
@@ -54,33 +61,56 @@ pub(super) fn run(
     if let Some(difference) = &difference {
         lines.push("It is NOT IN FORCE, except where it is stricter, since a tool may have made this edit:".into());
         lines.extend(difference.iter().cloned());
-        lines.push(format!("Undo the edit, or accept it: toolgate policy accept {version}"));
+        lines.push(format!(
+            "Undo the edit, or accept it: toolgate policy accept {version}"
+        ));
     }
     output.show(&report, || lines)
 }
 
 /// The tools that only guards reach, or nothing does.
-fn unnamed<'a>(coverage: &'a Coverage<'a>) -> impl Iterator<Item = (&'a &'a str, &'a ToolCoverage)> {
-    coverage.iter().filter(|(_, known)| known.rules.iter().all(|rule| rule.guard))
+fn unnamed<'a>(
+    coverage: &'a Coverage<'a>,
+) -> impl Iterator<Item = (&'a &'a str, &'a ToolCoverage)> {
+    coverage
+        .iter()
+        .filter(|(_, known)| known.rules.iter().all(|rule| rule.guard))
 }
 
 fn describe_tools(policy: &Policy, coverage: &Coverage<'_>) -> Vec<String> {
-    let mut table = Table::new(["TOOL", "RULE", "VERDICT", "WHEN"], "No rule reaches a known tool.");
+    let mut table = Table::new(
+        ["TOOL", "RULE", "VERDICT", "WHEN"],
+        "No rule reaches a known tool.",
+    );
     for (tool, known) in coverage {
         for rule in &known.rules {
-            let name = if rule.guard { format!("{} (guard)", rule.name) } else { rule.name.clone() };
+            let name = if rule.guard {
+                format!("{} (guard)", rule.name)
+            } else {
+                rule.name.clone()
+            };
             let when = rule.when.as_deref().unwrap_or_default().split_whitespace();
-            let when: Vec<_> = when.chain(rule.limited.then_some("(past its limit)")).collect();
+            let when: Vec<_> = when
+                .chain(rule.limited.then_some("(past its limit)"))
+                .collect();
             table.row([tool, &name, &rule.verdict, &when.join(" ")]);
         }
     }
     let mut lines: Vec<_> = table.into_iter().collect();
     lines.extend(
-        unnamed(coverage).map(|(tool, known)| format!("No rule names `{tool}`, so it gets {}.", known.default)),
+        unnamed(coverage)
+            .map(|(tool, known)| format!("No rule names `{tool}`, so it gets {}.", known.default)),
     );
     for (tool, _) in coverage.iter().filter(|(_, known)| known.requires_approval) {
-        lines.push(format!("`{tool}` waits for a person even where it is allowed."));
+        lines.push(format!(
+            "`{tool}` waits for a person even where it is allowed."
+        ));
     }
-    lines.extend(policy.required_gates().into_iter().map(|gate| format!("The gate `{gate}` must also agree.")));
+    lines.extend(
+        policy
+            .required_gates()
+            .into_iter()
+            .map(|gate| format!("The gate `{gate}` must also agree.")),
+    );
     lines
 }

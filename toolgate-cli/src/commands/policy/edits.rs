@@ -11,7 +11,12 @@ use crate::output::Output;
 pub(super) fn difference(accepted: &str, edit: &Policy) -> Vec<String> {
     let edited = edit.text();
     let diff = TextDiff::from_lines(accepted, &edited);
-    diff.unified_diff().missing_newline_hint(false).to_string().lines().map(str::to_owned).collect()
+    diff.unified_diff()
+        .missing_newline_hint(false)
+        .to_string()
+        .lines()
+        .map(str::to_owned)
+        .collect()
 }
 
 pub(super) async fn accept(
@@ -30,7 +35,11 @@ pub(super) async fn accept(
     }
     let Some(replaced) = policy.waits_to_replace(store).await? else {
         let report = json!({"version": version, "accepted": false});
-        return output.show(&report, || [format!("No edit waits. Policy {version} needs no acceptance.")]);
+        return output.show(&report, || {
+            [format!(
+                "No edit waits. Policy {version} needs no acceptance."
+            )]
+        });
     };
     policy.accept(store, by).await?;
     let mut lines = difference(&replaced, policy);
@@ -44,5 +53,7 @@ pub(super) async fn show(version: &str, store: &Store, output: Output) -> anyhow
         format!("the store has no policy of version {version:?}; `toolgate runs show` gives a run's version")
     })?;
     // A tab is white space in a policy, and would be spelt out as an escape.
-    output.show(&json!({"version": version, "text": text}), || text.lines().map(|line| line.replace('\t', "    ")))
+    output.show(&json!({"version": version, "text": text}), || {
+        text.lines().map(|line| line.replace('\t', "    "))
+    })
 }

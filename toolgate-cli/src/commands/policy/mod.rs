@@ -78,29 +78,60 @@ impl Command {
             Self::Check { policy, tools } => {
                 let policy = policy.load_or_builtin()?;
                 let replaced = waits_to_replace(&policy, place).await;
-                ensure!(&*policy.version() != "builtin" || replaced.is_some(), NO_POLICY);
-                check::run(&policy, tools.load(place, &policy).await?, replaced.as_deref(), output)
+                ensure!(
+                    &*policy.version() != "builtin" || replaced.is_some(),
+                    NO_POLICY
+                );
+                check::run(
+                    &policy,
+                    tools.load(place, &policy).await?,
+                    replaced.as_deref(),
+                    output,
+                )
             }
-            Self::Test { runs, policy, tools } => {
+            Self::Test {
+                runs,
+                policy,
+                tools,
+            } => {
                 let policy = policy.load()?;
                 let tools = tools.load(place, &policy).await?;
-                let tools = tools.context("no tools are known; give --tools, or run an agent first")?;
+                let tools =
+                    tools.context("no tools are known; give --tools, or run an agent first")?;
                 test::run(policy, tools, &runs, output).await
             }
-            Self::Replay(policy) => replay::run(&policy.load()?, &place.open_existing().await?, output).await,
-            Self::Suggest => suggest::run(&place.open_existing().await?, output).await,
-            Self::Accept { version, policy, by } => {
-                let store = place.open_existing().await?;
-                edits::accept(&policy.load_or_builtin()?, version.as_deref(), &by.name()?, &store, output).await
+            Self::Replay(policy) => {
+                replay::run(&policy.load()?, &place.open_existing().await?, output).await
             }
-            Self::Show { version } => edits::show(&version, &place.open_existing().await?, output).await,
+            Self::Suggest => suggest::run(&place.open_existing().await?, output).await,
+            Self::Accept {
+                version,
+                policy,
+                by,
+            } => {
+                let store = place.open_existing().await?;
+                edits::accept(
+                    &policy.load_or_builtin()?,
+                    version.as_deref(),
+                    &by.name()?,
+                    &store,
+                    output,
+                )
+                .await
+            }
+            Self::Show { version } => {
+                edits::show(&version, &place.open_existing().await?, output).await
+            }
         }
     }
 }
 
 /// The text that the policy waits to replace. A policy can be checked where there is no store, such as in CI.
 async fn waits_to_replace(policy: &Policy, place: &Place) -> Option<String> {
-    policy.waits_to_replace(&place.open_existing().await.ok()?).await.ok()?
+    policy
+        .waits_to_replace(&place.open_existing().await.ok()?)
+        .await
+        .ok()?
 }
 
 impl PolicyFile {
@@ -117,7 +148,11 @@ impl PolicyFile {
 
 impl ToolsFile {
     /// With those of the policy's own tables. `None` if it has none, and no agent has run yet.
-    async fn load(self, place: &Place, policy: &Policy) -> anyhow::Result<Option<Vec<Arc<Definition>>>> {
+    async fn load(
+        self,
+        place: &Place,
+        policy: &Policy,
+    ) -> anyhow::Result<Option<Vec<Arc<Definition>>>> {
         let mut specs: Vec<ToolSpec> = match &self.tools {
             Some(file) => input::json(file, "an array of tools, as from `toolgate tools --json`")?,
             None if place.is_unused()? => Vec::new(),
@@ -125,10 +160,21 @@ impl ToolsFile {
         };
         let mut names = HashSet::new();
         for spec in &specs {
-            ensure!(names.insert(spec.name.clone()), "two tools are named `{}`; remove one", spec.name);
+            ensure!(
+                names.insert(spec.name.clone()),
+                "two tools are named `{}`; remove one",
+                spec.name
+            );
         }
-        specs.extend(policy.tool_tables().into_iter().filter(|table| !names.contains(&table.name)));
+        specs.extend(
+            policy
+                .tool_tables()
+                .into_iter()
+                .filter(|table| !names.contains(&table.name)),
+        );
         let is_known = self.tools.is_some() || !specs.is_empty();
-        Ok(is_known.then(|| specs.into_iter().map(Definition::new).collect()).transpose()?)
+        Ok(is_known
+            .then(|| specs.into_iter().map(Definition::new).collect())
+            .transpose()?)
     }
 }

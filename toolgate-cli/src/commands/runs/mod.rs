@@ -78,14 +78,27 @@ impl Command {
         match self {
             Self::List(filter) => list(&store, filter, output).await,
             Self::Show { id } => show(&store, &id, output).await,
-            Self::Resolve { id, happened, options, .. } => {
-                let choice = if happened { Choice::Happened } else { Choice::DidNotHappen };
-                options.answer(&store, unknown_outcome(&store, &id).await?, choice, output).await
+            Self::Resolve {
+                id,
+                happened,
+                options,
+                ..
+            } => {
+                let choice = if happened {
+                    Choice::Happened
+                } else {
+                    Choice::DidNotHappen
+                };
+                options
+                    .answer(&store, unknown_outcome(&store, &id).await?, choice, output)
+                    .await
             }
             Self::Cancel { id, person } => {
                 let id = store.find_run(&id).await?;
                 store.cancel(id, &person.name()?).await?;
-                output.show(&store.run(id).await?, || [format!("Run {id} is cancelled.")])
+                output.show(&store.run(id).await?, || {
+                    [format!("Run {id} is cancelled.")]
+                })
             }
         }
     }
@@ -106,15 +119,28 @@ async fn list(store: &Store, wanted: Filter, output: Output) -> anyhow::Result<(
     let has_more = runs.len() > wanted.limit as usize;
     runs.truncate(wanted.limit as usize);
     output.show(&runs, || {
-        let mut table = Table::new(["ID", "STARTED", "STATUS", "EVENTS", "AGENT", "ACTOR"], "No run matches.");
+        let mut table = Table::new(
+            ["ID", "STARTED", "STATUS", "EVENTS", "AGENT", "ACTOR"],
+            "No run matches.",
+        );
         for run in &runs {
             let actor = run.actor.as_deref().unwrap_or("-");
-            table.row([&short(run.id), &run.started_at, &run.status, &run.events, &run.agent, &actor]);
+            table.row([
+                &short(run.id),
+                &run.started_at,
+                &run.status,
+                &run.events,
+                &run.agent,
+                &actor,
+            ]);
         }
         table
     })?;
     if has_more && let Some(last) = runs.last() {
-        output::note(format_args!("There are more; raise --limit, or go on with --before {}.", short(last.id)));
+        output::note(format_args!(
+            "There are more; raise --limit, or go on with --before {}.",
+            short(last.id)
+        ));
     }
     Ok(())
 }
@@ -134,12 +160,24 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
     let id = store.find_run(id).await?;
     let summary = store.run(id).await?;
     let record = store.read_run(id).await?;
-    let problem = store.location().trusted_keys().and_then(|keys| record.verify(&keys)).err();
+    let problem = store
+        .location()
+        .trusted_keys()
+        .and_then(|keys| record.verify(&keys))
+        .err();
     let verified = problem.is_none();
     let problem = problem.map(|problem| problem.to_string());
-    let shown = Shown { summary: &summary, verified, problem, usage: record.usage(), entries: record.entries() };
+    let shown = Shown {
+        summary: &summary,
+        verified,
+        problem,
+        usage: record.usage(),
+        entries: record.entries(),
+    };
     output.show(&shown, || {
-        let seal = shown.problem.as_ref().map_or("verified".into(), |problem| format!("NOT VERIFIED: {problem}"));
+        let seal = shown.problem.as_ref().map_or("verified".into(), |problem| {
+            format!("NOT VERIFIED: {problem}")
+        });
         let mut fields = vec![
             ("run", id.to_string()),
             ("status", summary.status.to_string()),
@@ -152,16 +190,30 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
         if let Some(session) = &summary.session {
             fields.push(("session", session.clone()));
         }
-        fields.push(("tokens", format!("{} in, {} out", shown.usage.input_tokens, shown.usage.output_tokens)));
-        output::fields(fields).into_iter().chain([String::new()]).chain(timeline::table(shown.entries))
+        fields.push((
+            "tokens",
+            format!(
+                "{} in, {} out",
+                shown.usage.input_tokens, shown.usage.output_tokens
+            ),
+        ));
+        output::fields(fields)
+            .into_iter()
+            .chain([String::new()])
+            .chain(timeline::table(shown.entries))
     })
 }
 
 /// The question that `prefix` names, by its own id or its run's.
 async fn unknown_outcome(store: &Store, prefix: &str) -> anyhow::Result<ApprovalId> {
-    let run = match (store.find_run(prefix).await, store.find_approval(prefix).await) {
+    let run = match (
+        store.find_run(prefix).await,
+        store.find_approval(prefix).await,
+    ) {
         (Err(StoreError::NotFound { .. }), Ok(question)) => return Ok(question),
-        (Ok(_), Ok(_)) => bail!("both a run and a question have an id that starts with {prefix:?}; give more of it"),
+        (Ok(_), Ok(_)) => bail!(
+            "both a run and a question have an id that starts with {prefix:?}; give more of it"
+        ),
         (run, _) => run?,
     };
     let mut open = store.pending().await?;
@@ -169,6 +221,8 @@ async fn unknown_outcome(store: &Store, prefix: &str) -> anyhow::Result<Approval
     match &open[..] {
         [call] => Ok(call.id),
         [] => bail!("run {run} asks about no unknown outcome; if its worker died, resume it first"),
-        _ => bail!("run {run} has several unknown outcomes; name one by its id in `toolgate approvals list`"),
+        _ => bail!(
+            "run {run} has several unknown outcomes; name one by its id in `toolgate approvals list`"
+        ),
     }
 }

@@ -1,6 +1,8 @@
 //! A run's events, a line for each.
 
-use toolgate::record::{CallResult, Ending, Entry, Event, Intercept, Judgement, Message, Opinion, ToolCall};
+use toolgate::record::{
+    CallResult, Ending, Entry, Event, Intercept, Judgement, Message, Opinion, ToolCall,
+};
 
 use crate::output::Table;
 
@@ -22,27 +24,61 @@ pub(super) fn table(entries: &[Entry]) -> Table<3> {
 fn describe(event: &Event) -> (&'static str, String) {
     match event {
         Event::Started(start) => ("started", format!("under policy {}", start.policy.version)),
-        Event::StateGiven { types } => ("state", types.iter().map(|kind| &*kind.name).collect::<Vec<_>>().join(", ")),
-        Event::Briefed { agent, instructions, .. } => ("briefed", format!("{agent}: {instructions}")),
-        Event::Prompted { messages, .. } => {
-            ("prompted", messages.iter().map(describe_message).collect::<Vec<_>>().join(" | "))
-        }
-        Event::Replied { reply, .. } => ("replied", describe_message(&Message::Assistant(reply.clone()))),
+        Event::StateGiven { types } => (
+            "state",
+            types
+                .iter()
+                .map(|kind| &*kind.name)
+                .collect::<Vec<_>>()
+                .join(", "),
+        ),
+        Event::Briefed {
+            agent,
+            instructions,
+            ..
+        } => ("briefed", format!("{agent}: {instructions}")),
+        Event::Prompted { messages, .. } => (
+            "prompted",
+            messages
+                .iter()
+                .map(describe_message)
+                .collect::<Vec<_>>()
+                .join(" | "),
+        ),
+        Event::Replied { reply, .. } => (
+            "replied",
+            describe_message(&Message::Assistant(reply.clone())),
+        ),
         Event::Corrected { text, .. } => ("corrected", text.clone()),
         Event::Requested(call) => ("requested", describe_call(call)),
         Event::Decided(judged) => ("decided", describe_decision(judged)),
-        Event::Asked(pending) => ("asked", format!("{} {} waits as {}", pending.call, pending.tool, pending.id)),
+        Event::Asked(pending) => (
+            "asked",
+            format!("{} {} waits as {}", pending.call, pending.tool, pending.id),
+        ),
         Event::Answered { call, answer, .. } => {
-            let note = answer.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
-            ("answered", format!("{call} {} by {}{note}", answer.choice, answer.by))
+            let note = answer
+                .note
+                .as_ref()
+                .map(|note| format!(": {note}"))
+                .unwrap_or_default();
+            (
+                "answered",
+                format!("{call} {} by {}{note}", answer.choice, answer.by),
+            )
         }
         Event::Began { call } => ("began", call.to_string()),
         Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),
-        Event::Skipped { call, after } => ("skipped", format!("{call} after {after} failed or was refused")),
+        Event::Skipped { call, after } => (
+            "skipped",
+            format!("{call} after {after} failed or was refused"),
+        ),
         Event::Lost { call, cause } => ("lost", format!("{call} {cause}")),
         Event::Retried { call } => ("retried", call.to_string()),
         Event::Returned { call, result } => match result {
-            CallResult::Output { value, .. } | CallResult::Delegated(value) => ("returned", format!("{call} {value}")),
+            CallResult::Output { value, .. } | CallResult::Delegated(value) => {
+                ("returned", format!("{call} {value}"))
+            }
             CallResult::Error(error) => ("erred", format!("{call} {error}")),
             CallResult::Invalid(problem) => ("invalid", format!("{call} {problem}")),
         },
@@ -51,7 +87,9 @@ fn describe(event: &Event) -> (&'static str, String) {
         Event::Paused => ("paused", String::new()),
         Event::Resumed { policy, .. } => ("resumed", format!("under policy {}", policy.version)),
         Event::Finished { output } => ("finished", output.to_text().into_owned()),
-        Event::Failed { error, resumable } => (if *resumable { "stopped" } else { "failed" }, error.clone()),
+        Event::Failed { error, resumable } => {
+            (if *resumable { "stopped" } else { "failed" }, error.clone())
+        }
         Event::Cancelled { by } => ("cancelled", format!("by {by}")),
         other => ("other", format!("{other:?}")),
     }
@@ -82,14 +120,26 @@ fn describe_decision(judged: &Judgement) -> String {
         Some(approval) => format!("on approval {approval}"),
         None => ruling.deciding().map(grounds).unwrap_or_default(),
     };
-    let shadow = ruling.shadow.as_ref().map(|shadow| format!(" (shadow: {})", shadow.verdict())).unwrap_or_default();
-    let verdict = if ruling.is_fault() { "FAULT" } else { ruling.verdict.as_str() };
+    let shadow = ruling
+        .shadow
+        .as_ref()
+        .map(|shadow| format!(" (shadow: {})", shadow.verdict()))
+        .unwrap_or_default();
+    let verdict = if ruling.is_fault() {
+        "FAULT"
+    } else {
+        ruling.verdict.as_str()
+    };
     format!("{} {} {verdict}{shadow} {why}", judged.call, judged.tool)
 }
 
 /// The gate, the rules and the reason behind an opinion.
 pub(crate) fn grounds(opinion: &Opinion) -> String {
-    let rules = opinion.decision().into_iter().flat_map(|decision| &decision.rules).map(|rule| rule.name.as_str());
+    let rules = opinion
+        .decision()
+        .into_iter()
+        .flat_map(|decision| &decision.rules)
+        .map(|rule| rule.name.as_str());
     let names: Vec<_> = [&*opinion.gate].into_iter().chain(rules).collect();
     format!("[{}] {}", names.join(", "), opinion.reason())
 }
@@ -100,5 +150,8 @@ fn describe_exchange(intercept: &Intercept) -> String {
         (Ending::Failed(reason), _) => format!("failed: {reason}"),
         (_, status) => status.map_or_else(|| "no answer".into(), |status| status.to_string()),
     };
-    format!("{} {} {} -> {outcome}", intercept.action_name, intercept.method, intercept.url)
+    format!(
+        "{} {} {} -> {outcome}",
+        intercept.action_name, intercept.method, intercept.url
+    )
 }

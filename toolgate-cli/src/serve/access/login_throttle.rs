@@ -28,20 +28,31 @@ struct Window {
 impl LoginThrottle {
     pub(super) fn is_throttled(&self, peer: IpAddr, now: Timestamp) -> bool {
         let window = self.window.lock();
-        let Some(Window { began, failures }) = &*window else { return false };
+        let Some(Window { began, failures }) = &*window else {
+            return false;
+        };
         if now.since(*began) >= WINDOW {
             return false;
         }
-        failures.len() >= MAX_ADDRESSES || failures.get(&peer).is_some_and(|count| *count >= MAX_FAILURES)
+        failures.len() >= MAX_ADDRESSES
+            || failures
+                .get(&peer)
+                .is_some_and(|count| *count >= MAX_FAILURES)
     }
 
     pub(super) fn add_failure(&self, peer: IpAddr, now: Timestamp) {
         self.total_failures.fetch_add(1, Ordering::Relaxed);
         let mut window = self.window.lock();
-        if window.as_ref().is_some_and(|window| now.since(window.began) >= WINDOW) {
+        if window
+            .as_ref()
+            .is_some_and(|window| now.since(window.began) >= WINDOW)
+        {
             *window = None;
         }
-        let window = window.get_or_insert_with(|| Window { began: now, failures: HashMap::new() });
+        let window = window.get_or_insert_with(|| Window {
+            began: now,
+            failures: HashMap::new(),
+        });
         *window.failures.entry(peer).or_default() += 1;
     }
 

@@ -72,9 +72,15 @@ impl Access {
         peer: IpAddr,
         needed: Role,
     ) -> Result<Arc<Token>, Problem> {
-        let bearer = text(headers, header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret);
-        let digest = match (text(headers, "x-api-key").or(bearer), self.sessions.find(headers)) {
+        let bearer =
+            text(headers, header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+        let bearer = bearer
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map(|(_, secret)| secret);
+        let digest = match (
+            text(headers, "x-api-key").or(bearer),
+            self.sessions.find(headers),
+        ) {
             (Some(secret), _) => Token::digest(secret),
             // A browser adds the cookie by itself, so a change needs its word that one of our pages asked.
             (None, Some(_)) if !method.is_safe() && source::sender(headers) == Sender::Unknown => {
@@ -110,25 +116,43 @@ impl Access {
 
     /// Asks the store. An address that has failed too often can use only the tokens that have worked before, so that
     /// it learns nothing by guessing, and cannot lock out the others behind the same proxy.
-    pub(super) async fn look_up(&self, digest: Digest, peer: IpAddr) -> Result<Arc<Token>, Problem> {
+    pub(super) async fn look_up(
+        &self,
+        digest: Digest,
+        peer: IpAddr,
+    ) -> Result<Arc<Token>, Problem> {
         let now = self.store.now();
-        if self.login_throttle.is_throttled(peer, now) && !self.tokens.read().contains_key(&digest) {
+        if self.login_throttle.is_throttled(peer, now) && !self.tokens.read().contains_key(&digest)
+        {
             return Err(Problem::new(
                 StatusCode::TOO_MANY_REQUESTS,
-                format_args!("too many failed sign-ins, of which the limit is {MAX_FAILURES}; wait a minute"),
+                format_args!(
+                    "too many failed sign-ins, of which the limit is {MAX_FAILURES}; wait a minute"
+                ),
             ));
         }
         let Some(token) = self.store.token(digest).await?.map(Arc::new) else {
             self.tokens.write().remove(&digest);
             self.sessions.end_all(digest);
             self.login_throttle.add_failure(peer, now);
-            return Err(Problem::new(StatusCode::UNAUTHORIZED, "that token is not known, or was revoked"));
+            return Err(Problem::new(
+                StatusCode::UNAUTHORIZED,
+                "that token is not known, or was revoked",
+            ));
         };
-        self.tokens.write().insert(digest, CachedToken { token: token.clone(), read_at: now });
+        self.tokens.write().insert(
+            digest,
+            CachedToken {
+                token: token.clone(),
+                read_at: now,
+            },
+        );
         Ok(token)
     }
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+    headers
+        .get(name)
+        .map(|value| value.to_str().unwrap_or_default())
 }

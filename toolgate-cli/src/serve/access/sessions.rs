@@ -34,7 +34,12 @@ struct Issued {
 }
 
 impl ExpiringIds {
-    fn issue(&self, token: Digest, ttl: Duration, now: Timestamp) -> Result<String, getrandom::Error> {
+    fn issue(
+        &self,
+        token: Digest,
+        ttl: Duration,
+        now: Timestamp,
+    ) -> Result<String, getrandom::Error> {
         let mut random = [0; 32];
         getrandom::fill(&mut random)?;
         let id = hex::encode(random);
@@ -48,7 +53,11 @@ impl ExpiringIds {
         {
             all.remove(oldest);
         }
-        all.push(Issued { id: Digest::of(id.as_bytes()), token, expires_at: now.plus(ttl) });
+        all.push(Issued {
+            id: Digest::of(id.as_bytes()),
+            token,
+            expires_at: now.plus(ttl),
+        });
         Ok(id)
     }
 
@@ -75,7 +84,12 @@ impl ExpiringIds {
 
 impl Sessions {
     pub(super) fn new(store: Store, port: u16) -> Self {
-        Self { store, cookie: format!("toolgate_{port}"), open: ExpiringIds::default(), links: ExpiringIds::default() }
+        Self {
+            store,
+            cookie: format!("toolgate_{port}"),
+            open: ExpiringIds::default(),
+            links: ExpiringIds::default(),
+        }
     }
 
     /// A code for a sign-in link. It works once, so the browser's history keeps nothing of use.
@@ -88,7 +102,11 @@ impl Sessions {
     }
 
     /// Starts a session, and returns the value of its `Set-Cookie` header.
-    pub(in crate::serve) fn begin(&self, token: Digest, headers: &HeaderMap) -> Result<String, getrandom::Error> {
+    pub(in crate::serve) fn begin(
+        &self,
+        token: Digest,
+        headers: &HeaderMap,
+    ) -> Result<String, getrandom::Error> {
         let is_https = text(headers, "origin").is_some_and(|origin| origin.starts_with("https://"))
             || text(headers, "x-forwarded-proto") == Some("https");
         let id = self.open.issue(token, SESSION_TTL, self.store.now())?;
@@ -113,7 +131,10 @@ impl Sessions {
 
     fn id<'a>(&self, headers: &'a HeaderMap) -> Option<&'a str> {
         // Another program's cookie on this host need not be ASCII.
-        let lines = headers.get_all(header::COOKIE).into_iter().filter_map(|line| str::from_utf8(line.as_bytes()).ok());
+        let lines = headers
+            .get_all(header::COOKIE)
+            .into_iter()
+            .filter_map(|line| str::from_utf8(line.as_bytes()).ok());
         lines
             .flat_map(|line| line.split(';'))
             .find_map(|pair| pair.trim().strip_prefix(&self.cookie)?.strip_prefix('='))
@@ -121,7 +142,11 @@ impl Sessions {
 
     /// `Lax` lets a link from a chat message open a run. No GET changes anything.
     fn set_cookie(&self, id: &str, ttl: Duration) -> String {
-        format!("{}={id}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax", self.cookie, ttl.as_secs())
+        format!(
+            "{}={id}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax",
+            self.cookie,
+            ttl.as_secs()
+        )
     }
 }
 
@@ -150,6 +175,11 @@ mod tests {
             own.push(ids.issue(Digest::of(b"token"), SESSION_TTL, now).unwrap());
         }
         assert_eq!(ids.find(&own[0], now), None);
-        assert!(own[1..].iter().chain([&other]).all(|id| ids.find(id, now).is_some()));
+        assert!(
+            own[1..]
+                .iter()
+                .chain([&other])
+                .all(|id| ids.find(id, now).is_some())
+        );
     }
 }

@@ -10,7 +10,10 @@ use crate::serve::problem::Problem;
 
 /// Reads the value of `--allow-host`.
 pub(in crate::serve) fn host_name(text: &str) -> Result<String, &'static str> {
-    let authority: Authority = text.trim().parse().map_err(|_| "give only the name, such as toolgate.example.com")?;
+    let authority: Authority = text
+        .trim()
+        .parse()
+        .map_err(|_| "give only the name, such as toolgate.example.com")?;
     Ok(authority.host().to_owned())
 }
 
@@ -19,12 +22,14 @@ pub(super) fn check_host(headers: &HeaderMap, allowed: &[String]) -> Result<(), 
     let authority = text(headers, "host").and_then(|host| host.parse::<Authority>().ok());
     let host = authority.as_ref().map_or("", Authority::host);
     let is_address = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-    let is_allowed =
-        host.eq_ignore_ascii_case("localhost") || allowed.iter().any(|name| name.eq_ignore_ascii_case(host));
+    let is_allowed = host.eq_ignore_ascii_case("localhost")
+        || allowed.iter().any(|name| name.eq_ignore_ascii_case(host));
     if is_address || is_allowed {
         return Ok(());
     }
-    let detail = format!("this server does not answer to the name {host:?}; if it is yours, give it to --allow-host");
+    let detail = format!(
+        "this server does not answer to the name {host:?}; if it is yours, give it to --allow-host"
+    );
     Err(Problem::new(StatusCode::FORBIDDEN, detail))
 }
 
@@ -49,9 +54,16 @@ pub(super) fn sender(headers: &HeaderMap) -> Sender {
     } else {
         return Sender::Unknown;
     };
-    if is_own { Sender::OwnPage } else { Sender::OtherSite }
+    if is_own {
+        Sender::OwnPage
+    } else {
+        Sender::OtherSite
+    }
 }
 
 pub(super) fn forged() -> Problem {
-    Problem::new(StatusCode::FORBIDDEN, "a browser may change things only from this server's own pages")
+    Problem::new(
+        StatusCode::FORBIDDEN,
+        "a browser may change things only from this server's own pages",
+    )
 }

@@ -13,12 +13,19 @@ use crate::serve::view::{self, Line, Lines, Tone};
 
 const MAX_PROSE: usize = 600;
 
-pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolSpec>, visitor: &Token) -> Markup {
+pub(super) fn call(
+    call: &PendingCall,
+    prompt: Option<&str>,
+    spec: Option<&ToolSpec>,
+    visitor: &Token,
+) -> Markup {
     let (tone, kind) = match call.kind {
         PendingKind::Approval => (Tone::Wait, "Needs approval"),
         PendingKind::UnknownOutcome => (Tone::Bad, "Outcome unknown"),
     };
-    let about = spec.and_then(|spec| spec.description.lines().next()).filter(|about| !about.is_empty());
+    let about = spec
+        .and_then(|spec| spec.description.lines().next())
+        .filter(|about| !about.is_empty());
     html! {
         article.card.question id={ "q-" (call.id) } {
             header {
@@ -80,9 +87,19 @@ pub(super) fn call(call: &PendingCall, prompt: Option<&str>, spec: Option<&ToolS
 }
 
 pub(super) fn changed_tool(change: &ChangedTool, visitor: &Token) -> Markup {
-    let fields = [&change.old, &change.new].into_iter().filter_map(Value::as_object).flat_map(|fields| fields.keys());
-    let differing: BTreeSet<_> = fields.filter(|name| change.old.get(name) != change.new.get(name)).collect();
-    let part = |definition: &Value| differing.iter().map(|name| (*name, definition[name].clone())).collect::<Value>();
+    let fields = [&change.old, &change.new]
+        .into_iter()
+        .filter_map(Value::as_object)
+        .flat_map(|fields| fields.keys());
+    let differing: BTreeSet<_> = fields
+        .filter(|name| change.old.get(name) != change.new.get(name))
+        .collect();
+    let part = |definition: &Value| {
+        differing
+            .iter()
+            .map(|name| (*name, definition[name].clone()))
+            .collect::<Value>()
+    };
     let id = Digest::of(format!("{:?}", (&change.server, &change.tool, change.digest)).as_bytes());
     html! {
         article.card.question id={ "q-" (id) } {

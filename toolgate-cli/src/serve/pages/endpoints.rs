@@ -67,12 +67,18 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> 
     view::framed(&app, &visitor, Section::Endpoints, None, content).await
 }
 
-pub(in crate::serve) async fn add(State(app): State<App>, Form(named): Form<Named>) -> Result<Redirect, Problem> {
+pub(in crate::serve) async fn add(
+    State(app): State<App>,
+    Form(named): Form<Named>,
+) -> Result<Redirect, Problem> {
     app.store.add_endpoint(&named.parse()?).await?;
     Ok(Redirect::to("/endpoints"))
 }
 
-pub(in crate::serve) async fn revoke(State(app): State<App>, Form(named): Form<Named>) -> Result<Redirect, Problem> {
+pub(in crate::serve) async fn revoke(
+    State(app): State<App>,
+    Form(named): Form<Named>,
+) -> Result<Redirect, Problem> {
     app.store.revoke_endpoint(&named.parse()?).await?;
     Ok(Redirect::to("/endpoints"))
 }

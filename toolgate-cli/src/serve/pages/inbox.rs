@@ -35,11 +35,19 @@ pub(in crate::serve) struct Change {
     digest: Digest,
 }
 
-pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(at): Query<Position>) -> Page {
+pub(in crate::serve) async fn show(
+    State(app): State<App>,
+    visitor: Visitor,
+    Query(at): Query<Position>,
+) -> Page {
     let (pending, changed) = tokio::try_join!(app.store.pending(), app.store.changed_tools())?;
     let rest = &pending[pending.partition_point(|call| Some(call.created_at) <= at.after)..];
     // A page takes all the calls of its last millisecond, since the next page starts after that.
-    let last = rest.iter().take(PAGE).next_back().map(|call| call.created_at);
+    let last = rest
+        .iter()
+        .take(PAGE)
+        .next_back()
+        .map(|call| call.created_at);
     let (calls, later) = rest.split_at(rest.partition_point(|call| Some(call.created_at) <= last));
     let runs = calls.iter().map(|call| call.run_id).collect();
     let (prompts, specs) = tokio::try_join!(app.store.prompts(runs), app.store.tool_versions())?;
@@ -105,7 +113,10 @@ pub(in crate::serve) async fn answer(
     Path(id): Path<String>,
     Form(given): Form<Given>,
 ) -> Result<Redirect, Problem> {
-    Ok(Redirect::to(&format!("/?answered={}", given.record(&app, &id, &visitor).await?)))
+    Ok(Redirect::to(&format!(
+        "/?answered={}",
+        given.record(&app, &id, &visitor).await?
+    )))
 }
 
 pub(in crate::serve) async fn accept(
@@ -113,6 +124,8 @@ pub(in crate::serve) async fn accept(
     visitor: Visitor,
     Form(change): Form<Change>,
 ) -> Result<Redirect, Problem> {
-    app.store.accept_tool(&change.server, &change.tool, change.digest, &visitor.name).await?;
+    app.store
+        .accept_tool(&change.server, &change.tool, change.digest, &visitor.name)
+        .await?;
     Ok(Redirect::to("/"))
 }

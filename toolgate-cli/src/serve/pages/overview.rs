@@ -66,7 +66,11 @@ pub(in crate::serve) struct Choice {
     span: Span,
 }
 
-pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(choice): Query<Choice>) -> Page {
+pub(in crate::serve) async fn show(
+    State(app): State<App>,
+    visitor: Visitor,
+    Query(choice): Query<Choice>,
+) -> Page {
     let period = choice.span.period();
     let columns = choice.span.columns();
     let now = app.store.now().millis();
@@ -81,7 +85,9 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
         }
         (start, counts)
     };
-    let periods: Vec<_> = (0..columns).map(|index| column(since.plus(period * index))).collect();
+    let periods: Vec<_> = (0..columns)
+        .map(|index| column(since.plus(period * index)))
+        .collect();
     let totals = activity.verdicts();
 
     let content = html! {
@@ -126,7 +132,13 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
     view::framed(&app, &visitor, Section::Overview, None, content).await
 }
 
-fn ranking<T>(title: &str, tone: Tone, rows: &[Ranked<T>], if_empty: Markup, name: fn(&Ranked<T>) -> Markup) -> Markup {
+fn ranking<T>(
+    title: &str,
+    tone: Tone,
+    rows: &[Ranked<T>],
+    if_empty: Markup,
+    name: fn(&Ranked<T>) -> Markup,
+) -> Markup {
     html! {
         section.card.panel {
             h2 { (title) }

@@ -35,8 +35,14 @@ impl Filters {
         search.agent = given(&self.agent).map(str::to_owned);
         search.actor = given(&self.actor).map(str::to_owned);
         search.tool = given(&self.tool).map(str::to_owned);
-        search.verdict = given(&self.verdict).map(str::parse).transpose().map_err(Problem::invalid)?;
-        search.before = given(&self.before).map(str::parse).transpose().map_err(Problem::invalid)?;
+        search.verdict = given(&self.verdict)
+            .map(str::parse)
+            .transpose()
+            .map_err(Problem::invalid)?;
+        search.before = given(&self.before)
+            .map(str::parse)
+            .transpose()
+            .map_err(Problem::invalid)?;
         search.since = time(&self.since)?;
         search.until = time(&self.until)?;
         // One more than a page tells whether there is another page.
@@ -45,8 +51,23 @@ impl Filters {
     }
 
     fn fields(&self) -> [(&'static str, &str); 6] {
-        let Self { agent, actor, tool, verdict, since, until, .. } = self;
-        [("agent", agent), ("actor", actor), ("tool", tool), ("verdict", verdict), ("since", since), ("until", until)]
+        let Self {
+            agent,
+            actor,
+            tool,
+            verdict,
+            since,
+            until,
+            ..
+        } = self;
+        [
+            ("agent", agent),
+            ("actor", actor),
+            ("tool", tool),
+            ("verdict", verdict),
+            ("since", since),
+            ("until", until),
+        ]
     }
 }
 
@@ -56,12 +77,26 @@ fn given(field: &str) -> Option<&str> {
 
 /// Reads a time in UTC, to the day, the minute or the second.
 fn time(field: &str) -> Result<Option<Timestamp>, Problem> {
-    let read = |text| ["", ":00", "T00:00:00"].iter().find_map(|rest| format!("{text}{rest}").parse().ok());
-    let unread = || Problem::invalid(format_args!("{field:?} is not a time such as 2026-03-01T14:00"));
-    given(field).map(|text| read(text).ok_or_else(unread)).transpose()
+    let read = |text| {
+        ["", ":00", "T00:00:00"]
+            .iter()
+            .find_map(|rest| format!("{text}{rest}").parse().ok())
+    };
+    let unread = || {
+        Problem::invalid(format_args!(
+            "{field:?} is not a time such as 2026-03-01T14:00"
+        ))
+    };
+    given(field)
+        .map(|text| read(text).ok_or_else(unread))
+        .transpose()
 }
 
-pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Query(filters): Query<Filters>) -> Page {
+pub(in crate::serve) async fn show(
+    State(app): State<App>,
+    visitor: Visitor,
+    Query(filters): Query<Filters>,
+) -> Page {
     let search = filters.search()?;
     let verdict = search.verdict;
     let is_first_page = search.before.is_none();
@@ -71,9 +106,14 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor, Que
     let has_older = runs.len() > PAGE;
     runs.truncate(PAGE);
     let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
-    let (prompts, denied) =
-        tokio::try_join!(app.store.prompts(ids.clone()), app.store.had_verdict(ids, Verdict::Deny))?;
-    let is_filtered = filters.fields().iter().any(|(_, field)| given(field).is_some());
+    let (prompts, denied) = tokio::try_join!(
+        app.store.prompts(ids.clone()),
+        app.store.had_verdict(ids, Verdict::Deny)
+    )?;
+    let is_filtered = filters
+        .fields()
+        .iter()
+        .any(|(_, field)| given(field).is_some());
 
     let content = html! {
         header.title { h1 { "Runs" } p { "Everything that agents did, newest first. Times are in UTC." } }

@@ -35,10 +35,16 @@ pub(in crate::serve) async fn by_link(
     headers: HeaderMap,
     Query(link): Query<Link>,
 ) -> Response {
-    let Some(code) = link.code else { return form(StatusCode::UNAUTHORIZED, None, "/") };
+    let Some(code) = link.code else {
+        return form(StatusCode::UNAUTHORIZED, None, "/");
+    };
     match app.access.sessions.redeem(&code) {
         Some(token) => begin(&app, token, peer, &headers, "/").await,
-        None => form(StatusCode::UNAUTHORIZED, Some("that link has been used, or has lapsed"), "/"),
+        None => form(
+            StatusCode::UNAUTHORIZED,
+            Some("that link has been used, or has lapsed"),
+            "/",
+        ),
     }
 }
 
@@ -49,40 +55,77 @@ pub(in crate::serve) async fn by_token(
     Form(Credentials { token, next }): Form<Credentials>,
 ) -> Response {
     // A browser reads `//host` and `/\host` as another site.
-    let is_local =
-        next.starts_with('/') && !next.starts_with("//") && next.bytes().all(|b| b.is_ascii_graphic() && b != b'\\');
-    begin(&app, Token::digest(&token), peer, &headers, if is_local { &next } else { "/" }).await
+    let is_local = next.starts_with('/')
+        && !next.starts_with("//")
+        && next.bytes().all(|b| b.is_ascii_graphic() && b != b'\\');
+    begin(
+        &app,
+        Token::digest(&token),
+        peer,
+        &headers,
+        if is_local { &next } else { "/" },
+    )
+    .await
 }
 
-async fn begin(app: &App, token: Digest, peer: SocketAddr, headers: &HeaderMap, next: &str) -> Response {
+async fn begin(
+    app: &App,
+    token: Digest,
+    peer: SocketAddr,
+    headers: &HeaderMap,
+    next: &str,
+) -> Response {
     match session_cookie(app, token, peer, headers).await {
         Ok(cookie) => ([(header::SET_COOKIE, cookie)], Redirect::to(next)).into_response(),
         Err(problem) => form(problem.status, Some(&problem.detail), next),
     }
 }
 
-async fn session_cookie(app: &App, token: Digest, peer: SocketAddr, headers: &HeaderMap) -> Result<String, Problem> {
+async fn session_cookie(
+    app: &App,
+    token: Digest,
+    peer: SocketAddr,
+    headers: &HeaderMap,
+) -> Result<String, Problem> {
     let found = app.access.look_up(token, peer.ip()).await?;
     if !found.role.includes(Role::Viewer) {
-        return Err(Problem::new(StatusCode::FORBIDDEN, "that token is only for /check"));
+        return Err(Problem::new(
+            StatusCode::FORBIDDEN,
+            "that token is only for /check",
+        ));
     }
-    app.access.sessions.begin(token, headers).map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    app.access
+        .sessions
+        .begin(token, headers)
+        .map_err(|error| Problem::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
 pub(in crate::serve) async fn out(State(app): State<App>, headers: HeaderMap) -> impl IntoResponse {
-    ([(header::SET_COOKIE, app.access.sessions.end(&headers))], Redirect::to("/"))
+    (
+        [(header::SET_COOKIE, app.access.sessions.end(&headers))],
+        Redirect::to("/"),
+    )
 }
 
 /// Turns a page's [`Problem`] into the sign-in form, or into words for a person.
 pub(in crate::serve) async fn explain_problems(request: Request, next: Next) -> Response {
     // After signing in, a visitor goes back only to a page that can be fetched again.
-    let wanted = if request.method().is_safe() { request.uri().path_and_query().cloned() } else { None };
+    let wanted = if request.method().is_safe() {
+        request.uri().path_and_query().cloned()
+    } else {
+        None
+    };
     let mut response = next.run(request).await;
     match response.extensions_mut().remove() {
         None => response,
-        Some(Problem { status: status @ StatusCode::UNAUTHORIZED, .. }) => {
-            form(status, None, wanted.as_ref().map_or("/", |wanted| wanted.as_str()))
-        }
+        Some(Problem {
+            status: status @ StatusCode::UNAUTHORIZED,
+            ..
+        }) => form(
+            status,
+            None,
+            wanted.as_ref().map_or("/", |wanted| wanted.as_str()),
+        ),
         Some(Problem { status, detail }) => {
             let content = html! { p.sentence role="alert" { (Line(&detail)) } a.button href="/" { "Go to the inbox" } };
             (status, bare("That did not work", content)).into_response()
@@ -100,5 +143,10 @@ fn form(status: StatusCode, problem: Option<&str>, next: &str) -> Response {
         }
         p.muted { "No token yet? Where the store is, run" br; code { "toolgate tokens add NAME --role approver" } }
     };
-    (status, [(header::WWW_AUTHENTICATE, "Bearer")], bare("Sign in", content)).into_response()
+    (
+        status,
+        [(header::WWW_AUTHENTICATE, "Bearer")],
+        bare("Sign in", content),
+    )
+        .into_response()
 }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use maud::{Markup, html};
 use toolgate::Message;
 use toolgate::record::{
-    Body, CallId, CallResult, Choice, ClaimOutcome, Content, Ending, Entry, Evaluation, Event, Intercept, Judgement,
-    Opinion, PendingKind, Thread,
+    Body, CallId, CallResult, Choice, ClaimOutcome, Content, Ending, Entry, Evaluation, Event,
+    Intercept, Judgement, Opinion, PendingKind, Thread,
 };
 
 use crate::serve::view::{self, Line, Lines, Tone};
@@ -48,17 +48,21 @@ pub(super) fn items(entries: &[Entry], shown: Range<usize>) -> Markup {
 }
 
 fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
-    let tool =
-        |call: &CallId| html! { code { @if let Some(name) = tools.get(call) { (Line(name)) } @else { (call) } } };
-    let within =
-        |thread: &Thread| html! { @if let Some(call) = thread { span.muted { " in the sub-agent of " (tool(call)) } } };
+    let tool = |call: &CallId| html! { code { @if let Some(name) = tools.get(call) { (Line(name)) } @else { (call) } } };
+    let within = |thread: &Thread| html! { @if let Some(call) = thread { span.muted { " in the sub-agent of " (tool(call)) } } };
     match event {
         // The page's heading tells of the start, and a question of the pause.
         Event::Started(_) | Event::Paused => None,
-        Event::StateGiven { types } => {
-            note(Tone::Plain, html! { "It has its own " @for kind in types { code { (Line(&kind.name)) } " " } })
-        }
-        Event::Briefed { thread, agent, instructions, .. } => item(
+        Event::StateGiven { types } => note(
+            Tone::Plain,
+            html! { "It has its own " @for kind in types { code { (Line(&kind.name)) } " " } },
+        ),
+        Event::Briefed {
+            thread,
+            agent,
+            instructions,
+            ..
+        } => item(
             Tone::Plain,
             html! { "Agent " strong { (Line(agent)) } " took over" (within(thread)) },
             html! { @if !instructions.is_empty() { (folded("Instructions", instructions)) } },
@@ -73,9 +77,11 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             html! { strong { "Model" } (within(thread)) },
             message(&Message::Assistant(reply.clone())),
         ),
-        Event::Corrected { thread, text, .. } => {
-            item(Tone::Wait, html! { "The answer was sent back" (within(thread)) }, quotation(text))
-        }
+        Event::Corrected { thread, text, .. } => item(
+            Tone::Wait,
+            html! { "The answer was sent back" (within(thread)) },
+            quotation(text),
+        ),
         Event::Requested(call) => item(
             Tone::Plain,
             html! { "A client asked for " code { (Line(&call.name)) } },
@@ -91,39 +97,59 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             html! { @for value in &call.unvouched { p.muted { "Nobody vouched for " code { (Line(value)) } } } },
         ),
         Event::Answered { call, answer, .. } => item(
-            if matches!(answer.choice, Choice::Approved | Choice::Happened) { Tone::Good } else { Tone::Bad },
+            if matches!(answer.choice, Choice::Approved | Choice::Happened) {
+                Tone::Good
+            } else {
+                Tone::Bad
+            },
             html! { (tool(call)) " was " strong { (answer.choice) } " by " strong { (Line(&answer.by)) } },
             html! { @if let Some(note) = &answer.note { (quotation(note)) } },
         ),
         Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
-        Event::Skipped { call, after } => {
-            note(Tone::Bad, html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" })
-        }
-        Event::Lost { call, cause } => note(Tone::Bad, html! { (tool(call)) " left no result: " (Line(cause)) }),
+        Event::Skipped { call, after } => note(
+            Tone::Bad,
+            html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" },
+        ),
+        Event::Lost { call, cause } => note(
+            Tone::Bad,
+            html! { (tool(call)) " left no result: " (Line(cause)) },
+        ),
         Event::Retried { call } => note(Tone::Wait, html! { (tool(call)) " is tried again" }),
         Event::Returned { call, result } => match result {
-            CallResult::Output { value, .. } | CallResult::Delegated(value) => {
-                item(Tone::Plain, html! { (tool(call)) " returned" }, block(&view::pretty(value)))
+            CallResult::Output { value, .. } | CallResult::Delegated(value) => item(
+                Tone::Plain,
+                html! { (tool(call)) " returned" },
+                block(&view::pretty(value)),
+            ),
+            CallResult::Error(error) => {
+                item(Tone::Bad, html! { (tool(call)) " failed" }, block(error))
             }
-            CallResult::Error(error) => item(Tone::Bad, html! { (tool(call)) " failed" }, block(error)),
-            CallResult::Invalid(problem) => {
-                item(Tone::Bad, html! { (tool(call)) " was not a valid call" }, block(problem))
-            }
+            CallResult::Invalid(problem) => item(
+                Tone::Bad,
+                html! { (tool(call)) " was not a valid call" },
+                block(problem),
+            ),
         },
         Event::Exchanged(intercept) => exchange(intercept),
         Event::Checked(evaluation) => claims(evaluation),
-        Event::Resumed { policy, .. } => {
-            note(Tone::Plain, html! { "Resumed under policy " span.id { (Line(&policy.version)) } })
-        }
+        Event::Resumed { policy, .. } => note(
+            Tone::Plain,
+            html! { "Resumed under policy " span.id { (Line(&policy.version)) } },
+        ),
         Event::Finished { output } => item(
             Tone::Good,
             html! { strong { "Finished" } },
             html! { @if output.get() != "null" { (quotation(&view::pretty(output))) } },
         ),
-        Event::Failed { error, resumable } => {
-            item(Tone::Bad, html! { strong { @if *resumable { "Stopped" } @else { "Failed" } } }, block(error))
-        }
-        Event::Cancelled { by } => note(Tone::Bad, html! { strong { "Cancelled" } " by " (Line(by)) }),
+        Event::Failed { error, resumable } => item(
+            Tone::Bad,
+            html! { strong { @if *resumable { "Stopped" } @else { "Failed" } } },
+            block(error),
+        ),
+        Event::Cancelled { by } => note(
+            Tone::Bad,
+            html! { strong { "Cancelled" } " by " (Line(by)) },
+        ),
         other => item(Tone::Plain, html! { "Event" }, block(&format!("{other:?}"))),
     }
 }
@@ -179,7 +205,11 @@ fn exchange(intercept: &Intercept) -> Option<Item> {
         (Ending::Blocked(cause), _) => (Tone::Bad, "blocked".to_owned(), Some(cause)),
         (Ending::Failed(cause), _) => (Tone::Bad, "failed".to_owned(), Some(cause)),
         (_, Some(status @ ..400)) => (Tone::Plain, status.to_string(), None),
-        (_, status) => (Tone::Wait, status.map_or("no answer".to_owned(), |status| status.to_string()), None),
+        (_, status) => (
+            Tone::Wait,
+            status.map_or("no answer".to_owned(), |status| status.to_string()),
+            None,
+        ),
     };
     let title = html! {
         (view::badge(tone, outcome)) " " code { (Line(&intercept.method)) " " (view::clipped(&intercept.url, 500)) } " "
@@ -200,7 +230,10 @@ fn http_body(label: &str, body: &Body) -> Markup {
         Some(Content::Text(text) | Content::Base64(text)) => text.clone(),
         None => "The body was not kept.".to_owned(),
     };
-    folded(format!("{label}, {} {unit}", view::number(body.size)), &text)
+    folded(
+        format!("{label}, {} {unit}", view::number(body.size)),
+        &text,
+    )
 }
 
 fn claims(evaluation: &Evaluation) -> Option<Item> {

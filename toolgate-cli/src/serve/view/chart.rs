@@ -13,11 +13,19 @@ const LABELS: usize = 4;
 
 /// A stacked column for each period, by its start.
 pub(in crate::serve) fn chart(periods: &[(Timestamp, VerdictCounts)]) -> Markup {
-    let highest = periods.iter().map(|(_, counts)| counts.total()).max().unwrap_or(0).max(2);
+    let highest = periods
+        .iter()
+        .map(|(_, counts)| counts.total())
+        .max()
+        .unwrap_or(0)
+        .max(2);
     let step = 10u64.pow(highest.ilog10()).max(2);
     let top = highest.next_multiple_of(step);
-    let describe =
-        |counts: &VerdictCounts| VERDICTS.map(|verdict| format!("{} {verdict}", number(counts.of(verdict)))).join(", ");
+    let describe = |counts: &VerdictCounts| {
+        VERDICTS
+            .map(|verdict| format!("{} {verdict}", number(counts.of(verdict))))
+            .join(", ")
+    };
     html! {
         figure.chart {
             div.scale aria-hidden="true" { span { (number(top)) } span { (number(top / 2)) } span { "0" } }

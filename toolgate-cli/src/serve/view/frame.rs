@@ -13,7 +13,10 @@ use crate::serve::App;
 use crate::serve::access::Visitor;
 use crate::serve::problem::Problem;
 
-const STYLE: &str = concat!(include_str!("../assets/base.css"), include_str!("../assets/pages.css"));
+const STYLE: &str = concat!(
+    include_str!("../assets/base.css"),
+    include_str!("../assets/pages.css")
+);
 const SCRIPT: &str = include_str!("../assets/live.js");
 const GATE: &str = "M5 20V5M19 20V5M3 8h18M9 13.5l2.2 2.2L15.2 11.6";
 
@@ -39,7 +42,13 @@ pub(in crate::serve) enum Section {
 }
 
 impl Section {
-    const ALL: [Self; 5] = [Self::Inbox, Self::Runs, Self::Overview, Self::Endpoints, Self::Tools];
+    const ALL: [Self; 5] = [
+        Self::Inbox,
+        Self::Runs,
+        Self::Overview,
+        Self::Endpoints,
+        Self::Tools,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -86,7 +95,11 @@ pub(in crate::serve) async fn framed(
         None => app.store.pending().await?.len() + app.store.changed_tools().await?.len(),
     };
     let name = section.name();
-    let title = if section == Section::Inbox && waiting > 0 { format!("({waiting}) {name}") } else { name.into() };
+    let title = if section == Section::Inbox && waiting > 0 {
+        format!("({waiting}) {name}")
+    } else {
+        name.into()
+    };
     let body = html! {
         a.skip href="#content" { "Skip to the content" }
         header.side {
@@ -115,7 +128,10 @@ pub(in crate::serve) async fn framed(
 
 /// A page with nothing but a message or a form.
 pub(in crate::serve) fn bare(title: &str, content: Markup) -> Html<String> {
-    document(title, html! { main.alone { (brand()) div.card { h1 { (title) } (content) } } })
+    document(
+        title,
+        html! { main.alone { (brand()) div.card { h1 { (title) } (content) } } },
+    )
 }
 
 fn document(title: &str, body: Markup) -> Html<String> {

@@ -107,7 +107,10 @@ pub(super) fn minute(at: Timestamp) -> String {
 
 /// A moment in UTC, in a `strftime` format.
 pub(super) fn utc(at: Timestamp, format: &'static str) -> String {
-    chrono::DateTime::from_timestamp_millis(at.millis()).unwrap_or_default().format(format).to_string()
+    chrono::DateTime::from_timestamp_millis(at.millis())
+        .unwrap_or_default()
+        .format(format)
+        .to_string()
 }
 
 /// `5 min ago` or `in 3 h`, with the exact time a hover away.

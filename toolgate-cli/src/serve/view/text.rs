@@ -29,8 +29,9 @@ impl Render for Lines<'_> {
 }
 
 fn spell(text: &str, keep: impl Fn(char) -> bool, html: &mut String) {
-    let is_hidden =
-        |c: char| !matches!(c, ' '..='~') && !keep(c) && !visible(c.encode_utf8(&mut [0; 4])).starts_with(c);
+    let is_hidden = |c: char| {
+        !matches!(c, ' '..='~') && !keep(c) && !visible(c.encode_utf8(&mut [0; 4])).starts_with(c)
+    };
     let mut from = 0;
     for (at, hidden) in text.match_indices(is_hidden) {
         text[from..at].render_to(html);
@@ -42,7 +43,11 @@ fn spell(text: &str, keep: impl Fn(char) -> bool, html: &mut String) {
 
 /// At most `limit` characters, and a word on what is left out.
 pub(in crate::serve) fn clipped(text: &str, limit: usize) -> Markup {
-    let (shown, rest) = text.split_at(text.char_indices().nth(limit).map_or(text.len(), |(at, _)| at));
+    let (shown, rest) = text.split_at(
+        text.char_indices()
+            .nth(limit)
+            .map_or(text.len(), |(at, _)| at),
+    );
     html! {
         (Lines(shown))
         @if !rest.is_empty() { span.muted { " … " (super::number(rest.len() as u64)) " more bytes" } }
@@ -54,7 +59,9 @@ pub(in crate::serve) fn pretty(json: &Json) -> String {
     // Decoding would round a number that does not fit 64 bits and drop a repeated key, so the text must survive it.
     let is_exact = |value: &Value| Json::from(value).get().len() == json.get().len();
     match json.decode::<Value>() {
-        Ok(value @ (Value::Array(_) | Value::Object(_))) if json.get().len() > 80 && is_exact(&value) => {
+        Ok(value @ (Value::Array(_) | Value::Object(_)))
+            if json.get().len() > 80 && is_exact(&value) =>
+        {
             format!("{value:#}")
         }
         _ => json.to_text().into_owned(),
@@ -91,13 +98,21 @@ mod tests {
     fn markup_stays_text_and_hidden_characters_are_marked() {
         let shown = Line("<b>é\u{202e}\n").render().0;
         let mark = |escape| format!("<mark title=\"An invisible character\">{escape}</mark>");
-        assert_eq!(shown, format!("<bdi>&lt;b&gt;é{}{}</bdi>", mark("\\u{202e}"), mark("\\n")));
-        assert_eq!(Lines("a\nb").render().0, "<span class=\"lines\">a\nb</span>");
+        assert_eq!(
+            shown,
+            format!("<bdi>&lt;b&gt;é{}{}</bdi>", mark("\\u{202e}"), mark("\\n"))
+        );
+        assert_eq!(
+            Lines("a\nb").render().0,
+            "<span class=\"lines\">a\nb</span>"
+        );
     }
 
     #[test]
     fn no_character_that_a_terminal_would_spell_out_reaches_the_page() {
-        let all: String = ('\0'..='\u{ffff}').chain('\u{e0000}'..='\u{e01ff}').collect();
+        let all: String = ('\0'..='\u{ffff}')
+            .chain('\u{e0000}'..='\u{e01ff}')
+            .collect();
         let shown = Line(&all).render().0;
         assert!(visible(&shown) == shown);
     }

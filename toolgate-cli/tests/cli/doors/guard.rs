@@ -5,7 +5,9 @@ use toolgate::{Admission, Guard, Permit, Store};
 use super::{Bodies, Call, INPUT, Outcome, is_about_an_outcome, policy, refusal, specs};
 
 pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Outcome> {
-    let builder = Guard::builder().policy(policy().parse().unwrap()).store(Store::memory().unwrap());
+    let builder = Guard::builder()
+        .policy(policy().parse().unwrap())
+        .store(Store::memory().unwrap());
     let guard = builder.build().await.unwrap();
     let session = guard.session("chat").tools(specs()).await.unwrap();
     session.input(INPUT).await.unwrap();
@@ -15,9 +17,13 @@ pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Outcome> {
         let mut success = Outcome::Ran;
         outcomes.push(loop {
             match session.admit(call.tool, &call.args).await.unwrap() {
-                Admission::Permitted(permit) => break run(call, permit, bodies).await.unwrap_or(success),
+                Admission::Permitted(permit) => {
+                    break run(call, permit, bodies).await.unwrap_or(success);
+                }
                 Admission::Denied(denial) => break refusal(&denial.message),
-                Admission::Waiting(pending) if is_about_an_outcome(&pending) => break Outcome::Held,
+                Admission::Waiting(pending) if is_about_an_outcome(&pending) => {
+                    break Outcome::Held;
+                }
                 Admission::Waiting(pending) => {
                     guard.approve(pending.id, "ann").await.unwrap();
                     success = Outcome::Approved;

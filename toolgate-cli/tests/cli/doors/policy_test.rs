@@ -17,7 +17,9 @@ pub(super) fn play(calls: &[Call]) -> Vec<Outcome> {
         "runs.jsonl",
         json!({"input": INPUT, "calls": calls.iter().map(written).collect::<Vec<_>>()}).to_string(),
     );
-    let table = project.run(&["policy", "test", "runs.jsonl", "--tools", "tools.json"]).ok();
+    let table = project
+        .run(&["policy", "test", "runs.jsonl", "--tools", "tools.json"])
+        .ok();
 
     let became = |(row, call): (&str, &Call)| match row.split_whitespace().nth(2).unwrap() {
         "ALLOW" if call.is_lost() => Outcome::Unknown,

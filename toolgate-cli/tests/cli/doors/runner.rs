@@ -6,9 +6,22 @@ use toolgate::testing::{self, ScriptedModel};
 use super::{Bodies, Call, INPUT, Outcome as Became, is_about_an_outcome, policy, refusal, tools};
 
 pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Became> {
-    let model = calls.iter().fold(ScriptedModel::new(), |model, call| model.call(call.tool, &call.args)).say("done");
-    let agent = Agent::builder("clerk").model(model.clone()).tools(tools(bodies)).build().unwrap();
-    let runner = testing::runner().policy(policy().parse().unwrap()).build().await.unwrap();
+    let model = calls
+        .iter()
+        .fold(ScriptedModel::new(), |model, call| {
+            model.call(call.tool, &call.args)
+        })
+        .say("done");
+    let agent = Agent::builder("clerk")
+        .model(model.clone())
+        .tools(tools(bodies))
+        .build()
+        .unwrap();
+    let runner = testing::runner()
+        .policy(policy().parse().unwrap())
+        .build()
+        .await
+        .unwrap();
 
     let mut approved = Vec::new();
     let mut unknown = Vec::new();
@@ -19,7 +32,11 @@ pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Became> {
         let pending = runner.pending().await.unwrap().remove(0);
         if is_about_an_outcome(&pending) {
             // The model gets no turn in which to ask again. To resume is to try.
-            unknown.push(if unknown.is_empty() { Became::Unknown } else { Became::Held });
+            unknown.push(if unknown.is_empty() {
+                Became::Unknown
+            } else {
+                Became::Held
+            });
         } else {
             approved.push(model.tool_results().len());
             runner.approve(pending.id, "ann").await.unwrap();
@@ -32,5 +49,11 @@ pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Became> {
         "done" => Became::Ran,
         message => refusal(message),
     };
-    model.tool_results().into_iter().enumerate().map(became).chain(unknown).collect()
+    model
+        .tool_results()
+        .into_iter()
+        .enumerate()
+        .map(became)
+        .chain(unknown)
+        .collect()
 }

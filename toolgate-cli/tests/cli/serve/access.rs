@@ -16,7 +16,15 @@ async fn every_route_takes_only_its_roles() {
     let server = Served::start(&shop.project);
     let mut callers = vec![(None, None), (None, Some("tg_wrong".to_owned()))];
     for role in [Role::Viewer, Role::Check, Role::Approver, Role::Admin] {
-        callers.push((Some(role), Some(shop.store().add_token(&format!("a {role}"), role).await.unwrap())));
+        callers.push((
+            Some(role),
+            Some(
+                shop.store()
+                    .add_token(&format!("a {role}"), role)
+                    .await
+                    .unwrap(),
+            ),
+        ));
     }
 
     for (role, token) in callers {
@@ -24,107 +32,260 @@ async fn every_route_takes_only_its_roles() {
         let by_api = shop.large_refund().await.0;
         let name = role.map_or("nobody", Role::as_str);
         for version in ["old", name] {
-            shop.store().pin_tools("files", vec![("read".into(), json!({"description": version}))]).await.unwrap();
+            shop.store()
+                .pin_tools(
+                    "files",
+                    vec![("read".into(), json!({"description": version}))],
+                )
+                .await
+                .unwrap();
         }
         let digest = shop.store().changed_tools().await.unwrap()[0].digest;
         let endpoint = |verb| format!("endpoint=https://{name}.example/{verb}");
         let routes: [(&str, String, String, &[Role], u16); 17] = [
             ("GET /", "".into(), "".into(), READ, 200),
             ("GET /runs", "".into(), "".into(), READ, 200),
-            ("GET /runs/", by_form.run_id.to_string(), "".into(), READ, 200),
+            (
+                "GET /runs/",
+                by_form.run_id.to_string(),
+                "".into(),
+                READ,
+                200,
+            ),
             ("GET /overview", "".into(), "".into(), READ, 200),
             ("GET /endpoints", "".into(), "".into(), READ, 200),
             ("GET /tools", "".into(), "".into(), READ, 200),
             ("GET /metrics", "".into(), "".into(), READ, 200),
             ("GET /api/approvals", "".into(), "".into(), READ, 200),
-            ("GET /api/approvals/", by_api.id.to_string(), "".into(), READ, 200),
-            ("POST /api/approvals/", by_api.id.to_string(), r#"{"choice": "approved"}"#.into(), ANSWER, 200),
-            ("POST /approvals/", by_form.id.to_string(), "choice=approved".into(), ANSWER, 303),
-            ("POST /tools/accept", "".into(), format!("server=files&tool=read&digest={digest}"), ANSWER, 303),
-            ("POST /endpoints/add", "".into(), endpoint("add"), &[Role::Admin], 303),
-            ("POST /endpoints/revoke", "".into(), endpoint("revoke"), &[Role::Admin], 303),
-            ("POST /check", "".into(), r#"{"goal": "look"}"#.into(), &[Role::Check, Role::Admin], 200),
-            ("POST /login", "".into(), format!("token={}", token.as_deref().unwrap_or_default()), READ, 303),
+            (
+                "GET /api/approvals/",
+                by_api.id.to_string(),
+                "".into(),
+                READ,
+                200,
+            ),
+            (
+                "POST /api/approvals/",
+                by_api.id.to_string(),
+                r#"{"choice": "approved"}"#.into(),
+                ANSWER,
+                200,
+            ),
+            (
+                "POST /approvals/",
+                by_form.id.to_string(),
+                "choice=approved".into(),
+                ANSWER,
+                303,
+            ),
+            (
+                "POST /tools/accept",
+                "".into(),
+                format!("server=files&tool=read&digest={digest}"),
+                ANSWER,
+                303,
+            ),
+            (
+                "POST /endpoints/add",
+                "".into(),
+                endpoint("add"),
+                &[Role::Admin],
+                303,
+            ),
+            (
+                "POST /endpoints/revoke",
+                "".into(),
+                endpoint("revoke"),
+                &[Role::Admin],
+                303,
+            ),
+            (
+                "POST /check",
+                "".into(),
+                r#"{"goal": "look"}"#.into(),
+                &[Role::Check, Role::Admin],
+                200,
+            ),
+            (
+                "POST /login",
+                "".into(),
+                format!("token={}", token.as_deref().unwrap_or_default()),
+                READ,
+                303,
+            ),
             ("POST /logout", "".into(), "".into(), READ, 303),
         ];
         let has = |roles: &[Role]| role.is_some_and(|role| roles.contains(&role));
         for (route, id, body, roles, success) in routes {
             let (method, path) = route.split_once(' ').unwrap();
             let request = server.request(method.parse().unwrap(), &format!("{path}{id}"));
-            let request = request.header("content-type", "application/x-www-form-urlencoded").body(body);
-            let got = Got::of(token.iter().fold(request, |request, token| request.bearer_auth(token))).await;
+            let request = request
+                .header("content-type", "application/x-www-form-urlencoded")
+                .body(body);
+            let got = Got::of(
+                token
+                    .iter()
+                    .fold(request, |request, token| request.bearer_auth(token)),
+            )
+            .await;
             let refusal = if role.is_some() { 403 } else { 401 };
-            assert_eq!(got.status, if has(roles) { success } else { refusal }, "{route} as {name}: {}", got.content());
-            assert!(has(roles) || !got.body.contains("A-1042"), "{route} as {name}");
-            assert!(got.header("content-security-policy").starts_with("default-src 'none'"));
+            assert_eq!(
+                got.status,
+                if has(roles) { success } else { refusal },
+                "{route} as {name}: {}",
+                got.content()
+            );
+            assert!(
+                has(roles) || !got.body.contains("A-1042"),
+                "{route} as {name}"
+            );
+            assert!(
+                got.header("content-security-policy")
+                    .starts_with("default-src 'none'")
+            );
         }
 
         for call in [by_form, by_api] {
-            let by = shop.store().approval(call.id).await.unwrap().answer.map(|answer| answer.by);
+            let by = shop
+                .store()
+                .approval(call.id)
+                .await
+                .unwrap()
+                .answer
+                .map(|answer| answer.by);
             assert_eq!(by, has(ANSWER).then(|| format!("a {name}")));
         }
-        assert_eq!(shop.store().changed_tools().await.unwrap().is_empty(), has(ANSWER));
+        assert_eq!(
+            shop.store().changed_tools().await.unwrap().is_empty(),
+            has(ANSWER)
+        );
         let entries = shop.store().endpoints().await.unwrap();
-        let own = entries.iter().filter(|entry| entry.endpoint.to_string().contains(name));
+        let own = entries
+            .iter()
+            .filter(|entry| entry.endpoint.to_string().contains(name));
         assert_eq!(own.count(), if role == Some(Role::Admin) { 2 } else { 0 });
     }
-    Got::of(server.request(Method::GET, "/healthz")).await.has(200, &["ok"]);
+    Got::of(server.request(Method::GET, "/healthz"))
+        .await
+        .has(200, &["ok"]);
 }
 
 #[tokio::test]
 async fn a_token_is_printed_alone_stored_hashed_and_revoked_at_once() {
     let project = Project::new();
-    let printed = project.run(&["tokens", "add", "ann", "--role", "Viewer"]).ok();
+    let printed = project
+        .run(&["tokens", "add", "ann", "--role", "Viewer"])
+        .ok();
     let token = printed.strip_suffix('\n').unwrap();
     assert!(token.starts_with("tg_") && token.len() == 67, "{printed:?}");
-    project.run(&["tokens", "add", "ann", "--role", "admin"]).fails_with("has a token already");
-    project.run(&["tokens", "add", "a\u{202e}b", "--role", "admin"]).fails_with("a token's name has");
-    project.run(&["tokens", "revoke", "bob"]).fails_with("no token is named");
+    project
+        .run(&["tokens", "add", "ann", "--role", "admin"])
+        .fails_with("has a token already");
+    project
+        .run(&["tokens", "add", "a\u{202e}b", "--role", "admin"])
+        .fails_with("a token's name has");
+    project
+        .run(&["tokens", "revoke", "bob"])
+        .fails_with("no token is named");
     for file in std::fs::read_dir(project.path(".toolgate")).unwrap() {
-        assert!(!String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).contains(&token[3..]));
+        assert!(
+            !String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap())
+                .contains(&token[3..])
+        );
     }
 
     let server = Served::start(&project);
-    assert!(server.greeting["token"].is_null(), "someone has a token, so none is made");
+    assert!(
+        server.greeting["token"].is_null(),
+        "someone has a token, so none is made"
+    );
     let session = server.sign_in(&[("token", &format!(" {token}\r\n"))]).await;
-    let visit = || Got::of(server.request(Method::GET, "/").header("cookie", session.cookie()));
+    let visit = || {
+        Got::of(
+            server
+                .request(Method::GET, "/")
+                .header("cookie", session.cookie()),
+        )
+    };
     visit().await.has(200, &["ann"]);
     let elsewhere = Served::of(Served::command(&project).args(["--org", "other"]));
     elsewhere.get(token, "/").await.has(401, &[]);
 
     project.run(&["tokens", "revoke", "ann"]).ok();
-    server.get(token, "/api/approvals").await.has(401, &["revoked"]);
+    server
+        .get(token, "/api/approvals")
+        .await
+        .has(401, &["revoked"]);
     visit().await.has(401, &["Sign in"]);
     assert!(project.run(&["tokens", "list", "--json"]).json()[0]["revoked_at"].is_string());
 
-    let second = project.run(&["tokens", "add", "ann", "--role", "check"]).ok();
-    let check = async |token: &str| server.post(token.trim(), "/check", &json!({"goal": "look"})).await.status;
+    let second = project
+        .run(&["tokens", "add", "ann", "--role", "check"])
+        .ok();
+    let check = async |token: &str| {
+        server
+            .post(token.trim(), "/check", &json!({"goal": "look"}))
+            .await
+            .status
+    };
     assert_eq!((check(token).await, check(&second).await), (401, 200));
     project.run(&["tokens", "revoke", "ann"]).ok();
-    eventually("/check refuses a revoked token", async || check(&second).await == 401).await;
+    eventually("/check refuses a revoked token", async || {
+        check(&second).await == 401
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn the_first_start_prints_a_link_that_works_once() {
     let project = Project::new();
     let server = Served::start(&project);
-    let link = server.greeting["sign_in"].as_str().unwrap().strip_prefix(&server.url).unwrap();
+    let link = server.greeting["sign_in"]
+        .as_str()
+        .unwrap()
+        .strip_prefix(&server.url)
+        .unwrap();
     let first = Got::of(server.request(Method::GET, link)).await;
     let cookie = first.has(303, &[]).header("set-cookie");
-    assert!(cookie.contains("HttpOnly") && !cookie.contains(server.admin()) && !link.contains(server.admin()));
-    Got::of(server.request(Method::GET, link)).await.has(401, &["has been used"]);
+    assert!(
+        cookie.contains("HttpOnly")
+            && !cookie.contains(server.admin())
+            && !link.contains(server.admin())
+    );
+    Got::of(server.request(Method::GET, link))
+        .await
+        .has(401, &["has been used"]);
 
-    let with_cookie =
-        |method, path| server.request(method, path).header("cookie", first.cookie()).header("origin", &server.url);
-    Got::of(with_cookie(Method::GET, "/")).await.has(200, &["All clear"]);
-    Got::of(with_cookie(Method::POST, "/logout")).await.has(303, &[]);
-    Got::of(with_cookie(Method::GET, "/")).await.has(401, &["Sign in"]);
+    let with_cookie = |method, path| {
+        server
+            .request(method, path)
+            .header("cookie", first.cookie())
+            .header("origin", &server.url)
+    };
+    Got::of(with_cookie(Method::GET, "/"))
+        .await
+        .has(200, &["All clear"]);
+    Got::of(with_cookie(Method::POST, "/logout"))
+        .await
+        .has(303, &[]);
+    Got::of(with_cookie(Method::GET, "/"))
+        .await
+        .has(401, &["Sign in"]);
     assert!(Served::start(&project).greeting["sign_in"].is_null());
 
-    for (next, goes_to) in
-        [("/runs?tool=x", "/runs?tool=x"), ("//b.example", "/"), ("/\\b.example", "/"), ("/\t/b.example", "/")]
-    {
-        assert_eq!(server.sign_in(&[("token", server.admin()), ("next", next)]).await.header("location"), goes_to);
+    for (next, goes_to) in [
+        ("/runs?tool=x", "/runs?tool=x"),
+        ("//b.example", "/"),
+        ("/\\b.example", "/"),
+        ("/\t/b.example", "/"),
+    ] {
+        assert_eq!(
+            server
+                .sign_in(&[("token", server.admin()), ("next", next)])
+                .await
+                .header("location"),
+            goes_to
+        );
     }
 }
 
@@ -136,7 +297,9 @@ async fn another_site_can_neither_answer_nor_read() {
     let session = server.sign_in(&[("token", server.admin())]).await;
     let approve = || {
         let request = server.request(Method::POST, &format!("/approvals/{}", call.id));
-        request.header("cookie", session.cookie()).form(&[("choice", "approved")])
+        request
+            .header("cookie", session.cookie())
+            .form(&[("choice", "approved")])
     };
     for (name, value) in [
         ("accept", "*/*"),
@@ -146,21 +309,37 @@ async fn another_site_can_neither_answer_nor_read() {
         ("sec-fetch-site", "same-site"),
         ("sec-fetch-site", "cross-site"),
     ] {
-        Got::of(approve().header(name, value)).await.has(403, &["own pages"]);
+        Got::of(approve().header(name, value))
+            .await
+            .has(403, &["own pages"]);
     }
-    Got::of(approve().header("host", "rebound.example").header("origin", "http://rebound.example"))
-        .await
-        .has(403, &["--allow-host"]);
+    Got::of(
+        approve()
+            .header("host", "rebound.example")
+            .header("origin", "http://rebound.example"),
+    )
+    .await
+    .has(403, &["--allow-host"]);
     assert_eq!(shop.runner.pending().await.unwrap().len(), 1);
 
-    for (host, status) in
-        [("rebound.example", 403), ("localhost.rebound.example", 403), ("gate.example:443", 200), ("[::1]:80", 200)]
-    {
-        Got::of(server.request(Method::GET, "/").bearer_auth(server.admin()).header("host", host))
-            .await
-            .has(status, &[]);
+    for (host, status) in [
+        ("rebound.example", 403),
+        ("localhost.rebound.example", 403),
+        ("gate.example:443", 200),
+        ("[::1]:80", 200),
+    ] {
+        Got::of(
+            server
+                .request(Method::GET, "/")
+                .bearer_auth(server.admin())
+                .header("host", host),
+        )
+        .await
+        .has(status, &[]);
     }
-    Got::of(approve().header("origin", &server.url)).await.has(303, &[]);
+    Got::of(approve().header("origin", &server.url))
+        .await
+        .has(303, &[]);
     assert!(shop.runner.pending().await.unwrap().is_empty());
 }
 
@@ -168,27 +347,58 @@ async fn another_site_can_neither_answer_nor_read() {
 async fn failed_sign_ins_and_bodies_are_limited() {
     let project = Project::new();
     let server = Served::start(&project);
-    let unused = project.store().await.add_token("bob", Role::Viewer).await.unwrap();
+    let unused = project
+        .store()
+        .await
+        .add_token("bob", Role::Viewer)
+        .await
+        .unwrap();
     let padded = |bytes: usize| json!({"goal": "look", "context": {"padding": "x".repeat(bytes)}});
-    server.post(server.admin(), "/check", &padded(999_000)).await.has(200, &[]);
-    server.post(server.admin(), "/check", &padded(1_000_000)).await.has(413, &["limit"]);
-    server.sign_in(&[("token", &"x".repeat(64 << 10))]).await.has(413, &[]);
+    server
+        .post(server.admin(), "/check", &padded(999_000))
+        .await
+        .has(200, &[]);
+    server
+        .post(server.admin(), "/check", &padded(1_000_000))
+        .await
+        .has(413, &["limit"]);
+    server
+        .sign_in(&[("token", &"x".repeat(64 << 10))])
+        .await
+        .has(413, &[]);
 
     for _ in 0..20 {
-        server.sign_in(&[("token", "tg_mistyped")]).await.has(401, &["not known"]);
+        server
+            .sign_in(&[("token", "tg_mistyped")])
+            .await
+            .has(401, &["not known"]);
     }
-    server.sign_in(&[("token", "tg_mistyped")]).await.has(429, &["wait a minute"]);
+    server
+        .sign_in(&[("token", "tg_mistyped")])
+        .await
+        .has(429, &["wait a minute"]);
     server.get(&unused, "/api/approvals").await.has(429, &[]);
-    server.get(server.admin(), "/metrics").await.has(200, &["toolgate_failed_sign_ins_total 20\n"]);
+    server
+        .get(server.admin(), "/metrics")
+        .await
+        .has(200, &["toolgate_failed_sign_ins_total 20\n"]);
 }
 
 #[test]
 fn a_bad_address_or_policy_stops_the_start() {
     let project = Project::new();
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    project.run(&["serve", "--listen", &taken.local_addr().unwrap().to_string()]).fails_with("a free address");
+    project
+        .run(&[
+            "serve",
+            "--listen",
+            &taken.local_addr().unwrap().to_string(),
+        ])
+        .fails_with("a free address");
     project.write("toolgate.toml", "defualt = 'allow'");
-    project.run(&["serve", "--listen", "127.0.0.1:0"]).fails_with("defualt");
+    project
+        .run(&["serve", "--listen", "127.0.0.1:0"])
+        .fails_with("defualt");
 }
 
 #[test]
@@ -196,9 +406,18 @@ fn a_first_start_puts_a_link_into_a_log_and_no_lasting_token() {
     use std::io::BufRead as _;
     let project = crate::support::Project::new();
     let mut command = project.command(&["serve", "--listen", "127.0.0.1:0"]);
-    let mut server = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
-    let log: Vec<_> =
-        std::io::BufReader::new(server.stdout.take().unwrap()).lines().take(3).map(Result::unwrap).collect();
+    let mut server = command
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
+    let log: Vec<_> = std::io::BufReader::new(server.stdout.take().unwrap())
+        .lines()
+        .take(3)
+        .map(Result::unwrap)
+        .collect();
     server.kill().and_then(|()| server.wait()).unwrap();
-    assert!(log[1].contains("/login?code=") && log[2].ends_with("--role admin`."), "{log:?}");
+    assert!(
+        log[1].contains("/login?code=") && log[2].ends_with("--role admin`."),
+        "{log:?}"
+    );
 }

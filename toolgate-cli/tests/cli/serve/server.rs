@@ -29,10 +29,23 @@ impl Served {
     }
 
     pub(crate) fn of(command: &mut Command) -> Self {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().expect("the server starts").unwrap();
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("the server starts")
+            .unwrap();
         let greeting: Value = serde_json::from_str(&line).unwrap();
-        Self { child, url: greeting["url"].as_str().unwrap().to_owned(), greeting, http: client() }
+        Self {
+            child,
+            url: greeting["url"].as_str().unwrap().to_owned(),
+            greeting,
+            http: client(),
+        }
     }
 
     /// The token that a first start prints.
@@ -49,11 +62,21 @@ impl Served {
     }
 
     pub(crate) async fn post(&self, token: &str, path: &str, body: &Value) -> Got {
-        Got::of(self.request(Method::POST, path).bearer_auth(token).body(body.to_string())).await
+        Got::of(
+            self.request(Method::POST, path)
+                .bearer_auth(token)
+                .body(body.to_string()),
+        )
+        .await
     }
 
     pub(crate) async fn submit(&self, token: &str, path: &str, form: &[(&str, &str)]) -> Got {
-        Got::of(self.request(Method::POST, path).bearer_auth(token).form(form)).await
+        Got::of(
+            self.request(Method::POST, path)
+                .bearer_auth(token)
+                .form(form),
+        )
+        .await
     }
 
     pub(crate) async fn sign_in(&self, form: &[(&str, &str)]) -> Got {
@@ -72,7 +95,10 @@ pub(crate) fn client() -> reqwest::Client {
     #[allow(deprecated, reason = "it is the provider that is compiled in")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
-    builder.redirect(reqwest::redirect::Policy::none()).build().unwrap()
+    builder
+        .redirect(reqwest::redirect::Policy::none())
+        .build()
+        .unwrap()
 }
 
 #[derive(Debug)]
@@ -112,7 +138,13 @@ impl Got {
     #[track_caller]
     pub(crate) fn has(&self, status: u16, words: &[&str]) -> &Self {
         assert_eq!(self.status, status, "{}", self.content());
-        words.iter().for_each(|words| assert!(self.content().contains(words), "no {words:?} in {}", self.content()));
+        words.iter().for_each(|words| {
+            assert!(
+                self.content().contains(words),
+                "no {words:?} in {}",
+                self.content()
+            )
+        });
         self
     }
 }

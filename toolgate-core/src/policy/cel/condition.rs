@@ -38,7 +38,11 @@ pub(crate) struct Unjudged {
 
 impl From<String> for Unjudged {
     fn from(problem: String) -> Self {
-        Self { problem, advice: None, lacks_history: false }
+        Self {
+            problem,
+            advice: None,
+            lacks_history: false,
+        }
     }
 }
 
@@ -47,35 +51,65 @@ impl Condition {
         let span = written.span();
         let text = written.into_inner();
         if text.len() > MAX_BYTES {
-            return Err(source
-                .error(span.start, format_args!("a condition has at most {MAX_BYTES} bytes; split it over rules")));
+            return Err(source.error(
+                span.start,
+                format_args!("a condition has at most {MAX_BYTES} bytes; split it over rules"),
+            ));
         }
-        let mut expression = ENV.parser().max_recursion_depth(MAX_DEPTH as u16 / 2).parse(&text).map_err(|errors| {
-            let problem = errors.errors.first().map_or("", |error| error.msg.as_str());
-            if problem.contains("Recursion limit") {
-                let problem =
-                    format!("the condition is nested deeper than {} levels; split it over rules", MAX_DEPTH / 2);
-                return source.error(span.start, problem);
-            }
-            source.error(span.start, format_args!("the condition is not valid CEL: {problem}"))
-        })?;
-        let mentions =
-            rewrite(&mut expression).map_err(|(word, problem)| source.error_at_word(&span, &word, problem))?;
-        Ok(Self { text, span, expression, mentions })
+        let mut expression = ENV
+            .parser()
+            .max_recursion_depth(MAX_DEPTH as u16 / 2)
+            .parse(&text)
+            .map_err(|errors| {
+                let problem = errors.errors.first().map_or("", |error| error.msg.as_str());
+                if problem.contains("Recursion limit") {
+                    let problem = format!(
+                        "the condition is nested deeper than {} levels; split it over rules",
+                        MAX_DEPTH / 2
+                    );
+                    return source.error(span.start, problem);
+                }
+                source.error(
+                    span.start,
+                    format_args!("the condition is not valid CEL: {problem}"),
+                )
+            })?;
+        let mentions = rewrite(&mut expression)
+            .map_err(|(word, problem)| source.error_at_word(&span, &word, problem))?;
+        Ok(Self {
+            text,
+            span,
+            expression,
+            mentions,
+        })
     }
 
     pub(crate) fn is_guarded(&self, path: &[String]) -> bool {
-        self.mentions.reads_tool || self.mentions.tested.iter().any(|tested| path.starts_with(tested))
+        self.mentions.reads_tool
+            || self
+                .mentions
+                .tested
+                .iter()
+                .any(|tested| path.starts_with(tested))
     }
 
     pub(crate) fn missing_argument(&self, tool: &Definition) -> Option<String> {
-        self.mentions.arguments.iter().filter(|path| !self.is_guarded(path)).find_map(|path| lacks(tool, path))
+        self.mentions
+            .arguments
+            .iter()
+            .filter(|path| !self.is_guarded(path))
+            .find_map(|path| lacks(tool, path))
     }
 
     pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Unjudged> {
         match self.evaluate(facts)? {
             Value::Bool(holds) => Ok(holds),
-            other => Err(format!("`{}` gave a {}, not true or false", self.text, other.type_of()).into()),
+            other => Err(format!(
+                "`{}` gave a {}, not true or false",
+                self.text,
+                other.type_of()
+            )
+            .into()),
         }
     }
 
@@ -89,7 +123,8 @@ impl Condition {
         };
         // A negative amount would make room under the limit.
         let amount = amount.filter(|amount| *amount >= Decimal::ZERO);
-        amount.ok_or_else(|| format!("`{}` did not give a number of zero or more", self.text).into())
+        amount
+            .ok_or_else(|| format!("`{}` did not give a number of zero or more", self.text).into())
     }
 
     fn evaluate(&self, facts: &Facts<'_>) -> Result<Value, Unjudged> {
@@ -101,7 +136,8 @@ impl Condition {
                 scope.set_interrupt(deadline);
                 Value::resolve(&self.expression, &scope)
             }
-            None => Value::resolve_val(&self.expression, &scope).and_then(|value| value.as_ref().try_into()),
+            None => Value::resolve_val(&self.expression, &scope)
+                .and_then(|value| value.as_ref().try_into()),
         }));
         let value = value.map_err(|_| format!("`{}` made the engine panic", self.text))?;
         value.map_err(|error| self.explain(&error, facts))
@@ -112,10 +148,16 @@ impl Condition {
             && let Some(needed) = facts.withheld(name)
         {
             let problem = format!("`{}` needs {}", self.text, needed.describe());
-            return Unjudged { problem, advice: None, lacks_history: needed == Withheld::History };
+            return Unjudged {
+                problem,
+                advice: None,
+                lacks_history: needed == Withheld::History,
+            };
         }
         let advice = match error {
-            ExecutionError::FunctionError { function, message } if ADVISING.contains(&&**function) => {
+            ExecutionError::FunctionError { function, message }
+                if ADVISING.contains(&&**function) =>
+            {
                 Some(message.clone())
             }
             _ => None,

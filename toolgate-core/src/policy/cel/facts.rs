@@ -49,14 +49,23 @@ pub(super) const FIELDS: &[&str] = &[
 pub(super) const QUESTIONS: &[(&str, &[usize], &str)] = &[
     ("count", &[0, 1], "count(\"tool\")"),
     ("called", &[1], "called(\"tool\")"),
-    ("succeeded", &[1, 3], "succeeded(\"tool\")` or `succeeded(\"tool\", \"argument\", value)"),
+    (
+        "succeeded",
+        &[1, 3],
+        "succeeded(\"tool\")` or `succeeded(\"tool\", \"argument\", value)",
+    ),
     ("sum", &[2], "sum(\"tool\", \"argument\")"),
     ("net", &[2], "net(\"tool\", \"argument\")"),
-    ("called_with", &[3], "called_with(\"tool\", \"argument\", value)"),
+    (
+        "called_with",
+        &[3],
+        "called_with(\"tool\", \"argument\", value)",
+    ),
     ("vouches", &[1], "vouches(value)"),
 ];
 
-const UNREADABLE: &str = "an earlier call's amount is not a plain number such as 1000.50, so there is no total";
+const UNREADABLE: &str =
+    "an earlier call's amount is not a plain number such as 1000.50, so there is no total";
 const NEGATIVE: &str = "an earlier call had a negative amount, which would make room under a cap on `sum`; \
                         refuse such amounts with a rule, or write `net` if they are meant to offset others";
 
@@ -106,7 +115,12 @@ impl std::fmt::Debug for Facts<'_> {
 
 impl<'a> Facts<'a> {
     pub(crate) fn new(intent: &'a Intent, history: &'a History, settings: &'a Settings) -> Self {
-        Self { intent, history, settings, destinations: OnceLock::new() }
+        Self {
+            intent,
+            history,
+            settings,
+            destinations: OnceLock::new(),
+        }
     }
 
     /// The time of the call, in the policy's zone.
@@ -116,7 +130,8 @@ impl<'a> Facts<'a> {
     }
 
     fn destinations(&self) -> &Destinations {
-        self.destinations.get_or_init(|| Destinations::of(&self.intent.tool, self.intent.args()))
+        self.destinations
+            .get_or_init(|| Destinations::of(&self.intent.tool, self.intent.args()))
     }
 
     /// What a condition that reads this name needs, if that is not known of the call.
@@ -129,7 +144,9 @@ impl<'a> Facts<'a> {
                 Some(Withheld::Arguments)
             }
             (Knowledge::LooseArguments, "call.destinations") => Some(Withheld::Spec),
-            (Knowledge::LooseArguments, _) if name.strip_prefix("args.").is_some_and(is_left_out) => {
+            (Knowledge::LooseArguments, _)
+                if name.strip_prefix("args.").is_some_and(is_left_out) =>
+            {
                 Some(Withheld::OneArgument)
             }
             _ => None,
@@ -140,13 +157,22 @@ impl<'a> Facts<'a> {
         let intent = self.intent;
         let parameters = intent.tool.schema().root();
         // CEL first tries `args.a.b` as one name. It must not pass for an argument that was left out.
-        if let Some(name) = name.strip_prefix("args.").filter(|name| !name.contains('.')) {
-            return Some(convert(intent.args().get(name).unwrap_or(&Value::Null), parameters.field(name)));
+        if let Some(name) = name
+            .strip_prefix("args.")
+            .filter(|name| !name.contains('.'))
+        {
+            return Some(convert(
+                intent.args().get(name).unwrap_or(&Value::Null),
+                parameters.field(name),
+            ));
         }
         Some(match name {
             "args" => convert(intent.args(), Some(parameters)),
             "actor" => {
-                let custom = intent.actor().into_iter().flat_map(|actor| actor.fields.keys().map(String::as_str));
+                let custom = intent
+                    .actor()
+                    .into_iter()
+                    .flat_map(|actor| actor.fields.keys().map(String::as_str));
                 map(["id", "role"]
                     .into_iter()
                     .chain(custom)
@@ -169,35 +195,65 @@ impl<'a> Facts<'a> {
     }
 
     /// `None` if the question was given the wrong kind of value.
-    fn answer(&self, question: &[Box<dyn Val + '_>]) -> Option<Result<Fact<'static>, ExecutionError>> {
+    fn answer(
+        &self,
+        question: &[Box<dyn Val + '_>],
+    ) -> Option<Result<Fact<'static>, ExecutionError>> {
         let word = |index: usize| Some(question.get(index)?.downcast_ref::<CelString>()?.inner());
         let name = word(1)?;
         let failed = |problem: &str| ExecutionError::function_error(name, problem);
         let history = self.history;
-        let span = if word(0)? == "session" { Span::Session } else { Span::Run };
-        let calls = if name == "succeeded" { Calls::Succeeded } else { Calls::Allowed };
+        let span = if word(0)? == "session" {
+            Span::Session
+        } else {
+            Span::Run
+        };
+        let calls = if name == "succeeded" {
+            Calls::Succeeded
+        } else {
+            Calls::Allowed
+        };
         let nouns = &self.intent.tool.nouns;
         Some(Ok(match name {
             "under" => {
                 return Some(
-                    functions::under(self.intent, word(2)?, word(3)?, &self.settings.paths).map(flag).map_err(failed),
+                    functions::under(self.intent, word(2)?, word(3)?, &self.settings.paths)
+                        .map(flag)
+                        .map_err(failed),
                 );
             }
-            "matches" => return Some(self.matches(word(2)?, word(3)?).map(flag).map_err(|problem| failed(&problem))),
-            "count" => int(history.calls(calls, span, if question.len() == 2 { "*" } else { word(2)? })),
-            "called" | "succeeded" if question.len() == 3 => flag(history.calls(calls, span, word(2)?) > 0),
+            "matches" => {
+                return Some(
+                    self.matches(word(2)?, word(3)?)
+                        .map(flag)
+                        .map_err(|problem| failed(&problem)),
+                );
+            }
+            "count" => int(history.calls(
+                calls,
+                span,
+                if question.len() == 2 { "*" } else { word(2)? },
+            )),
+            "called" | "succeeded" if question.len() == 3 => {
+                flag(history.calls(calls, span, word(2)?) > 0)
+            }
             "sum" | "net" => match history.total(span, word(2)?, word(3)?) {
                 total if total.unreadable > 0 => return Some(Err(failed(UNREADABLE))),
-                total if name == "sum" && total.negatives > 0 => return Some(Err(failed(NEGATIVE))),
+                total if name == "sum" && total.negatives > 0 => {
+                    return Some(Err(failed(NEGATIVE)));
+                }
                 total => Number::amount(total.net).into_val(),
             },
             "called_with" | "succeeded" => {
                 let tool = word(2)?;
                 let argument = word(3)?;
-                let was_given = |value: &str| history.called_with(calls, span, tool, argument, value);
+                let was_given =
+                    |value: &str| history.called_with(calls, span, tool, argument, value);
                 flag(all_values(question.get(4)?.as_ref(), was_given)?)
             }
-            "vouches" => flag(all_values(question.get(2)?.as_ref(), |value| history.vouches(value, nouns))?),
+            "vouches" => flag(all_values(question.get(2)?.as_ref(), |value| {
+                history.vouches(value, nouns)
+            })?),
             _ => flag(self.destinations().are_vouched(history, nouns)),
         }))
     }
@@ -240,7 +296,11 @@ fn all_values(value: &dyn Val, passes: impl Fn(&str) -> bool) -> Option<bool> {
 fn actor_field<'a>(actor: Option<&'a Actor>, name: &str) -> Option<Fact<'a>> {
     match name {
         "id" => Some(text(actor.map_or("", |actor| &actor.id))),
-        "role" => Some(text(actor.and_then(|actor| actor.role.as_deref()).unwrap_or_default())),
+        "role" => Some(text(
+            actor
+                .and_then(|actor| actor.role.as_deref())
+                .unwrap_or_default(),
+        )),
         _ => Some(convert(actor?.fields.get(name)?, None)),
     }
 }
@@ -260,15 +320,23 @@ fn convert<'a>(value: &'a Value, place: Option<Place<'a>>) -> Fact<'a> {
             };
             number.into_val()
         }
-        Value::Array(items) => {
-            list(items.iter().enumerate().map(|(index, item)| convert(item, place.and_then(|place| place.item(index)))))
-        }
-        Value::Object(fields) => {
-            let left_out =
-                place.into_iter().flat_map(Place::field_names).map(|name| (name, Box::new(CelNull) as Fact<'a>));
-            let given = fields
+        Value::Array(items) => list(
+            items
                 .iter()
-                .map(|(name, field)| (name.as_str(), convert(field, place.and_then(|place| place.field(name)))));
+                .enumerate()
+                .map(|(index, item)| convert(item, place.and_then(|place| place.item(index)))),
+        ),
+        Value::Object(fields) => {
+            let left_out = place
+                .into_iter()
+                .flat_map(Place::field_names)
+                .map(|name| (name, Box::new(CelNull) as Fact<'a>));
+            let given = fields.iter().map(|(name, field)| {
+                (
+                    name.as_str(),
+                    convert(field, place.and_then(|place| place.field(name))),
+                )
+            });
             map(left_out.chain(given))
         }
     }
@@ -291,7 +359,11 @@ fn list<'a>(items: impl Iterator<Item = Fact<'a>>) -> Fact<'a> {
 }
 
 fn map<'a>(entries: impl Iterator<Item = (&'a str, Fact<'a>)>) -> Fact<'a> {
-    Box::new(CelMap::from(entries.map(|(name, value)| (CelMapKey::from(name), value)).collect::<HashMap<_, _>>()))
+    Box::new(CelMap::from(
+        entries
+            .map(|(name, value)| (CelMapKey::from(name), value))
+            .collect::<HashMap<_, _>>(),
+    ))
 }
 
 impl VariableResolver for Facts<'_> {
@@ -299,7 +371,11 @@ impl VariableResolver for Facts<'_> {
         if self.withheld(name).is_some() {
             return None;
         }
-        if name == HISTORY || name == CALL { Some(CowVal::Borrowed(self)) } else { self.fact(name).map(CowVal::Owned) }
+        if name == HISTORY || name == CALL {
+            Some(CowVal::Borrowed(self))
+        } else {
+            self.fact(name).map(CowVal::Owned)
+        }
     }
 }
 
@@ -333,9 +409,13 @@ impl Indexer for Facts<'_> {
     where
         Self: 'v,
     {
-        let answer = question.downcast_ref::<CelList>().and_then(|question| self.answer(question.inner()));
+        let answer = question
+            .downcast_ref::<CelList>()
+            .and_then(|question| self.answer(question.inner()));
         let mismatch = "it takes names, paths and patterns as text, and values as text, numbers or lists of those";
-        answer.unwrap_or_else(|| Err(ExecutionError::function_error("a function", mismatch))).map(CowVal::Owned)
+        answer
+            .unwrap_or_else(|| Err(ExecutionError::function_error("a function", mismatch)))
+            .map(CowVal::Owned)
     }
 
     fn steal<'v>(self: Box<Self>, question: &dyn Val) -> Result<Box<dyn Val + 'v>, ExecutionError>

@@ -27,18 +27,25 @@ pub(super) const HELPERS: &[(&str, &[&str])] = &[
 ];
 /// The helpers whose errors are fixed texts that tell the model how to write an argument.
 pub(super) const ADVISING: &[&str] = &["under", "host", "domain"];
-pub(super) const ARITHMETIC: &[&str] = &[op::ADD, op::SUBSTRACT, op::MULTIPLY, op::DIVIDE, op::MODULO];
+pub(super) const ARITHMETIC: &[&str] =
+    &[op::ADD, op::SUBSTRACT, op::MULTIPLY, op::DIVIDE, op::MODULO];
 pub(super) const OR_EMPTY: &str = "@or_empty";
 /// It stands in for CEL's own `duration`, which reads `1h 30m` as one hour.
 pub(super) const DURATION: &str = "@duration";
 
 type Outcome<'c, 'v> = Result<CowVal<'c, 'v>, ExecutionError>;
-type Function = Box<dyn for<'c, 'v> Fn(&mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> + Send + Sync>;
+type Function =
+    Box<dyn for<'c, 'v> Fn(&mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> + Send + Sync>;
 
 pub(super) static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
-    env.add_extension(cel::extensions::strings).expect("the string functions do not clash with the standard ones");
-    env.set_options(RuntimeOptions::default().with_max_iterations(MAX_ITERATIONS).with_interrupt_check_frequency(16));
+    env.add_extension(cel::extensions::strings)
+        .expect("the string functions do not clash with the standard ones");
+    env.set_options(
+        RuntimeOptions::default()
+            .with_max_iterations(MAX_ITERATIONS)
+            .with_interrupt_check_frequency(16),
+    );
     Arc::new(env)
 });
 
@@ -46,14 +53,21 @@ pub(super) static CONTEXT: LazyLock<Context<'static, 'static>> =
     LazyLock::new(|| context().expect("toolgate's functions do not clash with CEL's"));
 
 fn context() -> Result<Context<'static, 'static>, DeclarationError> {
-    let failed = |name: &'static str| move |problem: &str| ExecutionError::function_error(name, problem);
+    let failed =
+        |name: &'static str| move |problem: &str| ExecutionError::function_error(name, problem);
     let mut context = Context::with_env(ENV.clone());
-    context.add_function("host", move |url: Arc<String>| host(&url).map(cel::Value::from).map_err(failed("host")))?;
+    context.add_function("host", move |url: Arc<String>| {
+        host(&url).map(cel::Value::from).map_err(failed("host"))
+    })?;
     context.add_function("domain", move |address: Arc<String>| {
-        domain(&address).map(cel::Value::from).map_err(failed("domain"))
+        domain(&address)
+            .map(cel::Value::from)
+            .map_err(failed("domain"))
     })?;
     context.add_function(DURATION, move |text: Arc<String>| {
-        duration(&text).map(cel::Value::Duration).map_err(failed("duration"))
+        duration(&text)
+            .map(cel::Value::Duration)
+            .map_err(failed("duration"))
     })?;
     context.add_function(OR_EMPTY, Box::new(or_empty) as Function)?;
     for operator in ARITHMETIC {
@@ -95,27 +109,45 @@ fn arithmetic<'c, 'v>(call: &mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> {
         op::SUBSTRACT => left.as_subtractor().map(|left| left.sub(right)),
         _ => None,
     };
-    let mismatch = || format!("it does not take {} and {}", left.get_type().name(), right.get_type().name());
+    let mismatch = || {
+        format!(
+            "it does not take {} and {}",
+            left.get_type().name(),
+            right.get_type().name()
+        )
+    };
     let result = result.ok_or_else(|| ExecutionError::function_error(operator, mismatch()))??;
     Ok(CowVal::Owned(result.into_owned()))
 }
 
 pub(super) fn duration(text: &str) -> Result<TimeDelta, &'static str> {
     let (sign, text) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
-    let span = humantime::parse_duration(text).ok().and_then(|span| TimeDelta::from_std(span).ok());
-    span.map(|span| span * sign).ok_or("that is not a span of time such as \"90m\", \"1h 30m\" or \"7d\"")
+    let span = humantime::parse_duration(text)
+        .ok()
+        .and_then(|span| TimeDelta::from_std(span).ok());
+    span.map(|span| span * sign)
+        .ok_or("that is not a span of time such as \"90m\", \"1h 30m\" or \"7d\"")
 }
 
 /// Whether the tool, given `path`, reaches `folder` or something in it.
-pub(super) fn under(intent: &Intent, path: &str, folder: &str, paths: &Paths) -> Result<bool, &'static str> {
+pub(super) fn under(
+    intent: &Intent,
+    path: &str,
+    folder: &str,
+    paths: &Paths,
+) -> Result<bool, &'static str> {
     if path.starts_with('~') || folder.starts_with('~') {
         return Err("`~` means one thing to a shell and another to a program; give the whole path");
     }
     if path.trim() != path || path.contains('\0') {
-        return Err("programs differ on white space around a path, and on a NUL in it; give the path without");
+        return Err(
+            "programs differ on white space around a path, and on a NUL in it; give the path without",
+        );
     }
     if intent.host == ToolHost::Other && Path::new(path).is_relative() {
-        return Err("it is not known where this tool starts a relative path; give the whole path, from the root");
+        return Err(
+            "it is not known where this tool starts a relative path; give the whole path, from the root",
+        );
     }
     if folder.is_empty() {
         return Err("the folder is empty");
@@ -124,7 +156,9 @@ pub(super) fn under(intent: &Intent, path: &str, folder: &str, paths: &Paths) ->
     let folder = (paths.resolve)(&paths.folder.join(folder)).map_err(unreadable)?;
     let path = (paths.resolve)(Path::new(path)).map_err(unreadable)?;
     if intent.host == ToolHost::Other && path.depends_on_process {
-        return Err("a path through /proc means something else to each process; give the path of the file itself");
+        return Err(
+            "a path through /proc means something else to each process; give the path of the file itself",
+        );
     }
 
     // The folder may itself be a link, and the path may name that link.

@@ -26,7 +26,9 @@ impl Number {
         if let Some(number) = value.downcast_ref::<CelUInt>() {
             return Some(Self::Whole((*number.inner()).into()));
         }
-        value.downcast_ref::<CelDouble>().map(|number| Self::Double(*number.inner()))
+        value
+            .downcast_ref::<CelDouble>()
+            .map(|number| Self::Double(*number.inner()))
     }
 
     /// A double, unless that would round a whole number.
@@ -35,13 +37,21 @@ impl Number {
     /// number is an integer, so all numbers that a condition gets come through here or through [`Self::amount`].
     pub(super) fn double(value: f64) -> Self {
         let is_large = value.abs() >= FIRST_GAP as f64 && fits(value as i128);
-        if is_large { Self::Whole(value as i128) } else { Self::Double(value) }
+        if is_large {
+            Self::Whole(value as i128)
+        } else {
+            Self::Double(value)
+        }
     }
 
     /// The same for a decimal.
     pub(super) fn amount(value: Decimal) -> Self {
         match i128::try_from(value) {
-            Ok(whole) if value.is_integer() && whole.unsigned_abs() >= FIRST_GAP.into() && fits(whole) => {
+            Ok(whole)
+                if value.is_integer()
+                    && whole.unsigned_abs() >= FIRST_GAP.into()
+                    && fits(whole) =>
+            {
                 Self::Whole(whole)
             }
             Ok(whole) if value.is_integer() => Self::Double(whole as f64),
@@ -68,8 +78,12 @@ impl Number {
 
     pub(super) fn into_val<'a>(self) -> Box<dyn Val + 'a> {
         match self {
-            Self::Whole(whole) if let Ok(signed) = i64::try_from(whole) => Box::new(CelInt::from(signed)),
-            Self::Whole(whole) if let Ok(unsigned) = u64::try_from(whole) => Box::new(CelUInt::from(unsigned)),
+            Self::Whole(whole) if let Ok(signed) = i64::try_from(whole) => {
+                Box::new(CelInt::from(signed))
+            }
+            Self::Whole(whole) if let Ok(unsigned) = u64::try_from(whole) => {
+                Box::new(CelUInt::from(unsigned))
+            }
             other => Box::new(CelDouble::from(other.to_double())),
         }
     }
@@ -77,10 +91,14 @@ impl Number {
     /// Applies `+`, `-`, `*`, `/` or `%`.
     pub(super) fn apply(self, operator: &str, other: Self) -> Result<Self, ExecutionError> {
         let result = match (self, other) {
-            (Self::Whole(left), Self::Whole(right)) => as_integers(operator, left, right).map(Self::Whole),
+            (Self::Whole(left), Self::Whole(right)) => {
+                as_integers(operator, left, right).map(Self::Whole)
+            }
             _ => as_decimals(operator, self, other).or_else(|| as_doubles(operator, self, other)),
         };
-        result.ok_or_else(|| ExecutionError::function_error(operator, "the result is too large, or not a number"))
+        result.ok_or_else(|| {
+            ExecutionError::function_error(operator, "the result is too large, or not a number")
+        })
     }
 }
 
@@ -99,7 +117,11 @@ fn as_integers(operator: &str, left: i128, right: i128) -> Option<i128> {
     }?;
     // As in CEL, signed integers overflow and do not turn unsigned.
     let is_signed = |number: i128| i64::try_from(number).is_ok();
-    let has_room = if is_signed(left) && is_signed(right) { is_signed(result) } else { fits(result) };
+    let has_room = if is_signed(left) && is_signed(right) {
+        is_signed(result)
+    } else {
+        fits(result)
+    };
     has_room.then_some(result)
 }
 

@@ -2,7 +2,9 @@
 //!
 //! The rewritten tree fetches each fact only when it is read, does exact arithmetic, and can ask about the run.
 
-use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedExpr, ListExpr, LiteralValue, operators as op};
+use cel::common::ast::{
+    CallExpr, EntryExpr, Expr, IdedExpr, ListExpr, LiteralValue, operators as op,
+};
 use regex::Regex;
 
 use super::facts::{CALL, FIELDS, HISTORY, QUESTIONS};
@@ -12,10 +14,32 @@ use crate::policy::patterns;
 use crate::tool::nearest;
 
 pub(super) const MAX_DEPTH: usize = 48;
-const VARIABLES: &[&str] = &["args", "tool", "agent", "actor", "time", "call", "run", "session"];
-const TYPES: &[&str] = &["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
-const COMMON_FUNCTIONS: &[&str] =
-    &["size", "contains", "startsWith", "endsWith", "timestamp", "lowerAscii", "exists", "all", "has"];
+const VARIABLES: &[&str] = &[
+    "args", "tool", "agent", "actor", "time", "call", "run", "session",
+];
+const TYPES: &[&str] = &[
+    "int",
+    "uint",
+    "double",
+    "bool",
+    "string",
+    "bytes",
+    "list",
+    "map",
+    "null_type",
+    "type",
+];
+const COMMON_FUNCTIONS: &[&str] = &[
+    "size",
+    "contains",
+    "startsWith",
+    "endsWith",
+    "timestamp",
+    "lowerAscii",
+    "exists",
+    "all",
+    "has",
+];
 
 /// What a condition refers to.
 #[derive(Default)]
@@ -55,7 +79,9 @@ impl Rewriter {
         if self.depth > MAX_DEPTH {
             return Err((
                 String::new(),
-                format!("the condition is nested deeper than {MAX_DEPTH} levels; split it over rules"),
+                format!(
+                    "the condition is nested deeper than {MAX_DEPTH} levels; split it over rules"
+                ),
             ));
         }
         match dotted(&node.expr) {
@@ -70,14 +96,22 @@ impl Rewriter {
         match &mut node.expr {
             Expr::Call(call) => node.expr = self.call(std::mem::take(call))?,
             Expr::Select(select) => match dotted(&select.operand.expr) {
-                Some(path) if select.test && path[0] == "args" => node.expr = self.has_argument(path, &select.field)?,
+                Some(path) if select.test && path[0] == "args" => {
+                    node.expr = self.has_argument(path, &select.field)?
+                }
                 _ => self.visit(&mut select.operand)?,
             },
-            Expr::List(list) => list.elements.iter_mut().try_for_each(|element| self.visit(element))?,
+            Expr::List(list) => list
+                .elements
+                .iter_mut()
+                .try_for_each(|element| self.visit(element))?,
             Expr::Map(map) => {
                 for entry in &mut map.entries {
-                    let EntryExpr::MapEntry(entry) = &mut entry.expr else { return Err(unsupported()) };
-                    self.visit(&mut entry.key).and_then(|()| self.visit(&mut entry.value))?;
+                    let EntryExpr::MapEntry(entry) = &mut entry.expr else {
+                        return Err(unsupported());
+                    };
+                    self.visit(&mut entry.key)
+                        .and_then(|()| self.visit(&mut entry.value))?;
                 }
             }
             Expr::Comprehension(each) => {
@@ -85,10 +119,20 @@ impl Rewriter {
                 self.visit(&mut each.iter_range)?;
                 or_empty(&mut each.iter_range);
                 let outer = self.locals.len();
-                self.locals.extend([&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2).cloned());
-                [&mut each.accu_init, &mut each.loop_cond, &mut each.loop_step, &mut each.result]
-                    .into_iter()
-                    .try_for_each(|part| self.visit(part))?;
+                self.locals.extend(
+                    [&each.iter_var, &each.accu_var]
+                        .into_iter()
+                        .chain(&each.iter_var2)
+                        .cloned(),
+                );
+                [
+                    &mut each.accu_init,
+                    &mut each.loop_cond,
+                    &mut each.loop_step,
+                    &mut each.result,
+                ]
+                .into_iter()
+                .try_for_each(|part| self.visit(part))?;
                 self.locals.truncate(outer);
             }
             // CEL would round an integer to compare it with a double, which is exact only below 2^53.
@@ -114,28 +158,47 @@ impl Rewriter {
             _ if FIELDS.contains(&name.as_str()) || TYPES.contains(&name.as_str()) => {}
             _ if VARIABLES.contains(&root) => {
                 let known = FIELDS.iter().filter(|field| field.starts_with(root));
-                return Err((name.clone(), format!("unknown name `{name}`{}", nearest(&name, known))));
+                return Err((
+                    name.clone(),
+                    format!("unknown name `{name}`{}", nearest(&name, known)),
+                ));
             }
             _ => {
                 return Err((
                     root.into(),
-                    format!("unknown name `{root}`{} (Text needs quotes.)", nearest(root, VARIABLES)),
+                    format!(
+                        "unknown name `{root}`{} (Text needs quotes.)",
+                        nearest(root, VARIABLES)
+                    ),
                 ));
             }
         }
-        Ok(path.into_iter().skip(2).fold(Expr::Ident(name), |operand, field| select(operand, field, false)))
+        Ok(path
+            .into_iter()
+            .skip(2)
+            .fold(Expr::Ident(name), |operand, field| {
+                select(operand, field, false)
+            }))
     }
 
     /// An argument that was left out reads as null, so `has` is true when it and all above it are not null.
     fn has_argument(&mut self, mut path: Vec<String>, field: &str) -> Result<Expr, Problem> {
         path.push(field.to_owned());
         self.mentions.tested.push(path[1..].to_vec());
-        let is_set = |value: Expr| function(op::NOT_EQUALS, [value, Expr::Literal(LiteralValue::Null)]);
+        let is_set =
+            |value: Expr| function(op::NOT_EQUALS, [value, Expr::Literal(LiteralValue::Null)]);
         let mut test = is_set(self.variable(path[..2].to_vec())?);
         for end in 3..=path.len() {
-            let is_there = select(self.variable(path[..end - 1].to_vec())?, path[end - 1].clone(), true);
+            let is_there = select(
+                self.variable(path[..end - 1].to_vec())?,
+                path[end - 1].clone(),
+                true,
+            );
             let is_set = is_set(self.variable(path[..end].to_vec())?);
-            test = function(op::LOGICAL_AND, [function(op::LOGICAL_AND, [test, is_there]), is_set]);
+            test = function(
+                op::LOGICAL_AND,
+                [function(op::LOGICAL_AND, [test, is_there]), is_set],
+            );
         }
         self.mentions.tested.push(path[1..2].to_vec());
         Ok(test)
@@ -143,23 +206,33 @@ impl Rewriter {
 
     fn call(&mut self, mut call: CallExpr) -> Result<Expr, Problem> {
         let name = call.func_name.clone();
-        let target =
-            call.target.as_ref().and_then(|target| dotted(&target.expr)).filter(|path| !self.locals.contains(&path[0]));
+        let target = call
+            .target
+            .as_ref()
+            .and_then(|target| dotted(&target.expr))
+            .filter(|path| !self.locals.contains(&path[0]));
         if let Some([span]) = target.as_deref()
             && matches!(span.as_str(), "run" | "session")
         {
             return self.question(span, call);
         }
         self.note_tool_names(&call);
-        call.target.iter_mut().map(Box::as_mut).chain(&mut call.args).try_for_each(|part| self.visit(part))?;
-        let is_accumulator =
-            matches!(call.args.first(), Some(IdedExpr { expr: Expr::Ident(first), .. }) if first.starts_with('@'));
+        call.target
+            .iter_mut()
+            .map(Box::as_mut)
+            .chain(&mut call.args)
+            .try_for_each(|part| self.visit(part))?;
+        let is_accumulator = matches!(call.args.first(), Some(IdedExpr { expr: Expr::Ident(first), .. }) if first.starts_with('@'));
         if ARITHMETIC.contains(&name.as_str()) && !is_accumulator {
             call.func_name = format!("@{name}");
         } else if let Some((_, arguments)) = HELPERS.iter().find(|(helper, _)| *helper == name) {
-            call.args.splice(..0, call.target.take().map(|target| *target));
+            call.args
+                .splice(..0, call.target.take().map(|target| *target));
             if call.args.len() != arguments.len() {
-                let problem = format!("wrong number of arguments; write `{name}({})`", arguments.join(", "));
+                let problem = format!(
+                    "wrong number of arguments; write `{name}({})`",
+                    arguments.join(", ")
+                );
                 return Err((name, problem));
             }
             return self.helper(call);
@@ -173,15 +246,25 @@ impl Rewriter {
                 .and_then(literal)
                 .is_some_and(|text| chrono::DateTime::parse_from_rfc3339(&text).is_err())
             {
-                return Err((name, "a time is written whole and with its offset, as \"2026-03-01T09:00:00Z\"".into()));
+                return Err((
+                    name,
+                    "a time is written whole and with its offset, as \"2026-03-01T09:00:00Z\""
+                        .into(),
+                ));
             }
         } else if name == op::IN || name == "size" {
             if let Some(list) = call.target.as_deref_mut().or(call.args.last_mut()) {
                 or_empty(list);
             }
         } else if name.starts_with(char::is_alphabetic) && ENV.function(&name).is_none() {
-            let known = HELPERS.iter().map(|(helper, _)| helper).chain(COMMON_FUNCTIONS);
-            return Err((name.clone(), format!("unknown function `{name}`{}", nearest(&name, known))));
+            let known = HELPERS
+                .iter()
+                .map(|(helper, _)| helper)
+                .chain(COMMON_FUNCTIONS);
+            return Err((
+                name.clone(),
+                format!("unknown function `{name}`{}", nearest(&name, known)),
+            ));
         }
         Ok(Expr::Call(call))
     }
@@ -191,10 +274,13 @@ impl Rewriter {
         let name = call.func_name.clone();
         match (name.as_str(), call.args.last().and_then(literal)) {
             ("matches", Some(pattern)) => {
-                let regex = patterns::compile(&pattern).map_err(|problem| (name.clone(), problem))?;
+                let regex =
+                    patterns::compile(&pattern).map_err(|problem| (name.clone(), problem))?;
                 self.mentions.patterns.push((pattern, regex));
             }
-            ("duration", Some(span)) => drop(duration(&span).map_err(|problem| (name.clone(), problem.into()))?),
+            ("duration", Some(span)) => {
+                duration(&span).map_err(|problem| (name.clone(), problem.into()))?;
+            }
             _ => {}
         }
         match name.as_str() {
@@ -207,13 +293,18 @@ impl Rewriter {
 
     /// The text that `tool.name` is compared with names tools, and a misspelt one would never match.
     fn note_tool_names(&mut self, call: &CallExpr) {
-        let is_name = |side: &IdedExpr| dotted(&side.expr).is_some_and(|path| path == ["tool", "name"]);
-        if [op::EQUALS, op::NOT_EQUALS, op::IN].contains(&call.func_name.as_str()) && call.args.iter().any(is_name) {
+        let is_name =
+            |side: &IdedExpr| dotted(&side.expr).is_some_and(|path| path == ["tool", "name"]);
+        if [op::EQUALS, op::NOT_EQUALS, op::IN].contains(&call.func_name.as_str())
+            && call.args.iter().any(is_name)
+        {
             let values = call.args.iter().flat_map(|side| match &side.expr {
                 Expr::List(list) => &list.elements[..],
                 _ => std::slice::from_ref(side),
             });
-            self.mentions.history.extend(values.filter_map(literal).map(|tool| (tool, None)));
+            self.mentions
+                .history
+                .extend(values.filter_map(literal).map(|tool| (tool, None)));
         }
     }
 
@@ -221,14 +312,22 @@ impl Rewriter {
         let mut name = call.func_name;
         let Some((_, counts, usage)) = QUESTIONS.iter().find(|(known, ..)| *known == name) else {
             let hint = nearest(&name, QUESTIONS.iter().map(|(known, ..)| known));
-            return Err((name.clone(), format!("`{span}` has no function `{name}`{hint}")));
+            return Err((
+                name.clone(),
+                format!("`{span}` has no function `{name}`{hint}"),
+            ));
         };
         if !counts.contains(&call.args.len()) {
-            return Err((name, format!("wrong number of arguments; write `{span}.{usage}`")));
+            return Err((
+                name,
+                format!("wrong number of arguments; write `{span}.{usage}`"),
+            ));
         }
         let literal = |index: usize| call.args.get(index).and_then(literal);
         if name != "vouches" {
-            self.mentions.history.extend(literal(0).map(|tool| (tool, literal(1))));
+            self.mentions
+                .history
+                .extend(literal(0).map(|tool| (tool, literal(1))));
         } else if dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"]) {
             name = "vouches_destinations".into();
             call.args.clear();
@@ -240,23 +339,36 @@ impl Rewriter {
 
 /// A question to [`Facts`] is an index into a hidden variable, which unlike a function can borrow the run's state.
 fn question_to_facts(variable: &str, subject: &str, name: String, args: Vec<IdedExpr>) -> Expr {
-    let words = [subject.to_owned(), name]
-        .map(|word| IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::String(word.into())) });
+    let words = [subject.to_owned(), name].map(|word| IdedExpr {
+        id: 0,
+        expr: Expr::Literal(LiteralValue::String(word.into())),
+    });
     let question = ListExpr::new(words.into_iter().chain(args).collect());
-    function(op::INDEX, [Expr::Ident(variable.into()), Expr::List(question)])
+    function(
+        op::INDEX,
+        [Expr::Ident(variable.into()), Expr::List(question)],
+    )
 }
 
 /// Passes a number through our arithmetic, by adding zero.
 fn as_number(number: Expr) -> Expr {
-    function(&format!("@{}", op::ADD), [number, Expr::Literal(LiteralValue::Int(0.into()))])
+    function(
+        &format!("@{}", op::ADD),
+        [number, Expr::Literal(LiteralValue::Int(0.into()))],
+    )
 }
 
 fn unsupported() -> Problem {
-    (String::new(), "a condition cannot build messages; use lists and maps".into())
+    (
+        String::new(),
+        "a condition cannot build messages; use lists and maps".into(),
+    )
 }
 
 fn literal(node: &IdedExpr) -> Option<String> {
-    let Expr::Literal(LiteralValue::String(text)) = &node.expr else { return None };
+    let Expr::Literal(LiteralValue::String(text)) = &node.expr else {
+        return None;
+    };
     Some(text.inner().to_owned())
 }
 
@@ -266,10 +378,20 @@ fn dotted(mut expression: &Expr) -> Option<Vec<String>> {
     loop {
         let (operand, name) = match expression {
             Expr::Select(select) if !select.test => (&*select.operand, select.field.clone()),
-            Expr::Call(CallExpr { func_name, args, .. }) if func_name == op::INDEX => {
-                (args.first()?, literal(args.get(1)?).filter(|name| !name.contains('.'))?)
+            Expr::Call(CallExpr {
+                func_name, args, ..
+            }) if func_name == op::INDEX => (
+                args.first()?,
+                literal(args.get(1)?).filter(|name| !name.contains('.'))?,
+            ),
+            Expr::Ident(root) => {
+                return Some(
+                    [root.clone()]
+                        .into_iter()
+                        .chain(path.into_iter().rev())
+                        .collect(),
+                );
             }
-            Expr::Ident(root) => return Some([root.clone()].into_iter().chain(path.into_iter().rev()).collect()),
             _ => return None,
         };
         path.push(name);
@@ -286,7 +408,14 @@ fn function<const N: usize>(name: &str, args: [Expr; N]) -> Expr {
 }
 
 fn select(operand: Expr, field: String, test: bool) -> Expr {
-    Expr::Select(cel::common::ast::SelectExpr { operand: Box::new(IdedExpr { id: 0, expr: operand }), field, test })
+    Expr::Select(cel::common::ast::SelectExpr {
+        operand: Box::new(IdedExpr {
+            id: 0,
+            expr: operand,
+        }),
+        field,
+        test,
+    })
 }
 
 /// Where a list is wanted, an optional one that was left out is empty.

@@ -85,7 +85,9 @@ impl EndpointIndex {
         let mut segments = Vec::new();
         for segment in &endpoint.segments {
             match segment {
-                Segment::Literal(text) => segments.extend(path::normalize(text).into_iter().map(Segment::Literal)),
+                Segment::Literal(text) => {
+                    segments.extend(path::normalize(text).into_iter().map(Segment::Literal))
+                }
                 wildcard => segments.push(wildcard.clone()),
             }
         }
@@ -97,12 +99,22 @@ impl EndpointIndex {
         if !matches!(url.scheme(), "http" | "https") {
             return Admission::Unlisted;
         }
-        let segments: Vec<Cow<'_, [u8]>> =
-            url.path().split('/').skip(1).map(|raw| percent_decode(raw.as_bytes()).into()).collect();
+        let segments: Vec<Cow<'_, [u8]>> = url
+            .path()
+            .split('/')
+            .skip(1)
+            .map(|raw| percent_decode(raw.as_bytes()).into())
+            .collect();
         if !self.revoked.is_empty() {
-            let normalized: Vec<_> =
-                segments.iter().flat_map(|segment| path::normalize(segment)).map(Cow::Owned).collect();
-            if let Some(entry) = self.revoked.find(&method.to_ascii_uppercase(), url, &normalized) {
+            let normalized: Vec<_> = segments
+                .iter()
+                .flat_map(|segment| path::normalize(segment))
+                .map(Cow::Owned)
+                .collect();
+            if let Some(entry) = self
+                .revoked
+                .find(&method.to_ascii_uppercase(), url, &normalized)
+            {
                 return Admission::Revoked(entry);
             }
         }
@@ -120,7 +132,10 @@ impl EndpointIndex {
 impl Default for EndpointIndex {
     /// An index with no entries, which allows nothing.
     fn default() -> Self {
-        Self { active: Matcher::new(Matching::Strict), revoked: Matcher::new(Matching::Loose) }
+        Self {
+            active: Matcher::new(Matching::Strict),
+            revoked: Matcher::new(Matching::Loose),
+        }
     }
 }
 
@@ -160,7 +175,8 @@ impl Matching {
 
     /// Whether `{*rest}` stands for these segments.
     fn fits_rest(self, segments: &[Cow<'_, [u8]>]) -> bool {
-        self == Self::Loose || (!segments.is_empty() && segments.iter().all(|segment| path::stays_inside(segment)))
+        self == Self::Loose
+            || (!segments.is_empty() && segments.iter().all(|segment| path::stays_inside(segment)))
     }
 }
 
@@ -185,7 +201,11 @@ struct Node {
 
 impl Matcher {
     fn new(matching: Matching) -> Self {
-        Self { matching, hosts: HashMap::new(), subdomains: HashMap::new() }
+        Self {
+            matching,
+            hosts: HashMap::new(),
+            subdomains: HashMap::new(),
+        }
     }
 
     fn is_empty(&self) -> bool {
@@ -197,7 +217,9 @@ impl Matcher {
             HostPattern::Exact(host) => (&mut self.hosts, host),
             HostPattern::SubdomainsOf(domain) => (&mut self.subdomains, domain),
         };
-        let mut node = roots.entry(self.matching.host(name).to_owned()).or_default();
+        let mut node = roots
+            .entry(self.matching.host(name).to_owned())
+            .or_default();
         for segment in segments {
             node = match segment {
                 Segment::Literal(text) => {
@@ -220,18 +242,24 @@ impl Matcher {
         let https = url.scheme() == "https";
         let port = url.port_or_known_default()?;
         let fits = |entry: &Endpoint| {
-            entry.https == https && entry.port == port && entry.method.as_ref().is_none_or(|own| own == method)
+            entry.https == https
+                && entry.port == port
+                && entry.method.as_ref().is_none_or(|own| own == method)
         };
         if let Some(root) = self.hosts.get(host)
             && let Some(entry) = root.find(segments, &fits, self.matching)
         {
             return Some(entry);
         }
-        let is_name = matches!(url.host(), Some(Host::Domain(_))) && host.len() <= MAX_HOST && !host.starts_with('.');
+        let is_name = matches!(url.host(), Some(Host::Domain(_)))
+            && host.len() <= MAX_HOST
+            && !host.starts_with('.');
         if !is_name {
             return None;
         }
-        let mut parents = host.match_indices('.').filter_map(|(dot, _)| self.subdomains.get(&host[dot + 1..]));
+        let mut parents = host
+            .match_indices('.')
+            .filter_map(|(dot, _)| self.subdomains.get(&host[dot + 1..]));
         parents.find_map(|root| root.find(segments, &fits, self.matching))
     }
 }
@@ -286,7 +314,8 @@ mod tests {
 
     fn allows(index: &EndpointIndex, request: &str) -> bool {
         let (method, url) = request.split_once(' ').unwrap();
-        url.parse().is_ok_and(|url| index.check(method, &url).is_allowed())
+        url.parse()
+            .is_ok_and(|url| index.check(method, &url).is_allowed())
     }
 
     #[test]
@@ -341,7 +370,10 @@ mod tests {
 
     #[test]
     fn no_spelling_gets_round_a_revocation() {
-        let index = index(&["https://api.test/{*rest}"], &["https://api.test/admin/{*rest}"]);
+        let index = index(
+            &["https://api.test/{*rest}"],
+            &["https://api.test/admin/{*rest}"],
+        );
         assert!(allows(&index, "GET https://api.test/administration"));
         for path in [
             "admin",
@@ -354,7 +386,10 @@ mod tests {
             "admin%2Fx",
             "x/../admin/y",
         ] {
-            assert!(!allows(&index, &format!("GET https://api.test/{path}")), "{path}");
+            assert!(
+                !allows(&index, &format!("GET https://api.test/{path}")),
+                "{path}"
+            );
         }
     }
 
@@ -365,7 +400,8 @@ mod tests {
             let index = index(&active, &[&format!("https://{host}/admin")]);
             for asked in ["GET https://a.api.test", "GET https://a.api.test."] {
                 assert!(
-                    allows(&index, &format!("{asked}/open")) && !allows(&index, &format!("{asked}/admin")),
+                    allows(&index, &format!("{asked}/open"))
+                        && !allows(&index, &format!("{asked}/admin")),
                     "{host}"
                 );
             }

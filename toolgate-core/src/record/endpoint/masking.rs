@@ -19,12 +19,19 @@ const HOOK_WORDS: [&str; 5] = ["hook", "hooks", "webhook", "webhooks", "webhookb
 impl Segment {
     /// What stands for a percent-decoded segment. Case is ignored, as it is by a revocation.
     pub(super) fn mask(segment: &[u8]) -> String {
-        format!("{MASK_START}{:.MASK_DIGITS$}}}", Digest::of(&segment.to_ascii_lowercase()))
+        format!(
+            "{MASK_START}{:.MASK_DIGITS$}}}",
+            Digest::of(&segment.to_ascii_lowercase())
+        )
     }
 
     pub(super) fn is_mask(segment: &[u8]) -> bool {
-        let digits = segment.strip_prefix(MASK_START.as_bytes()).and_then(|rest| rest.strip_suffix(b"}"));
-        digits.is_some_and(|digits| digits.len() == MASK_DIGITS && digits.iter().all(u8::is_ascii_hexdigit))
+        let digits = segment
+            .strip_prefix(MASK_START.as_bytes())
+            .and_then(|rest| rest.strip_suffix(b"}"));
+        digits.is_some_and(|digits| {
+            digits.len() == MASK_DIGITS && digits.iter().all(u8::is_ascii_hexdigit)
+        })
     }
 }
 
@@ -32,7 +39,11 @@ impl Endpoint {
     /// The same entry, with each segment masked that holds one of these secrets.
     pub fn masked(&self, secrets: &Secrets) -> Self {
         let text = secrets.mask_path(&self.text).into_owned();
-        Self { segments: super::segments(&text), text, ..self.clone() }
+        Self {
+            segments: super::segments(&text),
+            text,
+            ..self.clone()
+        }
     }
 }
 
@@ -72,19 +83,28 @@ fn path_segments(url: &str) -> impl Iterator<Item = Range<usize>> + Clone {
     let starts = without_query.match_indices('/').map(|(slash, _)| slash + 1);
     let segments = without_query.split('/').skip(1);
     // The scheme's two slashes come first.
-    starts.zip(segments).skip(2).map(|(start, segment)| start..start + segment.len())
+    starts
+        .zip(segments)
+        .skip(2)
+        .map(|(start, segment)| start..start + segment.len())
 }
 
 /// Whether a segment looks made by a machine.
 fn is_token(segment: &str) -> bool {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'=');
     let is_unlike_a_word = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
-    segment.len() >= MIN_TOKEN && segment.bytes().all(is_plain) && segment.bytes().any(is_unlike_a_word)
+    segment.len() >= MIN_TOKEN
+        && segment.bytes().all(is_plain)
+        && segment.bytes().any(is_unlike_a_word)
 }
 
 /// Where the tokens are, if the URL has the form of a webhook's.
 fn webhook_tokens(url: &str) -> Vec<Range<usize>> {
-    let is_hook_word = |word: &str| HOOK_WORDS.iter().any(|hook| hook.eq_ignore_ascii_case(word));
+    let is_hook_word = |word: &str| {
+        HOOK_WORDS
+            .iter()
+            .any(|hook| hook.eq_ignore_ascii_case(word))
+    };
     let host = url.split('/').nth(2).unwrap_or_default();
     let mut is_hook = host.split('.').any(is_hook_word);
     let mut before = [""; 3];
@@ -96,7 +116,13 @@ fn webhook_tokens(url: &str) -> Vec<Range<usize>> {
             ["services", team, bot] if team.starts_with('T') && bot.starts_with('B') => true,
             ["hooks", "catch", _] => true,
             // Telegram's is `bot123:TOKEN`.
-            _ if segment.starts_with("bot") && segment.split_once(':').is_some_and(|(_, key)| is_token(key)) => true,
+            _ if segment.starts_with("bot")
+                && segment
+                    .split_once(':')
+                    .is_some_and(|(_, key)| is_token(key)) =>
+            {
+                true
+            }
             _ => is_hook && is_token(segment),
         };
         if is_secret && is_maskable(segment) {
@@ -117,9 +143,14 @@ fn is_maskable(segment: &str) -> bool {
 pub(super) fn mask<'a>(url: &'a str, secrets: &[Range<usize>]) -> Cow<'a, str> {
     let mut hidden = webhook_tokens(url);
     for secret in secrets {
-        let overlaps = |segment: &Range<usize>| segment.start < secret.end && secret.start < segment.end;
-        let reached = path_segments(url).filter(overlaps).filter(|segment| is_maskable(&url[segment.clone()]));
-        let tokens = reached.clone().filter(|segment| is_token(&url[segment.clone()]));
+        let overlaps =
+            |segment: &Range<usize>| segment.start < secret.end && secret.start < segment.end;
+        let reached = path_segments(url)
+            .filter(overlaps)
+            .filter(|segment| is_maskable(&url[segment.clone()]));
+        let tokens = reached
+            .clone()
+            .filter(|segment| is_token(&url[segment.clone()]));
         // Of a whole URL that is secret only the tokens are hidden, if it has any, so that the rest stays readable.
         let is_whole_url = url.as_bytes()[secret.clone()].starts_with(b"http");
         if is_whole_url && tokens.clone().next().is_some() {
@@ -148,7 +179,11 @@ pub(super) fn quotable(entry: &str) -> String {
         shown.replace_range(query + 1.., "..");
     }
     let host = shown.find("://").map_or(0, |scheme| scheme + "://".len());
-    if let Some(user) = shown[host..].split('/').next().and_then(|authority| authority.rfind('@')) {
+    if let Some(user) = shown[host..]
+        .split('/')
+        .next()
+        .and_then(|authority| authority.rfind('@'))
+    {
         shown.replace_range(host..host + user, "..");
     }
     shown.chars().take(200).collect()

@@ -40,10 +40,16 @@ pub enum UnsafePath {
 /// The path has a dot segment, a backslash or a control character. The query is not checked.
 pub fn check_path(url: &str) -> Result<(), UnsafePath> {
     let path = url.split(['?', '#']).next().unwrap_or(url);
-    if path.bytes().any(|byte| byte == b'\\' || byte.is_ascii_control()) {
+    if path
+        .bytes()
+        .any(|byte| byte == b'\\' || byte.is_ascii_control())
+    {
         return Err(UnsafePath::HiddenCharacter);
     }
-    if path.split('/').any(|segment| decoded(segment.as_bytes()).is_some_and(|text| has_dot_segment(&text))) {
+    if path
+        .split('/')
+        .any(|segment| decoded(segment.as_bytes()).is_some_and(|text| has_dot_segment(&text)))
+    {
         return Err(UnsafePath::DotSegment);
     }
     Ok(())
@@ -56,16 +62,22 @@ pub(super) fn stays_inside(segment: &[u8]) -> bool {
 
 /// Whether it stays inside, and every server would see exactly one segment in it.
 pub(super) fn is_one_segment(segment: &[u8]) -> bool {
-    let Some(text) = decoded(segment) else { return false };
+    let Some(text) = decoded(segment) else {
+        return false;
+    };
     let mut pieces = pieces(&text);
-    let has_one_piece = pieces.next().is_some_and(|piece| !piece.is_empty()) && pieces.next().is_none();
+    let has_one_piece =
+        pieces.next().is_some_and(|piece| !piece.is_empty()) && pieces.next().is_none();
     has_one_piece && !may_traverse(&text)
 }
 
 /// The segments that some server would see in one, decoded and in lower case.
 pub(super) fn normalize(segment: &[u8]) -> Vec<Vec<u8>> {
     let text = decoded(segment).unwrap_or(Cow::Borrowed(segment));
-    pieces(&text).filter(|piece| !piece.is_empty()).map(<[u8]>::to_ascii_lowercase).collect()
+    pieces(&text)
+        .filter(|piece| !piece.is_empty())
+        .map(<[u8]>::to_ascii_lowercase)
+        .collect()
 }
 
 /// A segment with every layer of percent-encoding removed, unless it has too many.
@@ -83,7 +95,13 @@ fn decoded(segment: &[u8]) -> Option<Cow<'_, [u8]>> {
 /// The segments that some server would see in a decoded one, each without its `;parameters`.
 fn pieces(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split(|byte| matches!(byte, b'/' | b'\\'))
-        .map(|piece| piece.split(|byte| matches!(byte, b';' | b'?' | b'#')).next().unwrap_or(piece).trim_ascii())
+        .map(|piece| {
+            piece
+                .split(|byte| matches!(byte, b';' | b'?' | b'#'))
+                .next()
+                .unwrap_or(piece)
+                .trim_ascii()
+        })
 }
 
 fn has_dot_segment(text: &[u8]) -> bool {
@@ -92,5 +110,7 @@ fn has_dot_segment(text: &[u8]) -> bool {
 
 fn may_traverse(text: &[u8]) -> bool {
     // Bytes that are not UTF-8 may be an over-long spelling of a dot or a slash.
-    text.iter().any(u8::is_ascii_control) || std::str::from_utf8(text).is_err() || has_dot_segment(text)
+    text.iter().any(u8::is_ascii_control)
+        || std::str::from_utf8(text).is_err()
+        || has_dot_segment(text)
 }

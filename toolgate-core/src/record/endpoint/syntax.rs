@@ -28,7 +28,11 @@ pub(super) const fn split(text: &str) -> Result<Parts<'_>, &'static str> {
     if text.len() > 2048 {
         return Err("an endpoint has at most 2048 bytes");
     }
-    let (method, url) = if has(text, b' ') { text.split_at(find(text, b' ')) } else { ("", text) };
+    let (method, url) = if has(text, b' ') {
+        text.split_at(find(text, b' '))
+    } else {
+        ("", text)
+    };
     let url = url.trim_ascii();
     if !is_method(method) {
         return Err(
@@ -38,12 +42,21 @@ pub(super) const fn split(text: &str) -> Result<Parts<'_>, &'static str> {
     let (https, rest) = match (strip(url, "https://"), strip(url, "http://")) {
         (Some(rest), _) => (true, rest),
         (_, Some(rest)) => (false, rest),
-        _ => return Err("an endpoint is `[METHOD ]https://host[:port]/path`, so start it with https:// or http://"),
+        _ => {
+            return Err(
+                "an endpoint is `[METHOD ]https://host[:port]/path`, so start it with https:// or http://",
+            );
+        }
     };
     if has(rest, b'?') || has(rest, b'#') {
         return Err("an endpoint has no query or fragment, since any query matches; remove it");
     }
-    if has(rest, b' ') || has(rest, b'\\') || has(rest, b'\t') || has(rest, b'\n') || has(rest, b'\r') {
+    if has(rest, b' ')
+        || has(rest, b'\\')
+        || has(rest, b'\t')
+        || has(rest, b'\n')
+        || has(rest, b'\r')
+    {
         return Err("an endpoint has no white space or backslash in its URL; percent-encode it");
     }
     let (hosts, rest) = match strip(rest, "*.") {
@@ -53,24 +66,40 @@ pub(super) const fn split(text: &str) -> Result<Parts<'_>, &'static str> {
     let (authority, path) = rest.split_at(find(rest, b'/'));
     match (check_authority(authority, hosts), check_path(path)) {
         (Err(problem), _) | (_, Err(problem)) => Err(problem),
-        _ => Ok(Parts { method, https, hosts, authority, path }),
+        _ => Ok(Parts {
+            method,
+            https,
+            hosts,
+            authority,
+            path,
+        }),
     }
 }
 
 pub(super) const fn check_authority(authority: &str, hosts: Hosts) -> Result<(), &'static str> {
     if has(authority, b'@') {
-        return Err("an endpoint has no user name or password; give credentials to the client instead");
+        return Err(
+            "an endpoint has no user name or password; give credentials to the client instead",
+        );
     }
     if has(authority, b'*') || has(authority, b'{') {
         return Err("a host takes a wildcard only as a leading `*.`, as in https://*.example.com/");
     }
     let bracketed = has(authority, b']');
-    let (host, port) = authority.split_at(if bracketed { find(authority, b']') + 1 } else { find(authority, b':') });
+    let (host, port) = authority.split_at(if bracketed {
+        find(authority, b']') + 1
+    } else {
+        find(authority, b':')
+    });
     if host.is_empty() {
-        return Err("the host is missing; write it after the scheme, as in https://api.example.com/");
+        return Err(
+            "the host is missing; write it after the scheme, as in https://api.example.com/",
+        );
     }
     if matches!(hosts, Hosts::Subdomains) && !has(host, b'.') {
-        return Err("`*.` before a top-level domain would trust anyone; name the domain, as in *.example.com");
+        return Err(
+            "`*.` before a top-level domain would trust anyone; name the domain, as in *.example.com",
+        );
     }
     match strip(port, ":") {
         None if port.is_empty() => Ok(()),
@@ -85,9 +114,13 @@ const fn check_path(mut path: &str) -> Result<(), &'static str> {
         path = after;
         match segment.as_bytes() {
             [b'{', b'*', name @ .., b'}'] if is_name(name) && path.is_empty() => {}
-            [b'{', b'*', name @ .., b'}'] if is_name(name) => return Err("`{*rest}` must be the last segment"),
+            [b'{', b'*', name @ .., b'}'] if is_name(name) => {
+                return Err("`{*rest}` must be the last segment");
+            }
             [b'{', name @ .., b'}'] if is_name(name) => {}
-            [b'.'] | [b'.', b'.'] => return Err("a path has no `.` or `..` segment; write the path that it leads to"),
+            [b'.'] | [b'.', b'.'] => {
+                return Err("a path has no `.` or `..` segment; write the path that it leads to");
+            }
             _ if has(segment, b'{') || has(segment, b'}') || has(segment, b'*') => {
                 return Err(
                     "a wildcard is a whole segment: write `{name}` for one, or a last `{*rest}` for the remainder",
@@ -100,7 +133,9 @@ const fn check_path(mut path: &str) -> Result<(), &'static str> {
 }
 
 const fn is_method(word: &str) -> bool {
-    let mut methods: &[&str] = &["", "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
+    let mut methods: &[&str] = &[
+        "", "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE",
+    ];
     while let [method, others @ ..] = methods {
         if word.eq_ignore_ascii_case(method) {
             return true;
@@ -112,7 +147,11 @@ const fn is_method(word: &str) -> bool {
 
 const fn is_name(name: &[u8]) -> bool {
     let mut rest = name;
-    while let [b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-', others @ ..] = rest {
+    while let [
+        b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_' | b'-',
+        others @ ..,
+    ] = rest
+    {
         rest = others;
     }
     rest.is_empty() && !name.is_empty()

@@ -54,7 +54,10 @@ impl RustType {
 
     /// For a struct that holds what was written whenever these types do.
     pub fn read_as<Members>(self) -> Self {
-        Self { is_always_literal: watch::is_always_literal::<Members>(), ..self }
+        Self {
+            is_always_literal: watch::is_always_literal::<Members>(),
+            ..self
+        }
     }
 
     /// Whether serde reads every value of it exactly as written.
@@ -70,11 +73,19 @@ impl RustType {
     /// Changes a valid value into what this type makes of it, and says whether that is different. `path` leads to it.
     pub fn reconcile(&self, value: &mut Value, path: &str) -> Result<bool, String> {
         let (decoded, seen) = (self.watch)(value);
-        let refusal =
-            |problem: &str| if path.is_empty() { problem.to_owned() } else { format!("at {path}: {problem}") };
+        let refusal = |problem: &str| {
+            if path.is_empty() {
+                problem.to_owned()
+            } else {
+                format!("at {path}: {problem}")
+            }
+        };
         // A value that does not decode reaches no tool, and decoding it for the call says why.
-        let Some(decoded) = decoded.filter(|_| seen.reading.get() != Reading::Literal) else { return Ok(false) };
-        self.refuse_aliases(value).map_err(|problem| refusal(&problem))?;
+        let Some(decoded) = decoded.filter(|_| seen.reading.get() != Reading::Literal) else {
+            return Ok(false);
+        };
+        self.refuse_aliases(value)
+            .map_err(|problem| refusal(&problem))?;
         let Some(serialize) = self.serializer else {
             if seen.reading.get() == Reading::Converted {
                 return Err(refusal(NO_SERIALIZE));
@@ -88,7 +99,9 @@ impl RustType {
             return Ok(false);
         }
         // The tool is given the changed value, which must not change once more.
-        let held_again = (self.watch)(value).0.and_then(|decoded| serialize(&*decoded));
+        let held_again = (self.watch)(value)
+            .0
+            .and_then(|decoded| serialize(&*decoded));
         match held_again.map(|held| adopt(value, &held, Some(self.shape.root()), path)) {
             Some(Ok(false)) => Ok(true),
             _ => Err(refusal(NO_ROUND_TRIP)),
@@ -98,16 +111,26 @@ impl RustType {
     /// Beside a flattened map, a field's alias looks like one of the map's keys. A map takes a key twice, and a field
     /// does not, so that tells them apart.
     fn refuse_aliases(&self, value: &Value) -> Result<(), String> {
-        let Some(Err(error)) = self.parse_doubled(value, Keys::BesideFields) else { return Ok(()) };
-        let field = error.to_string().split('`').nth(1).map_or("a field".into(), |name| format!("`{name}`"));
-        Err(format!("one of its keys is another name for {field}; use the name that the schema gives"))
+        let Some(Err(error)) = self.parse_doubled(value, Keys::BesideFields) else {
+            return Ok(());
+        };
+        let field = error
+            .to_string()
+            .split('`')
+            .nth(1)
+            .map_or("a field".into(), |name| format!("`{name}`"));
+        Err(format!(
+            "one of its keys is another name for {field}; use the name that the schema gives"
+        ))
     }
 
     /// An untagged enum is read as its first variant that fits, even if only a later one has all the given fields. A
     /// field that may be written twice is not being read.
     fn refuse_dropped_fields(&self, value: &Value) -> Result<(), &'static str> {
         match self.parse_doubled(value, Keys::OfLaterVariants) {
-            Some(Ok(())) => Err("the tool would read this as an earlier variant, and not get all of its fields"),
+            Some(Ok(())) => {
+                Err("the tool would read this as an earlier variant, and not get all of its fields")
+            }
             _ => Ok(()),
         }
     }
@@ -115,8 +138,13 @@ impl RustType {
     /// Parses the value with some keys written twice, if it has any such.
     fn parse_doubled(&self, value: &Value, keys: Keys) -> Option<serde_json::Result<()>> {
         let found = Cell::new(false);
-        let doubled =
-            serde_json::to_string(&Doubled { value, place: Some(self.shape.root()), keys, found: &found }).ok()?;
+        let doubled = serde_json::to_string(&Doubled {
+            value,
+            place: Some(self.shape.root()),
+            keys,
+            found: &found,
+        })
+        .ok()?;
         found.get().then(|| (self.parse)(&doubled))
     }
 
@@ -180,7 +208,11 @@ impl Serialize for Doubled<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match (self.value, self.place) {
             (Value::Array(items), Some(place)) => {
-                let item = |(index, value)| Self { value, place: place.item(index), ..*self };
+                let item = |(index, value)| Self {
+                    value,
+                    place: place.item(index),
+                    ..*self
+                };
                 serializer.collect_seq(items.iter().enumerate().map(item))
             }
             (Value::Object(given), Some(place)) => {
@@ -189,10 +221,21 @@ impl Serialize for Doubled<'_> {
                 let mut written = serializer.serialize_map(None)?;
                 for (name, value) in given {
                     let own_place = fields.get(name);
-                    written.serialize_entry(name, &Self { value, place: own_place, ..*self })?;
+                    written.serialize_entry(
+                        name,
+                        &Self {
+                            value,
+                            place: own_place,
+                            ..*self
+                        },
+                    )?;
                     let is_doubled = match self.keys {
-                        Keys::BesideFields => has_fields && own_place.is_some() && !fields.names(name),
-                        Keys::OfLaterVariants => own_place.is_none() && !value.is_null() && place.field(name).is_some(),
+                        Keys::BesideFields => {
+                            has_fields && own_place.is_some() && !fields.names(name)
+                        }
+                        Keys::OfLaterVariants => {
+                            own_place.is_none() && !value.is_null() && place.field(name).is_some()
+                        }
                     };
                     if is_doubled {
                         self.found.set(true);
@@ -207,10 +250,17 @@ impl Serialize for Doubled<'_> {
 }
 
 /// Changes `given` wherever the type holds something else, and says whether it did.
-fn adopt(given: &mut Value, held: &Value, place: Option<Place<'_>>, path: &str) -> Result<bool, String> {
+fn adopt(
+    given: &mut Value,
+    held: &Value,
+    place: Option<Place<'_>>,
+    path: &str,
+) -> Result<bool, String> {
     match (&mut *given, held) {
         (Value::Object(given), Value::Object(held)) => adopt_fields(given, held, place, path),
-        (Value::Number(written), Value::Number(number)) if is_same_number(written, number) => Ok(false),
+        (Value::Number(written), Value::Number(number)) if is_same_number(written, number) => {
+            Ok(false)
+        }
         (Value::Array(items), Value::Array(held)) if items.len() == held.len() => {
             // A set has an order of its own.
             if sorted(items) == sorted(held) {
@@ -218,7 +268,12 @@ fn adopt(given: &mut Value, held: &Value, place: Option<Place<'_>>, path: &str) 
             }
             let mut changed = false;
             for (index, (item, held)) in items.iter_mut().zip(held).enumerate() {
-                changed |= adopt(item, held, place.and_then(|place| place.item(index)), &format!("{path}/{index}"))?;
+                changed |= adopt(
+                    item,
+                    held,
+                    place.and_then(|place| place.item(index)),
+                    &format!("{path}/{index}"),
+                )?;
             }
             Ok(changed)
         }
@@ -245,7 +300,11 @@ fn adopt_fields(
             Some(held) => changed |= adopt(value, held, place_of(name), &path)?,
             // Types leave such values out when they serialize.
             None if is_empty(value) || place_of(name).is_some_and(Place::is_write_only) => {}
-            None => return Err(format!("at {path}: the tool would not get this field as it is written")),
+            None => {
+                return Err(format!(
+                    "at {path}: the tool would not get this field as it is written"
+                ));
+            }
         }
     }
     for (name, value) in held {
@@ -259,7 +318,8 @@ fn adopt_fields(
 
 /// `5` is held as `5.0` in a float, and `0.1` as its nearest `f32`.
 fn is_same_number(written: &serde_json::Number, held: &serde_json::Number) -> bool {
-    let is_rounded = |(written, held): (f64, f64)| written == held || f64::from(written as f32) == held;
+    let is_rounded =
+        |(written, held): (f64, f64)| written == held || f64::from(written as f32) == held;
     written == held || held.is_f64() && written.as_f64().zip(held.as_f64()).is_some_and(is_rounded)
 }
 

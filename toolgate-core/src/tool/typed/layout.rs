@@ -43,8 +43,18 @@ impl Hidden {
 }
 
 impl Layout {
-    pub(super) fn of(schema: &Value, serialized: &Value, field_names: &dyn Fn(&Value) -> Vec<FieldNames>) -> Self {
-        let mut search = Search { root: schema, serialized, field_names, found: BTreeMap::new(), followed: Vec::new() };
+    pub(super) fn of(
+        schema: &Value,
+        serialized: &Value,
+        field_names: &dyn Fn(&Value) -> Vec<FieldNames>,
+    ) -> Self {
+        let mut search = Search {
+            root: schema,
+            serialized,
+            field_names,
+            found: BTreeMap::new(),
+            followed: Vec::new(),
+        };
         search.visit("", &|sample| sample);
         Self(search.found)
     }
@@ -60,12 +70,17 @@ impl Layout {
     /// A gate would see such a field as missing while the tool gets a value, so the model must give one.
     pub(super) fn expose_defaults(&self, schema: &mut Value) {
         for (pointer, object) in &self.0 {
-            let Some(found) = schema.pointer_mut(pointer) else { continue };
+            let Some(found) = schema.pointer_mut(pointer) else {
+                continue;
+            };
             for (name, hidden) in &object.hidden_defaults {
                 match hidden {
                     Hidden::Empty(empty) => found["properties"][name]["default"] = empty.clone(),
                     Hidden::Unknown => {
-                        found["required"] = listed(&found["required"]).cloned().chain([json!(name)]).collect()
+                        found["required"] = listed(&found["required"])
+                            .cloned()
+                            .chain([json!(name)])
+                            .collect()
                     }
                 }
             }
@@ -84,7 +99,9 @@ struct Search<'a> {
 impl Search<'_> {
     /// `place` puts a value where this schema stands in the whole.
     fn visit(&mut self, pointer: &str, place: &dyn Fn(Value) -> Value) {
-        let Some(schema) = self.root.pointer(pointer) else { return };
+        let Some(schema) = self.root.pointer(pointer) else {
+            return;
+        };
         if let Some(target) = schema["$ref"].as_str().and_then(pointer_of)
             && !self.followed.contains(&target)
         {
@@ -92,17 +109,26 @@ impl Search<'_> {
             self.visit(&target, place);
         }
         if schema["properties"].is_object() {
-            self.found.insert(pointer.to_owned(), self.object(schema, pointer, place));
+            self.found
+                .insert(pointer.to_owned(), self.object(schema, pointer, place));
         }
         for keyword in ["properties", "patternProperties"] {
-            for name in schema[keyword].as_object().into_iter().flat_map(|named| named.keys()) {
+            for name in schema[keyword]
+                .as_object()
+                .into_iter()
+                .flat_map(|named| named.keys())
+            {
                 let escaped = name.replace('~', "~0").replace('/', "~1");
                 let key = if keyword == "properties" { name } else { "0" };
-                self.visit(&format!("{pointer}/{keyword}/{escaped}"), &|inner| place(json!({key: inner})));
+                self.visit(&format!("{pointer}/{keyword}/{escaped}"), &|inner| {
+                    place(json!({key: inner}))
+                });
             }
         }
         for keyword in ["additionalProperties", "unevaluatedProperties"] {
-            self.visit(&format!("{pointer}/{keyword}"), &|inner| place(json!({"0": inner})));
+            self.visit(&format!("{pointer}/{keyword}"), &|inner| {
+                place(json!({"0": inner}))
+            });
         }
         self.visit(&format!("{pointer}/items"), &|inner| place(json!([inner])));
         for keyword in ["allOf", "anyOf", "oneOf", "prefixItems"] {
@@ -113,13 +139,24 @@ impl Search<'_> {
     }
 
     fn object(&self, schema: &Value, pointer: &str, place: &dyn Fn(Value) -> Value) -> Object {
-        let properties: Vec<_> = schema["properties"].as_object().into_iter().flatten().collect();
+        let properties: Vec<_> = schema["properties"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .collect();
         let serialized = self.serialized.pointer(pointer).unwrap_or(&Value::Null);
-        let mut order: Vec<_> = listed(&serialized["required"]).filter_map(Value::as_str).map(str::to_owned).collect();
+        let mut order: Vec<_> = listed(&serialized["required"])
+            .filter_map(Value::as_str)
+            .map(str::to_owned)
+            .collect();
         // serde gives no names for a struct with a flattened part, whose fields may be optional for that reason.
         let mut is_plain_struct = false;
         if !properties.iter().all(|(name, _)| order.contains(name)) {
-            let has_all = |names: &&FieldNames| properties.iter().all(|(name, _)| names.contains(&name.as_str()));
+            let has_all = |names: &&FieldNames| {
+                properties
+                    .iter()
+                    .all(|(name, _)| names.contains(&name.as_str()))
+            };
             if let Some(names) = (self.field_names)(&place(json!({}))).iter().rfind(has_all) {
                 order = names.iter().map(|name| (*name).to_owned()).collect();
                 is_plain_struct = true;
@@ -128,7 +165,8 @@ impl Search<'_> {
 
         let mut hidden_defaults = Vec::new();
         for (name, field) in properties {
-            if requires(schema, name) || field.get("default").is_some() || self.takes_null(field, 0) {
+            if requires(schema, name) || field.get("default").is_some() || self.takes_null(field, 0)
+            {
                 continue;
             }
             if requires(serialized, name) || field["writeOnly"] == true {
@@ -137,15 +175,27 @@ impl Search<'_> {
                 hidden_defaults.push((name.clone(), Hidden::of_skipped(field)));
             }
         }
-        Object { order, hidden_defaults }
+        Object {
+            order,
+            hidden_defaults,
+        }
     }
 
     fn takes_null(&self, schema: &Value, depth: usize) -> bool {
-        let target = schema["$ref"].as_str().and_then(|target| referent(self.root, target));
-        let branches: Vec<_> = listed(&schema["anyOf"]).chain(listed(&schema["oneOf"])).chain(target).collect();
+        let target = schema["$ref"]
+            .as_str()
+            .and_then(|target| referent(self.root, target));
+        let branches: Vec<_> = listed(&schema["anyOf"])
+            .chain(listed(&schema["oneOf"]))
+            .chain(target)
+            .collect();
         if schema.get("type").is_some() {
             return has_type(schema, "null");
         }
-        branches.is_empty() || depth < MAX_NESTING && branches.iter().any(|branch| self.takes_null(branch, depth + 1))
+        branches.is_empty()
+            || depth < MAX_NESTING
+                && branches
+                    .iter()
+                    .any(|branch| self.takes_null(branch, depth + 1))
     }
 }

@@ -38,7 +38,12 @@ fn closed_schema<T: JsonSchema>(contract: Contract) -> Value {
 pub fn schema_of_type<T: JsonSchema + DeserializeOwned>() -> Value {
     let mut schema = closed_schema::<T>(Contract::Deserialize);
     let field_names = |sample: &Value| watch::decode::<T>(sample).1.field_names.into_inner();
-    Layout::of(&schema, &closed_schema::<T>(Contract::Serialize), &field_names).note_order(&mut schema);
+    Layout::of(
+        &schema,
+        &closed_schema::<T>(Contract::Serialize),
+        &field_names,
+    )
+    .note_order(&mut schema);
     schema
 }
 
@@ -57,9 +62,18 @@ pub fn schema_of_parameters(
     layout.expose_defaults(&mut schema);
     if !declared.is_empty() {
         let fields = order::names(&schema);
-        let flattened: Vec<_> = fields.iter().copied().filter(|field| !declared.contains(field)).collect();
-        let in_order =
-            declared.iter().flat_map(|name| if fields.contains(name) { vec![*name] } else { flattened.clone() });
+        let flattened: Vec<_> = fields
+            .iter()
+            .copied()
+            .filter(|field| !declared.contains(field))
+            .collect();
+        let in_order = declared.iter().flat_map(|name| {
+            if fields.contains(name) {
+                vec![*name]
+            } else {
+                flattened.clone()
+            }
+        });
         let in_order = in_order.collect();
         schema[ORDER] = in_order;
     }

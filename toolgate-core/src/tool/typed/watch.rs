@@ -7,7 +7,8 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+    DeserializeOwned, DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess,
+    VariantAccess, Visitor,
 };
 use serde_json::Value;
 
@@ -37,28 +38,41 @@ pub(super) struct Seen {
 /// Decodes a value, and says what was seen on the way.
 pub(super) fn decode<T: DeserializeOwned>(value: &Value) -> (Result<T, serde_json::Error>, Seen) {
     let seen = Seen::default();
-    let decoded = T::deserialize(Watched { inner: value, asked: Some(type_name::<T>()), seen: &seen });
+    let decoded = T::deserialize(Watched {
+        inner: value,
+        asked: Some(type_name::<T>()),
+        seen: &seen,
+    });
     (decoded, seen)
 }
 
 /// Whether a type is made only of types that always hold what was written.
 pub(super) fn is_always_literal<T>() -> bool {
-    type_name::<T>().split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':').all(is_standard)
+    type_name::<T>()
+        .split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':')
+        .all(is_standard)
 }
 
 /// An IP address has many spellings, so it does not count.
 fn is_standard(name: &str) -> bool {
     let is_built_in = name.starts_with(['(', '[']) || !name.contains("::");
-    is_built_in || matches!(crate_of(name), "core" | "alloc" | "std" | "serde_json") && !name.starts_with("core::net")
+    is_built_in
+        || matches!(crate_of(name), "core" | "alloc" | "std" | "serde_json")
+            && !name.starts_with("core::net")
 }
 
 fn crate_of(name: &str) -> &str {
-    name.trim_start_matches('<').split("::").next().unwrap_or_default()
+    name.trim_start_matches('<')
+        .split("::")
+        .next()
+        .unwrap_or_default()
 }
 
 /// `T` for the name of an `Outer<T>`.
 fn inside<'a>(name: &'a str, outer: &str) -> Option<&'a str> {
-    name.strip_prefix(outer)?.strip_prefix('<')?.strip_suffix('>')
+    name.strip_prefix(outer)?
+        .strip_prefix('<')?
+        .strip_suffix('>')
 }
 
 impl Seen {
@@ -68,22 +82,32 @@ impl Seen {
 
     /// Judges the visitor with which a type sets out to read itself.
     fn judge(&self, asked: Option<&'static str>, visitor: &str, makes: &str) -> Reading {
-        let Some(mut asked) = asked else { return Reading::Unknown };
-        while let Some(inner) =
-            ["alloc::boxed::Box", "alloc::sync::Arc", "alloc::rc::Rc"].iter().find_map(|outer| inside(asked, outer))
+        let Some(mut asked) = asked else {
+            return Reading::Unknown;
+        };
+        while let Some(inner) = ["alloc::boxed::Box", "alloc::sync::Arc", "alloc::rc::Rc"]
+            .iter()
+            .find_map(|outer| inside(asked, outer))
         {
             asked = inner;
         }
         if is_standard(asked) {
-            return if asked == makes { Reading::Literal } else { Reading::Unknown };
+            return if asked == makes {
+                Reading::Literal
+            } else {
+                Reading::Unknown
+            };
         }
         let own_crate = self.own_crate.get().unwrap_or(crate_of(asked));
         self.own_crate.set(Some(own_crate));
-        let is_derived = asked == makes && (visitor.contains("::__Visitor") || visitor.contains("::__FieldVisitor"));
+        let is_derived = asked == makes
+            && (visitor.contains("::__Visitor") || visitor.contains("::__FieldVisitor"));
         let is_buffered = visitor.contains("ContentVisitor");
         if is_derived {
             Reading::Literal
-        } else if asked.contains("::__DeserializeWith") || crate_of(asked) == own_crate && !is_buffered {
+        } else if asked.contains("::__DeserializeWith")
+            || crate_of(asked) == own_crate && !is_buffered
+        {
             Reading::Converted
         } else {
             Reading::Unknown
@@ -101,7 +125,11 @@ struct Watched<'a, T> {
 
 impl<'a> Seen {
     fn watch<T>(&'a self, inner: T) -> Watched<'a, T> {
-        Watched { inner, asked: None, seen: self }
+        Watched {
+            inner,
+            asked: None,
+            seen: self,
+        }
     }
 }
 
@@ -137,9 +165,13 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Watched<'_, D> {
         fields: FieldNames,
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        self.seen.note(self.seen.judge(self.asked, type_name::<V>(), type_name::<V::Value>()));
+        self.seen.note(
+            self.seen
+                .judge(self.asked, type_name::<V>(), type_name::<V::Value>()),
+        );
         self.seen.field_names.borrow_mut().push(fields);
-        self.inner.deserialize_struct(name, fields, self.seen.watch(visitor))
+        self.inner
+            .deserialize_struct(name, fields, self.seen.watch(visitor))
     }
 }
 
@@ -167,7 +199,11 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Watched<'_, V> {
 
     fn visit_some<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
         let asked = inside(type_name::<V::Value>(), "core::option::Option");
-        self.inner.visit_some(Watched { inner, asked, seen: self.seen })
+        self.inner.visit_some(Watched {
+            inner,
+            asked,
+            seen: self.seen,
+        })
     }
 
     fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
@@ -192,14 +228,21 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Watched<'_, S> {
 
     fn deserialize<D: Deserializer<'de>>(self, inner: D) -> Result<S::Value, D::Error> {
         let asked = inside(type_name::<S>(), "core::marker::PhantomData");
-        self.inner.deserialize(Watched { inner, asked, seen: self.seen })
+        self.inner.deserialize(Watched {
+            inner,
+            asked,
+            seen: self.seen,
+        })
     }
 }
 
 impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Watched<'_, A> {
     type Error = A::Error;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, A::Error> {
         self.inner.next_element_seed(self.seen.watch(seed))
     }
 }
@@ -207,7 +250,10 @@ impl<'de, A: SeqAccess<'de>> SeqAccess<'de> for Watched<'_, A> {
 impl<'de, A: MapAccess<'de>> MapAccess<'de> for Watched<'_, A> {
     type Error = A::Error;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, A::Error> {
         self.inner.next_key_seed(self.seen.watch(seed))
     }
 
@@ -220,7 +266,10 @@ impl<'a, 'de, A: EnumAccess<'de>> EnumAccess<'de> for Watched<'a, A> {
     type Error = A::Error;
     type Variant = Watched<'a, A::Variant>;
 
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self::Variant), A::Error> {
+    fn variant_seed<S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+    ) -> Result<(S::Value, Self::Variant), A::Error> {
         let (tag, variant) = self.inner.variant_seed(self.seen.watch(seed))?;
         Ok((tag, self.seen.watch(variant)))
     }
@@ -237,11 +286,19 @@ impl<'de, A: VariantAccess<'de>> VariantAccess<'de> for Watched<'_, A> {
         self.inner.newtype_variant_seed(self.seen.watch(seed))
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, length: usize, visitor: V) -> Result<V::Value, A::Error> {
+    fn tuple_variant<V: Visitor<'de>>(
+        self,
+        length: usize,
+        visitor: V,
+    ) -> Result<V::Value, A::Error> {
         self.inner.tuple_variant(length, self.seen.watch(visitor))
     }
 
-    fn struct_variant<V: Visitor<'de>>(self, fields: FieldNames, visitor: V) -> Result<V::Value, A::Error> {
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        fields: FieldNames,
+        visitor: V,
+    ) -> Result<V::Value, A::Error> {
         self.seen.field_names.borrow_mut().push(fields);
         self.inner.struct_variant(fields, self.seen.watch(visitor))
     }

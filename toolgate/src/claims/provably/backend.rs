@@ -29,7 +29,11 @@ pub(super) struct Backend {
 }
 
 impl Backend {
-    pub(super) fn new(origin: &str, org: &str, credential: Credential) -> Result<Self, ConfigError> {
+    pub(super) fn new(
+        origin: &str,
+        org: &str,
+        credential: Credential,
+    ) -> Result<Self, ConfigError> {
         let mut base = tls::service_url(origin, "api/v1/organizations").ok_or_else(|| {
             ConfigError::new(
                 "Provably's origin must be https://host, or http:// on loopback, with no user or query; \
@@ -38,12 +42,19 @@ impl Backend {
         })?;
         let org = org.trim();
         if org.trim_matches('.').is_empty() {
-            return Err(ConfigError::new("Provably needs the organisation's id; set PROVABLY_ORG_ID"));
+            return Err(ConfigError::new(
+                "Provably needs the organisation's id; set PROVABLY_ORG_ID",
+            ));
         }
         if let Ok(mut path) = base.path_segments_mut() {
             path.push(org);
         }
-        Ok(Self { client: tls::service_client(&base)?, base, org: org.into(), credential })
+        Ok(Self {
+            client: tls::service_client(&base)?,
+            base,
+            org: org.into(),
+            credential,
+        })
     }
 
     pub(super) fn org(&self) -> &str {
@@ -52,11 +63,17 @@ impl Backend {
 
     /// The same backend, for the routes that take an integration's key.
     pub(super) fn with(&self, credential: Credential) -> Self {
-        Self { credential, ..self.clone() }
+        Self {
+            credential,
+            ..self.clone()
+        }
     }
 
     /// `None` if there is no such thing.
-    pub(super) async fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, ProvablyError> {
+    pub(super) async fn find<T: DeserializeOwned>(
+        &self,
+        path: &str,
+    ) -> Result<Option<T>, ProvablyError> {
         retried(|| self.send(Method::GET, path, None)).await
     }
 
@@ -65,13 +82,23 @@ impl Backend {
     }
 
     /// For a request that does no harm if it arrives twice.
-    pub(super) async fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T, ProvablyError> {
+    pub(super) async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<T, ProvablyError> {
         retried(|| self.create(path, body)).await
     }
 
     /// For a request that makes something, and so is sent once.
-    pub(super) async fn create<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T, ProvablyError> {
-        self.send(Method::POST, path, Some(body)).await?.ok_or_else(|| absent(path))
+    pub(super) async fn create<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+    ) -> Result<T, ProvablyError> {
+        self.send(Method::POST, path, Some(body))
+            .await?
+            .ok_or_else(|| absent(path))
     }
 
     async fn send<T: DeserializeOwned>(
@@ -82,31 +109,48 @@ impl Backend {
     ) -> Result<Option<T>, ProvablyError> {
         let unavailable = |error| ProvablyError::Unavailable(tls::describe(error));
         let (name, value) = self.credential.header()?;
-        let mut request = self.client.request(method.clone(), format!("{}/{path}", self.base));
-        request = request.header(name, value).header(CONTENT_TYPE, "application/json").timeout(REQUEST_TIMEOUT);
+        let mut request = self
+            .client
+            .request(method.clone(), format!("{}/{path}", self.base));
+        request = request
+            .header(name, value)
+            .header(CONTENT_TYPE, "application/json")
+            .timeout(REQUEST_TIMEOUT);
         if let Some(body) = body {
             request = request.body(body.to_string());
         }
         let response = request.send().await.map_err(unavailable)?;
         let status = response.status();
-        let reply = tls::read_within(response, MAX_REPLY).await.map_err(unavailable)?;
-        let reply =
-            reply.ok_or_else(|| ProvablyError::Backend(format!("sent more than the limit of {MAX_REPLY} bytes")))?;
+        let reply = tls::read_within(response, MAX_REPLY)
+            .await
+            .map_err(unavailable)?;
+        let reply = reply.ok_or_else(|| {
+            ProvablyError::Backend(format!("sent more than the limit of {MAX_REPLY} bytes"))
+        })?;
         if status.is_success() {
             // A route that has nothing to say may answer with no body, or with plain text.
             let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&reply).is_ok();
             // serde's own message may quote the reply, and so a key.
-            return serde_json::from_slice(if is_json { &reply } else { b"{}" }).map(Some).map_err(|_| {
-                ProvablyError::Backend(format!("answered {method} {path} in a form that toolgate does not know"))
-            });
+            return serde_json::from_slice(if is_json { &reply } else { b"{}" })
+                .map(Some)
+                .map_err(|_| {
+                    ProvablyError::Backend(format!(
+                        "answered {method} {path} in a form that toolgate does not know"
+                    ))
+                });
         }
         let password = body.and_then(|body| body["password"].as_str());
-        let problem = format!("answered {status} to {method} {path}{}", self.description(&reply, password));
+        let problem = format!(
+            "answered {status} to {method} {path}{}",
+            self.description(&reply, password)
+        );
         match status {
             StatusCode::NOT_FOUND => Ok(None),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(ProvablyError::Backend(format!(
-                "{problem}; check the organisation's id, and the API key or access token, which may have expired"
-            ))),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                Err(ProvablyError::Backend(format!(
+                    "{problem}; check the organisation's id, and the API key or access token, which may have expired"
+                )))
+            }
             _ if matches!(status.as_u16(), 408 | 429 | 500..) => {
                 Err(ProvablyError::Unavailable(format!("it {problem}")))
             }
@@ -119,7 +163,9 @@ impl Backend {
         struct Refusal {
             description: String,
         }
-        let Ok(Refusal { mut description }) = serde_json::from_slice(reply) else { return String::new() };
+        let Ok(Refusal { mut description }) = serde_json::from_slice(reply) else {
+            return String::new();
+        };
         if let Some(password) = password {
             description = description.replace(password, REDACTED);
         }
@@ -129,7 +175,11 @@ impl Backend {
     /// The backend's own words, fit for a message.
     pub(super) fn quote(&self, words: String) -> String {
         let words = words.replace(self.credential.secret.expose_secret(), REDACTED);
-        words.chars().take(MAX_DESCRIPTION).flat_map(char::escape_debug).collect()
+        words
+            .chars()
+            .take(MAX_DESCRIPTION)
+            .flat_map(char::escape_debug)
+            .collect()
     }
 }
 
@@ -139,8 +189,11 @@ impl Credential {
             Scheme::Bearer => (AUTHORIZATION, "Bearer "),
             Scheme::ApiKey => (HeaderName::from_static("x-api-key"), ""),
         };
-        let mut value = HeaderValue::try_from(format!("{scheme}{}", self.secret.expose_secret())).map_err(|_| {
-            ProvablyError::Setup("Provably's key or token has a control character; copy it again".into())
+        let mut value = HeaderValue::try_from(format!("{scheme}{}", self.secret.expose_secret()))
+            .map_err(|_| {
+            ProvablyError::Setup(
+                "Provably's key or token has a control character; copy it again".into(),
+            )
         })?;
         value.set_sensitive(true);
         Ok((name, value))
@@ -148,16 +201,24 @@ impl Credential {
 }
 
 fn absent(path: &str) -> ProvablyError {
-    ProvablyError::Backend(format!("has nothing at {path}; check the origin and the organisation's id"))
+    ProvablyError::Backend(format!(
+        "has nothing at {path}; check the origin and the organisation's id"
+    ))
 }
 
 async fn retried<T, F>(request: impl FnMut() -> F) -> Result<T, ProvablyError>
 where
     F: Future<Output = Result<T, ProvablyError>>,
 {
-    let waits = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(RETRIES);
+    let waits = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(250))
+        .with_max_times(RETRIES);
     let is_transient = |error: &_| matches!(error, ProvablyError::Unavailable(_));
-    request.retry(waits.with_jitter()).sleep(tokio::time::sleep).when(is_transient).await
+    request
+        .retry(waits.with_jitter())
+        .sleep(tokio::time::sleep)
+        .when(is_transient)
+        .await
 }
 
 /// Asks until there is an answer, less often as time goes on. The caller bounds it.
@@ -165,8 +226,9 @@ pub(super) async fn poll<T, F>(mut attempt: impl FnMut() -> F) -> Result<T, Prov
 where
     F: Future<Output = Result<Option<T>, ProvablyError>>,
 {
-    let waits =
-        ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(Duration::from_secs(1));
+    let waits = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(1));
     let mut waits = backon::BackoffBuilder::build(waits.without_max_times());
     loop {
         if let Some(answer) = attempt().await? {

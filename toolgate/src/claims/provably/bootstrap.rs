@@ -25,15 +25,24 @@ impl Setup {
         let id = |what: &str| {
             let name = format!("SOURCERYKIT_{what}_ID");
             let id = crate::env(&name).map(|id| id.parse()).transpose();
-            id.map_err(|_| ConfigError::new(format!("{name} is not a UUID; correct it or remove it")))
+            id.map_err(|_| {
+                ConfigError::new(format!("{name} is not a UUID; correct it or remove it"))
+            })
         };
         let key = crate::env("SOURCERYKIT_INTEGRATION_KEY").map(Credential::api_key);
-        Ok(match (id("MIDDLEWARE")?, id("TABLE")?, id("COLLECTION")?, key) {
-            (Some(middleware), Some(table), Some(collection), Some(integration)) => {
-                Some(Self { middleware, table, collection, integration })
-            }
-            _ => None,
-        })
+        Ok(
+            match (id("MIDDLEWARE")?, id("TABLE")?, id("COLLECTION")?, key) {
+                (Some(middleware), Some(table), Some(collection), Some(integration)) => {
+                    Some(Self {
+                        middleware,
+                        table,
+                        collection,
+                        integration,
+                    })
+                }
+                _ => None,
+            },
+        )
     }
 }
 
@@ -85,8 +94,9 @@ impl Provably {
     pub async fn init(&self, reader: &PostgresUrl) -> Result<(), ProvablyError> {
         let database = self.tables.url.database();
         if reader.database() != database {
-            let problem =
-                format!("the reader's URL must name the database {database:?}, into which the rows are written");
+            let problem = format!(
+                "the reader's URL must name the database {database:?}, into which the rows are written"
+            );
             return Err(ProvablyError::Setup(problem));
         }
         if reader.password().is_none_or(str::is_empty) {
@@ -94,8 +104,7 @@ impl Provably {
             return Err(ProvablyError::Setup(problem.into()));
         }
         if reader.password() == self.tables.url.password() {
-            let problem =
-                "the reader has the password of the role that writes; make a read-only role with one of its own";
+            let problem = "the reader has the password of the role that writes; make a read-only role with one of its own";
             return Err(ProvablyError::Setup(problem.into()));
         }
         self.tables.prepare(reader.user()).await?;
@@ -112,7 +121,12 @@ impl Provably {
         let backend = &self.backend;
         let middleware = match self.named("middlewares", MIDDLEWARE).await? {
             Some(id) => id,
-            None => backend.create::<Item>("middlewares/provably", &json!({})).await?.id,
+            None => {
+                backend
+                    .create::<Item>("middlewares/provably", &json!({}))
+                    .await?
+                    .id
+            }
         };
         let databases = format!("middlewares/{middleware}/databases");
         let database = match self.named(&databases, reader.database()).await? {
@@ -138,7 +152,8 @@ impl Provably {
         let collection = match self.named("collections", &self.project).await? {
             Some(id) => id,
             None => {
-                let columns = format!("{databases}/{database}/schemas/{schema}/tables/{table}/columns");
+                let columns =
+                    format!("{databases}/{database}/schemas/{schema}/tables/{table}/columns");
                 let columns: Vec<Item> = backend.get(&columns).await?;
                 let collection = json!({
                     "name": self.project,
@@ -163,32 +178,65 @@ impl Provably {
     pub(super) async fn setup(&self) -> Result<&Setup, ProvablyError> {
         let find = || async {
             let (middleware, table, collection) = self.locate().await?;
-            Ok(Setup { middleware, table, collection, integration: self.integration(collection).await? })
+            Ok(Setup {
+                middleware,
+                table,
+                collection,
+                integration: self.integration(collection).await?,
+            })
         };
         self.setup.get_or_try_init(find).await
     }
 
     /// The ids of the middleware, the table and the collection.
     async fn locate(&self) -> Result<(Uuid, Uuid, Uuid), ProvablyError> {
-        let missing =
-            |what: &str| ProvablyError::Setup(format!("Provably has no {what}; run `toolgate provably init`"));
-        let middleware = self.named("middlewares", MIDDLEWARE).await?.ok_or_else(|| missing("middleware"))?;
-        let (_, table) = self.table(middleware).await?.ok_or_else(|| missing("table of this database"))?;
+        let missing = |what: &str| {
+            ProvablyError::Setup(format!(
+                "Provably has no {what}; run `toolgate provably init`"
+            ))
+        };
+        let middleware = self
+            .named("middlewares", MIDDLEWARE)
+            .await?
+            .ok_or_else(|| missing("middleware"))?;
+        let (_, table) = self
+            .table(middleware)
+            .await?
+            .ok_or_else(|| missing("table of this database"))?;
         let collection = self.named("collections", &self.project).await?;
-        Ok((middleware, table, collection.ok_or_else(|| missing(&format!("collection {:?}", self.project)))?))
+        Ok((
+            middleware,
+            table,
+            collection.ok_or_else(|| missing(&format!("collection {:?}", self.project)))?,
+        ))
     }
 
     async fn named(&self, list: &str, name: &str) -> Result<Option<Uuid>, ProvablyError> {
-        Ok(self.backend.get::<Vec<Item>>(list).await?.iter().find(|item| item.name == name).map(|item| item.id))
+        Ok(self
+            .backend
+            .get::<Vec<Item>>(list)
+            .await?
+            .iter()
+            .find(|item| item.name == name)
+            .map(|item| item.id))
     }
 
     /// The ids of the schema and the table.
     async fn table(&self, middleware: Uuid) -> Result<Option<(Uuid, Uuid)>, ProvablyError> {
         let Catalogue { middlewares } = self.backend.get("data").await?;
-        let databases = middlewares.iter().filter(|found| found.id == middleware).flat_map(|found| &found.databases);
-        let mut schemas =
-            databases.filter(|found| found.name == self.tables.url.database()).flat_map(|found| &found.schemas);
-        Ok(schemas.find_map(|schema| Some((schema.id, schema.tables.iter().find(|it| it.name == INTERCEPTS)?.id))))
+        let databases = middlewares
+            .iter()
+            .filter(|found| found.id == middleware)
+            .flat_map(|found| &found.databases);
+        let mut schemas = databases
+            .filter(|found| found.name == self.tables.url.database())
+            .flat_map(|found| &found.schemas);
+        Ok(schemas.find_map(|schema| {
+            Some((
+                schema.id,
+                schema.tables.iter().find(|it| it.name == INTERCEPTS)?.id,
+            ))
+        }))
     }
 
     async fn integration(&self, collection: Uuid) -> Result<Credential, ProvablyError> {
@@ -200,6 +248,11 @@ impl Provably {
             "is_enabled": true,
             "collections": [collection],
         });
-        Ok(Credential::api_key(self.backend.post::<Integration>("integrations/ensure", &wanted).await?.api_key))
+        Ok(Credential::api_key(
+            self.backend
+                .post::<Integration>("integrations/ensure", &wanted)
+                .await?
+                .api_key,
+        ))
     }
 }

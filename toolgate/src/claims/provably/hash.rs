@@ -19,13 +19,18 @@ pub(super) fn response_hash(json: &str) -> serde_json::Result<Digest> {
 /// Values stay text until they are spelt, since Python's whole numbers have no limit.
 fn spell(value: &RawValue, depth: usize, out: &mut String) -> serde_json::Result<()> {
     if depth > MAX_DEPTH {
-        return Err(serde_json::Error::custom(format_args!("it nests deeper than the limit of {MAX_DEPTH}")));
+        return Err(serde_json::Error::custom(format_args!(
+            "it nests deeper than the limit of {MAX_DEPTH}"
+        )));
     }
     let text = value.get();
     match text.as_bytes().first() {
         Some(b'{') => {
             out.push('{');
-            for (index, (key, value)) in serde_json::from_str::<BTreeMap<String, _>>(text)?.into_iter().enumerate() {
+            for (index, (key, value)) in serde_json::from_str::<BTreeMap<String, _>>(text)?
+                .into_iter()
+                .enumerate()
+            {
                 out.push_str(if index == 0 { "" } else { ", " });
                 spell_text(&key, out)?;
                 out.push_str(": ");
@@ -35,7 +40,10 @@ fn spell(value: &RawValue, depth: usize, out: &mut String) -> serde_json::Result
         }
         Some(b'[') => {
             out.push('[');
-            for (index, value) in serde_json::from_str::<Vec<_>>(text)?.into_iter().enumerate() {
+            for (index, value) in serde_json::from_str::<Vec<_>>(text)?
+                .into_iter()
+                .enumerate()
+            {
                 out.push_str(if index == 0 { "" } else { ", " });
                 spell(value, depth + 1, out)?;
             }
@@ -43,7 +51,9 @@ fn spell(value: &RawValue, depth: usize, out: &mut String) -> serde_json::Result
         }
         Some(b'"') => spell_text(&serde_json::from_str::<String>(text)?, out)?,
         Some(b'-' | b'0'..=b'9') if text.contains(['.', 'e', 'E']) => {
-            out.push_str(&spell_float(text.parse().map_err(serde_json::Error::custom)?));
+            out.push_str(&spell_float(
+                text.parse().map_err(serde_json::Error::custom)?,
+            ));
         }
         _ => out.push_str(if text == "-0" { "0" } else { text }),
     }
@@ -67,7 +77,10 @@ fn spell_text(text: &str, out: &mut String) -> serde_json::Result<()> {
 /// Rust's `Debug` turns to an exponent where Python does, but writes it with no sign or padding.
 fn spell_float(number: f64) -> String {
     let text = format!("{number:?}").replace("inf", "Infinity");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
@@ -83,7 +96,10 @@ mod tests {
 
     #[test]
     fn matches_provablys_vectors() {
-        assert_eq!(hash(r#"{"ok":true}"#), "6bc0da1f42f96fc37b8bd7ed20ba57606d2a0da5cda2b135c7854fbdc985b8a3");
+        assert_eq!(
+            hash(r#"{"ok":true}"#),
+            "6bc0da1f42f96fc37b8bd7ed20ba57606d2a0da5cda2b135c7854fbdc985b8a3"
+        );
         assert_eq!(
             hash(r#"{"c":[1,null,true],"a":"é","b":1.00}"#),
             "2dcee044e9a6747909e2919bac40d4cdba0b29b9749b741c8c5612b4c0bd4f73"
@@ -115,6 +131,11 @@ mod tests {
     fn evidence_past_the_limit_of_depth_is_refused() {
         let nested = |depth| format!("{}1{}", "[".repeat(depth), "]".repeat(depth));
         assert!(response_hash(&nested(MAX_DEPTH)).is_ok());
-        assert!(response_hash(&nested(MAX_DEPTH + 1)).unwrap_err().to_string().contains("limit of 128"));
+        assert!(
+            response_hash(&nested(MAX_DEPTH + 1))
+                .unwrap_err()
+                .to_string()
+                .contains("limit of 128")
+        );
     }
 }

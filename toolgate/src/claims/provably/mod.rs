@@ -65,12 +65,18 @@ enum Scheme {
 impl Credential {
     /// An account's API key.
     pub fn api_key(key: impl Into<String>) -> Self {
-        Self { secret: key.into().trim().into(), scheme: Scheme::ApiKey }
+        Self {
+            secret: key.into().trim().into(),
+            scheme: Scheme::ApiKey,
+        }
     }
 
     /// An OAuth access token. It is not refreshed.
     pub fn bearer(token: impl Into<String>) -> Self {
-        Self { scheme: Scheme::Bearer, ..Self::api_key(token) }
+        Self {
+            scheme: Scheme::Bearer,
+            ..Self::api_key(token)
+        }
     }
 }
 
@@ -98,7 +104,12 @@ impl Provably {
     /// # Errors
     ///
     /// The origin is neither, the organisation is blank, or the database's settings cannot be used.
-    pub fn new(origin: &str, org: &str, credential: Credential, database: PostgresUrl) -> Result<Self, ConfigError> {
+    pub fn new(
+        origin: &str,
+        org: &str,
+        credential: Credential,
+        database: PostgresUrl,
+    ) -> Result<Self, ConfigError> {
         Ok(Self {
             backend: Backend::new(origin, org, credential)?,
             tables: Tables::new(database)?,
@@ -116,12 +127,14 @@ impl Provably {
     ///
     /// The credential, the organisation or the database is not set, or a value cannot be used.
     pub fn from_env() -> Result<Self, ConfigError> {
-        let either = |newer, older| crate::env(newer).map_or_else(|| crate::required_env(older), Ok);
+        let either =
+            |newer, older| crate::env(newer).map_or_else(|| crate::required_env(older), Ok);
         let credential = match crate::env("PROVABLY_ACCESS_TOKEN") {
             Some(token) => Credential::bearer(token),
             None => Credential::api_key(crate::required_env("PROVABLY_API_KEY")?),
         };
-        let origin = either("SOURCERYKIT_PROVABLY_API_URL", "PROVABLY_RUST_BE_URL").unwrap_or(DEFAULT_ORIGIN.into());
+        let origin = either("SOURCERYKIT_PROVABLY_API_URL", "PROVABLY_RUST_BE_URL")
+            .unwrap_or(DEFAULT_ORIGIN.into());
         let org = either("SOURCERYKIT_ORG_ID", "PROVABLY_ORG_ID")?;
         let database = either("SOURCERYKIT_POSTGRES_URL", "POSTGRES_URL")?.parse()?;
         Ok(Self {
@@ -135,13 +148,19 @@ impl Provably {
     ///
     /// It tells a program that does not use Provably from one whose settings [`Self::from_env`] refuses.
     pub fn is_configured() -> bool {
-        ["PROVABLY_ACCESS_TOKEN", "PROVABLY_API_KEY"].into_iter().any(|name| crate::env(name).is_some())
+        ["PROVABLY_ACCESS_TOKEN", "PROVABLY_API_KEY"]
+            .into_iter()
+            .any(|name| crate::env(name).is_some())
     }
 
     /// The name of the collection at Provably. The default is `toolgate`.
     #[must_use]
     pub fn project(self, name: impl Into<String>) -> Self {
-        Self { project: name.into(), setup: Arc::default(), ..self }
+        Self {
+            project: name.into(),
+            setup: Arc::default(),
+            ..self
+        }
     }
 
     /// How long a whole evaluation or set-up may take, polls and retries included. The default is three minutes.
@@ -152,7 +171,10 @@ impl Provably {
 
     /// The same evidence as `source` gives, of which each piece that a claim rests on must also be proved.
     pub fn proving<'a, S: EvidenceSource>(&'a self, source: &'a S) -> Proved<'a, S> {
-        Proved { provably: self, source }
+        Proved {
+            provably: self,
+            source,
+        }
     }
 
     /// What the database's `trusted_endpoints` table lists for the organisation, if there is such a table.
@@ -161,7 +183,10 @@ impl Provably {
     }
 
     fn deadline(&self) -> Deadline {
-        Deadline { started: tokio::time::Instant::now(), timeout: self.timeout }
+        Deadline {
+            started: tokio::time::Instant::now(),
+            timeout: self.timeout,
+        }
     }
 }
 
@@ -172,9 +197,18 @@ struct Deadline {
 }
 
 impl Deadline {
-    async fn run<T>(self, work: impl Future<Output = Result<T, ProvablyError>>) -> Result<T, ProvablyError> {
-        let late = || format!("it did not finish within {}", humantime::format_duration(self.timeout));
-        let result = tokio::time::timeout(self.timeout.saturating_sub(self.started.elapsed()), work).await;
+    async fn run<T>(
+        self,
+        work: impl Future<Output = Result<T, ProvablyError>>,
+    ) -> Result<T, ProvablyError> {
+        let late = || {
+            format!(
+                "it did not finish within {}",
+                humantime::format_duration(self.timeout)
+            )
+        };
+        let result =
+            tokio::time::timeout(self.timeout.saturating_sub(self.started.elapsed()), work).await;
         result.unwrap_or_else(|_| Err(ProvablyError::Unavailable(late())))
     }
 }

@@ -13,7 +13,9 @@ use super::bootstrap::Setup;
 use super::hash::response_hash;
 use super::tables::InterceptRow;
 use super::{Provably, ProvablyError};
-use crate::claims::{ClaimOutcome, ClaimResult, Evidence, EvidenceKind, EvidenceSource, NoEvidence};
+use crate::claims::{
+    ClaimOutcome, ClaimResult, Evidence, EvidenceKind, EvidenceSource, NoEvidence,
+};
 
 use crate::record::{Content, Digest, Ending, Intercept, RunId};
 
@@ -33,10 +35,15 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         let mut evidence = self.source.evidence(run).await?;
         let listed = self.provably.trusted_endpoints().await;
-        let listed = listed.map_err(|error| NoEvidence { outcome: ClaimOutcome::Error, problem: error.to_string() })?;
+        let listed = listed.map_err(|error| NoEvidence {
+            outcome: ClaimOutcome::Error,
+            problem: error.to_string(),
+        })?;
         if !listed.is_empty() {
             // There, a revoked row only stops counting. It does not override the others.
-            let active = listed.into_iter().filter(|entry| entry.revoked_at.is_none());
+            let active = listed
+                .into_iter()
+                .filter(|entry| entry.revoked_at.is_none());
             evidence.also_listed = Some(active.map(|entry| entry.endpoint).collect());
         }
         Ok(evidence)
@@ -46,12 +53,18 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
         self.source.confirm(evidence, results).await;
         let mut rows = BTreeMap::new();
         let mut claims = Vec::new();
-        for result in results.iter_mut().filter(|result| result.recorded.is_some()) {
+        for result in results
+            .iter_mut()
+            .filter(|result| result.recorded.is_some())
+        {
             result.proof_time_ms = 0.0;
             result.verify_time_ms = 0.0;
             match rows_of(evidence, result) {
                 Ok(own) => {
-                    claims.push((result, own.iter().map(|row| row.call_ref).collect::<Vec<_>>()));
+                    claims.push((
+                        result,
+                        own.iter().map(|row| row.call_ref).collect::<Vec<_>>(),
+                    ));
                     rows.extend(own.into_iter().map(|row| (row.call_ref, row)));
                 }
                 Err(problem) => worsen(result, ClaimOutcome::Error, problem.to_string()),
@@ -63,7 +76,10 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
         let proofs = self.provably.prove_all(rows.into_values().collect()).await;
         for (result, own) in claims {
             for call_ref in own {
-                match proofs.as_ref().and_then(|proofs| proofs[&call_ref].as_ref()) {
+                match proofs
+                    .as_ref()
+                    .and_then(|proofs| proofs[&call_ref].as_ref())
+                {
                     Err(error) => worsen(result, ClaimOutcome::Error, error.to_string()),
                     Ok(Finding { proof, objection }) => {
                         result.proof_time_ms += proof.execution_time_ms.unwrap_or_default();
@@ -98,16 +114,31 @@ enum Unprovable {
 
 /// The rows for what a claim was compared with. Nothing else of the run is copied out of the journal.
 fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow>, Unprovable> {
-    let (name, actions) =
-        evidence.by_action.get_key_value(result.action_name.as_str()).ok_or(Unprovable::NotRecorded)?;
-    let action = actions.iter().find(|action| action.call == result.call).ok_or(Unprovable::NotRecorded)?;
-    let row = |place: String, source_url: String, request: Value, raw_response: String| -> Result<_, Unprovable> {
+    let (name, actions) = evidence
+        .by_action
+        .get_key_value(result.action_name.as_str())
+        .ok_or(Unprovable::NotRecorded)?;
+    let action = actions
+        .iter()
+        .find(|action| action.call == result.call)
+        .ok_or(Unprovable::NotRecorded)?;
+    let row = |place: String,
+               source_url: String,
+               request: Value,
+               raw_response: String|
+     -> Result<_, Unprovable> {
         let hash = response_hash(&raw_response)?;
         let key = Digest::of(
-            format!("{} {:?} {place}", evidence.origin, action.call.map(|call| call.to_string())).as_bytes(),
+            format!(
+                "{} {:?} {place}",
+                evidence.origin,
+                action.call.map(|call| call.to_string())
+            )
+            .as_bytes(),
         );
         Ok(InterceptRow {
-            call_ref: uuid::Builder::from_random_bytes(std::array::from_fn(|index| key.0[index])).into_uuid(),
+            call_ref: uuid::Builder::from_random_bytes(std::array::from_fn(|index| key.0[index]))
+                .into_uuid(),
             agent_id: action.agent.clone(),
             action_name: name.clone(),
             source_url,
@@ -119,7 +150,12 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
     if result.evidence == Some(EvidenceKind::ToolOutput)
         && let Some(output) = &action.output
     {
-        return Ok(vec![row("output".into(), format!("tool:{name}"), json!({}), output.get().into())?]);
+        return Ok(vec![row(
+            "output".into(),
+            format!("tool:{name}"),
+            json!({}),
+            output.get().into(),
+        )?]);
     }
     let mut rows = Vec::new();
     for (index, seen) in action.intercepts.iter().enumerate() {
@@ -139,7 +175,9 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
 
 /// A response as its row holds it, unless the body was not kept.
 fn raw_response(seen: &Intercept) -> Option<String> {
-    let Some(body) = &seen.response else { return Some(json!({"text": ""}).to_string()) };
+    let Some(body) = &seen.response else {
+        return Some(json!({"text": ""}).to_string());
+    };
     match body.content.as_ref()? {
         Content::Json(json) => Some(json.get().into()),
         Content::Text(text) | Content::Base64(text) => Some(json!({"text": text}).to_string()),
@@ -206,23 +244,47 @@ impl Provably {
             Ok(setup)
         };
         let setup = deadline.run(prepare).await?;
-        let prove = |row: InterceptRow| async move { (row.call_ref, deadline.run(self.prove(setup, &row)).await) };
-        Ok(futures_util::stream::iter(rows).map(prove).buffer_unordered(CONCURRENCY).collect().await)
+        let prove = |row: InterceptRow| async move {
+            (row.call_ref, deadline.run(self.prove(setup, &row)).await)
+        };
+        Ok(futures_util::stream::iter(rows)
+            .map(prove)
+            .buffer_unordered(CONCURRENCY)
+            .collect()
+            .await)
     }
 
     async fn preprocess(&self, setup: &Setup) -> Result<(), ProvablyError> {
-        let path = format!("middlewares/{}/tables/{}/preprocess", setup.middleware, setup.table);
+        let path = format!(
+            "middlewares/{}/tables/{}/preprocess",
+            setup.middleware, setup.table
+        );
         let is_over = |job: &Job| !is_one_of(&job.status, &["pending", "processing"]);
         let _preprocessing = self.preprocessing.lock().await;
         // Another process may have a job under way, which began before these rows were written.
-        poll(|| async { Ok(self.backend.find(&path).await?.as_ref().is_none_or(is_over).then_some(())) }).await?;
-        self.backend.post::<IgnoredAny>(&path, &json!({"force": true})).await?;
+        poll(|| async {
+            Ok(self
+                .backend
+                .find(&path)
+                .await?
+                .as_ref()
+                .is_none_or(is_over)
+                .then_some(()))
+        })
+        .await?;
+        self.backend
+            .post::<IgnoredAny>(&path, &json!({"force": true}))
+            .await?;
         let job = poll(|| async { Ok(self.backend.find(&path).await?.filter(is_over)) }).await?;
         if is_one_of(&job.status, &["completed"]) {
             return Ok(());
         }
-        let cause = self.backend.quote(job.error.or(job.status_detail).unwrap_or(job.status));
-        Err(ProvablyError::Backend(format!("could not preprocess the table ({cause})")))
+        let cause = self
+            .backend
+            .quote(job.error.or(job.status_detail).unwrap_or(job.status));
+        Err(ProvablyError::Backend(format!(
+            "could not preprocess the table ({cause})"
+        )))
     }
 
     async fn prove(&self, setup: &Setup, row: &InterceptRow) -> Result<Finding, ProvablyError> {
@@ -231,23 +293,43 @@ impl Provably {
             "require_proof": true,
             "collection_id": setup.collection,
         });
-        let Query { query_id } = self.backend.post(&format!("middlewares/{}/query", setup.middleware), &query).await?;
+        let Query { query_id } = self
+            .backend
+            .post(&format!("middlewares/{}/query", setup.middleware), &query)
+            .await?;
         let path = format!("queries/{query_id}");
-        let (proof, _) =
-            poll_proof(&self.backend, &path, |proof| is_one_of(&proof.status, &["completed", "failed"])).await?;
+        let (proof, _) = poll_proof(&self.backend, &path, |proof| {
+            is_one_of(&proof.status, &["completed", "failed"])
+        })
+        .await?;
         if is_one_of(&proof.status, &["failed"]) {
-            return Ok(Finding { proof, objection: Some(format!("Provably's proof of query {query_id} failed")) });
+            return Ok(Finding {
+                proof,
+                objection: Some(format!("Provably's proof of query {query_id} failed")),
+            });
         }
 
         let verifier = self.backend.with(setup.integration.clone());
-        verifier.post::<IgnoredAny>(&format!("{path}/verify"), &json!({})).await?;
-        let has =
-            |proof: &Proof, words: &[&str]| proof.verification_status.as_ref().is_some_and(|it| is_one_of(it, words));
-        let (proof, result) = poll_proof(&verifier, &path, |proof| has(proof, &["verified", "failed"])).await?;
+        verifier
+            .post::<IgnoredAny>(&format!("{path}/verify"), &json!({}))
+            .await?;
+        let has = |proof: &Proof, words: &[&str]| {
+            proof
+                .verification_status
+                .as_ref()
+                .is_some_and(|it| is_one_of(it, words))
+        };
+        let (proof, result) = poll_proof(&verifier, &path, |proof| {
+            has(proof, &["verified", "failed"])
+        })
+        .await?;
         let objection = if has(&proof, &["verified"]) {
-            difference(&result, row)?.map(|what| format!("{what} in Provably's query {query_id} is not the sealed one"))
+            difference(&result, row)?
+                .map(|what| format!("{what} in Provably's query {query_id} is not the sealed one"))
         } else {
-            Some(format!("Provably's proof of query {query_id} does not verify"))
+            Some(format!(
+                "Provably's proof of query {query_id} does not verify"
+            ))
         };
         Ok(Finding { proof, objection })
     }
@@ -267,14 +349,27 @@ async fn poll_proof(
 
 /// What of the proven result is not the row that the sealed record gives.
 fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, ProvablyError> {
-    let unusable = |what: &str| ProvablyError::Backend(format!("proved {what}; check that it reads this database"));
-    let Table { columns, rows } = Table::deserialize(&result["value"]).map_err(|_| unusable("no table"))?;
+    let unusable = |what: &str| {
+        ProvablyError::Backend(format!("proved {what}; check that it reads this database"))
+    };
+    let Table { columns, rows } =
+        Table::deserialize(&result["value"]).map_err(|_| unusable("no table"))?;
     let cells = match &rows[..] {
         [] => return Err(unusable("no row")),
         [cells] => cells,
-        _ => return Ok(Some("more than one row has its call_ref, so the result".into())),
+        _ => {
+            return Ok(Some(
+                "more than one row has its call_ref, so the result".into(),
+            ));
+        }
     };
-    let cell = |name: &str| cells.get(columns.iter().position(|column| column.name.eq_ignore_ascii_case(name))?);
+    let cell = |name: &str| {
+        cells.get(
+            columns
+                .iter()
+                .position(|column| column.name.eq_ignore_ascii_case(name))?,
+        )
+    };
     let sealed = [
         ("raw_response", &*row.raw_response),
         ("response_hash", &row.response_hash),
@@ -286,6 +381,8 @@ fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, Prov
     if cell("raw_response").is_none() {
         return Err(unusable("a row with no raw_response"));
     }
-    let changed = sealed.into_iter().find(|(name, value)| cell(name).is_some_and(|cell| cell != value));
+    let changed = sealed
+        .into_iter()
+        .find(|(name, value)| cell(name).is_some_and(|cell| cell != value));
     Ok(changed.map(|(name, _)| format!("the {name}")))
 }

@@ -62,7 +62,10 @@ pub(super) struct Tables {
 
 impl Tables {
     pub(super) fn new(url: PostgresUrl) -> Result<Self, StoreError> {
-        Ok(Self { database: Arc::new(Postgres::new(&url)?), url })
+        Ok(Self {
+            database: Arc::new(Postgres::new(&url)?),
+            url,
+        })
     }
 
     async fn run<T: Send + 'static>(
@@ -71,10 +74,12 @@ impl Tables {
         work: impl FnOnce(&mut dyn Sql) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, ProvablyError> {
         let database = self.database.clone();
-        blocking(move || database.run(access, None, work)).await.map_err(|error| match error {
-            StoreError::Refused(problem) => ProvablyError::Setup(problem),
-            other => other.into(),
-        })
+        blocking(move || database.run(access, None, work))
+            .await
+            .map_err(|error| match error {
+                StoreError::Refused(problem) => ProvablyError::Setup(problem),
+                other => other.into(),
+            })
     }
 
     /// Creates the table and lets `reader` read it, unless that role can do more than read.
@@ -88,8 +93,15 @@ impl Tables {
                 )))
             };
             sql.lock(INTERCEPTS)?;
-            let quoted = sql.first("SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ?1", params![&reader])?;
-            let Some(quoted) = quoted.map(|mut row| row.text()).transpose()?.filter(|name| !name.contains('?')) else {
+            let quoted = sql.first(
+                "SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = ?1",
+                params![&reader],
+            )?;
+            let Some(quoted) = quoted
+                .map(|mut row| row.text())
+                .transpose()?
+                .filter(|name| !name.contains('?'))
+            else {
                 return refuse("does not exist".into());
             };
             if !sql.has_table(INTERCEPTS)? {
@@ -97,11 +109,15 @@ impl Tables {
                 sql.execute(INDEX, &[])?;
             }
             // An application's own table of this name must not be opened to a third party.
-            sql.query("SELECT call_ref::text, raw_response, response_hash FROM intercepts LIMIT 0", &[])?;
+            sql.query(
+                "SELECT call_ref::text, raw_response, response_hash FROM intercepts LIMIT 0",
+                &[],
+            )?;
             if let Some(mut row) = sql.first(EXCESS_PRIVILEGE, params![&reader])? {
                 return refuse(format!("can {}", row.text()?));
             }
-            sql.execute(&format!("GRANT SELECT ON intercepts TO {quoted}"), &[]).map(drop)
+            sql.execute(&format!("GRANT SELECT ON intercepts TO {quoted}"), &[])
+                .map(drop)
         })
         .await
     }
@@ -135,7 +151,10 @@ impl Tables {
         .await
     }
 
-    pub(super) async fn trusted_endpoints(&self, org: &str) -> Result<Vec<EndpointEntry>, ProvablyError> {
+    pub(super) async fn trusted_endpoints(
+        &self,
+        org: &str,
+    ) -> Result<Vec<EndpointEntry>, ProvablyError> {
         let org = org.to_owned();
         self.run(Access::Read, move |sql| {
             if !sql.has_table("trusted_endpoints")? {
@@ -171,7 +190,9 @@ impl Tables {
 
 fn require_table(sql: &mut dyn Sql) -> Result<(), StoreError> {
     if !sql.has_table(INTERCEPTS)? {
-        return Err(StoreError::Refused("the database has no table intercepts; run `toolgate provably init`".into()));
+        return Err(StoreError::Refused(
+            "the database has no table intercepts; run `toolgate provably init`".into(),
+        ));
     }
     Ok(())
 }
@@ -187,12 +208,21 @@ enum Layout {
 }
 
 fn endpoints(url: &str, layout: Layout) -> Result<Vec<Endpoint>, StoreError> {
-    let spellings = match url.strip_suffix(":path}").and_then(|start| start.rsplit_once('{')) {
+    let spellings = match url
+        .strip_suffix(":path}")
+        .and_then(|start| start.rsplit_once('{'))
+    {
         Some((start, name)) => vec![format!("{start}{{*{name}}}")],
         None if layout == Layout::Prefixes => vec![url.to_owned(), format!("{url}/{{*rest}}")],
         None => vec![url.to_owned()],
     };
-    spellings.iter().map(|spelling| spelling.parse()).collect::<Result<_, _>>().map_err(|error| {
-        StoreError::Refused(format!("a row of trusted_endpoints is not usable: {error}; correct it or delete it"))
-    })
+    spellings
+        .iter()
+        .map(|spelling| spelling.parse())
+        .collect::<Result<_, _>>()
+        .map_err(|error| {
+            StoreError::Refused(format!(
+                "a row of trusted_endpoints is not usable: {error}; correct it or delete it"
+            ))
+        })
 }

@@ -61,9 +61,18 @@ impl Followed {
         followed
     }
 
-    fn new(policy: &Policy, purpose: Purpose, tools: Option<Arc<KnownTools>>, store: &Store) -> Self {
+    fn new(
+        policy: &Policy,
+        purpose: Purpose,
+        tools: Option<Arc<KnownTools>>,
+        store: &Store,
+    ) -> Self {
         let rules = policy.latest_rules();
-        let seen = if rules.is_builtin() { Content::Missing } else { Content::Text(rules.text().to_owned()) };
+        let seen = if rules.is_builtin() {
+            Content::Missing
+        } else {
+            Content::Text(rules.text().to_owned())
+        };
         Self {
             policy: Policy::new(rules, policy.0.file.clone()),
             purpose,
@@ -92,7 +101,10 @@ impl Followed {
             store.record_policy(rules.to_text()).await?;
             return Ok(followed);
         };
-        if let Standing::Waits { accepted } = followed.standing(&file.path, &rules, file.changed_at).await? {
+        if let Standing::Waits { accepted } = followed
+            .standing(&file.path, &rules, file.changed_at)
+            .await?
+        {
             let accepted = file::parse_recorded(&accepted, &file.path)?;
             // Its tools may be gone, so their names are not checked. Its gates must be there.
             followed.check_gates(&accepted)?;
@@ -102,7 +114,12 @@ impl Followed {
     }
 
     fn key(&self) -> String {
-        self.policy.0.file.as_ref().map(|file| file.key.clone()).unwrap_or_default()
+        self.policy
+            .0
+            .file
+            .as_ref()
+            .map(|file| file.key.clone())
+            .unwrap_or_default()
     }
 
     pub(crate) fn store(&self) -> &Store {
@@ -115,7 +132,9 @@ impl Followed {
 
     fn check(&self, rules: &Rules) -> Result<(), PolicyError> {
         self.check_gates(rules)?;
-        self.tools.as_ref().map_or(Ok(()), |tools| tools.check(rules))
+        self.tools
+            .as_ref()
+            .map_or(Ok(()), |tools| tools.check(rules))
     }
 
     fn check_gates(&self, rules: &Rules) -> Result<(), PolicyError> {
@@ -127,24 +146,39 @@ impl Followed {
 
     /// A gate that the policy requires and this process lacks. A server starts all the same, to show its dashboard.
     pub(crate) fn missing_gate(&self) -> Option<String> {
-        let (Purpose::Decide { gates }, None) = (&self.purpose, &self.tools) else { return None };
-        self.policy.in_force().all().find_map(|rules| rules.missing_gate(gates).map(str::to_owned))
+        let (Purpose::Decide { gates }, None) = (&self.purpose, &self.tools) else {
+            return None;
+        };
+        self.policy
+            .in_force()
+            .all()
+            .find_map(|rules| rules.missing_gate(gates).map(str::to_owned))
     }
 
     /// Looks at the file, if it is time to.
     pub(crate) async fn refresh(&self, now: Timestamp) {
-        let Some(path) = self.policy.path() else { return };
+        let Some(path) = self.policy.path() else {
+            return;
+        };
         let looked_at = self.looked_at.load(Ordering::Relaxed);
-        if looked_at != NEVER_LOOK && now.millis().abs_diff(looked_at) >= LOOK_EVERY.as_millis() as u64 {
+        if looked_at != NEVER_LOOK
+            && now.millis().abs_diff(looked_at) >= LOOK_EVERY.as_millis() as u64
+        {
             Box::pin(self.look(path, now)).await;
         }
     }
 
     async fn look(&self, path: &Path, now: Timestamp) {
-        let Ok(mut seen) = self.seen.try_lock() else { return };
+        let Ok(mut seen) = self.seen.try_lock() else {
+            return;
+        };
         let content = Content::of(path);
         let is_new = content != *seen;
-        let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|changed| changed.elapsed().ok());
+        let age = path
+            .metadata()
+            .and_then(|file| file.modified())
+            .ok()
+            .and_then(|changed| changed.elapsed().ok());
         if is_new && age.is_some_and(|age| age < SETTLED_AFTER) {
             return;
         }
@@ -153,7 +187,10 @@ impl Followed {
         if is_new {
             match self.read_edit(&content, path) {
                 Ok(edit) => self.take_up(path, edit, changed_at).await,
-                Err(error) => self.report(InForce { notice: Some(not_in_force(&in_force.rules, &error)), ..in_force }),
+                Err(error) => self.report(InForce {
+                    notice: Some(not_in_force(&in_force.rules, &error)),
+                    ..in_force
+                }),
             }
         } else if let Some(edit) = in_force.waiting {
             self.take_up(path, edit, changed_at).await;
@@ -179,7 +216,11 @@ impl Followed {
         };
         match standing {
             Ok(Standing::Accepted) => {
-                tracing::info!(version = &**edit.version(), "reloaded the policy from {}", edit.origin());
+                tracing::info!(
+                    version = &**edit.version(),
+                    "reloaded the policy from {}",
+                    edit.origin()
+                );
                 self.report(InForce::of(edit));
             }
             Ok(Standing::Waits { .. }) => self.hold(current, edit, None),
@@ -188,12 +229,21 @@ impl Followed {
     }
 
     /// Other programs bring tools that the store lacks, so only a name that is new as well counts as a mistake.
-    async fn misfit(&self, edit: &Rules, current: &Rules) -> Result<Option<PolicyError>, StoreError> {
+    async fn misfit(
+        &self,
+        edit: &Rules,
+        current: &Rules,
+    ) -> Result<Option<PolicyError>, StoreError> {
         if self.tools.is_some() || !self.decides() {
             return Ok(None);
         }
-        let tools: Vec<_> =
-            self.store.tools().await?.into_iter().filter_map(|spec| Definition::new(spec).ok()).collect();
+        let tools: Vec<_> = self
+            .store
+            .tools()
+            .await?
+            .into_iter()
+            .filter_map(|spec| Definition::new(spec).ok())
+            .collect();
         let misfit = edit.check_beside(&tools, &current.names()).err();
         if misfit.is_some() {
             self.store.record_policy(edit.to_text()).await?;
@@ -201,17 +251,34 @@ impl Followed {
         Ok(misfit)
     }
 
-    async fn standing(&self, path: &Path, rules: &Rules, changed_at: Timestamp) -> Result<Standing, StoreError> {
+    async fn standing(
+        &self,
+        path: &Path,
+        rules: &Rules,
+        changed_at: Timestamp,
+    ) -> Result<Standing, StoreError> {
         if self.unmarked_edit.load(Ordering::Relaxed) {
-            self.store.mark_policy_edit(self.key(), rules.to_text()).await?;
+            self.store
+                .mark_policy_edit(self.key(), rules.to_text())
+                .await?;
             self.unmarked_edit.store(false, Ordering::Relaxed);
         }
-        let edit = PolicyEdit { file: self.key(), text: rules.to_text(), changed_at, is_writable: is_writable(path) };
+        let edit = PolicyEdit {
+            file: self.key(),
+            text: rules.to_text(),
+            changed_at,
+            is_writable: is_writable(path),
+        };
         self.store.review_policy_edit(edit).await
     }
 
     /// Lets both versions decide. Without a `problem`, the edit waits because a tool may have made it.
-    fn hold(&self, rules: Arc<Rules>, edit: Arc<Rules>, problem: Option<&(dyn std::fmt::Display + Sync)>) {
+    fn hold(
+        &self,
+        rules: Arc<Rules>,
+        edit: Arc<Rules>,
+        problem: Option<&(dyn std::fmt::Display + Sync)>,
+    ) {
         let cause = problem.map_or_else(
             || "a tool may have made it; read it with `toolgate policy check`, then `toolgate policy accept`".into(),
             ToString::to_string,
@@ -220,7 +287,11 @@ impl Followed {
             "THE POLICY EDIT IS NOT IN FORCE, except where it is stricter than version {}: {cause}",
             rules.version()
         );
-        self.report(InForce { rules, waiting: Some(edit), notice: Some(notice.into()) });
+        self.report(InForce {
+            rules,
+            waiting: Some(edit),
+            notice: Some(notice.into()),
+        });
     }
 
     fn report(&self, in_force: InForce) {
@@ -238,7 +309,9 @@ impl Followed {
 
     /// Marks an edit that was made while an effect ran. The effect's result must not be recorded before this returns.
     pub(crate) async fn after_effect(&self, before: BeforeEffect) {
-        let (Some(path), Some(before)) = (self.policy.path(), before.0) else { return };
+        let (Some(path), Some(before)) = (self.policy.path(), before.0) else {
+            return;
+        };
         let after = Content::of(path);
         if after == before || !is_writable(path) {
             return;
@@ -249,7 +322,9 @@ impl Followed {
             Content::Missing | Content::Unreadable(_) => Policy::builtin().rules().to_text(),
         };
         if let Err(error) = Box::pin(self.store.mark_policy_edit(self.key(), text)).await {
-            tracing::error!("the policy changed while an effect ran, and that could not be recorded: {error}");
+            tracing::error!(
+                "the policy changed while an effect ran, and that could not be recorded: {error}"
+            );
             self.unmarked_edit.store(true, Ordering::Relaxed);
         }
         self.looked_at.store(0, Ordering::Relaxed);
@@ -260,7 +335,11 @@ impl Followed {
 const NEVER_LOOK: i64 = -1;
 
 fn not_in_force(rules: &Rules, error: &PolicyError) -> Arc<str> {
-    format!("THE POLICY EDIT IS NOT IN FORCE, and version {} still is: {error}", rules.version()).into()
+    format!(
+        "THE POLICY EDIT IS NOT IN FORCE, and version {} still is: {error}",
+        rules.version()
+    )
+    .into()
 }
 
 impl Policy {
@@ -270,14 +349,19 @@ impl Policy {
     ///
     /// The store cannot be read.
     pub async fn waits_to_replace(&self, store: &Store) -> Result<Option<String>, StoreError> {
-        let Some(file) = &self.0.file else { return Ok(None) };
+        let Some(file) = &self.0.file else {
+            return Ok(None);
+        };
         let edit = PolicyEdit {
             file: file.key.clone(),
             text: self.latest_rules().to_text(),
             changed_at: file.changed_at,
             is_writable: true,
         };
-        Ok(store.preview_policy_edit(edit).await?.map(|accepted: PolicyText| accepted.text))
+        Ok(store
+            .preview_policy_edit(edit)
+            .await?
+            .map(|accepted: PolicyText| accepted.text))
     }
 
     /// Says that `by` has read this text of its file, and wants it in force. Running processes take it up at once.
@@ -287,9 +371,15 @@ impl Policy {
     /// The policy is not from a file, or the store fails. It also refuses if an effect that was running when it was
     /// called does not end within five seconds, since that tool may be the caller.
     pub async fn accept(&self, store: &Store, by: &str) -> Result<(), StoreError> {
-        let no_file = || StoreError::Refused("only a policy that was loaded from a file has edits to accept".into());
+        let no_file = || {
+            StoreError::Refused(
+                "only a policy that was loaded from a file has edits to accept".into(),
+            )
+        };
         let file = self.0.file.as_ref().ok_or_else(no_file)?;
-        store.accept_policy(file.key.clone(), self.latest_rules().to_text(), by).await
+        store
+            .accept_policy(file.key.clone(), self.latest_rules().to_text(), by)
+            .await
     }
 }
 
@@ -305,20 +395,33 @@ fn is_writable(path: &Path) -> bool {
     let access = |place: &Path| accessat(CWD, place, Access::WRITE_OK, AtFlags::EACCESS);
     let is_on_read_only_mount = |place: &Path| access(place) == Err(Errno::ROFS);
     // A link in a folder that can be written could be pointed elsewhere.
-    if is_on_read_only_mount(path) && (!path.is_symlink() || path.parent().is_some_and(is_on_read_only_mount)) {
+    if is_on_read_only_mount(path)
+        && (!path.is_symlink() || path.parent().is_some_and(is_on_read_only_mount))
+    {
         return false;
     }
     let user = rustix::process::geteuid();
-    let Ok(target) = path.canonicalize() else { return true };
+    let Ok(target) = path.canonicalize() else {
+        return true;
+    };
     // An owner can give itself the right to write. A folder's writer can replace what is in it, unless it is sticky.
     let can_change = |place: &Path| match place.metadata() {
         Ok(found) => {
-            found.uid() == user.as_raw() || access(place).is_ok() && !(found.is_dir() && found.mode() & STICKY != 0)
+            found.uid() == user.as_raw()
+                || access(place).is_ok() && !(found.is_dir() && found.mode() & STICKY != 0)
         }
         Err(_) => true,
     };
-    let owns_link = |place: &Path| place.symlink_metadata().is_ok_and(|link| link.uid() == user.as_raw());
-    user.is_root() || path.ancestors().chain(target.ancestors()).any(|place| can_change(place) || owns_link(place))
+    let owns_link = |place: &Path| {
+        place
+            .symlink_metadata()
+            .is_ok_and(|link| link.uid() == user.as_raw())
+    };
+    user.is_root()
+        || path
+            .ancestors()
+            .chain(target.ancestors())
+            .any(|place| can_change(place) || owns_link(place))
 }
 
 #[cfg(not(unix))]

@@ -20,8 +20,10 @@ pub(super) enum Content {
 impl Content {
     pub(super) fn of(path: &Path) -> Self {
         let mut bytes = Vec::new();
-        match std::fs::File::open(path).and_then(|file| file.take(Rules::MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
-        {
+        match std::fs::File::open(path).and_then(|file| {
+            file.take(Rules::MAX_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        }) {
             Err(error) if error.kind() == ErrorKind::NotFound => Self::Missing,
             Err(error) => Self::Unreadable(format!("cannot read the policy: {error}")),
             Ok(size) if size > Rules::MAX_BYTES => Self::Unreadable(Rules::too_large()),
@@ -39,14 +41,25 @@ pub(super) fn changed_at(path: &Path) -> Timestamp {
     #[cfg(unix)]
     fn time(file: std::fs::Metadata) -> Timestamp {
         use std::os::unix::fs::MetadataExt as _;
-        Timestamp::from_millis(file.ctime().saturating_mul(1000).saturating_add(file.ctime_nsec() / 1_000_000))
+        Timestamp::from_millis(
+            file.ctime()
+                .saturating_mul(1000)
+                .saturating_add(file.ctime_nsec() / 1_000_000),
+        )
     }
     #[cfg(not(unix))]
     fn time(file: std::fs::Metadata) -> Timestamp {
-        file.modified().map_or_else(|_| Timestamp::now(), Timestamp::from)
+        file.modified()
+            .map_or_else(|_| Timestamp::now(), Timestamp::from)
     }
-    let of_file = [path.metadata(), path.symlink_metadata()].into_iter().flatten().map(time).max();
-    of_file.or_else(|| folder_of(path).metadata().ok().map(time)).unwrap_or_else(Timestamp::now)
+    let of_file = [path.metadata(), path.symlink_metadata()]
+        .into_iter()
+        .flatten()
+        .map(time)
+        .max();
+    of_file
+        .or_else(|| folder_of(path).metadata().ok().map(time))
+        .unwrap_or_else(Timestamp::now)
 }
 
 fn folder_of(path: &Path) -> PathBuf {
@@ -55,7 +68,10 @@ fn folder_of(path: &Path) -> PathBuf {
 }
 
 pub(super) fn builtin() -> Rules {
-    Rules::builtin(Paths { folder: PathBuf::new(), resolve })
+    Rules::builtin(Paths {
+        folder: PathBuf::new(),
+        resolve,
+    })
 }
 
 /// `folder` is where a relative folder in a condition starts.
@@ -69,7 +85,10 @@ pub(super) fn parse_file(content: &Content, path: &Path) -> Result<Rules, Policy
     let origin = path.display().to_string();
     match content {
         Content::Text(text) => parse(text, &origin, folder_of(path)),
-        Content::Missing => Err(PolicyError::of_file(origin, "cannot read the policy: there is no such file")),
+        Content::Missing => Err(PolicyError::of_file(
+            origin,
+            "cannot read the policy: there is no such file",
+        )),
         Content::Unreadable(problem) => Err(PolicyError::of_file(origin, problem)),
     }
 }
@@ -79,7 +98,10 @@ pub(super) fn parse_recorded(recorded: &PolicyText, path: &Path) -> Result<Rules
     if recorded.version == PolicyRef::BUILTIN {
         return Ok(builtin());
     }
-    let origin =
-        format!("version {} of {}, which holds until `toolgate policy accept`", recorded.version, path.display());
+    let origin = format!(
+        "version {} of {}, which holds until `toolgate policy accept`",
+        recorded.version,
+        path.display()
+    );
     parse(&recorded.text, &origin, folder_of(path))
 }

@@ -24,8 +24,14 @@ struct Known {
 
 impl KnownTools {
     pub(crate) fn new(tools: Vec<Arc<Definition>>) -> Self {
-        let tools = tools.into_iter().map(|tool| (tool.digest(), tool)).collect();
-        Self(Mutex::new(Known { tools, so_far: ToolsSoFar::Some }))
+        let tools = tools
+            .into_iter()
+            .map(|tool| (tool.digest(), tool))
+            .collect();
+        Self(Mutex::new(Known {
+            tools,
+            so_far: ToolsSoFar::Some,
+        }))
     }
 
     /// Adds tools, unless a policy does not fit them.
@@ -36,7 +42,11 @@ impl KnownTools {
         policies: impl Iterator<Item = &'a Policy>,
     ) -> Result<(), PolicyError> {
         let mut known = self.0.lock();
-        let new: Vec<_> = tools.iter().filter(|tool| !known.tools.contains_key(&tool.digest())).cloned().collect();
+        let new: Vec<_> = tools
+            .iter()
+            .filter(|tool| !known.tools.contains_key(&tool.digest()))
+            .cloned()
+            .collect();
         if new.is_empty() && so_far <= known.so_far {
             return Ok(());
         }
@@ -45,7 +55,9 @@ impl KnownTools {
             check(&policy.latest_rules(), &all, so_far)?;
         }
         if known.tools.len() < MAX_KEPT {
-            known.tools.extend(new.into_iter().map(|tool| (tool.digest(), tool)));
+            known
+                .tools
+                .extend(new.into_iter().map(|tool| (tool.digest(), tool)));
         }
         if so_far == ToolsSoFar::All {
             known.so_far = so_far;
@@ -55,7 +67,11 @@ impl KnownTools {
 
     pub(super) fn check(&self, rules: &Rules) -> Result<(), PolicyError> {
         let known = self.0.lock();
-        check(rules, &known.tools.values().cloned().collect::<Vec<_>>(), known.so_far)
+        check(
+            rules,
+            &known.tools.values().cloned().collect::<Vec<_>>(),
+            known.so_far,
+        )
     }
 }
 

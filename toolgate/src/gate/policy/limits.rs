@@ -15,27 +15,64 @@ pub(crate) async fn apply_limits(
     so_far: Verdict,
     approved: &[Reason],
 ) {
-    let Some((in_force, edits)) = reviews.split_first() else { return };
+    let Some((in_force, edits)) = reviews.split_first() else {
+        return;
+    };
     let mut charges = in_force.charges(approved);
     for mut charge in edits.iter().flat_map(|edit| edit.charges(approved)) {
         // An edit must not overwrite what the rule in force books under the same name.
-        charge.is_look_up = in_force.rules().limit_names().any(|name| *name == charge.rule);
+        charge.is_look_up = in_force
+            .rules()
+            .limit_names()
+            .any(|name| *name == charge.rule);
         charges.push(charge);
     }
     look_up(reviews, store, intent, so_far, charges).await;
 }
 
 /// The same for a shadow policy. It keeps totals of its own, in which every call that really ran counts.
-pub(crate) async fn apply_shadow_limits(reviews: &mut [Review], store: &Store, intent: &Intent, verdict: Verdict) {
-    let of_shadow = |charge: Charge| Charge { rule: format!("shadow:{}", charge.rule), waived: true, ..charge };
-    let charges = reviews.iter().flat_map(|review| review.charges(&[])).map(of_shadow).collect();
+pub(crate) async fn apply_shadow_limits(
+    reviews: &mut [Review],
+    store: &Store,
+    intent: &Intent,
+    verdict: Verdict,
+) {
+    let of_shadow = |charge: Charge| Charge {
+        rule: format!("shadow:{}", charge.rule),
+        waived: true,
+        ..charge
+    };
+    let charges = reviews
+        .iter()
+        .flat_map(|review| review.charges(&[]))
+        .map(of_shadow)
+        .collect();
     look_up(reviews, store, intent, verdict, charges).await;
 }
 
-async fn look_up(reviews: &mut [Review], store: &Store, intent: &Intent, verdict: Verdict, charges: Vec<Charge>) {
-    let actor = intent.actor().map(|actor| actor.id.clone()).unwrap_or_default();
+async fn look_up(
+    reviews: &mut [Review],
+    store: &Store,
+    intent: &Intent,
+    verdict: Verdict,
+    charges: Vec<Charge>,
+) {
+    let actor = intent
+        .actor()
+        .map(|actor| actor.id.clone())
+        .unwrap_or_default();
     let book = verdict == Verdict::Allow;
-    match store.charge(actor, intent.run_id(), intent.call_id(), intent.time(), charges, book).await {
+    match store
+        .charge(
+            actor,
+            intent.run_id(),
+            intent.call_id(),
+            intent.time(),
+            charges,
+            book,
+        )
+        .await
+    {
         Ok(passed) => {
             let mut passed = passed.into_iter();
             for review in reviews {
@@ -44,7 +81,9 @@ async fn look_up(reviews: &mut [Review], store: &Store, intent: &Intent, verdict
         }
         Err(error) => {
             for review in reviews {
-                review.fail(Fault::new(format_args!("a limit could not be looked up: {error}")));
+                review.fail(Fault::new(format_args!(
+                    "a limit could not be looked up: {error}"
+                )));
             }
         }
     }

@@ -64,7 +64,11 @@ struct InForce {
 
 impl InForce {
     fn of(rules: Arc<Rules>) -> Self {
-        Self { rules, waiting: None, notice: None }
+        Self {
+            rules,
+            waiting: None,
+            notice: None,
+        }
     }
 
     fn all(&self) -> impl Iterator<Item = &Arc<Rules>> {
@@ -87,9 +91,19 @@ impl PolicyFile {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
         // The file may be a link that is swapped, so only its folder is resolved.
         let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
-        let resolved = folder.zip(path.file_name()).map(|(folder, name)| folder.join(name));
-        let key = resolved.as_deref().unwrap_or(&path).to_string_lossy().into_owned();
-        Self { key, changed_at: file::changed_at(&path), path }
+        let resolved = folder
+            .zip(path.file_name())
+            .map(|(folder, name)| folder.join(name));
+        let key = resolved
+            .as_deref()
+            .unwrap_or(&path)
+            .to_string_lossy()
+            .into_owned();
+        Self {
+            key,
+            changed_at: file::changed_at(&path),
+            path,
+        }
     }
 }
 
@@ -101,7 +115,10 @@ impl Policy {
 
     /// Reads rules from TOML text.
     pub fn parse(text: &str) -> Result<Self, PolicyError> {
-        Ok(Self::new(Arc::new(file::parse(text, "policy", PathBuf::new())?), None))
+        Ok(Self::new(
+            Arc::new(file::parse(text, "policy", PathBuf::new())?),
+            None,
+        ))
     }
 
     /// Reads rules from a file.
@@ -115,24 +132,33 @@ impl Policy {
     pub fn from_env() -> Result<Self, PolicyError> {
         match Self::path_from_env() {
             Some(path) => Self::load(path),
-            None => Ok(Self::new(Arc::new(file::builtin()), Some(PolicyFile::at(Path::new(DEFAULT_FILE))))),
+            None => Ok(Self::new(
+                Arc::new(file::builtin()),
+                Some(PolicyFile::at(Path::new(DEFAULT_FILE))),
+            )),
         }
     }
 
     /// The file that [`Policy::from_env`] reads.
     pub fn path_from_env() -> Option<PathBuf> {
-        crate::env("TOOLGATE_POLICY").map(PathBuf::from).or_else(Self::file_here)
+        crate::env("TOOLGATE_POLICY")
+            .map(PathBuf::from)
+            .or_else(Self::file_here)
     }
 
     /// The `toolgate.toml` of the current folder.
     fn file_here() -> Option<PathBuf> {
         // A file that is there but cannot be read, such as a broken link, is an error and not a reason to do without.
         let found = Path::new(DEFAULT_FILE).symlink_metadata();
-        (!found.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)).then(|| DEFAULT_FILE.into())
+        (!found.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound))
+            .then(|| DEFAULT_FILE.into())
     }
 
     fn new(rules: Arc<Rules>, file: Option<PolicyFile>) -> Self {
-        Self(Arc::new(Shared { in_force: RwLock::new(InForce::of(rules)), file }))
+        Self(Arc::new(Shared {
+            in_force: RwLock::new(InForce::of(rules)),
+            file,
+        }))
     }
 
     fn in_force(&self) -> InForce {
@@ -170,7 +196,11 @@ impl Policy {
 
     /// The gates that a runner must have beside it.
     pub fn required_gates(&self) -> Vec<String> {
-        self.in_force().all().flat_map(|rules| rules.required_gates()).cloned().collect()
+        self.in_force()
+            .all()
+            .flat_map(|rules| rules.required_gates())
+            .cloned()
+            .collect()
     }
 
     /// Checks every tool, label and argument that the rules name against `tools`.
@@ -192,20 +222,33 @@ impl Policy {
 
     /// What the rules in force make of a call, and then what a waiting edit does.
     pub(crate) fn review(&self, intent: &Intent, history: &History) -> Vec<Review> {
-        self.in_force().all().map(|rules| Review::new(rules.clone(), intent, history)).collect()
+        self.in_force()
+            .all()
+            .map(|rules| Review::new(rules.clone(), intent, history))
+            .collect()
     }
 
     /// The names that its limits keep their totals under.
     pub(super) fn limit_names(&self) -> Vec<String> {
-        self.in_force().all().flat_map(|rules| rules.limit_names()).cloned().collect()
+        self.in_force()
+            .all()
+            .flat_map(|rules| rules.limit_names())
+            .cloned()
+            .collect()
     }
 
     pub(crate) fn reference(&self) -> PolicyRef {
-        PolicyRef { version: self.version() }
+        PolicyRef {
+            version: self.version(),
+        }
     }
 
     pub(crate) fn forbids_self_approval(&self) -> bool {
-        self.0.in_force.read().all().any(|rules| rules.forbids_self_approval())
+        self.0
+            .in_force
+            .read()
+            .all()
+            .any(|rules| rules.forbids_self_approval())
     }
 }
 
@@ -225,6 +268,9 @@ impl std::str::FromStr for Policy {
 
 impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Policy").field("version", &self.version()).field("path", &self.path()).finish()
+        f.debug_struct("Policy")
+            .field("version", &self.version())
+            .field("path", &self.path())
+            .finish()
     }
 }

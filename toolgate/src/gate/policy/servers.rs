@@ -40,24 +40,35 @@ pub struct McpServer {
 }
 
 fn span<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    let span = humantime::parse_duration(&String::deserialize(deserializer)?).ok().filter(|span| !span.is_zero());
-    span.map(Some).ok_or_else(|| D::Error::custom("`timeout` is a span of time such as \"30s\" or \"5m\""))
+    let span = humantime::parse_duration(&String::deserialize(deserializer)?)
+        .ok()
+        .filter(|span| !span.is_zero());
+    span.map(Some)
+        .ok_or_else(|| D::Error::custom("`timeout` is a span of time such as \"30s\" or \"5m\""))
 }
 
 impl McpServer {
     /// Says what is wrong with the table, if anything is.
     pub(crate) fn check(&self, name: &str) -> Result<(), String> {
-        check_name(name).map_err(|_| "a server's name is a letter followed by up to 63 letters, digits, `_` or `-`")?;
+        check_name(name).map_err(
+            |_| "a server's name is a letter followed by up to 63 letters, digits, `_` or `-`",
+        )?;
         match (self.command.is_empty(), &self.url) {
-            (true, None) | (false, Some(_)) => Err("give either `command = [\"program\", ..]` or `url = \"..\"`"),
-            (false, None) if self.bearer_env.is_some() => Err("`bearer_env` is for a `url`; use `secret_env`"),
+            (true, None) | (false, Some(_)) => {
+                Err("give either `command = [\"program\", ..]` or `url = \"..\"`")
+            }
+            (false, None) if self.bearer_env.is_some() => {
+                Err("`bearer_env` is for a `url`; use `secret_env`")
+            }
             (true, Some(_)) if !self.env.is_empty() || !self.secret_env.is_empty() => {
                 Err("`env` and `secret_env` are for a `command`; use `bearer_env`")
             }
             _ => Ok(()),
         }?;
         for (tool, labels) in &self.tools {
-            labels.check().map_err(|problem| format!("`{tool}`: {problem}"))?;
+            labels
+                .check()
+                .map_err(|problem| format!("`{tool}`: {problem}"))?;
         }
         Ok(())
     }
@@ -66,7 +77,9 @@ impl McpServer {
 /// Shows no argument, variable or address, since any of them may hold a key.
 impl fmt::Debug for McpServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("McpServer").field("tools", &self.tools).finish_non_exhaustive()
+        f.debug_struct("McpServer")
+            .field("tools", &self.tools)
+            .finish_non_exhaustive()
     }
 }
 
@@ -80,7 +93,12 @@ struct File {
 pub(super) fn read_servers(rules: &Rules) -> Result<BTreeMap<String, McpServer>, PolicyError> {
     let mut servers = BTreeMap::new();
     for (name, server) in rules.read_beside::<File>()?.mcp {
-        let error = |problem| rules.error_at(name.span().start, format_args!("MCP server `{name}`: {problem}"));
+        let error = |problem| {
+            rules.error_at(
+                name.span().start,
+                format_args!("MCP server `{name}`: {problem}"),
+            )
+        };
         server.check(name.get_ref()).map_err(error)?;
         servers.insert(name.into_inner(), server);
     }

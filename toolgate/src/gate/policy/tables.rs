@@ -40,7 +40,12 @@ impl Policy {
 
     /// Where a tool runs, for a call that is only tried: in another program if a table labels it, or if nobody has.
     pub(crate) fn host_of(&self, tool: &ToolSpec) -> ToolHost {
-        let is_served = tool.side_effects == [UNLABELLED] || self.rules().labelled_names().contains(&tool.name);
-        if is_served { ToolHost::Other } else { ToolHost::ThisProcess }
+        let is_served =
+            tool.side_effects == [UNLABELLED] || self.rules().labelled_names().contains(&tool.name);
+        if is_served {
+            ToolHost::Other
+        } else {
+            ToolHost::ThisProcess
+        }
     }
 }

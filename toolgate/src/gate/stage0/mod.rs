@@ -88,15 +88,22 @@ impl Stage0 {
     /// The key is not set, or a variable's value cannot be used.
     pub fn from_env() -> Result<Self, ConfigError> {
         let origin = crate::env("STAGE0_BASE_URL").or_else(|| crate::env("STAGE0_API_BASE"));
-        let stage0 = Self::new(origin.as_deref().unwrap_or(DEFAULT_ORIGIN), crate::required_env("STAGE0_API_KEY")?)?;
-        let Some(seconds) = crate::env("STAGE0_TIMEOUT_SECONDS") else { return Ok(stage0) };
+        let stage0 = Self::new(
+            origin.as_deref().unwrap_or(DEFAULT_ORIGIN),
+            crate::required_env("STAGE0_API_KEY")?,
+        )?;
+        let Some(seconds) = crate::env("STAGE0_TIMEOUT_SECONDS") else {
+            return Ok(stage0);
+        };
         let timeout = seconds
             .parse()
             .ok()
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
             .filter(|span| !span.is_zero());
         let timeout = timeout.ok_or_else(|| {
-            ConfigError::new(format!("STAGE0_TIMEOUT_SECONDS is {seconds:?}; give a number above zero"))
+            ConfigError::new(format!(
+                "STAGE0_TIMEOUT_SECONDS is {seconds:?}; give a number above zero"
+            ))
         })?;
         Ok(stage0.timeout(timeout))
     }
@@ -107,7 +114,10 @@ impl Stage0 {
     }
 
     /// What counts as success for each call. The default is that the call does only what its tool declares.
-    pub fn success_criteria(mut self, criteria: impl IntoIterator<Item = impl Into<String>>) -> Self {
+    pub fn success_criteria(
+        mut self,
+        criteria: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
         self.template.success_criteria = criteria.into_iter().map(Into::into).collect();
         self
     }
@@ -138,7 +148,10 @@ impl Stage0 {
 
     /// Sends each call's arguments, as `context.arguments`. This is off by default, since Stage0 is a third party.
     pub fn send_arguments(self, send_arguments: bool) -> Self {
-        Self { send_arguments, ..self }
+        Self {
+            send_arguments,
+            ..self
+        }
     }
 
     /// Denies a call whose risk score is this or more. A reply without a readable score is then a fault.
@@ -157,7 +170,9 @@ impl Stage0 {
     pub fn request_for(&self, intent: &Intent) -> CheckRequest {
         let mut request = self.template.for_call(intent);
         if self.send_arguments && !intent.args().is_null() {
-            request.context.insert("arguments".into(), intent.args().clone());
+            request
+                .context
+                .insert("arguments".into(), intent.args().clone());
         }
         request
     }
@@ -169,14 +184,22 @@ impl Stage0 {
     /// Anything but a readable verdict is a fault. Nothing is retried.
     pub async fn check(&self, request: &CheckRequest) -> Result<CheckReply, Fault> {
         let request_id = uuid::Uuid::new_v4().to_string();
-        let RawReply { status, retry_after, body } = match self.post(request, &request_id).await {
+        let RawReply {
+            status,
+            retry_after,
+            body,
+        } = match self.post(request, &request_id).await {
             Ok(reply) => reply,
             Err(fault) => return Err(fault.with_request_id(request_id)),
         };
         // A service that quotes the key back must not get it into the journal.
         let body = String::from_utf8_lossy(&body);
         let key = self.key.expose_secret();
-        let body = if key.len() < crate::MIN_SECRET { body } else { body.replace(key, crate::REDACTED).into() };
+        let body = if key.len() < crate::MIN_SECRET {
+            body
+        } else {
+            body.replace(key, crate::REDACTED).into()
+        };
         let body = match crate::tool::parse_strictly(&body) {
             Ok(Value::Object(body)) => body,
             _ => Map::new(),
@@ -186,7 +209,10 @@ impl Stage0 {
         }
         let mut reply = CheckReply::read(body, request_id)?;
         // An approved DEFER is about to run, so it must pass the same local rules as an ALLOW.
-        let is_approved = request.context.get("approval_status").is_some_and(|status| status == "approved");
+        let is_approved = request
+            .context
+            .get("approval_status")
+            .is_some_and(|status| status == "approved");
         let verdict = reply.decision.verdict;
         if verdict == Verdict::Allow || (verdict == Verdict::Defer && is_approved) {
             reply.apply(self.local_rules)?;
@@ -195,7 +221,12 @@ impl Stage0 {
     }
 
     async fn post(&self, request: &CheckRequest, request_id: &str) -> Result<RawReply, Fault> {
-        let unreachable = |error| Fault::new(format!("Stage0 could not be reached: {}", tls::describe(error)));
+        let unreachable = |error| {
+            Fault::new(format!(
+                "Stage0 could not be reached: {}",
+                tls::describe(error)
+            ))
+        };
         let mut key = HeaderValue::from_str(self.key.expose_secret()).map_err(Fault::new)?;
         key.set_sensitive(true);
         let response = self
@@ -210,11 +241,23 @@ impl Stage0 {
             .await
             .map_err(unreachable)?;
         let status = response.status();
-        let retry_after = response.headers().get("retry-after").and_then(|delay| delay.to_str().ok()?.parse().ok());
-        let Some(body) = tls::read_within(response, MAX_BODY).await.map_err(unreachable)? else {
-            return Err(Fault::new(format!("Stage0's reply is larger than the limit of {MAX_BODY} bytes")));
+        let retry_after = response
+            .headers()
+            .get("retry-after")
+            .and_then(|delay| delay.to_str().ok()?.parse().ok());
+        let Some(body) = tls::read_within(response, MAX_BODY)
+            .await
+            .map_err(unreachable)?
+        else {
+            return Err(Fault::new(format!(
+                "Stage0's reply is larger than the limit of {MAX_BODY} bytes"
+            )));
         };
-        Ok(RawReply { status, retry_after, body })
+        Ok(RawReply {
+            status,
+            retry_after,
+            body,
+        })
     }
 }
 

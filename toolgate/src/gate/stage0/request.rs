@@ -73,7 +73,10 @@ impl CheckRequest {
         request.tools = vec![tool.name.clone()];
         request.side_effects.clone_from(&tool.side_effects);
         if request.success_criteria.is_empty() {
-            request.success_criteria.push(format!("{} completes with no effect beyond those declared", tool.name));
+            request.success_criteria.push(format!(
+                "{} completes with no effect beyond those declared",
+                tool.name
+            ));
         }
         // Only what toolgate itself enforces is declared on the user's behalf.
         if !tool.has_effects() {
@@ -87,17 +90,26 @@ impl CheckRequest {
             ("agent_name", json!(intent.agent())),
             ("tool_name", json!(tool.name)),
             ("actor_id", json!(actor.map(|actor| &actor.id))),
-            ("actor_role", json!(actor.and_then(|actor| actor.role.as_ref()))),
+            (
+                "actor_role",
+                json!(actor.and_then(|actor| actor.role.as_ref())),
+            ),
             ("run_id", json!(intent.run_id())),
             ("current_iteration", json!(progress.turns)),
             ("retry_count", json!(progress.denials)),
             ("elapsed_seconds", json!(progress.elapsed.as_secs_f64())),
             ("current_tool", json!(tool.name)),
             ("recent_tools", json!(progress.recent_tools)),
-            ("approval_status", json!(approval.map_or("none", |_| "approved"))),
+            (
+                "approval_status",
+                json!(approval.map_or("none", |_| "approved")),
+            ),
             ("approved_by", json!(approval.map(|approval| &approval.by))),
             ("approved_at", json!(approval.map(|approval| approval.at))),
-            ("approval_reason", json!(approval.and_then(|approval| approval.note.as_ref()))),
+            (
+                "approval_reason",
+                json!(approval.and_then(|approval| approval.note.as_ref())),
+            ),
         ];
         for (key, fact) in facts {
             if !fact.is_null() {

@@ -23,9 +23,18 @@ impl Constraint {
     /// Reads one, in any letter case and with spaces, `-` or `_` between its words. `None` for other free text.
     pub fn parse(text: &str) -> Option<Self> {
         let (name, values) = text.split_once([':', '=']).unwrap_or((text, ""));
-        let values = || values.split(',').map(str::trim).filter(|value| !value.is_empty()).map(str::to_owned).collect();
+        let values = || {
+            values
+                .split(',')
+                .map(str::trim)
+                .filter(|value| !value.is_empty())
+                .map(str::to_owned)
+                .collect()
+        };
         match name.to_lowercase().replace([' ', '-', '_'], "").as_str() {
-            "readonly" | "readonlyrole" | "nosideeffects" | "informationalonly" => Some(Self::ReadOnly),
+            "readonly" | "readonlyrole" | "nosideeffects" | "informationalonly" => {
+                Some(Self::ReadOnly)
+            }
             "approval" | "approvalrequired" | "humanapprovalrequired" | "humanreviewrequired" => {
                 Some(Self::ApprovalRequired)
             }
@@ -39,19 +48,31 @@ impl Constraint {
         match self {
             // An unlabelled tool may be a read. It is deferred anyway, and a person decides.
             Self::ReadOnly => {
-                let effect = tool.side_effects.iter().find(|label| *label != UNLABELLED)?;
-                Some(Decision::deny(format!("The call must be read-only, and has the side effect `{effect}`.")))
+                let effect = tool
+                    .side_effects
+                    .iter()
+                    .find(|label| *label != UNLABELLED)?;
+                Some(Decision::deny(format!(
+                    "The call must be read-only, and has the side effect `{effect}`."
+                )))
             }
             Self::ApprovalRequired => Some(Decision::defer("The caller requires approval.")),
             Self::RequiredRole(roles) => {
                 let role = call.actor.as_ref().and_then(|actor| actor.role.as_ref());
                 let has_one = role.is_some_and(|role| roles.contains(role));
-                (!has_one).then(|| Decision::deny("The actor does not have the role that `required_role` names."))
+                (!has_one).then(|| {
+                    Decision::deny("The actor does not have the role that `required_role` names.")
+                })
             }
             Self::AllowedEnvironment(allowed) => {
                 let named = &call.environments;
-                let is_allowed = !named.is_empty() && named.iter().all(|environment| allowed.contains(environment));
-                (!is_allowed).then(|| Decision::deny("The environment is not one that `allowed_environment` names."))
+                let is_allowed = !named.is_empty()
+                    && named
+                        .iter()
+                        .all(|environment| allowed.contains(environment));
+                (!is_allowed).then(|| {
+                    Decision::deny("The environment is not one that `allowed_environment` names.")
+                })
             }
         }
     }

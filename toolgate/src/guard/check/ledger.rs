@@ -36,7 +36,10 @@ struct Open {
 
 impl Ledger {
     pub(super) fn new(journal: Arc<Journal>) -> Arc<Self> {
-        Arc::new(Self { journal, open: Mutex::default() })
+        Arc::new(Self {
+            journal,
+            open: Mutex::default(),
+        })
     }
 
     /// Where to record a call. It fails if the store no longer takes the run's events.
@@ -50,7 +53,10 @@ impl Ledger {
     }
 
     fn place(self: &Arc<Self>, call: &OutsideCall, policy: &Policy) -> (RunLog, CallId) {
-        let key = (call.caller.clone(), call.actor.as_ref().map(|actor| actor.id.clone()));
+        let key = (
+            call.caller.clone(),
+            call.actor.as_ref().map(|actor| actor.id.clone()),
+        );
         let policy = policy.reference();
         let mut open = self.open.lock();
         if let Some(run) = open.get_mut(&key)
@@ -65,7 +71,14 @@ impl Ledger {
         start.actor = call.actor.clone();
         let log = self.journal.begin(start, RunState::default());
         if open.len() < MAX_OPEN || open.contains_key(&key) {
-            open.insert(key.clone(), Open { log: log.clone(), last: CallId::FIRST, calls: 1 });
+            open.insert(
+                key.clone(),
+                Open {
+                    log: log.clone(),
+                    last: CallId::FIRST,
+                    calls: 1,
+                },
+            );
             self.end_later(key, log.id());
         }
         (log, CallId::FIRST)
@@ -75,7 +88,9 @@ impl Ledger {
         let ledger = Arc::downgrade(self);
         tokio::spawn(async move {
             tokio::time::sleep(MAX_AGE).await;
-            let Some(ledger) = ledger.upgrade() else { return };
+            let Some(ledger) = ledger.upgrade() else {
+                return;
+            };
             let mut open = ledger.open.lock();
             if open.get(&key).is_some_and(|open| open.log.id() == run) {
                 open.remove(&key);

@@ -25,7 +25,10 @@ pub(super) struct OutsideChecks {
 
 impl OutsideChecks {
     pub(super) fn new(journal: Arc<Journal>, secrets: Arc<Secrets>) -> Self {
-        Self { ledger: Ledger::new(journal), redactor: Redactor::new(secrets) }
+        Self {
+            ledger: Ledger::new(journal),
+            redactor: Redactor::new(secrets),
+        }
     }
 
     pub(super) fn end_runs(&self) {
@@ -109,28 +112,48 @@ impl Guard {
     /// The tool's name or a side effect is not valid, or the store fails. The call must then not be made.
     pub async fn check(&self, call: &OutsideCall) -> Result<Checked, GuardError> {
         let OutsideChecks { ledger, redactor } = &self.0.outside_checks;
-        let Listed { tool, has_schema } = self.look_up(&call.tool, call.side_effects.as_deref()).await?;
+        let Listed { tool, has_schema } = self
+            .look_up(&call.tool, call.side_effects.as_deref())
+            .await?;
         let (log, id) = ledger.next_call(call, self.policy()).await?;
 
         let sent = call.args.as_ref().map(Value::to_string);
-        let read = sent.as_ref().map(|sent| tool.definition().schema().read(sent)).transpose();
+        let read = sent
+            .as_ref()
+            .map(|sent| tool.definition().schema().read(sent))
+            .transpose();
         let (args, knowledge) = match &read {
             Ok(Some(args)) if has_schema => (args.clone(), Knowledge::Arguments),
             Ok(Some(args)) => (args.clone(), Knowledge::LooseArguments),
             Ok(None) | Err(_) => (Value::Null, Knowledge::NameOnly),
         };
-        let mut intent = Intent::in_run(log.start(), &call.agent, id, tool.definition(), Arc::new(args), log.now());
+        let mut intent = Intent::in_run(
+            log.start(),
+            &call.agent,
+            id,
+            tool.definition(),
+            Arc::new(args),
+            log.now(),
+        );
         intent.set_host(ToolHost::Other);
         intent.set_knowledge(knowledge);
         let ruling = match read {
             Ok(_) => {
-                let unmet = call.constraints.iter().filter_map(|constraint| constraint.objection(call, tool.spec()));
-                let objections = unmet.map(|decision| objection("constraints", Ok(decision))).collect();
-                self.gates().judge(&mut intent, &log, objections, None).await
+                let unmet = call
+                    .constraints
+                    .iter()
+                    .filter_map(|constraint| constraint.objection(call, tool.spec()));
+                let objections = unmet
+                    .map(|decision| objection("constraints", Ok(decision)))
+                    .collect();
+                self.gates()
+                    .judge(&mut intent, &log, objections, None)
+                    .await
             }
-            Err(problem) => {
-                Ruling::of(vec![objection("policy", Err(Fault::new(format!("invalid arguments: {problem}"))))])
-            }
+            Err(problem) => Ruling::of(vec![objection(
+                "policy",
+                Err(Fault::new(format!("invalid arguments: {problem}"))),
+            )]),
         };
 
         let mut judged = intent.judged(ruling);
@@ -140,6 +163,9 @@ impl Guard {
         if judged.effect && judged.ruling.verdict == Verdict::Allow {
             log.flush().await?;
         }
-        Ok(Checked { run: log.id(), judged })
+        Ok(Checked {
+            run: log.id(),
+            judged,
+        })
     }
 }

@@ -39,7 +39,10 @@ impl Redactor {
     /// The text without its credentials, if it has any.
     fn scrub(&self, text: &str) -> Option<String> {
         let tokenless = without_tokens(text);
-        match self.0.scrub(tokenless.as_deref().unwrap_or(text).as_bytes()) {
+        match self
+            .0
+            .scrub(tokenless.as_deref().unwrap_or(text).as_bytes())
+        {
             Cow::Owned(clean) => Some(String::from_utf8_lossy(&clean).into_owned()),
             Cow::Borrowed(_) => tokenless,
         }
@@ -52,7 +55,10 @@ fn without_tokens(text: &str) -> Option<String> {
     let mut from = 0;
     for (at, prefix) in text.match_indices(Token::PREFIX) {
         let digits = at + prefix.len()..at + prefix.len() + 2 * Token::BYTES;
-        if text.get(digits.clone()).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+        if text
+            .get(digits.clone())
+            .is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        {
             clean.extend([&text[from..at], REDACTED]);
             from = digits.end;
         }

@@ -13,7 +13,9 @@ use crate::ConfigError;
 use crate::guard::questions::Question;
 use crate::guard::{Caller, Guard, GuardError, Toolbox};
 use crate::journal::{Loaded, RunLog, StoreError};
-use crate::record::{CallId, CallResult, Event, OpenCall, Redact as _, RunKind, RunState, RunStatus, Stage, Start};
+use crate::record::{
+    CallId, CallResult, Event, OpenCall, Redact as _, RunKind, RunState, RunStatus, Stage, Start,
+};
 
 /// A permitted call that has no result after this long has an unknown outcome. A runner gives a tool as long.
 const RESULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -58,7 +60,10 @@ impl Held<'_> {
     pub(super) async fn release(self) -> Result<(), GuardError> {
         // A cancelled session stays open only for the results of its effects.
         if let Some(by) = self.caller.log.cancelled_by()
-            && self.caller.log.read(|state| state.status != RunStatus::Running)
+            && self
+                .caller
+                .log
+                .read(|state| state.status != RunStatus::Running)
         {
             self.caller.record(Event::Cancelled { by });
         }
@@ -80,7 +85,9 @@ impl Session {
     pub(super) async fn hold(&self) -> Result<Held<'_>, GuardError> {
         let held = self.hold_or(IfNew::Begin).await?;
         let held = held.ok_or_else(|| StoreError::damaged("a session did not begin"))?;
-        let Some(by) = held.caller.log.cancelled_by() else { return Ok(held) };
+        let Some(by) = held.caller.log.cancelled_by() else {
+            return Ok(held);
+        };
         held.release().await?;
         Err(GuardError::Cancelled(by))
     }
@@ -119,11 +126,18 @@ impl Session {
         let Some(log) = log else { return Ok(None) };
         let caller = guard.caller(log);
         self.close_leftovers(&caller).await?;
-        Ok(Some(Held { caller, guard, _in_process: in_process }))
+        Ok(Some(Held {
+            caller,
+            guard,
+            _in_process: in_process,
+        }))
     }
 
     async fn try_hold(&self, if_new: IfNew) -> Result<Option<RunLog>, GuardError> {
-        match (self.guard().journal().load_session(&self.0.key).await?, if_new) {
+        match (
+            self.guard().journal().load_session(&self.0.key).await?,
+            if_new,
+        ) {
             (Some(last), _) => self.go_on_from(last).await.map(Some),
             (None, IfNew::Begin) => self.begin().await.map(Some),
             (None, IfNew::Leave) => Ok(None),
@@ -145,7 +159,11 @@ impl Session {
 
     async fn begin(&self) -> Result<RunLog, GuardError> {
         let guard = self.guard();
-        let mut start = Start::new(RunKind::Session, self.0.agent.clone(), guard.policy().reference());
+        let mut start = Start::new(
+            RunKind::Session,
+            self.0.agent.clone(),
+            guard.policy().reference(),
+        );
         start.session = Some(self.0.key.clone());
         start.actor = self.0.actor.clone();
         let log = guard.journal().begin(start, RunState::default());
@@ -155,9 +173,13 @@ impl Session {
     }
 
     fn check_owner(&self, last: &Loaded) -> Result<(), GuardError> {
-        let Some(start) = &last.state.start else { return Ok(()) };
+        let Some(start) = &last.state.start else {
+            return Ok(());
+        };
         if start.kind != RunKind::Session {
-            return Err(GuardError::OtherOwner("that key names an agent's conversation; use another".into()));
+            return Err(GuardError::OtherOwner(
+                "that key names an agent's conversation; use another".into(),
+            ));
         }
         let mut actor = self.0.actor.clone();
         actor.redact(&self.guard().network().secrets);
@@ -180,11 +202,19 @@ impl Session {
             (Stage::Waiting(pending), _) => {
                 pending.is_expired(now) || now.since(open.since) >= self.guard().0.approval_ttl
             }
-            (Stage::Proposed, _) => open.grant.as_ref().is_none_or(|grant| grant.asked.is_expired(now)),
+            (Stage::Proposed, _) => open
+                .grant
+                .as_ref()
+                .is_none_or(|grant| grant.asked.is_expired(now)),
             (Stage::Lost(_), _) => false,
         };
         let leftovers: Vec<_> = caller.log.read(|state| {
-            state.open.iter().filter(|(_, open)| is_left_over(open)).map(|(call, open)| (*call, open.clone())).collect()
+            state
+                .open
+                .iter()
+                .filter(|(_, open)| is_left_over(open))
+                .map(|(call, open)| (*call, open.clone()))
+                .collect()
         });
         for (call, open) in leftovers {
             self.close_leftover(caller, call, open).await?;
@@ -192,21 +222,42 @@ impl Session {
         self.ask_about_lost_calls(caller).await
     }
 
-    async fn close_leftover(&self, caller: &Caller, call: CallId, open: OpenCall) -> Result<(), GuardError> {
-        let overdue = format!("no result was reported in {}", humantime::format_duration(RESULT_TIMEOUT));
+    async fn close_leftover(
+        &self,
+        caller: &Caller,
+        call: CallId,
+        open: OpenCall,
+    ) -> Result<(), GuardError> {
+        let overdue = format!(
+            "no result was reported in {}",
+            humantime::format_duration(RESULT_TIMEOUT)
+        );
         let is_effect = open.allowed.as_ref().is_some_and(|judged| judged.effect);
         let event = match open.stage {
-            Stage::Running => Event::Lost { call, cause: overdue },
-            Stage::Proposed | Stage::Allowed if open.attempts > 0 => {
-                Event::Lost { call, cause: "a retry broke off before it began".into() }
-            }
+            Stage::Running => Event::Lost {
+                call,
+                cause: overdue,
+            },
+            Stage::Proposed | Stage::Allowed if open.attempts > 0 => Event::Lost {
+                call,
+                cause: "a retry broke off before it began".into(),
+            },
             // Its permit was never handed out. An approval that it has still counts.
             Stage::Allowed if is_effect => Event::Retried { call },
-            Stage::Allowed => Event::Returned { call, result: CallResult::Error(overdue) },
-            Stage::Waiting(pending) => match self.guard().store().standing_answer(pending.id).await? {
-                Some(answer) => Event::Answered { call, approval: pending.id, answer },
-                None => return Ok(()),
+            Stage::Allowed => Event::Returned {
+                call,
+                result: CallResult::Error(overdue),
             },
+            Stage::Waiting(pending) => {
+                match self.guard().store().standing_answer(pending.id).await? {
+                    Some(answer) => Event::Answered {
+                        call,
+                        approval: pending.id,
+                        answer,
+                    },
+                    None => return Ok(()),
+                }
+            }
             Stage::Proposed | Stage::Lost(_) => Event::Returned {
                 call,
                 result: CallResult::Invalid("it was not asked for again, and did not run".into()),
@@ -228,7 +279,12 @@ impl Session {
         for (judged, cause, since) in lost {
             let tool = self.find_tool(&judged.tool).await?;
             if !tool.may_repeat(&judged) || caller.log.now().since(since) >= RESULT_TIMEOUT {
-                self.guard().put_question(caller, &judged, Some(&tool), Question::DidItHappen(&cause));
+                self.guard().put_question(
+                    caller,
+                    &judged,
+                    Some(&tool),
+                    Question::DidItHappen(&cause),
+                );
             }
         }
         Ok(())
@@ -247,8 +303,13 @@ impl Guard {
         let began_before = self.store().now().minus(RESULT_TIMEOUT);
         for key in self.store().sessions_with_effects(began_before).await? {
             let agent = super::DEFAULT_AGENT.into();
-            let session =
-                Session(Arc::new(Parts { guard: self.clone(), key, actor: None, agent, tools: Toolbox::default() }));
+            let session = Session(Arc::new(Parts {
+                guard: self.clone(),
+                key,
+                actor: None,
+                agent,
+                tools: Toolbox::default(),
+            }));
             if let Err(error) = session.take_idle_step().await {
                 tracing::warn!(
                     "an effect of the session {:?} is overdue, and cannot be put to a person: {error}",

@@ -16,11 +16,14 @@ pub(super) use self::hold::SessionLocks;
 pub(super) use self::receipt::Receipt;
 use super::permit::MAX_QUESTIONS;
 use super::{
-    Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, Output, Step, Tool, ToolList, Toolbox,
+    Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, Output, Step, Tool,
+    ToolList, Toolbox,
 };
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
-use crate::record::{Actor, CallId, CallResult, Event, Message, PendingKind, Stage, ToolCall, ToolResult};
+use crate::record::{
+    Actor, CallId, CallResult, Event, Message, PendingKind, Stage, ToolCall, ToolResult,
+};
 
 /// The agent's name of a session that is given none.
 const DEFAULT_AGENT: &str = "guard";
@@ -41,17 +44,29 @@ pub struct SessionBuilder {
 
 impl SessionBuilder {
     pub(super) fn new(guard: &Guard, key: String) -> Self {
-        Self { guard: guard.clone(), key, actor: None, agent: DEFAULT_AGENT.into(), tools: ToolList::default() }
+        Self {
+            guard: guard.clone(),
+            key,
+            actor: None,
+            agent: DEFAULT_AGENT.into(),
+            tools: ToolList::default(),
+        }
     }
 
     /// Whom the session acts for. A session keeps the actor of its first step, and a step for another is an error.
     pub fn actor(self, actor: impl Into<Actor>) -> Self {
-        Self { actor: Some(actor.into()), ..self }
+        Self {
+            actor: Some(actor.into()),
+            ..self
+        }
     }
 
     /// The agent's name, for policies and the journal. The default is `guard`.
     pub fn agent(self, name: impl Into<String>) -> Self {
-        Self { agent: name.into().into(), ..self }
+        Self {
+            agent: name.into().into(),
+            ..self
+        }
     }
 
     /// Declares tools, as [`ToolSpec`](crate::ToolSpec)s or with [`tools!`](crate::tools).
@@ -64,17 +79,33 @@ impl SessionBuilder {
     }
 
     async fn open(self) -> Result<Session, GuardError> {
-        let Self { guard, key, actor, agent, tools } = self;
+        let Self {
+            guard,
+            key,
+            actor,
+            agent,
+            tools,
+        } = self;
         let is_name = |name: &str| (1..=MAX_NAME).contains(&name.len()) && !name.contains('\0');
-        if !is_name(&key) || !is_name(&agent) || actor.as_ref().is_some_and(|actor| !is_name(&actor.id)) {
-            let problem =
-                format!("a session's key has 1 to {MAX_NAME} bytes and no NUL, as do its actor's id and its agent");
+        if !is_name(&key)
+            || !is_name(&agent)
+            || actor.as_ref().is_some_and(|actor| !is_name(&actor.id))
+        {
+            let problem = format!(
+                "a session's key has 1 to {MAX_NAME} bytes and no NUL, as do its actor's id and its agent"
+            );
             return Err(ConfigError::new(problem).into());
         }
         let tools = Toolbox::new(tools.into_tools())?;
         guard.check_policy(&tools.definitions(), ToolsSoFar::All)?;
         guard.record_tools(&tools).await?;
-        Ok(Session(Arc::new(Parts { guard, key, actor: actor.map(Arc::new), agent, tools })))
+        Ok(Session(Arc::new(Parts {
+            guard,
+            key,
+            actor: actor.map(Arc::new),
+            agent,
+            tools,
+        })))
     }
 }
 
@@ -117,10 +148,16 @@ impl Session {
     pub async fn input(&self, text: impl Into<String>) -> Result<(), GuardError> {
         let text = text.into();
         if text.len() > MAX_INPUT {
-            return Err(ConfigError::new(format!("the input has more than the limit of {MAX_INPUT} bytes")).into());
+            return Err(ConfigError::new(format!(
+                "the input has more than the limit of {MAX_INPUT} bytes"
+            ))
+            .into());
         }
         let held = self.hold().await?;
-        held.caller.record(Event::Prompted { thread: None, messages: vec![Message::user(text)] });
+        held.caller.record(Event::Prompted {
+            thread: None,
+            messages: vec![Message::user(text)],
+        });
         held.release().await
     }
 
@@ -144,10 +181,17 @@ impl Session {
     /// # Errors
     ///
     /// As for [`Session::admit`].
-    pub async fn admit_with_id(&self, id: &str, tool: &str, args: impl ToString) -> Result<Admission, GuardError> {
+    pub async fn admit_with_id(
+        &self,
+        id: &str,
+        tool: &str,
+        args: impl ToString,
+    ) -> Result<Admission, GuardError> {
         let arguments = args.to_string();
         if tool.is_empty() || tool.len() > MAX_TOOL_NAME || id.len() > MAX_NAME {
-            let problem = format!("a tool's name has 1 to {MAX_TOOL_NAME} bytes, and a call's id at most {MAX_NAME}");
+            let problem = format!(
+                "a tool's name has 1 to {MAX_TOOL_NAME} bytes, and a call's id at most {MAX_NAME}"
+            );
             return Err(ConfigError::new(problem).into());
         }
         let tool = self.find_tool(tool).await?;
@@ -164,7 +208,11 @@ impl Session {
         Ok(admission)
     }
 
-    async fn admit_in_one_step(&self, tool: &Tool, request: &ToolCall) -> Result<Admission, GuardError> {
+    async fn admit_in_one_step(
+        &self,
+        tool: &Tool,
+        request: &ToolCall,
+    ) -> Result<Admission, GuardError> {
         let guard = self.guard();
         if guard.stopping().is_cancelled() {
             return Err(GuardError::ShuttingDown);
@@ -172,7 +220,12 @@ impl Session {
         let held = self.hold().await?;
         let caller = &held.caller.clone();
         let (call, step) = match self.find_or_propose(caller, tool, request.clone())? {
-            Proposal::Open(call) => (call, guard.admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call).await?),
+            Proposal::Open(call) => (
+                call,
+                guard
+                    .admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call)
+                    .await?,
+            ),
             Proposal::Spent(call, result) => (call, Step::Answered(result)),
         };
         let admission = match step {
@@ -180,24 +233,41 @@ impl Session {
                 if permit.judged().effect {
                     caller.record(Event::Began { call });
                 }
-                let before = permit.judged().effect.then(|| guard.gates().before_effect());
+                let before = permit
+                    .judged()
+                    .effect
+                    .then(|| guard.gates().before_effect());
                 // The permit is handed out only once this commit is on disk.
                 held.release().await?;
                 if let Some(by) = caller.log.cancelled_by() {
-                    self.report(call, CallOutcome::Error("the session was cancelled, so the call was not run".into()))
-                        .await?;
+                    self.report(
+                        call,
+                        CallOutcome::Error(
+                            "the session was cancelled, so the call was not run".into(),
+                        ),
+                    )
+                    .await?;
                     return Err(GuardError::Cancelled(by));
                 }
-                return Ok(Admission::Permitted(permit.with_receipt(Receipt::new(self, call, before))));
+                return Ok(Admission::Permitted(
+                    permit.with_receipt(Receipt::new(self, call, before)),
+                ));
             }
             Step::Denied(judged, _) => Admission::Denied(Denial::of(caller.log.id(), &judged)),
             Step::Invalid(result) => {
-                let denial = Denial::without_a_gate(caller.log.id(), call, &tool.spec().name, &result);
-                Admission::Denied(Denial { fault: true, ..denial })
+                let denial =
+                    Denial::without_a_gate(caller.log.id(), call, &tool.spec().name, &result);
+                Admission::Denied(Denial {
+                    fault: true,
+                    ..denial
+                })
             }
-            Step::Answered(result) => {
-                Admission::Denied(Denial::without_a_gate(caller.log.id(), call, &tool.spec().name, &result))
-            }
+            Step::Answered(result) => Admission::Denied(Denial::without_a_gate(
+                caller.log.id(),
+                call,
+                &tool.spec().name,
+                &result,
+            )),
             Step::Waiting(pending) => Admission::Waiting((*pending).clone()),
             Step::Elsewhere => return Err(GuardError::NotRunning(call)),
         };
@@ -213,7 +283,10 @@ impl Session {
     ///
     /// The call was never permitted or has its result already, or the store fails.
     pub async fn report(&self, call: CallId, outcome: CallOutcome) -> Result<(), GuardError> {
-        let held = self.hold_if_begun().await?.ok_or(GuardError::NotRunning(call))?;
+        let held = self
+            .hold_if_begun()
+            .await?
+            .ok_or(GuardError::NotRunning(call))?;
         let caller = &held.caller;
         let open = caller.log.read(|state| state.open.get(&call).cloned());
         let Some((judged, stage)) = open.and_then(|open| Some((open.allowed?, open.stage))) else {
@@ -235,7 +308,10 @@ impl Session {
 
         let tool = self.find_tool(&judged.tool).await?;
         let returned = match outcome {
-            CallOutcome::Output(value) => Ok(Output { value, images: Vec::new() }),
+            CallOutcome::Output(value) => Ok(Output {
+                value,
+                images: Vec::new(),
+            }),
             CallOutcome::Error(error) => Err(Failure::Error(error)),
             CallOutcome::Unknown(cause) => Err(Failure::Lost(cause)),
         };
@@ -255,26 +331,48 @@ impl Session {
         }
     }
 
-    fn find_or_propose(&self, caller: &Caller, tool: &Tool, request: ToolCall) -> Result<Proposal, GuardError> {
+    fn find_or_propose(
+        &self,
+        caller: &Caller,
+        tool: &Tool,
+        request: ToolCall,
+    ) -> Result<Proposal, GuardError> {
         let Some((call, stage)) = caller.find_repeat(tool, &request) else {
             if caller.log.read(|state| state.open.len()) >= MAX_OPEN_CALLS {
                 return Err(GuardError::Full(MAX_OPEN_CALLS));
             }
             let begun = caller.find_begun(tool, &request);
             let call = caller.propose(request);
-            let Some(begun) = begun else { return Ok(Proposal::Open(call)) };
-            let problem = format!("this call was permitted before, as {begun}, and is not run again");
-            let result = caller.record(Event::Returned { call, result: CallResult::Invalid(problem) });
-            return Ok(Proposal::Spent(call, result.ok_or(GuardError::NotRunning(call))?));
+            let Some(begun) = begun else {
+                return Ok(Proposal::Open(call));
+            };
+            let problem =
+                format!("this call was permitted before, as {begun}, and is not run again");
+            let result = caller.record(Event::Returned {
+                call,
+                result: CallResult::Invalid(problem),
+            });
+            return Ok(Proposal::Spent(
+                call,
+                result.ok_or(GuardError::NotRunning(call))?,
+            ));
         };
-        let is_new_id =
-            !request.id.is_empty() && caller.log.read(|state| !state.calls_with_id(&request.id).contains(&call));
+        let is_new_id = !request.id.is_empty()
+            && caller
+                .log
+                .read(|state| !state.calls_with_id(&request.id).contains(&call));
         if is_new_id {
-            caller.record(Event::Repeated { call, id: request.id });
+            caller.record(Event::Repeated {
+                call,
+                id: request.id,
+            });
         }
         // Its maker may have crashed in the middle of it, and be starting over.
         if matches!(stage, Stage::Running) {
-            caller.record(Event::Lost { call, cause: "it was asked for again before it had a result".into() });
+            caller.record(Event::Lost {
+                call,
+                cause: "it was asked for again before it had a result".into(),
+            });
         }
         Ok(Proposal::Open(call))
     }
@@ -282,12 +380,16 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Session").field("key", &self.0.key).finish_non_exhaustive()
+        f.debug_struct("Session")
+            .field("key", &self.0.key)
+            .finish_non_exhaustive()
     }
 }
 
 impl fmt::Debug for SessionBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SessionBuilder").field("key", &self.key).finish_non_exhaustive()
+        f.debug_struct("SessionBuilder")
+            .field("key", &self.key)
+            .finish_non_exhaustive()
     }
 }

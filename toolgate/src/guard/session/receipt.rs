@@ -21,7 +21,11 @@ struct Owed {
 
 impl Receipt {
     pub(super) fn new(session: &Session, call: CallId, before: Option<BeforeEffect>) -> Self {
-        Self(Some(Owed { session: session.clone(), call, before }))
+        Self(Some(Owed {
+            session: session.clone(),
+            call,
+            before,
+        }))
     }
 }
 
@@ -46,7 +50,10 @@ impl Drop for Receipt {
     fn drop(&mut self) {
         // With no runtime left to report in, the result becomes overdue, which comes to the same.
         if let (Some(owed), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
-            drop(owed.spawn(&runtime, CallOutcome::Unknown("its permit was dropped with no result".into())));
+            drop(owed.spawn(
+                &runtime,
+                CallOutcome::Unknown("its permit was dropped with no result".into()),
+            ));
         }
     }
 }
@@ -57,7 +64,10 @@ impl Permit {
     /// # Errors
     ///
     /// The store fails, or a person has already said what became of the call. Do not run the tool again.
-    pub fn finish<T: Serialize>(self, output: T) -> impl Future<Output = Result<(), GuardError>> + Send + use<T> {
+    pub fn finish<T: Serialize>(
+        self,
+        output: T,
+    ) -> impl Future<Output = Result<(), GuardError>> + Send + use<T> {
         self.report(CallOutcome::output(output))
     }
 
@@ -66,7 +76,10 @@ impl Permit {
     /// # Errors
     ///
     /// As for [`Permit::finish`].
-    pub fn fail<E: Display>(self, error: E) -> impl Future<Output = Result<(), GuardError>> + Send + use<E> {
+    pub fn fail<E: Display>(
+        self,
+        error: E,
+    ) -> impl Future<Output = Result<(), GuardError>> + Send + use<E> {
         // The alternate form makes anyhow print its causes.
         self.report(CallOutcome::Error(format!("{error:#}")))
     }
@@ -76,7 +89,10 @@ impl Permit {
     /// # Errors
     ///
     /// As for [`Permit::finish`].
-    pub fn unknown<E: Display>(self, cause: E) -> impl Future<Output = Result<(), GuardError>> + Send + use<E> {
+    pub fn unknown<E: Display>(
+        self,
+        cause: E,
+    ) -> impl Future<Output = Result<(), GuardError>> + Send + use<E> {
         self.report(CallOutcome::Unknown(format!("{cause:#}")))
     }
 
@@ -93,7 +109,11 @@ impl Permit {
     }
 
     async fn report(mut self, outcome: CallOutcome) -> Result<(), GuardError> {
-        let owed = self.take_owed().ok_or(GuardError::NotRunning(self.call_id()))?;
-        owed.spawn(&tokio::runtime::Handle::current(), outcome).await.map_err(|_| GuardError::ShuttingDown)?
+        let owed = self
+            .take_owed()
+            .ok_or(GuardError::NotRunning(self.call_id()))?;
+        owed.spawn(&tokio::runtime::Handle::current(), outcome)
+            .await
+            .map_err(|_| GuardError::ShuttingDown)?
     }
 }

@@ -25,14 +25,19 @@ pub(super) struct Field<'a> {
 }
 
 /// The text with the marker in place of each value that `is_secret` picks, if it picks any.
-pub(super) fn redact(text: &[u8], mut is_secret: impl FnMut(&Field<'_>) -> bool) -> Option<Vec<u8>> {
+pub(super) fn redact(
+    text: &[u8],
+    mut is_secret: impl FnMut(&Field<'_>) -> bool,
+) -> Option<Vec<u8>> {
     let mut clean = Vec::new();
     let mut from = 0;
     for colon in memchr::memchr_iter(b':', text) {
         if colon < from {
             continue;
         }
-        let Some(field) = Field::around(&text[from..colon], &text[colon + 1..]) else { continue };
+        let Some(field) = Field::around(&text[from..colon], &text[colon + 1..]) else {
+            continue;
+        };
         if !is_secret(&field) {
             continue;
         }
@@ -62,16 +67,26 @@ impl<'a> Field<'a> {
             return None;
         }
         let before = &before[..before.len() - escapes];
-        let length = before.iter().rev().take(MAX_NAME + 1).position(|byte| *byte == b'"')?;
+        let length = before
+            .iter()
+            .rev()
+            .take(MAX_NAME + 1)
+            .position(|byte| *byte == b'"')?;
         let name = std::str::from_utf8(&before[before.len() - length..]).ok()?;
-        Some(Self { name: unescape(name, escapes + 1), rest: after.trim_ascii_start(), escapes })
+        Some(Self {
+            name: unescape(name, escapes + 1),
+            rest: after.trim_ascii_start(),
+            escapes,
+        })
     }
 
     /// Its value, if that is a string or a number.
     pub(super) fn scalar(&self) -> Option<Cow<'a, str>> {
         if let Some((content, _)) = self.string_at(self.rest) {
             let content = String::from_utf8_lossy(content);
-            return Some(Cow::Owned(unescape(&content, self.escapes + 1).into_owned()));
+            return Some(Cow::Owned(
+                unescape(&content, self.escapes + 1).into_owned(),
+            ));
         }
         let is_number = self.rest.first().is_some_and(u8::is_ascii_digit);
         is_number.then(|| String::from_utf8_lossy(&self.rest[..self.value_length()]))
@@ -83,7 +98,8 @@ impl<'a> Field<'a> {
             return vec![scalar.into_owned()];
         }
         let written = String::from_utf8_lossy(&self.rest[..self.value_length()]);
-        let value: Value = serde_json::from_str(&unescape(&written, self.escapes)).unwrap_or_default();
+        let value: Value =
+            serde_json::from_str(&unescape(&written, self.escapes)).unwrap_or_default();
         let mut scalars = Vec::new();
         for_each_leaf(&value, &mut |leaf| {
             if matches!(leaf, Leaf::Text(_) | Leaf::Number(_)) {
@@ -99,7 +115,11 @@ impl<'a> Field<'a> {
             return length;
         }
         if !matches!(self.rest.first(), Some(b'{' | b'[')) {
-            return self.rest.iter().take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte)).count();
+            return self
+                .rest
+                .iter()
+                .take_while(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte))
+                .count();
         }
         let mut depth = 0;
         let mut at = 0;
@@ -150,7 +170,9 @@ fn trailing_backslashes(text: &[u8]) -> usize {
 fn unescape(text: &str, mut backslashes: usize) -> Cow<'_, str> {
     let mut text = Cow::Borrowed(text);
     while backslashes > 0 && text.contains('\\') {
-        let Ok(plainer) = serde_json::from_str(&format!("\"{text}\"")) else { break };
+        let Ok(plainer) = serde_json::from_str(&format!("\"{text}\"")) else {
+            break;
+        };
         text = Cow::Owned(plainer);
         backslashes /= 2;
     }
@@ -184,7 +206,16 @@ mod tests {
             Value::Array(items) => items.iter().map(without_pins).collect(),
             Value::Object(fields) => fields
                 .iter()
-                .map(|(name, field)| (name.clone(), if name == "pin" { json!(REDACTED) } else { without_pins(field) }))
+                .map(|(name, field)| {
+                    (
+                        name.clone(),
+                        if name == "pin" {
+                            json!(REDACTED)
+                        } else {
+                            without_pins(field)
+                        },
+                    )
+                })
                 .collect(),
             scalar => scalar.clone(),
         }
@@ -203,7 +234,10 @@ mod tests {
                 found.push((field.name.to_string(), field.scalars()));
                 true
             });
-            assert_eq!(found, [("pin".to_owned(), vec!["x\"y".to_owned(), "12".to_owned()])]);
+            assert_eq!(
+                found,
+                [("pin".to_owned(), vec!["x\"y".to_owned(), "12".to_owned()])]
+            );
         }
     }
 

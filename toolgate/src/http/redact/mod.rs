@@ -44,8 +44,14 @@ pub(super) enum BodyKind {
 impl BodyKind {
     pub(super) fn of(headers: &HeaderMap) -> Self {
         const FORM: &[u8] = b"application/x-www-form-urlencoded";
-        let start = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..FORM.len()));
-        if start.is_some_and(|start| start.eq_ignore_ascii_case(FORM)) { Self::Form } else { Self::Other }
+        let start = headers
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.as_bytes().get(..FORM.len()));
+        if start.is_some_and(|start| start.eq_ignore_ascii_case(FORM)) {
+            Self::Form
+        } else {
+            Self::Other
+        }
     }
 }
 
@@ -53,7 +59,9 @@ impl BodyKind {
 pub(super) fn secrets_in_header(name: &HeaderName, value: &HeaderValue) -> Vec<String> {
     let value = String::from_utf8_lossy(value.as_bytes());
     if name == COOKIE || name == SET_COOKIE {
-        return cookies(name, &value).map(|(_, value)| value.to_owned()).collect();
+        return cookies(name, &value)
+            .map(|(_, value)| value.to_owned())
+            .collect();
     }
     let (scheme, credential) = value.split_once(' ').unwrap_or(("", &value));
     let mut secrets = vec![credential.trim().to_owned()];
@@ -67,12 +75,20 @@ pub(super) fn secrets_in_header(name: &HeaderName, value: &HeaderValue) -> Vec<S
 }
 
 /// The names and values of the cookies that may be secret. `zone=Europe/London` is not.
-fn cookies<'a>(header: &HeaderName, text: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+fn cookies<'a>(
+    header: &HeaderName,
+    text: &'a str,
+) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
     // After the first, a server's pairs are the cookie's attributes.
     let count = if header == SET_COOKIE { 1 } else { usize::MAX };
     let is_sent = header == COOKIE;
-    let pairs = text.split(';').take(count).filter_map(|cookie| cookie.trim().split_once('='));
-    pairs.filter(move |(_, value)| is_sent || value.len() >= MIN_TOKEN || value.contains(|c: char| c.is_ascii_digit()))
+    let pairs = text
+        .split(';')
+        .take(count)
+        .filter_map(|cookie| cookie.trim().split_once('='));
+    pairs.filter(move |(_, value)| {
+        is_sent || value.len() >= MIN_TOKEN || value.contains(|c: char| c.is_ascii_digit())
+    })
 }
 
 /// Removes one client's secrets from what is recorded of an exchange.
@@ -89,7 +105,9 @@ impl Redactor<'_> {
     fn is_the_applications(&self, value: &str) -> bool {
         self.author == Author::Caller
             && !self.secrets.some_client_knows(value)
-            && !self.traffic.is_some_and(|traffic| traffic.came_from_outside(value))
+            && !self
+                .traffic
+                .is_some_and(|traffic| traffic.came_from_outside(value))
     }
 
     /// Looks for the value of this field or header from now on.
@@ -112,7 +130,11 @@ impl Redactor<'_> {
 
     /// Where to note a secret field, so that it is also taken out of the tool's output.
     fn output(&self) -> Option<&CallTraffic> {
-        if self.client.is_mcp { None } else { self.traffic }
+        if self.client.is_mcp {
+            None
+        } else {
+            self.traffic
+        }
     }
 
     /// Whether this name in a query or a form is a secret's.
@@ -134,7 +156,8 @@ impl Redactor<'_> {
 
     /// A server chose each cookie once, if perhaps in another run, so none counts as the application's.
     fn cookies_sent(&self, header: &str) {
-        for (name, value) in cookies(&COOKIE, header).filter(|(_, value)| !Secrets::is_word(value)) {
+        for (name, value) in cookies(&COOKIE, header).filter(|(_, value)| !Secrets::is_word(value))
+        {
             if value.len() >= crate::MIN_SECRET
                 && let Some(output) = self.output()
             {
@@ -146,7 +169,8 @@ impl Redactor<'_> {
 
     /// The URL as it is recorded. Its secrets are looked for from now on.
     pub(super) fn url(&self, url: &Url) -> String {
-        self.secrets.learn_webhook(url.as_str(), |token| self.is_the_applications(token));
+        self.secrets
+            .learn_webhook(url.as_str(), |token| self.is_the_applications(token));
         let query = url.query().and_then(|query| self.pairs(query, None));
         let has_user = !url.username().is_empty() || url.password().is_some();
         let mut shown = url.clone();
@@ -158,7 +182,9 @@ impl Redactor<'_> {
             shown.set_query(Some(query));
         }
         shown.set_fragment(None);
-        let mut shown = self.secrets.scrub_text(self.secrets.mask_path(shown.as_str()).into_owned());
+        let mut shown = self
+            .secrets
+            .scrub_text(self.secrets.mask_path(shown.as_str()).into_owned());
         // No server gets to hide from the record which host a request went to.
         if let Some(own) = self.secrets.of_client(self.client.id)
             && let Some((path, _)) = shown.match_indices('/').nth(2)
@@ -171,7 +197,10 @@ impl Redactor<'_> {
 
     /// A query or form without its secret values, if it has any. Credentials among them are noted in `output`.
     fn pairs(&self, text: &str, output: Option<&CallTraffic>) -> Option<String> {
-        if text.split('&').all(|pair| self.secret_in_pair(pair).is_none()) {
+        if text
+            .split('&')
+            .all(|pair| self.secret_in_pair(pair).is_none())
+        {
             return None;
         }
         let mut clean = Vec::new();
@@ -207,13 +236,17 @@ impl Redactor<'_> {
 
     /// The body as it is recorded, which is borrowed only if it has no secret. Its secrets are looked for from now on.
     pub(super) fn body<'b>(&self, bytes: &'b [u8], kind: BodyKind) -> Cow<'b, [u8]> {
-        let mut clean = self.fields(bytes, kind).map_or(Cow::Borrowed(bytes), Cow::Owned);
+        let mut clean = self
+            .fields(bytes, kind)
+            .map_or(Cow::Borrowed(bytes), Cow::Owned);
         let own = self.secrets.of_client(self.client.id);
         for secrets in std::iter::once(self.secrets).chain(own.as_deref()) {
             if !secrets.occurs_in(&clean) {
                 continue;
             }
-            let json = std::str::from_utf8(&clean).ok().and_then(|text| Json::parse(text).ok());
+            let json = std::str::from_utf8(&clean)
+                .ok()
+                .and_then(|text| Json::parse(text).ok());
             clean = Cow::Owned(match json {
                 Some(json) => secrets.scrub_json(json).get().into(),
                 None => secrets.scrub(&clean).into_owned(),
@@ -232,7 +265,11 @@ impl Redactor<'_> {
 
     /// Whether these bytes hold a value that is known to be secret.
     pub(super) fn finds_value_in(&self, bytes: &[u8]) -> bool {
-        self.secrets.occurs_in(bytes) || self.secrets.of_client(self.client.id).is_some_and(|own| own.occurs_in(bytes))
+        self.secrets.occurs_in(bytes)
+            || self
+                .secrets
+                .of_client(self.client.id)
+                .is_some_and(|own| own.occurs_in(bytes))
     }
 
     /// Whether this part of a body holds such a value, or a secret field.
@@ -245,7 +282,8 @@ impl Redactor<'_> {
         let is_form = kind == BodyKind::Form;
         // The content type may be missing or wrong, either way round.
         let starts_as_json = matches!(bytes.trim_ascii_start().first(), Some(b'{' | b'[' | b'"'));
-        let looks_like_a_form = || !bytes.trim_ascii().iter().any(u8::is_ascii_whitespace) && bytes.contains(&b'=');
+        let looks_like_a_form =
+            || !bytes.trim_ascii().iter().any(u8::is_ascii_whitespace) && bytes.contains(&b'=');
         let mut clean = json::redact(bytes, |field| self.is_secret_json(field));
         if !starts_as_json && (is_form || looks_like_a_form()) {
             let text = String::from_utf8_lossy(clean.as_deref().unwrap_or(bytes).trim_ascii());
@@ -262,8 +300,14 @@ impl Redactor<'_> {
         }
         // In a body of any other form there is no telling where a named field's value ends.
         let text = String::from_utf8_lossy(bytes).to_ascii_lowercase();
-        let mentions_one = named.iter().any(|name| text.contains(&name.to_ascii_lowercase()));
-        if mentions_one { Some(REDACTED.into()) } else { clean }
+        let mentions_one = named
+            .iter()
+            .any(|name| text.contains(&name.to_ascii_lowercase()));
+        if mentions_one {
+            Some(REDACTED.into())
+        } else {
+            clean
+        }
     }
 
     /// Whether a JSON field is secret. If so, its value is looked for from now on.
@@ -280,7 +324,9 @@ impl Redactor<'_> {
             return false;
         }
         // An object under such a name is a schema or a group of settings, and a flag says that there is a secret.
-        let Some(value) = field.scalar().filter(|value| !value.is_empty()) else { return false };
+        let Some(value) = field.scalar().filter(|value| !value.is_empty()) else {
+            return false;
+        };
         if !is_credential && value.len() < MIN_TOKEN {
             return false;
         }
@@ -295,5 +341,8 @@ impl Redactor<'_> {
 
 /// `user[password]` is how forms spell a nested field.
 fn innermost(name: &str) -> &str {
-    name.rsplit('[').next().unwrap_or(name).trim_end_matches(']')
+    name.rsplit('[')
+        .next()
+        .unwrap_or(name)
+        .trim_end_matches(']')
 }

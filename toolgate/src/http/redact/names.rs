@@ -47,7 +47,9 @@ const QUERY_NAMES: &[&str] = &[
 ];
 
 fn letters(name: &str) -> impl DoubleEndedIterator<Item = u8> {
-    name.bytes().filter(|byte| !matches!(byte, b'_' | b'-')).map(|byte| byte.to_ascii_lowercase())
+    name.bytes()
+        .filter(|byte| !matches!(byte, b'_' | b'-'))
+        .map(|byte| byte.to_ascii_lowercase())
 }
 
 fn same_name(left: &str, right: &str) -> bool {
@@ -61,11 +63,20 @@ pub(in crate::http) fn is_named(name: &str, named: &[String]) -> bool {
 
 pub(in crate::http) fn is_credential_name(name: &str) -> bool {
     // This runs for each key of each body, and the last letter rules out nearly every ending at once.
-    let Some(last) = letters(name).next_back() else { return false };
-    let ends_with = |ending: &&str| {
-        ending.as_bytes().last() == Some(&last) && letters(name).rev().take(ending.len()).eq(ending.bytes().rev())
+    let Some(last) = letters(name).next_back() else {
+        return false;
     };
-    CREDENTIAL_ENDINGS.iter().any(ends_with) || CREDENTIAL_NAMES.iter().any(|known| letters(name).eq(known.bytes()))
+    let ends_with = |ending: &&str| {
+        ending.as_bytes().last() == Some(&last)
+            && letters(name)
+                .rev()
+                .take(ending.len())
+                .eq(ending.bytes().rev())
+    };
+    CREDENTIAL_ENDINGS.iter().any(ends_with)
+        || CREDENTIAL_NAMES
+            .iter()
+            .any(|known| letters(name).eq(known.bytes()))
 }
 
 pub(super) fn is_secret_in_query(name: &str) -> bool {
@@ -75,8 +86,19 @@ pub(super) fn is_secret_in_query(name: &str) -> bool {
 /// Headers are never recorded. This says which ones' values to look for elsewhere, and not to hand on.
 pub(in crate::http) fn is_secret_header(name: &HeaderName, named: &[String]) -> bool {
     let name = name.as_str();
-    let is_secret =
-        |word| matches!(word, "authorization" | "auth" | "cookie" | "key" | "apikey" | "token" | "secret" | "password");
+    let is_secret = |word| {
+        matches!(
+            word,
+            "authorization"
+                | "auth"
+                | "cookie"
+                | "key"
+                | "apikey"
+                | "token"
+                | "secret"
+                | "password"
+        )
+    };
     let has_secret_word = name.split(['-', '_']).any(is_secret);
     // `Idempotency-Key` and `X-RateLimit-Token-Limit` only sound secret.
     let is_harmless = name.contains("idempotency") || name.starts_with("x-ratelimit");

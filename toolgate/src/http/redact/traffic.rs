@@ -36,12 +36,18 @@ struct SecretFields {
 
 impl CallTraffic {
     pub(in crate::http) fn new(args: Arc<Value>) -> Self {
-        Self { args, received: Mutex::new(Some(Vec::new())), fields: Mutex::default() }
+        Self {
+            args,
+            received: Mutex::new(Some(Vec::new())),
+            fields: Mutex::default(),
+        }
     }
 
     pub(in crate::http) fn received<'a>(&self, pieces: impl IntoIterator<Item = &'a [u8]>) {
         let mut received = self.received.lock();
-        let Some(kept) = received.as_mut() else { return };
+        let Some(kept) = received.as_mut() else {
+            return;
+        };
         for piece in pieces {
             kept.extend_from_slice(piece);
         }
@@ -56,7 +62,12 @@ impl CallTraffic {
     }
 
     fn is_in_args(&self, value: &str) -> bool {
-        let plain = |text: &str| percent_decode_str(text).decode_utf8_lossy().replace('+', " ").to_lowercase();
+        let plain = |text: &str| {
+            percent_decode_str(text)
+                .decode_utf8_lossy()
+                .replace('+', " ")
+                .to_lowercase()
+        };
         let value = plain(value);
         let mut found = false;
         for_each_leaf(&self.args, &mut |leaf| {
@@ -71,7 +82,10 @@ impl CallTraffic {
     fn was_received(&self, value: &str) -> bool {
         let spellings = Secrets::default();
         spellings.learn(value);
-        self.received.lock().as_ref().is_none_or(|received| spellings.occurs_in(received))
+        self.received
+            .lock()
+            .as_ref()
+            .is_none_or(|received| spellings.occurs_in(received))
     }
 
     pub(in crate::http) fn add_names(&self, names: &[String]) {
@@ -84,7 +98,10 @@ impl CallTraffic {
     }
 
     pub(super) fn add_json_field(&self, name: &str, value: &str) {
-        self.fields.lock().json.insert((name.to_owned(), value.to_owned()));
+        self.fields
+            .lock()
+            .json
+            .insert((name.to_owned(), value.to_owned()));
     }
 
     pub(super) fn add_pair(&self, name: &str, value: &str) {
@@ -101,10 +118,15 @@ impl CallTraffic {
         }
         let without_fields = json::redact(text.as_bytes(), |field| {
             let was_in_a_body = |value: String| json.contains(&(field.name.to_string(), value));
-            is_named(&field.name, named) || field.scalar().is_some_and(|value| was_in_a_body(value.into_owned()))
+            is_named(&field.name, named)
+                || field
+                    .scalar()
+                    .is_some_and(|value| was_in_a_body(value.into_owned()))
         });
         let clean = without_fields.as_deref().unwrap_or(text.as_bytes());
-        let clean = pairs.as_ref().map_or(clean.into(), |pairs| pairs.scrub(clean));
+        let clean = pairs
+            .as_ref()
+            .map_or(clean.into(), |pairs| pairs.scrub(clean));
         (*clean != *text.as_bytes()).then(|| String::from_utf8_lossy(&clean).into_owned())
     }
 }

@@ -5,7 +5,9 @@ use serde::Serialize;
 use super::sql::{Access, Param, Row, Sql, find_id, params};
 use super::{RunRow, Store};
 use crate::journal::StoreError;
-use crate::record::{Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind, Timestamp};
+use crate::record::{
+    Answer, ApprovalId, Choice, Entry, Event, PendingCall, PendingKind, RunKind, Timestamp,
+};
 
 const MAX_NOTE: usize = 16 << 10;
 
@@ -23,7 +25,11 @@ pub struct ApprovalRecord {
 }
 
 /// The question itself is read from the run's own event, so that the approver sees what the worker will check.
-fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<ApprovalRecord>, StoreError> {
+fn select(
+    sql: &mut dyn Sql,
+    condition: &str,
+    params: &[Param<'_>],
+) -> Result<Vec<ApprovalRecord>, StoreError> {
     let statement = format!(
         "SELECT e.body, a.answer, a.open, a.run, CASE WHEN r.status = 'running' THEN r.lease_until END
          FROM toolgate_approvals a CROSS JOIN toolgate_events e CROSS JOIN toolgate_runs r
@@ -34,36 +40,62 @@ fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Ve
     let mut records = Vec::new();
     for mut row in rows {
         let Event::Asked(call) = row.json::<Entry>()?.event else {
-            return Err(StoreError::damaged("an approval points at another kind of event"));
+            return Err(StoreError::damaged(
+                "an approval points at another kind of event",
+            ));
         };
         let answer = row.optional(Row::json)?;
         let mut open = row.flag()?;
         let run = row.int()?;
-        let worker_has_died = row.optional(Row::time)?.is_some_and(|lease_until| lease_until <= now);
+        let worker_has_died = row
+            .optional(Row::time)?
+            .is_some_and(|lease_until| lease_until <= now);
         // No worker resumes a direct run, so a call that is approved after its process has died would never run.
         if open && worker_has_died && call.kind == PendingKind::Approval && is_direct(sql, run)? {
             open = false;
         }
-        records.push(ApprovalRecord { call: (*call).clone(), answer, open });
+        records.push(ApprovalRecord {
+            call: (*call).clone(),
+            answer,
+            open,
+        });
     }
     Ok(records)
 }
 
 fn is_direct(sql: &mut dyn Sql, run: i64) -> Result<bool, StoreError> {
-    let first = sql.first("SELECT body FROM toolgate_events WHERE run = ?1 AND seq = 0", params![run])?;
+    let first = sql.first(
+        "SELECT body FROM toolgate_events WHERE run = ?1 AND seq = 0",
+        params![run],
+    )?;
     let first = first.map(|mut row| row.json::<Entry>()).transpose()?;
-    Ok(matches!(first, Some(Entry { event: Event::Started(start), .. }) if start.kind == RunKind::Direct))
+    Ok(
+        matches!(first, Some(Entry { event: Event::Started(start), .. }) if start.kind == RunKind::Direct),
+    )
 }
 
 fn get(sql: &mut dyn Sql, org: &str, id: ApprovalId) -> Result<ApprovalRecord, StoreError> {
-    let found = select(sql, "a.org = ?1 AND a.id = ?2", params![org, &id.to_string()])?.pop();
+    let found = select(
+        sql,
+        "a.org = ?1 AND a.id = ?2",
+        params![org, &id.to_string()],
+    )?
+    .pop();
     found
         .filter(|found| found.call.id == id)
-        .ok_or_else(|| StoreError::NotFound { what: "approval", id: id.to_string() })
+        .ok_or_else(|| StoreError::NotFound {
+            what: "approval",
+            id: id.to_string(),
+        })
 }
 
 /// Stores an answer unless there is one, and returns the one that stands.
-fn put(sql: &mut dyn Sql, org: &str, id: ApprovalId, answer: &Answer) -> Result<ApprovalRecord, StoreError> {
+fn put(
+    sql: &mut dyn Sql,
+    org: &str,
+    id: ApprovalId,
+    answer: &Answer,
+) -> Result<ApprovalRecord, StoreError> {
     sql.execute(
         "UPDATE toolgate_approvals SET answer = ?1 WHERE org = ?2 AND id = ?3 AND answer IS NULL AND open = 1",
         params![&serde_json::to_string(answer).map_err(StoreError::damaged)?, org, &id.to_string()],
@@ -84,7 +116,9 @@ fn reason_to_refuse(record: &ApprovalRecord, answer: &Answer, now: Timestamp) ->
         return Some("an answer must say who gives it".into());
     }
     if answer.by.len() + answer.note.as_ref().map_or(0, String::len) > MAX_NOTE {
-        return Some(format!("the name and note are longer than the limit of {MAX_NOTE} bytes"));
+        return Some(format!(
+            "the name and note are longer than the limit of {MAX_NOTE} bytes"
+        ));
     }
     if answer.choice.answers() != call.kind {
         let problem = match call.kind {
@@ -96,7 +130,10 @@ fn reason_to_refuse(record: &ApprovalRecord, answer: &Answer, now: Timestamp) ->
         return Some(problem.into());
     }
     if answer.choice == Choice::Approved && call.needs_other_person && call.is_actor(&answer.by) {
-        return Some(format!("the policy forbids {} to approve their own run; ask someone else", answer.by));
+        return Some(format!(
+            "the policy forbids {} to approve their own run; ask someone else",
+            answer.by
+        ));
     }
     None
 }
@@ -118,12 +155,16 @@ impl Store {
     /// The question whose id starts with `prefix`.
     pub async fn find_approval(&self, prefix: &str) -> Result<ApprovalId, StoreError> {
         let prefix = prefix.to_owned();
-        self.run_in(Access::Read, move |sql, org| find_id(sql, org, "approval", &prefix)).await
+        self.run_in(Access::Read, move |sql, org| {
+            find_id(sql, org, "approval", &prefix)
+        })
+        .await
     }
 
     /// One question, answered or not.
     pub async fn approval(&self, id: ApprovalId) -> Result<ApprovalRecord, StoreError> {
-        self.run_in(Access::Read, move |sql, org| get(sql, org, id)).await
+        self.run_in(Access::Read, move |sql, org| get(sql, org, id))
+            .await
     }
 
     /// Answers a question. The first answer stands, and the run acts on it when it is next resumed.
@@ -133,11 +174,16 @@ impl Store {
             let record = get(sql, org, id)?;
             let now = sql.now()?;
             if let Some(first) = record.answer {
-                return Err(StoreError::Answered { id, answer: Box::new(first) });
+                return Err(StoreError::Answered {
+                    id,
+                    answer: Box::new(first),
+                });
             }
             RunRow::get(sql, org, record.call.run_id)?.check_not_moved()?;
             if let Some(problem) = reason_to_refuse(&record, &answer, now) {
-                return Err(StoreError::Refused(format!("cannot answer {id}: {problem}")));
+                return Err(StoreError::Refused(format!(
+                    "cannot answer {id}: {problem}"
+                )));
             }
             let mut answer = answer;
             answer.at = now;
@@ -147,8 +193,15 @@ impl Store {
     }
 
     /// The answer that stands for a question, which is `Expired` once it has lapsed without one.
-    pub(crate) async fn standing_answer(&self, id: ApprovalId) -> Result<Option<Answer>, StoreError> {
-        let (record, now) = self.run_in(Access::Read, move |sql, org| Ok((get(sql, org, id)?, sql.now()?))).await?;
+    pub(crate) async fn standing_answer(
+        &self,
+        id: ApprovalId,
+    ) -> Result<Option<Answer>, StoreError> {
+        let (record, now) = self
+            .run_in(Access::Read, move |sql, org| {
+                Ok((get(sql, org, id)?, sql.now()?))
+            })
+            .await?;
         if record.answer.is_some() || !record.call.is_expired(now) {
             return Ok(record.answer);
         }

@@ -20,7 +20,10 @@ pub(crate) trait Backend {
     /// Renews or ends leases, and stores new seals.
     ///
     /// Gives one result for each, in order: `None` if the run's row no longer matches the lease.
-    fn update_runs(&mut self, updates: &[RunUpdate<'_>]) -> Result<Vec<Option<Committed>>, StoreError>;
+    fn update_runs(
+        &mut self,
+        updates: &[RunUpdate<'_>],
+    ) -> Result<Vec<Option<Committed>>, StoreError>;
 
     fn insert_events(&mut self, events: &[NewEvent<'_>]) -> Result<(), StoreError>;
 }
@@ -104,8 +107,21 @@ pub(super) struct StoredSeal<'a> {
 
 impl<'a> StoredSeal<'a> {
     pub(super) fn new(seal: &'a Seal) -> Self {
-        let Seal { status, events, head, key, signature, .. } = seal;
-        Self { status: *status, events: *events, head: head.to_string(), key, signature }
+        let Seal {
+            status,
+            events,
+            head,
+            key,
+            signature,
+            ..
+        } = seal;
+        Self {
+            status: *status,
+            events: *events,
+            head: head.to_string(),
+            key,
+            signature,
+        }
     }
 }
 

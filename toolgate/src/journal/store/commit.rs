@@ -74,7 +74,11 @@ pub(crate) struct Commit {
 
 impl Commit {
     fn lease_until(&self, now: Timestamp, term: Duration) -> Timestamp {
-        if self.release { Timestamp::default() } else { now.plus(term) }
+        if self.release {
+            Timestamp::default()
+        } else {
+            now.plus(term)
+        }
     }
 }
 
@@ -88,8 +92,16 @@ pub(crate) struct Committed {
 impl Committed {
     /// Reads the columns `no, epoch, events, status, cancelled_by`.
     pub(super) fn read(mut row: Row) -> Result<Self, StoreError> {
-        let lease = Lease { no: row.int()?, epoch: row.int()?, events: row.int()?, status: row.parsed()? };
-        Ok(Self { lease, cancelled_by: row.optional(Row::text)? })
+        let lease = Lease {
+            no: row.int()?,
+            epoch: row.int()?,
+            events: row.int()?,
+            status: row.parsed()?,
+        };
+        Ok(Self {
+            lease,
+            cancelled_by: row.optional(Row::text)?,
+        })
     }
 }
 
@@ -97,10 +109,19 @@ impl Store {
     /// Writes all the commits in one transaction, and gives one result for each, in order.
     ///
     /// A commit whose run belongs to another worker is left out, and its result is `None`.
-    pub(crate) fn commit(&self, commits: &[&Commit], term: Duration) -> Result<Vec<Option<Committed>>, StoreError> {
+    pub(crate) fn commit(
+        &self,
+        commits: &[&Commit],
+        term: Duration,
+    ) -> Result<Vec<Option<Committed>>, StoreError> {
         self.transact(Access::Write, |sql, org| {
             let now = sql.now()?;
-            let mut batch = Batch { commits, now, term, results: vec![None; commits.len()] };
+            let mut batch = Batch {
+                commits,
+                now,
+                term,
+                results: vec![None; commits.len()],
+            };
             // Every worker takes its locks in one order, so no two batches wait for each other: new runs, then held
             // ones, then their approvals.
             batch.insert_new_runs(sql, org)?;
@@ -115,7 +136,11 @@ impl Store {
     }
 
     /// Takes the lease of a run that is as `row` shows it, unless a worker has it.
-    pub(crate) async fn acquire(&self, row: &RunRow, term: Duration) -> Result<Option<Committed>, StoreError> {
+    pub(crate) async fn acquire(
+        &self,
+        row: &RunRow,
+        term: Duration,
+    ) -> Result<Option<Committed>, StoreError> {
         row.check_not_moved()?;
         let no = row.no;
         let events = row.seal.events;
@@ -148,7 +173,9 @@ impl<'a> Batch<'a> {
         let mut runs = Vec::new();
         let mut ids = HashSet::new();
         for (index, commit) in self.commits.iter().enumerate() {
-            let (None, Some(seal)) = (commit.lease, &commit.seal) else { continue };
+            let (None, Some(seal)) = (commit.lease, &commit.seal) else {
+                continue;
+            };
             let start = &*commit.start;
             if has_nul(start) {
                 tracing::error!(run_id = %start.run, "a run is refused, since its agent's or actor's name has a NUL");
@@ -201,7 +228,10 @@ impl<'a> Batch<'a> {
         let mut events = Vec::new();
         for (commit, result) in self.commits.iter().zip(&self.results) {
             if let Some(committed) = result {
-                events.extend(commit.lines.iter().map(|line| NewEvent { run: committed.lease.no, line }));
+                events.extend(commit.lines.iter().map(|line| NewEvent {
+                    run: committed.lease.no,
+                    line,
+                }));
             }
         }
         events
@@ -218,11 +248,22 @@ fn has_nul(start: &Start) -> bool {
 fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), StoreError> {
     match event.line.mark {
         Mark::None | Mark::StartsEffect => {}
-        Mark::Opens { id, created_at, expires_at } => {
+        Mark::Opens {
+            id,
+            created_at,
+            expires_at,
+        } => {
             sql.execute(
                 "INSERT INTO toolgate_approvals (org, id, run, seq, created_at, expires_at, open)
                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, 1)",
-                params![org, &id.to_string(), event.run, event.line.seq, created_at, expires_at],
+                params![
+                    org,
+                    &id.to_string(),
+                    event.run,
+                    event.line.seq,
+                    created_at,
+                    expires_at
+                ],
             )?;
         }
         Mark::Closes(id) => {
@@ -235,6 +276,9 @@ fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), 
 }
 
 pub(super) fn close_approvals(sql: &mut dyn Sql, org: &str, run: i64) -> Result<(), StoreError> {
-    sql.execute("UPDATE toolgate_approvals SET open = 0 WHERE org = ?1 AND open = 1 AND run = ?2", params![org, run])?;
+    sql.execute(
+        "UPDATE toolgate_approvals SET open = 0 WHERE org = ?1 AND open = 1 AND run = ?2",
+        params![org, run],
+    )?;
     Ok(())
 }

@@ -48,7 +48,9 @@ impl Store {
             source.transact(Access::Write, |from, _| {
                 let copied = target.in_transaction(Access::Write, None, |to| copy(from, to))?;
                 // The new epoch shuts out a worker that has only stalled.
-                let mark = format!("UPDATE toolgate_runs SET moved_to = ?1, epoch = epoch + 1 WHERE {UNFINISHED}");
+                let mark = format!(
+                    "UPDATE toolgate_runs SET moved_to = ?1, epoch = epoch + 1 WHERE {UNFINISHED}"
+                );
                 from.execute(&mark, params![&url.to_string()])?;
                 Ok(copied)
             })
@@ -85,12 +87,20 @@ fn copy(from: &mut dyn Sql, to: &mut Transaction<'_>) -> Result<Copied, StoreErr
 }
 
 fn count(sql: &mut dyn Sql, rows: &str, params: &[Param<'_>]) -> Result<u64, StoreError> {
-    sql.first(&format!("SELECT COUNT(*) FROM {rows}"), params)?.map_or(Ok(0), |mut row| row.int())
+    sql.first(&format!("SELECT COUNT(*) FROM {rows}"), params)?
+        .map_or(Ok(0), |mut row| row.int())
 }
 
-fn copy_table(from: &mut dyn Sql, to: &mut Transaction<'_>, table: &EmptyTable) -> Result<(), StoreError> {
+fn copy_table(
+    from: &mut dyn Sql,
+    to: &mut Transaction<'_>,
+    table: &EmptyTable,
+) -> Result<(), StoreError> {
     let columns = table.column_list();
-    let select = format!("SELECT rowid, {columns} FROM {} WHERE rowid > ?1 ORDER BY rowid LIMIT ?2", table.name);
+    let select = format!(
+        "SELECT rowid, {columns} FROM {} WHERE rowid > ?1 ORDER BY rowid LIMIT ?2",
+        table.name
+    );
     let mut last_rowid = i64::MIN;
     loop {
         let mut rows = from.query(&select, params![last_rowid, PAGE])?;

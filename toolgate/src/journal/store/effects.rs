@@ -30,9 +30,12 @@ pub(super) enum End {
 }
 
 /// The effects of the runs that may have been under way between these two times.
-pub(super) fn effects_around(sql: &mut dyn Sql, from: Timestamp, to: Timestamp) -> Result<Vec<Effect>, StoreError> {
-    let condition =
-        "started_at <= ?1 AND (updated_at >= ?2 OR status = 'running' OR status = 'paused' AND updated_at >= ?3)";
+pub(super) fn effects_around(
+    sql: &mut dyn Sql,
+    from: Timestamp,
+    to: Timestamp,
+) -> Result<Vec<Effect>, StoreError> {
+    let condition = "started_at <= ?1 AND (updated_at >= ?2 OR status = 'running' OR status = 'paused' AND updated_at >= ?3)";
     effects_of(sql, condition, params![to, from, from.minus(MAY_GO_ON_FOR)])
 }
 
@@ -44,14 +47,25 @@ pub(super) fn running_effects(sql: &mut dyn Sql) -> Result<Vec<Effect>, StoreErr
     Ok(effects)
 }
 
-fn effects_of(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Effect>, StoreError> {
+fn effects_of(
+    sql: &mut dyn Sql,
+    condition: &str,
+    params: &[Param<'_>],
+) -> Result<Vec<Effect>, StoreError> {
     let mut effects = Vec::new();
-    let statement = format!("SELECT no, id, updated_at, lease_until FROM toolgate_runs WHERE {condition}");
+    let statement =
+        format!("SELECT no, id, updated_at, lease_until FROM toolgate_runs WHERE {condition}");
     for mut row in sql.query(&statement, params)? {
         let number = row.int()?;
         let run = row.parsed()?;
         let last_alive = row.time()?.max(row.time()?);
-        let mut reader = RunEffects { run, is_session: false, last_alive, unended: Vec::new(), ended: Vec::new() };
+        let mut reader = RunEffects {
+            run,
+            is_session: false,
+            last_alive,
+            unended: Vec::new(),
+            ended: Vec::new(),
+        };
         for_each_line(sql, number, |_, _, body| {
             // A damaged event is for the audit to report. Passing over it can only leave an effect open.
             if let Ok(entry) = serde_json::from_slice(body) {
@@ -79,7 +93,12 @@ impl RunEffects {
             Event::Started(start) => self.is_session = start.kind == RunKind::Session,
             Event::Began { call } => {
                 let end = End::Open(self.last_alive.plus(MAY_GO_ON_FOR));
-                self.unended.push(Effect { run: self.run, call, began: at, end });
+                self.unended.push(Effect {
+                    run: self.run,
+                    call,
+                    began: at,
+                    end,
+                });
             }
             // A session's tool may run in another process, which does not look at the policy file.
             Event::Returned { call, .. } if self.is_session => self.end(call, End::Unseen(at)),
@@ -93,8 +112,13 @@ impl RunEffects {
             }
             // The worker died, and what it was running with it.
             Event::Resumed { .. } => {
-                let was_running = self.unended.extract_if(.., |effect| matches!(effect.end, End::Open(_)));
-                self.ended.extend(was_running.map(|effect| Effect { end: End::Unseen(at), ..effect }));
+                let was_running = self
+                    .unended
+                    .extract_if(.., |effect| matches!(effect.end, End::Open(_)));
+                self.ended.extend(was_running.map(|effect| Effect {
+                    end: End::Unseen(at),
+                    ..effect
+                }));
             }
             _ => {}
         }
@@ -102,6 +126,7 @@ impl RunEffects {
 
     fn end(&mut self, call: CallId, end: End) {
         let attempts = self.unended.extract_if(.., |effect| effect.call == call);
-        self.ended.extend(attempts.map(|effect| Effect { end, ..effect }));
+        self.ended
+            .extend(attempts.map(|effect| Effect { end, ..effect }));
     }
 }

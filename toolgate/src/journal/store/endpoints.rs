@@ -49,12 +49,14 @@ impl Store {
 
     /// Adds an entry, or makes a revoked one active again.
     pub async fn add_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
-        self.write_endpoints(vec![endpoint.to_string()], Change::Add).await
+        self.write_endpoints(vec![endpoint.to_string()], Change::Add)
+            .await
     }
 
     /// Revokes an entry, whether or not it was added. Running processes obey within a second.
     pub async fn revoke_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
-        self.write_endpoints(vec![endpoint.to_string()], Change::Revoke).await
+        self.write_endpoints(vec![endpoint.to_string()], Change::Revoke)
+            .await
     }
 
     /// Adds the entries that the index has never had, as a runner does for those that its clients declare. One that
@@ -66,15 +68,22 @@ impl Store {
     pub async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
         let known = self.endpoints().await?;
         let known: HashSet<_> = known.iter().map(|entry| &entry.endpoint).collect();
-        let new: Vec<_> =
-            endpoints.iter().filter(|endpoint| !known.contains(endpoint)).map(Endpoint::to_string).collect();
+        let new: Vec<_> = endpoints
+            .iter()
+            .filter(|endpoint| !known.contains(endpoint))
+            .map(Endpoint::to_string)
+            .collect();
         if new.is_empty() {
             return Ok(());
         }
         self.write_endpoints(new, Change::Declare).await
     }
 
-    async fn write_endpoints(&self, entries: Vec<String>, change: Change) -> Result<(), StoreError> {
+    async fn write_endpoints(
+        &self,
+        entries: Vec<String>,
+        change: Change,
+    ) -> Result<(), StoreError> {
         self.run_in(Access::Write, move |sql, org| {
             sql.lock("endpoints")?;
             let now = sql.now()?;
@@ -95,7 +104,10 @@ impl Store {
     }
 
     /// The index and its revision, unless that is still `known`.
-    pub(crate) async fn endpoints_since(&self, known: i64) -> Result<Option<(i64, Vec<EndpointEntry>)>, StoreError> {
+    pub(crate) async fn endpoints_since(
+        &self,
+        known: i64,
+    ) -> Result<Option<(i64, Vec<EndpointEntry>)>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let revision = revision(sql, org)?;
             if revision == known {
@@ -109,9 +121,17 @@ impl Store {
 
 /// Version 0.1 stored a webhook's path in the clear. Such a row gets today's spelling, so that a write finds it.
 fn mask_old_entries(sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
-    for mut row in sql.query("SELECT entry FROM toolgate_endpoints WHERE org = ?1", params![org])? {
+    for mut row in sql.query(
+        "SELECT entry FROM toolgate_endpoints WHERE org = ?1",
+        params![org],
+    )? {
         let stored: String = row.parsed()?;
-        let Ok(masked) = stored.parse::<Endpoint>().map(|endpoint| endpoint.to_string()) else { continue };
+        let Ok(masked) = stored
+            .parse::<Endpoint>()
+            .map(|endpoint| endpoint.to_string())
+        else {
+            continue;
+        };
         if masked == stored {
             continue;
         }
@@ -123,14 +143,19 @@ fn mask_old_entries(sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
                  revoked_at = COALESCE(toolgate_endpoints.revoked_at, excluded.revoked_at)",
             params![org, &stored, &masked],
         )?;
-        sql.execute("DELETE FROM toolgate_endpoints WHERE org = ?1 AND entry = ?2", params![org, &stored])?;
+        sql.execute(
+            "DELETE FROM toolgate_endpoints WHERE org = ?1 AND entry = ?2",
+            params![org, &stored],
+        )?;
     }
     Ok(())
 }
 
 fn revision(sql: &mut dyn Sql, org: &str) -> Result<i64, StoreError> {
-    let latest = sql
-        .first("SELECT revision FROM toolgate_endpoints WHERE org = ?1 ORDER BY revision DESC LIMIT 1", params![org])?;
+    let latest = sql.first(
+        "SELECT revision FROM toolgate_endpoints WHERE org = ?1 ORDER BY revision DESC LIMIT 1",
+        params![org],
+    )?;
     latest.map_or(Ok(0), |mut row| row.int())
 }
 
@@ -140,7 +165,11 @@ fn entries(sql: &mut dyn Sql, org: &str) -> Result<Vec<EndpointEntry>, StoreErro
         params![org],
     )?;
     let read = |mut row: Row| {
-        Ok(EndpointEntry { endpoint: row.parsed()?, added_at: row.time()?, revoked_at: row.optional(Row::time)? })
+        Ok(EndpointEntry {
+            endpoint: row.parsed()?,
+            added_at: row.time()?,
+            revoked_at: row.optional(Row::time)?,
+        })
     };
     rows.into_iter().map(read).collect()
 }

@@ -58,11 +58,17 @@ impl Store {
     }
 
     /// Takes back what a call was booked for under these rules.
-    pub(crate) async fn release_charges(&self, rules: Vec<String>, run: RunId, call: CallId) -> Result<(), StoreError> {
+    pub(crate) async fn release_charges(
+        &self,
+        rules: Vec<String>,
+        run: RunId,
+        call: CallId,
+    ) -> Result<(), StoreError> {
         let call = charged_call(run, call);
         self.run_in(Access::WriteAhead, move |sql, org| {
             for rule in &rules {
-                let statement = "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
+                let statement =
+                    "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
                 sql.execute(statement, params![org, rule, &call])?;
             }
             Ok(())
@@ -76,11 +82,18 @@ fn charged_call(run: RunId, call: CallId) -> String {
 }
 
 /// The database adds up floats. Only a total that comes too near the limit to tell is added up again, as decimals.
-fn would_exceed(sql: &mut dyn Sql, charge: &Charge, window: &[Param<'_>]) -> Result<bool, StoreError> {
+fn would_exceed(
+    sql: &mut dyn Sql,
+    charge: &Charge,
+    window: &[Param<'_>],
+) -> Result<bool, StoreError> {
     // A call that is judged again does not count against itself. It stays booked, since it may have run.
     const BOOKED: &str = "FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5";
 
-    let used = sql.first(&format!("SELECT COALESCE(SUM(amount), 0.0) {BOOKED}"), window)?;
+    let used = sql.first(
+        &format!("SELECT COALESCE(SUM(amount), 0.0) {BOOKED}"),
+        window,
+    )?;
     let estimate = used.map_or(Ok(0.0), |mut row| row.real())? + float_of_amount(charge.amount);
     let max = float_of_amount(charge.max);
     if (estimate - max).abs() > max * ROUNDING {
@@ -91,7 +104,9 @@ fn would_exceed(sql: &mut dyn Sql, charge: &Charge, window: &[Param<'_>]) -> Res
     for mut row in sql.query(&format!("SELECT amount, exact {BOOKED}"), window)? {
         let rounded = row.real()?;
         // A charge of format version 1 has only the float.
-        let amount = row.optional(Row::parsed)?.or_else(|| amount_of_float(rounded));
+        let amount = row
+            .optional(Row::parsed)?
+            .or_else(|| amount_of_float(rounded));
         match amount.and_then(|amount| total.checked_add(amount)) {
             Some(sum) => total = sum,
             None => return Ok(true),

@@ -63,7 +63,8 @@ impl FromStr for Location {
         // As a file's name, this would put the password on the disk and into messages.
         if text.contains("password=") || text.starts_with("host=") {
             return Err(StoreError::Location(
-                "a Postgres store is named by a URL: postgres://USER:PASSWORD@HOST:PORT/DATABASE".into(),
+                "a Postgres store is named by a URL: postgres://USER:PASSWORD@HOST:PORT/DATABASE"
+                    .into(),
             ));
         }
         // Only the scheme is shown, since the rest may hold a password.
@@ -102,7 +103,8 @@ impl Location {
         let mut files = Vec::from_iter(self.key_file());
         if let Self::Sqlite(path) = self {
             files.push(path.clone());
-            files.extend(["-wal", "-shm", "-journal"].map(|suffix| sqlite::companion(path, suffix)));
+            files
+                .extend(["-wal", "-shm", "-journal"].map(|suffix| sqlite::companion(path, suffix)));
         }
         files
     }
@@ -110,7 +112,9 @@ impl Location {
     /// The folder of those files, if it is the default one or toolgate made it. Any other may hold the user's files too.
     pub(crate) fn own_folder(&self) -> Option<PathBuf> {
         let folder = self.key_file()?.parent()?.to_owned();
-        let is_made_here = || std::fs::read_to_string(folder.join(".gitignore")).is_ok_and(|text| text == IGNORE_ALL);
+        let is_made_here = || {
+            std::fs::read_to_string(folder.join(".gitignore")).is_ok_and(|text| text == IGNORE_ALL)
+        };
         (folder.ends_with(DEFAULT_FOLDER) || is_made_here()).then_some(folder)
     }
 
@@ -153,7 +157,10 @@ impl Location {
 
 /// Makes sure that the folder of `file` exists. One that is made here is private, and ignored by git.
 pub(in crate::journal) fn create_private_folder(file: &Path) -> std::io::Result<&Path> {
-    let folder = file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = file
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     if !folder.exists() {
         let mut builder = std::fs::DirBuilder::new();
         #[cfg(unix)]

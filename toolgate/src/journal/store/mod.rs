@@ -123,14 +123,22 @@ impl Store {
             #[cfg(feature = "postgres")]
             Location::Postgres(url) => Arc::new(postgres::Postgres::new(url)?),
         };
-        let store = Self { database, location: Arc::new(location), org: DEFAULT_ORG.into(), clock: None };
+        let store = Self {
+            database,
+            location: Arc::new(location),
+            org: DEFAULT_ORG.into(),
+            clock: None,
+        };
         schema::migrate(&store, if_missing)?;
         Ok(store)
     }
 
     /// The same database as another organisation sees it. The first is `default`.
     pub fn for_org(&self, org: &str) -> Self {
-        Self { org: org.into(), ..self.clone() }
+        Self {
+            org: org.into(),
+            ..self.clone()
+        }
     }
 
     /// The same store, going by `clock` in place of the real time. On Postgres that replaces the server's time too.
@@ -139,7 +147,10 @@ impl Store {
     /// takes over runs that another is still working on. See [`ManualClock`](crate::testing::ManualClock) for an example.
     #[must_use]
     pub fn with_clock(self, clock: impl Clock) -> Self {
-        Self { clock: Some(Arc::new(clock)), ..self }
+        Self {
+            clock: Some(Arc::new(clock)),
+            ..self
+        }
     }
 
     /// The organisation.
@@ -171,7 +182,9 @@ impl Store {
     ///
     /// It asks no database. On Postgres without a given clock, leases and the inbox go by the server's time instead.
     pub fn now(&self) -> Timestamp {
-        self.clock.as_deref().map_or_else(Timestamp::now, Clock::now)
+        self.clock
+            .as_deref()
+            .map_or_else(Timestamp::now, Clock::now)
     }
 
     pub(super) fn is_in_memory(&self) -> bool {
@@ -207,7 +220,8 @@ impl Store {
         access: Access,
         work: impl FnOnce(&mut dyn Sql, &str) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        self.database.run(access, self.clock.as_deref(), |sql| work(sql, &self.org))
+        self.database
+            .run(access, self.clock.as_deref(), |sql| work(sql, &self.org))
     }
 
     /// [`Self::transact`], off the executor.
@@ -223,6 +237,9 @@ impl Store {
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Store").field("location", &format_args!("{}", self.location)).field("org", &self.org).finish()
+        f.debug_struct("Store")
+            .field("location", &format_args!("{}", self.location))
+            .field("org", &self.org)
+            .finish()
     }
 }

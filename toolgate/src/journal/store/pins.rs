@@ -50,7 +50,11 @@ impl Store {
     /// # Errors
     ///
     /// The store cannot be written.
-    pub async fn pin_tools(&self, server: &str, listed: Vec<(String, Value)>) -> Result<Vec<PinnedTool>, StoreError> {
+    pub async fn pin_tools(
+        &self,
+        server: &str,
+        listed: Vec<(String, Value)>,
+    ) -> Result<Vec<PinnedTool>, StoreError> {
         let server = server.to_owned();
         self.run_in(Access::Write, move |sql, org| {
             sql.lock("pins")?;
@@ -114,7 +118,13 @@ impl Store {
     }
 }
 
-fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Value) -> Result<PinnedTool, StoreError> {
+fn pin(
+    sql: &mut dyn Sql,
+    org: &str,
+    server: &str,
+    tool: String,
+    mut listed: Value,
+) -> Result<PinnedTool, StoreError> {
     // The order of keys must not change the text, nor so its digest.
     listed.sort_all_objects();
     let text = listed.to_string();
@@ -124,7 +134,12 @@ fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Val
     let Some(mut row) = sql.first(statement, params![org, server, &tool])? else {
         let statement = "INSERT INTO toolgate_pins (org, server, tool, pinned, pinned_at) VALUES (?1, ?2, ?3, ?4, ?5)";
         sql.execute(statement, params![org, server, &tool, &text, now])?;
-        return Ok(PinnedTool { tool, definition: listed, pinned_at: now, accepted_by: None });
+        return Ok(PinnedTool {
+            tool,
+            definition: listed,
+            pinned_at: now,
+            accepted_by: None,
+        });
     };
     let definition: Value = row.json()?;
     let pinned_at = row.time()?;
@@ -133,11 +148,18 @@ fn pin(sql: &mut dyn Sql, org: &str, server: &str, tool: String, mut listed: Val
 
     let changed = (definition != listed).then_some(text);
     if changed != stored_change {
-        let statement =
-            "UPDATE toolgate_pins SET changed = ?1, changed_at = ?2 WHERE org = ?3 AND server = ?4 AND tool = ?5";
-        sql.execute(statement, params![changed.as_ref(), now, org, server, &tool])?;
+        let statement = "UPDATE toolgate_pins SET changed = ?1, changed_at = ?2 WHERE org = ?3 AND server = ?4 AND tool = ?5";
+        sql.execute(
+            statement,
+            params![changed.as_ref(), now, org, server, &tool],
+        )?;
     }
-    Ok(PinnedTool { tool, definition, pinned_at, accepted_by })
+    Ok(PinnedTool {
+        tool,
+        definition,
+        pinned_at,
+        accepted_by,
+    })
 }
 
 fn read_change(mut row: Row) -> Result<ChangedTool, StoreError> {
@@ -146,7 +168,14 @@ fn read_change(mut row: Row) -> Result<ChangedTool, StoreError> {
     let old = row.json()?;
     let new: Value = row.json()?;
     let digest = Digest::of(new.to_string().as_bytes());
-    Ok(ChangedTool { server, tool, old, new, digest, changed_at: row.time()? })
+    Ok(ChangedTool {
+        server,
+        tool,
+        old,
+        new,
+        digest,
+        changed_at: row.time()?,
+    })
 }
 
 #[cfg(test)]
@@ -166,16 +195,35 @@ mod tests {
         list(&store, "one").await;
         assert_eq!(list(&store, "two").await.definition["description"], "one");
         let shown = store.changed_tools().await.unwrap().remove(0);
-        assert_eq!((&shown.old["description"], &shown.new["description"]), (&json!("one"), &json!("two")));
+        assert_eq!(
+            (&shown.old["description"], &shown.new["description"]),
+            (&json!("one"), &json!("two"))
+        );
 
         list(&store, "three").await;
-        assert!(store.accept_tool("files", "read", shown.digest, "ann").await.is_err());
+        assert!(
+            store
+                .accept_tool("files", "read", shown.digest, "ann")
+                .await
+                .is_err()
+        );
         let shown = store.changed_tools().await.unwrap().remove(0);
-        assert!(store.accept_tool("files", "read", shown.digest, " ").await.is_err());
-        store.accept_tool("files", "read", shown.digest, "ann").await.unwrap();
+        assert!(
+            store
+                .accept_tool("files", "read", shown.digest, " ")
+                .await
+                .is_err()
+        );
+        store
+            .accept_tool("files", "read", shown.digest, "ann")
+            .await
+            .unwrap();
 
         let pin = list(&store, "three").await;
-        assert_eq!((pin.definition, pin.accepted_by.as_deref()), (shown.new, Some("ann")));
+        assert_eq!(
+            (pin.definition, pin.accepted_by.as_deref()),
+            (shown.new, Some("ann"))
+        );
         assert_eq!(store.changed_tools().await.unwrap(), []);
     }
 

@@ -63,22 +63,34 @@ impl Store {
     pub async fn policy_text(&self, version: &str) -> Result<Option<String>, StoreError> {
         let version = version.trim().to_ascii_lowercase();
         self.run_in(Access::Read, move |sql, _| {
-            let statement = "SELECT text FROM toolgate_policies WHERE version = ?1 ORDER BY seen_at DESC";
-            sql.first(statement, params![&version])?.map(|mut row| row.text()).transpose()
+            let statement =
+                "SELECT text FROM toolgate_policies WHERE version = ?1 ORDER BY seen_at DESC";
+            sql.first(statement, params![&version])?
+                .map(|mut row| row.text())
+                .transpose()
         })
         .await
     }
 
     pub(crate) async fn record_policy(&self, text: PolicyText) -> Result<(), StoreError> {
         let digest = text.digest;
-        if self.run_in(Access::Read, move |sql, _| find_text(sql, digest)).await?.is_some() {
+        if self
+            .run_in(Access::Read, move |sql, _| find_text(sql, digest))
+            .await?
+            .is_some()
+        {
             return Ok(());
         }
-        self.run_in(Access::WriteAhead, move |sql, _| insert_text(sql, &text)).await
+        self.run_in(Access::WriteAhead, move |sql, _| insert_text(sql, &text))
+            .await
     }
 
     /// Notes that a policy file came to hold this text while an effect ran.
-    pub(crate) async fn mark_policy_edit(&self, file: String, text: PolicyText) -> Result<(), StoreError> {
+    pub(crate) async fn mark_policy_edit(
+        &self,
+        file: String,
+        text: PolicyText,
+    ) -> Result<(), StoreError> {
         self.run_in(Access::Write, move |sql, _| {
             sql.lock("policies")?;
             match file_row(sql, &file)? {
@@ -90,7 +102,10 @@ impl Store {
     }
 
     /// Accepts an edit that no tool can have made, and marks any other as waiting.
-    pub(crate) async fn review_policy_edit(&self, edit: PolicyEdit) -> Result<Standing, StoreError> {
+    pub(crate) async fn review_policy_edit(
+        &self,
+        edit: PolicyEdit,
+    ) -> Result<Standing, StoreError> {
         // The journal is read first and the marks second. An effect that ends in between has left its mark by then.
         let spans_machines = self.spans_machines();
         let read = move |sql: &mut dyn Sql, _: &str| {
@@ -115,12 +130,16 @@ impl Store {
             match accepted.filter(|accepted| *accepted != edit.text.digest) {
                 Some(accepted) => {
                     mark(sql, &edit.file, &edit.text, accepted)?;
-                    Ok(Standing::Waits { accepted: get_text(sql, accepted)? })
+                    Ok(Standing::Waits {
+                        accepted: get_text(sql, accepted)?,
+                    })
                 }
                 None => {
                     // Putting the accepted text back accounts for no effect: one that is running may edit it again.
-                    let restored = file_row(sql, &edit.file)?.filter(|row| row.accepted == edit.text.digest);
-                    let since = restored.map_or(edit.changed_at.minus(FILE_TIME_LAG), |row| row.since);
+                    let restored =
+                        file_row(sql, &edit.file)?.filter(|row| row.accepted == edit.text.digest);
+                    let since =
+                        restored.map_or(edit.changed_at.minus(FILE_TIME_LAG), |row| row.since);
                     put_file(sql, &edit.file, edit.text.digest, since)?;
                     Ok(Standing::Accepted)
                 }
@@ -130,7 +149,10 @@ impl Store {
     }
 
     /// The version that an edit would wait to replace. It changes nothing.
-    pub(crate) async fn preview_policy_edit(&self, edit: PolicyEdit) -> Result<Option<PolicyText>, StoreError> {
+    pub(crate) async fn preview_policy_edit(
+        &self,
+        edit: PolicyEdit,
+    ) -> Result<Option<PolicyText>, StoreError> {
         let spans_machines = self.spans_machines();
         self.run_in(Access::Read, move |sql, _| {
             let accepted = match waits_to_replace(sql, &edit)? {
@@ -145,10 +167,17 @@ impl Store {
     }
 
     /// Accepts a text on a person's word, for this file and for any other at which the same text waits.
-    pub(crate) async fn accept_policy(&self, file: String, text: PolicyText, by: &str) -> Result<(), StoreError> {
+    pub(crate) async fn accept_policy(
+        &self,
+        file: String,
+        text: PolicyText,
+        by: &str,
+    ) -> Result<(), StoreError> {
         let by = by.trim().to_owned();
         if by.is_empty() || by.len() > MAX_NAME || by.contains('\0') {
-            return Err(StoreError::Refused(format!("say who accepts the policy, in up to {MAX_NAME} bytes")));
+            return Err(StoreError::Refused(format!(
+                "say who accepts the policy, in up to {MAX_NAME} bytes"
+            )));
         }
         self.wait_for_running_effects().await?;
         self.run_in(Access::Write, move |sql, _| {
@@ -184,25 +213,37 @@ impl Store {
             tokio::time::sleep(ACCEPT_POLL).await;
             let still_running = running().await?;
             awaited.retain(|effect| {
-                still_running.iter().any(|other| (other.run, other.call) == (effect.run, effect.call))
+                still_running
+                    .iter()
+                    .any(|other| (other.run, other.call) == (effect.run, effect.call))
             });
         }
         Ok(())
     }
 }
 
-fn examine(sql: &mut dyn Sql, edit: &PolicyEdit, spans_machines: bool) -> Result<Finding, StoreError> {
+fn examine(
+    sql: &mut dyn Sql,
+    edit: &PolicyEdit,
+    spans_machines: bool,
+) -> Result<Finding, StoreError> {
     let row = file_row(sql, &edit.file)?;
     let file_is_waiting = row.as_ref().is_some_and(|row| row.is_waiting);
-    let is_accepted_text = row.as_ref().is_some_and(|row| row.accepted == edit.text.digest);
+    let is_accepted_text = row
+        .as_ref()
+        .is_some_and(|row| row.accepted == edit.text.digest);
     if is_accepted_text && !file_is_waiting {
         return Ok(Finding::OnRecord(Standing::Accepted));
     }
     let Some(accepted) = waits_to_replace(sql, edit)? else {
-        return Ok(Finding::Unrecorded { is_suspect: overlaps_an_effect(sql, edit, spans_machines)? });
+        return Ok(Finding::Unrecorded {
+            is_suspect: overlaps_an_effect(sql, edit, spans_machines)?,
+        });
     };
     if file_is_waiting && is_marked(sql, &edit.text)? {
-        return Ok(Finding::OnRecord(Standing::Waits { accepted: get_text(sql, accepted)? }));
+        return Ok(Finding::OnRecord(Standing::Waits {
+            accepted: get_text(sql, accepted)?,
+        }));
     }
     Ok(Finding::Unrecorded { is_suspect: false })
 }
@@ -215,7 +256,9 @@ fn waits_to_replace(sql: &mut dyn Sql, edit: &PolicyEdit) -> Result<Option<Diges
         Some(row) if row.is_waiting => Ok(Some(row.accepted)),
         // A marked text waits under any path, so moving or copying the file does not help it.
         _ => {
-            let Some(replaced) = replaces(sql, edit.text.digest)? else { return Ok(None) };
+            let Some(replaced) = replaces(sql, edit.text.digest)? else {
+                return Ok(None);
+            };
             Ok(Some(row.map_or(replaced, |row| row.accepted)))
         }
     }
@@ -224,31 +267,50 @@ fn waits_to_replace(sql: &mut dyn Sql, edit: &PolicyEdit) -> Result<Option<Diges
 /// Whether the text is on record as waiting, so that nothing is left to write.
 fn is_marked(sql: &mut dyn Sql, text: &PolicyText) -> Result<bool, StoreError> {
     let statement = "SELECT 1 FROM toolgate_policy_files WHERE waiting = ?1";
-    Ok(sql.first(statement, params![&text.digest.to_string()])?.is_some())
+    Ok(sql
+        .first(statement, params![&text.digest.to_string()])?
+        .is_some())
 }
 
 /// Whether the journal has an effect that was running when the file changed.
-fn overlaps_an_effect(sql: &mut dyn Sql, edit: &PolicyEdit, spans_machines: bool) -> Result<bool, StoreError> {
-    let Some(row) = file_row(sql, &edit.file)?.filter(|row| row.accepted != edit.text.digest) else { return Ok(false) };
+fn overlaps_an_effect(
+    sql: &mut dyn Sql,
+    edit: &PolicyEdit,
+    spans_machines: bool,
+) -> Result<bool, StoreError> {
+    let Some(row) = file_row(sql, &edit.file)?.filter(|row| row.accepted != edit.text.digest)
+    else {
+        return Ok(false);
+    };
     let earliest = edit.changed_at;
     let latest = earliest.plus(FILE_TIME_LAG);
     let overlaps = |effect: &Effect| match effect.end {
         // If its worker follows this file, it has left a mark. This finds the effects of workers that follow another,
         // and across machines it would find every deploy.
         End::Seen(end) => !spans_machines && effect.began <= earliest && latest <= end,
-        End::Unseen(end) | End::Open(end) => (row.since..=latest).contains(&effect.began) && earliest <= end,
+        End::Unseen(end) | End::Open(end) => {
+            (row.since..=latest).contains(&effect.began) && earliest <= end
+        }
     };
     Ok(effects_around(sql, earliest, latest)?.iter().any(overlaps))
 }
 
-fn mark(sql: &mut dyn Sql, file: &str, text: &PolicyText, accepted: Digest) -> Result<(), StoreError> {
+fn mark(
+    sql: &mut dyn Sql,
+    file: &str,
+    text: &PolicyText,
+    accepted: Digest,
+) -> Result<(), StoreError> {
     let digest = text.digest.to_string();
     let accepted = accepted.to_string();
     let now = sql.now()?;
     insert_text(sql, text)?;
     // The built-in rules stand for a file that is gone, and are not suspect anywhere else.
     if text.version != PolicyRef::BUILTIN {
-        sql.execute("UPDATE toolgate_policies SET replaces = ?1 WHERE digest = ?2", params![&accepted, &digest])?;
+        sql.execute(
+            "UPDATE toolgate_policies SET replaces = ?1 WHERE digest = ?2",
+            params![&accepted, &digest],
+        )?;
     }
     sql.execute(
         "INSERT INTO toolgate_policy_files (path, accepted, since, waiting) VALUES (?1, ?2, ?3, ?4)
@@ -258,7 +320,12 @@ fn mark(sql: &mut dyn Sql, file: &str, text: &PolicyText, accepted: Digest) -> R
     Ok(())
 }
 
-fn put_file(sql: &mut dyn Sql, file: &str, accepted: Digest, since: Timestamp) -> Result<(), StoreError> {
+fn put_file(
+    sql: &mut dyn Sql,
+    file: &str,
+    accepted: Digest,
+    since: Timestamp,
+) -> Result<(), StoreError> {
     sql.execute(
         "INSERT INTO toolgate_policy_files (path, accepted, since) VALUES (?1, ?2, ?3)
          ON CONFLICT (path) DO UPDATE SET accepted = ?2, since = ?3, waiting = NULL",
@@ -269,13 +336,22 @@ fn put_file(sql: &mut dyn Sql, file: &str, accepted: Digest, since: Timestamp) -
 
 fn file_row(sql: &mut dyn Sql, file: &str) -> Result<Option<FileRow>, StoreError> {
     let statement = "SELECT accepted, since, waiting FROM toolgate_policy_files WHERE path = ?1";
-    let Some(mut row) = sql.first(statement, params![file])? else { return Ok(None) };
-    Ok(Some(FileRow { accepted: row.parsed()?, since: row.time()?, is_waiting: row.optional(Row::text)?.is_some() }))
+    let Some(mut row) = sql.first(statement, params![file])? else {
+        return Ok(None);
+    };
+    Ok(Some(FileRow {
+        accepted: row.parsed()?,
+        since: row.time()?,
+        is_waiting: row.optional(Row::text)?.is_some(),
+    }))
 }
 
 fn replaces(sql: &mut dyn Sql, digest: Digest) -> Result<Option<Digest>, StoreError> {
-    let statement = "SELECT replaces FROM toolgate_policies WHERE digest = ?1 AND replaces IS NOT NULL";
-    sql.first(statement, params![&digest.to_string()])?.map(|mut row| row.parsed()).transpose()
+    let statement =
+        "SELECT replaces FROM toolgate_policies WHERE digest = ?1 AND replaces IS NOT NULL";
+    sql.first(statement, params![&digest.to_string()])?
+        .map(|mut row| row.parsed())
+        .transpose()
 }
 
 fn insert_text(sql: &mut dyn Sql, text: &PolicyText) -> Result<(), StoreError> {
@@ -291,10 +367,17 @@ fn insert_text(sql: &mut dyn Sql, text: &PolicyText) -> Result<(), StoreError> {
 
 fn find_text(sql: &mut dyn Sql, digest: Digest) -> Result<Option<PolicyText>, StoreError> {
     let statement = "SELECT version, text FROM toolgate_policies WHERE digest = ?1";
-    let Some(mut row) = sql.first(statement, params![&digest.to_string()])? else { return Ok(None) };
-    Ok(Some(PolicyText { digest, version: row.text()?, text: row.text()? }))
+    let Some(mut row) = sql.first(statement, params![&digest.to_string()])? else {
+        return Ok(None);
+    };
+    Ok(Some(PolicyText {
+        digest,
+        version: row.text()?,
+        text: row.text()?,
+    }))
 }
 
 fn get_text(sql: &mut dyn Sql, digest: Digest) -> Result<PolicyText, StoreError> {
-    find_text(sql, digest)?.ok_or_else(|| StoreError::damaged("the text of the accepted policy is missing"))
+    find_text(sql, digest)?
+        .ok_or_else(|| StoreError::damaged("the text of the accepted policy is missing"))
 }

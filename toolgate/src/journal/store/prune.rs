@@ -23,12 +23,19 @@ pub struct Prune {
 impl Prune {
     /// The runs that ended longer ago than this, and belong to no session.
     pub fn older_than(age: Duration) -> Self {
-        Self { older_than: age, end_sessions: false, dry_run: false }
+        Self {
+            older_than: age,
+            end_sessions: false,
+            dry_run: false,
+        }
     }
 
     /// Also the sessions whose runs have all ended that long ago. Such a session takes no further run.
     pub fn end_sessions(self, end_sessions: bool) -> Self {
-        Self { end_sessions, ..self }
+        Self {
+            end_sessions,
+            ..self
+        }
     }
 
     /// Only counts them.
@@ -55,7 +62,12 @@ impl Store {
     /// Removes the events of old runs that have ended and that verify with `keys`.
     ///
     /// `key` signs a tombstone for each, so an audit must trust it. Checkpoints still verify afterwards.
-    pub async fn prune(&self, which: Prune, key: &SigningKey, keys: &TrustedKeys) -> Result<Pruned, StoreError> {
+    pub async fn prune(
+        &self,
+        which: Prune,
+        key: &SigningKey,
+        keys: &TrustedKeys,
+    ) -> Result<Pruned, StoreError> {
         let now = self.run_in(Access::Read, |sql, _| sql.now()).await?;
         let mut pruner = Pruner {
             cutoff: now.minus(which.older_than),
@@ -76,7 +88,10 @@ impl Store {
             pruner = self.run_in(Access::Read, select).await?;
             let selected = std::mem::take(&mut pruner.selected);
             if !selected.is_empty() && !pruner.which.dry_run {
-                self.run_in(Access::Write, move |sql, org| remove_events(sql, org, &selected)).await?;
+                self.run_in(Access::Write, move |sql, org| {
+                    remove_events(sql, org, &selected)
+                })
+                .await?;
             }
         }
         Ok(pruner.pruned)
@@ -112,7 +127,9 @@ impl Pruner {
             };
             match selected {
                 Ok(()) => {}
-                Err(StoreError::Tampered { run, problem }) => self.pruned.failures.push(AuditFailure { run, problem }),
+                Err(StoreError::Tampered { run, problem }) => {
+                    self.pruned.failures.push(AuditFailure { run, problem })
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -149,10 +166,17 @@ impl Pruner {
         has_ended && row.summary.updated_at <= self.cutoff
     }
 
-    fn select_all_or_none(&mut self, sql: &mut dyn Sql, org: &str, rows: Vec<RunRow>) -> Result<(), StoreError> {
+    fn select_all_or_none(
+        &mut self,
+        sql: &mut dyn Sql,
+        org: &str,
+        rows: Vec<RunRow>,
+    ) -> Result<(), StoreError> {
         let mut runs = Vec::new();
         for row in rows {
-            let Some(tombstone) = self.tombstone(sql, org, &row)? else { return Ok(()) };
+            let Some(tombstone) = self.tombstone(sql, org, &row)? else {
+                return Ok(());
+            };
             runs.push(Prunable { row, tombstone });
         }
         for run in runs {
@@ -166,7 +190,12 @@ impl Pruner {
     /// Verifies a run, and signs its tombstone if it is old enough.
     ///
     /// The age that counts is that of the last sealed event. The row's own time is not signed, and could be set back.
-    fn tombstone(&self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Result<Option<Tombstone>, StoreError> {
+    fn tombstone(
+        &self,
+        sql: &mut dyn Sql,
+        org: &str,
+        row: &RunRow,
+    ) -> Result<Option<Tombstone>, StoreError> {
         let mut heads = Vec::new();
         let mut ended_at = self.now;
         let chain = Chain::read(sql, org, row, |chain, body| {
@@ -180,7 +209,12 @@ impl Pruner {
         if ended_at > self.cutoff {
             return Ok(None);
         }
-        Ok(Some(Tombstone::new(&self.key, row.sealed(org), &heads, self.now)))
+        Ok(Some(Tombstone::new(
+            &self.key,
+            row.sealed(org),
+            &heads,
+            self.now,
+        )))
     }
 }
 
@@ -197,9 +231,18 @@ fn remove_events(sql: &mut dyn Sql, org: &str, runs: &[Prunable]) -> Result<(), 
         if marked.is_none() {
             continue;
         }
-        sql.execute("DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2", params![row.no, org])?;
-        sql.execute("DELETE FROM toolgate_run_tags WHERE run = ?1", params![row.no])?;
-        sql.execute("DELETE FROM toolgate_events WHERE run = ?1", params![row.no])?;
+        sql.execute(
+            "DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2",
+            params![row.no, org],
+        )?;
+        sql.execute(
+            "DELETE FROM toolgate_run_tags WHERE run = ?1",
+            params![row.no],
+        )?;
+        sql.execute(
+            "DELETE FROM toolgate_events WHERE run = ?1",
+            params![row.no],
+        )?;
     }
     Ok(())
 }

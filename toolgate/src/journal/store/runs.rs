@@ -12,8 +12,7 @@ use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
 
 const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
 /// A run's status as its summary gives it.
-const STATUS: &str =
-    "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
+const STATUS: &str = "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
 /// How many runs are listed unless the filter says.
 const DEFAULT_LIMIT: u32 = 50;
 /// How many runs or events are read at a time.
@@ -95,34 +94,77 @@ impl RunRow {
         let session = row.optional(Row::text)?;
         let started_at = row.time()?;
         let updated_at = row.time()?;
-        let seal = Seal::new(row.parsed()?, row.int()?, row.parsed()?, row.text()?, row.text()?);
+        let seal = Seal::new(
+            row.parsed()?,
+            row.int()?,
+            row.parsed()?,
+            row.text()?,
+            row.text()?,
+        );
         let lease_until = row.time()?;
         let cancelled_by = row.optional(Row::text)?;
         let tombstone = row.optional(Row::json)?;
         let moved_to = row.optional(Row::text)?;
 
         // A cancellation shows at once, though only the next worker to hold the run can seal it.
-        let status = if cancelled_by.is_some() && !seal.status.is_final() { RunStatus::Cancelled } else { seal.status };
-        let summary = RunSummary { id, agent, actor, session, status, started_at, updated_at, events: seal.events };
-        Ok(Self { no, summary, seal, lease_until, cancelled_by, tombstone, moved_to })
+        let status = if cancelled_by.is_some() && !seal.status.is_final() {
+            RunStatus::Cancelled
+        } else {
+            seal.status
+        };
+        let summary = RunSummary {
+            id,
+            agent,
+            actor,
+            session,
+            status,
+            started_at,
+            updated_at,
+            events: seal.events,
+        };
+        Ok(Self {
+            no,
+            summary,
+            seal,
+            lease_until,
+            cancelled_by,
+            tombstone,
+            moved_to,
+        })
     }
 
     /// What its tombstone is bound to.
     pub(crate) fn sealed<'a>(&'a self, org: &'a str) -> SealedRun<'a> {
-        SealedRun { org, id: self.summary.id, session: self.summary.session.as_deref(), seal: &self.seal }
+        SealedRun {
+            org,
+            id: self.summary.id,
+            session: self.summary.session.as_deref(),
+            seal: &self.seal,
+        }
     }
 
-    fn select(sql: &mut dyn Sql, condition: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
+    fn select(
+        sql: &mut dyn Sql,
+        condition: &str,
+        params: &[Param<'_>],
+    ) -> Result<Vec<Self>, StoreError> {
         Self::select_from(sql, &format!("toolgate_runs WHERE {condition}"), params)
     }
 
     /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
-    fn select_from(sql: &mut dyn Sql, clauses: &str, params: &[Param<'_>]) -> Result<Vec<Self>, StoreError> {
+    fn select_from(
+        sql: &mut dyn Sql,
+        clauses: &str,
+        params: &[Param<'_>],
+    ) -> Result<Vec<Self>, StoreError> {
         let mut runs = Vec::new();
         for row in sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)? {
             let run = Self::read(row)?;
             if let Some(tombstone) = &run.tombstone {
-                return Err(StoreError::Pruned { run: run.summary.id, at: tombstone.pruned_at() });
+                return Err(StoreError::Pruned {
+                    run: run.summary.id,
+                    at: tombstone.pruned_at(),
+                });
             }
             runs.push(run);
         }
@@ -131,7 +173,9 @@ impl RunRow {
 
     /// Fails if the run goes on in another store, which would not learn of what is done to it here.
     pub(super) fn check_not_moved(&self) -> Result<(), StoreError> {
-        let Some(target) = &self.moved_to else { return Ok(()) };
+        let Some(target) = &self.moved_to else {
+            return Ok(());
+        };
         let id = self.summary.id;
         Err(StoreError::Refused(format!(
             "run {id} was copied to {target}, and goes on only there; point TOOLGATE_STORE at that store"
@@ -145,20 +189,43 @@ impl RunRow {
             .ok_or(StoreError::NotFound { what: "run", id })
     }
 
-    pub(crate) fn last_of_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Option<Self>, StoreError> {
-        Ok(Self::select(sql, "org = ?1 AND session = ?2 ORDER BY position DESC LIMIT 1", params![org, session])?.pop())
+    pub(crate) fn last_of_session(
+        sql: &mut dyn Sql,
+        org: &str,
+        session: &str,
+    ) -> Result<Option<Self>, StoreError> {
+        Ok(Self::select(
+            sql,
+            "org = ?1 AND session = ?2 ORDER BY position DESC LIMIT 1",
+            params![org, session],
+        )?
+        .pop())
     }
 
     /// The runs of its session that came before it, in order.
-    pub(crate) fn earlier_in_session(&self, sql: &mut dyn Sql, org: &str) -> Result<Vec<Self>, StoreError> {
-        let Some(session) = &self.summary.session else { return Ok(Vec::new()) };
+    pub(crate) fn earlier_in_session(
+        &self,
+        sql: &mut dyn Sql,
+        org: &str,
+    ) -> Result<Vec<Self>, StoreError> {
+        let Some(session) = &self.summary.session else {
+            return Ok(Vec::new());
+        };
         let condition = "org = ?1 AND session = ?2 AND position < (SELECT position FROM toolgate_runs WHERE no = ?3) ORDER BY position";
         Self::select(sql, condition, params![org, session, self.no])
     }
 
     /// The runs of a session that have not been pruned, in order.
-    pub(super) fn unpruned_in_session(sql: &mut dyn Sql, org: &str, session: &str) -> Result<Vec<Self>, StoreError> {
-        Self::select(sql, "org = ?1 AND session = ?2 AND tombstone IS NULL ORDER BY position", params![org, session])
+    pub(super) fn unpruned_in_session(
+        sql: &mut dyn Sql,
+        org: &str,
+        session: &str,
+    ) -> Result<Vec<Self>, StoreError> {
+        Self::select(
+            sql,
+            "org = ?1 AND session = ?2 AND tombstone IS NULL ORDER BY position",
+            params![org, session],
+        )
     }
 }
 
@@ -170,7 +237,10 @@ pub(crate) struct RunPages {
 
 impl RunPages {
     pub(crate) fn new() -> Self {
-        Self { last_no: i64::MIN, is_done: false }
+        Self {
+            last_no: i64::MIN,
+            is_done: false,
+        }
     }
 
     /// Whether a page has come back empty.
@@ -185,8 +255,9 @@ impl RunPages {
         org: &str,
     ) -> Result<Vec<Result<RunRow, StoreError>>, StoreError> {
         // `||` keeps the planner on the primary key, where the index on the organisation would need a sort.
-        let statement =
-            format!("SELECT no, {COLUMNS} FROM toolgate_runs WHERE no > ?1 AND org || '' = ?2 ORDER BY no LIMIT ?3");
+        let statement = format!(
+            "SELECT no, {COLUMNS} FROM toolgate_runs WHERE no > ?1 AND org || '' = ?2 ORDER BY no LIMIT ?3"
+        );
         let mut page = Vec::new();
         for mut row in sql.query(&statement, params![self.last_no, org, PAGE])? {
             self.last_no = row.int()?;
@@ -214,8 +285,7 @@ pub(crate) fn for_each_line_from(
     mut visit: impl FnMut(i64, &[u8], &[u8]) -> Result<(), StoreError>,
 ) -> Result<(), StoreError> {
     loop {
-        let statement =
-            "SELECT seq, hash, body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 ORDER BY seq LIMIT ?3";
+        let statement = "SELECT seq, hash, body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 ORDER BY seq LIMIT ?3";
         let rows = sql.query(statement, params![run, from, PAGE])?;
         let last_page = rows.len() < PAGE as usize;
         for mut row in rows {
@@ -233,23 +303,46 @@ impl Store {
     /// The run whose id starts with `prefix`.
     pub async fn find_run(&self, prefix: &str) -> Result<RunId, StoreError> {
         let prefix = prefix.to_owned();
-        self.run_in(Access::Read, move |sql, org| find_id(sql, org, "run", &prefix)).await
+        self.run_in(Access::Read, move |sql, org| {
+            find_id(sql, org, "run", &prefix)
+        })
+        .await
     }
 
     /// One run's summary.
     pub async fn run(&self, id: RunId) -> Result<RunSummary, StoreError> {
-        self.run_in(Access::Read, move |sql, org| Ok(RunRow::get(sql, org, id)?.summary)).await
+        self.run_in(Access::Read, move |sql, org| {
+            Ok(RunRow::get(sql, org, id)?.summary)
+        })
+        .await
     }
 
     /// Lists runs, the newest first.
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
-            let RunFilter { agent, actor, session, status, tool, verdict, since, until, before, limit } = &filter;
-            let before = before.map(|id| RunRow::get(sql, org, id)).transpose()?.map(|row| row.no);
+            let RunFilter {
+                agent,
+                actor,
+                session,
+                status,
+                tool,
+                verdict,
+                since,
+                until,
+                before,
+                limit,
+            } = &filter;
+            let before = before
+                .map(|id| RunRow::get(sql, org, id))
+                .transpose()?
+                .map(|row| row.no);
             let tag = (tool.is_some() || verdict.is_some()).then(|| tag(tool.as_deref(), *verdict));
             // The rows come in the order of an index, so that the first page needs no sort.
             let (source, number) = match (&tag, session) {
-                (Some(_), _) => ("toolgate_run_tags t CROSS JOIN toolgate_runs WHERE no = run AND t.org = ?1", "run"),
+                (Some(_), _) => (
+                    "toolgate_run_tags t CROSS JOIN toolgate_runs WHERE no = run AND t.org = ?1",
+                    "run",
+                ),
                 (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
                 (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
             };

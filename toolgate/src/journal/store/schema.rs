@@ -16,7 +16,9 @@ pub(super) fn migrate(store: &Store, if_missing: IfMissing) -> Result<(), StoreE
     match store.transact(Access::Write, |sql, _| upgrade(sql)) {
         // Version 2 only adds to version 1, so an old backup that is read-only can be audited as it is.
         Err(error) if found == 1 && if_missing == IfMissing::Fail => {
-            tracing::warn!("the store is read in format version 1, since it cannot be upgraded: {error}");
+            tracing::warn!(
+                "the store is read in format version 1, since it cannot be upgraded: {error}"
+            );
             Ok(())
         }
         upgraded => upgraded,
@@ -29,7 +31,10 @@ fn upgrade(sql: &mut dyn Sql) -> Result<(), StoreError> {
     for from in version(sql)?..FORMAT_VERSION {
         sql.migrate_from(from as usize)?;
     }
-    sql.execute("UPDATE toolgate_format SET version = ?1", params![FORMAT_VERSION])?;
+    sql.execute(
+        "UPDATE toolgate_format SET version = ?1",
+        params![FORMAT_VERSION],
+    )?;
     Ok(())
 }
 
@@ -43,7 +48,9 @@ fn version(sql: &mut dyn Sql) -> Result<u32, StoreError> {
     };
     let found: u32 = row.int()?;
     if found > FORMAT_VERSION {
-        return Err(StoreError::Newer { found: found.into() });
+        return Err(StoreError::Newer {
+            found: found.into(),
+        });
     }
     Ok(found)
 }

@@ -29,7 +29,12 @@ pub(crate) trait Database: Send + Sync {
     /// Commits if `work` succeeds, and rolls back if not. It blocks.
     ///
     /// [`Sql::now`] follows `clock`, or without one the database's own.
-    fn transact(&self, access: Access, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError>;
+    fn transact(
+        &self,
+        access: Access,
+        clock: Option<&dyn Clock>,
+        work: Work<'_>,
+    ) -> Result<(), StoreError>;
 
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;
@@ -65,7 +70,9 @@ impl dyn Database {
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, StoreError> + Send + 'static,
 ) -> Result<T, StoreError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| StoreError::database(error, "try again"))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| StoreError::database(error, "try again"))?
 }
 
 /// An open transaction.
@@ -173,7 +180,9 @@ impl Row {
 
     pub(crate) fn int<T: TryFrom<i64>>(&mut self) -> Result<T, StoreError> {
         match self.0.next() {
-            Some(Cell::Int(value)) => value.try_into().map_err(|_| StoreError::damaged("a number is out of range")),
+            Some(Cell::Int(value)) => value
+                .try_into()
+                .map_err(|_| StoreError::damaged("a number is out of range")),
             _ => Err(StoreError::damaged("a column does not hold a whole number")),
         }
     }
@@ -224,10 +233,17 @@ pub(super) fn find_id<T: FromStr<Err: std::fmt::Display>>(
     let start = prefix.trim().to_ascii_lowercase();
     // `~` sorts after every character of an id.
     let end = format!("{start}~");
-    let statement = format!("SELECT id FROM toolgate_{what}s WHERE org = ?1 AND id >= ?2 AND id < ?3 LIMIT 2");
+    let statement =
+        format!("SELECT id FROM toolgate_{what}s WHERE org = ?1 AND id >= ?2 AND id < ?3 LIMIT 2");
     match &mut sql.query(&statement, params![org, &start, &end])?[..] {
         [row] if !start.is_empty() => row.parsed(),
-        [] => Err(StoreError::NotFound { what, id: prefix.to_owned() }),
-        _ => Err(StoreError::Ambiguous { what, prefix: prefix.to_owned() }),
+        [] => Err(StoreError::NotFound {
+            what,
+            id: prefix.to_owned(),
+        }),
+        _ => Err(StoreError::Ambiguous {
+            what,
+            prefix: prefix.to_owned(),
+        }),
     }
 }

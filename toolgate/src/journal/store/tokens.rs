@@ -31,7 +31,11 @@ pub enum Role {
 impl Role {
     /// Whether this role may do all that `other` may.
     pub fn includes(self, other: Self) -> bool {
-        self == other || matches!((self, other), (Self::Admin, _) | (Self::Approver, Self::Viewer))
+        self == other
+            || matches!(
+                (self, other),
+                (Self::Admin, _) | (Self::Approver, Self::Viewer)
+            )
     }
 
     /// Its name in lower case.
@@ -55,7 +59,9 @@ impl FromStr for Role {
     type Err = serde::de::value::Error;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(&text.trim().to_ascii_lowercase()))
+        Self::deserialize(serde::de::value::StrDeserializer::new(
+            &text.trim().to_ascii_lowercase(),
+        ))
     }
 }
 
@@ -122,7 +128,8 @@ impl Store {
             )));
         }
         let mut random = [0; Token::BYTES];
-        getrandom::fill(&mut random).map_err(|error| StoreError::Refused(format!("no random numbers: {error}")))?;
+        getrandom::fill(&mut random)
+            .map_err(|error| StoreError::Refused(format!("no random numbers: {error}")))?;
         let secret = format!("{}{}", Token::PREFIX, hex::encode(random));
         let digest = Token::digest(&secret).to_string();
         self.run_in(Access::Write, move |sql, org| {
@@ -172,8 +179,12 @@ impl Store {
     /// The store cannot be read.
     pub async fn tokens(&self) -> Result<Vec<Token>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
-            let statement = format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 ORDER BY name");
-            sql.query(&statement, params![org])?.into_iter().map(Token::read).collect()
+            let statement =
+                format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 ORDER BY name");
+            sql.query(&statement, params![org])?
+                .into_iter()
+                .map(Token::read)
+                .collect()
         })
         .await
     }

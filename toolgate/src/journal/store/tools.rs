@@ -12,8 +12,12 @@ use crate::tool::{Definition, ToolSpec};
 impl Store {
     /// The latest spec of each tool, by name.
     pub async fn tools(&self) -> Result<Vec<ToolSpec>, StoreError> {
-        let latest: BTreeMap<_, _> =
-            self.tool_versions().await?.into_iter().map(|(_, spec)| (spec.name.clone(), spec)).collect();
+        let latest: BTreeMap<_, _> = self
+            .tool_versions()
+            .await?
+            .into_iter()
+            .map(|(_, spec)| (spec.name.clone(), spec))
+            .collect();
         Ok(latest.into_values().collect())
     }
 
@@ -25,9 +29,13 @@ impl Store {
     /// The store cannot be read.
     pub async fn tool_versions(&self) -> Result<Vec<(Digest, ToolSpec)>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
-            let rows =
-                sql.query("SELECT digest, spec FROM toolgate_tools WHERE org = ?1 ORDER BY seen_at", params![org])?;
-            rows.into_iter().map(|mut row| Ok((row.parsed()?, row.json()?))).collect()
+            let rows = sql.query(
+                "SELECT digest, spec FROM toolgate_tools WHERE org = ?1 ORDER BY seen_at",
+                params![org],
+            )?;
+            rows.into_iter()
+                .map(|mut row| Ok((row.parsed()?, row.json()?)))
+                .collect()
         })
         .await
     }

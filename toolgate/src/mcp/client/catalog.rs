@@ -24,22 +24,49 @@ pub(crate) struct Offered {
 }
 
 /// Makes the tools of some servers, each from its pinned definition, so that no model reads a change unaccepted.
-pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: ResultForm) -> Result<Vec<Offered>, McpError> {
-    let mut servers = McpServers(policy.mcp_servers().into_iter().map(|(name, server)| (name, server.tools)).collect());
-    servers.0.extend(links.iter().map(|link| (link.name.clone(), link.table.tools.clone())));
+pub(crate) fn offer(
+    policy: &Policy,
+    links: &[Arc<Link>],
+    form: ResultForm,
+) -> Result<Vec<Offered>, McpError> {
+    let mut servers = McpServers(
+        policy
+            .mcp_servers()
+            .into_iter()
+            .map(|(name, server)| (name, server.tools))
+            .collect(),
+    );
+    servers.0.extend(
+        links
+            .iter()
+            .map(|link| (link.name.clone(), link.table.tools.clone())),
+    );
     let labelled = servers.names();
     // A server must not be able to take the name of another tool, and with it that tool's place.
     let linked = Tools::registered().definitions().unwrap_or_default();
-    let mut taken: HashSet<_> =
-        labelled.values().cloned().chain(linked.iter().map(|tool| tool.spec().name.clone())).collect();
+    let mut taken: HashSet<_> = labelled
+        .values()
+        .cloned()
+        .chain(linked.iter().map(|tool| tool.spec().name.clone()))
+        .collect();
 
     let mut offered = Vec::new();
     for link in links {
         let server = link.name.as_str();
         let listing = link.listing();
-        for missing in link.table.tools.keys().filter(|name| listing.get(name).is_none()) {
-            let hint = nearest(missing, listing.tools.iter().map(|listed| &listed.current.tool.name));
-            tracing::warn!("[mcp.{server}.tools] labels `{missing}`, which the server does not list{hint}");
+        for missing in link
+            .table
+            .tools
+            .keys()
+            .filter(|name| listing.get(name).is_none())
+        {
+            let hint = nearest(
+                missing,
+                listing.tools.iter().map(|listed| &listed.current.tool.name),
+            );
+            tracing::warn!(
+                "[mcp.{server}.tools] labels `{missing}`, which the server does not list{hint}"
+            );
         }
         let mut versions: Vec<_> = listing.tools.iter().map(|listed| &listed.pinned).collect();
         // Those that can keep their spelling choose first.
@@ -51,9 +78,16 @@ pub(crate) fn offer(policy: &Policy, links: &[Arc<Link>], form: ResultForm) -> R
                 None => reserve_name(server, own, &mut taken),
             };
             match make_tool(link, version, name, form) {
-                Ok(tool) => offered.push(Offered { tool, definition: version.tool.clone() }),
-                Err(error) if link.table.tools.contains_key(own) => return Err(ConfigError::from(error).into()),
-                Err(error) => tracing::warn!("a tool of the MCP server `{server}` is left out: {error}"),
+                Ok(tool) => offered.push(Offered {
+                    tool,
+                    definition: version.tool.clone(),
+                }),
+                Err(error) if link.table.tools.contains_key(own) => {
+                    return Err(ConfigError::from(error).into());
+                }
+                Err(error) => {
+                    tracing::warn!("a tool of the MCP server `{server}` is left out: {error}")
+                }
             }
         }
     }
@@ -86,7 +120,12 @@ struct UpstreamTool {
     form: ResultForm,
 }
 
-fn make_tool(link: &Arc<Link>, version: &Version, name: String, form: ResultForm) -> Result<Tool, InvalidTool> {
+fn make_tool(
+    link: &Arc<Link>,
+    version: &Version,
+    name: String,
+    form: ResultForm,
+) -> Result<Tool, InvalidTool> {
     let definition = &version.tool;
     let (labels, labelled) = match link.table.tools.get(&*definition.name) {
         Some(labels) => (labels.clone(), Labelled::ByOperator),
@@ -96,19 +135,36 @@ fn make_tool(link: &Arc<Link>, version: &Version, name: String, form: ResultForm
         None => (McpLabels::unlabelled(), Labelled::Not),
     };
     let description = definition.description.as_deref().unwrap_or_default();
-    let mut spec = ToolSpec::new(name, description, Value::Object((*definition.input_schema).clone()), &[]);
+    let mut spec = ToolSpec::new(
+        name,
+        description,
+        Value::Object((*definition.input_schema).clone()),
+        &[],
+    );
     spec.side_effects = labels.side_effects;
     spec.destinations = labels.destinations;
     spec.trusted_output = form.trust(labels.trusted_output);
     spec.idempotent = labels.idempotent;
     spec.http = matches!(link.target, Target::Remote(_));
 
-    let served = Arc::new(UpstreamTool { link: link.clone(), own_name: definition.name.to_string(), labelled, form });
+    let served = Arc::new(UpstreamTool {
+        link: link.clone(),
+        own_name: definition.name.to_string(),
+        labelled,
+        form,
+    });
     let called = served.clone();
-    let tool =
-        Tool::untyped(spec, Needs::default(), Some(Arc::new(move |permit| Box::pin(called.clone().call(permit)))))?;
+    let tool = Tool::untyped(
+        spec,
+        Needs::default(),
+        Some(Arc::new(move |permit| {
+            Box::pin(called.clone().call(permit))
+        })),
+    )?;
     // Each step of a call has its own time-out, whose error says more.
-    Ok(tool.timeout(std::time::Duration::MAX).objecting(Arc::new(move || Box::pin(served.clone().standing()))))
+    Ok(tool
+        .timeout(std::time::Duration::MAX)
+        .objecting(Arc::new(move || Box::pin(served.clone().standing()))))
 }
 
 impl UpstreamTool {
@@ -118,13 +174,18 @@ impl UpstreamTool {
         let _ = self.link.peer().await;
         let listing = self.link.listing();
         let listed = listing.get(&self.own_name);
-        Standing { objection: self.objection(listed).await, served_as: listed.map(|listed| listed.current.digest) }
+        Standing {
+            objection: self.objection(listed).await,
+            served_as: listed.map(|listed| listed.current.digest),
+        }
     }
 
     async fn objection(&self, listed: Option<&Listed>) -> Option<Result<Decision, Fault>> {
         let server = &self.link.name;
         let Some(Listed { current, pinned }) = listed else {
-            return Some(Ok(Decision::deny(format!("The server `{server}` no longer has this tool."))));
+            return Some(Ok(Decision::deny(format!(
+                "The server `{server}` no longer has this tool."
+            ))));
         };
         let mut reasons = Vec::new();
         if pinned.digest != current.digest {
@@ -144,15 +205,25 @@ impl UpstreamTool {
             Labelled::Not => false,
         };
         if !is_labelled {
-            reasons.push(format!("Nobody has labelled this tool in [mcp.{server}.tools], so it may do anything."));
+            reasons.push(format!(
+                "Nobody has labelled this tool in [mcp.{server}.tools], so it may do anything."
+            ));
         }
-        if reasons.is_empty() { None } else { Some(Ok(Decision::defer(reasons.join(" ")))) }
+        if reasons.is_empty() {
+            None
+        } else {
+            Some(Ok(Decision::defer(reasons.join(" "))))
+        }
     }
 
     async fn call(self: Arc<Self>, permit: Permit) -> Result<Output, Failure> {
         let (args, context) = permit.open::<Value>()?;
         let mut params = CallToolRequestParams::new(self.own_name.clone());
-        params.arguments = if let Value::Object(fields) = args { Some(fields) } else { None };
+        params.arguments = if let Value::Object(fields) = args {
+            Some(fields)
+        } else {
+            None
+        };
         let mut request = CallToolRequest::new(params);
         if let Target::Remote(remote) = &self.link.target {
             let run = context.take::<CallInfo>()?.run_id();
@@ -160,22 +231,37 @@ impl UpstreamTool {
                 request.extensions.insert(http);
             }
         }
-        let copy = if matches!(self.link.target, Target::Remote(_)) { Some(request.clone()) } else { None };
+        let copy = if matches!(self.link.target, Target::Remote(_)) {
+            Some(request.clone())
+        } else {
+            None
+        };
         let mut answer = self.send(request, context.served_as).await?;
         // A server that has forgotten the session has not acted, so a new session gets the same request.
-        let has_expired = matches!(answer.as_ref().err().and_then(http_error), Some(remote::Error::SessionExpired));
+        let has_expired = matches!(
+            answer.as_ref().err().and_then(http_error),
+            Some(remote::Error::SessionExpired)
+        );
         if has_expired && let Some(copy) = copy {
             answer = self.send(copy, context.served_as).await?;
         }
         match answer {
             Ok(ServerResult::CallToolResult(result)) => self.form.output(result),
-            Ok(_) => Err(Failure::Lost(self.link.error("gave something other than a tool's result").to_string())),
+            Ok(_) => Err(Failure::Lost(
+                self.link
+                    .error("gave something other than a tool's result")
+                    .to_string(),
+            )),
             Err(error) => {
-                let refused =
-                    matches!(error, ServiceError::McpError(_)) || http_error(&error).is_some_and(remote::was_refused);
+                let refused = matches!(error, ServiceError::McpError(_))
+                    || http_error(&error).is_some_and(remote::was_refused);
                 let message = self.link.failed(&error).to_string();
                 // Unless the server is known not to have acted, the outcome is unknown.
-                Err(if refused { Failure::Error(message) } else { Failure::Lost(message) })
+                Err(if refused {
+                    Failure::Error(message)
+                } else {
+                    Failure::Lost(message)
+                })
             }
         }
     }
@@ -188,17 +274,34 @@ impl UpstreamTool {
     ) -> Result<Result<ServerResult, ServiceError>, Failure> {
         let not_run = |error: McpError| Failure::Error(format!("the call was not run: {error}"));
         let peer = self.link.peer().await.map_err(not_run)?;
-        match self.link.listing().get(&self.own_name).map(|listed| listed.current.digest) {
+        match self
+            .link
+            .listing()
+            .get(&self.own_name)
+            .map(|listed| listed.current.digest)
+        {
             Some(current) if Some(current) == judged => {}
-            Some(_) => return Err(not_run(self.link.error("changed the tool after the call was judged"))),
+            Some(_) => {
+                return Err(not_run(
+                    self.link
+                        .error("changed the tool after the call was judged"),
+                ));
+            }
             None => return Err(not_run(self.link.error("no longer has the tool"))),
         }
-        Ok(self.link.request(&peer, ClientRequest::CallToolRequest(request)).await)
+        Ok(self
+            .link
+            .request(&peer, ClientRequest::CallToolRequest(request))
+            .await)
     }
 }
 
 fn http_error(error: &ServiceError) -> Option<&remote::Error> {
-    if let ServiceError::TransportSend(error) = error { error.error.downcast_ref() } else { None }
+    if let ServiceError::TransportSend(error) = error {
+        error.error.downcast_ref()
+    } else {
+        None
+    }
 }
 
 #[cfg(test)]

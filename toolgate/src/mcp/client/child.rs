@@ -59,9 +59,16 @@ impl Program {
         table: &McpServer,
         secrets: &Arc<Secrets>,
     ) -> Result<Self, ConfigError> {
-        let mut env: Vec<_> =
-            INHERITED_VARIABLES.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))).collect();
-        env.extend(table.env.iter().map(|(name, value)| (name.into(), value.into())));
+        let mut env: Vec<_> = INHERITED_VARIABLES
+            .iter()
+            .filter_map(|name| Some((name.into(), std::env::var_os(name)?)))
+            .collect();
+        env.extend(
+            table
+                .env
+                .iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        );
         for name in &table.secret_env {
             let value = crate::required_env(name)?;
             secrets.learn(&value);
@@ -71,21 +78,42 @@ impl Program {
             Some(folder) if Path::new(program).components().count() > 1 => folder.join(program),
             _ => program.into(),
         };
-        Ok(Self { path, args: args.to_vec(), folder: table.folder.clone(), env, secrets: secrets.clone() })
+        Ok(Self {
+            path,
+            args: args.to_vec(),
+            folder: table.folder.clone(),
+            env,
+            secrets: secrets.clone(),
+        })
     }
 
     pub(super) fn start(&self, server: &str) -> Result<(TokioChildProcess, StderrTail), String> {
         let mut command = Command::new(&self.path);
-        command.args(&self.args).env_clear().envs(self.env.iter().cloned()).kill_on_drop(true);
+        command
+            .args(&self.args)
+            .env_clear()
+            .envs(self.env.iter().cloned())
+            .kill_on_drop(true);
         if let Some(folder) = &self.folder {
             command.current_dir(folder);
         }
-        let (child, stderr) = TokioChildProcess::builder(command).stderr(Stdio::piped()).spawn().map_err(|error| {
-            format!("cannot be started as {:?}: {error}; install it, or give its whole path", self.path)
-        })?;
+        let (child, stderr) = TokioChildProcess::builder(command)
+            .stderr(Stdio::piped())
+            .spawn()
+            .map_err(|error| {
+                format!(
+                    "cannot be started as {:?}: {error}; install it, or give its whole path",
+                    self.path
+                )
+            })?;
         let (kept, stderr_tail) = watch::channel(Vec::new());
         if let Some(stderr) = stderr {
-            tokio::spawn(read_stderr(server.to_owned(), stderr, self.secrets.clone(), kept));
+            tokio::spawn(read_stderr(
+                server.to_owned(),
+                stderr,
+                self.secrets.clone(),
+                kept,
+            ));
         }
         Ok((child, StderrTail(stderr_tail)))
     }
@@ -104,11 +132,20 @@ impl StderrTail {
 }
 
 /// Logs each line of a child's standard error, and keeps the last few.
-async fn read_stderr(server: String, stderr: ChildStderr, secrets: Arc<Secrets>, kept: watch::Sender<Vec<String>>) {
+async fn read_stderr(
+    server: String,
+    stderr: ChildStderr,
+    secrets: Arc<Secrets>,
+    kept: watch::Sender<Vec<String>>,
+) {
     let mut stderr = BufReader::new(stderr);
     let mut bytes = Vec::new();
     let mut previous_was_cut = false;
-    while let Ok(read @ 1..) = (&mut stderr).take(MAX_LINE).read_until(b'\n', &mut bytes).await {
+    while let Ok(read @ 1..) = (&mut stderr)
+        .take(MAX_LINE)
+        .read_until(b'\n', &mut bytes)
+        .await
+    {
         let is_cut = read as u64 == MAX_LINE && !bytes.ends_with(b"\n");
         let is_whole_line = !is_cut && !previous_was_cut;
         if is_whole_line && !bytes.trim_ascii().is_empty() {

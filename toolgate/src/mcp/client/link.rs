@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 use rmcp::model::{
-    self, ClientCapabilities, ClientConfig, ClientRequest, ListToolsRequest, PaginatedRequestParams, PingRequest,
-    ProtocolVersion, ServerCapabilities, ServerResult,
+    self, ClientCapabilities, ClientConfig, ClientRequest, ListToolsRequest,
+    PaginatedRequestParams, PingRequest, ProtocolVersion, ServerCapabilities, ServerResult,
 };
-use rmcp::service::{ClientInitializeError, NotificationContext, PeerRequestOptions, RunningService};
+use rmcp::service::{
+    ClientInitializeError, NotificationContext, PeerRequestOptions, RunningService,
+};
 use rmcp::{ClientHandler, Peer, RoleClient, ServiceError, ServiceExt as _};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, watch};
@@ -99,15 +101,23 @@ impl ClientHandler for Notifications {
 }
 
 impl Link {
-    pub(crate) async fn open(guard: &Guard, name: &str, table: McpServer) -> Result<Arc<Self>, McpError> {
-        table.check(name).map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
+    pub(crate) async fn open(
+        guard: &Guard,
+        name: &str,
+        table: McpServer,
+    ) -> Result<Arc<Self>, McpError> {
+        table
+            .check(name)
+            .map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
         let timeout = table.timeout.unwrap_or(TIMEOUT);
         let secrets = guard.network().secrets.clone();
         let target = match table.command.split_first() {
             Some((program, args)) => Target::Child(Program::new(program, args, &table, &secrets)?),
             None => {
                 let url = table.url.as_deref().unwrap_or_default();
-                Target::Remote(Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?)
+                Target::Remote(
+                    Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?,
+                )
             }
         };
         let link = Arc::new(Self {
@@ -143,8 +153,13 @@ impl Link {
 
     /// Whether someone has accepted a changed definition since it was listed.
     pub(super) async fn is_accepted(&self, version: &Version) -> Result<bool, StoreError> {
-        let pins =
-            self.store.pin_tools(&self.name, vec![(version.tool.name.to_string(), version.json.clone())]).await?;
+        let pins = self
+            .store
+            .pin_tools(
+                &self.name,
+                vec![(version.tool.name.to_string(), version.json.clone())],
+            )
+            .await?;
         let accepted = pins.iter().any(|pin| pin.definition == version.json);
         if accepted {
             self.notifications.stale.store(true, Ordering::SeqCst);
@@ -179,7 +194,9 @@ impl Link {
 
     async fn is_alive(&self, peer: &Peer<RoleClient>) -> bool {
         if self.needs_ping.load(Ordering::SeqCst) && !peer.is_transport_closed() {
-            let answer = self.request(peer, ClientRequest::PingRequest(PingRequest::default())).await;
+            let answer = self
+                .request(peer, ClientRequest::PingRequest(PingRequest::default()))
+                .await;
             self.needs_ping.store(false, Ordering::SeqCst);
             return matches!(answer, Ok(_) | Err(ServiceError::McpError(_)));
         }
@@ -192,21 +209,30 @@ impl Link {
         let notifications = self.notifications.clone();
         let mut stderr_tail = None;
         let started = match &self.target {
-            Target::Remote(remote) => tokio::time::timeout(timeout, notifications.serve(remote.transport())).await,
+            Target::Remote(remote) => {
+                tokio::time::timeout(timeout, notifications.serve(remote.transport())).await
+            }
             Target::Child(program) => {
-                let (child, stderr) = program.start(&self.name).map_err(|problem| self.error(problem))?;
+                let (child, stderr) = program
+                    .start(&self.name)
+                    .map_err(|problem| self.error(problem))?;
                 stderr_tail = Some(stderr);
                 tokio::time::timeout(timeout, notifications.serve(child)).await
             }
         };
         let problem = match started {
             Ok(Ok(service)) => return Ok(service),
-            Ok(Err(ClientInitializeError::ConnectionClosed(_))) => "ended before it had answered".to_owned(),
+            Ok(Err(ClientInitializeError::ConnectionClosed(_))) => {
+                "ended before it had answered".to_owned()
+            }
             Ok(Err(ClientInitializeError::TransportError { error, .. })) => {
                 format!("cannot be reached: {}", cause(&error))
             }
             Ok(Err(error)) => format!("did not start as the protocol says: {error}"),
-            Err(_) => format!("did not start within {}", humantime::format_duration(timeout)),
+            Err(_) => format!(
+                "did not start within {}",
+                humantime::format_duration(timeout)
+            ),
         };
         Err(match stderr_tail {
             Some(stderr_tail) => self.error(problem + &stderr_tail.describe().await),
@@ -215,17 +241,33 @@ impl Link {
     }
 
     async fn list(&self, peer: &Peer<RoleClient>) -> Result<Listing, McpError> {
-        let info = peer.peer_info().ok_or_else(|| self.error("did not introduce itself"))?;
-        let current = if info.capabilities.tools.is_some() { self.read_pages(peer).await? } else { Vec::new() };
-        let mut listed: Vec<_> = current.iter().map(|tool| (tool.tool.name.to_string(), tool.json.clone())).collect();
-        let instructions = self.secrets.scrub_text(info.instructions.clone().unwrap_or_default());
+        let info = peer
+            .peer_info()
+            .ok_or_else(|| self.error("did not introduce itself"))?;
+        let current = if info.capabilities.tools.is_some() {
+            self.read_pages(peer).await?
+        } else {
+            Vec::new()
+        };
+        let mut listed: Vec<_> = current
+            .iter()
+            .map(|tool| (tool.tool.name.to_string(), tool.json.clone()))
+            .collect();
+        let instructions = self
+            .secrets
+            .scrub_text(info.instructions.clone().unwrap_or_default());
         listed.push((INSTRUCTIONS.into(), json!({"description": instructions})));
 
         let mut pins = self.store.pin_tools(&self.name, listed).await?;
         // Pins come back in the order given, so the instructions' is last.
-        let instructions = pins.pop().and_then(|pin| Some(pin.definition["description"].as_str()?.to_owned()));
+        let instructions = pins
+            .pop()
+            .and_then(|pin| Some(pin.definition["description"].as_str()?.to_owned()));
         let tools = current.into_iter().zip(pins).map(|(current, pin)| {
-            Ok(Listed { current, pinned: Version::of(pin.definition).map_err(StoreError::damaged)? })
+            Ok(Listed {
+                current,
+                pinned: Version::of(pin.definition).map_err(StoreError::damaged)?,
+            })
         });
         Ok(Listing {
             tools: tools.collect::<Result<_, StoreError>>()?,
@@ -240,8 +282,12 @@ impl Link {
         let mut bytes = 0;
         let mut cursor = None;
         for _ in 0..MAX_PAGES {
-            let request = ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
-            let page = match self.request(peer, ClientRequest::ListToolsRequest(request)).await {
+            let request =
+                ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
+            let page = match self
+                .request(peer, ClientRequest::ListToolsRequest(request))
+                .await
+            {
                 Ok(ServerResult::ListToolsResult(page)) => page,
                 Ok(_) => return Err(self.error("gave something other than a list of tools")),
                 Err(error) => return Err(self.failed(&error)),
@@ -256,18 +302,24 @@ impl Link {
                 let text = self.secrets.scrub_text(json!(tool).to_string());
                 bytes += text.len();
                 if names.len() > MAX_TOOLS || bytes > MAX_LISTED_BYTES {
-                    return Err(
-                        self.error(format_args!("lists more than {MAX_TOOLS} tools or {MAX_LISTED_BYTES} bytes"))
-                    );
+                    return Err(self.error(format_args!(
+                        "lists more than {MAX_TOOLS} tools or {MAX_LISTED_BYTES} bytes"
+                    )));
                 }
-                tools.push(serde_json::from_str(&text).and_then(Version::of).map_err(|error| self.error(error))?);
+                tools.push(
+                    serde_json::from_str(&text)
+                        .and_then(Version::of)
+                        .map_err(|error| self.error(error))?,
+                );
             }
             cursor = page.next_cursor.filter(|cursor| !cursor.is_empty());
             if cursor.is_none() {
                 return Ok(tools);
             }
         }
-        Err(self.error(format_args!("lists its tools on more than {MAX_PAGES} pages")))
+        Err(self.error(format_args!(
+            "lists its tools on more than {MAX_PAGES} pages"
+        )))
     }
 
     fn check_name(&self, name: &str) -> Result<(), McpError> {
@@ -289,7 +341,13 @@ impl Link {
         request: ClientRequest,
     ) -> Result<ServerResult, ServiceError> {
         let options = PeerRequestOptions::with_timeout(self.timeout);
-        let answer = async { peer.send_cancellable_request(request, options).await?.await_response().await }.await;
+        let answer = async {
+            peer.send_cancellable_request(request, options)
+                .await?
+                .await_response()
+                .await
+        }
+        .await;
         if !matches!(answer, Ok(_) | Err(ServiceError::McpError(_))) {
             self.needs_ping.store(true, Ordering::SeqCst);
         }
@@ -298,9 +356,16 @@ impl Link {
 
     pub(crate) fn failed(&self, error: &ServiceError) -> McpError {
         self.error(match error {
-            ServiceError::McpError(error) => format!("answered with error {}: {}", error.code.0, error.message),
-            ServiceError::Timeout { .. } => format!("gave no answer in {}", humantime::format_duration(self.timeout)),
-            ServiceError::ResponseTooLarge { max_line_length, .. } => {
+            ServiceError::McpError(error) => {
+                format!("answered with error {}: {}", error.code.0, error.message)
+            }
+            ServiceError::Timeout { .. } => format!(
+                "gave no answer in {}",
+                humantime::format_duration(self.timeout)
+            ),
+            ServiceError::ResponseTooLarge {
+                max_line_length, ..
+            } => {
                 format!("gave an answer larger than the limit of {max_line_length} bytes")
             }
             ServiceError::TransportClosed => "ended before it had answered".into(),
@@ -310,12 +375,24 @@ impl Link {
     }
 
     pub(super) fn error(&self, problem: impl Display) -> McpError {
-        let problem = self.secrets.scrub_text(problem.to_string()).chars().take(MAX_PROBLEM).collect();
-        McpError::Server { server: self.name.clone(), problem }
+        let problem = self
+            .secrets
+            .scrub_text(problem.to_string())
+            .chars()
+            .take(MAX_PROBLEM)
+            .collect();
+        McpError::Server {
+            server: self.name.clone(),
+            problem,
+        }
     }
 
     pub(crate) async fn close(&self) {
-        close_session(std::mem::replace(&mut *self.session.lock().await, Session::Closed)).await;
+        close_session(std::mem::replace(
+            &mut *self.session.lock().await,
+            Session::Closed,
+        ))
+        .await;
     }
 }
 
@@ -352,12 +429,17 @@ impl Version {
     }
 
     pub(super) fn claims_to_read(&self) -> bool {
-        self.tool.annotations.as_ref().is_some_and(|hints| hints.read_only_hint == Some(true))
+        self.tool
+            .annotations
+            .as_ref()
+            .is_some_and(|hints| hints.read_only_hint == Some(true))
     }
 }
 
 impl Listing {
     pub(super) fn get(&self, name: &str) -> Option<&Listed> {
-        self.tools.iter().find(|listed| listed.current.tool.name == name)
+        self.tools
+            .iter()
+            .find(|listed| listed.current.tool.name == name)
     }
 }

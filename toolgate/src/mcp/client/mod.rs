@@ -56,7 +56,10 @@ impl Client {
         let guard = guard.as_ref();
         let servers = guard.policy().mcp_servers();
         if servers.is_empty() {
-            return Err(ConfigError::new("the policy names no MCP server; add an [mcp.NAME] table to it").into());
+            return Err(ConfigError::new(
+                "the policy names no MCP server; add an [mcp.NAME] table to it",
+            )
+            .into());
         }
         Self::connect_to(guard, servers.keys()).await
     }
@@ -72,13 +75,23 @@ impl Client {
     ) -> Result<Self, McpError> {
         let guard = guard.as_ref();
         let servers = guard.policy().mcp_servers();
-        let names: std::collections::BTreeSet<_> = names.into_iter().map(|name| name.as_ref().to_owned()).collect();
+        let names: std::collections::BTreeSet<_> = names
+            .into_iter()
+            .map(|name| name.as_ref().to_owned())
+            .collect();
         let links = names.iter().map(async |name| {
-            let missing =
-                || ConfigError::new(format!("the policy has no [mcp.{name}] table{}", nearest(name, servers.keys())));
+            let missing = || {
+                ConfigError::new(format!(
+                    "the policy has no [mcp.{name}] table{}",
+                    nearest(name, servers.keys())
+                ))
+            };
             Link::open(guard, name, servers.get(name).ok_or_else(missing)?.clone()).await
         });
-        Ok(Self { guard: guard.clone(), links: try_join_all(links).await? })
+        Ok(Self {
+            guard: guard.clone(),
+            links: try_join_all(links).await?,
+        })
     }
 
     /// The servers' tools, under their pinned definitions and the policy's labels.
@@ -88,7 +101,10 @@ impl Client {
     /// A label or a rule names an argument that the tool lacks, or a labelled tool's definition is not valid.
     pub fn tools(&self) -> Result<Tools, McpError> {
         let offered = offer(self.guard.policy(), &self.links, ResultForm::ForModel)?;
-        let definitions: Vec<_> = offered.iter().map(|offered| offered.tool.definition().clone()).collect();
+        let definitions: Vec<_> = offered
+            .iter()
+            .map(|offered| offered.tool.definition().clone())
+            .collect();
         self.guard.check_policy(&definitions, ToolsSoFar::Some)?;
         Ok(offered.into_iter().map(|offered| offered.tool).collect())
     }
@@ -111,6 +127,8 @@ impl Client {
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Client").field(&self.links.iter().map(|link| &link.name).collect::<Vec<_>>()).finish()
+        f.debug_tuple("Client")
+            .field(&self.links.iter().map(|link| &link.name).collect::<Vec<_>>())
+            .finish()
     }
 }

@@ -11,7 +11,8 @@ use reqwest::{Method, StatusCode};
 use rmcp::model::{ClientJsonRpcMessage, GetExtensions as _, JsonRpcMessage};
 use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::streamable_http_client::{
-    StreamableHttpClient, StreamableHttpClientTransportConfig, StreamableHttpError, StreamableHttpPostResponse,
+    StreamableHttpClient, StreamableHttpClientTransportConfig, StreamableHttpError,
+    StreamableHttpPostResponse,
 };
 use sse_stream::{Sse, SseStream};
 use url::Url;
@@ -46,17 +47,26 @@ impl Remote {
         bearer_env: Option<&str>,
         timeout: Duration,
     ) -> Result<Self, ConfigError> {
-        let wrong = |problem: &dyn std::fmt::Display| ConfigError::new(format!("MCP server `{server}`: {problem}"));
-        let url = Url::parse(url).map_err(|error| wrong(&format_args!("`url` is not a URL: {error}")))?;
+        let wrong = |problem: &dyn std::fmt::Display| {
+            ConfigError::new(format!("MCP server `{server}`: {problem}"))
+        };
+        let url =
+            Url::parse(url).map_err(|error| wrong(&format_args!("`url` is not a URL: {error}")))?;
         // Hosted servers often take their key as a segment of the path.
         guard.network().secrets.learn_tokens_in_path(&url);
-        let endpoints: Result<Vec<_>, _> =
-            ["POST", "GET", "DELETE"].iter().map(|method| Endpoint::exact(method, &url)).collect();
-        let mut config =
-            ClientConfig::default().endpoints(endpoints.map_err(|error| wrong(&error))?).timeout(timeout).for_mcp();
+        let endpoints: Result<Vec<_>, _> = ["POST", "GET", "DELETE"]
+            .iter()
+            .map(|method| Endpoint::exact(method, &url))
+            .collect();
+        let mut config = ClientConfig::default()
+            .endpoints(endpoints.map_err(|error| wrong(&error))?)
+            .timeout(timeout)
+            .for_mcp();
         if let Some(variable) = bearer_env {
             if url.scheme() != "https" && !crate::tls::is_loopback(&url) {
-                return Err(wrong(&"its token would travel in the clear; use an https `url`"));
+                return Err(wrong(
+                    &"its token would travel in the clear; use an https `url`",
+                ));
             }
             config = config.bearer_env(variable);
         }
@@ -64,11 +74,26 @@ impl Remote {
         let journal = guard.journal();
         let client = network.client_from(server, config)?;
         network.declare(std::slice::from_ref(&client)).await?;
-        let start = Start::new(RunKind::Direct, crate::mcp::agent_name(server), guard.policy().reference());
+        let start = Start::new(
+            RunKind::Direct,
+            crate::mcp::agent_name(server),
+            guard.policy().reference(),
+        );
         let log = journal.begin(start, RunState::default());
         let secrets = Secrets::for_run(&network.secrets);
-        let scope = Scope::new(network, &secrets, &log, &log.start().agent, &server.into(), None);
-        Ok(Self { url, http: Http::new(scope, client.clone(), log.id()), client })
+        let scope = Scope::new(
+            network,
+            &secrets,
+            &log,
+            &log.start().agent,
+            &server.into(),
+            None,
+        );
+        Ok(Self {
+            url,
+            http: Http::new(scope, client.clone(), log.id()),
+            client,
+        })
     }
 
     pub(super) fn transport(&self) -> StreamableHttpClientTransport<Self> {
@@ -83,8 +108,16 @@ impl Remote {
         Some(Http::new(context.scope.clone()?, self.client.clone(), run))
     }
 
-    fn request(&self, http: &Http<Self>, method: Method, session: Option<&str>, headers: Headers) -> RequestBuilder {
-        let request = http.request_to(method, Ok(self.url.clone())).headers(headers.into_iter().collect());
+    fn request(
+        &self,
+        http: &Http<Self>,
+        method: Method,
+        session: Option<&str>,
+        headers: Headers,
+    ) -> RequestBuilder {
+        let request = http
+            .request_to(method, Ok(self.url.clone()))
+            .headers(headers.into_iter().collect());
         let request = request.header(ACCEPT, "application/json, text/event-stream");
         match session {
             Some(session) => request.header(SESSION, session),
@@ -96,9 +129,8 @@ impl Remote {
 /// Whether the server cannot have acted on the request.
 pub(super) fn was_refused(error: &Error) -> bool {
     match error {
-        Error::Client(HttpError::Blocked(_) | HttpError::Store(_) | HttpError::Invalid(_)) | Error::SessionExpired => {
-            true
-        }
+        Error::Client(HttpError::Blocked(_) | HttpError::Store(_) | HttpError::Invalid(_))
+        | Error::SessionExpired => true,
         Error::Client(HttpError::Status { status, .. }) => crate::http::is_refusal(*status),
         _ => false,
     }
@@ -106,7 +138,9 @@ pub(super) fn was_refused(error: &Error) -> bool {
 
 async fn send(request: RequestBuilder, session: Option<&str>) -> Result<Response, Error> {
     match request.send().await.map_err(Error::Client)? {
-        response if session.is_some() && response.status() == StatusCode::NOT_FOUND => Err(Error::SessionExpired),
+        response if session.is_some() && response.status() == StatusCode::NOT_FOUND => {
+            Err(Error::SessionExpired)
+        }
         response => response.error_for_status().map_err(Error::Client),
     }
 }
@@ -116,7 +150,8 @@ fn header(response: &Response, name: &str) -> Option<String> {
 }
 
 fn is_events(response: &Response) -> bool {
-    header(response, CONTENT_TYPE.as_str()).is_some_and(|kind| kind.to_ascii_lowercase().starts_with(EVENTS))
+    header(response, CONTENT_TYPE.as_str())
+        .is_some_and(|kind| kind.to_ascii_lowercase().starts_with(EVENTS))
 }
 
 /// The client's limit on a response bounds each event too.
@@ -135,15 +170,28 @@ impl StreamableHttpClient for Remote {
         _: Option<String>,
         headers: Headers,
     ) -> Result<StreamableHttpPostResponse, Error> {
-        let asked = if let JsonRpcMessage::Request(asked) = &message { Some(&asked.request) } else { None };
-        let http = asked.and_then(|asked| asked.extensions().get()).unwrap_or(&self.http);
-        let request = self.request(http, Method::POST, session.as_deref(), headers).json(&message);
+        let asked = if let JsonRpcMessage::Request(asked) = &message {
+            Some(&asked.request)
+        } else {
+            None
+        };
+        let http = asked
+            .and_then(|asked| asked.extensions().get())
+            .unwrap_or(&self.http);
+        let request = self
+            .request(http, Method::POST, session.as_deref(), headers)
+            .json(&message);
         let response = send(request, session.as_deref()).await?;
         let session = header(&response, SESSION);
         Ok(match response.status() {
-            status if asked.is_none() || status == StatusCode::ACCEPTED => StreamableHttpPostResponse::Accepted,
+            status if asked.is_none() || status == StatusCode::ACCEPTED => {
+                StreamableHttpPostResponse::Accepted
+            }
             _ if is_events(&response) => StreamableHttpPostResponse::Sse(events(response), session),
-            _ => StreamableHttpPostResponse::Json(response.json().await.map_err(Error::Client)?, session),
+            _ => StreamableHttpPostResponse::Json(
+                response.json().await.map_err(Error::Client)?,
+                session,
+            ),
         })
     }
 
@@ -155,7 +203,10 @@ impl StreamableHttpClient for Remote {
         headers: Headers,
     ) -> Result<(), Error> {
         // Any status will do: a server need not let its clients end sessions.
-        self.request(&self.http, Method::DELETE, Some(&session), headers).send().await.map_err(Error::Client)?;
+        self.request(&self.http, Method::DELETE, Some(&session), headers)
+            .send()
+            .await
+            .map_err(Error::Client)?;
         Ok(())
     }
 
@@ -167,15 +218,19 @@ impl StreamableHttpClient for Remote {
         _: Option<String>,
         headers: Headers,
     ) -> Result<Events, Error> {
-        let mut request = self.request(&self.http, Method::GET, session.as_deref(), headers).timeout(LISTEN_FOR);
+        let mut request = self
+            .request(&self.http, Method::GET, session.as_deref(), headers)
+            .timeout(LISTEN_FOR);
         if let Some(id) = last_event {
             request = request.header("last-event-id", id);
         }
         match send(request, session.as_deref()).await {
             Ok(response) if is_events(&response) => Ok(events(response)),
-            Ok(_) | Err(Error::Client(HttpError::Status { status: StatusCode::METHOD_NOT_ALLOWED, .. })) => {
-                Err(Error::ServerDoesNotSupportSse)
-            }
+            Ok(_)
+            | Err(Error::Client(HttpError::Status {
+                status: StatusCode::METHOD_NOT_ALLOWED,
+                ..
+            })) => Err(Error::ServerDoesNotSupportSse),
             Err(error) => Err(error),
         }
     }

@@ -24,9 +24,12 @@ impl ResultForm {
     /// Paths start at the structured content in either form.
     pub(super) fn trust(self, trust: Trust) -> Trust {
         match (self, trust) {
-            (Self::Whole, Trust::Paths(paths)) => {
-                Trust::Paths(paths.iter().map(|path| path.replacen('$', "$.structuredContent", 1)).collect())
-            }
+            (Self::Whole, Trust::Paths(paths)) => Trust::Paths(
+                paths
+                    .iter()
+                    .map(|path| path.replacen('$', "$.structuredContent", 1))
+                    .collect(),
+            ),
             (_, trust) => trust,
         }
     }
@@ -46,7 +49,11 @@ impl ResultForm {
         }
         let value = merge(result.structured_content, texts.join("\n"));
         let value = Json::from(&value);
-        if failed { Err(Failure::Error(value.to_text().into_owned())) } else { Ok(Output { value, images }) }
+        if failed {
+            Err(Failure::Error(value.to_text().into_owned()))
+        } else {
+            Ok(Output { value, images })
+        }
     }
 }
 
@@ -59,14 +66,16 @@ enum Part {
 fn part_of(block: ContentBlock) -> Part {
     match block {
         ContentBlock::Text(text) => Part::Text(text.text),
-        ContentBlock::ResourceLink(link) => Part::Text(format!("[a link to {}: {}]", link.name, link.uri)),
+        ContentBlock::ResourceLink(link) => {
+            Part::Text(format!("[a link to {}: {}]", link.name, link.uri))
+        }
         ContentBlock::Image(image) => binary(image.mime_type, image.data),
         ContentBlock::Audio(audio) => binary(audio.mime_type, audio.data),
         ContentBlock::Resource(embedded) => match embedded.resource {
             ResourceContents::TextResourceContents { text, .. } => Part::Text(text),
-            ResourceContents::BlobResourceContents { mime_type, blob, .. } => {
-                binary(mime_type.unwrap_or_default(), blob)
-            }
+            ResourceContents::BlobResourceContents {
+                mime_type, blob, ..
+            } => binary(mime_type.unwrap_or_default(), blob),
             _ => placeholder(""),
         },
         _ => placeholder(""),
@@ -75,21 +84,33 @@ fn part_of(block: ContentBlock) -> Part {
 
 fn binary(media_type: String, base64: String) -> Part {
     if PICTURES.contains(&media_type.as_str()) {
-        Part::Image(Image::Data { media_type, base64: base64.into() })
+        Part::Image(Image::Data {
+            media_type,
+            base64: base64.into(),
+        })
     } else {
         placeholder(&media_type)
     }
 }
 
 fn placeholder(media_type: &str) -> Part {
-    Part::Text(format!("[content of the type {media_type:?}, which cannot be shown]"))
+    Part::Text(format!(
+        "[content of the type {media_type:?}, which cannot be shown]"
+    ))
 }
 
 /// Most servers say the same thing in both ways, and the model need read it only once.
 fn merge(structured: Option<Value>, text: String) -> Value {
-    let Some(structured) = structured.filter(|value| !value.is_null()) else { return text.into() };
-    let in_field = structured.as_object().is_some_and(|fields| fields.values().any(|field| *field == *text));
-    if text.is_empty() || in_field || serde_json::from_str::<Value>(&text).is_ok_and(|same| same == structured) {
+    let Some(structured) = structured.filter(|value| !value.is_null()) else {
+        return text.into();
+    };
+    let in_field = structured
+        .as_object()
+        .is_some_and(|fields| fields.values().any(|field| *field == *text));
+    if text.is_empty()
+        || in_field
+        || serde_json::from_str::<Value>(&text).is_ok_and(|same| same == structured)
+    {
         return structured;
     }
     match structured {

@@ -9,15 +9,40 @@ use crate::mcp::McpError;
 
 /// Words in a tool's name, and the side effect that they suggest.
 const EFFECTS: &[(&[&str], &str)] = &[
-    (&["delete", "remove", "drop", "purge", "clear"], "data_deletion"),
-    (&["file", "files", "directory", "folder"], "filesystem_modification"),
-    (&["send", "post", "publish", "reply", "email", "message"], "external_communication"),
-    (&["exec", "execute", "run", "shell", "eval"], "code_execution"),
-    (&["pay", "payment", "refund", "charge", "transfer"], "payment"),
+    (
+        &["delete", "remove", "drop", "purge", "clear"],
+        "data_deletion",
+    ),
+    (
+        &["file", "files", "directory", "folder"],
+        "filesystem_modification",
+    ),
+    (
+        &["send", "post", "publish", "reply", "email", "message"],
+        "external_communication",
+    ),
+    (
+        &["exec", "execute", "run", "shell", "eval"],
+        "code_execution",
+    ),
+    (
+        &["pay", "payment", "refund", "charge", "transfer"],
+        "payment",
+    ),
 ];
 const OTHER_EFFECT: &str = "data_modification";
-const DESTINATIONS: &[&str] =
-    &["path", "destination", "url", "to", "cc", "bcc", "recipient", "recipients", "channel", "address"];
+const DESTINATIONS: &[&str] = &[
+    "path",
+    "destination",
+    "url",
+    "to",
+    "cc",
+    "bcc",
+    "recipient",
+    "recipients",
+    "channel",
+    "address",
+];
 
 /// A tool as its server lists it, with a guess at its labels.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -42,7 +67,11 @@ pub struct ScannedTool {
 /// # Errors
 ///
 /// The server's settings are not valid, it does not start or answer, or the store fails.
-pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Vec<ScannedTool>, McpError> {
+pub async fn scan(
+    guard: &impl AsRef<Guard>,
+    name: &str,
+    server: McpServer,
+) -> Result<Vec<ScannedTool>, McpError> {
     let link = Link::open(guard.as_ref(), name, server).await?;
     link.close().await;
     let listing = link.listing();
@@ -52,8 +81,16 @@ pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> R
         ScannedTool {
             name: tool.name.to_string(),
             description: tool.description.as_deref().unwrap_or_default().to_owned(),
-            side_effects: if reads { Vec::new() } else { side_effects(&tool.name) },
-            destinations: if reads { Vec::new() } else { destinations(&listed.current) },
+            side_effects: if reads {
+                Vec::new()
+            } else {
+                side_effects(&tool.name)
+            },
+            destinations: if reads {
+                Vec::new()
+            } else {
+                destinations(&listed.current)
+            },
             labelled: link.table.tools.contains_key(&*tool.name),
             changed: listed.current.digest != listed.pinned.digest,
         }
@@ -63,12 +100,27 @@ pub async fn scan(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> R
 
 fn side_effects(name: &str) -> Vec<String> {
     let name = name.to_lowercase();
-    let says = |words: &[&str]| name.split(|c: char| !c.is_alphanumeric()).any(|word| words.contains(&word));
-    let effects: Vec<_> = EFFECTS.iter().filter(|(words, _)| says(words)).map(|(_, label)| (*label).into()).collect();
-    if effects.is_empty() { vec![OTHER_EFFECT.into()] } else { effects }
+    let says = |words: &[&str]| {
+        name.split(|c: char| !c.is_alphanumeric())
+            .any(|word| words.contains(&word))
+    };
+    let effects: Vec<_> = EFFECTS
+        .iter()
+        .filter(|(words, _)| says(words))
+        .map(|(_, label)| (*label).into())
+        .collect();
+    if effects.is_empty() {
+        vec![OTHER_EFFECT.into()]
+    } else {
+        effects
+    }
 }
 
 fn destinations(version: &Version) -> Vec<String> {
     let parameters = &version.json["inputSchema"]["properties"];
-    DESTINATIONS.iter().filter(|name| parameters.get(name).is_some()).map(|name| (*name).into()).collect()
+    DESTINATIONS
+        .iter()
+        .filter(|name| parameters.get(name).is_some())
+        .map(|name| (*name).into())
+        .collect()
 }

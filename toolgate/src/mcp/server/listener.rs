@@ -55,7 +55,9 @@ impl Server {
             .into());
         }
         self.guard.network().secrets.learn(token);
-        let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(McpError::Listen)?;
+        let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
+            .await
+            .map_err(McpError::Listen)?;
         let address = socket.local_addr().map_err(McpError::Listen)?;
         Ok(Listener {
             server: Arc::new(self),
@@ -75,7 +77,13 @@ impl Listener {
 
     /// How many connections are served at once. The default is 512, and one past it gets 503.
     pub fn max_connections(self, connections: NonZeroU16) -> Self {
-        Self { limits: Limits { connections, ..self.limits }, ..self }
+        Self {
+            limits: Limits {
+                connections,
+                ..self.limits
+            },
+            ..self
+        }
     }
 
     /// Serves until [`Guard::shutdown`](crate::Guard::shutdown).
@@ -84,7 +92,13 @@ impl Listener {
     ///
     /// The journal cannot be written at the end.
     pub async fn serve(self) -> Result<(), McpError> {
-        let Self { server, socket, token, limits, .. } = self;
+        let Self {
+            server,
+            socket,
+            token,
+            limits,
+            ..
+        } = self;
         let stopping = server.guard.stopping().child_token();
         // Dropping this future ends the sessions too.
         let _sessions_end = stopping.clone().drop_guard();
@@ -96,36 +110,53 @@ impl Listener {
         sessions.session_config.keep_alive = Some(IDLE);
         let sessions = Arc::new(sessions);
         let served = server.clone();
-        let service = StreamableHttpService::new(move || Ok(Handler::new(&served)), sessions.clone(), config);
+        let service =
+            StreamableHttpService::new(move || Ok(Handler::new(&served)), sessions.clone(), config);
         let app = axum::Router::new()
             .route_service(PATH, service)
             .layer(middleware::from_fn_with_state(sessions, limit_sessions))
             .layer(middleware::from_fn_with_state(token, authenticate));
         let app = TowerToHyperService::new(app);
-        stopping.run_until_cancelled(listen::serve(socket, app, limits, std::future::pending())).await;
+        stopping
+            .run_until_cancelled(listen::serve(socket, app, limits, std::future::pending()))
+            .await;
         server.finish().await
     }
 }
 
 /// Digests are compared, so the time that it takes says nothing about the token.
 async fn authenticate(State(token): State<Digest>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let given = request
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.split_once(' '));
     match given {
         Some((scheme, given))
-            if scheme.eq_ignore_ascii_case("bearer") && Digest::of(given.trim().as_bytes()) == token =>
+            if scheme.eq_ignore_ascii_case("bearer")
+                && Digest::of(given.trim().as_bytes()) == token =>
         {
             next.run(request).await
         }
-        _ => (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], "Send this server's token as a bearer token.")
+        _ => (
+            StatusCode::UNAUTHORIZED,
+            [(WWW_AUTHENTICATE, "Bearer")],
+            "Send this server's token as a bearer token.",
+        )
             .into_response(),
     }
 }
 
 /// A session outlives its connections, so their limit does not bound a client that never ends one.
-async fn limit_sessions(State(open): State<Arc<LocalSessionManager>>, request: Request, next: Next) -> Response {
-    let is_new = request.method() == Method::POST && !request.headers().contains_key("mcp-session-id");
+async fn limit_sessions(
+    State(open): State<Arc<LocalSessionManager>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_new =
+        request.method() == Method::POST && !request.headers().contains_key("mcp-session-id");
     if is_new && open.sessions.read().await.len() >= MAX_SESSIONS {
-        let problem = format!("This server is at its limit of {MAX_SESSIONS} sessions. End one with DELETE.");
+        let problem =
+            format!("This server is at its limit of {MAX_SESSIONS} sessions. End one with DELETE.");
         return (StatusCode::SERVICE_UNAVAILABLE, problem).into_response();
     }
     next.run(request).await
@@ -133,6 +164,8 @@ async fn limit_sessions(State(open): State<Arc<LocalSessionManager>>, request: R
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("url", &self.url()).finish_non_exhaustive()
+        f.debug_struct("Listener")
+            .field("url", &self.url())
+            .finish_non_exhaustive()
     }
 }

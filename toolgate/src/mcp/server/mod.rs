@@ -68,9 +68,19 @@ impl Server {
     /// # Errors
     ///
     /// A tool is not valid or lacks its state, the policy does not fit the tools, or the store fails.
-    pub async fn new(guard: &impl AsRef<Guard>, name: &str, tools: impl Into<Tools>) -> Result<Self, McpError> {
+    pub async fn new(
+        guard: &impl AsRef<Guard>,
+        name: &str,
+        tools: impl Into<Tools>,
+    ) -> Result<Self, McpError> {
         let guard = guard.as_ref();
-        Self::with(guard, name, ServedTools::of_own(guard, tools.into()).await?, None).await
+        Self::with(
+            guard,
+            name,
+            ServedTools::of_own(guard, tools.into()).await?,
+            None,
+        )
+        .await
     }
 
     /// A server that stands in front of another, which it starts or reaches now. `name` is what its pins go by.
@@ -78,7 +88,11 @@ impl Server {
     /// # Errors
     ///
     /// The other server cannot be reached, the policy does not fit its tools, or the store fails.
-    pub async fn proxy(guard: &impl AsRef<Guard>, name: &str, server: McpServer) -> Result<Self, McpError> {
+    pub async fn proxy(
+        guard: &impl AsRef<Guard>,
+        name: &str,
+        server: McpServer,
+    ) -> Result<Self, McpError> {
         let guard = guard.as_ref();
         let link = Link::open(guard, name, server).await?;
         let served_tools = ServedTools::of_upstream(guard, &link).await?;
@@ -106,12 +120,18 @@ impl Server {
 
     /// Whom its runs act for.
     pub fn actor(self, actor: impl Into<Actor>) -> Self {
-        Self { actor: Some(Arc::new(actor.into())), ..self }
+        Self {
+            actor: Some(Arc::new(actor.into())),
+            ..self
+        }
     }
 
     /// How long a deferred call waits for a person before the client is told to repeat it. The default is 45 seconds.
     pub fn approval_wait(self, approval_wait: Duration) -> Self {
-        Self { approval_wait, ..self }
+        Self {
+            approval_wait,
+            ..self
+        }
     }
 
     /// Serves one client on standard input and output. Nothing else may print to standard output.
@@ -138,14 +158,18 @@ impl Server {
         let server = Arc::new(self);
         let stopping = server.guard.stopping().child_token();
         let handler = Handler::new(&server);
-        let transport =
-            InOrder { transport: AsyncRwTransport::new_server(input, output), order: handler.order.clone() };
+        let transport = InOrder {
+            transport: AsyncRwTransport::new_server(input, output),
+            order: handler.order.clone(),
+        };
         let served = match handler.serve_with_ct(transport, stopping).await {
             Ok(service) => match service.waiting().await {
                 Ok(_) => Ok(()),
                 Err(error) => Err(McpError::Handshake(error.to_string())),
             },
-            Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => Ok(()),
+            Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
+                Ok(())
+            }
             Err(error) => Err(McpError::Handshake(error.to_string())),
         };
         // Runs are closed and written out even if serving failed.
@@ -169,6 +193,8 @@ impl Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("Server")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }

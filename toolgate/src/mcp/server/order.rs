@@ -54,9 +54,13 @@ impl CallOrder {
             let _ = previous.await;
         }
         if is_effect {
-            Place::Effect { _alone: self.running.write().await }
+            Place::Effect {
+                _alone: self.running.write().await,
+            }
         } else {
-            Place::Read { _shared: self.running.read().await }
+            Place::Read {
+                _shared: self.running.read().await,
+            }
         }
     }
 
@@ -69,7 +73,9 @@ impl CallOrder {
 
     /// The effect that a call may build on, since the client sent the call before it could know how that went.
     pub(super) fn unfinished_since(&self, known: Option<CallId>) -> Option<CallId> {
-        self.unfinished_effect.lock().filter(|latest| Some(*latest) != known)
+        self.unfinished_effect
+            .lock()
+            .filter(|latest| Some(*latest) != known)
     }
 }
 
@@ -108,7 +114,9 @@ impl<T: Transport<RoleServer>> Transport<RoleServer> for InOrder<T> {
         if let JsonRpcMessage::Request(sent) = &mut message
             && matches!(sent.request, ClientRequest::CallToolRequest(_))
         {
-            sent.request.extensions_mut().insert(ArrivalSlot(Arc::new(Mutex::new(Some(self.order.arrive())))));
+            sent.request
+                .extensions_mut()
+                .insert(ArrivalSlot(Arc::new(Mutex::new(Some(self.order.arrive())))));
         }
         Some(message)
     }

@@ -56,7 +56,10 @@ impl Protocol for Messages {
         let settings = plan.settings;
         let mut output = Map::new();
         if let Some((schema, _)) = plan.output(request) {
-            output.insert("format".into(), json!({"type": "json_schema", "schema": schema}));
+            output.insert(
+                "format".into(),
+                json!({"type": "json_schema", "schema": schema}),
+            );
         }
         if let Some(effort) = &settings.reasoning_effort {
             output.insert("effort".into(), json!(effort));
@@ -77,7 +80,10 @@ impl Protocol for Messages {
     }
 
     fn is_bound(items: &[Value]) -> bool {
-        let mut blocks = items.iter().filter_map(|item| item["content"].as_array()).flatten();
+        let mut blocks = items
+            .iter()
+            .filter_map(|item| item["content"].as_array())
+            .flatten();
         blocks.any(|block| block["type"] == "thinking" || block["type"] == "redacted_thinking")
     }
 
@@ -90,7 +96,11 @@ impl Protocol for Messages {
     }
 
     fn foreign_turn(_: &Plan<'_, Self>, reply: &Reply, items: &mut Items) {
-        let mut content = if reply.text.trim().is_empty() { Vec::new() } else { blocks(&reply.text, &[]) };
+        let mut content = if reply.text.trim().is_empty() {
+            Vec::new()
+        } else {
+            blocks(&reply.text, &[])
+        };
         for call in &reply.calls {
             content
                 .push(json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input(&call.arguments)}));
@@ -129,7 +139,9 @@ impl Protocol for Messages {
             // An error may hold only text.
             is_error: result.failed && result.images.is_empty(),
         });
-        items.push(&Results { content: content.collect() });
+        items.push(&Results {
+            content: content.collect(),
+        });
     }
 
     fn read(body: &[u8]) -> Result<Turn, ModelError> {
@@ -140,16 +152,24 @@ impl Protocol for Messages {
 fn blocks(text: &str, images: &[Image]) -> Vec<Value> {
     let block = |part| match part {
         Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Image(Image::Url(url)) => json!({"type": "image", "source": {"type": "url", "url": url}}),
+        Part::Image(Image::Url(url)) => {
+            json!({"type": "image", "source": {"type": "url", "url": url}})
+        }
         Part::Image(Image::Data { media_type, base64 }) => {
             json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
         }
     };
-    content::parts(text, images, &[]).into_iter().map(block).collect()
+    content::parts(text, images, &[])
+        .into_iter()
+        .map(block)
+        .collect()
 }
 
 /// Whether an output is a string of only white space, which is refused. Any other is not decoded to find out.
 fn is_blank(output: &Json) -> bool {
-    let has_words = output.get().bytes().any(|byte| byte.is_ascii_graphic() && !br#""\nrt"#.contains(&byte));
+    let has_words = output
+        .get()
+        .bytes()
+        .any(|byte| byte.is_ascii_graphic() && !br#""\nrt"#.contains(&byte));
     !has_words && output.to_text().trim().is_empty()
 }

@@ -50,7 +50,8 @@ impl Protocol for Chat {
     type Stream = stream::Chunks;
 
     fn tool(offer: Offer<'_>) -> Value {
-        let mut function = json!({"name": offer.tool.spec().name, "description": offer.description});
+        let mut function =
+            json!({"name": offer.tool.spec().name, "description": offer.description});
         function["parameters"] = offer.schema;
         if offer.form == SchemaForm::Strict {
             function["strict"] = true.into();
@@ -60,9 +61,16 @@ impl Protocol for Chat {
 
     fn fields(plan: &Plan<'_, Self>, request: &ModelRequest<'_>) -> Value {
         let settings = plan.settings;
-        let cap_fields = if settings.legacy_max_tokens { CapFields::MaxTokens } else { plan.workarounds.cap_fields };
-        let no_reasoning = (plan.workarounds.no_reasoning && plan.offers_tools(request)).then_some("none");
-        let format = plan.openai_format(request).map(|format| json!({"type": "json_schema", "json_schema": format}));
+        let cap_fields = if settings.legacy_max_tokens {
+            CapFields::MaxTokens
+        } else {
+            plan.workarounds.cap_fields
+        };
+        let no_reasoning =
+            (plan.workarounds.no_reasoning && plan.offers_tools(request)).then_some("none");
+        let format = plan
+            .openai_format(request)
+            .map(|format| json!({"type": "json_schema", "json_schema": format}));
         json!({
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens.filter(|_| cap_fields != CapFields::MaxCompletionTokens),
@@ -119,18 +127,28 @@ impl Protocol for Chat {
             content: AsText<'a>,
         }
         for result in results {
-            items.push(&ToolMessage { role: "tool", tool_call_id: &result.id, content: AsText(&result.content) });
+            items.push(&ToolMessage {
+                role: "tool",
+                tool_call_id: &result.id,
+                content: AsText(&result.content),
+            });
         }
         // A tool message holds only text.
         let images: Vec<_> = results.iter().flat_map(|result| &result.images).collect();
         if !images.is_empty() {
-            items.push(&user(plan.provider, "The tools returned these images.", &images));
+            items.push(&user(
+                plan.provider,
+                "The tools returned these images.",
+                &images,
+            ));
         }
     }
 
     fn read(body: &[u8]) -> Result<Turn, ModelError> {
         let mut body: reply::Body = parse(body)?;
-        let choice = body.choice()?.ok_or_else(|| ModelError::malformed("it has no choices"))?;
+        let choice = body
+            .choice()?
+            .ok_or_else(|| ModelError::malformed("it has no choices"))?;
         reply::turn(choice.message, choice.finish_reason.as_deref(), &body.usage)
     }
 }
@@ -139,10 +157,18 @@ fn user(provider: Provider, text: &str, images: &[&Image]) -> Value {
     if images.is_empty() {
         return json!({"role": "user", "content": content::or_blank(text)});
     }
-    let also: &[&str] = if provider == Provider::Gemini { &["image/heic", "image/heif"] } else { &[] };
-    let parts = content::parts(text, images.iter().copied(), also).into_iter().map(|part| match part {
-        Part::Text(text) => json!({"type": "text", "text": text}),
-        Part::Image(image) => json!({"type": "image_url", "image_url": {"url": image.to_url()}}),
-    });
+    let also: &[&str] = if provider == Provider::Gemini {
+        &["image/heic", "image/heif"]
+    } else {
+        &[]
+    };
+    let parts = content::parts(text, images.iter().copied(), also)
+        .into_iter()
+        .map(|part| match part {
+            Part::Text(text) => json!({"type": "text", "text": text}),
+            Part::Image(image) => {
+                json!({"type": "image_url", "image_url": {"url": image.to_url()}})
+            }
+        });
     json!({"role": "user", "content": parts.collect::<Value>()})
 }

@@ -43,8 +43,15 @@ struct Call {
 
 impl Piece {
     fn read(piece: Value) -> Result<Self, ModelError> {
-        let Value::Object(mut rest) = piece else { return Err(ModelError::malformed("a tool call is not an object")) };
-        let text = |value: Option<Value>| value?.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+        let Value::Object(mut rest) = piece else {
+            return Err(ModelError::malformed("a tool call is not an object"));
+        };
+        let text = |value: Option<Value>| {
+            value?
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(str::to_owned)
+        };
         let mut function = take_function(&mut rest);
         let index = rest.remove("index").and_then(|index| index.as_u64());
         let id = text(rest.remove("id"));
@@ -64,11 +71,18 @@ impl StreamedCalls {
         let piece = Piece::read(piece)?;
         let announced = self.announced.take().filter(|_| piece.name.is_none());
         let name = piece.name.as_deref().or(announced.as_deref());
-        let at = match self.find(&piece).filter(|at| !self.calls[*at].ends_before(&piece, name)) {
+        let at = match self
+            .find(&piece)
+            .filter(|at| !self.calls[*at].ends_before(&piece, name))
+        {
             Some(at) => at,
             None if self.calls.len() == MAX_CALLS => return Err(too_many_calls()),
             None => {
-                self.calls.push(Call { index: piece.index, name: name.unwrap_or_default().into(), ..Call::default() });
+                self.calls.push(Call {
+                    index: piece.index,
+                    name: name.unwrap_or_default().into(),
+                    ..Call::default()
+                });
                 self.calls.len() - 1
             }
         };
@@ -96,7 +110,9 @@ impl StreamedCalls {
             let has_arguments = |call: &Call| !arguments::says_nothing(&call.arguments);
             match calls.split_last_mut() {
                 // No name came for it, so its pieces were the last call's, unless an earlier one lacks some too.
-                Some((last, earlier)) if call.name.is_empty() && earlier.iter().all(has_arguments) => {
+                Some((last, earlier))
+                    if call.name.is_empty() && earlier.iter().all(has_arguments) =>
+                {
                     last.add_arguments(&call.arguments);
                 }
                 _ => calls.push(call),
@@ -105,24 +121,35 @@ impl StreamedCalls {
         // A name that comes once more with a new id and no arguments is no call of its own.
         let is_echo = |at: usize, call: &Call| {
             let is_twin = |(other_at, other): (usize, &Call)| {
-                other.index == call.index && other.name == call.name && (other_at < at || !other.arguments.is_empty())
+                other.index == call.index
+                    && other.name == call.name
+                    && (other_at < at || !other.arguments.is_empty())
             };
             call.arguments.is_empty() && calls.iter().enumerate().any(is_twin)
         };
-        calls.iter().enumerate().filter(|(at, call)| !is_echo(*at, call)).map(|(_, call)| call.to_value()).collect()
+        calls
+            .iter()
+            .enumerate()
+            .filter(|(at, call)| !is_echo(*at, call))
+            .map(|(_, call)| call.to_value())
+            .collect()
     }
 }
 
 impl Call {
     /// Whether this piece opens another call. Only one with a name can.
     fn ends_before(&self, piece: &Piece, name: Option<&str>) -> bool {
-        let Some(name) = name.filter(|_| !self.name.is_empty()) else { return false };
+        let Some(name) = name.filter(|_| !self.name.is_empty()) else {
+            return false;
+        };
         let more = piece.arguments.as_str();
         let opens_object = more.trim_start().starts_with('{');
-        let has_new_id = self.id.is_some() && piece.id.as_ref().is_some_and(|id| !self.ids.contains(id));
+        let has_new_id =
+            self.id.is_some() && piece.id.as_ref().is_some_and(|id| !self.ids.contains(id));
         if !is_whole(&self.arguments) {
-            let goes_on =
-                !more.is_empty() && (!opens_object || arguments::is_start_of_json(&[&self.arguments, more].concat()));
+            let goes_on = !more.is_empty()
+                && (!opens_object
+                    || arguments::is_start_of_json(&[&self.arguments, more].concat()));
             return has_new_id && piece.name.is_some() && (name != self.name || !goes_on);
         }
         if name != self.name || has_new_id {
@@ -132,7 +159,9 @@ impl Call {
             return false;
         }
         match piece.id {
-            Some(_) => is_whole(more) && !is_part(&self.arguments, more) && !is_part(more, &self.arguments),
+            Some(_) => {
+                is_whole(more) && !is_part(&self.arguments, more) && !is_part(more, &self.arguments)
+            }
             None => opens_object,
         }
     }
@@ -163,10 +192,17 @@ impl Call {
         let is_copied = self.latest_copy.len() < self.arguments.len()
             && !arguments::is_start_of_json(&self.arguments)
             && is_whole(&self.latest_copy);
-        let arguments = if is_copied { &self.latest_copy } else { &self.arguments };
+        let arguments = if is_copied {
+            &self.latest_copy
+        } else {
+            &self.arguments
+        };
         let mut call = self.rest.clone();
         call.insert("id".into(), json!(self.id));
-        call.insert("function".into(), json!({"name": self.name, "arguments": arguments}));
+        call.insert(
+            "function".into(),
+            json!({"name": self.name, "arguments": arguments}),
+        );
         call.into()
     }
 }
@@ -179,7 +215,9 @@ fn is_whole(arguments: &str) -> bool {
 fn is_part(part: &str, whole: &str) -> bool {
     let fields = |text| serde_json::from_str::<Map<String, Value>>(text).unwrap_or_default();
     let whole = fields(whole);
-    fields(part).iter().all(|(name, value)| whole.get(name) == Some(value))
+    fields(part)
+        .iter()
+        .all(|(name, value)| whole.get(name) == Some(value))
 }
 
 #[cfg(test)]

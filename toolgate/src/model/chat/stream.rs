@@ -36,7 +36,11 @@ impl Assembler for Chunks {
             match (field.as_str(), piece) {
                 ("role", _) | (_, Value::Null) => {}
                 ("content", piece) => {
-                    let piece = if let Value::String(piece) = piece { piece } else { text_of(&piece) };
+                    let piece = if let Value::String(piece) = piece {
+                        piece
+                    } else {
+                        text_of(&piece)
+                    };
                     text(&piece);
                     append(&mut self.message, "content", &piece);
                 }
@@ -45,9 +49,13 @@ impl Assembler for Chunks {
                         self.calls.add(piece)?;
                     }
                 }
-                ("function_call", function) => self.function_call.add(json!({"function": function}))?,
+                ("function_call", function) => {
+                    self.function_call.add(json!({"function": function}))?
+                }
                 (_, Value::String(piece)) => append(&mut self.message, &field, &piece),
-                (_, Value::Array(pieces)) if let Some(Value::Array(list)) = self.message.get_mut(&field) => {
+                (_, Value::Array(pieces))
+                    if let Some(Value::Array(list)) = self.message.get_mut(&field) =>
+                {
                     for piece in pieces {
                         extend(list, piece);
                     }
@@ -62,9 +70,11 @@ impl Assembler for Chunks {
 
     fn finish(mut self) -> Result<Turn, ModelError> {
         let reason = self.finish_reason.ok_or(ModelError::Incomplete)?;
-        self.message.insert("tool_calls".into(), self.calls.finish());
+        self.message
+            .insert("tool_calls".into(), self.calls.finish());
         if let Some(call) = self.function_call.finish().get_mut(0) {
-            self.message.insert("function_call".into(), call["function"].take());
+            self.message
+                .insert("function_call".into(), call["function"].take());
         }
         turn(Some(self.message), Some(&reason), &self.usage)
     }
@@ -79,7 +89,10 @@ fn extend(list: &mut Vec<Value>, piece: Value) {
     };
     match (list.last_mut().filter(continues), &piece) {
         (Some(Value::Object(last)), Value::Object(piece)) => {
-            for (field, value) in piece.iter().filter(|(_, value)| !value.is_null() && **value != "") {
+            for (field, value) in piece
+                .iter()
+                .filter(|(_, value)| !value.is_null() && **value != "")
+            {
                 match (field.as_str(), value) {
                     ("text" | "summary", Value::String(more)) => append(last, field, more),
                     _ => {

@@ -84,10 +84,14 @@ impl Protocol for Responses {
         }
         for result in results {
             match &result.images[..] {
-                [] => items.push(&Output { call_id: &result.id, output: AsText(&result.content) }),
-                images => {
-                    items.push(&Output { call_id: &result.id, output: content(&result.content.to_text(), images) })
-                }
+                [] => items.push(&Output {
+                    call_id: &result.id,
+                    output: AsText(&result.content),
+                }),
+                images => items.push(&Output {
+                    call_id: &result.id,
+                    output: content(&result.content.to_text(), images),
+                }),
             }
         }
     }
@@ -101,9 +105,13 @@ fn content(text: &str, images: &[Image]) -> Value {
     if images.is_empty() {
         return content::or_blank(text).into();
     }
-    let parts = content::parts(text, images, &[]).into_iter().map(|part| match part {
-        Part::Text(text) => json!({"type": "input_text", "text": text}),
-        Part::Image(image) => json!({"type": "input_image", "image_url": image.to_url(), "detail": "auto"}),
-    });
+    let parts = content::parts(text, images, &[])
+        .into_iter()
+        .map(|part| match part {
+            Part::Text(text) => json!({"type": "input_text", "text": text}),
+            Part::Image(image) => {
+                json!({"type": "input_image", "image_url": image.to_url(), "detail": "auto"})
+            }
+        });
     parts.collect()
 }

@@ -34,7 +34,9 @@ fn drop_unusable_reasoning(items: &mut Vec<Value>) {
     }
     // Without its content it is only an id, of something that the server was told not to store.
     let is_only_an_id = |item: &Value| {
-        item["type"] == "reasoning" && item["encrypted_content"].is_null() && item["content"].get(0).is_none()
+        item["type"] == "reasoning"
+            && item["encrypted_content"].is_null()
+            && item["content"].get(0).is_none()
     };
     if items.iter().any(is_only_an_id) {
         items.retain(|item| item["type"] != "reasoning");
@@ -47,11 +49,21 @@ fn drop_unusable_reasoning(items: &mut Vec<Value>) {
 
 /// Fails unless the model completed the turn.
 fn check_status(response: &Value) -> Result<(), ModelError> {
-    match (response["status"].as_str(), response["incomplete_details"]["reason"].as_str()) {
+    match (
+        response["status"].as_str(),
+        response["incomplete_details"]["reason"].as_str(),
+    ) {
         (Some("completed"), _) => Ok(()),
-        (_, Some("content_filter")) => Err(ModelError::Refused("a content filter stopped the turn".into())),
-        (Some("incomplete"), reason) => Err(ModelError::Truncated(reason.unwrap_or("incomplete").into())),
-        (status, _) => Err(ModelError::malformed(format_args!("its status is {}", status.unwrap_or("missing")))),
+        (_, Some("content_filter")) => Err(ModelError::Refused(
+            "a content filter stopped the turn".into(),
+        )),
+        (Some("incomplete"), reason) => {
+            Err(ModelError::Truncated(reason.unwrap_or("incomplete").into()))
+        }
+        (status, _) => Err(ModelError::malformed(format_args!(
+            "its status is {}",
+            status.unwrap_or("missing")
+        ))),
     }
 }
 
@@ -68,11 +80,20 @@ pub(super) fn turn(mut response: Value) -> Result<Turn, ModelError> {
         if item["status"] == "incomplete" {
             return Err(ModelError::Truncated("an item is incomplete".into()));
         }
-        for part in item["content"].as_array().filter(|_| item["type"] == "message").into_iter().flatten() {
+        for part in item["content"]
+            .as_array()
+            .filter(|_| item["type"] == "message")
+            .into_iter()
+            .flatten()
+        {
             if let Some(refusal) = part["refusal"].as_str() {
                 return Err(ModelError::Refused(refusal.to_owned()));
             }
-            let text = if is_commentary(item) { &mut commentary } else { &mut answer };
+            let text = if is_commentary(item) {
+                &mut commentary
+            } else {
+                &mut answer
+            };
             text.push_str(part["text"].as_str().unwrap_or_default());
         }
         if is_call(item)
@@ -84,8 +105,12 @@ pub(super) fn turn(mut response: Value) -> Result<Turn, ModelError> {
         }
     }
     drop_unusable_reasoning(&mut items);
-    let mut reply =
-        Reply { text: answer, calls: calls.finish()?, usage: usage(&response["usage"]), ..Reply::default() };
+    let mut reply = Reply {
+        text: answer,
+        calls: calls.finish()?,
+        usage: usage(&response["usage"]),
+        ..Reply::default()
+    };
     if reply.text.is_empty() && !reply.calls.is_empty() {
         reply.text = commentary;
     } else if reply.text.is_empty() {

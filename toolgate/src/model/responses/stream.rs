@@ -50,20 +50,34 @@ impl Events {
         if self.calls.len() == MAX_CALLS {
             return Err(too_many_calls());
         }
-        let id = if event.item.is_null() { &event.item_id } else { &event.item["id"] };
+        let id = if event.item.is_null() {
+            &event.item_id
+        } else {
+            &event.item["id"]
+        };
         self.calls.push(StreamedCall {
             output_index: event.output_index,
             ids: [id.clone(), event.item["call_id"].clone()],
-            arguments: event.item["arguments"].as_str().unwrap_or_default().to_owned(),
+            arguments: event.item["arguments"]
+                .as_str()
+                .unwrap_or_default()
+                .to_owned(),
         });
         Ok(())
     }
 
     /// The arguments so far of the call that an event is about.
     fn arguments_for(&mut self, event: &Event<'_>) -> Result<&mut String, ModelError> {
-        let has_id = |call: &StreamedCall| !event.item_id.is_null() && call.ids.contains(&event.item_id);
-        let has_index = |call: &StreamedCall| event.output_index.is_some() && call.output_index == event.output_index;
-        let found = self.calls.iter().rposition(has_id).or_else(|| self.calls.iter().rposition(has_index));
+        let has_id =
+            |call: &StreamedCall| !event.item_id.is_null() && call.ids.contains(&event.item_id);
+        let has_index = |call: &StreamedCall| {
+            event.output_index.is_some() && call.output_index == event.output_index
+        };
+        let found = self
+            .calls
+            .iter()
+            .rposition(has_id)
+            .or_else(|| self.calls.iter().rposition(has_index));
         if let Some(at) = found {
             return Ok(&mut self.calls[at].arguments);
         }
@@ -88,12 +102,18 @@ impl Assembler for Events {
         match (&*event.kind, event.delta) {
             ("response.output_item.added", _) if is_call(&event.item) => self.open_call(&event)?,
             ("response.output_item.added", _) => self.in_commentary = is_commentary(&event.item),
-            ("response.output_text.delta", Some(delta)) if !self.in_commentary => text(&piece(delta)?),
+            ("response.output_text.delta", Some(delta)) if !self.in_commentary => {
+                text(&piece(delta)?)
+            }
             ("response.function_call_arguments.delta", Some(delta)) => {
                 self.arguments_for(&event)?.push_str(&piece(delta)?)
             }
             ("response.function_call_arguments.done", _) => {
-                if let Some(whole) = event.arguments.as_str().filter(|whole| !says_nothing(whole)) {
+                if let Some(whole) = event
+                    .arguments
+                    .as_str()
+                    .filter(|whole| !says_nothing(whole))
+                {
                     *self.arguments_for(&event)? = whole.to_owned();
                 }
             }
@@ -108,7 +128,10 @@ impl Assembler for Events {
     }
 
     fn finish(mut self) -> Result<Turn, ModelError> {
-        let mut response = self.response.filter(Value::is_object).ok_or(ModelError::Incomplete)?;
+        let mut response = self
+            .response
+            .filter(Value::is_object)
+            .ok_or(ModelError::Incomplete)?;
         // Some servers give the items only one by one, and some only in the last event.
         if self.items.len() >= response["output"].as_array().map_or(1, Vec::len) {
             self.items.sort_by_key(|(index, _)| *index);
@@ -130,8 +153,9 @@ fn count_calls<'a>(items: impl Iterator<Item = &'a Value>) -> usize {
 /// Some servers finish a call without the arguments that they streamed for it.
 fn restore_arguments(items: &mut [Value], streamed: Vec<StreamedCall>) -> Result<(), ModelError> {
     let finished = count_calls(items.iter());
-    let lacks_arguments =
-        |item: &Value| item["arguments"].is_null() || item["arguments"].as_str().is_some_and(says_nothing);
+    let lacks_arguments = |item: &Value| {
+        item["arguments"].is_null() || item["arguments"].as_str().is_some_and(says_nothing)
+    };
     let mut calls = items.iter_mut().filter(|item| is_call(item));
     if finished == streamed.len() {
         for (item, streamed) in calls.zip(streamed) {

@@ -17,10 +17,16 @@ pub(super) fn basic(portable: &Value) -> Value {
 fn reduce(schema: &mut Map<String, Value>) {
     if schema.contains_key("properties") || schema.contains_key("allOf") {
         let (flat, _) = flatten(std::mem::take(schema).into(), &Map::new());
-        *schema = if let Value::Object(flat) = flat { flat } else { Map::new() };
+        *schema = if let Value::Object(flat) = flat {
+            flat
+        } else {
+            Map::new()
+        };
     }
     // A field that may be null may also be left out, which every provider can say.
-    if let Some(Value::Array(mut variants)) = schema.remove("anyOf").or_else(|| schema.remove("oneOf")) {
+    if let Some(Value::Array(mut variants)) =
+        schema.remove("anyOf").or_else(|| schema.remove("oneOf"))
+    {
         variants.retain(|variant| variant["type"] != "null");
         if !variants.is_empty() {
             schema.insert("anyOf".into(), variants.into());
@@ -28,7 +34,11 @@ fn reduce(schema: &mut Map<String, Value>) {
     }
     let mut notes = Vec::new();
     if let Some(Value::Array(kinds)) = schema.get("type") {
-        let kinds: Vec<_> = kinds.iter().filter(|kind| *kind != "null").cloned().collect();
+        let kinds: Vec<_> = kinds
+            .iter()
+            .filter(|kind| *kind != "null")
+            .cloned()
+            .collect();
         if let [only] = &kinds[..] {
             schema.insert("type".into(), only.clone());
         } else {
@@ -41,7 +51,8 @@ fn reduce(schema: &mut Map<String, Value>) {
     }
     for (keyword, value) in &*schema {
         // These two say nothing that the model needs.
-        let is_noise = keyword == "title" || (keyword == "additionalProperties" && value.is_boolean());
+        let is_noise =
+            keyword == "title" || (keyword == "additionalProperties" && value.is_boolean());
         if !is_basic(keyword, value) && !is_noise {
             notes.push(format!("{keyword}: {}", Ordered(value)));
         }

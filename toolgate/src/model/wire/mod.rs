@@ -94,8 +94,11 @@ mod tests {
             let union = prop::sample::select(vec!["anyOf", "oneOf"]);
             prop_oneof![
                 fields.prop_map(|fields| json!({"type": "object", "properties": fields})),
-                inner.clone().prop_map(|items| json!({"type": "array", "items": items})),
-                (union, prop::collection::vec(inner, 1..3)).prop_map(|(keyword, all)| json!({keyword: all})),
+                inner
+                    .clone()
+                    .prop_map(|items| json!({"type": "array", "items": items})),
+                (union, prop::collection::vec(inner, 1..3))
+                    .prop_map(|(keyword, all)| json!({keyword: all})),
             ]
         })
     }

@@ -23,14 +23,21 @@ fn stand_in(name: &str) -> Option<String> {
         return None;
     }
     let digest = Digest::of(name.as_bytes()).to_string();
-    Some(format!("{:.55}_{digest:.8}", name.replace(|character| !is_legal(character), "_")))
+    Some(format!(
+        "{:.55}_{digest:.8}",
+        name.replace(|character| !is_legal(character), "_")
+    ))
 }
 
 impl Renaming {
     pub(super) fn of(schema: &Value) -> Self {
         let mut declared = BTreeMap::new();
         subschemas::for_each(&mut schema.clone(), &mut |keywords| {
-            let names = keywords.get("properties").and_then(Value::as_object).into_iter().flat_map(|all| all.keys());
+            let names = keywords
+                .get("properties")
+                .and_then(Value::as_object)
+                .into_iter()
+                .flat_map(|all| all.keys());
             declared.extend(names.filter_map(|name| Some((stand_in(name)?, name.clone()))));
         });
         Self(declared)
@@ -41,14 +48,25 @@ impl Renaming {
         if self.0.is_empty() {
             return;
         }
-        let renamed = |name: String| stand_in(&name).filter(|other| self.0.contains_key(other)).unwrap_or(name);
+        let renamed = |name: String| {
+            stand_in(&name)
+                .filter(|other| self.0.contains_key(other))
+                .unwrap_or(name)
+        };
         subschemas::for_each(schema, &mut |keywords| {
             if let Some(Value::Object(properties)) = keywords.get_mut("properties") {
-                *properties =
-                    std::mem::take(properties).into_iter().map(|(name, field)| (renamed(name), field)).collect();
+                *properties = std::mem::take(properties)
+                    .into_iter()
+                    .map(|(name, field)| (renamed(name), field))
+                    .collect();
             }
             for list in ["required", ORDER] {
-                for name in keywords.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+                for name in keywords
+                    .get_mut(list)
+                    .and_then(Value::as_array_mut)
+                    .into_iter()
+                    .flatten()
+                {
                     if let Value::String(name) = name {
                         *name = renamed(std::mem::take(name));
                     }

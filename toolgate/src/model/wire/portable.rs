@@ -76,7 +76,12 @@ pub(super) struct Portable {
 impl Portable {
     pub(super) fn of(declared: &Value) -> Self {
         let budget = SPARE_BYTES + 2 * declared.to_string().len();
-        let mut writer = Writer { root: declared, budget, inlining: vec!["#".into()], referenced: Vec::new() };
+        let mut writer = Writer {
+            root: declared,
+            budget,
+            inlining: vec!["#".into()],
+            referenced: Vec::new(),
+        };
         let root = writer.write(declared, 0);
         let mut definitions = Map::new();
         // Writing one may add more.
@@ -95,7 +100,10 @@ impl Portable {
         if !definitions.is_empty() {
             schema["$defs"] = definitions.into();
         }
-        Self { schema, has_variants }
+        Self {
+            schema,
+            has_variants,
+        }
     }
 }
 
@@ -112,13 +120,24 @@ impl Writer<'_> {
     fn write(&mut self, schema: &Value, depth: usize) -> Value {
         let Some(source) = schema.as_object() else {
             // Several servers cannot read `true` or `false` in place of a schema.
-            return if *schema == false { json!({"not": {}}) } else { json!({}) };
+            return if *schema == false {
+                json!({"not": {}})
+            } else {
+                json!({})
+            };
         };
         let mut written = upgrade(source);
-        written.retain(|keyword, _| KEPT.contains(&keyword.as_str()) || keyword != "$defs" && holds_schemas(keyword));
+        written.retain(|keyword, _| {
+            KEPT.contains(&keyword.as_str()) || keyword != "$defs" && holds_schemas(keyword)
+        });
         keep_patterns_local(&mut written);
         for (keyword, value) in &mut written {
-            if value.is_boolean() && matches!(keyword.as_str(), "additionalProperties" | "unevaluatedProperties") {
+            if value.is_boolean()
+                && matches!(
+                    keyword.as_str(),
+                    "additionalProperties" | "unevaluatedProperties"
+                )
+            {
                 continue;
             }
             for child in subschemas::under(keyword, value) {
@@ -142,7 +161,9 @@ impl Writer<'_> {
     }
 
     fn reference(&mut self, target: &str, depth: usize) -> Value {
-        let Some(definition) = referent(self.root, target) else { return json!({}) };
+        let Some(definition) = referent(self.root, target) else {
+            return json!({});
+        };
         let is_recursive = self.inlining.iter().any(|outer| outer == target);
         if !is_recursive && depth < MAX_INLINED_DEPTH && self.budget > 0 {
             self.budget = self.budget.saturating_sub(definition.to_string().len());
@@ -158,7 +179,11 @@ impl Writer<'_> {
         if let Some((_, name)) = self.referenced.iter().find(|(known, _)| known == target) {
             return name.clone();
         }
-        let last = if target == "#" { "Root" } else { target.rsplit('/').next().unwrap_or_default() };
+        let last = if target == "#" {
+            "Root"
+        } else {
+            target.rsplit('/').next().unwrap_or_default()
+        };
         let mut name = last.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         while name.is_empty() || self.referenced.iter().any(|(_, taken)| *taken == name) {
             name = format!("{name}_{}", self.referenced.len());
@@ -173,14 +198,25 @@ fn upgrade(source: &Map<String, Value>) -> Map<String, Value> {
     let mut schema = source.clone();
     if let Some(tuple @ Value::Array(_)) = source.get("items") {
         schema.insert("prefixItems".into(), tuple.clone());
-        schema.insert("items".into(), source.get("additionalItems").cloned().unwrap_or(true.into()));
+        schema.insert(
+            "items".into(),
+            source
+                .get("additionalItems")
+                .cloned()
+                .unwrap_or(true.into()),
+        );
     }
     if schema.get("items") == Some(&Value::Bool(false)) {
-        let length = schema.get("prefixItems").map_or(0, |tuple| listed(tuple).count());
+        let length = schema
+            .get("prefixItems")
+            .map_or(0, |tuple| listed(tuple).count());
         schema.insert("maxItems".into(), length.into());
         schema.remove("items");
     }
-    for (exclusive, bound) in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")] {
+    for (exclusive, bound) in [
+        ("exclusiveMinimum", "minimum"),
+        ("exclusiveMaximum", "maximum"),
+    ] {
         if let Some(Value::Bool(is_exclusive)) = source.get(exclusive) {
             schema.remove(exclusive);
             if *is_exclusive && let Some(limit) = schema.remove(bound) {
@@ -188,8 +224,17 @@ fn upgrade(source: &Map<String, Value>) -> Map<String, Value> {
             }
         }
     }
-    for (name, dependency) in source.get("dependencies").and_then(Value::as_object).into_iter().flatten() {
-        let keyword = if dependency.is_array() { "dependentRequired" } else { "dependentSchemas" };
+    for (name, dependency) in source
+        .get("dependencies")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten()
+    {
+        let keyword = if dependency.is_array() {
+            "dependentRequired"
+        } else {
+            "dependentSchemas"
+        };
         if let Value::Object(all) = schema.entry(keyword).or_insert(json!({})) {
             all.insert(name.clone(), dependency.clone());
         }
@@ -219,8 +264,15 @@ fn keep_patterns_local(schema: &mut Map<String, Value>) {
         && !patterns.keys().all(|text| pattern::is_portable(text))
     {
         notes.extend(patterns.keys().map(|text| format!("keys may match {text}")));
-        let others = schema.get("additionalProperties").cloned().unwrap_or(true.into());
-        let values: Vec<_> = patterns.values().cloned().chain((others != false).then_some(others)).collect();
+        let others = schema
+            .get("additionalProperties")
+            .cloned()
+            .unwrap_or(true.into());
+        let values: Vec<_> = patterns
+            .values()
+            .cloned()
+            .chain((others != false).then_some(others))
+            .collect();
         schema.insert("additionalProperties".into(), json!({"anyOf": values}));
         schema.remove("patternProperties");
     }
@@ -234,7 +286,11 @@ fn complete(schema: &mut Value) {
         let mut kinds: Vec<_> = choices.into_iter().map(type_of).collect();
         kinds.sort_unstable();
         kinds.dedup();
-        schema["type"] = if let [only] = kinds[..] { only.into() } else { kinds.into() };
+        schema["type"] = if let [only] = kinds[..] {
+            only.into()
+        } else {
+            kinds.into()
+        };
     }
     if has_type(schema, "array") && schema.get("items").is_none() {
         schema["items"] = json!({});
@@ -247,14 +303,21 @@ fn complete(schema: &mut Value) {
 /// Lists each required name once, and gives it a property.
 fn define_required(schema: &mut Value) {
     let mut seen = HashSet::new();
-    let required = listed(&schema["required"]).filter_map(Value::as_str).filter(|name| seen.insert(*name));
+    let required = listed(&schema["required"])
+        .filter_map(Value::as_str)
+        .filter(|name| seen.insert(*name));
     let required: Vec<_> = required.map(str::to_owned).collect();
-    let undefined = schema.get("additionalProperties").filter(|others| others.is_object()).cloned();
+    let undefined = schema
+        .get("additionalProperties")
+        .filter(|others| others.is_object())
+        .cloned();
     if let Some(Value::Object(properties)) = schema.get_mut("properties")
         && !required.is_empty()
     {
         for name in &required {
-            properties.entry(name).or_insert_with(|| undefined.clone().unwrap_or(json!({})));
+            properties
+                .entry(name)
+                .or_insert_with(|| undefined.clone().unwrap_or(json!({})));
         }
         schema["required"] = required.into();
     }

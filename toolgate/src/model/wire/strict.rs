@@ -7,7 +7,17 @@ use super::portable::Portable;
 use crate::tool::order::{self, ORDER};
 use crate::tool::subschemas::{has_type, listed, requires};
 
-const FORMATS: &[&str] = &["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"];
+const FORMATS: &[&str] = &[
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+];
 const MAX_DEPTH: usize = 10;
 const MAX_PROPERTIES: usize = 5000;
 const MAX_ENUM_VALUES: usize = 1000;
@@ -37,12 +47,23 @@ pub(crate) struct Strict {
 }
 
 impl Strict {
-    pub(super) fn render(portable: &Portable, dialect: Dialect, nulls: Nulls) -> Result<Self, String> {
+    pub(super) fn render(
+        portable: &Portable,
+        dialect: Dialect,
+        nulls: Nulls,
+    ) -> Result<Self, String> {
         if portable.has_variants {
             return Err("its root is a union".into());
         }
         let schema = &portable.schema;
-        let mut writer = Writer { dialect, nulls, properties: 0, enum_values: 0, optional: 0, unions: 0 };
+        let mut writer = Writer {
+            dialect,
+            nulls,
+            properties: 0,
+            enum_values: 0,
+            optional: 0,
+            unions: 0,
+        };
         let mut root = writer.write(schema, 0)?;
         if let Some(definitions) = schema["$defs"].as_object() {
             let mut written = Map::new();
@@ -54,7 +75,11 @@ impl Strict {
         if writer.enum_values > MAX_ENUM_VALUES || root.to_string().len() > MAX_BYTES {
             return Err("it is too large".into());
         }
-        Ok(Self { schema: root, optional: writer.optional, unions: writer.unions })
+        Ok(Self {
+            schema: root,
+            optional: writer.optional,
+            unions: writer.unions,
+        })
     }
 }
 
@@ -69,7 +94,9 @@ struct Writer {
 
 impl Writer {
     fn write(&mut self, schema: &Value, depth: usize) -> Result<Value, String> {
-        let Some(source) = schema.as_object() else { return Err("it takes any value somewhere".into()) };
+        let Some(source) = schema.as_object() else {
+            return Err("it takes any value somewhere".into());
+        };
         self.properties += 1;
         if depth > MAX_DEPTH || self.properties > MAX_PROPERTIES {
             return Err("it is too deep or too large".into());
@@ -77,7 +104,10 @@ impl Writer {
         if let Some(target) = schema["$ref"].as_str() {
             return self.reference(target, source);
         }
-        if !["type", "anyOf", "oneOf"].iter().any(|key| source.contains_key(*key)) {
+        if !["type", "anyOf", "oneOf"]
+            .iter()
+            .any(|key| source.contains_key(*key))
+        {
             return Err("it takes any value somewhere".into());
         }
         let mut written = Map::new();
@@ -96,16 +126,22 @@ impl Writer {
                 }
                 "items" => self.write(value, depth + 1)?,
                 "anyOf" | "oneOf" if !source.contains_key("properties") => {
-                    let branches = value.as_array().into_iter().flatten().map(|branch| self.write(branch, depth));
+                    let branches = value
+                        .as_array()
+                        .into_iter()
+                        .flatten()
+                        .map(|branch| self.write(branch, depth));
                     written.insert("anyOf".into(), branches.collect::<Result<_, _>>()?);
                     continue;
                 }
-                "anyOf" | "oneOf" | "allOf" | "not" | "if" | "prefixItems" | "patternProperties" => {
+                "anyOf" | "oneOf" | "allOf" | "not" | "if" | "prefixItems"
+                | "patternProperties" => {
                     return Err(format!("it uses {key}"));
                 }
                 _ if self.is_enforced(key, value) => value.clone(),
-                "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf" | "minItems"
-                | "maxItems" | "minLength" | "maxLength" | "uniqueItems" | "format" | "default"
+                "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf"
+                | "minItems" | "maxItems" | "minLength" | "maxLength" | "uniqueItems"
+                | "format" | "default"
                     if !value.is_null() =>
                 {
                     notes.push(format!("{key}: {value}"));
@@ -131,7 +167,9 @@ impl Writer {
     fn is_enforced(&self, key: &str, value: &Value) -> bool {
         let open_ai = self.dialect == Dialect::OpenAi;
         match key {
-            "format" => value.as_str().is_some_and(|format| FORMATS.contains(&format) || !open_ai && format == "uri"),
+            "format" => value
+                .as_str()
+                .is_some_and(|format| FORMATS.contains(&format) || !open_ai && format == "uri"),
             "pattern" => true,
             "minItems" => open_ai || value.as_u64().is_some_and(|least| least <= 1),
             "minimum" | "maximum" | "multipleOf" | "maxItems" => open_ai,
@@ -150,9 +188,17 @@ impl Writer {
         }
     }
 
-    fn object(&mut self, schema: &Value, written: &mut Map<String, Value>, depth: usize) -> Result<(), String> {
+    fn object(
+        &mut self,
+        schema: &Value,
+        written: &mut Map<String, Value>,
+        depth: usize,
+    ) -> Result<(), String> {
         let names = order::names(schema);
-        let is_map = match schema.get("additionalProperties").or(schema.get("unevaluatedProperties")) {
+        let is_map = match schema
+            .get("additionalProperties")
+            .or(schema.get("unevaluatedProperties"))
+        {
             Some(others) => *others != false,
             None => names.is_empty(),
         };
@@ -173,7 +219,9 @@ impl Writer {
             if is_optional && self.dialect == Dialect::OpenAi {
                 if !takes_null(&property) {
                     property = or_null(property);
-                } else if self.nulls == Nulls::MayDiffer && declared.get("default") != Some(&Value::Null) {
+                } else if self.nulls == Nulls::MayDiffer
+                    && declared.get("default") != Some(&Value::Null)
+                {
                     return Err(format!("`{name}` could not be left out, only set to null"));
                 }
             }
@@ -200,11 +248,14 @@ fn check_literal(literal: &Value) -> Result<(), String> {
 }
 
 fn takes_null(schema: &Value) -> bool {
-    has_type(schema, "null") && schema.get("enum").is_none() || listed(&schema["anyOf"]).any(takes_null)
+    has_type(schema, "null") && schema.get("enum").is_none()
+        || listed(&schema["anyOf"]).any(takes_null)
 }
 
 fn or_null(mut schema: Value) -> Value {
-    let description = schema.as_object_mut().and_then(|schema| schema.remove("description"));
+    let description = schema
+        .as_object_mut()
+        .and_then(|schema| schema.remove("description"));
     let mut union = json!({"anyOf": [schema, {"type": "null"}]});
     if let Some(description) = description {
         union["description"] = description;
@@ -214,9 +265,11 @@ fn or_null(mut schema: Value) -> Value {
 
 /// Providers want null as a branch of its own, not as one of an enum's values.
 fn split_nullable_enum(mut schema: Map<String, Value>) -> Value {
-    let Some(Value::Array(values)) =
-        schema.get_mut("enum").filter(|values| values.as_array().is_some_and(|all| all.contains(&Value::Null)))
-    else {
+    let Some(Value::Array(values)) = schema.get_mut("enum").filter(|values| {
+        values
+            .as_array()
+            .is_some_and(|all| all.contains(&Value::Null))
+    }) else {
         return schema.into();
     };
     values.retain(|value| !value.is_null());
@@ -233,17 +286,32 @@ mod tests {
     #[test]
     fn a_schema_past_a_providers_limit_has_no_strict_form() {
         let object = |fields: Value| json!({"type": "object", "properties": fields});
-        let nested = |depth| (0..depth).fold(json!({"type": "null"}), |inner, _| object(json!({"a": inner})));
-        let listed = |count: usize| object(json!({"a": {"type": "integer", "enum": (0..count).collect::<Vec<_>>()}}));
-        let long = |bytes| object(json!({"a": {"type": "string", "description": "x".repeat(bytes)}}));
-        let fits = |schema: Value| Strict::render(&Portable::of(&schema), Dialect::OpenAi, Nulls::MeanNone).is_ok();
+        let nested = |depth| {
+            (0..depth).fold(json!({"type": "null"}), |inner, _| {
+                object(json!({"a": inner}))
+            })
+        };
+        let listed = |count: usize| {
+            object(json!({"a": {"type": "integer", "enum": (0..count).collect::<Vec<_>>()}}))
+        };
+        let long =
+            |bytes| object(json!({"a": {"type": "string", "description": "x".repeat(bytes)}}));
+        let fits = |schema: Value| {
+            Strict::render(&Portable::of(&schema), Dialect::OpenAi, Nulls::MeanNone).is_ok()
+        };
         let required = |mut schema: Value| {
             schema["required"] = json!(["a"]);
             schema
         };
         assert!(fits(nested(MAX_DEPTH)) && !fits(nested(MAX_DEPTH + 1)));
-        assert!(fits(required(listed(MAX_ENUM_VALUES))) && !fits(required(listed(MAX_ENUM_VALUES + 1))));
+        assert!(
+            fits(required(listed(MAX_ENUM_VALUES))) && !fits(required(listed(MAX_ENUM_VALUES + 1)))
+        );
         assert!(fits(long(MAX_BYTES - 300)) && !fits(long(MAX_BYTES)));
-        assert!(!fits(object((0..=MAX_PROPERTIES).map(|n| (n.to_string(), json!({"type": "null"}))).collect())));
+        assert!(!fits(object(
+            (0..=MAX_PROPERTIES)
+                .map(|n| (n.to_string(), json!({"type": "null"})))
+                .collect()
+        )));
     }
 }

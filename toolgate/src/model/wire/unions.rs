@@ -8,7 +8,9 @@ use crate::tool::subschemas::{has_type, listed, merge, requires};
 
 /// Adds a schema that also applies. What `schema` says itself comes first.
 pub(super) fn absorb(schema: &mut Map<String, Value>, part: &Value) {
-    let Value::Object(mut part) = part.clone() else { return };
+    let Value::Object(mut part) = part.clone() else {
+        return;
+    };
     if let (Some(Value::Object(ours)), Some(Value::Object(theirs))) =
         (schema.get("properties"), part.get_mut("properties"))
     {
@@ -24,7 +26,11 @@ pub(super) fn absorb(schema: &mut Map<String, Value>, part: &Value) {
 
 /// An object's schema with no union or condition at its top, and whether it had any.
 pub(super) fn flatten(schema: Value, definitions: &Map<String, Value>) -> (Value, bool) {
-    let mut flattener = Flattener { definitions, followed: Vec::new(), has_variants: false };
+    let mut flattener = Flattener {
+        definitions,
+        followed: Vec::new(),
+        has_variants: false,
+    };
     let flat = flattener.flatten(schema);
     (flat, flattener.has_variants)
 }
@@ -38,13 +44,21 @@ struct Flattener<'a> {
 
 impl Flattener<'_> {
     fn flatten(&mut self, schema: Value) -> Value {
-        let Value::Object(mut object) = schema else { return json!({}) };
+        let Value::Object(mut object) = schema else {
+            return json!({});
+        };
         let mut take = |keyword: &str| object.remove(keyword).unwrap_or_default();
         let mut parts: Vec<_> = listed(&take("allOf")).cloned().collect();
         parts.extend(self.follow(take("$ref")));
         let unions = [take("anyOf"), take("oneOf")];
         let mut conditional = vec![take("if"), take("then"), take("else")];
-        conditional.extend(take("dependentSchemas").as_object().into_iter().flat_map(Map::values).cloned());
+        conditional.extend(
+            take("dependentSchemas")
+                .as_object()
+                .into_iter()
+                .flat_map(Map::values)
+                .cloned(),
+        );
         conditional.retain(Value::is_object);
         for refused in ["not", "enum", "const"] {
             take(refused);
@@ -59,14 +73,20 @@ impl Flattener<'_> {
         }
         let mut flat = Value::Object(object);
         for union in unions.iter().filter(|union| union.is_array()) {
-            let objects = listed(union).filter(|variant| variant.get("type").is_none() || has_type(variant, "object"));
-            let variants: Vec<_> = objects.map(|variant| self.flatten(variant.clone())).collect();
+            let objects = listed(union)
+                .filter(|variant| variant.get("type").is_none() || has_type(variant, "object"));
+            let variants: Vec<_> = objects
+                .map(|variant| self.flatten(variant.clone()))
+                .collect();
             add_fields(&mut flat, &variants);
             add_choice(&mut flat, &variants);
             self.has_variants = true;
         }
         if !conditional.is_empty() {
-            let variants: Vec<_> = conditional.into_iter().map(|part| self.flatten(part)).collect();
+            let variants: Vec<_> = conditional
+                .into_iter()
+                .map(|part| self.flatten(part))
+                .collect();
             add_fields(&mut flat, &variants);
             self.has_variants = true;
         }
@@ -77,7 +97,9 @@ impl Flattener<'_> {
         if self.followed.contains(&reference) {
             return None;
         }
-        let definition = self.definitions.get(reference.as_str()?.strip_prefix("#/$defs/")?)?;
+        let definition = self
+            .definitions
+            .get(reference.as_str()?.strip_prefix("#/$defs/")?)?;
         self.followed.push(reference);
         Some(definition.clone())
     }
@@ -85,13 +107,23 @@ impl Flattener<'_> {
 
 /// Gives an object the fields of its variants, after its own.
 fn add_fields(object: &mut Value, variants: &[Value]) {
-    let mut names: Vec<_> = order::names(object).into_iter().map(str::to_owned).collect();
+    let mut names: Vec<_> = order::names(object)
+        .into_iter()
+        .map(str::to_owned)
+        .collect();
     for name in variants.iter().flat_map(order::names) {
         if !names.iter().any(|known| known == name) {
             names.push(name.to_owned());
         }
-        if object["properties"].get(name).is_none_or(|own| *own == json!({})) {
-            object["properties"][name] = either(variants.iter().filter_map(|variant| variant["properties"].get(name)));
+        if object["properties"]
+            .get(name)
+            .is_none_or(|own| *own == json!({}))
+        {
+            object["properties"][name] = either(
+                variants
+                    .iter()
+                    .filter_map(|variant| variant["properties"].get(name)),
+            );
         }
     }
     object[ORDER] = names.into();
@@ -108,7 +140,10 @@ fn either<'a>(schemas: impl Iterator<Item = &'a Value>) -> Value {
     if let [only] = distinct[..] {
         return only.clone();
     }
-    let tags: Option<Vec<_>> = distinct.iter().map(|schema| tag(schema).filter(|tag| tag.is_string())).collect();
+    let tags: Option<Vec<_>> = distinct
+        .iter()
+        .map(|schema| tag(schema).filter(|tag| tag.is_string()))
+        .collect();
     match tags {
         Some(mut tags) => {
             let mut seen = std::collections::HashSet::new();
@@ -129,8 +164,14 @@ fn tag(field: &Value) -> Option<&Value> {
 
 /// Requires what every variant does, and says in words which fields go together.
 fn add_choice(object: &mut Value, variants: &[Value]) {
-    let Some(first) = variants.first() else { return };
-    let is_common = |name: &&Value| variants.iter().all(|variant| listed(&variant["required"]).any(|own| own == *name));
+    let Some(first) = variants.first() else {
+        return;
+    };
+    let is_common = |name: &&Value| {
+        variants
+            .iter()
+            .all(|variant| listed(&variant["required"]).any(|own| own == *name))
+    };
     let common = listed(&first["required"]).filter(is_common);
     let required: Vec<_> = listed(&object["required"]).chain(common).cloned().collect();
     if !required.is_empty() {
@@ -138,7 +179,13 @@ fn add_choice(object: &mut Value, variants: &[Value]) {
     }
     let forms: Vec<_> = variants.iter().map(describe).collect();
     if let Value::Object(keywords) = object {
-        add_notes(keywords, &[format!("Give the fields of one of these forms: {}", forms.join(" or "))]);
+        add_notes(
+            keywords,
+            &[format!(
+                "Give the fields of one of these forms: {}",
+                forms.join(" or ")
+            )],
+        );
     }
 }
 

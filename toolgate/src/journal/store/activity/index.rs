@@ -49,7 +49,12 @@ struct DueRun {
 }
 
 impl DueRun {
-    fn select(sql: &mut dyn Sql, indexed: &str, source: &str, cursor: i64) -> Result<Vec<Self>, StoreError> {
+    fn select(
+        sql: &mut dyn Sql,
+        indexed: &str,
+        source: &str,
+        cursor: i64,
+    ) -> Result<Vec<Self>, StoreError> {
         let statement = format!(
             "SELECT r.no, r.org, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {indexed}
              FROM {source} LIMIT ?3"
@@ -65,7 +70,10 @@ impl DueRun {
             })
         };
         let now = sql.now()?;
-        sql.query(&statement, params![now, cursor, MAX_RUNS])?.into_iter().map(read).collect()
+        sql.query(&statement, params![now, cursor, MAX_RUNS])?
+            .into_iter()
+            .map(read)
+            .collect()
     }
 }
 
@@ -115,8 +123,13 @@ struct Step {
 impl Step {
     fn read(sql: &mut dyn Sql) -> Result<Self, StoreError> {
         let row = sql.first("SELECT revision, run FROM toolgate_index_cursor", &[])?;
-        let mut row = row.ok_or_else(|| StoreError::damaged("the cursor of its index is missing"))?;
-        let mut step = Self { revision: row.int()?, cursor: row.int()?, ..Self::default() };
+        let mut row =
+            row.ok_or_else(|| StoreError::damaged("the cursor of its index is missing"))?;
+        let mut step = Self {
+            revision: row.int()?,
+            cursor: row.int()?,
+            ..Self::default()
+        };
 
         let watched = format!(
             "toolgate_index_watch w CROSS JOIN toolgate_runs r
@@ -133,12 +146,18 @@ impl Step {
 
         let mut room = MAX_EVENTS;
         for run in due {
-            let end = run.events.min(run.indexed.saturating_add(room)).max(run.indexed);
+            let end = run
+                .events
+                .min(run.indexed.saturating_add(room))
+                .max(run.indexed);
             step.add_events(sql, &run, end)?;
             step.progress.push(if run.has_ended && end >= run.events {
                 Progress::Complete { run: run.no }
             } else {
-                Progress::Watched { run: run.no, indexed: end }
+                Progress::Watched {
+                    run: run.no,
+                    indexed: end,
+                }
             });
             let first_gap = (step.cursor + 1).max(run.no.saturating_sub(MAX_GAP));
             step.gaps.extend(first_gap..run.no);
@@ -167,8 +186,16 @@ impl Step {
                     let tool = &*judged.tool;
                     let ruling = &judged.ruling;
                     let verdict = Some(ruling.verdict);
-                    let tags = [tag(Some(tool), verdict), tag(Some(tool), None), tag(None, verdict)];
-                    self.tags.extend(tags.map(|tag| RunTag { org: run.org.clone(), tag, run: run.no }));
+                    let tags = [
+                        tag(Some(tool), verdict),
+                        tag(Some(tool), None),
+                        tag(None, verdict),
+                    ];
+                    self.tags.extend(tags.map(|tag| RunTag {
+                        org: run.org.clone(),
+                        tag,
+                        run: run.no,
+                    }));
                     self.count(run, at, Tally::Verdict, ruling.verdict.to_string());
                     if ruling.verdict == Verdict::Deny {
                         self.count(run, at, Tally::Denied, tool.to_owned());
@@ -178,12 +205,26 @@ impl Step {
                         && let Some(shadow) = &ruling.shadow
                         && policy.verdict() != shadow.verdict()
                     {
-                        self.count(run, at, Tally::Shadow, format!("{tool} {} {}", policy.verdict(), shadow.verdict()));
+                        self.count(
+                            run,
+                            at,
+                            Tally::Shadow,
+                            format!("{tool} {} {}", policy.verdict(), shadow.verdict()),
+                        );
                     }
                 }
                 Event::Exchanged(exchange) if matches!(exchange.ending, Ending::Blocked(_)) => {
-                    let url = exchange.url.chars().take_while(|c| !matches!(c, '?' | '#' | '\0')).take(MAX_URL);
-                    self.count(run, at, Tally::Blocked, format!("{} {}", exchange.method, url.collect::<String>()));
+                    let url = exchange
+                        .url
+                        .chars()
+                        .take_while(|c| !matches!(c, '?' | '#' | '\0'))
+                        .take(MAX_URL);
+                    self.count(
+                        run,
+                        at,
+                        Tally::Blocked,
+                        format!("{} {}", exchange.method, url.collect::<String>()),
+                    );
                 }
                 _ => {}
             }
@@ -192,7 +233,12 @@ impl Step {
     }
 
     fn count(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String) {
-        let key = TallyKey { org: run.org.clone(), kind, hour: at.millis() / HOUR, name };
+        let key = TallyKey {
+            org: run.org.clone(),
+            kind,
+            hour: at.millis() / HOUR,
+            name,
+        };
         let count = self.tallies.entry(key).or_default();
         count.total += 1;
         count.latest_run.clone_from(&run.id);
@@ -213,7 +259,10 @@ impl Step {
             match *progress {
                 Progress::Watched { run, indexed } => watch(sql, run, indexed, now)?,
                 Progress::Complete { run } => {
-                    sql.execute("DELETE FROM toolgate_index_watch WHERE run = ?1", params![run])?;
+                    sql.execute(
+                        "DELETE FROM toolgate_index_watch WHERE run = ?1",
+                        params![run],
+                    )?;
                 }
             }
         }

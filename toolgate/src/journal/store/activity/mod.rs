@@ -42,5 +42,9 @@ impl Tally {
 
 /// The mark of a run in which a call of `tool` got `verdict`. Either may be left open.
 pub(super) fn tag(tool: Option<&str>, verdict: Option<Verdict>) -> String {
-    format!("{} {}", tool.unwrap_or_default(), verdict.map_or("", Verdict::as_str))
+    format!(
+        "{} {}",
+        tool.unwrap_or_default(),
+        verdict.map_or("", Verdict::as_str)
+    )
 }

@@ -15,7 +15,11 @@ impl Store {
     /// # Errors
     ///
     /// The store cannot be read.
-    pub async fn had_verdict(&self, runs: Vec<RunId>, verdict: Verdict) -> Result<Vec<bool>, StoreError> {
+    pub async fn had_verdict(
+        &self,
+        runs: Vec<RunId>,
+        verdict: Verdict,
+    ) -> Result<Vec<bool>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             let statement = "SELECT t.run FROM toolgate_runs r CROSS JOIN toolgate_run_tags t
                              WHERE r.org = ?1 AND r.id = ?2 AND t.org = ?1 AND t.tag = ?3 AND t.run = r.no";
@@ -32,7 +36,10 @@ impl Store {
     ///
     /// The store cannot be read.
     pub async fn prompts(&self, runs: Vec<RunId>) -> Result<Vec<Option<String>>, StoreError> {
-        self.run_in(Access::Read, move |sql, org| runs.into_iter().map(|run| prompt(sql, org, run)).collect()).await
+        self.run_in(Access::Read, move |sql, org| {
+            runs.into_iter().map(|run| prompt(sql, org, run)).collect()
+        })
+        .await
     }
 }
 
@@ -44,11 +51,22 @@ fn prompt(sql: &mut dyn Sql, org: &str, run: RunId) -> Result<Option<String>, St
     )?;
     for mut row in rows {
         // An event that does not read is for an audit to report, and must not keep a list from showing.
-        if let Ok(Entry { event: Event::Prompted { thread: None, messages }, .. }) = row.json() {
-            return Ok(messages.into_iter().rev().find_map(|message| match message {
-                Message::User { text, .. } => Some(text),
-                _ => None,
-            }));
+        if let Ok(Entry {
+            event:
+                Event::Prompted {
+                    thread: None,
+                    messages,
+                },
+            ..
+        }) = row.json()
+        {
+            return Ok(messages
+                .into_iter()
+                .rev()
+                .find_map(|message| match message {
+                    Message::User { text, .. } => Some(text),
+                    _ => None,
+                }));
         }
     }
     Ok(None)

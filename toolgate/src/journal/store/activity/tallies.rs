@@ -99,10 +99,14 @@ impl Disagreement {
     fn read(row: &mut Row) -> Result<Self, StoreError> {
         let verdict = |word: &str| word.parse().map_err(StoreError::damaged);
         match row.text()?.split(' ').collect::<Vec<_>>()[..] {
-            [tool, enforced, shadow] => {
-                Ok(Self { tool: tool.to_owned(), enforced: verdict(enforced)?, shadow: verdict(shadow)? })
-            }
-            _ => Err(StoreError::damaged("a count of shadow verdicts does not read")),
+            [tool, enforced, shadow] => Ok(Self {
+                tool: tool.to_owned(),
+                enforced: verdict(enforced)?,
+                shadow: verdict(shadow)?,
+            }),
+            _ => Err(StoreError::damaged(
+                "a count of shadow verdicts does not read",
+            )),
         }
     }
 }
@@ -124,7 +128,8 @@ impl Store {
                 hours.entry(hour).or_default().0[verdict as usize] = row.int()?;
             }
             let statement = format!("SELECT CAST(COALESCE(SUM(total), 0) AS BIGINT) {TALLIES}");
-            let blocked_total = sql.first(&statement, params![org, Tally::Blocked.as_str(), from])?;
+            let blocked_total =
+                sql.first(&statement, params![org, Tally::Blocked.as_str(), from])?;
             Ok(Activity {
                 hours,
                 blocked_total: blocked_total.map_or(Ok(0), |mut row| row.int())?,
@@ -149,6 +154,15 @@ fn rank<T>(
     let statement = format!(
         "SELECT name, CAST(SUM(total) AS BIGINT), MAX(run_id) {TALLIES} GROUP BY name ORDER BY 2 DESC, 1 LIMIT ?4"
     );
-    let rows = sql.query(&statement, params![org, kind.as_str(), from, RANKED])?.into_iter();
-    rows.map(|mut row| Ok(Ranked { what: read(&mut row)?, count: row.int()?, example: row.parsed()? })).collect()
+    let rows = sql
+        .query(&statement, params![org, kind.as_str(), from, RANKED])?
+        .into_iter();
+    rows.map(|mut row| {
+        Ok(Ranked {
+            what: read(&mut row)?,
+            count: row.int()?,
+            example: row.parsed()?,
+        })
+    })
+    .collect()
 }

@@ -11,8 +11,10 @@ use crate::journal::{FORMAT_VERSION, StoreError};
 /// A released migration never changes. Each has a twin for SQLite.
 ///
 /// Text is `COLLATE "C"`, so that it sorts by its bytes as in SQLite. Finding an id by its start relies on that.
-const MIGRATIONS: [&str; FORMAT_VERSION as usize] =
-    [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: [&str; FORMAT_VERSION as usize] = [
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+];
 
 /// One write in two forms, with the same parameters.
 struct Write {
@@ -81,10 +83,16 @@ impl Backend for Transaction<'_> {
             let id = row.text()?;
             inserted.insert(id, Committed::read(row)?);
         }
-        Ok(runs.iter().map(|run| inserted.get(&run.id).cloned()).collect())
+        Ok(runs
+            .iter()
+            .map(|run| inserted.get(&run.id).cloned())
+            .collect())
     }
 
-    fn update_runs(&mut self, updates: &[RunUpdate<'_>]) -> Result<Vec<Option<Committed>>, StoreError> {
+    fn update_runs(
+        &mut self,
+        updates: &[RunUpdate<'_>],
+    ) -> Result<Vec<Option<Committed>>, StoreError> {
         // Workers that lock the same rows in one order cannot deadlock.
         let mut in_lock_order: Vec<_> = updates.iter().collect();
         in_lock_order.sort_by_key(|update| update.lease.no);
@@ -96,7 +104,10 @@ impl Backend for Transaction<'_> {
             let committed = Committed::read(row)?;
             updated.insert((committed.lease.no, committed.lease.epoch), committed);
         }
-        Ok(updates.iter().map(|update| updated.get(&(update.lease.no, update.lease.epoch)).cloned()).collect())
+        Ok(updates
+            .iter()
+            .map(|update| updated.get(&(update.lease.no, update.lease.epoch)).cloned())
+            .collect())
     }
 
     fn insert_events(&mut self, events: &[NewEvent<'_>]) -> Result<(), StoreError> {
@@ -107,7 +118,11 @@ impl Backend for Transaction<'_> {
 }
 
 impl Transaction<'_> {
-    fn write<const N: usize>(&mut self, write: &Write, rows: &[[Param<'_>; N]]) -> Result<Vec<Row>, StoreError> {
+    fn write<const N: usize>(
+        &mut self,
+        write: &Write,
+        rows: &[[Param<'_>; N]],
+    ) -> Result<Vec<Row>, StoreError> {
         match rows {
             [row] => self.query_native(write.one_row, row),
             _ => self.query_with_arrays(write.many_rows, rows),

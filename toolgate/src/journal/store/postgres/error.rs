@@ -7,7 +7,8 @@ use deadpool_postgres::{HookError, PoolError, TimeoutType};
 
 use crate::journal::StoreError;
 
-const UNREACHABLE: &str = "check that Postgres is running, and that this machine can reach the URL's host and port";
+const UNREACHABLE: &str =
+    "check that Postgres is running, and that this machine can reach the URL's host and port";
 
 fn failure(problem: impl Into<String>, fix: &'static str) -> StoreError {
     StoreError::database(io::Error::other(problem.into()), fix)
@@ -30,14 +31,19 @@ pub(super) fn of_driver(error: tokio_postgres::Error) -> StoreError {
             "53100" => "free some space on the server's disk",
             "53300" => "raise max_connections, or run fewer processes",
             "22021" => "remove the NUL character from the name or id",
-            "40P01" | "55P03" | "57014" => "try again, and look for a session that holds locks on toolgate's tables",
+            "40P01" | "55P03" | "57014" => {
+                "try again, and look for a session that holds locks on toolgate's tables"
+            }
             "57P01" | "57P02" | "57P03" => "try again once the server is up",
             _ => "see the server's log",
         };
         return failure(format!("Postgres said: {}", refusal.message()), fix);
     }
     let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
-    let problem = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    let problem = causes
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ");
     let fix = if problem.contains("TLS") {
         "give the server a certificate for its host name, and name its CA's file with sslrootcert=; \
          sslmode=disable sends everything in the clear"
@@ -51,11 +57,16 @@ pub(super) fn of_driver(error: tokio_postgres::Error) -> StoreError {
 
 pub(super) fn of_pool(error: PoolError) -> StoreError {
     match error {
-        PoolError::Backend(error) | PoolError::PostCreateHook(HookError::Backend(error)) => of_driver(error),
-        PoolError::PostCreateHook(HookError::Message(problem)) => StoreError::Location(problem.into_owned()),
-        PoolError::Timeout(TimeoutType::Wait) => {
-            failure("no connection to Postgres came free in time", "check the server's health and load")
+        PoolError::Backend(error) | PoolError::PostCreateHook(HookError::Backend(error)) => {
+            of_driver(error)
         }
+        PoolError::PostCreateHook(HookError::Message(problem)) => {
+            StoreError::Location(problem.into_owned())
+        }
+        PoolError::Timeout(TimeoutType::Wait) => failure(
+            "no connection to Postgres came free in time",
+            "check the server's health and load",
+        ),
         _ => timed_out(),
     }
 }

@@ -60,8 +60,16 @@ impl Postgres {
             .thread_name("toolgate-postgres")
             .enable_all()
             .build()
-            .map_err(|error| StoreError::database(error, "raise the limits on threads and open files"))?;
-        Ok(Self { durable, other, handle: runtime.handle().clone(), runtime: Some(runtime), syncs: AtomicU64::new(0) })
+            .map_err(|error| {
+                StoreError::database(error, "raise the limits on threads and open files")
+            })?;
+        Ok(Self {
+            durable,
+            other,
+            handle: runtime.handle().clone(),
+            runtime: Some(runtime),
+            syncs: AtomicU64::new(0),
+        })
     }
 
     /// Commits if `work` succeeds, and rolls back if not. It blocks.
@@ -73,7 +81,11 @@ impl Postgres {
         clock: Option<&dyn Clock>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let pool = if access == Access::Write { &self.durable } else { &self.other };
+        let pool = if access == Access::Write {
+            &self.durable
+        } else {
+            &self.other
+        };
         let client = self.handle.block_on(pool.get()).map_err(error::of_pool)?;
         let mut transaction = Transaction::begin(&self.handle, client, access, clock)?;
         let worked = work(&mut transaction);
@@ -95,7 +107,12 @@ impl Drop for Postgres {
 }
 
 fn read_roots(path: &Path) -> Result<Vec<CertificateDer<'static>>, StoreError> {
-    let unreadable = |error| StoreError::Location(format!("cannot read sslrootcert {}: {error}", path.display()));
+    let unreadable = |error| {
+        StoreError::Location(format!(
+            "cannot read sslrootcert {}: {error}",
+            path.display()
+        ))
+    };
     let certificates = CertificateDer::pem_file_iter(path).map_err(unreadable)?;
     certificates.collect::<Result<_, _>>().map_err(unreadable)
 }
@@ -106,24 +123,38 @@ fn pool(url: &PostgresUrl, size: usize) -> Result<Pool, StoreError> {
         None => Vec::new(),
     };
     let mut config = (*url.config).clone();
-    let name = config.get_application_name().unwrap_or("toolgate").to_owned();
-    let connect_timeout = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
-    config.application_name(name).connect_timeout(connect_timeout).keepalives_idle(Duration::from_secs(30));
+    let name = config
+        .get_application_name()
+        .unwrap_or("toolgate")
+        .to_owned();
+    let connect_timeout = config
+        .get_connect_timeout()
+        .copied()
+        .unwrap_or(CONNECT_TIMEOUT);
+    config
+        .application_name(name)
+        .connect_timeout(connect_timeout)
+        .keepalives_idle(Duration::from_secs(30));
     let hosts = config.get_hosts().len().try_into().unwrap_or(1);
-    Pool::builder(Manager::new(config, MakeRustlsConnect::new(crate::tls::config(&roots))))
-        .max_size(size)
-        .runtime(deadpool_postgres::Runtime::Tokio1)
-        .wait_timeout(Some(ANSWER_TIMEOUT))
-        .create_timeout(Some(connect_timeout.saturating_mul(hosts)))
-        .post_create(Hook::async_fn(|client, _| Box::pin(set_up(client))))
-        .build()
-        .map_err(|error| StoreError::database(error, "try again"))
+    Pool::builder(Manager::new(
+        config,
+        MakeRustlsConnect::new(crate::tls::config(&roots)),
+    ))
+    .max_size(size)
+    .runtime(deadpool_postgres::Runtime::Tokio1)
+    .wait_timeout(Some(ANSWER_TIMEOUT))
+    .create_timeout(Some(connect_timeout.saturating_mul(hosts)))
+    .post_create(Hook::async_fn(|client, _| Box::pin(set_up(client))))
+    .build()
+    .map_err(|error| StoreError::database(error, "try again"))
 }
 
 async fn set_up(client: &mut ClientWrapper) -> Result<(), HookError> {
     let encoding = async {
         client.batch_execute(SESSION).await?;
-        client.query_one_scalar::<String, _>("SHOW server_encoding", &[]).await
+        client
+            .query_one_scalar::<String, _>("SHOW server_encoding", &[])
+            .await
     };
     match tokio::time::timeout(ANSWER_TIMEOUT, encoding).await {
         Err(_) => Err(HookError::message(error::timed_out().to_string())),
@@ -136,7 +167,12 @@ async fn set_up(client: &mut ClientWrapper) -> Result<(), HookError> {
 }
 
 impl Database for Postgres {
-    fn transact(&self, access: Access, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+    fn transact(
+        &self,
+        access: Access,
+        clock: Option<&dyn Clock>,
+        work: Work<'_>,
+    ) -> Result<(), StoreError> {
         self.in_transaction(access, clock, |transaction| work(transaction))
     }
 

@@ -55,10 +55,15 @@ impl<'a> Transaction<'a> {
             server_time: Timestamp::default(),
             server_time_read_at: Instant::now(),
         };
-        let begin = if access == Access::Read { BEGIN_READ } else { BEGIN_WRITE };
+        let begin = if access == Access::Read {
+            BEGIN_READ
+        } else {
+            BEGIN_WRITE
+        };
         let answers = transaction.round_trip(async |client| client.simple_query(begin).await)?;
         let time = answers.iter().find_map(time_in);
-        transaction.server_time = time.ok_or_else(|| StoreError::damaged("the server did not tell the time"))?;
+        transaction.server_time =
+            time.ok_or_else(|| StoreError::damaged("the server did not tell the time"))?;
         transaction.server_time_read_at = Instant::now();
         Ok(transaction)
     }
@@ -68,7 +73,9 @@ impl<'a> Transaction<'a> {
         // After a failed statement the server would turn a COMMIT into a ROLLBACK, and report success.
         if self.state == State::Failed {
             worked?;
-            return Err(StoreError::damaged("a transaction went on after one of its statements failed"));
+            return Err(StoreError::damaged(
+                "a transaction went on after one of its statements failed",
+            ));
         }
         let ended = self.execute_script(if worked.is_ok() { "COMMIT" } else { "ROLLBACK" });
         if ended.is_ok() {
@@ -84,7 +91,9 @@ impl<'a> Transaction<'a> {
         exchange: impl AsyncFnOnce(&Object) -> Result<T, tokio_postgres::Error>,
     ) -> Result<T, StoreError> {
         let client = self.client.as_ref().ok_or_else(error::timed_out)?;
-        let answer = self.runtime.block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, exchange(client)).await });
+        let answer = self
+            .runtime
+            .block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, exchange(client)).await });
         let error = match answer {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => error::of_driver(error),
@@ -105,7 +114,10 @@ impl<'a> Transaction<'a> {
         statement: &str,
         params: &[P],
     ) -> Result<Vec<Row>, StoreError> {
-        let params: Vec<_> = params.iter().map(|param| param as &(dyn ToSql + Sync)).collect();
+        let params: Vec<_> = params
+            .iter()
+            .map(|param| param as &(dyn ToSql + Sync))
+            .collect();
         self.round_trip(async |client| {
             let statement = client.prepare_cached(statement).await?;
             let rows = client.query(&statement, &params).await?;
@@ -190,13 +202,17 @@ fn with_native_placeholders(statement: &str) -> String {
 }
 
 fn time_in(answer: &SimpleQueryMessage) -> Option<Timestamp> {
-    let SimpleQueryMessage::Row(row) = answer else { return None };
+    let SimpleQueryMessage::Row(row) = answer else {
+        return None;
+    };
     let millis = row.try_get(0).ok().flatten()?;
     millis.parse().ok().map(Timestamp::from_millis)
 }
 
 fn read_row(row: &tokio_postgres::Row) -> Result<Row, tokio_postgres::Error> {
-    let cells = (0..row.len()).map(|column| row.try_get(column)).collect::<Result<_, _>>()?;
+    let cells = (0..row.len())
+        .map(|column| row.try_get(column))
+        .collect::<Result<_, _>>()?;
     Ok(Row::new(cells))
 }
 

@@ -34,7 +34,9 @@ impl PostgresUrl {
 
     /// Adds the password to the secrets that are looked for.
     pub(crate) fn share_password(&self, secrets: &Secrets) {
-        let Some(password) = self.password() else { return };
+        let Some(password) = self.password() else {
+            return;
+        };
         if !Secrets::is_word(password) && password != self.user() && password != self.database() {
             secrets.learn(password);
             return;
@@ -61,17 +63,29 @@ impl PostgresUrl {
                 Host::Unix(folder) => format!("{}:{port}", folder.display()),
             }
         };
-        self.config.get_hosts().iter().enumerate().map(address).collect::<Vec<_>>().join(",")
+        self.config
+            .get_hosts()
+            .iter()
+            .enumerate()
+            .map(address)
+            .collect::<Vec<_>>()
+            .join(",")
     }
 }
 
 fn is_local(config: &Config) -> bool {
     let is_this_machine = |host: &Host| match host {
-        Host::Tcp(name) => name == "localhost" || name.parse().is_ok_and(|address: IpAddr| address.is_loopback()),
+        Host::Tcp(name) => {
+            name == "localhost"
+                || name
+                    .parse()
+                    .is_ok_and(|address: IpAddr| address.is_loopback())
+        }
         #[cfg(unix)]
         Host::Unix(_) => true,
     };
-    config.get_hosts().iter().all(is_this_machine) && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
+    config.get_hosts().iter().all(is_this_machine)
+        && config.get_hostaddrs().iter().all(IpAddr::is_loopback)
 }
 
 impl FromStr for PostgresUrl {
@@ -88,12 +102,16 @@ impl FromStr for PostgresUrl {
             return Err(wrong("it does not start with postgres://"));
         }
         if rest.len() > MAX_URL {
-            return Err(wrong(&format!("it is longer than the limit of {MAX_URL} bytes")));
+            return Err(wrong(&format!(
+                "it is longer than the limit of {MAX_URL} bytes"
+            )));
         }
         // Read any other way, part of such a password would be taken for the host, and shown.
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         if query.contains('@') || place.matches('@').count() > 1 {
-            return Err(wrong("an @ in a name or password must be written %40, and a ? must be written %3F"));
+            return Err(wrong(
+                "an @ in a name or password must be written %40, and a ? must be written %3F",
+            ));
         }
         // The driver knows neither `sslrootcert` nor every `sslmode`, so those two are taken out for it.
         let mut mode = None;
@@ -103,13 +121,22 @@ impl FromStr for PostgresUrl {
             match pair.split_once('=').unwrap_or((pair, "")) {
                 ("sslmode", value) => mode = Some(value.to_ascii_lowercase()),
                 ("sslrootcert", "system") => {}
-                ("sslrootcert", path) => roots = Some(percent_decode_str(path).decode_utf8_lossy().into_owned().into()),
+                ("sslrootcert", path) => {
+                    roots = Some(
+                        percent_decode_str(path)
+                            .decode_utf8_lossy()
+                            .into_owned()
+                            .into(),
+                    )
+                }
                 _ => others.push(pair),
             }
         }
         let mut config: Config = format!("postgres://{place}?{}", others.join("&"))
             .parse()
-            .map_err(|_| wrong("its port, or a parameter after the ?, is not valid or not known"))?;
+            .map_err(|_| {
+                wrong("its port, or a parameter after the ?, is not valid or not known")
+            })?;
         if config.get_hosts().is_empty() {
             return Err(wrong("it names no host"));
         }
@@ -118,20 +145,35 @@ impl FromStr for PostgresUrl {
             Some("disable") => SslMode::Disable,
             Some("prefer") => SslMode::Prefer,
             None | Some("require" | "verify-ca" | "verify-full") => SslMode::Require,
-            Some(_) => return Err(wrong("sslmode is disable, prefer, require, verify-ca or verify-full")),
+            Some(_) => {
+                return Err(wrong(
+                    "sslmode is disable, prefer, require, verify-ca or verify-full",
+                ));
+            }
         });
-        Ok(Self { config: Box::new(config), roots })
+        Ok(Self {
+            config: Box::new(config),
+            roots,
+        })
     }
 }
 
 pub(in crate::journal::store) fn is_scheme(scheme: &str) -> bool {
-    ["postgres", "postgresql"].iter().any(|known| scheme.eq_ignore_ascii_case(known))
+    ["postgres", "postgresql"]
+        .iter()
+        .any(|known| scheme.eq_ignore_ascii_case(known))
 }
 
 impl fmt::Display for PostgresUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let at = if self.user().is_empty() { "" } else { "@" };
-        write!(f, "postgres://{}{at}{}/{}", self.user(), self.address(), self.database())
+        write!(
+            f,
+            "postgres://{}{at}{}/{}",
+            self.user(),
+            self.address(),
+            self.database()
+        )
     }
 }
 
@@ -149,11 +191,23 @@ mod tests {
     fn another_machine_needs_tls_unless_the_url_says_otherwise() {
         let mode = |text: &str| text.parse::<PostgresUrl>().unwrap().config.get_ssl_mode();
         assert_eq!(mode("postgres://u@db.example/app"), SslMode::Require);
-        assert_eq!(mode("postgres://u@localhost,db.example/app"), SslMode::Require);
-        assert_eq!(mode("postgres://u@localhost/app?hostaddr=192.0.2.1"), SslMode::Require);
-        assert_eq!(mode("postgres://u@db.example/app?sslmode=disable"), SslMode::Disable);
+        assert_eq!(
+            mode("postgres://u@localhost,db.example/app"),
+            SslMode::Require
+        );
+        assert_eq!(
+            mode("postgres://u@localhost/app?hostaddr=192.0.2.1"),
+            SslMode::Require
+        );
+        assert_eq!(
+            mode("postgres://u@db.example/app?sslmode=disable"),
+            SslMode::Disable
+        );
         assert_eq!(mode(" PostgreSQL://u@[::1]:6543/app\r\n"), SslMode::Disable);
-        assert_eq!(mode("postgres://u@localhost/app?application_name=a&sslmode=verify-full"), SslMode::Require);
+        assert_eq!(
+            mode("postgres://u@localhost/app?application_name=a&sslmode=verify-full"),
+            SslMode::Require
+        );
     }
 
     #[test]
@@ -164,14 +218,20 @@ mod tests {
             secrets.scrub_text(format!("{text} {url}"))
         };
         assert_eq!(
-            scrub("postgres://postgres:postgres@db/app", "We run postgres. PGPASSWORD=postgres"),
+            scrub(
+                "postgres://postgres:postgres@db/app",
+                "We run postgres. PGPASSWORD=postgres"
+            ),
             "We run postgres. PGPASSWORD=[REDACTED] postgres://postgres:[REDACTED]@db/app"
         );
         assert_eq!(
             scrub("postgres://u:shop_dev@db/shop_dev", "shop_dev"),
             "shop_dev postgres://u:[REDACTED]@db/shop_dev"
         );
-        assert_eq!(scrub("postgres://u:kXqPzRtw@db/app", "kXqPzRtw"), "[REDACTED] postgres://u:[REDACTED]@db/app");
+        assert_eq!(
+            scrub("postgres://u:kXqPzRtw@db/app", "kXqPzRtw"),
+            "[REDACTED] postgres://u:[REDACTED]@db/app"
+        );
     }
 
     proptest::proptest! {

@@ -38,7 +38,11 @@ impl FromSql<'_> for Cell {
             Type::BOOL => Self::Int(bool::from_sql(kind, raw)?.into()),
             Type::FLOAT8 => Self::Real(f64::from_sql(kind, raw)?),
             Type::TEXT | Type::VARCHAR | Type::NAME | Type::BYTEA => Self::Bytes(raw.to_vec()),
-            _ => return Err(format!("a column has the type {kind}, which toolgate does not read").into()),
+            _ => {
+                return Err(
+                    format!("a column has the type {kind}, which toolgate does not read").into(),
+                );
+            }
         })
     }
 

@@ -8,7 +8,9 @@ use crate::journal::StoreError;
 pub(super) fn of_driver(error: rusqlite::Error) -> StoreError {
     let fix = match error.sqlite_error_code() {
         Some(ErrorCode::DiskFull) => "free some disk space",
-        Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => "close the program that holds its write lock",
+        Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => {
+            "close the program that holds its write lock"
+        }
         Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen | ErrorCode::PermissionDenied) => {
             "make the file and its folder writable"
         }

@@ -43,7 +43,11 @@ struct OpenFile {
 impl OpenFile {
     /// Whether the path still names the file that it named at first. A file that was never seen is not missed.
     fn is_present(&self) -> bool {
-        let found = self.path.metadata().ok().filter(|file| self.may_be_empty || file.len() > 0);
+        let found = self
+            .path
+            .metadata()
+            .ok()
+            .filter(|file| self.may_be_empty || file.len() > 0);
         match found.as_ref().and_then(FileId::from_metadata) {
             Some(id) => *self.id.get_or_init(|| id) == id,
             None => self.id.get().is_none(),
@@ -53,7 +57,10 @@ impl OpenFile {
 
 /// A file that SQLite keeps beside a database, such as its `-wal`.
 pub(super) fn companion(database: &Path, suffix: &str) -> PathBuf {
-    let mut path = database.canonicalize().unwrap_or_else(|_| database.to_owned()).into_os_string();
+    let mut path = database
+        .canonicalize()
+        .unwrap_or_else(|_| database.to_owned())
+        .into_os_string();
     path.push(suffix);
     path.into()
 }
@@ -62,13 +69,20 @@ impl Sqlite {
     pub(super) fn memory() -> Result<Self, StoreError> {
         let connection = Connection::open_in_memory().map_err(of_driver)?;
         // Events of a few KiB fill larger pages better, and split them less often.
-        connection.execute_batch("PRAGMA page_size = 16384").map_err(of_driver)?;
+        connection
+            .execute_batch("PRAGMA page_size = 16384")
+            .map_err(of_driver)?;
         cache_statements(&connection).map_err(of_driver)?;
         Ok(Self::new(None, connection))
     }
 
     pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
-        let unusable = |error| StoreError::Location(format!("cannot create the store {}: {error}", path.display()));
+        let unusable = |error| {
+            StoreError::Location(format!(
+                "cannot create the store {}: {error}",
+                path.display()
+            ))
+        };
         if !path.exists() {
             create_private_file(path).map_err(unusable)?;
         }
@@ -80,13 +94,32 @@ impl Sqlite {
     fn new(path: Option<PathBuf>, connection: Connection) -> Self {
         let mut files = Vec::new();
         if let Some(path) = &path {
-            files.push(OpenFile { path: path.clone(), id: OnceLock::new(), may_be_empty: false });
-            files.push(OpenFile { path: companion(path, "-wal"), id: OnceLock::new(), may_be_empty: true });
+            files.push(OpenFile {
+                path: path.clone(),
+                id: OnceLock::new(),
+                may_be_empty: false,
+            });
+            files.push(OpenFile {
+                path: companion(path, "-wal"),
+                id: OnceLock::new(),
+                may_be_empty: true,
+            });
         }
-        Self { path, writer: Mutex::new(connection), readers: Mutex::default(), syncs: AtomicU64::new(0), files }
+        Self {
+            path,
+            writer: Mutex::new(connection),
+            readers: Mutex::default(),
+            syncs: AtomicU64::new(0),
+            files,
+        }
     }
 
-    fn read_file(&self, path: &Path, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+    fn read_file(
+        &self,
+        path: &Path,
+        clock: Option<&dyn Clock>,
+        work: Work<'_>,
+    ) -> Result<(), StoreError> {
         let idle = self.readers.lock().pop();
         let reader = match idle {
             Some(reader) => reader,
@@ -102,9 +135,13 @@ impl Sqlite {
 
     fn write_ahead(&self, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
         let writer = self.writer.lock();
-        writer.execute_batch("PRAGMA synchronous = NORMAL").map_err(of_driver)?;
+        writer
+            .execute_batch("PRAGMA synchronous = NORMAL")
+            .map_err(of_driver)?;
         let result = Transaction::run(&writer, Access::WriteAhead, clock, work);
-        writer.execute_batch("PRAGMA synchronous = FULL").map_err(of_driver)?;
+        writer
+            .execute_batch("PRAGMA synchronous = FULL")
+            .map_err(of_driver)?;
         result
     }
 
@@ -130,15 +167,19 @@ fn create_private_file(path: &Path) -> std::io::Result<()> {
 }
 
 fn connect(path: &Path) -> rusqlite::Result<Connection> {
-    let connection =
-        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    let connection = Connection::open_with_flags(
+        path,
+        OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+    )?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     cache_statements(&connection)?;
     // Switching a new file to WAL does not wait for the busy timeout, and several processes may try at once.
     let deadline = Instant::now() + BUSY_TIMEOUT;
     while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
         match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+            Some(ErrorCode::DatabaseBusy) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5))
+            }
             Some(ErrorCode::ReadOnly) => break,
             _ => return Err(error),
         }
@@ -155,7 +196,12 @@ fn cache_statements(connection: &Connection) -> rusqlite::Result<()> {
 }
 
 impl Database for Sqlite {
-    fn transact(&self, access: Access, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
+    fn transact(
+        &self,
+        access: Access,
+        clock: Option<&dyn Clock>,
+        work: Work<'_>,
+    ) -> Result<(), StoreError> {
         self.check_present()?;
         match (access, &self.path) {
             (Access::Read, Some(path)) => self.read_file(path, clock, work),
@@ -169,7 +215,10 @@ impl Database for Sqlite {
     fn check_present(&self) -> Result<(), StoreError> {
         match self.files.iter().find(|file| !file.is_present()) {
             Some(file) => Err(StoreError::database(
-                std::io::Error::other(format!("{} was removed or replaced while it was open", file.path.display())),
+                std::io::Error::other(format!(
+                    "{} was removed or replaced while it was open",
+                    file.path.display()
+                )),
                 "restore the store from a backup if need be, and restart the process",
             )),
             None => Ok(()),

@@ -31,7 +31,11 @@ impl<'a> Transaction<'a> {
 
     fn run_and_commit(&mut self, access: Access, work: Work<'_>) -> Result<(), StoreError> {
         // A writer takes its lock at once. One that asks after it has read may be refused without any wait.
-        let begin = if access == Access::Read { "BEGIN" } else { "BEGIN IMMEDIATE" };
+        let begin = if access == Access::Read {
+            "BEGIN"
+        } else {
+            "BEGIN IMMEDIATE"
+        };
         self.execute(begin, &[])?;
         work(self)?;
         self.execute("COMMIT", &[])?;
@@ -54,17 +58,27 @@ impl Sql for Transaction<'_> {
     fn query(&mut self, statement: &str, params: &[Param<'_>]) -> Result<Vec<Row>, StoreError> {
         let mut statement = self.prepare(statement)?;
         let columns = statement.column_count();
-        let rows = statement.query_map(params_from_iter(params), |row| read_row(row, columns)).map_err(of_driver)?;
+        let rows = statement
+            .query_map(params_from_iter(params), |row| read_row(row, columns))
+            .map_err(of_driver)?;
         rows.collect::<Result<_, _>>().map_err(of_driver)
     }
 
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError> {
-        let changed = self.prepare(statement)?.execute(params_from_iter(params)).map_err(of_driver)?;
+        let changed = self
+            .prepare(statement)?
+            .execute(params_from_iter(params))
+            .map_err(of_driver)?;
         Ok(changed as u64)
     }
 
     fn has_table(&mut self, name: &str) -> Result<bool, StoreError> {
-        Ok(self.first("SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?1", params![name])?.is_some())
+        Ok(self
+            .first(
+                "SELECT 1 FROM sqlite_schema WHERE type = 'table' AND name = ?1",
+                params![name],
+            )?
+            .is_some())
     }
 
     fn now(&mut self) -> Result<Timestamp, StoreError> {

@@ -1,0 +1,71 @@
+//! A call between its proposal and its result, as the fold keeps it.
+
+use std::sync::Arc;
+
+use super::{Answer, Judgement, PendingCall, Thread, Timestamp, ToolCall};
+
+/// A call that has no result yet.
+#[derive(Debug, Clone)]
+pub struct OpenCall {
+    /// The conversation that it belongs to.
+    pub thread: Thread,
+    /// The call as it was proposed.
+    pub request: ToolCall,
+    /// How far it has come.
+    pub stage: Stage,
+    /// When it came to that stage.
+    pub since: Timestamp,
+    /// The approval that it has.
+    pub grant: Option<Grant>,
+    /// The latest ALLOW.
+    pub allowed: Option<Arc<Judgement>>,
+    /// How many times its effect was started.
+    pub attempts: u32,
+    pub(super) counted: bool,
+}
+
+impl OpenCall {
+    pub(super) fn may_have_output(&self) -> bool {
+        self.attempts > 0 || matches!(self.stage, Stage::Allowed)
+    }
+
+    /// Whether it has had no question, no approval and no attempt.
+    pub fn is_untouched(&self) -> bool {
+        matches!(self.stage, Stage::Proposed | Stage::Allowed)
+            && self.grant.is_none()
+            && self.attempts == 0
+    }
+}
+
+/// How far an open call has come.
+#[derive(Debug, Clone)]
+pub enum Stage {
+    /// It is to be judged.
+    Proposed,
+    /// It waits for a person.
+    Waiting(Arc<PendingCall>),
+    /// It has an ALLOW, and no effect of it has begun.
+    Allowed,
+    /// Its effect has begun.
+    Running,
+    /// Its effect left no result, for this cause.
+    Lost(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum CallEnding {
+    Succeeded,
+    /// It failed, or was refused.
+    Failed,
+    /// It named no tool, or its arguments did not fit.
+    Invalid,
+}
+
+/// An approval, with the question that it answered.
+#[derive(Debug, Clone)]
+pub struct Grant {
+    /// The question.
+    pub asked: Arc<PendingCall>,
+    /// The answer.
+    pub answer: Answer,
+}
