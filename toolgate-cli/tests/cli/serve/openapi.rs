@@ -247,10 +247,10 @@ fn approval_path(decision: &Value) -> String {
 fn the_document_has_this_version_and_every_route_of_the_api() {
     assert_eq!(DOCUMENT["info"]["version"], env!("CARGO_PKG_VERSION"));
     let literals = include_str!("../../../src/serve/routes.rs")
-        .split(".route(\"")
+        .split(".route(")
         .skip(1);
     let routes = literals
-        .map(|rest| rest.split('"').next().unwrap())
+        .filter_map(|rest| rest.trim_start().strip_prefix('"')?.split('"').next())
         .filter(|path| path.starts_with("/api/"));
     let served: BTreeSet<_> = routes.chain(["/check", "/healthz"]).collect();
     assert_eq!(
