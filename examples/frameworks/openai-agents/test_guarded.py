@@ -138,7 +138,8 @@ class GuardedTest(unittest.IsolatedAsyncioTestCase):
         self.assertEqual((await self.resume(paused)).final_output, "Done.")
         self.assertEqual(self.ran, ["refund 40", "refund 500"])
 
-        self.assertEqual((await self.resume(paused)).interruptions, [])
+        self.script()
+        self.assertEqual((await self.resume(paused)).final_output, "Done.")
         self.assertEqual(self.ran, ["refund 40", "refund 500"])
 
     async def test_a_second_resume_runs_nothing_even_if_the_policy_now_allows_the_call(self) -> None:
@@ -147,6 +148,7 @@ class GuardedTest(unittest.IsolatedAsyncioTestCase):
         await self.resume(paused)
         self.stop_server()
         await self.serve(POLICY.replace("amount > 100", "amount > 1000"))
+        self.script()
         await self.resume(paused)
         self.assertEqual(self.ran, ["refund 500"])
 

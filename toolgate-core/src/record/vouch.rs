@@ -152,6 +152,8 @@ impl Vouched {
 struct Echo {
     values: HashSet<String>,
     text: String,
+    /// The lines of `text` that may be an address or a link.
+    links: Vec<String>,
     /// Some were too long to search, so anything in the output may be an echo.
     unsearched: bool,
 }
@@ -179,7 +181,9 @@ impl Echo {
             }
             values.insert(value);
         });
+        let links = text.lines().filter(|line| line.contains(['@', '/']));
         Self {
+            links: links.map(str::to_owned).collect(),
             values,
             text,
             unsearched,
@@ -187,16 +191,18 @@ impl Echo {
     }
 
     fn repeats(&self, name: &str) -> bool {
-        let name = name.to_lowercase();
+        let is_lower_case = name.is_ascii() && !name.bytes().any(|byte| byte.is_ascii_uppercase());
+        let name = if is_lower_case {
+            name
+        } else {
+            &name.to_lowercase()
+        };
         // A number inside another is chance. Anything else that holds an address or a link from the arguments,
         // such as a search URL around it, is an echo too.
         self.unsearched
-            || self.values.contains(&name)
-            || !is_number(&name) && self.text.contains(&name)
-            || self
-                .text
-                .lines()
-                .any(|value| value.contains(['@', '/']) && name.contains(value))
+            || self.values.contains(name)
+            || !is_number(name) && self.text.contains(name)
+            || self.links.iter().any(|link| name.contains(link))
     }
 }
 

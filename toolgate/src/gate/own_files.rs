@@ -4,6 +4,7 @@
 //! not seen here. What that can do to the policy is caught in `policy::edits`.
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -59,6 +60,8 @@ pub(super) struct OwnFiles {
     settings: Files,
     /// The database and the signing key, which it may not.
     store: Files,
+    /// The last part of the path of each of those files.
+    names: Vec<OsString>,
 }
 
 #[derive(Default)]
@@ -87,7 +90,11 @@ impl OwnFiles {
                 add(&mut stored.folders, &folder);
             }
         }
+        let files = settings.files.iter().chain(&stored.files);
         Self {
+            names: files
+                .filter_map(|file| Some(file.file_name()?.to_owned()))
+                .collect(),
             settings,
             store: stored,
         }
@@ -97,6 +104,9 @@ impl OwnFiles {
     pub(super) fn objection(&self, intent: &Intent) -> Option<Decision> {
         let tool = intent.tool();
         let is_own = |text: &str, holds: Holds| {
+            if self.is_a_plain_word(text) {
+                return false;
+            }
             let aim = Aim::of(text, holds);
             self.store.holds(&aim) || tool.has_effects() && self.settings.holds(&aim)
         };
@@ -109,6 +119,17 @@ impl OwnFiles {
             any_path(value, holds, &is_own)
         });
         is_aimed.then(|| Decision::deny("It is aimed at toolgate's own policy, settings or store."))
+    }
+
+    /// Most arguments are one word that names no file here and none of ours. That costs one system call to tell.
+    fn is_a_plain_word(&self, text: &str) -> bool {
+        text.bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))
+            && !self
+                .names
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(text))
+            && Path::new(text).symlink_metadata().is_err()
     }
 }
 
@@ -174,7 +195,6 @@ impl Aim {
     fn of(text: &str, holds: Holds) -> Self {
         let path = expand(text.trim());
         let mut written = tidy(&path);
-        // Most arguments are no paths, and cost this one system call.
         let is_one_name = written == *path && written.components().nth(1).is_none();
         // The word `data` is not aimed at a store in `data/`, unless it is given as a path.
         let is_only_a_word = || {

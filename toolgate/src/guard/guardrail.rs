@@ -32,10 +32,10 @@ impl<T: Clone + Send> Guardrail<T> {
         Self(Arc::new(move |subject| Box::pin(check(subject))))
     }
 
-    /// The first objection, if any. A guardrail that panics or outlasts `patience` objects.
+    /// The first objection, if any. A guardrail that panics or outlasts `timeout` objects.
     pub(crate) async fn all_pass(
         guardrails: &[Self],
-        patience: Duration,
+        timeout: Duration,
         subject: impl FnOnce() -> T,
     ) -> Result<(), String> {
         if guardrails.is_empty() {
@@ -48,10 +48,10 @@ impl<T: Clone + Send> Guardrail<T> {
             let late = |_| {
                 format!(
                     "a guardrail gave no answer in {}",
-                    humantime::format_duration(patience)
+                    humantime::format_duration(timeout)
                 )
             };
-            let checked = tokio::time::timeout(patience, check).await.map_err(late)?;
+            let checked = tokio::time::timeout(timeout, check).await.map_err(late)?;
             checked.unwrap_or_else(|_| Err("a guardrail panicked".into()))?;
         }
         Ok(())
@@ -62,7 +62,7 @@ impl Guardrail<ToolReturn> {
     /// The result, or in its place the first objection to it.
     pub(crate) async fn screen(
         guardrails: &[Self],
-        patience: Duration,
+        timeout: Duration,
         tool: &str,
         result: CallResult,
         secrets: &Secrets,
@@ -77,7 +77,7 @@ impl Guardrail<ToolReturn> {
                 CallResult::Error(text) | CallResult::Invalid(text) => text.clone(),
             }),
         };
-        match Self::all_pass(guardrails, patience, seen).await {
+        match Self::all_pass(guardrails, timeout, seen).await {
             Ok(()) => result,
             Err(objection) => CallResult::Error(format!(
                 "the tool ran, but a guardrail withheld its output: {objection}"

@@ -137,7 +137,7 @@ impl Runner {
         id: ApprovalId,
         by: impl Into<String>,
     ) -> Result<PendingCall, StoreError> {
-        self.answer(id, Answer::approve(by)).await
+        self.guard.approve(id, by).await
     }
 
     /// Refuses a pending call. The model reads the note.
@@ -151,7 +151,7 @@ impl Runner {
         by: impl Into<String>,
         note: impl Into<String>,
     ) -> Result<PendingCall, StoreError> {
-        self.answer(id, Answer::reject(by).note(note)).await
+        self.guard.reject(id, by, note).await
     }
 
     /// Cancels a run. An effect that is under way finishes and is recorded, and no other starts.

@@ -21,7 +21,7 @@ const MAX_HOST: usize = 253;
 /// let index = EndpointIndex::from_iter(["GET https://api.example.com/users/{id}".parse()?]);
 /// assert!(index.check("GET", &"https://api.example.com/users/7?full=1".parse()?).is_allowed());
 /// assert!(!index.check("GET", &"https://api.example.com/users/..%2fadmin".parse()?).is_allowed());
-/// # anyhow::Ok(())
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 pub struct EndpointIndex {

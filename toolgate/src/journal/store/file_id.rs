@@ -15,15 +15,35 @@ impl FileId {
         Self::from_metadata(&path.metadata().ok()?)
     }
 
+    /// The same with the file's size, for a file that is being written.
+    pub(super) fn with_size(path: &Path) -> Option<(Self, u64)> {
+        // Once a file's times have been read, Linux updates them at its next write, and the next sync must write that too.
+        #[cfg(target_os = "linux")]
+        {
+            use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
+            if let Ok(file) = statx(
+                CWD,
+                path,
+                AtFlags::empty(),
+                StatxFlags::INO | StatxFlags::SIZE,
+            ) {
+                let device = makedev(file.stx_dev_major, file.stx_dev_minor);
+                return Some((Self(device, file.stx_ino), file.stx_size));
+            }
+        }
+        let file = path.metadata().ok()?;
+        Some((Self::from_metadata(&file)?, file.len()))
+    }
+
     #[cfg(unix)]
-    pub(super) fn from_metadata(file: &Metadata) -> Option<Self> {
+    fn from_metadata(file: &Metadata) -> Option<Self> {
         use std::os::unix::fs::MetadataExt as _;
         Some(Self(file.dev(), file.ino()))
     }
 
     /// Windows does not let a database that is open be removed or replaced.
     #[cfg(not(unix))]
-    pub(super) fn from_metadata(_file: &Metadata) -> Option<Self> {
+    fn from_metadata(_file: &Metadata) -> Option<Self> {
         None
     }
 }

@@ -15,7 +15,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use self::error::of_driver;
 use self::transaction::Transaction;
-use super::sql::{Access, Database, Work};
+use super::sql::{Access, Database, Sql, Work};
 use super::{FileId, create_private_folder};
 use crate::journal::{Clock, StoreError};
 
@@ -43,13 +43,8 @@ struct OpenFile {
 impl OpenFile {
     /// Whether the path still names the file that it named at first. A file that was never seen is not missed.
     fn is_present(&self) -> bool {
-        let found = self
-            .path
-            .metadata()
-            .ok()
-            .filter(|file| self.may_be_empty || file.len() > 0);
-        match found.as_ref().and_then(FileId::from_metadata) {
-            Some(id) => *self.id.get_or_init(|| id) == id,
+        match FileId::with_size(&self.path).filter(|(_, size)| self.may_be_empty || *size > 0) {
+            Some((id, _)) => *self.id.get_or_init(|| id) == id,
             None => self.id.get().is_none(),
         }
     }
@@ -146,12 +141,16 @@ impl Sqlite {
     }
 
     fn write(&self, clock: Option<&dyn Clock>, work: Work<'_>) -> Result<(), StoreError> {
-        Transaction::run(&self.writer.lock(), Access::Write, clock, work)?;
+        // An effect starts on the strength of this commit, so the store is looked for after any wait for its lock.
+        let mut checked_work = |sql: &mut dyn Sql| {
+            self.check_present()?;
+            work(sql)
+        };
+        Transaction::run(&self.writer.lock(), Access::Write, clock, &mut checked_work)?;
         if self.path.is_some() {
             self.syncs.fetch_add(1, Ordering::Relaxed);
         }
-        // An effect starts on the strength of this commit, so it must be in a store that still exists.
-        self.check_present()
+        Ok(())
     }
 }
 
@@ -202,7 +201,9 @@ impl Database for Sqlite {
         clock: Option<&dyn Clock>,
         work: Work<'_>,
     ) -> Result<(), StoreError> {
-        self.check_present()?;
+        if !matches!(access, Access::Write) {
+            self.check_present()?;
+        }
         match (access, &self.path) {
             (Access::Read, Some(path)) => self.read_file(path, clock, work),
             // A database in memory has only the one connection.
