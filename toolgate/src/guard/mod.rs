@@ -78,6 +78,11 @@ use crate::http::Network;
 use crate::journal::{Journal, PublicKey, RunLog, Store, StoreError, TrustedKeys};
 use crate::record::{Answer, ApprovalId, Digest, PendingCall, RunId};
 
+/// The most text in the input of a run or a session.
+pub(crate) const MAX_INPUT: usize = 32 << 20;
+/// For the ids of sessions and actors, which are indexed.
+pub(crate) const MAX_NAME: usize = 512;
+
 type OnPending = Box<dyn Fn(&PendingCall) + Send + Sync>;
 /// Makes what is told of one run's events, if anyone listens.
 pub(crate) type Observe = Box<dyn Fn(RunId) -> Option<Observer> + Send + Sync>;

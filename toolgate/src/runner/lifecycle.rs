@@ -11,14 +11,10 @@ use super::run::{Origin, RunRequest};
 use super::stream::{EventSender, Listeners};
 use super::{RunError, RunErrorKind, trace};
 use crate::ConfigError;
-use crate::guard::{Caller, Guardrail};
+use crate::guard::{Caller, Guardrail, MAX_INPUT, MAX_NAME};
 use crate::journal::{Loaded, RunLog, StoreError};
 use crate::model::trace_usage;
 use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunStatus, Start};
-
-const MAX_INPUT: usize = 32 << 20;
-/// For the ids of sessions and actors, which are indexed.
-const MAX_NAME: usize = 512;
 
 /// A run that has stopped without an error, and its state then.
 type Stopped = (RunId, RunState);

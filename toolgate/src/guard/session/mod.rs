@@ -16,8 +16,8 @@ pub(super) use self::hold::SessionLocks;
 pub(super) use self::receipt::Receipt;
 use super::permit::MAX_QUESTIONS;
 use super::{
-    Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, Output, Step, Tool,
-    ToolList, Toolbox,
+    Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, MAX_INPUT, MAX_NAME,
+    Output, Step, Tool, ToolList, Toolbox,
 };
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
@@ -27,8 +27,6 @@ use crate::record::{
 
 /// The agent's name of a session that is given none.
 const DEFAULT_AGENT: &str = "guard";
-const MAX_NAME: usize = 512;
-const MAX_INPUT: usize = 32 << 20;
 const MAX_OPEN_CALLS: usize = 1000;
 const MAX_TOOL_NAME: usize = 256;
 
