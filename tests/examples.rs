@@ -355,7 +355,13 @@ impl Desk {
 
     /// Asks for a refund that must wait, and returns the paths of its run and its approval.
     async fn large_refund(&self, person: &str, order: &str) -> (String, String) {
-        let run = self.say(person, &format!("Refund 250 on {order}")).await;
+        self.waiting_refund(person, 250, order).await
+    }
+
+    async fn waiting_refund(&self, person: &str, amount: u32, order: &str) -> (String, String) {
+        let run = self
+            .say(person, &format!("Refund {amount} on {order}"))
+            .await;
         let pending = self.ask("morgan", "/approvals", Value::Null).await.1;
         assert_eq!(
             (&run["status"], &run["run_id"]),
@@ -436,4 +442,20 @@ async fn support_server_acts_only_for_the_caller_and_forbids_self_approval() {
             .contains("Not mine to give.")
     );
     assert_eq!(desk.refunded("morgan", "M-1").await, 0);
+}
+
+#[tokio::test]
+async fn support_server_needs_two_finance_managers_above_a_thousand() {
+    let desk = Desk::open().await;
+    let yes = json!({"approve": true});
+    let (run, approval) = desk.waiting_refund("alice", 1500, "A-2").await;
+    assert_eq!(desk.ask("sam", &approval, yes.clone()).await.0, 403);
+    let (status, record) = desk.ask("morgan", &approval, yes.clone()).await;
+    assert_eq!((status, &record["answer"]), (200, &Value::Null));
+    assert_eq!(desk.ask("morgan", &approval, yes.clone()).await.0, 403);
+    assert_eq!(desk.refunded("alice", "A-2").await, 0);
+
+    assert_eq!(desk.ask("noor", &approval, yes).await.0, 200);
+    assert!(desk.answer_of("alice", &run).await.contains("1500"));
+    assert_eq!(desk.refunded("alice", "A-2").await, 1500);
 }

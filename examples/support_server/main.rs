@@ -16,7 +16,7 @@ use self::shop::{Shop, get_order, refund};
 use self::stand_ins::model::{self, Turn};
 use self::stand_ins::settings;
 
-/// Serves a support agent on loopback. Refunds above 100 a day wait for a manager.
+/// Serves a support agent on loopback. Refunds above 100 a day wait for a finance manager, and above 1,000 for two.
 #[derive(Parser)]
 struct Options {
     /// The port. 0 takes any that is free.
@@ -58,7 +58,7 @@ async fn main() -> anyhow::Result<()> {
         })
         .build()
         .await?;
-    // The worker resumes a run when its answer arrives, whether over HTTP or from `toolgate approvals approve`.
+    // The worker resumes a run when its answer arrives, whether over HTTP or from `toolgate serve`.
     tokio::spawn(runner.worker().agent(&agent).into_future());
 
     // The demo's tokens are public, so it listens on loopback only.
@@ -76,7 +76,9 @@ async fn main() -> anyhow::Result<()> {
   curl {url}/runs -H 'Authorization: Bearer alice-token' --json '{{"message": "Refund 250 on A-1"}}'
   curl {url}/approvals -H 'Authorization: Bearer morgan-token'
   curl {url}/approvals/APPROVAL_ID -H 'Authorization: Bearer morgan-token' --json '{{"approve": true}}'
-  curl {url}/runs/RUN_ID -H 'Authorization: Bearer alice-token'"#
+  curl {url}/runs/RUN_ID -H 'Authorization: Bearer alice-token'
+
+A refund above 1,000, as on A-2, also needs noor-token. sam-token is a manager's who is not in finance."#
     );
     let interrupted = async { drop(tokio::signal::ctrl_c().await) };
     axum::serve(listener, routes::router(runner.clone(), agent))

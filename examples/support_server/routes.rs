@@ -7,16 +7,18 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use toolgate::journal::StoreError;
+use serde_json::{Value, json};
+use toolgate::journal::{ApprovalRecord, StoreError};
 use toolgate::record::RunStatus;
 use toolgate::{Actor, Agent, Answer, ApprovalId, Outcome, PendingCall, RunError, RunId, Runner};
 
-/// Tokens, names and roles. A real service asks its identity provider.
-const PEOPLE: [(&str, &str, &str); 3] = [
-    ("alice-token", "alice", "customer"),
-    ("bob-token", "bob", "customer"),
-    ("morgan-token", "morgan", "manager"),
+/// Tokens, names, roles and groups. A real service asks its identity provider.
+const PEOPLE: [(&str, &str, &str, &[&str]); 5] = [
+    ("alice-token", "alice", "customer", &[]),
+    ("bob-token", "bob", "customer", &[]),
+    ("morgan-token", "morgan", "manager", &["finance"]),
+    ("noor-token", "noor", "manager", &["finance"]),
+    ("sam-token", "sam", "manager", &["sales"]),
 ];
 
 #[derive(Clone)]
@@ -66,7 +68,7 @@ impl From<Outcome> for Progress {
 
 async fn start(
     desk: State<Desk>,
-    Person(actor): Person,
+    Person { actor, .. }: Person,
     Json(asked): Json<Question>,
 ) -> Reply<Progress> {
     Ok(Json(
@@ -80,7 +82,7 @@ async fn start(
 
 async fn status(
     desk: State<Desk>,
-    Person(actor): Person,
+    Person { actor, .. }: Person,
     Path(run_id): Path<RunId>,
 ) -> Reply<Progress> {
     let run = desk.runner.store().run(run_id).await?;
@@ -112,6 +114,8 @@ async fn pending(desk: State<Desk>, _: Manager) -> Reply<Vec<PendingCall>> {
 struct Ruling {
     approve: bool,
     note: Option<String>,
+    /// The values to run the call with instead.
+    args: Option<Value>,
 }
 
 async fn answer(
@@ -119,7 +123,7 @@ async fn answer(
     Manager(manager): Manager,
     Path(id): Path<ApprovalId>,
     Json(ruling): Json<Ruling>,
-) -> Reply<PendingCall> {
+) -> Reply<ApprovalRecord> {
     // Other programs may share the store, and their calls are not this desk's to answer.
     if *desk.runner.store().approval(id).await?.call.agent != *desk.agent.name() {
         return Err(Refusal(
@@ -128,15 +132,23 @@ async fn answer(
         ));
     }
     let mut answer = if ruling.approve {
-        Answer::approve(manager.id)
+        Answer::approve(manager.actor.id)
     } else {
-        Answer::reject(manager.id)
+        Answer::reject(manager.actor.id)
     };
     answer.note = ruling.note;
-    Ok(Json(desk.runner.answer(id, answer).await?))
+    answer.args = ruling.args.map(Into::into);
+    // The policy says whose answer counts. This only says who the person is.
+    desk.runner
+        .answer(id, answer.groups(manager.groups.iter().copied()))
+        .await?;
+    Ok(Json(desk.runner.store().approval(id).await?))
 }
 
-struct Person(Actor);
+struct Person {
+    actor: Actor,
+    groups: &'static [&'static str],
+}
 
 impl FromRequestParts<Desk> for Person {
     type Rejection = Refusal;
@@ -147,7 +159,10 @@ impl FromRequestParts<Desk> for Person {
             .get(AUTHORIZATION)
             .and_then(|header| header.to_str().ok()?.strip_prefix("Bearer "));
         match PEOPLE.iter().find(|(known, ..)| Some(*known) == token) {
-            Some((_, name, role)) => Ok(Self(Actor::new(*name).role(*role))),
+            Some((_, name, role, groups)) => Ok(Self {
+                actor: Actor::new(*name).role(*role),
+                groups,
+            }),
             None => Err(Refusal(
                 StatusCode::UNAUTHORIZED,
                 "send `Authorization: Bearer TOKEN`".into(),
@@ -156,15 +171,15 @@ impl FromRequestParts<Desk> for Person {
     }
 }
 
-struct Manager(Actor);
+struct Manager(Person);
 
 impl FromRequestParts<Desk> for Manager {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut request::Parts, desk: &Desk) -> Result<Self, Refusal> {
         match Person::from_request_parts(parts, desk).await? {
-            Person(actor) if actor.role.as_deref() == Some("manager") => Ok(Self(actor)),
-            Person(_) => Err(Refusal(
+            person if person.actor.role.as_deref() == Some("manager") => Ok(Self(person)),
+            _ => Err(Refusal(
                 StatusCode::FORBIDDEN,
                 "only a manager may do that".into(),
             )),
@@ -195,7 +210,9 @@ impl From<StoreError> for Refusal {
         match error {
             StoreError::NotFound { .. } => Self(StatusCode::NOT_FOUND, error.to_string()),
             StoreError::Answered { .. } => Self(StatusCode::CONFLICT, error.to_string()),
-            StoreError::Refused(why) => Self(StatusCode::FORBIDDEN, why),
+            StoreError::Refused(why) | StoreError::Forbidden(why) => {
+                Self(StatusCode::FORBIDDEN, why)
+            }
             _ => Self::internal(error),
         }
     }

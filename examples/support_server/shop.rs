@@ -21,6 +21,7 @@ impl Shop {
     pub(crate) fn new() -> Self {
         let orders = [
             ("A-1", "alice", 400),
+            ("A-2", "alice", 5000),
             ("B-1", "bob", 60),
             ("M-1", "morgan", 900),
         ];

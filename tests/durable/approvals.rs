@@ -298,12 +298,7 @@ async fn an_approval_written_into_the_store_does_not_repeat_an_unknown_outcome()
 
     let resumed = runner.resume(&agent, id).await;
     assert_eq!(site.effects.all(), ["began"]);
-    assert!(
-        resumed
-            .unwrap_err()
-            .to_string()
-            .contains("does not fit its question")
-    );
+    assert!(resumed.unwrap().paused().is_some());
 }
 
 #[tokio::test]

@@ -80,6 +80,7 @@ impl Scene {
     async fn new(location: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(location.parse().unwrap()).await.unwrap();
+        let store = store.with_signing_key(KEY.parse().unwrap());
         Self {
             file: folder.path().join("effects"),
             _folder: folder,
@@ -167,9 +168,13 @@ pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
         let run = RunId::from_key(key);
         let mut not_done = 0;
         let mut skipped = 0;
+        let mut approvers = Vec::new();
         for entry in scene.store.read_run(run).await.unwrap().entries() {
             skipped += usize::from(matches!(entry.event, Event::Skipped { .. }));
-            if let Event::Answered { answer, .. } = &entry.event {
+            if let Event::PartlyApproved { answer, .. } | Event::Answered { answer, .. } =
+                &entry.event
+            {
+                approvers.extend((answer.choice == Choice::Approved).then(|| answer.by.clone()));
                 unknown += usize::from(answer.choice != Choice::Approved);
                 not_done += usize::from(answer.choice == Choice::DidNotHappen);
             }
@@ -179,6 +184,10 @@ pub(crate) async fn kill_and_resume(location: &str, workers: usize) {
             .filter(|(of, _)| *of == run)
             .map(|(_, n)| *n)
             .collect();
+        assert!(
+            !done.contains(&3) || approvers == ["ann", "bob"],
+            "{key} was approved by {approvers:?}"
+        );
         // The second effect of a turn is skipped if the first did not happen, and only then.
         assert!(skipped <= not_done, "{key} skipped {skipped}");
         assert!(
@@ -205,11 +214,20 @@ pub(crate) async fn race_to_resume(location: &str, workers: usize) {
             .unwrap()
             .into_iter()
             .find(|call| call.run_id == RunId::from_key(&key));
-        scene
-            .store
-            .answer(pending.unwrap().id, Answer::approve("test"))
-            .await
-            .unwrap();
+        // Eight people race to approve it too. Two are needed, and the others come too late.
+        let id = pending.unwrap().id;
+        let approve = |person| {
+            scene.store.answer(
+                id,
+                Answer::approve(format!("person {person}")).groups(["finance"]),
+            )
+        };
+        let answers = join_all((0..8).map(approve)).await;
+        assert_eq!(
+            answers.iter().filter(|answer| answer.is_ok()).count(),
+            2,
+            "{answers:?}"
+        );
         join_all(workers.iter_mut().map(|worker| worker.ask("resume", &key))).await;
     }
     assert_eq!(scene.effects().await.len(), 400);

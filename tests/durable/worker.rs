@@ -13,7 +13,15 @@ use toolgate::prelude::*;
 use toolgate::record::PendingKind;
 use toolgate::testing::ScriptedModel;
 
-const POLICY: &str = "default = 'allow'\n[[rule]]\nwhen = 'args.n == 3'\nverdict = 'defer'";
+const POLICY: &str = r#"
+default = "allow"
+
+[[rule]]
+when = "args.n == 3"
+verdict = "defer"
+approvers = '"finance" in approver.groups'
+quorum = 2
+"#;
 
 /// Append a line.
 #[function_tool(side_effects = ["write"])]
@@ -90,7 +98,11 @@ async fn finish(runner: &Runner, agent: &Agent, key: &str, file: &PathBuf) -> an
         for call in paused.pending() {
             let written = std::fs::read_to_string(file).unwrap_or_default();
             let answer = match call.kind {
-                PendingKind::Approval => Answer::approve("test"),
+                PendingKind::Approval => {
+                    let so_far = runner.store().approval(call.id).await?.approvals;
+                    Answer::approve(if so_far.is_empty() { "ann" } else { "bob" })
+                        .groups(["finance"])
+                }
                 _ if written.contains(&format!("{} {} ", call.run_id, call.call)) => {
                     Answer::happened("test")
                 }

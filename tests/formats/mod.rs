@@ -11,10 +11,10 @@ use toolgate::{Tool, ToolSpec};
 use crate::support::{Effects, agent};
 
 /// It seals only these files.
-const KEY: &str = "0202020202020202020202020202020202020202020202020202020202020202";
+pub(crate) const KEY: &str = "0202020202020202020202020202020202020202020202020202020202020202";
 const POLICY: &str = "default = 'allow'\n[[rule]]\nname = 'large'\ntools = ['pay']\nwhen = 'args.amount > 100'\nverdict = 'defer'";
 
-fn folder(version: u32) -> PathBuf {
+pub(crate) fn folder(version: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/formats/v{version}"))
 }
 
@@ -135,4 +135,6 @@ async fn write_the_files_of_a_new_version() {
         .unwrap()
         .export(std::fs::File::create(folder.join("run.jsonl")).unwrap())
         .unwrap();
+    drop((runner, agent));
+    std::fs::remove_file(folder.join("toolgate.db-marks")).unwrap();
 }

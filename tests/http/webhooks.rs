@@ -153,11 +153,15 @@ async fn an_entry_that_an_earlier_version_stored_in_the_clear_is_still_one_entry
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("toolgate.db");
     let entry = format!("POST https://chat.test/hooks/{TOKEN}");
-    let store = Store::sqlite(&file).await.unwrap();
+    std::fs::copy(crate::formats::folder(1).join("toolgate.db"), &file).unwrap();
     let database = rusqlite::Connection::open(&file).unwrap();
     let insert = "INSERT INTO toolgate_endpoints (org, entry, added_at, revoked_at, revision) VALUES ('default', ?1, 1, 2, 1)";
     database.execute(insert, [&entry]).unwrap();
 
+    let store = Store::sqlite(&file)
+        .await
+        .unwrap()
+        .with_signing_key(crate::formats::KEY.parse().unwrap());
     store.add_endpoint(&entry.parse().unwrap()).await.unwrap();
     let entries = store.endpoints().await.unwrap();
     assert!(
@@ -165,7 +169,7 @@ async fn an_entry_that_an_earlier_version_stored_in_the_clear_is_still_one_entry
         "{entries:?}"
     );
     let stored: String = database
-        .query_row("SELECT entry FROM toolgate_endpoints", [], |row| row.get(0))
+        .query_row("SELECT group_concat(text) FROM (SELECT body AS text FROM toolgate_changes UNION SELECT entry FROM toolgate_endpoints)", [], |row| row.get(0))
         .unwrap();
     assert!(!stored.contains(TOKEN), "{stored}");
 }

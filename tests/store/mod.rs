@@ -58,17 +58,19 @@ struct Site {
     key: SigningKey,
     effects: Effects,
     database: Option<Database>,
-    _folder: Option<tempfile::TempDir>,
+    /// It has the database, or for Postgres the high-water marks.
+    folder: Option<tempfile::TempDir>,
 }
 
 impl Site {
     fn of(store: Store) -> Self {
+        let key = SigningKey::generate().unwrap();
         Self {
-            store,
-            key: SigningKey::generate().unwrap(),
+            store: store.with_signing_key(key.clone()),
+            key,
             effects: Effects::default(),
             database: None,
-            _folder: None,
+            folder: None,
         }
     }
 
@@ -81,28 +83,43 @@ impl Site {
         let store = Store::sqlite(folder.path().join("toolgate.db"))
             .await
             .unwrap();
+        Self::of(store).keeping(folder)
+    }
+
+    fn keeping(self, folder: tempfile::TempDir) -> Self {
         Self {
-            _folder: Some(folder),
-            ..Self::of(store)
+            folder: Some(folder),
+            ..self
         }
     }
 
     async fn postgres() -> Self {
         let database = Database::new().await;
+        let folder = tempfile::tempdir().unwrap();
         let store = Store::open(database.url.parse().unwrap()).await.unwrap();
         Self {
             database: Some(database),
-            ..Self::of(store)
+            ..Self::of(store.with_marks_in(folder.path()))
+        }
+        .keeping(folder)
+    }
+
+    /// A handle with no key, and with connections of its own where the store has any.
+    async fn reopen(&self) -> Store {
+        match (self.store.location(), &self.folder) {
+            (Location::Memory, _) | (_, None) => self.store.clone(),
+            (location, Some(folder)) => Store::open(location.clone())
+                .await
+                .unwrap()
+                .with_marks_in(folder.path()),
         }
     }
 
-    /// A worker with connections of its own, where the store has any.
+    /// A worker like one in another process on the same machine.
     async fn builder(&self) -> RunnerBuilder {
-        let store = match self.store.location() {
-            Location::Memory => self.store.clone(),
-            location => Store::open(location.clone()).await.unwrap(),
-        };
-        let builder = Runner::builder().store(store).signing_key(self.key.clone());
+        let builder = Runner::builder()
+            .store(self.reopen().await)
+            .signing_key(self.key.clone());
         builder
             .policy(POLICY.parse().unwrap())
             .state(self.effects.clone())

@@ -3,6 +3,7 @@
 mod commands;
 mod dotenv;
 mod input;
+mod moment;
 mod output;
 mod place;
 mod serve;
@@ -39,6 +40,8 @@ enum Command {
     /// List and show runs, settle unknown outcomes, and cancel
     #[command(subcommand)]
     Runs(commands::runs::Command),
+    /// Stop new effects on every worker, or let them go on again
+    Halt(commands::halt::Options),
     /// Check, test, replay and draft policies
     #[command(subcommand)]
     Policy(commands::policy::Command),
@@ -84,6 +87,7 @@ impl Cli {
             Command::Init => commands::init::run(output),
             Command::Approvals(command) => command.run(&place, output).await,
             Command::Runs(command) => command.run(&place, output).await,
+            Command::Halt(options) => commands::halt::run(options, &place, output).await,
             Command::Policy(command) => command.run(&place, output).await,
             Command::Endpoints(command) => command.run(&place, output).await,
             Command::Audit(command) => command.run(&place, output).await,

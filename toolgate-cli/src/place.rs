@@ -1,7 +1,8 @@
-//! Which store and organisation a command works on.
+//! Which store, organisation and tenant a command works on.
 
 use toolgate::Store;
 use toolgate::journal::{Location, StoreError};
+use toolgate::record::KnownBy;
 
 #[derive(Clone, clap::Args)]
 pub(crate) struct Place {
@@ -12,6 +13,9 @@ pub(crate) struct Place {
     /// The organisation [default: default]
     #[arg(long, global = true, env = "TOOLGATE_ORG")]
     org: Option<String>,
+    /// Keep to one tenant's runs, approvals and tokens
+    #[arg(long, global = true, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    tenant: Option<String>,
 }
 
 impl Place {
@@ -37,9 +41,15 @@ impl Place {
     }
 
     fn scope(&self, store: Store) -> Store {
-        match self.org.as_deref().map(str::trim) {
+        let store = match self.org.as_deref().map(str::trim) {
             None | Some("") => store,
             Some(org) => store.for_org(org),
-        }
+        };
+        let store = match &self.tenant {
+            Some(tenant) => store.for_tenant(tenant),
+            None => store,
+        };
+        let user = whoami::username().unwrap_or_else(|_| "the command".into());
+        store.acting_as(user, KnownBy::TypedName)
     }
 }

@@ -12,16 +12,17 @@
 
 #[doc(inline)]
 pub use toolgate_core::record::{
-    Actor, Admission, Answer, ApprovalId, Body, CallId, CallResult, Choice, ClaimOutcome,
-    ClaimResult, Content, Decision, Digest, Ending, Endpoint, EndpointIndex, EndpointSource, Entry,
-    Evaluation, Event, EvidenceKind, Fault, GateAnswer, Image, Intercept, InvalidEndpoint,
-    InvalidId, InvalidVerdict, Issue, Json, Judgement, Message, Native, Opinion, PendingCall,
-    PendingKind, PolicyRef, Reason, Reply, RuleMatch, Ruling, RunId, RunKind, RunStatus, Seal,
-    Start, StateType, Thread, Timestamp, ToolCall, ToolResult, Trust, UnsafePath, Usage, Verdict,
-    VerificationMode, check_path,
+    Actor, Admission, Answer, AnswerSignature, ApprovalId, Body, CallId, CallResult, Choice,
+    ClaimOutcome, ClaimResult, Content, Decision, Digest, Editable, Ending, Endpoint,
+    EndpointIndex, EndpointSource, Entry, Evaluation, Event, EvidenceKind, Fault, GateAnswer,
+    Image, Intercept, InvalidEndpoint, InvalidId, InvalidVerdict, Issue, Json, Judgement, KnownBy,
+    Message, Native, Opinion, PendingCall, PendingKind, PolicyRef, Reason, Reply, Requirement,
+    RuleMatch, Ruling, RunId, RunKind, RunStatus, Seal, Start, StateType, Thread, Timestamp,
+    ToolCall, ToolResult, Trust, UnsafePath, Usage, Verdict, VerificationMode, check_path,
+    fold_name, is_same_person,
 };
 
 pub(crate) use toolgate_core::record::{
     FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, Redact, RunState, Secrets,
-    Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, parse_amount,
+    Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, is_same_value,
 };

@@ -8,7 +8,8 @@ use serde_json::json;
 use toolgate::journal::{Checkpoint, PublicKey, RunRecord, StoreError, TrustedKeys};
 
 use crate::input;
-use crate::output::{Output, Progress, count};
+use crate::moment::Moment;
+use crate::output::{Output, Progress, Table, count};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
@@ -32,8 +33,19 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
+    /// List who changed what: tokens, endpoints, tools, cancellations, halts and keys
+    Changes {
+        /// Only those since a date, or within a span such as 7d
+        #[arg(long, value_name = "WHEN")]
+        since: Option<Moment>,
+    },
     /// Print the public key that runners here seal with
     Key,
+    /// Seal an old key's runs again with the current one, and believe nothing more that it signs
+    Retire {
+        /// The old public key, which TOOLGATE_PUBLIC_KEYS must still list
+        key: PublicKey,
+    },
 }
 
 /// Whose seals count. A key in the database or in an export never does.
@@ -86,6 +98,8 @@ impl Command {
                 );
                 output.verbatim(&lines)
             }
+            Self::Changes { since } => list_changes(place, since, output).await,
+            Self::Retire { key } => retire(place, key, output).await,
             Self::Key => {
                 let key = place.location()?.public_key()?;
                 let key = key.context(
@@ -109,6 +123,52 @@ impl Keys {
         );
         Ok(keys)
     }
+}
+
+async fn list_changes(place: &Place, since: Option<Moment>, output: Output) -> anyhow::Result<()> {
+    let store = place.open_existing().await?;
+    let mut changes = store.changes().await?;
+    changes.retain(|logged| since.is_none_or(|since| logged.at >= since.start(store.now())));
+    output.show(&changes, || {
+        let mut table = Table::new(["NO", "WHEN", "WHO", "WHAT"], "Nothing has been changed.");
+        for logged in &changes {
+            let who = logged.by.as_ref().map_or("-", |author| &author.name);
+            let flag = if logged.problem.is_some() {
+                "NOT VERIFIED: "
+            } else {
+                ""
+            };
+            table.row([
+                &logged.seq,
+                &logged.at,
+                &who,
+                &format!("{flag}{}", logged.change),
+            ]);
+        }
+        table
+    })
+}
+
+async fn retire(place: &Place, key: PublicKey, output: Output) -> anyhow::Result<()> {
+    let retired = place.open_existing().await?.retire_key(key).await?;
+    output.show(&retired, || {
+        let failures = retired.failures.iter();
+        let mut lines: Vec<_> = failures
+            .map(|failure| format!("FAILED run {}: {}", failure.run, failure.problem))
+            .collect();
+        lines.push(format!(
+            "Retired {key}, and sealed {} again.",
+            count(retired.runs, "run")
+        ));
+        lines.push("Keep the public key for the exports that it sealed.".into());
+        lines
+    })?;
+    ensure!(
+        retired.failures.is_empty(),
+        "runs that did not verify, and were not sealed again: {}",
+        retired.failures.len()
+    );
+    Ok(())
 }
 
 /// A new file is private to its owner, as the store is.
@@ -149,6 +209,9 @@ async fn verify_store(
         for failure in &audit.failures {
             lines.push(format!("FAILED run {}: {}", failure.run, failure.problem));
         }
+        for problem in &audit.log_problems {
+            lines.push(format!("FAILED log of changes: {problem}"));
+        }
         if audit.is_intact() {
             let mut line = format!(
                 "Verified {} with {}.",
@@ -163,9 +226,13 @@ async fn verify_store(
         lines
     })?;
     ensure!(
-        audit.is_intact(),
+        audit.failures.is_empty(),
         "runs that do not verify: {}",
         audit.failures.len()
+    );
+    ensure!(
+        audit.is_intact(),
+        "the log of administrative changes does not verify"
     );
     Ok(())
 }

@@ -5,6 +5,7 @@ pub(crate) mod audit;
 pub(crate) mod claims;
 pub(crate) mod doctor;
 pub(crate) mod endpoints;
+pub(crate) mod halt;
 pub(crate) mod init;
 pub(crate) mod mcp;
 pub(crate) mod policy;

@@ -15,6 +15,9 @@ pub(crate) enum Command {
         /// viewer, approver, admin or check
         #[arg(long)]
         role: Role,
+        /// A group that they belong to, for a rule's `approvers`; may be repeated
+        #[arg(long = "group", value_name = "NAME")]
+        groups: Vec<String>,
     },
     /// List tokens by name, without their secrets
     List,
@@ -27,10 +30,12 @@ pub(crate) enum Command {
 
 pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyhow::Result<()> {
     match command {
-        Command::Add { name, role } => {
-            let token = place.open_or_create().await?.add_token(&name, role).await?;
+        Command::Add { name, role, groups } => {
+            let store = place.open_or_create().await?;
+            let groups: Vec<_> = groups.iter().map(|group| group.trim()).collect();
+            let token = store.add_token_in_groups(&name, role, &groups).await?;
             output.show(
-                &json!({"name": name.trim(), "role": role, "token": token}),
+                &json!({"name": name.trim(), "role": role, "groups": groups, "tenant": store.tenant(), "token": token}),
                 || [&token],
             )
         }
@@ -38,10 +43,11 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
             let tokens = place.open_existing().await?.tokens().await?;
             output.show(&tokens, || {
                 let if_empty = "There are no tokens. Make one with `toolgate tokens add NAME --role approver`.";
-                let mut table = Table::new(["NAME", "ROLE", "CREATED", "REVOKED"], if_empty);
+                let mut table = Table::new(["NAME", "ROLE", "GROUPS", "TENANT", "CREATED", "REVOKED"], if_empty);
                 for token in &tokens {
                     let revoked = token.revoked_at.map(|at| at.to_string()).unwrap_or_default();
-                    table.row([&token.name, &token.role, &token.created_at, &revoked]);
+                    let tenant = token.tenant.as_deref().unwrap_or_default();
+                    table.row([&token.name, &token.role, &token.groups.join(", "), &tenant, &token.created_at, &revoked]);
                 }
                 table
             })

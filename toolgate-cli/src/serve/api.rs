@@ -1,17 +1,20 @@
 //! Approvals as JSON, for chat bots and scripts.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, State};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use toolgate::journal::ApprovalRecord;
-use toolgate::record::Choice;
-use toolgate::{Answer, ApprovalId, PendingCall};
+use toolgate::record::{Choice, KnownBy};
+use toolgate::{Answer, ApprovalId, PendingCall, Store};
 
-use super::App;
 use super::access::Visitor;
 use super::problem::{Problem, read_json};
+use super::{App, Shared};
 
 /// An answer as a form or a program gives it. Who gives it is never theirs to say.
 #[derive(Deserialize)]
@@ -19,6 +22,21 @@ use super::problem::{Problem, read_json};
 pub(super) struct Given {
     choice: Choice,
     note: Option<String>,
+    /// The edited values.
+    args: Option<Map<String, Value>>,
+    #[serde(default)]
+    remember: bool,
+}
+
+impl Shared {
+    /// The store as this visitor may see it, with their changes under their name. Handlers use no other.
+    pub(super) fn store_for(&self, visitor: &Visitor) -> Store {
+        let store = self.store.acting_as(&visitor.name, KnownBy::Token);
+        match &visitor.tenant {
+            Some(tenant) => store.for_tenant(tenant),
+            None => store,
+        }
+    }
 }
 
 impl Given {
@@ -33,29 +51,43 @@ impl Given {
                 "the choice is `approved`, `rejected`, `happened` or `did_not_happen`",
             ));
         }
-        let mut answer = Answer::new(self.choice, &visitor.name);
+        let mut answer = Answer::new(self.choice, &visitor.name)
+            .groups(&visitor.groups)
+            .known_by(KnownBy::Token);
+        answer.args = self.args.map(|args| Arc::new(args.into()));
+        answer.remember = self.remember;
         answer.note = self
             .note
             .map(|note| note.trim().replace("\r\n", "\n"))
             .filter(|note| !note.is_empty());
-        Ok(app.store.answer(parse_id(id)?, answer).await?.id)
+        Ok(app
+            .store_for(visitor)
+            .answer(parse_id(id)?, answer)
+            .await?
+            .id)
     }
 }
 
-fn parse_id(id: &str) -> Result<ApprovalId, Problem> {
+pub(super) fn parse_id(id: &str) -> Result<ApprovalId, Problem> {
     id.parse()
         .map_err(|error| Problem::new(axum::http::StatusCode::NOT_FOUND, error))
 }
 
-pub(super) async fn pending(State(app): State<App>) -> Result<Json<Vec<PendingCall>>, Problem> {
-    Ok(Json(app.store.pending().await?))
+pub(super) async fn pending(
+    State(app): State<App>,
+    visitor: Visitor,
+) -> Result<Json<Vec<PendingCall>>, Problem> {
+    Ok(Json(app.store_for(&visitor).pending().await?))
 }
 
 pub(super) async fn approval(
     State(app): State<App>,
+    visitor: Visitor,
     Path(id): Path<String>,
 ) -> Result<Json<ApprovalRecord>, Problem> {
-    Ok(Json(app.store.approval(parse_id(&id)?).await?))
+    Ok(Json(
+        app.store_for(&visitor).approval(parse_id(&id)?).await?,
+    ))
 }
 
 pub(super) async fn answer(
@@ -67,5 +99,5 @@ pub(super) async fn answer(
     let id = read_json::<Given>(&body?)?
         .record(&app, &id, &visitor)
         .await?;
-    Ok(Json(app.store.approval(id).await?))
+    Ok(Json(app.store_for(&visitor).approval(id).await?))
 }

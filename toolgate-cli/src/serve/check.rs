@@ -60,7 +60,10 @@ pub(super) async fn judge(
         .filter(|text| Constraint::parse(text).is_some())
         .cloned()
         .collect();
-    let calls = calls(request, &declared, &visitor.name)?;
+    let mut calls = calls(request, &declared, &visitor.name)?;
+    for call in &mut calls {
+        call.tenant = visitor.tenant.clone();
+    }
     let checked = try_join_all(calls.iter().map(|call| app.guard.check(call))).await?;
     let strictest = checked
         .iter()

@@ -9,6 +9,7 @@ use toolgate::Verdict;
 use toolgate::record::Timestamp;
 
 use super::App;
+use super::access::Visitor;
 use super::problem::Problem;
 use super::view::VERDICTS;
 
@@ -34,21 +35,25 @@ impl Counters {
     }
 }
 
-pub(super) async fn show(State(app): State<App>) -> Result<impl IntoResponse, Problem> {
+pub(super) async fn show(
+    State(app): State<App>,
+    visitor: Visitor,
+) -> Result<impl IntoResponse, Problem> {
+    let store = app.store_for(&visitor);
     app.catch_up().await;
     let (pending, changed, activity) = tokio::try_join!(
-        app.store.pending(),
-        app.store.changed_tools(),
-        app.store.activity(Timestamp::default())
+        store.pending(),
+        store.changed_tools(),
+        store.activity(Timestamp::default())
     )?;
-    let waited = pending.first().map_or(0, |oldest| {
-        app.store.now().since(oldest.created_at).as_secs()
-    });
+    let waited = pending
+        .first()
+        .map_or(0, |oldest| store.now().since(oldest.created_at).as_secs());
     let decisions = activity.verdicts();
     let checks = |verdict| app.counters.checks(verdict).load(Ordering::Relaxed);
     let failed_sign_ins = app.access.login_throttle.total_failures();
 
-    let metrics = [
+    let mut metrics = vec![
         single(
             "pending_calls",
             "Calls that wait for a person.",
@@ -72,6 +77,14 @@ pub(super) async fn show(State(app): State<App>) -> Result<impl IntoResponse, Pr
             "HTTP requests that never left.",
             activity.blocked_total,
         ),
+        single(
+            "halts",
+            "Halts that are in force.",
+            store.halts().await?.len() as u64,
+        ),
+    ];
+    // These are not kept by tenant.
+    let of_process = [
         by_verdict(
             "checks_total",
             "Answers that this process gave on /check.",
@@ -83,6 +96,9 @@ pub(super) async fn show(State(app): State<App>) -> Result<impl IntoResponse, Pr
             failed_sign_ins,
         ),
     ];
+    if store.tenant().is_none() {
+        metrics.extend(of_process);
+    }
     Ok((
         [(
             header::CONTENT_TYPE,

@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::Context;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use toolgate::journal::{Role, Token, TrustedKeys};
+use toolgate::journal::{Role, Token};
 use toolgate::listen::{self, Limits};
 use toolgate::{Guard, GuardBuilder, Policy, Store};
 
@@ -67,8 +67,6 @@ fn header_timeout(text: &str) -> Result<Duration, &'static str> {
 struct Shared {
     store: Store,
     guard: Guard,
-    /// The keys that a run's seal is checked against.
-    keys: TrustedKeys,
     access: Access,
     counters: Counters,
     indexing: tokio::sync::Mutex<()>,
@@ -110,13 +108,11 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
         .for_other_programs()
         .build()
         .await?;
-    let mut keys = store.location().trusted_keys()?;
-    keys.extend([guard.public_key()]);
+    let store = guard.store().clone();
     let access = Access::new(store.clone(), options.allow_host, address.port());
     let app = Arc::new(Shared {
         store,
         guard,
-        keys,
         access,
         counters: Counters::default(),
         indexing: Default::default(),

@@ -31,6 +31,8 @@ impl From<StoreError> for Problem {
     fn from(error: StoreError) -> Self {
         let status = match error {
             StoreError::NotFound { .. } | StoreError::Ambiguous { .. } => StatusCode::NOT_FOUND,
+            StoreError::Forbidden(_) => StatusCode::FORBIDDEN,
+            StoreError::Tampered { .. } | StoreError::PutBack(_) => StatusCode::CONFLICT,
             StoreError::Pruned { .. } => StatusCode::GONE,
             StoreError::Answered { .. } | StoreError::Refused(_) => StatusCode::CONFLICT,
             _ => {

@@ -1,16 +1,20 @@
 //! A guard's sessions over HTTP, for an agent loop in any language. `docs/openapi.json` describes the routes.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 use toolgate::record::{CallId, PendingKind};
 use toolgate::{Actor, Admission, ApprovalId, CallOutcome, Session, Verdict};
 
 use super::App;
+use super::access::Visitor;
 use super::problem::{Problem, read_json};
 
 type Body = Result<Bytes, BytesRejection>;
@@ -50,6 +54,9 @@ pub(super) struct Decided {
     /// With DEFER, what a person is asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     question: Option<PendingKind>,
+    /// With DEFER, the arguments that a person is asked about, or has approved in place of those that were sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    args: Option<Arc<Value>>,
     /// With DENY: a gate could not decide, or the arguments were not valid.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     fault: bool,
@@ -63,6 +70,7 @@ impl Decided {
             call,
             approval: None,
             question: None,
+            args: None,
             fault: false,
         }
     }
@@ -86,8 +94,17 @@ fn even_if_null<'de, D: Deserializer<'de>>(
     Box::deserialize(deserializer).map(Some)
 }
 
-async fn open(app: &App, key: String, actor: Option<GivenActor>) -> Result<Session, Problem> {
-    let session = app.guard.session(key);
+async fn open(
+    app: &App,
+    visitor: &Visitor,
+    key: String,
+    actor: Option<GivenActor>,
+) -> Result<Session, Problem> {
+    // A caller that took ALLOW to mean its own arguments would run the call that an approver has edited away.
+    let mut session = app.guard.session(key).runs_own_arguments();
+    if let Some(tenant) = &visitor.tenant {
+        session = session.tenant(&**tenant);
+    }
     let session = match actor {
         Some(GivenActor::Id(id)) => session.actor(id),
         Some(GivenActor::Whole(actor)) => session.actor(actor),
@@ -98,22 +115,24 @@ async fn open(app: &App, key: String, actor: Option<GivenActor>) -> Result<Sessi
 
 pub(super) async fn input(
     State(app): State<App>,
+    visitor: Visitor,
     Path(key): Path<String>,
     body: Body,
 ) -> Result<Json<Recorded>, Problem> {
     let Input { text, actor } = read_json(&body?)?;
-    open(&app, key, actor).await?.input(text).await?;
+    open(&app, &visitor, key, actor).await?.input(text).await?;
     Ok(Json(Recorded {}))
 }
 
 pub(super) async fn call(
     State(app): State<App>,
+    visitor: Visitor,
     Path(key): Path<String>,
     body: Body,
 ) -> Result<Json<Decided>, Problem> {
     let Call { id, tool, args } = read_json(&body?)?;
     let args = args.as_deref().map_or("{}", RawValue::get);
-    let decided = match open(&app, key, None)
+    let decided = match open(&app, &visitor, key, None)
         .await?
         .admit_with_id(&id, &tool, args)
         .await?
@@ -144,6 +163,7 @@ pub(super) async fn call(
             Decided {
                 approval: Some(pending.id),
                 question: Some(pending.kind),
+                args: Some(pending.args),
                 ..decided
             }
         }
@@ -154,6 +174,7 @@ pub(super) async fn call(
 
 pub(super) async fn result(
     State(app): State<App>,
+    visitor: Visitor,
     Path((key, call)): Path<(String, String)>,
     body: Body,
 ) -> Result<Json<Recorded>, Problem> {
@@ -182,6 +203,9 @@ pub(super) async fn result(
             ));
         }
     };
-    open(&app, key, None).await?.report(call, outcome).await?;
+    open(&app, &visitor, key, None)
+        .await?
+        .report(call, outcome)
+        .await?;
     Ok(Json(Recorded {}))
 }

@@ -128,6 +128,16 @@ async fn a_checkpoint_lets_runs_grow_and_finds_one_that_was_deleted() {
     database
         .execute("DELETE FROM toolgate_runs WHERE id = ?1", [&run])
         .unwrap();
+    shop.cli("audit verify")
+        .fails_with("behind its high-water mark");
+    // Another machine has no marks, and needs the checkpoint.
+    for suffix in ["", "-wal", "-shm"] {
+        std::fs::remove_file(
+            shop.project
+                .path(&format!(".toolgate/toolgate.db-marks{suffix}")),
+        )
+        .unwrap();
+    }
     shop.cli("audit verify").ok();
     shop.cli("audit verify --checkpoint checkpoint.json")
         .fails_with(&format!("run {run}: it is in the checkpoint"));

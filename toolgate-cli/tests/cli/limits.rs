@@ -207,8 +207,8 @@ async fn forms_and_a_tokens_sessions_are_limited() {
 fn names_and_files_are_limited() {
     let project = Project::new();
     let add = |length| project.run(&["tokens", "add", &x(length), "--role", "viewer"]);
-    add(64).ok();
-    add(65).fails_with("1 to 64");
+    add(256).ok();
+    add(257).fails_with("1 to 256");
 
     // The last character lies across the limit.
     project.write("toolgate.toml", format!("#{}é", x((4 << 20) - 1)));

@@ -209,6 +209,9 @@ impl Rules {
                     .map_err(|problem| self.source.error(pattern.span().start, problem))?;
             }
             self.check_labels(rule, tools, assumed)?;
+            if so_far == ToolsSoFar::All {
+                self.check_editable(rule, tools)?;
+            }
             for condition in rule.conditions() {
                 self.check_arguments(rule, condition, tools, so_far)?;
                 self.check_history(condition, tools, assumed)?;

@@ -18,20 +18,22 @@ pub struct Intent {
     pub(crate) args: Arc<Value>,
     pub(crate) agent: Arc<str>,
     pub(crate) actor: Option<Arc<Actor>>,
+    tenant: Option<Arc<str>>,
+    session: Option<String>,
     pub(crate) run: RunId,
     pub(crate) call: CallId,
     pub(crate) at: Timestamp,
-    approval: Option<Arc<Approval>>,
+    approvals: Option<Arc<Approvals>>,
     pub(crate) progress: Progress,
     pub(crate) knowledge: Knowledge,
     pub(crate) host: ToolHost,
 }
 
-/// An approval as one gate is shown it.
+/// A call's approvals, as one gate is shown them.
 #[derive(Debug)]
-struct Approval {
-    answer: Answer,
-    was_read: AtomicBool,
+struct Approvals {
+    answers: Vec<Answer>,
+    were_read: AtomicBool,
 }
 
 /// Where the tool runs, which says what a relative path means to it.
@@ -119,10 +121,12 @@ impl Intent {
             args,
             agent: agent.clone(),
             actor: start.actor.clone(),
+            tenant: start.tenant.clone(),
+            session: start.session.clone(),
             run: start.run,
             call,
             at,
-            approval: None,
+            approvals: None,
             progress: Progress::default(),
             knowledge: Knowledge::Full,
             host: ToolHost::ThisProcess,
@@ -192,6 +196,16 @@ impl Intent {
         self.actor.as_deref()
     }
 
+    /// The tenant that the run belongs to.
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+
+    /// The session that the run belongs to.
+    pub fn session(&self) -> Option<&str> {
+        self.session.as_deref()
+    }
+
     /// The run.
     pub fn run_id(&self) -> RunId {
         self.run
@@ -202,37 +216,46 @@ impl Intent {
         self.call
     }
 
-    /// The approval that a person gave this very call, when it is asked about again.
+    /// The latest approval that a person gave this very call, when it is asked about again.
     ///
     /// A gate that reads it and still defers has refused it, and the call waits for another.
     pub fn approval(&self) -> Option<&Answer> {
-        let approval = self.approval.as_ref()?;
-        approval.was_read.store(true, Ordering::Relaxed);
-        Some(&approval.answer)
+        self.approvals().last()
     }
 
-    /// The approval, for a gate that only reports it and whose DEFER it still lifts.
+    /// All the approvals that this very call has so far, oldest first and one for each person.
+    ///
+    /// A gate that reads them and still defers has the call wait for one more.
+    pub fn approvals(&self) -> &[Answer] {
+        let Some(approvals) = &self.approvals else {
+            return &[];
+        };
+        approvals.were_read.store(true, Ordering::Relaxed);
+        &approvals.answers
+    }
+
+    /// The latest approval, for a gate that only reports it and whose DEFER it still lifts.
     pub fn approval_to_report(&self) -> Option<&Answer> {
-        self.approval.as_ref().map(|approval| &approval.answer)
+        self.approvals.as_ref()?.answers.last()
     }
 
-    /// A copy for one gate, which notes whether that gate reads the approval.
-    pub fn with_approval(&self, answer: &Answer) -> Self {
-        let approval = Approval {
-            answer: answer.clone(),
-            was_read: AtomicBool::new(false),
+    /// A copy for one gate, which notes whether that gate reads the approvals.
+    pub fn with_approvals(&self, answers: &[Answer]) -> Self {
+        let approvals = Approvals {
+            answers: answers.to_vec(),
+            were_read: AtomicBool::new(false),
         };
         Self {
-            approval: Some(Arc::new(approval)),
+            approvals: Some(Arc::new(approvals)),
             ..self.clone()
         }
     }
 
-    /// Whether the gate that got this copy has read the approval.
-    pub fn approval_was_read(&self) -> bool {
-        self.approval
+    /// Whether the gate that got this copy has read the approvals.
+    pub fn approvals_were_read(&self) -> bool {
+        self.approvals
             .as_ref()
-            .is_some_and(|approval| approval.was_read.load(Ordering::Relaxed))
+            .is_some_and(|approvals| approvals.were_read.load(Ordering::Relaxed))
     }
 
     /// How far the run has come.

@@ -4,6 +4,7 @@
 //! [`Intent`]. The totals of limits and the places that paths lead to come from the caller.
 
 mod addresses;
+mod approval;
 mod argument_paths;
 mod cel;
 mod check;
@@ -20,6 +21,7 @@ mod rules;
 mod tool_tables;
 mod version;
 
+pub use approval::Terms;
 pub use check::{RuleSummary, ToolCoverage, ToolsSoFar};
 pub use destinations::Destinations;
 pub use error::PolicyError;

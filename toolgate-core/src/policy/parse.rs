@@ -1,6 +1,7 @@
 //! Reads a policy's text into rules.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
 use chrono_tz::{TZ_VARIANTS, Tz};
 use rust_decimal::Decimal;
@@ -8,7 +9,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-use super::cel::{Condition, Settings};
+use super::approval::WrittenApproval;
+use super::cel::{Condition, Settings, Subject};
 use super::error::{PolicyError, Source};
 use super::labels::{McpLabels, McpServers, WrittenServer};
 use super::paths::Paths;
@@ -65,6 +67,11 @@ struct WrittenRule {
     limit: Option<WrittenLimit>,
     verdict: Verdict,
     reason: Option<String>,
+    approvers: Option<Spanned<String>>,
+    quorum: Option<Spanned<i64>>,
+    editable: Option<Vec<Spanned<String>>>,
+    remember: Option<Spanned<String>>,
+    ttl: Option<Spanned<String>>,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +80,7 @@ struct WrittenLimit {
     max: Spanned<WrittenNumber>,
     per: Spanned<String>,
     sum: Option<Spanned<String>>,
+    by: Option<Spanned<String>>,
 }
 
 /// An integer is kept as one, since a float would round a large one.
@@ -169,7 +177,7 @@ fn read_toml<T: DeserializeOwned>(source: &Source) -> Result<T, PolicyError> {
     })
 }
 
-fn on_a_large_stack<T: Send>(
+pub(super) fn on_a_large_stack<T: Send>(
     source: &Source,
     work: impl FnOnce() -> Result<T, PolicyError> + Send,
 ) -> Result<T, PolicyError> {
@@ -210,6 +218,20 @@ fn compile(
         }
     }
     Ok(compiled)
+}
+
+pub(super) fn time_span(
+    source: &Source,
+    key: &str,
+    written: &Spanned<String>,
+) -> Result<Duration, PolicyError> {
+    match humantime::parse_duration(written.get_ref()) {
+        Ok(span) if !span.is_zero() => Ok(span),
+        _ => {
+            let problem = format!("`{key}` is a span of time such as \"10m\", \"24h\" or \"7d\"");
+            Err(source.error(written.span().start, problem))
+        }
+    }
 }
 
 fn time_zone(source: &Source, written: &Spanned<String>) -> Result<Tz, PolicyError> {
@@ -265,7 +287,26 @@ fn rule(
         limit,
         verdict,
         reason,
+        approvers,
+        quorum,
+        editable,
+        remember,
+        ttl,
     } = written;
+    let approval = WrittenApproval {
+        approvers,
+        quorum,
+        editable,
+        remember,
+        ttl,
+    };
+    if verdict != Verdict::Defer
+        && let Some(key) = approval.first_key()
+    {
+        let problem =
+            format!("`{key}` says how a call is approved, so it needs `verdict = \"defer\"`");
+        return Err(source.error(at, problem));
+    }
     if tools.as_ref().is_some_and(Vec::is_empty) {
         return Err(source.error(
             at,
@@ -292,17 +333,9 @@ fn rule(
         RuleKind::Rule => format!("rule-{number}"),
         RuleKind::Guard => format!("guard-{number}"),
     });
-    let compile = |text: Spanned<String>| Condition::compile(source, text);
-    let limit = limit.map(|WrittenLimit { max, per, sum }| {
-        let window = humantime::parse_duration(per.get_ref())
-            .ok()
-            .filter(|window| !window.is_zero());
-        let window = window.ok_or_else(|| {
-            source.error(
-                per.span().start,
-                "`per` is a span of time such as \"10m\", \"24h\" or \"7d\"",
-            )
-        })?;
+    let compile = |text: Spanned<String>| Condition::compile(source, text, Subject::Call);
+    let limit = limit.map(|WrittenLimit { max, per, sum, by }| {
+        let window = time_span(source, "per", &per)?;
         let amount = match *max.get_ref() {
             WrittenNumber::Whole(whole) => Some(Decimal::from(whole)),
             WrittenNumber::Float(float) => amount_of_float(float),
@@ -317,6 +350,7 @@ fn rule(
             max,
             window,
             sum: sum.map(compile).transpose()?,
+            by: by.map(compile).transpose()?,
         })
     });
     let limit = limit.transpose()?;
@@ -340,5 +374,6 @@ fn rule(
         limit,
         verdict,
         reason,
+        approval: approval.compile(source)?,
     })
 }

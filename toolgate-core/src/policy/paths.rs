@@ -12,6 +12,16 @@ pub struct Paths {
     pub resolve: fn(&Path) -> io::Result<Readings>,
 }
 
+impl Paths {
+    /// For conditions that are known to ask about no path.
+    pub(super) fn none() -> Self {
+        Self {
+            folder: PathBuf::new(),
+            resolve: |_| Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+}
+
 /// The places that one path can stand for. They are the same unless the path has a link.
 #[derive(Debug)]
 pub struct Readings {

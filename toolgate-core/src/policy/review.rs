@@ -15,6 +15,8 @@ use crate::record::{Decision, Fault, History, Reason, Verdict};
 pub struct Charge {
     /// The name that the total is kept under.
     pub rule: String,
+    /// Whom or what the total is for.
+    pub key: String,
     /// What the call adds.
     pub amount: Decimal,
     /// The most that the total may be.
@@ -46,9 +48,21 @@ impl Review {
     /// Evaluates every condition that reaches the call. Limits are still to be looked up.
     pub fn new(rules: Arc<Rules>, intent: &Intent, history: &History) -> Self {
         let plan = rules.plan(&intent.tool);
+        let is_read = |name: &str| plan.read_arguments.iter().any(|read| read == name);
+        let schema = intent.tool.schema();
+        if let Some(name) = schema.unseen_conversion(intent.args(), is_read) {
+            let fault = Fault::new(format_args!(
+                "the policy reads `{name}`, and cannot be shown what the tool makes of it; put \
+                 `#[toolgate::tool_type]` on the parameter's type, or derive `Serialize`"
+            ));
+            return Self {
+                rules,
+                found: Err(fault),
+            };
+        }
         let found = match &plan.fixed {
             Some(decision) => Ok(Found::Fixed(decision.clone())),
-            None => evaluate(&rules, &plan, &Facts::new(intent, history, &rules.settings)),
+            None => evaluate(&rules, &plan, intent, history),
         };
         Self { rules, found }
     }
@@ -115,7 +129,13 @@ impl Review {
     }
 }
 
-fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Fault> {
+fn evaluate(
+    rules: &Rules,
+    plan: &Plan,
+    intent: &Intent,
+    history: &History,
+) -> Result<Found, Fault> {
+    let facts = &Facts::new(intent, history, &rules.settings);
     let mut matched = Vec::new();
     let mut limits = Vec::new();
     for &index in &plan.rules {
@@ -138,16 +158,29 @@ fn evaluate(rules: &Rules, plan: &Plan, facts: &Facts<'_>) -> Result<Found, Faul
         }
         match &rule.limit {
             None => matched.push(index),
-            Some(Limit { max, window, sum }) => {
+            Some(Limit {
+                max,
+                window,
+                sum,
+                by,
+            }) => {
                 let amount = sum
                     .as_ref()
                     .map_or(Ok(Decimal::ONE), |sum| sum.amount(facts))
                     .map_err(fault)?;
+                let key = match by {
+                    Some(by) => by.key(facts).map_err(fault)?,
+                    None => intent
+                        .actor()
+                        .map(|actor| actor.id.clone())
+                        .unwrap_or_default(),
+                };
                 let rule = rule.name.clone();
                 limits.push((
                     index,
                     Charge {
                         rule,
+                        key,
                         amount,
                         max: *max,
                         window: *window,

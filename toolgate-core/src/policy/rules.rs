@@ -9,6 +9,7 @@ use rust_decimal::Decimal;
 use toml::Spanned;
 use wildmatch::WildMatch;
 
+use super::approval::ApprovalKeys;
 use super::cel::{Condition, Settings};
 use super::error::{PolicyError, Source};
 use super::labels::{McpServers, UNLABELLED};
@@ -53,6 +54,7 @@ pub(super) struct Rule {
     pub(super) limit: Option<Limit>,
     pub(super) verdict: Verdict,
     pub(super) reason: String,
+    pub(super) approval: ApprovalKeys,
 }
 
 pub(super) struct Limit {
@@ -60,6 +62,8 @@ pub(super) struct Limit {
     pub(super) window: Duration,
     /// What a call adds. Without it, calls are counted.
     pub(super) sum: Option<Condition>,
+    /// What it keeps a total for. Without it, that is the actor.
+    pub(super) by: Option<Condition>,
 }
 
 /// The rules that reach one tool.
@@ -67,6 +71,8 @@ pub(super) struct Plan {
     pub(super) rules: Vec<usize>,
     /// The decision, if no call of the tool can get another.
     pub(super) fixed: Option<Arc<Decision>>,
+    /// The arguments that a condition reads, of this call or later from the history.
+    pub(super) read_arguments: Vec<String>,
 }
 
 pub(super) fn glob_matches(pattern: &str, name: &str) -> bool {
@@ -110,9 +116,12 @@ impl Rule {
     }
 
     pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        let limits = self.limit.iter();
+        let of_limit = limits.flat_map(|limit| limit.sum.iter().chain(&limit.by));
         self.when
             .iter()
-            .chain(self.limit.iter().flat_map(|limit| &limit.sum))
+            .chain(of_limit)
+            .chain(&self.approval.approvers)
     }
 }
 
@@ -212,6 +221,7 @@ impl Rules {
         }
         let plan = Arc::new(Plan {
             fixed: is_fixed.then(|| self.decision(&rules, tool.spec())),
+            read_arguments: self.read_arguments(&rules, tool),
             rules,
         });
         let mut plans = self.plans.write();
@@ -220,6 +230,28 @@ impl Rules {
         }
         plans.insert(tool.digest(), plan.clone());
         plan
+    }
+
+    fn read_arguments(&self, reaching: &[usize], tool: &Definition) -> Vec<String> {
+        let is_read_now = |name: &str| {
+            let mut conditions = reaching
+                .iter()
+                .flat_map(|index| self.rules[*index].conditions());
+            conditions.any(|condition| condition.reads(tool, name))
+        };
+        let is_read_later = |name: &str| {
+            let conditions = self.rules.iter().flat_map(Rule::conditions);
+            let mut mentions = conditions.flat_map(|condition| &condition.mentions.history);
+            mentions.any(|(tools, path)| {
+                let argument = path.as_ref().and_then(|path| path.split('.').next());
+                argument == Some(name) && glob_matches(tools, &tool.name)
+            })
+        };
+        let names = tool.schema().root().field_names().into_iter();
+        names
+            .filter(|name| is_read_now(name) || is_read_later(name))
+            .map(str::to_owned)
+            .collect()
     }
 
     pub(super) fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {

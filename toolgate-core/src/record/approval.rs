@@ -1,11 +1,14 @@
-//! Questions that a run puts to a person, and the answers.
+//! Questions that a run puts to people.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Actor, ApprovalId, CallId, Digest, Judgement, RunId, Start, Timestamp};
+use super::{
+    Actor, Answer, ApprovalId, CallId, Choice, Digest, Judgement, RunId, Start, Timestamp,
+    is_same_person,
+};
 
 /// A call that waits for a person.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -23,6 +26,9 @@ pub struct PendingCall {
     pub agent: Arc<str>,
     /// Whom the run acts for.
     pub actor: Option<Arc<Actor>>,
+    /// The tenant that the run belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Arc<str>>,
     /// The tool's name.
     pub tool: Arc<str>,
     /// The digest of the tool's definition. An approval is void for any other.
@@ -39,6 +45,15 @@ pub struct PendingCall {
     pub unvouched: Vec<String>,
     /// The policy forbids the run's actor to approve it.
     pub needs_other_person: bool,
+    /// Who must approve, for each rule that says. With none, one answer from any approver is enough.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requirements: Vec<Requirement>,
+    /// The arguments that an approver may change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub editable: Vec<Editable>,
+    /// The rules for which an approval may be extended to the rest of the session.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rememberable: Vec<String>,
     /// When the question was put.
     pub created_at: Timestamp,
     /// When the question, and any approval of it, lapses. An unknown outcome never does.
@@ -60,6 +75,7 @@ impl PendingCall {
             kind,
             agent: judged.agent.clone(),
             actor: start.actor.clone(),
+            tenant: start.tenant.clone(),
             tool: judged.tool.clone(),
             definition: judged.definition,
             args: judged.args.clone(),
@@ -68,6 +84,9 @@ impl PendingCall {
             questions: Vec::new(),
             unvouched: Vec::new(),
             needs_other_person: false,
+            requirements: Vec::new(),
+            editable: Vec::new(),
+            rememberable: Vec::new(),
             created_at,
             expires_at: None,
         }
@@ -82,8 +101,67 @@ impl PendingCall {
     pub fn is_actor(&self, person: &str) -> bool {
         self.actor
             .as_ref()
-            .is_some_and(|actor| actor.id.trim().eq_ignore_ascii_case(person.trim()))
+            .is_some_and(|actor| is_same_person(&actor.id, person))
     }
+
+    /// Whether these answers, in the order in which they were given, end the question.
+    ///
+    /// One rejection does, and so does an edit, since it makes another call. Approvals do once every rule has enough.
+    pub fn is_settled_by(&self, answers: &[Answer]) -> bool {
+        let Some(last) = answers.last() else {
+            return false;
+        };
+        let has_enough = |requirement: &Requirement| requirement.missing(answers) == 0;
+        last.choice != Choice::Approved
+            || last.args.is_some()
+            || self.requirements.iter().all(has_enough)
+    }
+}
+
+/// Who must approve a call for one rule's sake. The run's actor never counts.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Requirement {
+    /// The rule's name.
+    pub rule: String,
+    /// The condition that an approver must meet, in CEL.
+    pub approvers: Option<String>,
+    /// The zone that the condition reads the time in.
+    pub time_zone: String,
+    /// How many people must approve.
+    pub quorum: u32,
+    /// Those who did so before this question was put.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approved_by: Vec<String>,
+}
+
+impl Requirement {
+    /// The most people that a rule may ask for.
+    pub const MAX_QUORUM: u32 = 32;
+
+    /// How many more people must approve, after these answers.
+    pub fn missing(&self, answers: &[Answer]) -> usize {
+        let is_new = |answer: &&Answer| {
+            !self
+                .approved_by
+                .iter()
+                .any(|name| is_same_person(name, &answer.by))
+        };
+        let counting = answers.iter().filter(|answer| {
+            answer.choice == Choice::Approved && answer.meets.contains(&self.rule)
+        });
+        let given = self.approved_by.len() + counting.filter(is_new).count();
+        (self.quorum as usize).saturating_sub(given)
+    }
+}
+
+/// An argument that an approver may change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Editable {
+    /// Its name.
+    pub argument: String,
+    /// The rule that allows it. If that says who must approve, only they may.
+    pub rule: String,
 }
 
 /// What a person is asked about a call.
@@ -105,94 +183,4 @@ pub struct Reason {
     pub rule: Option<String>,
     /// The reason in words.
     pub text: String,
-}
-
-/// A person's answer to a [`PendingCall`].
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Answer {
-    /// What they chose.
-    pub choice: Choice,
-    /// Who they are.
-    pub by: String,
-    /// Why. The model reads the note of anything but an approval.
-    pub note: Option<String>,
-    /// When.
-    pub at: Timestamp,
-}
-
-impl Answer {
-    /// An answer given now.
-    pub fn new(choice: Choice, by: impl Into<String>) -> Self {
-        Self {
-            choice,
-            by: by.into(),
-            note: None,
-            at: Timestamp::now(),
-        }
-    }
-
-    /// Lets the call run, once.
-    pub fn approve(by: impl Into<String>) -> Self {
-        Self::new(Choice::Approved, by)
-    }
-
-    /// Refuses the call.
-    pub fn reject(by: impl Into<String>) -> Self {
-        Self::new(Choice::Rejected, by)
-    }
-
-    /// Says that a call with an unknown outcome took effect.
-    pub fn happened(by: impl Into<String>) -> Self {
-        Self::new(Choice::Happened, by)
-    }
-
-    /// Says that a call with an unknown outcome took no effect.
-    pub fn did_not_happen(by: impl Into<String>) -> Self {
-        Self::new(Choice::DidNotHappen, by)
-    }
-
-    /// Adds the reason.
-    pub fn note(mut self, note: impl Into<String>) -> Self {
-        self.note = Some(note.into());
-        self
-    }
-}
-
-/// The ways in which a [`PendingCall`] ends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Choice {
-    /// It may run.
-    Approved,
-    /// It may not.
-    Rejected,
-    /// Nobody answered in time.
-    Expired,
-    /// It took effect.
-    Happened,
-    /// It took no effect.
-    DidNotHappen,
-}
-
-impl Choice {
-    /// The kind of question that this answers.
-    pub fn answers(self) -> PendingKind {
-        match self {
-            Self::Approved | Self::Rejected | Self::Expired => PendingKind::Approval,
-            Self::Happened | Self::DidNotHappen => PendingKind::UnknownOutcome,
-        }
-    }
-}
-
-impl std::fmt::Display for Choice {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
-            Self::Approved => "approved",
-            Self::Rejected => "rejected",
-            Self::Expired => "expired",
-            Self::Happened => "resolved as having happened",
-            Self::DidNotHappen => "resolved as not having happened",
-        })
-    }
 }

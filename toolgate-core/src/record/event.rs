@@ -78,6 +78,15 @@ pub enum Event {
     Decided(Arc<Judgement>),
     /// A call began to wait for a person.
     Asked(Arc<PendingCall>),
+    /// A waiting call got an approval that was not enough to end the question.
+    PartlyApproved {
+        /// The call.
+        call: CallId,
+        /// The question.
+        approval: ApprovalId,
+        /// The approval.
+        answer: Answer,
+    },
     /// A waiting call got its answer.
     Answered {
         /// The call.
@@ -89,6 +98,11 @@ pub enum Event {
     },
     /// An allowed call with side effects is about to start.
     Began {
+        /// The call.
+        call: CallId,
+    },
+    /// An allowed call with side effects did not start, because of a halt. It is judged again when it goes on.
+    Halted {
         /// The call.
         call: CallId,
     },
@@ -177,6 +191,9 @@ pub struct Start {
     pub agent: Arc<str>,
     /// Whom it acts for.
     pub actor: Option<Arc<Actor>>,
+    /// The tenant that it belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<Arc<str>>,
     /// The session that it belongs to.
     pub session: Option<String>,
     /// How many runs of the session came before it.
@@ -188,7 +205,7 @@ pub struct Start {
 }
 
 impl Start {
-    /// The start of a new run, with a random id and no actor or session.
+    /// The start of a new run, with a random id and no actor, tenant or session.
     pub fn new(kind: RunKind, agent: Arc<str>, policy: PolicyRef) -> Self {
         let run = RunId::random();
         let first_call = CallId::FIRST;
@@ -197,6 +214,7 @@ impl Start {
             kind,
             agent,
             actor: None,
+            tenant: None,
             session: None,
             position: 0,
             first_call,
@@ -424,7 +442,8 @@ pub struct Seal {
     pub head: Digest,
     /// The run's status at that point.
     pub status: RunStatus,
-    /// The public key that is said to have signed, in hex. It only picks among the keys that a verifier trusts.
+    /// The public key that is said to have signed, in hex. It only picks among the keys that a verifier trusts. A
+    /// working key has its certificate after it.
     pub key: String,
     /// The Ed25519 signature, in hex.
     pub signature: String,

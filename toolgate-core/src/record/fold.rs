@@ -11,17 +11,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use serde_json::{Value, json};
+
 use super::conversation::{Conversation, FailedCall};
 use super::open_call::{CallEnding, Grant, OpenCall, Stage};
 use super::{
-    Answer, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json, Judgement,
-    Message, PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType, Thread,
-    Timestamp, ToolCall, ToolResult, Usage, Verdict,
+    Answer, ApprovalId, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json,
+    Judgement, Message, PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType,
+    Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
 const BYTES_PER_TOKEN: usize = 4;
 /// What stands in the conversation for an answer that did not pass its checks.
 const WITHHELD: &str = "(This answer was withheld.)";
+const EDITED: &str =
+    "A person changed the arguments of this call. The result is for these, and not for yours.";
 const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it did not \
                        succeed. If it should run all the same, ask for it again.";
 
@@ -58,6 +62,8 @@ pub struct RunState {
     calls_by_id: HashMap<String, Vec<CallId>>,
     /// In a guard's session, the ALLOW of each effect that has begun.
     begun: HashMap<CallId, Arc<Judgement>>,
+    /// For each call that a person edited, the arguments that it was first asked about with.
+    first_arguments: HashMap<CallId, Arc<Value>>,
     latest_at: Timestamp,
     next_call: Option<CallId>,
     root: Conversation,
@@ -165,6 +171,7 @@ impl RunState {
                 self.stage(pending.call, Stage::Waiting(pending.clone()));
                 self.count(pending.call, pending.kind == PendingKind::UnknownOutcome);
             }
+            Event::PartlyApproved { call, answer, .. } => self.add_grant(*call, answer),
             Event::Answered { call, answer, .. } => return self.answer(*call, answer),
             Event::Began { call } => {
                 self.stage(*call, Stage::Running);
@@ -174,6 +181,10 @@ impl RunState {
                 if is_session {
                     self.begun.insert(*call, open.allowed.clone()?);
                 }
+            }
+            Event::Halted { call } => {
+                self.reopen(*call);
+                self.open.get_mut(call)?.is_halted = true;
             }
             Event::Skipped { call, .. } => return self.skip(*call),
             Event::Lost { call, cause } => {
@@ -232,6 +243,45 @@ impl RunState {
     /// The ALLOW of a session's call, if its effect has begun.
     pub fn begun(&self, call: CallId) -> Option<&Arc<Judgement>> {
         self.begun.get(&call)
+    }
+
+    /// The arguments that a call had before a person edited it.
+    pub fn first_arguments(&self, call: CallId) -> Option<&Arc<Value>> {
+        self.first_arguments.get(&call)
+    }
+
+    /// If this event would end an approved call that never began: its last approval, and why it does not run.
+    pub fn approval_left_unused<'a>(&self, event: &'a Event) -> Option<(ApprovalId, &'a str)> {
+        let (call, cause) = match event {
+            Event::Decided(judged) if judged.ruling.verdict == Verdict::Deny => {
+                (judged.call, judged.ruling.reason())
+            }
+            Event::Returned {
+                call,
+                result: CallResult::Invalid(problem),
+            } => (*call, problem.as_str()),
+            _ => return None,
+        };
+        let open = self.open.get(&call).filter(|open| open.attempts == 0)?;
+        Some((open.grants.last()?.asked.id, cause))
+    }
+
+    /// The agents that have a hand in an open call: the one that made it, those that it works for, and the run's first.
+    pub fn agents_behind(&self, call: CallId) -> Vec<&str> {
+        let mut agents = Vec::from_iter(self.start.as_ref().map(|start| &*start.agent));
+        let mut next = Some(call);
+        while let Some(call) = next
+            && let Some(this) = self.open.get(&call)
+        {
+            agents.extend(this.allowed.as_ref().map(|judged| &*judged.agent));
+            agents.extend(
+                self.conversation(this.thread)
+                    .map(|conversation| &*conversation.agent),
+            );
+            // The call that started a sub-agent comes before that one's own, so this ends.
+            next = this.thread.filter(|parent| *parent < call);
+        }
+        agents
     }
 
     fn note_id(&mut self, call: CallId, id: &str) {
@@ -342,7 +392,9 @@ impl RunState {
             request: request.clone(),
             stage: Stage::Proposed,
             since: self.latest_at,
-            grant: None,
+            grants: Vec::new(),
+            is_edited: false,
+            is_halted: false,
             allowed: None,
             attempts: 0,
             counted: false,
@@ -380,8 +432,12 @@ impl RunState {
         let call = judgement.call;
         let ruling = &judgement.ruling;
         let open = self.open.get_mut(&call)?;
+        open.is_halted = false;
         match ruling.verdict {
             Verdict::Allow => {
+                for grant in &open.grants {
+                    self.history.remember(grant);
+                }
                 open.allowed = Some(judgement.clone());
                 self.stage(call, Stage::Allowed);
                 self.count(call, true);
@@ -404,18 +460,36 @@ impl RunState {
         None
     }
 
-    fn answer(&mut self, call: CallId, answer: &Answer) -> Option<ToolResult> {
-        let open = self.open.get_mut(&call)?;
-        let Stage::Waiting(asked) = &open.stage else {
-            return None;
+    fn add_grant(&mut self, call: CallId, answer: &Answer) {
+        let Some(open) = self.open.get_mut(&call) else {
+            return;
         };
+        let Stage::Waiting(asked) = &open.stage else {
+            return;
+        };
+        // An edit makes another call, for which earlier approvals do not count.
+        if let Some(edited) = &answer.args {
+            self.first_arguments
+                .entry(call)
+                .or_insert_with(|| asked.args.clone());
+            open.request.arguments = edited.to_string();
+            open.is_edited = true;
+            open.grants.clear();
+        }
+        open.grants.push(Grant {
+            asked: asked.clone(),
+            answer: answer.clone(),
+        });
+    }
+
+    fn answer(&mut self, call: CallId, answer: &Answer) -> Option<ToolResult> {
+        if !matches!(self.open.get(&call)?.stage, Stage::Waiting(_)) {
+            return None;
+        }
         let text = match answer.choice {
             Choice::Approved => {
-                open.grant = Some(Grant {
-                    asked: asked.clone(),
-                    answer: answer.clone(),
-                });
-                open.stage = Stage::Proposed;
+                self.add_grant(call, answer);
+                self.open.get_mut(&call)?.stage = Stage::Proposed;
                 return None;
             }
             Choice::Rejected => "A person rejected this call, so it was not run.",
@@ -507,6 +581,10 @@ impl RunState {
         let failed = ending != CallEnding::Succeeded;
         let open = self.open.remove(&call)?;
         self.children.remove(&call);
+        let content = match open.grants.last() {
+            Some(grant) if open.is_edited => with_edit(grant.args(), &content),
+            _ => content,
+        };
         if failed {
             let was_rejected =
                 matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
@@ -569,4 +647,11 @@ impl RunState {
             );
         }
     }
+}
+
+/// What the model is told of a call that a person edited. It must not believe that its own arguments were used.
+fn with_edit(args: &Value, result: &Json) -> Json {
+    let edit = json!({"note": EDITED, "arguments": args});
+    Json::parse(&format!(r#"{{"edit":{edit},"result":{result}}}"#))
+        .unwrap_or_else(|_| Json::from(&edit))
 }

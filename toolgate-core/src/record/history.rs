@@ -8,7 +8,7 @@ use rust_decimal::Decimal;
 use serde_json::Value;
 
 use super::vouch::Vouched;
-use super::{CallResult, Judgement, Leaf, Message, for_each_leaf, parse_amount};
+use super::{CallResult, Grant, Judgement, Leaf, Message, for_each_leaf, parse_amount};
 
 /// How many tool names [`History::recent_tools`] keeps.
 const RECENT: usize = 10;
@@ -41,6 +41,8 @@ pub struct History {
     /// Untrusted output is on its way to the model. Calls that it proposed before seeing it are not tainted.
     taint_ahead: bool,
     vouched: Vouched,
+    /// The approvals that their givers extended to the rest of the session.
+    remembered: Vec<Grant>,
 }
 
 /// The allowed calls of one tool.
@@ -71,6 +73,19 @@ pub(crate) struct Total {
 impl History {
     pub(crate) fn tainted(&self) -> bool {
         self.tainted
+    }
+
+    /// The approvals that their givers extended to the rest of the session.
+    pub fn remembered(&self) -> &[Grant] {
+        &self.remembered
+    }
+
+    /// Keeps an approval of a call that was then allowed, if its giver asked for that.
+    pub(super) fn remember(&mut self, grant: &Grant) {
+        let is_known = |known: &Grant| known.answer == grant.answer;
+        if grant.answer.remember && !self.remembered.iter().any(is_known) {
+            self.remembered.push(grant.clone());
+        }
     }
 
     /// Whether the user, the application or trusted output named `value`. `nouns` say what kind of thing it is.

@@ -76,11 +76,20 @@ uuid_id!(
 impl RunId {
     /// The id of a run that was started with `.id(key)`. A key that is already a run id stands for itself.
     pub fn from_key(key: &str) -> Self {
-        key.parse().unwrap_or_else(|_| {
-            let mut bytes = [0; 16];
-            bytes.copy_from_slice(&Digest::of(key.as_bytes()).0[..16]);
-            Self(uuid::Builder::from_custom_bytes(bytes).into_uuid())
-        })
+        key.parse()
+            .unwrap_or_else(|_| Self::from_digest(Digest::of(key.as_bytes())))
+    }
+
+    /// The same for a run of a tenant. No key of another tenant, or of none, gives this id.
+    pub fn from_tenant_key(tenant: &str, key: &str) -> Self {
+        // The byte 0xFF is in no text, so no key without a tenant is hashed from the same bytes.
+        let tenant = Digest::of(tenant.as_bytes());
+        Self::from_digest(tenant.then(&[key.as_bytes(), &[0xFF]].concat()))
+    }
+
+    fn from_digest(digest: Digest) -> Self {
+        let bytes = std::array::from_fn(|index| digest.0[index]);
+        Self(uuid::Builder::from_custom_bytes(bytes).into_uuid())
     }
 }
 

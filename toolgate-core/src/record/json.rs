@@ -8,6 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Number, Value};
 
+use super::parse_amount;
+
 /// Valid JSON text on one line, cheap to clone.
 #[derive(Clone, Serialize)]
 pub struct Json(Arc<Box<RawValue>>);
@@ -140,5 +142,31 @@ pub fn for_each_leaf<'a>(value: &'a Value, visit: &mut impl FnMut(Leaf<'a>)) {
             visit(Leaf::Key(key));
             for_each_leaf(field, visit);
         }),
+    }
+}
+
+/// Whether two values are equal, where `40` and `40.0` are. A model that repeats a call may spell it either way.
+pub fn is_same_value(left: &Value, right: &Value) -> bool {
+    match (left, right) {
+        (Value::Number(left), Value::Number(right)) => {
+            let amount = parse_amount(&left.to_string());
+            left == right || amount.is_some() && amount == parse_amount(&right.to_string())
+        }
+        (Value::Array(left), Value::Array(right)) => {
+            left.len() == right.len()
+                && left
+                    .iter()
+                    .zip(right)
+                    .all(|(left, right)| is_same_value(left, right))
+        }
+        (Value::Object(left), Value::Object(right)) => {
+            let is_in_right = |(name, value)| {
+                right
+                    .get(name)
+                    .is_some_and(|other| is_same_value(value, other))
+            };
+            left.len() == right.len() && left.iter().all(is_in_right)
+        }
+        _ => left == right,
     }
 }

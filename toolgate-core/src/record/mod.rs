@@ -1,6 +1,7 @@
 //! Plain data: ids, messages, decisions and events, and the fold that turns a run's events into its state.
 
 mod amount;
+mod answer;
 mod approval;
 mod claim;
 mod conversation;
@@ -13,13 +14,15 @@ mod ids;
 mod intercept;
 mod json;
 mod message;
+mod names;
 mod open_call;
 mod redaction;
 mod secrets;
 mod time;
 mod vouch;
 
-pub use approval::{Answer, Choice, PendingCall, PendingKind, Reason};
+pub use answer::{Answer, AnswerSignature, Choice, KnownBy};
+pub use approval::{Editable, PendingCall, PendingKind, Reason, Requirement};
 pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, VerificationMode};
 pub use decision::{
     Decision, Fault, GateAnswer, InvalidVerdict, Issue, Opinion, RuleMatch, Ruling, Verdict,
@@ -35,6 +38,7 @@ pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
 pub use intercept::{Body, Content, Ending, Intercept};
 pub use json::Json;
 pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
+pub use names::{fold_name, is_same_person};
 pub use time::Timestamp;
 
 pub use amount::{amount_of_float, float_of_amount, parse_amount};
@@ -44,7 +48,7 @@ pub use fold::{Counts, RunState};
 pub use history::History;
 pub(crate) use history::{Calls, Span};
 pub use ids::Hasher;
-pub use json::{Leaf, for_each_leaf};
+pub use json::{Leaf, for_each_leaf, is_same_value};
 pub use open_call::{Grant, OpenCall, Stage};
 pub use redaction::Redact;
 pub use secrets::{MAX_SECRET, Secrets};

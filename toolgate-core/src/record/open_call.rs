@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::{Answer, Judgement, PendingCall, Thread, Timestamp, ToolCall};
 
 /// A call that has no result yet.
@@ -15,8 +17,12 @@ pub struct OpenCall {
     pub stage: Stage,
     /// When it came to that stage.
     pub since: Timestamp,
-    /// The approval that it has.
-    pub grant: Option<Grant>,
+    /// The approvals that it has had, oldest first. Some may have lapsed, or be for another definition of its tool.
+    pub grants: Vec<Grant>,
+    /// Whether a person has changed its arguments. `request` has the new ones.
+    pub is_edited: bool,
+    /// A halt kept it from starting.
+    pub is_halted: bool,
     /// The latest ALLOW.
     pub allowed: Option<Arc<Judgement>>,
     /// How many times its effect was started.
@@ -32,7 +38,7 @@ impl OpenCall {
     /// Whether it has had no question, no approval and no attempt.
     pub fn is_untouched(&self) -> bool {
         matches!(self.stage, Stage::Proposed | Stage::Allowed)
-            && self.grant.is_none()
+            && self.grants.is_empty()
             && self.attempts == 0
     }
 }
@@ -68,4 +74,11 @@ pub struct Grant {
     pub asked: Arc<PendingCall>,
     /// The answer.
     pub answer: Answer,
+}
+
+impl Grant {
+    /// The arguments that were approved.
+    pub fn args(&self) -> &Arc<Value> {
+        self.answer.args.as_ref().unwrap_or(&self.asked.args)
+    }
 }

@@ -92,7 +92,7 @@ macro_rules! redact_fields {
 }
 
 redact_fields! {
-    Answer { by, note }
+    Answer { by, note, args }
     ClaimResult { action_name, json_path, source_url, claimed, recorded, detail }
     Decision { reason, request_id, policy_version, issues, questions, rules }
     Evaluation { per_claim, errors }
@@ -208,7 +208,9 @@ impl Redact for Event {
             Self::Requested(call) => call.redact(secrets),
             Self::Decided(judged) => judged.redact(secrets),
             Self::Asked(pending) => pending.redact(secrets),
-            Self::Answered { answer, .. } => answer.redact(secrets),
+            Self::Answered { answer, .. } | Self::PartlyApproved { answer, .. } => {
+                answer.redact(secrets)
+            }
             Self::Returned { result, .. } => result.redact(secrets),
             Self::Exchanged(intercept) => intercept.redact(secrets),
             Self::Checked(evaluation) => evaluation.redact(secrets),
@@ -222,6 +224,7 @@ impl Redact for Event {
             | Self::Began { .. }
             | Self::Skipped { .. }
             | Self::Retried { .. }
+            | Self::Halted { .. }
             | Self::Paused
             | Self::Resumed { .. } => {}
         }

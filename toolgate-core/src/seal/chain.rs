@@ -2,7 +2,7 @@
 
 use super::TrustedKeys;
 use super::error::{ChainError, ChainProblem};
-use crate::record::{Digest, Entry, RunId, Seal};
+use crate::record::{Digest, Entry, RunId, Seal, Timestamp};
 
 /// A position in one run's chain. It keeps no events, so a run of any length is checked in constant memory.
 ///
@@ -13,7 +13,12 @@ pub struct Chain<'a> {
     run: RunId,
     events: u64,
     head: Digest,
+    /// How the last event that it passed begins, which is with its time.
+    last_start: [u8; START_BYTES],
 }
+
+/// Every event that toolgate writes starts like this.
+const START_BYTES: usize = r#"{"at":"2000-01-01T00:00:00.000Z""#.len();
 
 impl<'a> Chain<'a> {
     /// Starts before a run's first event.
@@ -31,6 +36,7 @@ impl<'a> Chain<'a> {
             run,
             events,
             head,
+            last_start: [0; START_BYTES],
         }
     }
 
@@ -53,6 +59,14 @@ impl<'a> Chain<'a> {
     pub fn link(&mut self, body: &[u8]) {
         self.events += 1;
         self.head = self.head.then(body);
+        self.last_start = body.first_chunk().copied().unwrap_or([0; START_BYTES]);
+    }
+
+    /// The time of the last event. One that does not start with it is taken to be later than any certificate.
+    fn last_time(&self) -> Timestamp {
+        let time = self.last_start.strip_prefix(br#"{"at":"#);
+        let time = time.and_then(|time| serde_json::from_slice(time).ok());
+        time.unwrap_or(Timestamp::from_millis(i64::MAX))
     }
 
     /// Passes the next event, and checks the position and hash that were stored with it. A failure names the event.
@@ -76,7 +90,7 @@ impl<'a> Chain<'a> {
         if self.head != seal.head {
             return Err(self.error(ChainProblem::WrongHead));
         }
-        keys.check(self.org, self.run, seal)
+        keys.check(self.org, self.run, seal, self.last_time())
             .map_err(|error| self.error(ChainProblem::Seal(error)))
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{SigningKey, TrustedKeys};
-use crate::record::RunId;
+use crate::record::{RunId, Timestamp};
 
 /// A key could not be read or made. The message never holds the key.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -73,4 +73,10 @@ pub enum SignatureError {
     /// The key that it names did not sign this.
     #[error("its seal's signature is wrong, so it was changed after it was written")]
     Mismatch,
+    /// The working key that signed it was certified only until this time.
+    #[error("it is dated after {0}, when the working key that sealed it had lapsed")]
+    Lapsed(Timestamp),
+    /// It has no signature.
+    #[error("it is not signed")]
+    Missing,
 }

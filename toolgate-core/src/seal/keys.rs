@@ -7,12 +7,20 @@ use std::sync::Arc;
 use base64::Engine as _;
 use ed25519_dalek::{Signature, Signer as _};
 
+use super::Certificate;
 use super::error::{KeyError, SignatureError};
-use crate::record::{Digest, RunId, RunStatus, Seal};
+use crate::record::{Digest, RunId, RunStatus, Seal, Timestamp};
 
 /// The private key that seals runs.
 #[derive(Clone)]
-pub struct SigningKey(Arc<ed25519_dalek::SigningKey>);
+pub struct SigningKey(Arc<Private>);
+
+struct Private {
+    key: ed25519_dalek::SigningKey,
+    certificate: Option<Certificate>,
+    /// What its signatures call it.
+    name: String,
+}
 
 impl SigningKey {
     /// The variable that holds a key.
@@ -27,7 +35,30 @@ impl SigningKey {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)
             .map_err(|error| KeyError::new(format!("no randomness for a signing key: {error}")))?;
-        Ok(Self(Arc::new(seed.into())))
+        Ok(Self::new(seed.into(), None))
+    }
+
+    fn new(key: ed25519_dalek::SigningKey, certificate: Option<Certificate>) -> Self {
+        let name = match &certificate {
+            Some(certificate) => certificate.to_string(),
+            None => PublicKey(key.verifying_key()).to_string(),
+        };
+        Self(Arc::new(Private {
+            key,
+            certificate,
+            name,
+        }))
+    }
+
+    /// The same key, signing for the issuer of this certificate.
+    #[must_use]
+    pub fn certified(&self, certificate: Certificate) -> Self {
+        Self::new(self.0.key.clone(), Some(certificate))
+    }
+
+    /// When its certificate lapses, if it has one.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        Some(self.0.certificate.as_ref()?.expires_at())
     }
 
     /// The key in `TOOLGATE_SIGNING_KEY`, if that is set.
@@ -43,14 +74,25 @@ impl SigningKey {
         parse_from_variable(Self::VARIABLE, &text).map(Some)
     }
 
-    /// The key that verifies its seals.
+    /// The key that a verifier must trust: its own public half, or that of the key that certified it.
     pub fn public_key(&self) -> PublicKey {
-        PublicKey(self.0.verifying_key())
+        match &self.0.certificate {
+            Some(certificate) => certificate.issuer(),
+            None => PublicKey(self.0.key.verifying_key()),
+        }
     }
 
     /// The private key itself, as a key file has it.
     pub fn secret_hex(&self) -> String {
-        hex::encode(self.0.as_bytes())
+        hex::encode(self.0.key.as_bytes())
+    }
+
+    /// Signs a statement. Each kind of statement starts with words of its own, so that none can pass for another.
+    pub fn sign(&self, statement: &[u8]) -> Signed {
+        Signed {
+            key: self.0.name.clone(),
+            signature: hex::encode(self.0.key.sign(statement).to_bytes()),
+        }
     }
 
     /// Signs that a run has so many events, the last of which has the hash `head`.
@@ -62,15 +104,18 @@ impl SigningKey {
         head: Digest,
         status: RunStatus,
     ) -> Seal {
-        let signature = self.0.sign(&statement(org, run, events, head, status));
-        Seal {
-            events,
-            head,
-            status,
-            key: self.public_key().to_string(),
-            signature: hex::encode(signature.to_bytes()),
-        }
+        let Signed { key, signature } = self.sign(&statement(org, run, events, head, status));
+        Seal::new(status, events, head, key, signature)
     }
+}
+
+/// A signature, with the name of the key that is said to have made it.
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Signed {
+    /// The public key in hex, or the [`Certificate`] of a working key.
+    pub key: String,
+    /// The Ed25519 signature, in hex.
+    pub signature: String,
 }
 
 /// What a seal signs. The organisation comes last, as the one part of free length.
@@ -107,7 +152,7 @@ impl FromStr for SigningKey {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
-        Ok(Self(Arc::new(key_bytes(text)?.into())))
+        Ok(Self::new(key_bytes(text)?.into(), None))
     }
 }
 
@@ -122,6 +167,30 @@ impl fmt::Debug for SigningKey {
 /// The key that verifies seals. It prints as hex.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PublicKey(ed25519_dalek::VerifyingKey);
+
+impl PublicKey {
+    pub(super) fn verify(&self, statement: &[u8], signature: &str) -> Result<(), SignatureError> {
+        let bytes = hex::decode(signature).map_err(|_| SignatureError::Mismatch)?;
+        let signature = Signature::from_slice(&bytes).map_err(|_| SignatureError::Mismatch)?;
+        self.0
+            .verify_strict(statement, &signature)
+            .map_err(|_| SignatureError::Mismatch)
+    }
+}
+
+impl serde::Serialize for PublicKey {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for PublicKey {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
+    }
+}
 
 impl FromStr for PublicKey {
     type Err = KeyError;
@@ -147,11 +216,11 @@ impl fmt::Debug for PublicKey {
 }
 
 /// The public keys whose seals a verifier believes. They never come from the store.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct TrustedKeys(Vec<PublicKey>);
 
 impl TrustedKeys {
-    /// The variable that lists other workers' keys and retired ones, parted by commas.
+    /// The variable that lists other workers' keys, parted by commas.
     pub const VARIABLE: &str = "TOOLGATE_PUBLIC_KEYS";
 
     /// The keys in `TOOLGATE_PUBLIC_KEYS`.
@@ -160,11 +229,20 @@ impl TrustedKeys {
     ///
     /// One of them is not an Ed25519 public key.
     pub fn from_env() -> Result<Self, KeyError> {
-        let list = variable(Self::VARIABLE);
+        Self::from_variable(Self::VARIABLE)
+    }
+
+    /// The keys in the variable with this name.
+    ///
+    /// # Errors
+    ///
+    /// One of them is not an Ed25519 public key.
+    pub fn from_variable(name: &str) -> Result<Self, KeyError> {
+        let list = variable(name);
         let keys = list
             .split([',', ' ', '\n'])
             .filter(|key| !key.trim().is_empty());
-        keys.map(|key| parse_from_variable::<PublicKey>(Self::VARIABLE, key))
+        keys.map(|key| parse_from_variable::<PublicKey>(name, key))
             .collect()
     }
 
@@ -173,22 +251,65 @@ impl TrustedKeys {
         &self.0
     }
 
-    fn signer_of(&self, seal: &Seal) -> Option<&PublicKey> {
-        let named = hex::decode(&seal.key).ok()?;
-        self.0.iter().find(|key| key.0.as_bytes()[..] == named)
+    /// Whether this key is among them.
+    pub fn contains(&self, key: PublicKey) -> bool {
+        self.0.contains(&key)
+    }
+
+    /// The same keys, but for these.
+    #[must_use]
+    pub fn without(&self, retired: &[PublicKey]) -> Self {
+        self.0
+            .iter()
+            .copied()
+            .filter(|key| !retired.contains(key))
+            .collect()
+    }
+
+    /// Checks that one of these keys signed a statement that is dated `at`, or certified a working key that did.
+    /// Returns that key.
+    ///
+    /// # Errors
+    ///
+    /// None did, or the working key had lapsed by then.
+    pub fn verify(
+        &self,
+        statement: &[u8],
+        key: &str,
+        signature: &str,
+        at: Timestamp,
+    ) -> Result<PublicKey, SignatureError> {
+        let Ok(certificate) = key.parse::<Certificate>() else {
+            let named = hex::decode(key).unwrap_or_default();
+            let found = self
+                .0
+                .iter()
+                .find(|trusted| trusted.0.as_bytes()[..] == named);
+            let signer = found.ok_or_else(|| SignatureError::UntrustedKey(key.to_owned()))?;
+            signer.verify(statement, signature)?;
+            return Ok(*signer);
+        };
+        let issuer = certificate.issuer();
+        if !self.contains(issuer) {
+            return Err(SignatureError::UntrustedKey(issuer.to_string()));
+        }
+        certificate
+            .working_key_at(at)?
+            .verify(statement, signature)?;
+        Ok(issuer)
     }
 
     /// Checks a seal's signature. Whether the seal fits the run's events is for the chain to say.
-    pub(super) fn check(&self, org: &str, run: RunId, seal: &Seal) -> Result<(), SignatureError> {
-        let Some(key) = self.signer_of(seal) else {
-            return Err(SignatureError::UntrustedKey(seal.key.clone()));
-        };
-        let bytes = hex::decode(&seal.signature).map_err(|_| SignatureError::Mismatch)?;
-        let signature = Signature::from_slice(&bytes).map_err(|_| SignatureError::Mismatch)?;
+    pub(super) fn check(
+        &self,
+        org: &str,
+        run: RunId,
+        seal: &Seal,
+        at: Timestamp,
+    ) -> Result<(), SignatureError> {
         let statement = statement(org, run, seal.events, seal.head, seal.status);
-        key.0
-            .verify_strict(&statement, &signature)
-            .map_err(|_| SignatureError::Mismatch)
+        self.verify(&statement, &seal.key, &seal.signature, at)?;
+        Ok(())
     }
 }
 
@@ -206,6 +327,10 @@ impl FromIterator<PublicKey> for TrustedKeys {
 
 impl Extend<PublicKey> for TrustedKeys {
     fn extend<I: IntoIterator<Item = PublicKey>>(&mut self, keys: I) {
-        self.0.extend(keys);
+        for key in keys {
+            if !self.contains(key) {
+                self.0.push(key);
+            }
+        }
     }
 }

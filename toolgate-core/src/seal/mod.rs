@@ -2,6 +2,8 @@
 //!
 //! Nothing here reads a file or a store. It depends only on `record`.
 
+mod answer;
+mod certificate;
 mod chain;
 mod error;
 mod keys;
@@ -10,6 +12,8 @@ mod tombstone;
 pub use error::KeyError;
 pub use keys::{PublicKey, SigningKey, TrustedKeys};
 
+pub use certificate::Certificate;
 pub use chain::Chain;
 pub use error::{ChainError, ChainProblem, SignatureError};
+pub use keys::Signed;
 pub use tombstone::{SealedRun, Tombstone};

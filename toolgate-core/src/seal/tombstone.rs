@@ -36,6 +36,21 @@ impl Tombstone {
     /// Signs for a run that has verified. `heads` has the hash of each of its events.
     pub fn new(key: &SigningKey, run: SealedRun<'_>, heads: &[Digest], at: Timestamp) -> Self {
         let heads: String = heads.iter().map(|head| shorten(*head)).collect();
+        Self::sign(key, run, heads, at)
+    }
+
+    /// The same statement, by another key.
+    #[must_use]
+    pub fn signed_again(&self, key: &SigningKey, run: SealedRun<'_>) -> Self {
+        Self::sign(key, run, self.heads.clone(), self.at)
+    }
+
+    /// The key that it names, as a [`Seal`] does.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    fn sign(key: &SigningKey, run: SealedRun<'_>, heads: String, at: Timestamp) -> Self {
         let signed = signed_digest(run, &heads, at);
         let seal = key.seal(run.org, run.id, run.seal.events, signed, run.seal.status);
         Self {
@@ -60,7 +75,7 @@ impl Tombstone {
             key: self.key.clone(),
             signature: self.signature.clone(),
         };
-        keys.check(run.org, run.id, &seal)
+        keys.check(run.org, run.id, &seal, self.at)
             .map_err(|error| ChainError {
                 run: run.id,
                 problem: ChainProblem::Tombstone(error),

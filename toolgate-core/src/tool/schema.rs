@@ -10,8 +10,14 @@ use super::order::without_order;
 use super::shape::Shape;
 use super::{Place, parse_strictly, problems};
 
-/// Changes valid arguments into what a tool's Rust types will make of them, and says whether it changed any.
-pub type Reconcile = Box<dyn Fn(&mut Value) -> Result<bool, String> + Send + Sync>;
+/// The Rust types behind a schema, which may read arguments as something other than what was written.
+pub trait Reconcile: Send + Sync {
+    /// Changes valid arguments into what the types will make of them, and says whether it changed any.
+    fn reconcile(&self, args: &mut Value) -> Result<bool, String>;
+
+    /// Whether the tool may get another value for this argument, since its type cannot be serialized to tell.
+    fn may_convert_unseen(&self, args: &Value, name: &str) -> bool;
+}
 
 /// The schema of a tool's arguments or of an agent's output.
 pub struct Schema {
@@ -20,7 +26,7 @@ pub struct Schema {
     ordered: Option<Value>,
     validator: Validator,
     shape: Shape,
-    reconcile: Option<Reconcile>,
+    reconcile: Option<Box<dyn Reconcile>>,
 }
 
 impl Schema {
@@ -38,7 +44,7 @@ impl Schema {
         })
     }
 
-    pub(super) fn reconciling(self, reconcile: Option<Reconcile>) -> Self {
+    pub(super) fn reconciling(self, reconcile: Option<Box<dyn Reconcile>>) -> Self {
         Self { reconcile, ..self }
     }
 
@@ -64,12 +70,29 @@ impl Schema {
         self.root().normalise(&mut value);
         self.validate(&value)?;
         if let Some(reconcile) = &self.reconcile
-            && reconcile(&mut value)?
+            && reconcile.reconcile(&mut value)?
         {
             self.validate(&value)
                 .map_err(|problem| format!("once the tool has converted them, {problem}"))?;
         }
         Ok(value)
+    }
+
+    /// Whether a call may have an argument with this name.
+    pub fn takes(&self, argument: &str) -> bool {
+        let named = self.root().field_names();
+        named.is_empty() || named.contains(&argument)
+    }
+
+    /// The first of the `wanted` arguments that the tool may read as something other than what is here.
+    pub(crate) fn unseen_conversion<'a>(
+        &self,
+        args: &'a Value,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Option<&'a String> {
+        let types = self.reconcile.as_ref()?;
+        let mut names = args.as_object()?.keys();
+        names.find(|name| wanted(name) && types.may_convert_unseen(args, name))
     }
 
     fn validate(&self, value: &Value) -> Result<(), String> {

@@ -108,7 +108,7 @@ impl Definition {
     /// The same for a tool whose Rust types may read its arguments as something other than what was written.
     pub fn reconciling(
         mut spec: ToolSpec,
-        reconcile: Option<Reconcile>,
+        reconcile: Option<Box<dyn Reconcile>>,
     ) -> Result<Arc<Self>, InvalidTool> {
         let invalid = |problem: String| InvalidTool {
             tool: spec.name.clone(),

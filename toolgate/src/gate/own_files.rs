@@ -83,7 +83,7 @@ impl OwnFiles {
         }
         let mut stored = Files::default();
         for location in [store.location(), &Location::default()] {
-            for file in location.files() {
+            for file in store.files() {
                 add(&mut stored.files, &file);
             }
             if let Some(folder) = location.own_folder() {

@@ -23,7 +23,9 @@ use crate::record::{
     for_each_leaf,
 };
 
-static POLICY: LazyLock<Arc<str>> = LazyLock::new(|| "policy".into());
+/// The name under which the policy's opinion is recorded.
+pub(crate) const POLICY_GATE: &str = "policy";
+static POLICY: LazyLock<Arc<str>> = LazyLock::new(|| POLICY_GATE.into());
 /// The name under which a tool's own objections are recorded.
 pub(crate) const TOOL: &str = "tool";
 /// The name for those that toolgate has under any policy.
@@ -62,21 +64,24 @@ impl NamedGate {
     async fn check_approved(
         &self,
         intent: &Intent,
-        approval: &Answer,
+        approvals: &[Answer],
         timeout: Duration,
     ) -> (Opinion, bool) {
-        let intent = intent.with_approval(approval);
+        let intent = intent.with_approvals(approvals);
         let opinion = self.check(&intent, timeout).await;
-        let is_refused = opinion.verdict() == Verdict::Defer && intent.approval_was_read();
+        let is_refused = opinion.verdict() == Verdict::Defer && intent.approvals_were_read();
         (opinion, is_refused)
     }
 }
 
-/// An approval, and the reasons that its giver was shown.
+/// The approvals that count for a call.
 #[derive(Clone, Copy)]
 pub(crate) struct Approved<'a> {
+    /// The question that the latest one answered.
     pub(crate) id: ApprovalId,
-    pub(crate) answer: &'a Answer,
+    /// Those that were given for this very call, and not remembered from another.
+    pub(crate) answers: &'a [Answer],
+    /// The reasons to defer that enough of the right people were shown.
     pub(crate) reasons: &'a [Reason],
 }
 
@@ -217,11 +222,11 @@ impl GateSet {
                 )
                 .await,
             ),
-            Some(Approved { answer, .. }) => {
+            Some(Approved { answers, .. }) => {
                 let checks = self
                     .gates
                     .iter()
-                    .map(|gate| gate.check_approved(intent, answer, self.timeout));
+                    .map(|gate| gate.check_approved(intent, answers, self.timeout));
                 for (opinion, is_refused) in join_all(checks).await {
                     opinions.push(opinion);
                     if is_refused {
@@ -312,7 +317,7 @@ fn writes_a_redaction(intent: &Intent) -> Option<Decision> {
     })
 }
 
-/// The strictest verdict wins. An approval lifts a DEFER only if its giver saw every reason that there now is.
+/// The strictest verdict wins. Approvals lift a DEFER only if they answer every reason that there now is.
 fn combine(opinions: Vec<Opinion>, approved: Option<Approved<'_>>) -> Ruling {
     let mut ruling = Ruling::of(opinions);
     if let (Verdict::Defer, Some(approved)) = (ruling.verdict, approved)

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Permit;
 use crate::ConfigError;
-use crate::journal::StoreError;
+use crate::journal::{Halt, StoreError};
 use crate::record::{CallId, Json, Judgement, PendingCall, RunId, ToolResult, Verdict};
 
 /// Whether a call may run now.
@@ -69,6 +69,21 @@ impl Denial {
                 .map(|opinion| opinion.gate.to_string())
                 .unwrap_or_default(),
             fault: ruling.is_fault(),
+        }
+    }
+
+    /// An effect that a halt stopped. It stays open, so an approval that it has counts when it is repeated.
+    pub(super) fn of_halt(run: RunId, call: CallId, tool: &str, halt: &Halt) -> Self {
+        Self {
+            call,
+            tool_name: tool.to_owned(),
+            verdict: Verdict::Deny,
+            reason: halt.to_string(),
+            message: "DENY: not run, because an operator has halted such calls for now. It can be made again later.".into(),
+            request_id: format!("{run}/{call}"),
+            policy_version: String::new(),
+            gate: "halt".into(),
+            fault: false,
         }
     }
 

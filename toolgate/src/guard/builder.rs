@@ -16,7 +16,9 @@ use crate::ConfigError;
 use crate::gate::policy::{Followed, KnownTools, Purpose};
 use crate::gate::{Gate, GateSet, NamedGate, Policy, Stage0};
 use crate::http::{Canned, ClientConfig, Network, NetworkOptions, TrustedHttp};
-use crate::journal::{Journal, Location, PublicKey, SigningKey, Store, StoreError, TrustedKeys};
+use crate::journal::{
+    AnySigner, Journal, Keys, Location, OwnKey, PublicKey, Signer, SigningKey, Store, StoreError,
+};
 use crate::record::PendingCall;
 use crate::tool::Definition;
 
@@ -69,8 +71,8 @@ pub struct Builder<For> {
     gate_timeout: Option<Duration>,
     secrets: Vec<SecretString>,
     states: States,
-    key: Option<SigningKey>,
-    trusted: TrustedKeys,
+    keys: Keys,
+    signer: Option<AnySigner>,
     lease: Option<Duration>,
     approver: Option<Box<dyn AnyApprover>>,
     approval_ttl: Option<Duration>,
@@ -85,8 +87,8 @@ impl<For: Default> Builder<For> {
     /// A builder that starts from the environment, for adding to.
     ///
     /// It reads `TOOLGATE_STORE`, `TOOLGATE_ORG`, `TOOLGATE_POLICY` (else `toolgate.toml`), `TOOLGATE_SHADOW_POLICY`,
-    /// `TOOLGATE_ENDPOINTS`, `TOOLGATE_SIGNING_KEY`, `TOOLGATE_PUBLIC_KEYS`, `TOOLGATE_LEASE`, the `STAGE0_` variables
-    /// and the usual proxy variables.
+    /// `TOOLGATE_ENDPOINTS`, `TOOLGATE_SIGNING_KEY`, `TOOLGATE_PUBLIC_KEYS`, `TOOLGATE_APPROVER_KEYS`, `TOOLGATE_MARKS`,
+    /// `TOOLGATE_LEASE`, the `STAGE0_` variables and the usual proxy variables.
     ///
     /// # Errors
     ///
@@ -134,8 +136,7 @@ impl<For: Default> Builder<For> {
             shadow: crate::env("TOOLGATE_SHADOW_POLICY")
                 .map(Policy::load)
                 .transpose()?,
-            key: SigningKey::from_env()?,
-            trusted: TrustedKeys::from_env()?,
+            keys: Keys::from_env()?,
             lease: lease.map_err(|error| {
                 ConfigError::new(format!("TOOLGATE_LEASE is a span such as 10s: {error}"))
             })?,
@@ -245,17 +246,28 @@ impl<For> Builder<For> {
         self
     }
 
-    /// The key that seals runs. The default is made once, in a private file beside the database.
-    pub fn signing_key(self, key: SigningKey) -> Self {
-        Self {
-            key: Some(key),
-            ..self
-        }
+    /// The key that seals runs. The default is the store's, which is made once in a private file beside the database.
+    pub fn signing_key(mut self, key: SigningKey) -> Self {
+        self.keys.own = Some(OwnKey::given(key));
+        self.signer = None;
+        self
     }
 
-    /// Also believes seals by these keys: other workers', or retired ones.
+    /// Seals with short-lived working keys that a key service certifies, in place of a signing key.
+    pub fn signer(mut self, signer: impl Signer) -> Self {
+        self.signer = Some(AnySigner::new(signer));
+        self
+    }
+
+    /// Also believes what these keys have signed, such as other workers'.
     pub fn trust(mut self, keys: impl IntoIterator<Item = PublicKey>) -> Self {
-        self.trusted.extend(keys);
+        self.keys.others.extend(keys);
+        self
+    }
+
+    /// Takes approvals only from these keys, as with `TOOLGATE_APPROVER_KEYS`. Its own key then cannot approve.
+    pub fn approver_keys(mut self, keys: impl IntoIterator<Item = PublicKey>) -> Self {
+        self.keys.approvers.extend(keys);
         self
     }
 
@@ -276,6 +288,7 @@ impl<For> Builder<For> {
     }
 
     /// How long a call waits for approval, and an approval for its use. The default is a day from the asking.
+    /// A rule's `ttl` comes before it.
     pub fn approval_ttl(self, ttl: Duration) -> Self {
         Self {
             approval_ttl: Some(ttl),
@@ -381,6 +394,11 @@ impl<For> Builder<For> {
                 .await?
             }
         };
+        store.check_unconfined("a guard or a runner")?;
+        if let Some(signer) = self.signer.take() {
+            self.keys.own = Some(store.start_signer(signer).await?);
+        }
+        let store = store.for_worker(std::mem::take(&mut self.keys)).await?;
         let gates = self.gates.iter().map(|gate| gate.name.clone()).collect();
         let policy = Followed::start(
             &policy,
@@ -395,13 +413,8 @@ impl<For> Builder<For> {
             }
             None => None,
         };
-        let key = match self.key.take() {
-            Some(key) => key,
-            None => store.default_key().await?,
-        };
         Ok(self.assemble(Opened {
             store,
-            key,
             policy,
             shadow,
             known_tools,
@@ -412,7 +425,6 @@ impl<For> Builder<For> {
     fn assemble(self, opened: Opened) -> Result<Guard, StoreError> {
         let Opened {
             store,
-            key,
             policy,
             shadow,
             known_tools,
@@ -422,10 +434,11 @@ impl<For> Builder<For> {
         for secret in &self.secrets {
             network.secrets.learn(secret.expose_secret());
         }
+        let key = store.signing_key()?;
         store.share_secrets(&key, &network.secrets);
         let public_key = key.public_key();
         let lease = self.lease.unwrap_or(LEASE).max(MIN_LEASE);
-        let journal = Journal::new(store, key, self.trusted, network.secrets.clone(), lease)?;
+        let journal = Journal::new(store, network.secrets.clone(), lease)?;
         Ok(Guard(Arc::new(Shared {
             gates: GateSet::new(
                 policy,
@@ -456,7 +469,6 @@ impl<For> Builder<For> {
 /// The parts of a guard that had to be read or checked.
 struct Opened {
     store: Store,
-    key: SigningKey,
     policy: Followed,
     shadow: Option<Followed>,
     known_tools: Option<Arc<KnownTools>>,
@@ -489,10 +501,8 @@ impl Guard {
     pub(super) fn for_trials(policy: &Policy) -> Result<Self, StoreError> {
         let store = Store::memory()?;
         let policy = Followed::fixed(policy, &store);
-        let key = SigningKey::generate().map_err(|error| StoreError::Refused(error.to_string()))?;
         GuardBuilder::default().assemble(Opened {
             store,
-            key,
             policy,
             shadow: None,
             known_tools: None,

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::{States, Tool};
 use crate::journal::{Recorded, RunLog};
 use crate::record::{
-    ApprovalId, CallId, Event, OpenCall, Redact as _, Stage, ToolCall, ToolResult, parse_amount,
+    Answer, ApprovalId, CallId, Choice, Event, OpenCall, PendingCall, Redact as _, Stage, ToolCall,
+    ToolResult, is_same_value,
 };
 
 /// Is told of each event, with the tool's name and result if that closed a call.
@@ -56,6 +57,32 @@ impl Caller {
         result
     }
 
+    /// Records the answers that ended a question. If they close its call, returns what the call's maker is told.
+    pub(crate) fn record_answers(
+        &self,
+        pending: &PendingCall,
+        mut answers: Vec<Answer>,
+    ) -> Option<ToolResult> {
+        let call = pending.call;
+        let approval = pending.id;
+        let last = answers.pop()?;
+        for answer in answers
+            .into_iter()
+            .filter(|answer| answer.choice == Choice::Approved)
+        {
+            self.record(Event::PartlyApproved {
+                call,
+                approval,
+                answer,
+            });
+        }
+        self.record(Event::Answered {
+            call,
+            approval,
+            answer: last,
+        })
+    }
+
     /// Records a call that no model of this run made. No other task may propose one meanwhile.
     pub(crate) fn propose(&self, request: ToolCall) -> CallId {
         let call = self.log.read(|state| state.next_call());
@@ -70,9 +97,21 @@ impl Caller {
                 .open
                 .iter()
                 .filter(|(_, open)| open.request.name == request.name);
-            of_tool
-                .filter_map(|(call, open)| Some((*call, open.stage.clone(), held_arguments(open)?)))
-                .collect()
+            let mut candidates = Vec::new();
+            for (call, open) in of_tool {
+                let Some(held) = held_arguments(open) else {
+                    continue;
+                };
+                // Whoever repeats a call does not know that a person has edited it.
+                let spellings = [Some(held), state.first_arguments(*call).cloned()];
+                candidates.extend(
+                    spellings
+                        .into_iter()
+                        .flatten()
+                        .map(|args| (*call, open.stage.clone(), args)),
+                );
+            }
+            candidates
         });
         if candidates.is_empty() {
             return None;
@@ -80,7 +119,7 @@ impl Caller {
         let args = self.as_judged(tool, request)?;
         let (call, stage, _) = candidates
             .into_iter()
-            .find(|(.., held)| is_same(held, &args))?;
+            .find(|(.., held)| is_same_value(held, &args))?;
         Some((call, stage))
     }
 
@@ -93,7 +132,13 @@ impl Caller {
                 .filter_map(|call| state.begun(*call));
             begun
                 .filter(|begun| *begun.tool == *request.name)
-                .cloned()
+                .flat_map(|begun| {
+                    let spellings = [Some(&begun.args), state.first_arguments(begun.call)];
+                    spellings
+                        .into_iter()
+                        .flatten()
+                        .map(|args| (begun.call, args.clone()))
+                })
                 .collect()
         });
         if begun.is_empty() {
@@ -102,12 +147,12 @@ impl Caller {
         let args = self.as_judged(tool, request)?;
         begun
             .iter()
-            .find(|begun| is_same(&begun.args, &args))
-            .map(|begun| begun.call)
+            .find(|(_, begun)| is_same_value(begun, &args))
+            .map(|(call, _)| *call)
     }
 
     /// A request's arguments as the journal would have them: with their defaults, and without secrets.
-    fn as_judged(&self, tool: &Tool, request: &ToolCall) -> Option<Value> {
+    pub(super) fn as_judged(&self, tool: &Tool, request: &ToolCall) -> Option<Value> {
         let mut request = request.clone();
         request.redact(self.log.secrets());
         tool.definition().schema().read(&request.arguments).ok()
@@ -124,30 +169,7 @@ fn held_arguments(open: &OpenCall) -> Option<Arc<Value>> {
     match &open.stage {
         Stage::Waiting(pending) => Some(pending.args.clone()),
         Stage::Running | Stage::Lost(_) => open.allowed.as_ref().map(|judged| judged.args.clone()),
-        Stage::Proposed => open.grant.as_ref().map(|grant| grant.asked.args.clone()),
+        Stage::Proposed => open.grants.last().map(|grant| grant.args().clone()),
         Stage::Allowed => None,
-    }
-}
-
-/// Whether two values are equal, where `40` and `40.0` are. A model that repeats a call may spell it either way.
-fn is_same(left: &Value, right: &Value) -> bool {
-    match (left, right) {
-        (Value::Number(left), Value::Number(right)) => {
-            let amount = parse_amount(&left.to_string());
-            left == right || amount.is_some() && amount == parse_amount(&right.to_string())
-        }
-        (Value::Array(left), Value::Array(right)) => {
-            left.len() == right.len()
-                && left
-                    .iter()
-                    .zip(right)
-                    .all(|(left, right)| is_same(left, right))
-        }
-        (Value::Object(left), Value::Object(right)) => {
-            let is_in_right =
-                |(name, value)| right.get(name).is_some_and(|other| is_same(value, other));
-            left.len() == right.len() && left.iter().all(is_in_right)
-        }
-        _ => left == right,
     }
 }

@@ -86,7 +86,11 @@ impl Guard {
         if let Some(listed) = catalog.kept(&key, now) {
             return Ok(listed);
         }
-        let recorded = Box::pin(self.store().tools()).await?;
+        let table = self.policy().tool_table(name);
+        let wanted = table.map_or_else(|| name.to_owned(), |table| table.name);
+        // Another letter case must not shed the side effects that the store has for the name.
+        let is_namesake = move |name: &str| name.eq_ignore_ascii_case(&wanted);
+        let recorded = Box::pin(self.store().tools_where(is_namesake)).await?;
         let listed = self.define(&key, recorded)?;
         catalog.keep(key, listed.clone(), now);
         Ok(listed)
@@ -96,11 +100,7 @@ impl Guard {
     fn define(&self, key: &Key, recorded: Vec<ToolSpec>) -> Result<Listed, ConfigError> {
         let table = self.policy().tool_table(&key.name);
         let name = table.as_ref().map_or(&key.name, |table| &table.name);
-        // Another letter case must not shed the side effects that the store has for the name.
-        let namesakes = recorded
-            .into_iter()
-            .filter(|spec| spec.name.eq_ignore_ascii_case(name));
-        let recorded = namesakes.max_by_key(|spec| spec.name == *name);
+        let recorded = recorded.into_iter().max_by_key(|spec| spec.name == *name);
 
         let has_schema = recorded.is_some();
         let mut spec = match (table, recorded) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::{Failure, State, States};
 use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
-use crate::record::{Actor, CallId, Digest, RunId};
+use crate::record::{Actor, Answer, CallId, Digest, PolicyRef, RunId, RunKind, Start};
 
 /// A type that an `#[inject]` parameter can have: [`Http<C>`], [`State<T>`] or [`CallInfo`].
 #[diagnostic::on_unimplemented(
@@ -59,11 +59,11 @@ impl CallContext {
 /// Which call a tool is serving.
 #[derive(Debug, Clone)]
 pub struct CallInfo {
-    pub(super) run: RunId,
+    pub(super) start: Arc<Start>,
     pub(super) call: CallId,
     pub(super) agent: Arc<str>,
     pub(super) tool: Arc<str>,
-    pub(super) actor: Option<Arc<Actor>>,
+    pub(super) approvals: Vec<Answer>,
     /// The cause, once the tool has said that its outcome is unknown.
     pub(super) unknown: Arc<OnceLock<String>>,
 }
@@ -76,19 +76,31 @@ pub struct UnknownOutcome(String);
 impl CallInfo {
     /// The first call of an imagined run, for calling a tool directly in a test.
     pub fn for_test(actor: impl Into<Actor>) -> Self {
+        let policy = PolicyRef {
+            version: PolicyRef::BUILTIN.into(),
+        };
+        let mut start = Start::new(RunKind::Direct, "test".into(), policy);
+        start.actor = Some(Arc::new(actor.into()));
         Self {
-            run: RunId::random(),
+            start: Arc::new(start),
             call: CallId::FIRST,
             agent: "test".into(),
             tool: "test".into(),
-            actor: Some(Arc::new(actor.into())),
+            approvals: Vec::new(),
             unknown: Arc::default(),
         }
     }
 
+    /// The same call in a run of this tenant, for calling a tool directly in a test.
+    #[must_use]
+    pub fn in_tenant(mut self, tenant: &str) -> Self {
+        Arc::make_mut(&mut self.start).tenant = Some(tenant.into());
+        self
+    }
+
     /// The run.
     pub fn run_id(&self) -> RunId {
-        self.run
+        self.start.run
     }
 
     /// The call within the run.
@@ -108,12 +120,27 @@ impl CallInfo {
 
     /// Whom the run acts for.
     pub fn actor(&self) -> Option<&Actor> {
-        self.actor.as_deref()
+        self.start.actor.as_deref()
+    }
+
+    /// The tenant that the run belongs to.
+    pub fn tenant(&self) -> Option<&str> {
+        self.start.tenant.as_deref()
+    }
+
+    /// The session that the run belongs to.
+    pub fn session(&self) -> Option<&str> {
+        self.start.session.as_deref()
+    }
+
+    /// The approvals that people gave this very call, oldest first.
+    pub fn approvals(&self) -> &[Answer] {
+        &self.approvals
     }
 
     /// A key that is the same for every attempt at this call, in any process, and for no other call.
     pub fn idempotency_key(&self) -> String {
-        format!("{}-{}", self.run, self.call)
+        format!("{}-{}", self.start.run, self.call)
     }
 
     /// Says that the effect may or may not have happened, and gives an error to return.
@@ -172,7 +199,7 @@ impl<C: TrustedHttp> Inject for Http<C> {
             .network
             .client::<C>()
             .map_err(|error| Failure::Error(error.to_string()))?;
-        Ok(Self::new(scope, client, context.info.run))
+        Ok(Self::new(scope, client, context.info.run_id()))
     }
 }
 

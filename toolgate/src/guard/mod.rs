@@ -4,6 +4,7 @@
 //! loop of your own.
 
 mod admission;
+mod approvals;
 mod approver;
 mod builder;
 mod caller;
@@ -11,6 +12,7 @@ mod catalog;
 mod check;
 mod execute;
 mod guardrail;
+mod halt;
 mod inject;
 mod parameters;
 mod permit;
@@ -82,6 +84,21 @@ use crate::record::{Answer, ApprovalId, Digest, PendingCall, RunId};
 pub(crate) const MAX_INPUT: usize = 32 << 20;
 /// For the ids of sessions and actors, which are indexed.
 pub(crate) const MAX_NAME: usize = 512;
+const MAX_TENANT: usize = 256;
+
+/// Fails unless this can be a tenant's name. An empty one must not pass for no tenant.
+pub(crate) fn check_tenant(tenant: Option<&str>) -> Result<(), ConfigError> {
+    match tenant {
+        Some(name)
+            if !(1..=MAX_TENANT).contains(&name.len()) || name.contains(char::is_control) =>
+        {
+            Err(ConfigError::new(format!(
+                "a tenant's name has 1 to {MAX_TENANT} bytes, and no control character"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
 
 type OnPending = Box<dyn Fn(&PendingCall) + Send + Sync>;
 /// Makes what is told of one run's events, if anyone listens.
@@ -173,11 +190,11 @@ impl Guard {
         self.store().pending().await
     }
 
-    /// Answers a pending call. The first answer stands, and counts when the call is repeated or its run is resumed.
+    /// Answers a pending call, as [`Store::answer`] does. That counts when the call is repeated or its run is resumed.
     ///
     /// # Errors
     ///
-    /// The call has an answer already or has lapsed, the answer does not fit its question, or the store fails.
+    /// The question has ended or lapsed, this person may not answer it, the answer does not fit, or the store fails.
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
         self.journal().answer(id, answer).await
     }

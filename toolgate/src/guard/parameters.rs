@@ -166,25 +166,14 @@ impl Parameter {
     }
 
     /// What makes arguments say what these parameters will hold, unless they always hold what was written.
-    pub(super) fn reconciler(all: &Arc<[Self]>) -> Option<Reconcile> {
+    pub(super) fn reconciler(all: &Arc<[Self]>) -> Option<Box<dyn Reconcile>> {
         if all
             .iter()
             .all(|parameter| parameter.rust_type.is_always_literal())
         {
             return None;
         }
-        let all = all.clone();
-        Some(Box::new(move |args| {
-            let args = args.as_object_mut().ok_or("expected a JSON object")?;
-            let mut changed = false;
-            for parameter in all
-                .iter()
-                .filter(|parameter| !parameter.rust_type.is_always_literal())
-            {
-                changed |= parameter.reconcile(&all, args)?;
-            }
-            Ok(changed)
-        }))
+        Some(Box::new(Parameters(all.clone())))
     }
 
     fn reconcile(&self, all: &[Self], args: &mut Object) -> Result<bool, String> {
@@ -210,6 +199,35 @@ impl Parameter {
         Ok(Arguments(
             decoded.collect::<Result<Vec<_>, _>>()?.into_iter(),
         ))
+    }
+}
+
+/// All the parameters of one function.
+struct Parameters(Arc<[Parameter]>);
+
+impl Reconcile for Parameters {
+    fn reconcile(&self, args: &mut Value) -> Result<bool, String> {
+        let args = args.as_object_mut().ok_or("expected a JSON object")?;
+        let mut changed = false;
+        for parameter in self.0.iter() {
+            if !parameter.rust_type.is_always_literal() {
+                changed |= parameter.reconcile(&self.0, args)?;
+            }
+        }
+        Ok(changed)
+    }
+
+    fn may_convert_unseen(&self, args: &Value, name: &str) -> bool {
+        let find = |name| self.0.iter().find(|parameter| parameter.name == name);
+        if let Some(parameter) = find(Some(name)) {
+            return parameter.rust_type.may_convert_unseen(&args[name]);
+        }
+        let (Some(group), Some(args)) = (find(None), args.as_object()) else {
+            return false;
+        };
+        group
+            .rust_type
+            .may_convert_unseen(&Parameter::grouped_value(&self.0, args))
     }
 }
 

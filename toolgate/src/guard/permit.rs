@@ -9,11 +9,11 @@ use serde_json::Value;
 use super::questions::Question;
 use super::session::Receipt;
 use super::{CallContext, CallInfo, Caller, Failure, Guard, Standing, Tool, Toolbox};
-use crate::gate::{Approved, Intent, TOOL, objection};
+use crate::gate::{Intent, TOOL, objection};
 use crate::journal::StoreError;
 use crate::record::{
-    CallId, CallResult, Event, Grant, Judgement, OpenCall, PendingCall, Stage, Timestamp, ToolCall,
-    ToolResult, Verdict,
+    Answer, CallId, CallResult, Event, Judgement, OpenCall, PendingCall, Stage, Timestamp,
+    ToolCall, ToolResult, Verdict,
 };
 
 /// How many times an idempotent call is started before a person is asked.
@@ -44,9 +44,15 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// The arguments that were judged, with the schema's defaults filled in. Run the tool with these.
+    /// The arguments that were judged, with the schema's defaults filled in. Run the tool with these, since an approver
+    /// may have edited them.
     pub fn args(&self) -> &Value {
         &self.judged.args
+    }
+
+    /// The approvals that people gave this very call, oldest first.
+    pub fn approvals(&self) -> &[Answer] {
+        self.context.info.approvals()
     }
 
     /// The call's id in its run or session.
@@ -148,7 +154,7 @@ impl Guard {
                 return Ok(Step::Elsewhere);
             };
             let round = match (&open.stage, &open.allowed) {
-                (Stage::Proposed, _) => self.decide(caller, agent, tools, call, open).await,
+                (Stage::Proposed, _) => self.decide(caller, agent, tools, call, open).await?,
                 (Stage::Waiting(pending), _) => {
                     let was_just_asked = questions > 0 && !self.asks_approver_in_step(caller);
                     if was_just_asked || questions > MAX_QUESTIONS {
@@ -185,19 +191,13 @@ impl Guard {
         caller: &Caller,
         pending: &Arc<PendingCall>,
     ) -> Result<Round, StoreError> {
-        let Some(answer) = self.answer_to(caller, pending).await? else {
+        let Some(answers) = self.answers_to(caller, pending).await? else {
             return Ok(Round::Ended(Step::Waiting(pending.clone())));
         };
-        Ok(
-            match caller.record(Event::Answered {
-                call: pending.call,
-                approval: pending.id,
-                answer,
-            }) {
-                Some(result) => Round::Ended(Step::Answered(result)),
-                None => Round::Moved,
-            },
-        )
+        Ok(match caller.record_answers(pending, answers) {
+            Some(result) => Round::Ended(Step::Answered(result)),
+            None => Round::Moved,
+        })
     }
 
     /// Asks every gate and records the ruling. This is the one function that makes a permit.
@@ -208,20 +208,20 @@ impl Guard {
         tools: &Toolbox,
         call: CallId,
         open: OpenCall,
-    ) -> Round {
+    ) -> Result<Round, StoreError> {
         let is_retry = open.attempts > 0;
         let (tool, arguments) = match read_arguments(tools, &open.request) {
             Ok(read) => read,
             Err(cause) if is_retry => {
                 caller.record(Event::Lost { call, cause });
-                return Round::Moved;
+                return Ok(Round::Moved);
             }
             Err(problem) => {
                 let result = caller.record(Event::Returned {
                     call,
                     result: CallResult::Invalid(problem),
                 });
-                return Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid));
+                return Ok(Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid)));
             }
         };
         let standing = match &tool.0.objection {
@@ -245,43 +245,44 @@ impl Guard {
             now,
         );
         intent.set_host(tool.0.host);
-        let grant = open.grant.filter(|grant| self.covers(grant, &intent));
-        let approved = grant.as_ref().map(|grant| Approved {
-            id: grant.asked.id,
-            answer: &grant.answer,
-            reasons: &grant.asked.reasons,
-        });
+        let approvals = self.review_approvals(&caller.log, &open, &intent).await?;
         let ruling = self
             .gates()
-            .judge(&mut intent, &caller.log, objections, approved)
+            .judge(&mut intent, &caller.log, objections, approvals.for_gates())
             .await;
         let judged = intent.judged(ruling);
 
         if let Some(result) = caller.record(Event::Decided(judged.clone())) {
-            return Round::Ended(Step::Denied(judged, result));
+            return Ok(Round::Ended(Step::Denied(judged, result)));
         }
         match judged.ruling.verdict {
             Verdict::Allow => {}
             // A retry that is stopped leaves the first attempt's outcome unknown.
-            _ if is_retry => return Round::Moved,
-            Verdict::Deny => return Round::Ended(Step::Elsewhere),
+            _ if is_retry => return Ok(Round::Moved),
+            Verdict::Deny => return Ok(Round::Ended(Step::Elsewhere)),
             Verdict::Defer => {
-                let question = grant.as_ref().map_or(Question::Approve, |grant| {
-                    Question::ApproveAgain(&grant.answer)
-                });
+                let question = Question::Approve {
+                    intent: &intent,
+                    open: &open,
+                    approvals: &approvals,
+                };
                 self.put_question(caller, &judged, Some(tool), question);
-                return Round::Asked;
+                return Ok(Round::Asked);
             }
         }
+        if judged.effect {
+            self.check_halts(caller, call).await?;
+        }
+        let expires_at = approvals.expires_at();
         let info = CallInfo {
-            run: caller.log.id(),
+            start: caller.log.start().clone(),
             call,
             agent: agent.clone(),
             tool: judged.tool.clone(),
-            actor: caller.log.start().actor.clone(),
+            approvals: approvals.own,
             unknown: Arc::default(),
         };
-        Round::Ended(Step::Permitted(Permit {
+        Ok(Round::Ended(Step::Permitted(Permit {
             tool: tool.clone(),
             judged,
             decoded: arguments.decoded,
@@ -291,18 +292,9 @@ impl Guard {
                 scope: None,
                 served_as: standing.served_as,
             },
-            expires_at: grant.and_then(|grant| grant.asked.expires_at),
+            expires_at,
             receipt: None,
-        }))
-    }
-
-    /// An approval is for one tool definition and its arguments, for a limited time, from someone who may give it.
-    fn covers(&self, Grant { asked, answer }: &Grant, intent: &Intent) -> bool {
-        let needs_other_person = asked.needs_other_person || self.policy().forbids_self_approval();
-        let is_self_approval = needs_other_person && asked.is_actor(&answer.by);
-        let is_same_call =
-            asked.definition == intent.definition().digest() && *asked.args == *intent.args();
-        is_same_call && !asked.is_expired(intent.time()) && !is_self_approval
+        })))
     }
 }
 

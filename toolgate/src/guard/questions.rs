@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use futures_util::FutureExt as _;
 
+use super::approvals::Approvals;
 use super::{CallOutcome, Caller, Guard, Tool};
+use crate::gate::Intent;
 use crate::gate::policy::Destinations;
-use crate::journal::StoreError;
+use crate::journal::{RunLog, StoreError};
 use crate::record::{
-    Answer, CallId, Choice, Event, Judgement, PendingCall, PendingKind, Reason, RunKind, ToolResult,
+    Answer, CallId, Choice, Editable, Event, Judgement, OpenCall, PendingCall, PendingKind, Reason,
+    Requirement, RunKind, ToolResult,
 };
 
 /// Stands where a person's name would.
@@ -18,9 +21,12 @@ const LATE_RESULT: &str = "its late result";
 /// Why a call waits for a person.
 #[derive(Clone, Copy)]
 pub(super) enum Question<'a> {
-    Approve,
-    /// This approval was not enough for the gates.
-    ApproveAgain(&'a Answer),
+    Approve {
+        intent: &'a Intent,
+        open: &'a OpenCall,
+        /// Those that it has so far, which were not enough.
+        approvals: &'a Approvals,
+    },
     /// It left no result, for this cause.
     DidItHappen(&'a str),
 }
@@ -53,56 +59,84 @@ impl Guard {
         tool: Option<&Tool>,
         question: Question<'_>,
     ) {
-        let now = caller.log.now();
-        let unvouched = tool.map(|tool| {
-            let destinations = Destinations::of(tool.definition(), &judged.args);
-            caller
-                .log
-                .read(|state| destinations.strangers(&state.history, tool.definition()))
-        });
-        let (kind, reasons) = match question {
-            Question::Approve | Question::ApproveAgain(_) => {
-                (PendingKind::Approval, judged.ruling.reasons_to_defer())
-            }
-            Question::DidItHappen(cause) => {
-                let text = format!("The outcome is unknown: {cause}.");
-                (
-                    PendingKind::UnknownOutcome,
-                    vec![Reason {
-                        gate: "toolgate".into(),
-                        rule: None,
-                        text,
-                    }],
-                )
-            }
+        let kind = match question {
+            Question::Approve { .. } => PendingKind::Approval,
+            Question::DidItHappen(_) => PendingKind::UnknownOutcome,
         };
-        let mut questions = Vec::new();
-        if let Question::ApproveAgain(answer) = question {
-            questions.push(format!(
-                "{} approved this call, and a gate still defers it.",
-                answer.by
-            ));
-        }
-        if kind == PendingKind::Approval {
-            let decisions = judged
-                .ruling
-                .opinions
-                .iter()
-                .filter_map(|opinion| opinion.decision());
-            questions.extend(decisions.flat_map(|decision| decision.questions.clone()));
-        }
-        let mut pending = PendingCall::new(caller.log.start(), judged, kind, now);
-        pending.side_effects = tool
-            .map(|tool| tool.spec().side_effects.clone())
-            .unwrap_or_default();
-        pending.reasons = reasons;
-        pending.questions = questions;
-        pending.unvouched = unvouched.unwrap_or_default();
+        let mut pending = PendingCall::new(caller.log.start(), judged, kind, caller.log.now());
         pending.needs_other_person = self.policy().forbids_self_approval();
-        pending.expires_at = (kind == PendingKind::Approval).then(|| now.plus(self.0.approval_ttl));
+        if let Some(tool) = tool {
+            let destinations = Destinations::of(tool.definition(), &judged.args);
+            pending.unvouched = caller
+                .log
+                .read(|state| destinations.strangers(&state.history, tool.definition()));
+            pending.side_effects = tool.spec().side_effects.clone();
+        }
+        match question {
+            Question::Approve {
+                intent,
+                open,
+                approvals,
+            } => {
+                pending.reasons = judged.ruling.reasons_to_defer();
+                pending
+                    .questions
+                    .extend(approvals.why_not_enough(open, &pending.reasons));
+                let decisions = judged
+                    .ruling
+                    .opinions
+                    .iter()
+                    .filter_map(|opinion| opinion.decision());
+                pending
+                    .questions
+                    .extend(decisions.flat_map(|decision| decision.questions.clone()));
+                self.add_terms(&mut pending, approvals, intent, &caller.log);
+            }
+            Question::DidItHappen(cause) => pending.reasons.push(Reason {
+                gate: "toolgate".into(),
+                rule: None,
+                text: format!("The outcome is unknown: {cause}."),
+            }),
+        }
 
         caller.unannounced.lock().push(pending.id);
         caller.record(Event::Asked(Arc::new(pending)));
+    }
+
+    /// Adds what the question's rules say: who must still approve, what they may change, and for how long.
+    fn add_terms(
+        &self,
+        pending: &mut PendingCall,
+        approvals: &Approvals,
+        intent: &Intent,
+        log: &RunLog,
+    ) {
+        let mut ttls = Vec::new();
+        for reason in &pending.reasons {
+            let terms = self.policy().terms(reason);
+            let rule = reason.rule.clone().unwrap_or_default();
+            for mut requirement in terms.requirements {
+                pending.needs_other_person = true;
+                requirement.approved_by = approvals.approvers(reason, &requirement, intent, log);
+                if requirement.missing(&[]) > 0 {
+                    pending.requirements.push(requirement);
+                }
+            }
+            for argument in terms.editable {
+                if intent.definition().schema().takes(&argument) {
+                    pending.editable.push(Editable {
+                        argument,
+                        rule: rule.clone(),
+                    });
+                }
+            }
+            if terms.remember {
+                pending.rememberable.push(rule);
+            }
+            ttls.extend(terms.ttl);
+        }
+        let ttl = ttls.into_iter().min().unwrap_or(self.0.approval_ttl);
+        pending.expires_at = Some(pending.created_at.plus(ttl));
     }
 
     /// Whether a call's question goes to the in-process approver at once. A session lets its lease go first.
@@ -121,7 +155,11 @@ impl Guard {
         // It goes through the store like any other, since someone elsewhere may be answering too.
         match self.answer(pending.id, given).await {
             Ok(_) => Ok(true),
-            Err(refusal @ (StoreError::Answered { .. } | StoreError::Refused(_))) => {
+            Err(
+                refusal @ (StoreError::Answered { .. }
+                | StoreError::Refused(_)
+                | StoreError::Forbidden(_)),
+            ) => {
                 tracing::warn!("{refusal}");
                 Ok(matches!(refusal, StoreError::Answered { .. }))
             }
@@ -129,24 +167,26 @@ impl Guard {
         }
     }
 
-    /// The answer that a question has, or that the in-process approver gives it now.
-    pub(super) async fn answer_to(
+    /// The answers that end a question, if it has them or the in-process approver gives them now.
+    pub(super) async fn answers_to(
         &self,
         caller: &Caller,
-        pending: &PendingCall,
-    ) -> Result<Option<Answer>, StoreError> {
+        pending: &Arc<PendingCall>,
+    ) -> Result<Option<Vec<Answer>>, StoreError> {
         caller.log.flush().await?;
-        let mut answer = self.store().standing_answer(pending.id).await?;
-        if answer.is_none() && self.asks_approver_in_step(caller) {
-            self.ask_approver(pending).await?;
-            answer = self.store().standing_answer(pending.id).await?;
-        }
-        match answer {
-            Some(answer) if answer.choice.answers() != pending.kind => {
-                Err(StoreError::damaged("an answer does not fit its question"))
+        let mut answers = self.store().settled_answers(pending).await?;
+        // It is asked once for each person that a quorum needs, and no more once an answer of its is refused.
+        for _ in 0..Requirement::MAX_QUORUM {
+            if answers.is_some() || !self.asks_approver_in_step(caller) {
+                break;
             }
-            answer => Ok(answer),
+            let has_answered = self.ask_approver(pending).await?;
+            answers = self.store().settled_answers(pending).await?;
+            if !has_answered {
+                break;
+            }
         }
+        Ok(answers)
     }
 
     /// Answers whether a call happened with its own late result. Returns false if a person has answered first.

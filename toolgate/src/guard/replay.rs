@@ -50,7 +50,8 @@ struct Replayer {
     guard: Guard,
     tools: HashMap<Digest, Arc<Definition>>,
     /// What each session's runs so far have left for the next.
-    sessions: HashMap<String, RunState>,
+    /// By tenant and key.
+    sessions: HashMap<(Option<Arc<str>>, String), RunState>,
     found: Replay,
 }
 
@@ -100,8 +101,8 @@ impl Replayer {
     async fn replay_run(&mut self, record: &RunRecord) {
         self.found.runs += 1;
         let Some(start) = record.start() else { return };
-        let earlier = start
-            .session
+        let session = start.session.clone().map(|key| (start.tenant.clone(), key));
+        let earlier = session
             .as_ref()
             .and_then(|session| self.sessions.remove(session))
             .unwrap_or_default();
@@ -118,9 +119,9 @@ impl Replayer {
             }
             log.append(entry.event.clone());
         }
-        if let Some(session) = &start.session {
+        if let Some(session) = session {
             self.sessions
-                .insert(session.clone(), log.into_state().into_history());
+                .insert(session, log.into_state().into_history());
         }
     }
 
@@ -140,10 +141,10 @@ impl Replayer {
         let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
         // The call did run, so later calls are judged with it booked against the limits.
         if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {
-            let answer = &Answer::approve("the record");
+            let answers = &[Answer::approve("the record")];
             let approved = Approved {
                 id: ApprovalId::random(),
-                answer,
+                answers,
                 reasons: &ruling.reasons_to_defer(),
             };
             gates

@@ -188,6 +188,11 @@ impl RunContext<'_> {
         self.start.actor.as_deref()
     }
 
+    /// Its tenant.
+    pub fn tenant(&self) -> Option<&str> {
+        self.start.tenant.as_deref()
+    }
+
     /// Its session.
     pub fn session(&self) -> Option<&str> {
         self.start.session.as_deref()

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead as _, IsTerminal as _, StdinLock, Write as _};
 
 use super::Approver;
-use crate::record::{Answer, Choice, PendingCall, PendingKind};
+use crate::record::{Answer, Choice, KnownBy, PendingCall, PendingKind};
 
 /// Asks on the terminal, one call at a time. Without a terminal on standard input, the run pauses.
 #[derive(Debug, Clone, Copy, Default)]
@@ -42,6 +42,7 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
     let by = crate::env("USER")
         .or_else(|| crate::env("USERNAME"))
         .unwrap_or_else(|| "terminal".into());
+    let typed = |choice| Answer::new(choice, by).known_by(KnownBy::TypedName);
     loop {
         write!(
             screen,
@@ -58,9 +59,9 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
                 note.trim(),
             ) {
                 // "yes, if ..." is not a yes.
-                ("y" | "yes", "") => Some(Answer::new(yes, by)),
-                ("n" | "no", "") => Some(Answer::new(no, by)),
-                ("n" | "no", note) => Some(Answer::new(no, by).note(note)),
+                ("y" | "yes", "") => Some(typed(yes)),
+                ("n" | "no", "") => Some(typed(no)),
+                ("n" | "no", note) => Some(typed(no).note(note)),
                 ("l" | "later", _) => None,
                 _ => continue,
             },

@@ -167,7 +167,7 @@ impl Tool {
         mut spec: ToolSpec,
         needs: Needs,
         decode: Decode,
-        reconcile: Option<Reconcile>,
+        reconcile: Option<Box<dyn Reconcile>>,
         entry: Option<Entry>,
     ) -> Result<Self, InvalidTool> {
         spec.http |= !needs.clients.is_empty();

@@ -26,6 +26,8 @@ pub struct TestRun {
     /// Whom it acts for: an id, or an object with `id`, `role` and other fields.
     #[serde(default, deserialize_with = "id_or_actor")]
     pub actor: Option<Actor>,
+    /// Its tenant.
+    pub tenant: Option<String>,
     /// The agent's name.
     #[serde(default)]
     pub agent: String,
@@ -237,6 +239,7 @@ impl<'a> Trial<'a> {
             guard.policy().reference(),
         );
         start.actor = run.actor.clone().map(Arc::new);
+        start.tenant = run.tenant.as_deref().map(Into::into);
         // An organisation of its own keeps each run's limits apart from the others'.
         let store = guard.store().for_org(&start.run.to_string());
         let log = RunLog::unstored(Arc::new(start), RunState::default(), store);

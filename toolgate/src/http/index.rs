@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::RwLock;
 
 use crate::journal::{EndpointEntry, Store, StoreError};
-use crate::record::{EndpointIndex, EndpointSource, Timestamp};
+use crate::record::{Digest, EndpointIndex, EndpointSource, Timestamp};
 
 /// The index is read again before a request if it is older than this.
 const REFRESH_AFTER: Duration = Duration::from_millis(500);
@@ -41,7 +41,7 @@ pub(super) struct IndexCache {
 
 struct Snapshot {
     index: Arc<EndpointIndex>,
-    revision: i64,
+    revision: Option<Digest>,
     read_at: Option<Timestamp>,
 }
 
@@ -57,7 +57,7 @@ impl IndexCache {
     pub(super) fn new(store: Store) -> Self {
         let unread = Snapshot {
             index: Arc::default(),
-            revision: -1,
+            revision: None,
             read_at: None,
         };
         Self {
@@ -108,7 +108,7 @@ impl IndexCache {
 
         let mut snapshot = self.snapshot.write();
         if let Some((revision, index)) = changed {
-            snapshot.revision = revision;
+            snapshot.revision = Some(revision);
             snapshot.index = Arc::new(index);
         }
         snapshot.read_at = Some(read_at);
@@ -125,7 +125,7 @@ mod tests {
         let read_at = Timestamp::from_millis(1_000_000);
         let snapshot = Snapshot {
             index: Arc::default(),
-            revision: 0,
+            revision: None,
             read_at: Some(read_at),
         };
         assert!(snapshot.is_newer_than(REFRESH_AFTER, read_at));

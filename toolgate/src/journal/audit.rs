@@ -1,14 +1,20 @@
 //! Checks the chains and seals of a whole store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::read_chain::ReadChain as _;
 use super::seal::Chain;
-use super::store::{Access, RunPages, RunRow, Sql};
-use super::{FORMAT_VERSION, Store, StoreError, TrustedKeys};
+use super::sql::{blocking, params};
+use super::store::{
+    Access, LogEnd, LogReader, Marked, RunPages, RunRow, Sql, StoredChange, check_run_mark,
+};
+use super::{Change, FORMAT_VERSION, LoggedChange, RunRecord, Store, StoreError, TrustedKeys};
 use crate::record::{Digest, RunId, Timestamp};
+
+const BEHIND_MARK: &str =
+    "it is behind its high-water mark, so it was removed or put back to an earlier state";
 
 /// What an audit found.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -23,12 +29,16 @@ pub struct Audit {
     pub pruned: u64,
     /// The runs that do not verify.
     pub failures: Vec<AuditFailure>,
+    /// How many entries the log of administrative changes has.
+    pub changes: u64,
+    /// What is wrong with that log.
+    pub log_problems: Vec<String>,
 }
 
 impl Audit {
-    /// Whether every run verifies.
+    /// Whether every run verifies, and the log of changes does.
     pub fn is_intact(&self) -> bool {
-        self.failures.is_empty()
+        self.failures.is_empty() && self.log_problems.is_empty()
     }
 }
 
@@ -54,6 +64,9 @@ pub struct Checkpoint {
     pub created_at: Timestamp,
     /// The runs.
     pub runs: Vec<CheckpointedRun>,
+    /// The hash of the last entry in the log of administrative changes, if that had one.
+    #[serde(default)]
+    pub changes: Option<Digest>,
 }
 
 /// One run in a [`Checkpoint`].
@@ -69,7 +82,7 @@ pub struct CheckpointedRun {
 }
 
 impl Store {
-    /// Verifies every run, and that each run of a checkpoint is still there and has only grown.
+    /// Verifies every run and the log of changes, and that nothing is behind a checkpoint or a high-water mark.
     ///
     /// `progress` is called now and then with what has been found so far.
     ///
@@ -83,6 +96,7 @@ impl Store {
         checkpoint: Option<&Checkpoint>,
         mut progress: impl FnMut(&Audit),
     ) -> Result<Audit, StoreError> {
+        self.check_unconfined("an audit")?;
         let mut expected = HashMap::new();
         if let Some(checkpoint) = checkpoint {
             if checkpoint.format > FORMAT_VERSION {
@@ -95,9 +109,18 @@ impl Store {
         let mut auditor = Auditor {
             audit: Audit::default(),
             keys: keys.clone(),
+            generation: 0,
             expected,
             pages: RunPages::new(),
         };
+        let store = self.clone();
+        let checkpointed = checkpoint.and_then(|checkpoint| checkpoint.changes);
+        auditor = blocking(move || {
+            auditor.check_log(&store, checkpointed)?;
+            auditor.check_marks(&store)?;
+            Ok(auditor)
+        })
+        .await?;
         while !auditor.pages.is_done() {
             let check_page = move |sql: &mut dyn Sql, org: &str| {
                 auditor.check_page(sql, org)?;
@@ -114,12 +137,48 @@ impl Store {
             .audit
             .failures
             .extend(auditor.expected.into_keys().map(missing));
+        // A run that fails in two ways is named once.
+        let mut named = HashSet::new();
+        auditor.audit.failures.reverse();
+        auditor
+            .audit
+            .failures
+            .retain(|failure| named.insert(failure.run));
+        auditor.audit.failures.reverse();
         Ok(auditor.audit)
+    }
+
+    /// Checks a run that was read from this store as an audit would, with the keys that this handle trusts.
+    ///
+    /// # Errors
+    ///
+    /// The run does not verify, is behind its high-water mark, or the store cannot be read.
+    pub async fn check_run(&self, record: &RunRecord) -> Result<(), StoreError> {
+        let store = self.clone();
+        let id = record.id();
+        let keys = blocking(move || {
+            let settings = store.read_settings()?;
+            let mark = store.run_mark(&settings, id)?;
+            store.transact(Access::Read, |sql, org| {
+                let row = store.run_row(sql, id)?;
+                Chain::read(sql, org, &row, |_, _| Ok(()))?.verify(&row.seal, &settings.trusted)?;
+                check_run_mark(id, Some(&row), mark.as_ref())
+            })?;
+            Ok(settings.trusted.clone())
+        });
+        // The rows may have been put right since the record was read.
+        record.verify(&keys.await?)
     }
 
     /// Notes how far every run has come.
     pub async fn checkpoint(&self) -> Result<Checkpoint, StoreError> {
+        self.check_unconfined("a checkpoint")?;
         self.run_in(Access::Read, |sql, org| {
+            let mut log = LogEnd::default();
+            StoredChange::for_each(sql, org, 0, |row| {
+                log = log.then(&row.body);
+                Ok(())
+            })?;
             let mut runs = Vec::new();
             let mut pages = RunPages::new();
             while !pages.is_done() {
@@ -137,6 +196,7 @@ impl Store {
                 org: org.to_owned(),
                 created_at: sql.now()?,
                 runs,
+                changes: (log.entries > 0).then_some(log.head),
             })
         })
         .await
@@ -147,12 +207,79 @@ impl Store {
 struct Auditor {
     audit: Audit,
     keys: TrustedKeys,
+    /// The generation of high-water marks.
+    generation: i64,
     /// The checkpoint's runs that have not been found yet.
     expected: HashMap<RunId, CheckpointedRun>,
     pages: RunPages,
 }
 
 impl Auditor {
+    /// It comes first, since the log says which keys are retired.
+    fn check_log(&mut self, store: &Store, checkpointed: Option<Digest>) -> Result<(), StoreError> {
+        let mark = store.marks().get(store.org(), Marked::Changes, 0)?;
+        let mut reader = LogReader::new(store.org(), &self.keys);
+        let mut has_checkpointed = checkpointed.is_none();
+        let mut has_marked = false;
+        store.transact(Access::Read, |sql, org| {
+            StoredChange::for_each(sql, org, 0, |row| {
+                if let Some(LoggedChange {
+                    change: Change::Restored { generation },
+                    problem: None,
+                    ..
+                }) = reader.read(&row)
+                {
+                    self.generation = self.generation.max(generation);
+                }
+                let head = reader.end().head;
+                has_checkpointed |= checkpointed == Some(head);
+                has_marked |= mark
+                    .as_ref()
+                    .is_some_and(|mark| mark.detail == head.to_string());
+                Ok(())
+            })
+        })?;
+        self.keys = reader.keys().clone();
+        self.audit.changes = reader.end().entries;
+        self.audit.log_problems = reader.into_problems();
+        if !has_checkpointed {
+            self.audit
+                .log_problems
+                .push("it no longer has the entries that the checkpoint saw".into());
+        }
+        if !has_marked && mark.is_some_and(|mark| mark.generation >= self.generation) {
+            self.audit.log_problems.push(BEHIND_MARK.into());
+        }
+        Ok(())
+    }
+
+    fn check_marks(&mut self, store: &Store) -> Result<(), StoreError> {
+        let mut after = None;
+        loop {
+            let marked = store.marks().runs(store.org(), self.generation, after)?;
+            let Some((last, _)) = marked.last() else {
+                return Ok(());
+            };
+            after = Some(*last);
+            store.transact(Access::Read, |sql, org| {
+                for (run, events) in marked {
+                    let statement =
+                        "SELECT 1 FROM toolgate_runs WHERE org = ?1 AND id = ?2 AND events >= ?3";
+                    if sql
+                        .first(statement, params![org, &run.to_string(), events])?
+                        .is_none()
+                    {
+                        self.audit.failures.push(AuditFailure {
+                            run,
+                            problem: BEHIND_MARK.into(),
+                        });
+                    }
+                }
+                Ok(())
+            })?;
+        }
+    }
+
     fn check_page(&mut self, sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
         for row in self.pages.read_next(sql, org)? {
             self.audit.runs += 1;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::KeyError;
 use super::seal::ChainError;
+use super::{Halt, KeyError};
 use crate::record::{Answer, ApprovalId, RunId, Timestamp};
 
 /// A store could not do what was asked. Nothing that it had recorded is lost.
@@ -43,6 +43,15 @@ pub enum StoreError {
         /// What is wrong with it.
         problem: String,
     },
+    /// The store has less of this than this machine has seen, so an earlier state was put back.
+    #[error(
+        "{0} is behind its high-water mark, so the store was put back to an earlier state, and effects could happen \
+         twice; if you did that, run `toolgate store restore` to go on from there"
+    )]
+    PutBack(String),
+    /// A halt keeps an effect from starting. Its run goes on once that is lifted.
+    #[error("{0}; the run goes on after `toolgate halt --lift`")]
+    Halted(Box<Halt>),
     /// The signing key is not usable.
     #[error(transparent)]
     Key(#[from] KeyError),
@@ -90,6 +99,9 @@ pub enum StoreError {
         /// The answer that stands.
         answer: Box<Answer>,
     },
+    /// This person, or this key, may not do that.
+    #[error("{0}")]
+    Forbidden(String),
     /// The request is not possible as things stand.
     #[error("{0}")]
     Refused(String),

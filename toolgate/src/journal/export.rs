@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::seal::Chain;
-use super::store::{Access, RunRow, Sql, for_each_line};
+use super::store::{Access, Sql, for_each_line};
 use super::{FORMAT_VERSION, RunFilter, Store, StoreError, TrustedKeys};
 use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
 
@@ -33,8 +33,10 @@ pub struct RunRecord {
 impl Store {
     /// Reads a run, whether or not it verifies.
     pub async fn read_run(&self, id: RunId) -> Result<RunRecord, StoreError> {
-        self.run_in(Access::Read, move |sql, org| RunRecord::read(sql, org, id))
-            .await
+        self.run_on(Access::Read, move |sql, store| {
+            RunRecord::read(sql, store, id)
+        })
+        .await
     }
 
     /// Reads every run that has not been pruned, the oldest first, whether or not it verifies. Only a few are in
@@ -53,13 +55,13 @@ impl Store {
         let ids: Vec<_> = newest_first.into_iter().rev().map(|run| run.id).collect();
         for batch in ids.chunks(BATCH) {
             let batch = batch.to_vec();
-            let read = move |sql: &mut dyn Sql, org: &str| {
+            let read = move |sql: &mut dyn Sql, store: &Self| {
                 batch
                     .into_iter()
-                    .map(|id| RunRecord::read(sql, org, id))
+                    .map(|id| RunRecord::read(sql, store, id))
                     .collect::<Result<Vec<_>, _>>()
             };
-            for run in self.run_in(Access::Read, read).await? {
+            for run in self.run_on(Access::Read, read).await? {
                 visit(run).await;
             }
         }
@@ -68,8 +70,8 @@ impl Store {
 }
 
 impl RunRecord {
-    fn read(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
-        let row = RunRow::get(sql, org, id)?;
+    fn read(sql: &mut dyn Sql, store: &Store, id: RunId) -> Result<Self, StoreError> {
+        let row = store.run_row(sql, id)?;
         let mut bodies = Vec::new();
         for_each_line(sql, row.no, |_, _, body| {
             bodies.push(body.to_vec());
@@ -78,7 +80,7 @@ impl RunRecord {
         Self::new(
             Header {
                 format: FORMAT_VERSION,
-                org: org.to_owned(),
+                org: store.org().to_owned(),
                 run: id,
                 seal: row.seal,
             },

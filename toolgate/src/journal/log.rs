@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::read_chain::ReadChain as _;
 use super::seal::Chain;
 use super::sessions::{RecentSessions, Snapshot};
-use super::store::{Access, RunRow, Sql};
+use super::sql::blocking;
+use super::store::{Access, RunRow, Sql, check_run_mark};
 use super::writer::{Tail, Writer};
-use super::{RunLog, SigningKey, Store, StoreError, TrustedKeys};
+use super::{KeyError, RunLog, Settings, Store, StoreError, TrustedKeys};
 use crate::record::{
     Answer, ApprovalId, Event, PendingCall, PolicyRef, Redact as _, RunId, RunKind, RunState, Seal,
     Secrets, Start,
@@ -17,7 +18,7 @@ use crate::record::{
 /// One worker's access to a store.
 pub(crate) struct Journal {
     pub(crate) store: Store,
-    /// This worker's own key and any others that it was told to trust.
+    /// This worker's own key and any others that it was told to trust, as of its start.
     pub(crate) keys: TrustedKeys,
     /// What is kept out of every run.
     secrets: Arc<Secrets>,
@@ -35,8 +36,28 @@ pub(crate) struct Loaded {
 }
 
 impl Loaded {
+    fn new(
+        sql: &mut dyn Sql,
+        settings: &Settings,
+        mut row: RunRow,
+        state: RunState,
+    ) -> Result<Self, StoreError> {
+        if row.cancelled_by.is_none() {
+            row.cancelled_by = settings.cancelled.get(&row.summary.id).map(Arc::to_string);
+        }
+        Ok(Self {
+            held: row.is_held(sql.now()?),
+            state,
+            row,
+        })
+    }
+
     pub(crate) fn id(&self) -> RunId {
         self.row.summary.id
+    }
+
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        self.row.summary.tenant.as_deref()
     }
 
     pub(crate) fn cancelled_by(&self) -> Option<&str> {
@@ -45,15 +66,20 @@ impl Loaded {
 }
 
 impl Journal {
+    /// `store` must have a key of its own.
     pub(crate) fn new(
         store: Store,
-        key: SigningKey,
-        mut keys: TrustedKeys,
         secrets: Arc<Secrets>,
         lease: Duration,
     ) -> Result<Arc<Self>, StoreError> {
-        keys.extend([key.public_key()]);
-        let writer = Writer::start(store.clone(), key, lease)?;
+        let given = store.keys()?;
+        let own = given
+            .own
+            .clone()
+            .ok_or_else(|| KeyError::new("the store has no signing key"))?;
+        let retired = store.last_settings().unwrap_or_default().retired.clone();
+        let keys = given.trusted().without(&retired);
+        let writer = Writer::start(store.clone(), own, lease)?;
         Ok(Arc::new(Self {
             store,
             keys,
@@ -82,46 +108,73 @@ impl Journal {
     /// Reads a run, after its session's earlier ones.
     pub(crate) async fn load(self: &Arc<Self>, id: RunId) -> Result<Loaded, StoreError> {
         self.wait_for_writes(id).await;
-        let journal = self.clone();
-        self.store
-            .run_in(Access::Read, move |sql, org| {
-                let row = RunRow::get(sql, org, id)?;
-                journal.fold(sql, org, row)
-            })
-            .await
+        let store = self.store.clone();
+        blocking(move || {
+            let settings = store.read_settings()?;
+            let mark = store.run_mark(&settings, id)?;
+            let loaded = store.transact(Access::Read, |sql, org| {
+                let row = store.run_row(sql, id);
+                if matches!(row, Ok(_) | Err(StoreError::NotFound { .. })) {
+                    check_run_mark(id, row.as_ref().ok(), mark.as_ref())?;
+                }
+                let row = row?;
+                let state = row.fold(sql, org, &settings.trusted)?;
+                Loaded::new(sql, &settings, row, state)
+            })?;
+            store.mark_seen(&settings, &loaded.row, &loaded.state)?;
+            Ok(loaded)
+        })
+        .await
     }
 
     /// Reads the latest run of a session, after all its others.
     pub(crate) async fn load_session(
         self: &Arc<Self>,
+        tenant: Option<&Arc<str>>,
         session: &str,
     ) -> Result<Option<Loaded>, StoreError> {
-        self.writer
-            .wait_for_writes(|start| start.session.as_deref() == Some(session))
-            .await;
+        let is_of_session = |start: &Start| {
+            start.session.as_deref() == Some(session) && start.tenant.as_ref() == tenant
+        };
+        self.writer.wait_for_writes(is_of_session).await;
         let journal = self.clone();
+        let tenant = tenant.cloned();
         let session = session.to_owned();
-        self.store
-            .run_in(Access::Read, move |sql, org| {
-                let Some(row) = RunRow::last_of_session(sql, org, &session)? else {
-                    return Ok(None);
-                };
-                match journal.catch_up(sql, org, &row) {
-                    Some(state) => Ok(Some(Loaded {
-                        held: row.lease_until > sql.now()?,
-                        state,
-                        row,
-                    })),
-                    None => journal.fold(sql, org, row).map(Some),
-                }
-            })
-            .await
+        blocking(move || journal.read_session(tenant.as_deref(), &session)).await
+    }
+
+    fn read_session(
+        &self,
+        tenant: Option<&str>,
+        session: &str,
+    ) -> Result<Option<Loaded>, StoreError> {
+        let store = &self.store;
+        let settings = store.read_recent_settings()?;
+        let mark = store.session_mark(&settings, tenant, session)?;
+        let loaded = store.transact(Access::Read, |sql, org| {
+            let row = RunRow::last_of_session(sql, org, tenant, session)?;
+            if let Some(mark) = &mark {
+                mark.check(row.as_ref())?;
+            }
+            let Some(row) = row else {
+                return Ok(None);
+            };
+            let state = match self.catch_up(sql, &settings, &row) {
+                Some(state) => state,
+                None => row.fold(sql, org, &settings.trusted)?,
+            };
+            Loaded::new(sql, &settings, row, state).map(Some)
+        })?;
+        if let Some(loaded) = &loaded {
+            store.mark_seen(&settings, &loaded.row, &loaded.state)?;
+        }
+        Ok(loaded)
     }
 
     /// The state that this worker kept of a run, with what others have added since.
     ///
     /// `None` if it kept none, or if anything is amiss. Reading the run from its start then says what.
-    fn catch_up(&self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Option<RunState> {
+    fn catch_up(&self, sql: &mut dyn Sql, settings: &Settings, row: &RunRow) -> Option<RunState> {
         let Snapshot {
             run,
             events,
@@ -129,37 +182,18 @@ impl Journal {
             mut state,
         } = self.sessions.take(row.summary.id)?;
         if head != row.seal.head {
-            let chain = Chain::resume(org, run, events, head);
+            let chain = Chain::resume(self.store.org(), run, events, head);
             let chain = chain
                 .read_rest(sql, row, |chain, body| apply(&mut state, chain, body))
                 .ok()?;
-            chain.verify(&row.seal, &self.keys).ok()?;
+            chain.verify(&row.seal, &settings.trusted).ok()?;
         }
-        (state.status == row.seal.status).then_some(state)
-    }
-
-    fn fold(&self, sql: &mut dyn Sql, org: &str, row: RunRow) -> Result<Loaded, StoreError> {
-        let earlier = row.earlier_in_session(sql, org)?;
-        let mut state = RunState::default();
-        for (position, row) in earlier.iter().chain([&row]).enumerate() {
-            let chain = Chain::read(sql, org, row, |chain, body| apply(&mut state, chain, body))?;
-            chain.verify(&row.seal, &self.keys)?;
-            if state
-                .start
-                .as_ref()
-                .is_none_or(|start| start.position as usize != position)
-            {
-                return Err(StoreError::Tampered {
-                    run: row.summary.id,
-                    problem: "an earlier run of its session is missing".into(),
-                });
-            }
-        }
-        Ok(Loaded {
-            held: row.lease_until > sql.now()?,
-            state,
-            row,
-        })
+        // The row was found by columns that no seal covers.
+        let start = state.start.as_ref()?;
+        let is_its_session = start.session == row.summary.session
+            && start.tenant.as_deref() == row.summary.tenant.as_deref();
+        (is_its_session && start.position == row.position && state.status == row.seal.status)
+            .then_some(state)
     }
 
     /// Takes the lease of a run, unless another worker has it or has added to the run since it was loaded.
@@ -188,7 +222,7 @@ impl Journal {
         tail.head = head;
         tail.status = tail.state.status;
         tail.lease = Some(taken.lease);
-        tail.cancelled_by = taken.cancelled_by;
+        tail.cancelled_by = taken.cancelled_by.or(run.row.cancelled_by);
         Ok(self.hold(start, tail))
     }
 

@@ -7,6 +7,7 @@ mod clock;
 mod error;
 mod export;
 mod key_file;
+mod keys;
 mod log;
 mod read_chain;
 mod run_log;
@@ -18,9 +19,11 @@ pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use clock::Clock;
 pub use error::StoreError;
 pub use export::RunRecord;
+pub use keys::{APPROVER_KEYS_VARIABLE, Signer};
 pub use store::{
-    Activity, ApprovalRecord, ChangedTool, Disagreement, EndpointEntry, Location, PinnedTool,
-    Prune, Pruned, Ranked, Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
+    Activity, ApprovalRecord, Author, Change, ChangedTool, Disagreement, EndpointEntry, Halt,
+    HaltScope, Inbox, Location, LoggedChange, PinnedTool, Prune, Pruned, Ranked, Retired, Role,
+    RunFilter, RunSummary, Store, Token, VerdictCounts,
 };
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};
@@ -29,11 +32,20 @@ pub use toolgate_core::seal::{KeyError, PublicKey, SigningKey, TrustedKeys};
 
 use toolgate_core::seal;
 
+pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use run_log::{Recorded, RunLog};
 #[cfg(feature = "provably")]
 pub(crate) use store::Postgres;
-pub(crate) use store::sql;
+pub(crate) use store::{Settings, sql};
 
 /// The version of the stored format. A store with a higher one is refused.
 pub const FORMAT_VERSION: u32 = 2;
+
+/// Random text to hash along with a record, so that no guess at the record can be checked against its hash.
+fn random_salt() -> String {
+    base64::Engine::encode(
+        &base64::prelude::BASE64_URL_SAFE,
+        rand::random::<[u8; 12]>(),
+    )
+}

@@ -69,11 +69,13 @@ fn check_start(row: &RunRow, first: &Event) -> Result<(), StoreError> {
     let actor = start.actor.as_ref().map(|actor| &actor.id);
     if *start.agent != *summary.agent
         || actor != summary.actor.as_ref()
+        || start.tenant.as_deref() != summary.tenant.as_deref()
         || start.session != summary.session
+        || start.position != row.position
     {
         return Err(StoreError::tampered(
             summary.id,
-            "its agent, actor or session was changed",
+            "its agent, actor, tenant or session was changed",
         ));
     }
     Ok(())

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use serde::Serialize;
 
 use super::sessions::Snapshot;
 use super::store::{Line, Mark};
 use super::writer::Slot;
-use super::{Journal, Store, StoreError};
+use super::{Journal, Store, StoreError, random_salt};
 use crate::record::{
     Entry, Event, Json, Redact as _, RunId, RunKind, RunState, RunStatus, Secrets, Stage, Start,
     Timestamp, ToolResult,
@@ -183,6 +184,23 @@ impl RunLog {
         self.in_store()?.slot.tail.lock().cancelled_by.clone()
     }
 
+    /// Takes in a cancellation that the log of changes has, and the run's row may not.
+    pub(crate) fn note_cancelled(&self, by: &str) {
+        if let Some(stored) = self.in_store() {
+            stored
+                .slot
+                .tail
+                .lock()
+                .cancelled_by
+                .get_or_insert_with(|| by.to_owned());
+        }
+    }
+
+    /// Whether its events go to a store, unlike those of a policy test or a replay.
+    pub(crate) fn is_stored(&self) -> bool {
+        self.in_store().is_some()
+    }
+
     /// Waits until the run is cancelled, or this worker can no longer write it.
     pub(crate) async fn interrupted(&self) {
         match self.in_store() {
@@ -298,6 +316,9 @@ impl Drop for Run {
 
 /// What the store must do beside keeping an event. `state` is the one before it.
 fn mark(event: &Event, state: &RunState) -> Mark {
+    if let Some((id, _)) = state.approval_left_unused(event) {
+        return Mark::LeavesUnused(id);
+    }
     match event {
         Event::Asked(call) => Mark::Opens {
             id: call.id,
@@ -319,11 +340,24 @@ fn mark(event: &Event, state: &RunState) -> Mark {
     }
 }
 
+/// An entry as it is stored. Once it is erased, its salt keeps anyone from checking a guess against the hashes that stay.
+#[derive(Serialize)]
+struct SaltedEntry<'a> {
+    at: Timestamp,
+    event: &'a Event,
+    salt: String,
+}
+
 /// An event's JSON. Thousands may wait for a commit, so none keeps room to spare.
 fn encode(entry: &Entry) -> Box<str> {
     thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     let mut buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
-    serde_json::to_writer(&mut buffer, entry)
+    let salted = SaltedEntry {
+        at: entry.at,
+        event: &entry.event,
+        salt: random_salt(),
+    };
+    serde_json::to_writer(&mut buffer, &salted)
         .expect("an event has only string keys, so it encodes");
     let body = str::from_utf8(&buffer).expect("JSON is UTF-8").into();
     buffer.clear();

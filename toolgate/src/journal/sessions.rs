@@ -1,6 +1,7 @@
 //! The folded state of the sessions that this worker served last, so that a long one is not read again for each step.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 use super::StoreError;
 use super::store::{Access, Store};
 use crate::journal::sql::params;
-use crate::record::{Digest, Entry, Event, RunId, RunKind, RunState, Timestamp};
+use crate::record::{Digest, Entry, Event, RunId, RunKind, RunState, Start, Timestamp};
 
 const KEPT: usize = 128;
 const KEPT_FOR: Duration = Duration::from_secs(900);
@@ -47,25 +48,25 @@ impl RecentSessions {
 }
 
 impl Store {
-    /// The keys of the guard sessions that have an effect with no result, and no step since this time.
+    /// The starts of the guard sessions that have an effect with no result, and no step since this time.
     pub(crate) async fn sessions_with_effects(
         &self,
         quiet_since: Timestamp,
-    ) -> Result<Vec<String>, StoreError> {
+    ) -> Result<Vec<Arc<Start>>, StoreError> {
         self.run_in(Access::Read, move |sql, org| {
             // `||` keeps the planner on the small index of running runs.
             let statement = "SELECT e.body FROM toolgate_runs r CROSS JOIN toolgate_events e
                              WHERE r.status = 'running' AND r.org || '' = ?1 AND r.session IS NOT NULL
                                AND r.updated_at <= ?2 AND r.moved_to IS NULL AND e.run = r.no AND e.seq = 0";
-            let mut keys = Vec::new();
+            let mut starts = Vec::new();
             for mut row in sql.query(statement, params![org, quiet_since])? {
                 if let Ok(Entry { event: Event::Started(start), .. }) = row.json()
                     && start.kind == RunKind::Session
                 {
-                    keys.extend(start.session.clone());
+                    starts.push(start);
                 }
             }
-            Ok(keys)
+            Ok(starts)
         })
         .await
     }

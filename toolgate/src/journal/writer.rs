@@ -27,7 +27,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::store::{Commit, Committed, Lease, Line, Mark};
-use super::{SigningKey, Store, StoreError};
+use super::{OwnKey, Store, StoreError};
 use crate::record::{Digest, RunState, RunStatus, Seal, Start};
 
 /// How long events stay unwritten when nobody waits for them.
@@ -122,7 +122,7 @@ struct Queue {
 
 struct Shared {
     store: Store,
-    key: SigningKey,
+    key: OwnKey,
     lease_term: Duration,
     queue: Mutex<Queue>,
     wake: Condvar,
@@ -138,7 +138,7 @@ pub(super) struct Writer {
 impl Writer {
     pub(super) fn start(
         store: Store,
-        key: SigningKey,
+        key: OwnKey,
         lease_term: Duration,
     ) -> Result<Self, StoreError> {
         let shared = Arc::new(Shared {
@@ -362,7 +362,7 @@ impl Shared {
     }
 
     fn seal(&self, slot: &Slot, last: &Line, status: RunStatus) -> Seal {
-        self.key.seal(
+        self.key.current().seal(
             self.store.org(),
             slot.start.run,
             last.seq + 1,
@@ -421,7 +421,21 @@ impl Shared {
         let commits: Vec<_> = batch.iter().map(|pending| &pending.commit).collect();
         match self.store.commit(&commits, self.lease_term) {
             Ok(results) => {
+                let stored = commits
+                    .iter()
+                    .zip(&results)
+                    .filter(|(_, result)| result.is_some());
+                let marked = self.store.mark_commits(stored.map(|(commit, _)| *commit));
                 for (pending, result) in batch.into_iter().zip(results) {
+                    // The commit is stored, but nothing may be done on the strength of it.
+                    if let Err(error) = &marked {
+                        pending
+                            .slot
+                            .tail
+                            .lock()
+                            .failure
+                            .get_or_insert_with(|| error.clone());
+                    }
                     self.record_result(pending, result);
                 }
             }
@@ -448,7 +462,7 @@ impl Shared {
                 cancelled_by,
             }) => {
                 tail.lease = Some(lease);
-                tail.cancelled_by = cancelled_by;
+                tail.cancelled_by = tail.cancelled_by.take().or(cancelled_by);
                 tail.written_at = Instant::now();
                 tail.done = commit.release;
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Denial;
 use crate::ConfigError;
-use crate::journal::StoreError;
+use crate::journal::{Halt, StoreError};
 use crate::model::ModelError;
 use crate::record::{ClaimOutcome, Evaluation, Message, RunId, Usage};
 
@@ -131,7 +131,10 @@ pub enum RunErrorKind {
     Model(#[from] ModelError),
     /// The store failed, or another worker has the run.
     #[error(transparent)]
-    Store(#[from] StoreError),
+    Store(StoreError),
+    /// A halt kept an effect from starting. A worker resumes the run once that is lifted.
+    #[error("{0}; the run goes on after `toolgate halt --lift`")]
+    Halted(Box<Halt>),
     /// The run cannot start or resume as it is set up.
     #[error(transparent)]
     Config(#[from] ConfigError),
@@ -149,6 +152,15 @@ pub enum RunErrorKind {
     /// The runner is shutting down.
     #[error("the runner is shutting down; resume the run elsewhere")]
     ShuttingDown,
+}
+
+impl From<StoreError> for RunErrorKind {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::Halted(halt) => Self::Halted(halt),
+            other => Self::Store(other),
+        }
+    }
 }
 
 impl RunErrorKind {

@@ -11,7 +11,7 @@ use super::run::{Origin, RunRequest};
 use super::stream::{EventSender, Listeners};
 use super::{RunError, RunErrorKind, trace};
 use crate::ConfigError;
-use crate::guard::{Caller, Guardrail, MAX_INPUT, MAX_NAME};
+use crate::guard::{Caller, Guardrail, MAX_INPUT, MAX_NAME, check_tenant};
 use crate::journal::{Loaded, RunLog, StoreError};
 use crate::model::trace_usage;
 use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunStatus, Start};
@@ -82,7 +82,7 @@ impl RunRequest {
             listeners,
         };
 
-        let may_have_rival = self.id.is_some() || self.session.is_some();
+        let may_have_rival = self.key.is_some() || self.session.is_some();
         let work = async {
             if let Some(messages) = input {
                 active.record_input(active.root(), messages);
@@ -110,7 +110,8 @@ impl RunRequest {
         }
         // Of two runs that start at once in a session, the store takes one, and the other never began.
         if let (Err(StoreError::Busy(_)), Some(session)) = (&closed, &self.session)
-            && let Some(ahead) = Box::pin(guard.journal().load_session(session)).await?
+            && let Some(ahead) =
+                Box::pin(guard.journal().load_session(self.tenant.as_ref(), session)).await?
             && ahead.id() != id
         {
             return Err(RunErrorKind::SessionBusy(ahead.id()).into());
@@ -122,16 +123,27 @@ impl RunRequest {
     }
 
     async fn open(&mut self) -> Result<Opened, RunErrorKind> {
+        check_tenant(self.tenant.as_deref())?;
         let journal = self.runner.guard.journal().clone();
         let input = match &mut self.origin {
             Origin::Stored(id) => {
                 let run = journal.load(*id).await?;
+                if self.tenant.is_some() && run.tenant() != self.tenant.as_deref() {
+                    let id = run.id().to_string();
+                    return Err(StoreError::NotFound { what: "run", id }.into());
+                }
                 return self.resume(run).await;
             }
             Origin::Input(messages) => std::mem::take(messages),
         };
-        if let Some(id) = self.id {
+        if let Some(id) = self.keyed_id() {
             match journal.load(id).await {
+                Ok(run) if run.tenant() != self.tenant.as_deref() => {
+                    return Err(ConfigError::new(
+                        "that key is the id of another tenant's run; use another",
+                    )
+                    .into());
+                }
                 Ok(run) => {
                     self.check_actor(&run, "run")?;
                     self.check_same_request(&run, input)?;
@@ -146,6 +158,7 @@ impl RunRequest {
 
     async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunErrorKind> {
         self.check_input(&input)?;
+        self.runner.store().check_own_key().await?;
         let guardrails = &self.agent.config.guardrails.input;
         let verdict = Guardrail::all_pass(guardrails, self.runner.guardrail_timeout(), || {
             user_text(&input)
@@ -157,10 +170,11 @@ impl RunRequest {
             self.agent.config.name.clone(),
             self.runner.policy().reference(),
         );
-        start.run = self.id.unwrap_or(start.run);
+        start.run = self.keyed_id().unwrap_or(start.run);
         let earlier = self.earlier_runs().await?;
         start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
         start.actor = self.actor.clone().map(Arc::new);
+        start.tenant = self.tenant.clone();
         start.session = self.session.clone();
         start.first_call = earlier.next_call();
         let log = self.runner.guard.journal().begin(start, earlier);
@@ -207,7 +221,13 @@ impl RunRequest {
         let Some(session) = &self.session else {
             return Ok(RunState::default());
         };
-        let Some(last) = self.runner.guard.journal().load_session(session).await? else {
+        let Some(last) = self
+            .runner
+            .guard
+            .journal()
+            .load_session(self.tenant.as_ref(), session)
+            .await?
+        else {
             return Ok(RunState::default());
         };
         self.check_actor(&last, "session")?;
@@ -224,7 +244,11 @@ impl RunRequest {
         }
         let id = last.id();
         let now = self.runner.store().now();
-        let may_have_acted = last.state.open.values().any(|call| call.attempts > 0);
+        let may_have_acted = last
+            .state
+            .open
+            .values()
+            .any(|call| call.attempts > 0 || call.is_halted);
         let is_waiting = last.state.pending().any(|pending| !pending.is_expired(now));
         if last.cancelled_by().is_none() && (may_have_acted || is_waiting) {
             return Err(RunErrorKind::SessionBusy(id));
@@ -331,6 +355,7 @@ impl RunRequest {
         {
             return Ok(Opened::NothingToDo(id, Box::new(run.state)));
         }
+        guard.check_still_halted(&run.state).await?;
         self.check_state(&run)?;
         match guard.journal().resume(run, policy).await {
             // The worker that was ahead of this one may have finished by now.
@@ -351,7 +376,7 @@ impl RunRequest {
             if self
                 .runner
                 .store()
-                .standing_answer(pending.id)
+                .settled_answers(pending)
                 .await?
                 .is_some()
             {
@@ -378,7 +403,9 @@ fn record_stop(caller: &Caller, stop: Result<Stop, RunErrorKind>) -> Result<(), 
         Ok(Stop::Paused) => Event::Paused,
         Err(RunErrorKind::Cancelled(by)) => Event::Cancelled { by },
         // Left as running, it is any worker's to resume.
-        Err(kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_))) => return Err(kind),
+        Err(
+            kind @ (RunErrorKind::ShuttingDown | RunErrorKind::Store(_) | RunErrorKind::Halted(_)),
+        ) => return Err(kind),
         Err(kind) => {
             caller.record(Event::Failed {
                 error: kind.to_string(),

@@ -117,12 +117,12 @@ impl Runner {
         self.store().pending().await
     }
 
-    /// Answers a pending call. The first answer stands, and the run acts on it when it is resumed.
+    /// Answers a pending call, as [`Store::answer`] does. The run acts on it when it is resumed.
     ///
     /// # Errors
     ///
-    /// There is no such question, it has an answer already or has expired, the answer does not fit it, or the store
-    /// fails.
+    /// There is no such question, it has ended or expired, this person may not answer it, the answer does not fit it,
+    /// or the store fails.
     pub async fn answer(&self, id: ApprovalId, answer: Answer) -> Result<PendingCall, StoreError> {
         self.guard.answer(id, answer).await
     }

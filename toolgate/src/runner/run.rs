@@ -1,6 +1,7 @@
 //! A run that has not started yet: a builder that is also a future.
 
 use std::future::IntoFuture;
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
@@ -67,9 +68,21 @@ pub(super) struct RunRequest {
     pub(super) agent: Agent<()>,
     pub(super) origin: Origin,
     pub(super) actor: Option<Actor>,
+    pub(super) tenant: Option<Arc<str>>,
     pub(super) session: Option<String>,
-    pub(super) id: Option<RunId>,
+    pub(super) key: Option<String>,
     pub(super) states: States,
+}
+
+impl RunRequest {
+    /// The id that its key stands for.
+    pub(super) fn keyed_id(&self) -> Option<RunId> {
+        let key = self.key.as_deref()?;
+        Some(match &self.tenant {
+            Some(tenant) => RunId::from_tenant_key(tenant, key),
+            None => RunId::from_key(key),
+        })
+    }
 }
 
 /// A run to await, or to read with [`Run::stream`].
@@ -91,8 +104,9 @@ impl<O> Run<O> {
             agent: agent.cast(),
             origin,
             actor: None,
+            tenant: None,
             session: None,
-            id: None,
+            key: None,
             states,
         };
         Self {
@@ -104,6 +118,14 @@ impl<O> Run<O> {
     /// Whom the run acts for. On a resume, it must be whom the run began for.
     pub fn actor(mut self, actor: impl Into<Actor>) -> Self {
         self.request.actor = Some(actor.into());
+        self
+    }
+
+    /// The tenant that the run belongs to. Sessions, keys, limits and approvals of different tenants never meet.
+    ///
+    /// On a resume, another tenant's run is not found.
+    pub fn tenant(mut self, tenant: impl Into<String>) -> Self {
+        self.request.tenant = Some(tenant.into().into());
         self
     }
 
@@ -126,7 +148,7 @@ impl<O> Run<O> {
     ///
     /// It is an error if that run has another input, actor or session.
     pub fn id(mut self, key: impl ToString) -> Self {
-        self.request.id = Some(RunId::from_key(&key.to_string()));
+        self.request.key = Some(key.to_string());
         self
     }
 }

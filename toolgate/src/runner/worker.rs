@@ -74,6 +74,7 @@ impl Worker {
                     Err(RunErrorKind::Store(StoreError::Busy(_)) | RunErrorKind::ShuttingDown) => {
                         return Retry::AtOnce;
                     }
+                    Err(RunErrorKind::Halted(_)) => return Retry::AfterDelay,
                     Err(error) => {
                         tracing::warn!(run_id = %id, "a resumed run stopped: {error}");
                         Retry::AfterDelay

@@ -2,16 +2,15 @@
 
 mod timeline;
 
-use std::time::Duration;
-
 use anyhow::bail;
 use serde::Serialize;
 use toolgate::journal::{RunFilter, RunSummary, StoreError};
 use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Usage};
-use toolgate::{ApprovalId, Store};
+use toolgate::{Answer, ApprovalId, Store};
 
 pub(super) use self::timeline::grounds;
 use super::approvals::{AnswerOptions, Person};
+use crate::moment::Moment;
 use crate::output::{self, Output, Table, short};
 use crate::place::Place;
 
@@ -61,9 +60,9 @@ pub(crate) struct Filter {
     /// running, paused, open, stopped, finished, failed or cancelled
     #[arg(long)]
     status: Option<RunStatus>,
-    /// Only runs that began within a span such as 2h or 7d
-    #[arg(long, value_name = "SPAN", value_parser = humantime::parse_duration)]
-    since: Option<Duration>,
+    /// Only runs that began since a date, or within a span such as 2h or 7d
+    #[arg(long, value_name = "WHEN")]
+    since: Option<Moment>,
     /// Only runs older than this one, for the next page
     #[arg(long, value_name = "RUN")]
     before: Option<String>,
@@ -90,7 +89,12 @@ impl Command {
                     Choice::DidNotHappen
                 };
                 options
-                    .answer(&store, unknown_outcome(&store, &id).await?, choice, output)
+                    .answer(
+                        &store,
+                        unknown_outcome(&store, &id).await?,
+                        Answer::new(choice, ""),
+                        output,
+                    )
                     .await
             }
             Self::Cancel { id, person } => {
@@ -111,7 +115,7 @@ async fn list(store: &Store, wanted: Filter, output: Output) -> anyhow::Result<(
     filter.session = wanted.session;
     filter.status = wanted.status;
     filter.limit = Some(wanted.limit.saturating_add(1));
-    filter.since = wanted.since.map(|span| store.now().minus(span));
+    filter.since = wanted.since.map(|since| since.start(store.now()));
     if let Some(before) = wanted.before {
         filter.before = Some(store.find_run(&before).await?);
     }
@@ -160,11 +164,7 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
     let id = store.find_run(id).await?;
     let summary = store.run(id).await?;
     let record = store.read_run(id).await?;
-    let problem = store
-        .location()
-        .trusted_keys()
-        .and_then(|keys| record.verify(&keys))
-        .err();
+    let problem = store.check_run(&record).await.err();
     let verified = problem.is_none();
     let problem = problem.map(|problem| problem.to_string());
     let shown = Shown {
@@ -186,6 +186,9 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
         ];
         if let Some(actor) = &summary.actor {
             fields.push(("actor", actor.clone()));
+        }
+        if let Some(tenant) = &summary.tenant {
+            fields.push(("tenant", tenant.clone()));
         }
         if let Some(session) = &summary.session {
             fields.push(("session", session.clone()));

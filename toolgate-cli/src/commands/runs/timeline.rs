@@ -56,17 +56,17 @@ fn describe(event: &Event) -> (&'static str, String) {
             "asked",
             format!("{} {} waits as {}", pending.call, pending.tool, pending.id),
         ),
-        Event::Answered { call, answer, .. } => {
-            let note = answer
-                .note
-                .as_ref()
-                .map(|note| format!(": {note}"))
-                .unwrap_or_default();
-            (
-                "answered",
-                format!("{call} {} by {}{note}", answer.choice, answer.by),
-            )
+        Event::Answered { call, answer, .. } | Event::PartlyApproved { call, answer, .. } => {
+            let mut text = format!("{call} {} by {}", answer.choice, answer.by);
+            if let Some(note) = &answer.note {
+                text += &format!(": {note}");
+            }
+            if let Some(args) = &answer.args {
+                text += &format!(", edited to {args}");
+            }
+            ("answered", format!("{text} (known by {})", answer.known_by))
         }
+        Event::Halted { call } => ("halted", call.to_string()),
         Event::Began { call } => ("began", call.to_string()),
         Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),
         Event::Skipped { call, after } => (

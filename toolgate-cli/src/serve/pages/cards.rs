@@ -4,21 +4,19 @@ use std::collections::BTreeSet;
 
 use maud::{Markup, html};
 use serde_json::Value;
-use toolgate::journal::ChangedTool;
+use toolgate::ToolSpec;
+use toolgate::journal::{ApprovalRecord, ChangedTool};
 use toolgate::journal::{Role, Token};
 use toolgate::record::{Digest, PendingKind};
-use toolgate::{PendingCall, ToolSpec};
 
+use super::answer_form;
+use crate::commands::approvals::needs;
 use crate::serve::view::{self, Line, Lines, Tone};
 
 const MAX_PROSE: usize = 600;
 
-pub(super) fn call(
-    call: &PendingCall,
-    prompt: Option<&str>,
-    spec: Option<&ToolSpec>,
-    visitor: &Token,
-) -> Markup {
+pub(super) fn call(record: &ApprovalRecord, spec: Option<&ToolSpec>, visitor: &Token) -> Markup {
+    let call = &record.call;
     let (tone, kind) = match call.kind {
         PendingKind::Approval => (Tone::Wait, "Needs approval"),
         PendingKind::UnknownOutcome => (Tone::Bad, "Outcome unknown"),
@@ -60,15 +58,17 @@ pub(super) fn call(
                         }
                     }
                     @if !call.questions.is_empty() { ul { @for question in &call.questions { li { (Lines(question)) } } } }
+                    div id={ "a-" (call.id) } data-live="swap" { (approvers(record)) }
                     h3 { "Who asked" }
                     p {
                         (view::actor(call.actor.as_deref()))
-                        small { "agent " (Line(&call.agent)) " · run " (view::run_link(call.run_id)) }
+                        small { @if let Some(tenant) = &call.tenant { "tenant " (Line(tenant)) " · " } "agent " (Line(&call.agent)) " · run " (view::run_link(call.run_id)) }
                     }
-                    @if let Some(prompt) = prompt { blockquote { (view::clipped(prompt, MAX_PROSE)) } }
+                    @if let Some(prompt) = &record.prompt { blockquote { (view::clipped(prompt, MAX_PROSE)) } }
                 }
             }
             (actions(visitor, &format!("/approvals/{}", call.id), html! {
+                (answer_form::options(call))
                 // In a one-line field, Enter would press the first button.
                 textarea name="note" rows="1" maxlength="4000" aria-label="Note" placeholder="Add a note (optional)" {}
                 @match call.kind {
@@ -82,6 +82,25 @@ pub(super) fn call(
                     },
                 }
             }))
+        }
+    }
+}
+
+/// Who has approved, and who still must.
+fn approvers(record: &ApprovalRecord) -> Markup {
+    let earlier = record
+        .call
+        .requirements
+        .iter()
+        .flat_map(|requirement| &requirement.approved_by);
+    let names: BTreeSet<_> = earlier
+        .chain(record.approvals.iter().map(|answer| &answer.by))
+        .collect();
+    html! {
+        @if !record.call.requirements.is_empty() {
+            h3 { "Who must approve" }
+            @for need in needs(record) { p { (Line(&need)) } }
+            @for name in names { p { (view::badge(Tone::Good, "approved")) " " (Line(name)) } }
         }
     }
 }

@@ -26,8 +26,9 @@ impl Named {
 }
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> Page {
-    let entries = app.store.endpoints().await?;
-    let may_edit = visitor.role.includes(Role::Admin);
+    let store = app.store_for(&visitor);
+    let entries = store.endpoints().await?;
+    let may_edit = visitor.role.includes(Role::Admin) && visitor.tenant.is_none();
     let content = html! {
         header.title {
             h1 { "Endpoints" }
@@ -69,16 +70,22 @@ pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> 
 
 pub(in crate::serve) async fn add(
     State(app): State<App>,
+    visitor: Visitor,
     Form(named): Form<Named>,
 ) -> Result<Redirect, Problem> {
-    app.store.add_endpoint(&named.parse()?).await?;
+    app.store_for(&visitor)
+        .add_endpoint(&named.parse()?)
+        .await?;
     Ok(Redirect::to("/endpoints"))
 }
 
 pub(in crate::serve) async fn revoke(
     State(app): State<App>,
+    visitor: Visitor,
     Form(named): Form<Named>,
 ) -> Result<Redirect, Problem> {
-    app.store.revoke_endpoint(&named.parse()?).await?;
+    app.store_for(&visitor)
+        .revoke_endpoint(&named.parse()?)
+        .await?;
     Ok(Redirect::to("/endpoints"))
 }

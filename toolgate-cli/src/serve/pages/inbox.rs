@@ -8,17 +8,18 @@ use axum::response::Redirect;
 use maud::{Markup, html};
 use serde::Deserialize;
 use toolgate::ApprovalId;
-use toolgate::journal::ApprovalRecord;
+use toolgate::journal::{ApprovalRecord, Inbox};
 use toolgate::record::{Digest, Timestamp};
 
-use super::{Page, cards};
+use super::{Page, answer_form, cards};
 use crate::serve::App;
 use crate::serve::access::Visitor;
-use crate::serve::api::Given;
+use crate::serve::api::parse_id;
 use crate::serve::problem::Problem;
 use crate::serve::view::{self, Line, Section};
 
 const PAGE: usize = 25;
+const MAX_CAUSE: usize = 300;
 
 #[derive(Deserialize)]
 pub(in crate::serve) struct Position {
@@ -40,20 +41,22 @@ pub(in crate::serve) async fn show(
     visitor: Visitor,
     Query(at): Query<Position>,
 ) -> Page {
-    let (pending, changed) = tokio::try_join!(app.store.pending(), app.store.changed_tools())?;
-    let rest = &pending[pending.partition_point(|call| Some(call.created_at) <= at.after)..];
+    let store = app.store_for(&visitor);
+    let (inbox, changed) = tokio::try_join!(store.inbox(), store.changed_tools())?;
+    let pending = &inbox.waiting;
+    let rest =
+        &pending[pending.partition_point(|record| Some(record.call.created_at) <= at.after)..];
     // A page takes all the calls of its last millisecond, since the next page starts after that.
     let last = rest
         .iter()
         .take(PAGE)
         .next_back()
-        .map(|call| call.created_at);
-    let (calls, later) = rest.split_at(rest.partition_point(|call| Some(call.created_at) <= last));
-    let runs = calls.iter().map(|call| call.run_id).collect();
-    let (prompts, specs) = tokio::try_join!(app.store.prompts(runs), app.store.tool_versions())?;
-    let specs: HashMap<_, _> = specs.into_iter().collect();
+        .map(|record| record.call.created_at);
+    let (calls, later) =
+        rest.split_at(rest.partition_point(|record| Some(record.call.created_at) <= last));
+    let specs: HashMap<_, _> = store.tool_versions().await?.into_iter().collect();
     let answered = match at.answered {
-        Some(id) => Some(app.store.approval(id).await?),
+        Some(id) => Some(store.approval(id).await?),
         None => None,
     };
     let waiting = pending.len() + changed.len();
@@ -70,14 +73,13 @@ pub(in crate::serve) async fn show(
             }
         }
         @if let Some(record) = &answered { (receipt(record)) }
+        div #troubles data-live="swap" { (troubles(&inbox)) }
         div.stack #questions data-live="merge" {
             @for change in changed.iter().take(PAGE) { (cards::changed_tool(change, &visitor)) }
-            @for (call, prompt) in calls.iter().zip(&prompts) {
-                (cards::call(call, prompt.as_deref(), specs.get(&call.definition), &visitor))
-            }
+            @for record in calls { (cards::call(record, specs.get(&record.call.definition), &visitor)) }
         }
         div #rest data-live="swap" {
-            @if waiting == 0 {
+            @if waiting == 0 && inbox.unverified.is_empty() {
                 (view::empty("All clear", html! {
                     "A call shows up here as soon as a rule with " code { "verdict = \"defer\"" } " pauses it. "
                     "See " a href="/tools" { "which rules reach each tool" } "."
@@ -96,13 +98,35 @@ pub(in crate::serve) async fn show(
     view::framed(&app, &visitor, Section::Inbox, Some(waiting), content).await
 }
 
+/// What people must hear of, though there is nothing to answer.
+fn troubles(inbox: &Inbox) -> Markup {
+    html! {
+        @for failure in inbox.unverified.iter().take(PAGE) {
+            p.notice.bad {
+                strong { "A run does not verify, so its questions are not shown. " }
+                (view::run_link(failure.run)) ": " (Line(&failure.problem))
+            }
+        }
+        @for ApprovalRecord { call, not_run, .. } in inbox.not_run.iter().rev().take(PAGE) {
+            p.notice.wait {
+                code { (Line(&call.tool)) } " was approved and could not run, in run " (view::run_link(call.run_id)) ": "
+                (view::clipped(not_run.as_deref().unwrap_or_default(), MAX_CAUSE))
+            }
+        }
+    }
+}
+
 fn receipt(ApprovalRecord { call, answer, .. }: &ApprovalRecord) -> Markup {
     html! {
-        @if let Some(answer) = answer {
-            p.notice.info #receipt role="status" {
-                code { (Line(&call.tool)) } " was " (answer.choice) " by " (Line(&answer.by)) ". "
-                a href={ "/runs/" (call.run_id) } { "Follow the run" }
+        p.notice.info #receipt role="status" {
+            code { (Line(&call.tool)) }
+            @match answer {
+                Some(answer) => {
+                    " was " @if answer.args.is_some() { "edited and " } (answer.choice) " by " (Line(&answer.by)) ". "
+                },
+                None => " still waits for more approvals. ",
             }
+            a href={ "/runs/" (call.run_id) } { "Follow the run" }
         }
     }
 }
@@ -111,12 +135,13 @@ pub(in crate::serve) async fn answer(
     State(app): State<App>,
     visitor: Visitor,
     Path(id): Path<String>,
-    Form(given): Form<Given>,
+    Form(fields): Form<Vec<(String, String)>>,
 ) -> Result<Redirect, Problem> {
-    Ok(Redirect::to(&format!(
-        "/?answered={}",
-        given.record(&app, &id, &visitor).await?
-    )))
+    let record = app.store_for(&visitor).approval(parse_id(&id)?).await?;
+    let id = answer_form::read(fields, &record.call)?
+        .record(&app, &id, &visitor)
+        .await?;
+    Ok(Redirect::to(&format!("/?answered={id}")))
 }
 
 pub(in crate::serve) async fn accept(
@@ -124,7 +149,7 @@ pub(in crate::serve) async fn accept(
     visitor: Visitor,
     Form(change): Form<Change>,
 ) -> Result<Redirect, Problem> {
-    app.store
+    app.store_for(&visitor)
         .accept_tool(&change.server, &change.tool, change.digest, &visitor.name)
         .await?;
     Ok(Redirect::to("/"))

@@ -1,5 +1,6 @@
 //! One module for each page, with the forms that it posts.
 
+mod answer_form;
 mod cards;
 pub(super) mod endpoints;
 pub(super) mod inbox;

@@ -71,13 +71,14 @@ pub(in crate::serve) async fn show(
     visitor: Visitor,
     Query(choice): Query<Choice>,
 ) -> Page {
+    let store = app.store_for(&visitor);
     let period = choice.span.period();
     let columns = choice.span.columns();
-    let now = app.store.now().millis();
+    let now = store.now().millis();
     let last_column = Timestamp::from_millis(now - now % period.as_millis() as i64);
     let since = last_column.minus(period * (columns - 1));
     let is_behind = !app.catch_up().await;
-    let activity = app.store.activity(since).await?;
+    let activity = store.activity(since).await?;
     let column = |start: Timestamp| {
         let mut counts = VerdictCounts::default();
         for (_, hour) in activity.hours.range(start..start.plus(period)) {

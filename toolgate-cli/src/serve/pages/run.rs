@@ -25,11 +25,12 @@ pub(in crate::serve) async fn show(
     Path(id): Path<String>,
     Query(Position { from }): Query<Position>,
 ) -> Page {
-    let id = app.store.find_run(&id).await?;
+    let store = app.store_for(&visitor);
+    let id = store.find_run(&id).await?;
     // The summary comes first: once it says that the run has ended, the record is whole.
-    let summary = app.store.run(id).await?;
-    let record = app.store.read_run(id).await?;
-    let seal = record.verify(&app.keys);
+    let summary = store.run(id).await?;
+    let record = store.read_run(id).await?;
+    let seal = store.check_run(&record).await;
     let start = record.start();
     let events = record.entries().len();
     let shown = from.min(events)..from.saturating_add(PAGE).min(events);
@@ -52,6 +53,7 @@ pub(in crate::serve) async fn show(
             dl.card.facts {
                 div { dt { "Agent" } dd { (Line(start.map_or("", |start| &start.agent))) } }
                 div { dt { "Acting for" } dd { (view::actor(start.and_then(|start| start.actor.as_deref()))) } }
+                @if let Some(tenant) = start.and_then(|start| start.tenant.as_ref()) { div { dt { "Tenant" } dd { (Line(tenant)) } } }
                 @if let Some(session) = start.and_then(|start| start.session.as_ref()) { div { dt { "Session" } dd { (Line(session)) } } }
                 @if let Some(first) = record.entries().first() { div { dt { "Started" } dd { (view::minute(first.at)) " UTC" } } }
                 div { dt { "Policy" } dd.id { (Line(start.map_or("", |start| &start.policy.version))) } }

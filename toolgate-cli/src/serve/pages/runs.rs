@@ -97,18 +97,19 @@ pub(in crate::serve) async fn show(
     visitor: Visitor,
     Query(filters): Query<Filters>,
 ) -> Page {
+    let store = app.store_for(&visitor);
     let search = filters.search()?;
     let verdict = search.verdict;
     let is_first_page = search.before.is_none();
     let is_up_to_date = app.catch_up().await;
     let is_behind = !is_up_to_date && (search.tool.is_some() || verdict.is_some());
-    let mut runs = app.store.runs(search).await?;
+    let mut runs = store.runs(search).await?;
     let has_older = runs.len() > PAGE;
     runs.truncate(PAGE);
     let ids: Vec<_> = runs.iter().map(|run| run.id).collect();
     let (prompts, denied) = tokio::try_join!(
-        app.store.prompts(ids.clone()),
-        app.store.had_verdict(ids, Verdict::Deny)
+        store.prompts(ids.clone()),
+        store.had_verdict(ids, Verdict::Deny)
     )?;
     let is_filtered = filters
         .fields()
@@ -138,7 +139,12 @@ pub(in crate::serve) async fn show(
         } @else if is_filtered {
             (view::empty("No run matches", html! { "Names must match exactly. Widen the filters, or " a href="/runs" { "clear them" } "." }))
         } @else {
-            (view::empty("No runs yet", html! { "Run an agent with " code { "Runner::from_env()" } " on this store: " code { (Line(&app.store.location().to_string())) } }))
+            (view::empty("No runs yet", html! {
+                @match store.tenant() {
+                    Some(tenant) => { "The runs of " (Line(tenant)) " show up here." },
+                    None => { "Run an agent with " code { "Runner::from_env()" } " on this store: " code { (Line(&store.location().to_string())) } },
+                }
+            }))
         }
         form.pages action="/runs" {
             @for (name, field) in filters.fields() { @if given(field).is_some() { input type="hidden" name=(name) value=(field); } }

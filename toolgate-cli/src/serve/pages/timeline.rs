@@ -96,15 +96,23 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             },
             html! { @for value in &call.unvouched { p.muted { "Nobody vouched for " code { (Line(value)) } } } },
         ),
-        Event::Answered { call, answer, .. } => item(
+        Event::Answered { call, answer, .. } | Event::PartlyApproved { call, answer, .. } => item(
             if matches!(answer.choice, Choice::Approved | Choice::Happened) {
                 Tone::Good
             } else {
                 Tone::Bad
             },
             html! { (tool(call)) " was " strong { (answer.choice) } " by " strong { (Line(&answer.by)) } },
-            html! { @if let Some(note) = &answer.note { (quotation(note)) } },
+            html! {
+                @if let Some(note) = &answer.note { (quotation(note)) }
+                @if let Some(args) = &answer.args { p { "With these arguments instead" } (view::arguments(args, usize::MAX)) }
+                p.muted {
+                    "Given " (view::minute(answer.at)) " UTC, known by " (answer.known_by)
+                    @if answer.remember { ", for the rest of the session" }
+                }
+            },
         ),
+        Event::Halted { call } => note(Tone::Wait, html! { (tool(call)) " was stopped by a halt" }),
         Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
         Event::Skipped { call, after } => note(
             Tone::Bad,

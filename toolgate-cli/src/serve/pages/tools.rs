@@ -12,7 +12,8 @@ use crate::serve::view::{self, Line, Lines, Section};
 const MAX_DESCRIPTION: usize = 400;
 
 pub(in crate::serve) async fn show(State(app): State<App>, visitor: Visitor) -> Page {
-    let tools = app.store.tools().await?;
+    let store = app.store_for(&visitor);
+    let tools = store.tools().await?;
     let policy = app.guard.current_policy().await;
     let content = html! {
         header.title {

@@ -90,9 +90,11 @@ pub(in crate::serve) async fn framed(
     waiting: Option<usize>,
     content: Markup,
 ) -> Result<Html<String>, Problem> {
+    let store = app.store_for(visitor);
+    let halts = store.halts().await?;
     let waiting = match waiting {
         Some(waiting) => waiting,
-        None => app.store.pending().await?.len() + app.store.changed_tools().await?.len(),
+        None => store.pending().await?.len() + store.changed_tools().await?.len(),
     };
     let name = section.name();
     let title = if section == Section::Inbox && waiting > 0 {
@@ -113,12 +115,21 @@ pub(in crate::serve) async fn framed(
                 }
             }
             form.who method="post" action="/logout" {
-                span { strong { (Line(&visitor.name)) } small { (visitor.role) " · " (Line(app.store.org())) } }
+                span { strong { (Line(&visitor.name)) } small { (visitor.role) " · " (Line(store.tenant().unwrap_or(store.org()))) } }
                 button.quiet { "Sign out" }
             }
         }
         main #content {
             p.notice.bad #offline role="alert" hidden { "This page has stopped updating. Reload it to sign in again or to reconnect." }
+            div #halts data-live="swap" {
+                @for halt in &halts {
+                    p.notice.bad role="status" {
+                        strong { "Halted. " }
+                        // An operator's name and reason are not for a tenant.
+                        @if store.tenant().is_some() { "Some calls wait until an operator lets them go on." } @else { (Line(&halt.to_string())) "." }
+                    }
+                }
+            }
             (content)
         }
         script { (PreEscaped(SCRIPT)) }

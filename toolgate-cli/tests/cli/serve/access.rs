@@ -183,7 +183,7 @@ async fn a_token_is_printed_alone_stored_hashed_and_revoked_at_once() {
         .fails_with("has a token already");
     project
         .run(&["tokens", "add", "a\u{202e}b", "--role", "admin"])
-        .fails_with("a token's name has");
+        .fails_with("the name of a token has");
     project
         .run(&["tokens", "revoke", "bob"])
         .fails_with("no token is named");

@@ -433,7 +433,7 @@ async fn credentials_in_the_arguments_are_judged_and_not_recorded() {
         format!("default = 'allow'\nrule = [{}]", rules.join(", ")),
     );
     let server = Served::of(Served::command(&project).env("TOOLGATE_SIGNING_KEY", &key));
-    let store = project.store().await;
+    let store = project.store().await.with_signing_key(key.parse().unwrap());
     let unused = store.add_token("ann", Role::Approver).await.unwrap();
     let secrets = [server.admin(), &unused, &key];
     let context =

@@ -11,10 +11,10 @@ use toml::Spanned;
 
 use super::facts::{Facts, Withheld};
 use super::functions::{ADVISING, CONTEXT, ENV};
-use super::rewrite::{MAX_DEPTH, Mentions, rewrite};
+use super::rewrite::{MAX_DEPTH, Mentions, Subject, rewrite};
 use crate::policy::argument_paths::lacks;
 use crate::policy::error::{PolicyError, Source};
-use crate::record::{amount_of_float, parse_amount};
+use crate::record::{amount_of_float, fold_name, parse_amount};
 use crate::tool::Definition;
 
 const MAX_BYTES: usize = 4096;
@@ -47,7 +47,11 @@ impl From<String> for Unjudged {
 }
 
 impl Condition {
-    pub(crate) fn compile(source: &Source, written: Spanned<String>) -> Result<Self, PolicyError> {
+    pub(crate) fn compile(
+        source: &Source,
+        written: Spanned<String>,
+        subject: Subject,
+    ) -> Result<Self, PolicyError> {
         let span = written.span();
         let text = written.into_inner();
         if text.len() > MAX_BYTES {
@@ -74,7 +78,7 @@ impl Condition {
                     format_args!("the condition is not valid CEL: {problem}"),
                 )
             })?;
-        let mentions = rewrite(&mut expression)
+        let mentions = rewrite(&mut expression, subject)
             .map_err(|(word, problem)| source.error_at_word(&span, &word, problem))?;
         Ok(Self {
             text,
@@ -125,6 +129,29 @@ impl Condition {
         let amount = amount.filter(|amount| *amount >= Decimal::ZERO);
         amount
             .ok_or_else(|| format!("`{}` did not give a number of zero or more", self.text).into())
+    }
+
+    /// What a limit keeps its total by. `C-7`, `c-7 ` and the like share one, so that no spelling starts afresh.
+    pub(crate) fn key(&self, facts: &Facts<'_>) -> Result<String, Unjudged> {
+        match self.evaluate(facts)? {
+            Value::String(text) => Ok(fold_name(&text)),
+            Value::Int(number) => Ok(number.to_string()),
+            Value::UInt(number) => Ok(number.to_string()),
+            Value::Float(number) => Ok(number.to_string()),
+            other => {
+                let kind = other.type_of();
+                Err(format!("`{}` gave a {kind}, not a text or a number", self.text).into())
+            }
+        }
+    }
+
+    /// Whether it reads this argument of a call of `tool`.
+    pub(crate) fn reads(&self, tool: &Definition, argument: &str) -> bool {
+        let mentions = &self.mentions;
+        let is_destination = || tool.spec().destinations.iter().any(|name| name == argument);
+        mentions.reads_all_arguments
+            || mentions.arguments.iter().any(|path| path[0] == argument)
+            || mentions.reads_destinations && is_destination()
     }
 
     fn evaluate(&self, facts: &Facts<'_>) -> Result<Value, Unjudged> {

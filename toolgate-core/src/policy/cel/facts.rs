@@ -20,7 +20,7 @@ use crate::policy::destinations::Destinations;
 use crate::policy::intent::{Intent, Knowledge};
 use crate::policy::paths::Paths;
 use crate::policy::patterns;
-use crate::record::{Actor, Calls, History, Span};
+use crate::record::{Actor, Answer, Calls, History, Span};
 use crate::tool::Place;
 
 /// The hidden variable that answers questions about the run.
@@ -34,6 +34,9 @@ pub(super) const FIELDS: &[&str] = &[
     "tool.http",
     "agent",
     "agent.name",
+    "approver.id",
+    "approver.groups",
+    "tenant",
     "call.destinations",
     "run.tainted",
     "session.tainted",
@@ -104,6 +107,7 @@ pub(crate) struct Facts<'a> {
     history: &'a History,
     settings: &'a Settings,
     destinations: OnceLock<Destinations>,
+    approver: Option<&'a Answer>,
 }
 
 /// It shows nothing, since CEL quotes values in its errors.
@@ -120,6 +124,15 @@ impl<'a> Facts<'a> {
             history,
             settings,
             destinations: OnceLock::new(),
+            approver: None,
+        }
+    }
+
+    /// The same, for a condition about whoever gave this answer.
+    pub(crate) fn with_approver(self, answer: &'a Answer) -> Self {
+        Self {
+            approver: Some(answer),
+            ..self
         }
     }
 
@@ -179,6 +192,9 @@ impl<'a> Facts<'a> {
                     .filter_map(|name| Some((name, actor_field(intent.actor(), name)?))))
             }
             "agent" | "agent.name" => text(intent.agent()),
+            "approver.id" => text(&self.approver?.by),
+            "approver.groups" => list(self.approver?.groups.iter().map(|group| text(group))),
+            "tenant" => text(intent.tenant().unwrap_or_default()),
             "tool.name" => text(&intent.tool.name),
             "tool.side_effects" => list(intent.tool().side_effects.iter().map(|label| text(label))),
             "tool.http" => flag(intent.tool().http),
@@ -400,7 +416,10 @@ impl Val for Facts<'_> {
     where
         Self: 'v,
     {
-        Box::new(Self::new(self.intent, self.history, self.settings))
+        Box::new(Self {
+            approver: self.approver,
+            ..Self::new(self.intent, self.history, self.settings)
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use cel::common::ast::operators as op;
-use cel::common::types::{CelList, CelNull};
+use cel::common::types::{CelList, CelNull, CelString};
 use cel::common::value::{CowVal, Val};
 use cel::{Context, DeclarationError, Env, ExecutionError, FunctionContext, RuntimeOptions};
 use chrono::TimeDelta;
@@ -13,6 +13,7 @@ use super::numbers::Number;
 use crate::policy::addresses::{domain, host};
 use crate::policy::intent::{Intent, ToolHost};
 use crate::policy::paths::Paths;
+use crate::record::fold_name;
 
 /// How many times the loops of one condition may go round.
 const MAX_ITERATIONS: u64 = 100_000;
@@ -30,6 +31,8 @@ pub(super) const ADVISING: &[&str] = &["under", "host", "domain"];
 pub(super) const ARITHMETIC: &[&str] =
     &[op::ADD, op::SUBSTRACT, op::MULTIPLY, op::DIVIDE, op::MODULO];
 pub(super) const OR_EMPTY: &str = "@or_empty";
+/// Gives a name, or each in a list, the one spelling that people are compared by.
+pub(super) const PERSON: &str = "@person";
 /// It stands in for CEL's own `duration`, which reads `1h 30m` as one hour.
 pub(super) const DURATION: &str = "@duration";
 
@@ -70,6 +73,7 @@ fn context() -> Result<Context<'static, 'static>, DeclarationError> {
             .map_err(failed("duration"))
     })?;
     context.add_function(OR_EMPTY, Box::new(or_empty) as Function)?;
+    context.add_function(PERSON, Box::new(person) as Function)?;
     for operator in ARITHMETIC {
         context.add_function(&format!("@{operator}"), Box::new(arithmetic) as Function)?;
     }
@@ -79,6 +83,26 @@ fn context() -> Result<Context<'static, 'static>, DeclarationError> {
 fn or_empty<'c, 'v>(call: &mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> {
     let value = call.args.pop().filter(|value| !is_null(value.as_ref()));
     Ok(value.unwrap_or_else(|| CowVal::owned(CelList::from(Vec::new()))))
+}
+
+fn person<'c, 'v>(call: &mut FunctionContext<'c, 'v>) -> Outcome<'c, 'v> {
+    let spell = |value: &dyn Val| -> Option<Box<dyn Val>> {
+        let name = value.downcast_ref::<CelString>()?.inner();
+        Some(Box::new(CelString::from(fold_name(name))))
+    };
+    let value = call.args.pop();
+    let value = value.ok_or_else(|| ExecutionError::invalid_argument_count(1, 0))?;
+    let spelt = match value.as_ref().downcast_ref::<CelList>() {
+        Some(names) => {
+            let names = names.inner().iter().map(|name| spell(name.as_ref()));
+            let names: Option<Vec<_>> = names.collect();
+            names.map(|names| Box::new(CelList::from(names)) as Box<dyn Val>)
+        }
+        None => spell(value.as_ref()),
+    };
+    let mismatch = "it is compared with a name or a list of names";
+    let spelt = spelt.ok_or_else(|| ExecutionError::function_error("approver.id", mismatch))?;
+    Ok(CowVal::Owned(spelt))
 }
 
 fn is_null(value: &dyn Val) -> bool {

@@ -8,3 +8,4 @@ mod rewrite;
 
 pub(super) use condition::{Condition, Unjudged};
 pub(super) use facts::{Facts, Settings};
+pub(super) use rewrite::Subject;

@@ -8,14 +8,14 @@ use cel::common::ast::{
 use regex::Regex;
 
 use super::facts::{CALL, FIELDS, HISTORY, QUESTIONS};
-use super::functions::{ARITHMETIC, DURATION, ENV, HELPERS, OR_EMPTY, duration};
+use super::functions::{ARITHMETIC, DURATION, ENV, HELPERS, OR_EMPTY, PERSON, duration};
 use super::numbers::Number;
 use crate::policy::patterns;
 use crate::tool::nearest;
 
 pub(super) const MAX_DEPTH: usize = 48;
 const VARIABLES: &[&str] = &[
-    "args", "tool", "agent", "actor", "time", "call", "run", "session",
+    "args", "tool", "agent", "actor", "time", "call", "run", "session", "tenant", "approver",
 ];
 const TYPES: &[&str] = &[
     "int",
@@ -53,20 +53,38 @@ pub(crate) struct Mentions {
     /// The paths below `args` that it tests with `has`.
     pub(super) tested: Vec<Vec<String>>,
     pub(super) reads_tool: bool,
+    /// It reads `args` as a whole.
+    pub(crate) reads_all_arguments: bool,
+    pub(crate) reads_destinations: bool,
+    /// It asks where a path leads, which only the process that runs the tool can tell.
+    pub(crate) resolves_paths: bool,
     pub(super) loops: bool,
 }
 
 /// A word of the condition, and what is wrong with it.
 type Problem = (String, String);
 
-pub(super) fn rewrite(expression: &mut IdedExpr) -> Result<Mentions, Problem> {
-    let mut rewriter = Rewriter::default();
+/// What a condition is about.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) enum Subject {
+    #[default]
+    Call,
+    /// Someone who would approve a call.
+    Approver,
+}
+
+pub(super) fn rewrite(expression: &mut IdedExpr, subject: Subject) -> Result<Mentions, Problem> {
+    let mut rewriter = Rewriter {
+        subject,
+        ..Rewriter::default()
+    };
     rewriter.visit(expression)?;
     Ok(rewriter.mentions)
 }
 
 #[derive(Default)]
 struct Rewriter {
+    subject: Subject,
     mentions: Mentions,
     /// The variables of the loops around the present node.
     locals: Vec<String>,
@@ -152,9 +170,15 @@ impl Rewriter {
         let root = path[0].as_str();
         let name = path[..path.len().min(2)].join(".");
         self.mentions.reads_tool |= root == "tool";
+        self.mentions.reads_destinations |= name == "call.destinations";
         match root {
             "args" if path.len() > 1 => self.mentions.arguments.push(path[1..].to_vec()),
-            "args" | "actor" => {}
+            "args" => self.mentions.reads_all_arguments = true,
+            "actor" => {}
+            "approver" if self.subject == Subject::Call => {
+                let problem = "only a rule's `approvers` knows the approver";
+                return Err((root.into(), problem.into()));
+            }
             _ if FIELDS.contains(&name.as_str()) || TYPES.contains(&name.as_str()) => {}
             _ if VARIABLES.contains(&root) => {
                 let known = FIELDS.iter().filter(|field| field.starts_with(root));
@@ -217,11 +241,17 @@ impl Rewriter {
             return self.question(span, call);
         }
         self.note_tool_names(&call);
+        let compares_people = compares(&call, ["approver", "id"]);
         call.target
             .iter_mut()
             .map(Box::as_mut)
             .chain(&mut call.args)
             .try_for_each(|part| self.visit(part))?;
+        if compares_people {
+            for side in &mut call.args {
+                side.expr = function(PERSON, [std::mem::take(&mut side.expr)]);
+            }
+        }
         let is_accumulator = matches!(call.args.first(), Some(IdedExpr { expr: Expr::Ident(first), .. }) if first.starts_with('@'));
         if ARITHMETIC.contains(&name.as_str()) && !is_accumulator {
             call.func_name = format!("@{name}");
@@ -283,6 +313,7 @@ impl Rewriter {
             }
             _ => {}
         }
+        self.mentions.resolves_paths |= name == "under";
         match name.as_str() {
             "matches" | "under" => return Ok(question_to_facts(CALL, "call", name, call.args)),
             "duration" => call.func_name = DURATION.into(),
@@ -293,11 +324,7 @@ impl Rewriter {
 
     /// The text that `tool.name` is compared with names tools, and a misspelt one would never match.
     fn note_tool_names(&mut self, call: &CallExpr) {
-        let is_name =
-            |side: &IdedExpr| dotted(&side.expr).is_some_and(|path| path == ["tool", "name"]);
-        if [op::EQUALS, op::NOT_EQUALS, op::IN].contains(&call.func_name.as_str())
-            && call.args.iter().any(is_name)
-        {
+        if compares(call, ["tool", "name"]) {
             let values = call.args.iter().flat_map(|side| match &side.expr {
                 Expr::List(list) => &list.elements[..],
                 _ => std::slice::from_ref(side),
@@ -330,11 +357,19 @@ impl Rewriter {
                 .extend(literal(0).map(|tool| (tool, literal(1))));
         } else if dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"]) {
             name = "vouches_destinations".into();
+            self.mentions.reads_destinations = true;
             call.args.clear();
         }
         call.args.iter_mut().try_for_each(|arg| self.visit(arg))?;
         Ok(question_to_facts(HISTORY, span, name, call.args))
     }
+}
+
+/// Whether this is `==`, `!=` or `in` with that field on one side.
+fn compares(call: &CallExpr, field: [&str; 2]) -> bool {
+    let is_field = |side: &IdedExpr| dotted(&side.expr).is_some_and(|path| path == field);
+    [op::EQUALS, op::NOT_EQUALS, op::IN].contains(&call.func_name.as_str())
+        && call.args.iter().any(is_field)
 }
 
 /// A question to [`Facts`] is an index into a hidden variable, which unlike a function can borrow the run's state.

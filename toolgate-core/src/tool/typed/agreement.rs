@@ -70,6 +70,13 @@ impl RustType {
         (self.watch)(sample).1.field_names.into_inner()
     }
 
+    /// Whether the type may hold something other than this value, with no way to find out.
+    pub fn may_convert_unseen(&self, value: &Value) -> bool {
+        self.serializer.is_none()
+            && !self.is_always_literal
+            && (self.watch)(value).1.reading.get() != Reading::Literal
+    }
+
     /// Changes a valid value into what this type makes of it, and says whether that is different. `path` leads to it.
     pub fn reconcile(&self, value: &mut Value, path: &str) -> Result<bool, String> {
         let (decoded, seen) = (self.watch)(value);

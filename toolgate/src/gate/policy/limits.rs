@@ -57,22 +57,8 @@ async fn look_up(
     verdict: Verdict,
     charges: Vec<Charge>,
 ) {
-    let actor = intent
-        .actor()
-        .map(|actor| actor.id.clone())
-        .unwrap_or_default();
     let book = verdict == Verdict::Allow;
-    match store
-        .charge(
-            actor,
-            intent.run_id(),
-            intent.call_id(),
-            intent.time(),
-            charges,
-            book,
-        )
-        .await
-    {
+    match store.charge(intent, charges, book).await {
         Ok(passed) => {
             let mut passed = passed.into_iter();
             for review in reviews {

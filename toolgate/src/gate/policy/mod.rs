@@ -6,6 +6,7 @@ mod known;
 mod limits;
 mod servers;
 mod tables;
+mod terms;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

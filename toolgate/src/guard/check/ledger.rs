@@ -20,7 +20,7 @@ const MAX_CALLS: u32 = 1000;
 const MAX_OPEN: usize = 1024;
 
 /// The caller, and the actor's id.
-type Key = (Arc<str>, Option<String>);
+type Key = (Arc<str>, Option<Arc<str>>, Option<String>);
 
 pub(super) struct Ledger {
     journal: Arc<Journal>,
@@ -55,6 +55,7 @@ impl Ledger {
     fn place(self: &Arc<Self>, call: &OutsideCall, policy: &Policy) -> (RunLog, CallId) {
         let key = (
             call.caller.clone(),
+            call.tenant.clone(),
             call.actor.as_ref().map(|actor| actor.id.clone()),
         );
         let policy = policy.reference();
@@ -69,6 +70,7 @@ impl Ledger {
         }
         let mut start = Start::new(RunKind::Direct, call.caller.clone(), policy);
         start.actor = call.actor.clone();
+        start.tenant = call.tenant.clone();
         let log = self.journal.begin(start, RunState::default());
         if open.len() < MAX_OPEN || open.contains_key(&key) {
             open.insert(

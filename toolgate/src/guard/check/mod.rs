@@ -16,7 +16,7 @@ use super::catalog::Listed;
 use super::{Guard, GuardError};
 use crate::gate::{Intent, Knowledge, ToolHost, objection};
 use crate::journal::Journal;
-use crate::record::{Actor, Event, Fault, Judgement, Ruling, RunId, Secrets, Verdict};
+use crate::record::{Actor, Decision, Event, Fault, Judgement, Ruling, RunId, Secrets, Verdict};
 
 pub(super) struct OutsideChecks {
     ledger: Arc<Ledger>,
@@ -46,6 +46,8 @@ pub struct OutsideCall {
     pub agent: Arc<str>,
     /// Whom it acts for.
     pub actor: Option<Arc<Actor>>,
+    /// The tenant that it is made in.
+    pub tenant: Option<Arc<str>>,
     /// The tool's name.
     pub tool: String,
     /// The side effects that the caller declares. Those that the store has for the tool are added. If neither says
@@ -68,6 +70,7 @@ impl OutsideCall {
             agent: caller.clone(),
             caller,
             actor: None,
+            tenant: None,
             tool,
             side_effects: None,
             constraints: Vec::new(),
@@ -111,6 +114,7 @@ impl Guard {
     ///
     /// The tool's name or a side effect is not valid, or the store fails. The call must then not be made.
     pub async fn check(&self, call: &OutsideCall) -> Result<Checked, GuardError> {
+        super::check_tenant(call.tenant.as_deref())?;
         let OutsideChecks { ledger, redactor } = &self.0.outside_checks;
         let Listed { tool, has_schema } = self
             .look_up(&call.tool, call.side_effects.as_deref())
@@ -143,9 +147,16 @@ impl Guard {
                     .constraints
                     .iter()
                     .filter_map(|constraint| constraint.objection(call, tool.spec()));
-                let objections = unmet
+                let mut objections: Vec<_> = unmet
                     .map(|decision| objection("constraints", Ok(decision)))
                     .collect();
+                if tool.spec().has_effects() {
+                    let settings = self.store().recent_settings().await?;
+                    let halt = settings.halt_on(&[&call.agent, &call.caller], &tool.spec().name);
+                    objections.extend(
+                        halt.map(|halt| objection("halt", Ok(Decision::deny(format!("{halt}."))))),
+                    );
+                }
                 self.gates()
                     .judge(&mut intent, &log, objections, None)
                     .await

@@ -26,16 +26,19 @@ const LONGEST_RETRY: Duration = Duration::from_millis(20);
 
 /// Queues the steps of one session within this process, so that only other processes have to be polled for.
 #[derive(Default)]
-pub(in crate::guard) struct SessionLocks(Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>);
+pub(in crate::guard) struct SessionLocks(Mutex<HashMap<SessionKey, Weak<tokio::sync::Mutex<()>>>>);
+
+/// A tenant and a key.
+type SessionKey = (Option<Arc<str>>, String);
 
 impl SessionLocks {
-    async fn lock(&self, key: &str) -> OwnedMutexGuard<()> {
+    async fn lock(&self, key: SessionKey) -> OwnedMutexGuard<()> {
         self.find_or_make(key).lock_owned().await
     }
 
-    fn find_or_make(&self, key: &str) -> Arc<tokio::sync::Mutex<()>> {
+    fn find_or_make(&self, key: SessionKey) -> Arc<tokio::sync::Mutex<()>> {
         let mut locks = self.0.lock();
-        if let Some(lock) = locks.get(key).and_then(Weak::upgrade) {
+        if let Some(lock) = locks.get(&key).and_then(Weak::upgrade) {
             return lock;
         }
         // Clearing out only when the map would grow keeps the cost of each step constant.
@@ -43,7 +46,7 @@ impl SessionLocks {
             locks.retain(|_, lock| lock.strong_count() > 0);
         }
         let lock = Arc::default();
-        locks.insert(key.to_owned(), Arc::downgrade(&lock));
+        locks.insert(key, Arc::downgrade(&lock));
         lock
     }
 }
@@ -107,7 +110,11 @@ impl Session {
 
     async fn hold_or(&self, if_new: IfNew) -> Result<Option<Held<'_>>, GuardError> {
         let guard = self.guard();
-        let in_process = guard.0.session_locks.lock(&self.0.key).await;
+        let in_process = guard
+            .0
+            .session_locks
+            .lock((self.0.tenant.clone(), self.0.key.clone()))
+            .await;
         let mut pauses = backon::ExponentialBuilder::new()
             .with_min_delay(FIRST_RETRY)
             .with_max_delay(LONGEST_RETRY)
@@ -135,7 +142,10 @@ impl Session {
 
     async fn try_hold(&self, if_new: IfNew) -> Result<Option<RunLog>, GuardError> {
         match (
-            self.guard().journal().load_session(&self.0.key).await?,
+            self.guard()
+                .journal()
+                .load_session(self.0.tenant.as_ref(), &self.0.key)
+                .await?,
             if_new,
         ) {
             (Some(last), _) => self.go_on_from(last).await.map(Some),
@@ -165,6 +175,7 @@ impl Session {
             guard.policy().reference(),
         );
         start.session = Some(self.0.key.clone());
+        start.tenant = self.0.tenant.clone();
         start.actor = self.0.actor.clone();
         let log = guard.journal().begin(start, RunState::default());
         // Of two processes that begin at once, the store takes one. The other must know before it judges anything.
@@ -203,8 +214,8 @@ impl Session {
                 pending.is_expired(now) || now.since(open.since) >= self.guard().0.approval_ttl
             }
             (Stage::Proposed, _) => open
-                .grant
-                .as_ref()
+                .grants
+                .last()
                 .is_none_or(|grant| grant.asked.is_expired(now)),
             (Stage::Lost(_), _) => false,
         };
@@ -249,14 +260,10 @@ impl Session {
                 result: CallResult::Error(overdue),
             },
             Stage::Waiting(pending) => {
-                match self.guard().store().standing_answer(pending.id).await? {
-                    Some(answer) => Event::Answered {
-                        call,
-                        approval: pending.id,
-                        answer,
-                    },
-                    None => return Ok(()),
+                if let Some(answers) = self.guard().store().settled_answers(&pending).await? {
+                    caller.record_answers(&pending, answers);
                 }
+                return Ok(());
             }
             Stage::Proposed | Stage::Lost(_) => Event::Returned {
                 call,
@@ -301,14 +308,16 @@ impl Guard {
     /// The store cannot be read. A session that cannot be taken is logged and passed over.
     pub async fn find_unknown_outcomes(&self) -> Result<(), StoreError> {
         let began_before = self.store().now().minus(RESULT_TIMEOUT);
-        for key in self.store().sessions_with_effects(began_before).await? {
+        for start in self.store().sessions_with_effects(began_before).await? {
             let agent = super::DEFAULT_AGENT.into();
             let session = Session(Arc::new(Parts {
                 guard: self.clone(),
-                key,
+                key: start.session.clone().unwrap_or_default(),
+                tenant: start.tenant.clone(),
                 actor: None,
                 agent,
                 tools: Toolbox::default(),
+                runs_own_arguments: false,
             }));
             if let Err(error) = session.take_idle_step().await {
                 tracing::warn!(

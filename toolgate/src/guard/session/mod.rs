@@ -17,12 +17,14 @@ pub(super) use self::receipt::Receipt;
 use super::permit::MAX_QUESTIONS;
 use super::{
     Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, MAX_INPUT, MAX_NAME,
-    Output, Step, Tool, ToolList, Toolbox,
+    Output, Permit, Step, Tool, ToolList, Toolbox, check_tenant,
 };
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
+use crate::journal::StoreError;
 use crate::record::{
-    Actor, CallId, CallResult, Event, Message, PendingKind, Stage, ToolCall, ToolResult,
+    Actor, CallId, CallResult, Event, Message, PendingCall, PendingKind, Reason, Stage, ToolCall,
+    ToolResult, is_same_value,
 };
 
 /// The agent's name of a session that is given none.
@@ -35,9 +37,11 @@ const MAX_TOOL_NAME: usize = 256;
 pub struct SessionBuilder {
     guard: Guard,
     key: String,
+    tenant: Option<Arc<str>>,
     actor: Option<Actor>,
     agent: Arc<str>,
     tools: ToolList,
+    runs_own_arguments: bool,
 }
 
 impl SessionBuilder {
@@ -45,9 +49,30 @@ impl SessionBuilder {
         Self {
             guard: guard.clone(),
             key,
+            tenant: None,
             actor: None,
             agent: DEFAULT_AGENT.into(),
             tools: ToolList::default(),
+            runs_own_arguments: false,
+        }
+    }
+
+    /// The tenant that the session belongs to. The same key in another tenant is another session.
+    pub fn tenant(self, tenant: impl Into<String>) -> Self {
+        Self {
+            tenant: Some(tenant.into().into()),
+            ..self
+        }
+    }
+
+    /// For a caller that runs a tool with the arguments that it asked about, and cannot use [`Permit::args`].
+    ///
+    /// A call that an approver has edited then stays [`Admission::Waiting`], with the new arguments in its `args`, until
+    /// it is asked about with those.
+    pub fn runs_own_arguments(self) -> Self {
+        Self {
+            runs_own_arguments: true,
+            ..self
         }
     }
 
@@ -80,10 +105,13 @@ impl SessionBuilder {
         let Self {
             guard,
             key,
+            tenant,
             actor,
             agent,
             tools,
+            runs_own_arguments,
         } = self;
+        check_tenant(tenant.as_deref())?;
         let is_name = |name: &str| (1..=MAX_NAME).contains(&name.len()) && !name.contains('\0');
         if !is_name(&key)
             || !is_name(&agent)
@@ -100,9 +128,11 @@ impl SessionBuilder {
         Ok(Session(Arc::new(Parts {
             guard,
             key,
+            tenant,
             actor: actor.map(Arc::new),
             agent,
             tools,
+            runs_own_arguments,
         })))
     }
 }
@@ -126,9 +156,11 @@ pub struct Session(Arc<Parts>);
 struct Parts {
     guard: Guard,
     key: String,
+    tenant: Option<Arc<str>>,
     actor: Option<Arc<Actor>>,
     agent: Arc<str>,
     tools: Toolbox,
+    runs_own_arguments: bool,
 }
 
 enum Proposal {
@@ -218,15 +250,28 @@ impl Session {
         let held = self.hold().await?;
         let caller = &held.caller.clone();
         let (call, step) = match self.find_or_propose(caller, tool, request.clone())? {
-            Proposal::Open(call) => (
-                call,
-                guard
-                    .admit(caller, &self.0.agent, &Toolbox::of(tool.clone()), call)
-                    .await?,
-            ),
+            Proposal::Open(call) => {
+                let tools = Toolbox::of(tool.clone());
+                match guard.admit(caller, &self.0.agent, &tools, call).await {
+                    Err(StoreError::Halted(halt)) => {
+                        held.release().await?;
+                        let denial =
+                            Denial::of_halt(caller.log.id(), call, &tool.spec().name, &halt);
+                        return Ok(Admission::Denied(denial));
+                    }
+                    step => (call, step?),
+                }
+            }
             Proposal::Spent(call, result) => (call, Step::Answered(result)),
         };
         let admission = match step {
+            Step::Permitted(permit)
+                if self.0.runs_own_arguments
+                    && let Some(edited) = unseen_edit(caller, &permit, request) =>
+            {
+                caller.record(Event::Retried { call });
+                Admission::Waiting(edited)
+            }
             Step::Permitted(permit) => {
                 if permit.judged().effect {
                     caller.record(Event::Began { call });
@@ -273,7 +318,7 @@ impl Session {
         Ok(admission)
     }
 
-    /// Says what came of a call whose permit was [detached](super::Permit::detach), from any process.
+    /// Says what came of a call whose permit was [detached](Permit::detach), from any process.
     ///
     /// A result that comes late also settles the question of whether the call happened, unless a person has answered it.
     ///
@@ -374,6 +419,31 @@ impl Session {
         }
         Ok(Proposal::Open(call))
     }
+}
+
+/// If a person has edited the call and this request does not have their arguments: the question, with those.
+fn unseen_edit(caller: &Caller, permit: &Permit, request: &ToolCall) -> Option<PendingCall> {
+    let mut edited = caller.log.read(|state| {
+        let open = state
+            .open
+            .get(&permit.call_id())
+            .filter(|open| open.is_edited)?;
+        Some((*open.grants.last()?.asked).clone())
+    })?;
+    let requested = caller.as_judged(permit.tool(), request);
+    if requested.is_some_and(|args| is_same_value(&args, permit.args())) {
+        return None;
+    }
+    edited.args = permit.judged().args.clone();
+    edited.reasons = vec![Reason {
+        gate: "toolgate".into(),
+        rule: None,
+        text: format!(
+            "A person approved this call with other arguments. Make it again with these: {}",
+            edited.args
+        ),
+    }];
+    Some(edited)
 }
 
 impl fmt::Debug for Session {

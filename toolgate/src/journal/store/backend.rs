@@ -42,7 +42,7 @@ pub(crate) struct NewRun<'a> {
 
 impl NewRun<'_> {
     /// The parameters of each driver's statement.
-    pub(super) fn params(&self) -> [Param<'_>; 14] {
+    pub(super) fn params(&self) -> [Param<'_>; 15] {
         *params![
             self.org,
             &self.id,
@@ -58,6 +58,7 @@ impl NewRun<'_> {
             self.seal.key,
             self.seal.signature,
             self.lease_until,
+            self.start.tenant.as_deref().unwrap_or_default(),
         ]
     }
 }

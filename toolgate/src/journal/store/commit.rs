@@ -17,7 +17,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backend::{NewEvent, NewRun, RunUpdate, StoredSeal};
+use super::runs::lease_is_free;
 use super::sql::{Access, Row, Sql, params};
+use super::verified::{run_mark, session_mark};
 use super::{RunRow, Store};
 use crate::journal::StoreError;
 use crate::record::{ApprovalId, Digest, RunStatus, Seal, Start, Timestamp};
@@ -43,6 +45,8 @@ pub(crate) enum Mark {
     },
     /// It takes this question out of the inbox.
     Closes(ApprovalId),
+    /// It ends a call that had this approval, without running it.
+    LeavesUnused(ApprovalId),
     /// It takes all the run's questions out of the inbox.
     ClosesAll,
     /// A tool with side effects runs once it is stored.
@@ -73,6 +77,15 @@ pub(crate) struct Commit {
 }
 
 impl Commit {
+    /// Whether putting the run back to before this commit could repeat an effect, or undo an answer or a taint.
+    ///
+    /// A short run that only reads has nothing to lose, and is spared the write.
+    fn needs_mark(&self) -> bool {
+        self.start.session.is_some()
+            || self.release && self.lease.is_some()
+            || self.lines.iter().any(|line| line.mark != Mark::None)
+    }
+
     fn lease_until(&self, now: Timestamp, term: Duration) -> Timestamp {
         if self.release {
             Timestamp::default()
@@ -114,6 +127,8 @@ impl Store {
         commits: &[&Commit],
         term: Duration,
     ) -> Result<Vec<Option<Committed>>, StoreError> {
+        let settings = self.last_settings().unwrap_or_default();
+        settings.check_key(&self.signing_key()?, self.now())?;
         self.transact(Access::Write, |sql, org| {
             let now = sql.now()?;
             let mut batch = Batch {
@@ -135,6 +150,28 @@ impl Store {
         })
     }
 
+    /// Raises the high-water marks of runs whose commits are on disk.
+    pub(crate) fn mark_commits<'a>(
+        &self,
+        commits: impl Iterator<Item = &'a Commit>,
+    ) -> Result<(), StoreError> {
+        if self.is_in_memory() {
+            return Ok(());
+        }
+        let generation = self
+            .last_settings()
+            .map_or(0, |settings| settings.generation);
+        let mut marks = Vec::new();
+        for commit in commits.filter(|commit| commit.needs_mark()) {
+            let Some(seal) = &commit.seal else { continue };
+            marks.push(run_mark(&commit.start, seal.events, generation));
+            if commit.lease.is_none() {
+                marks.extend(session_mark(&commit.start, generation));
+            }
+        }
+        self.marks.raise(self.org(), &marks)
+    }
+
     /// Takes the lease of a run that is as `row` shows it, unless a worker has it.
     pub(crate) async fn acquire(
         &self,
@@ -146,12 +183,13 @@ impl Store {
         let events = row.seal.events;
         self.run_in(Access::WriteAhead, move |sql, _| {
             let now = sql.now()?;
-            let taken = sql.first(
-                "UPDATE toolgate_runs SET epoch = epoch + 1, lease_until = ?1
-                 WHERE no = ?2 AND events = ?3 AND lease_until <= ?4 AND moved_to IS NULL AND tombstone IS NULL
+            let statement = format!(
+                "UPDATE toolgate_runs AS r SET epoch = epoch + 1, lease_until = ?1, updated_at = ?4
+                 WHERE no = ?2 AND events = ?3 AND {} AND moved_to IS NULL AND tombstone IS NULL
                  RETURNING no, epoch, events, status, cancelled_by",
-                params![now.plus(term), no, events, now],
-            )?;
+                lease_is_free("?4")
+            );
+            let taken = sql.first(&statement, params![now.plus(term), no, events, now])?;
             taken.map(Committed::read).transpose()
         })
         .await
@@ -241,7 +279,12 @@ impl<'a> Batch<'a> {
 /// Postgres cannot store a NUL, and would fail the batch of every other run with it.
 fn has_nul(start: &Start) -> bool {
     let actor = start.actor.as_ref().map(|actor| actor.id.as_str());
-    let names = [Some(&*start.agent), actor, start.session.as_deref()];
+    let names = [
+        Some(&*start.agent),
+        actor,
+        start.tenant.as_deref(),
+        start.session.as_deref(),
+    ];
     names.into_iter().flatten().any(|name| name.contains('\0'))
 }
 
@@ -269,6 +312,15 @@ fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), 
         Mark::Closes(id) => {
             let statement = "UPDATE toolgate_approvals SET open = 0 WHERE org = ?1 AND id = ?2";
             sql.execute(statement, params![org, &id.to_string()])?;
+        }
+        Mark::LeavesUnused(id) => {
+            tracing::warn!(
+                "a call that was approved cannot run; see `toolgate approvals show {id}`"
+            );
+            let now = sql.now()?;
+            let statement =
+                "UPDATE toolgate_approvals SET not_run_at = ?3 WHERE org = ?1 AND id = ?2";
+            sql.execute(statement, params![org, &id.to_string(), now])?;
         }
         Mark::ClosesAll => close_approvals(sql, org, event.run)?,
     }

@@ -1,16 +1,21 @@
-//! Totals per actor over a window of time, shared by every run and process.
+//! Totals over a window of time, shared by every run and process.
+//!
+//! Nobody signs them, so each machine also books its own calls beside its high-water marks. A call must fit both.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use toolgate_core::policy::Charge;
+use toolgate_core::policy::{Charge, Intent};
 
 use super::Store;
 use super::sql::{Access, Param, Row, Sql, params};
 use crate::journal::StoreError;
-use crate::record::{CallId, RunId, Timestamp, amount_of_float, float_of_amount};
+use crate::record::{CallId, Digest, RunId, Timestamp, amount_of_float, float_of_amount};
 
 /// How long a charge outlives its window, so that a policy edit that widens the window still finds it.
 const KEPT_AFTER: Duration = Duration::from_secs(31 * 24 * 3600);
+const MAX_KEY: usize = 512;
 /// A sum of floats is off by far less than this share of itself.
 const ROUNDING: f64 = 1e-6;
 
@@ -18,39 +23,42 @@ impl Store {
     /// Says which limits a call would exceed. If `book` is set and none stops it, the same transaction adds it to all.
     pub(crate) async fn charge(
         &self,
-        actor: String,
-        run: RunId,
-        call: CallId,
-        at: Timestamp,
+        intent: &Intent,
         charges: Vec<Charge>,
         book: bool,
     ) -> Result<Vec<bool>, StoreError> {
-        let call = charged_call(run, call);
-        self.run_in(Access::WriteAhead, move |sql, org| {
-            // Two processes must not both read a total before either has added to it.
-            sql.lock(&format!("charges {org} {actor}"))?;
-            let mut exceeded = Vec::new();
-            for charge in &charges {
-                let window = params![org, &charge.rule, &actor, at.minus(charge.window), &call];
-                exceeded.push(would_exceed(sql, charge, window)?);
+        let call = ChargedCall {
+            org: self.org.clone(),
+            tenant: intent.tenant().unwrap_or_default().to_owned(),
+            id: charged_call(intent.run_id(), intent.call_id()),
+            at: intent.time(),
+        };
+        let charges: Vec<_> = charges.into_iter().map(with_storable_key).collect();
+        self.run_on(Access::WriteAhead, move |sql, store| {
+            // Two processes must not both read a total before either has added to it. One order rules out a deadlock.
+            let keys: BTreeSet<_> = charges.iter().map(|charge| &charge.key).collect();
+            for key in keys {
+                sql.lock(&format!("charges {} {} {key}", call.org, call.tenant))?;
             }
-            let is_stopped = charges.iter().zip(&exceeded).any(|(charge, exceeded)| *exceeded && !charge.waived);
-            if !book || is_stopped {
-                return Ok(exceeded);
-            }
-            for charge in charges.iter().filter(|charge| !charge.is_look_up) {
-                let kept_since = at.minus(charge.window.saturating_add(KEPT_AFTER));
-                sql.execute(
-                    "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4",
-                    params![org, &charge.rule, &actor, kept_since],
-                )?;
-                let exact = charge.amount.to_string();
-                sql.execute(
-                    "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount, exact)
-                     VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-                     ON CONFLICT (org, rule, call) DO UPDATE SET at = ?5, amount = ?6, exact = ?7",
-                    params![org, &charge.rule, &actor, &call, at, float_of_amount(charge.amount), &exact],
-                )?;
+            let mut exceeded = call.look_up(sql, &charges)?;
+            let is_booked = |exceeded: &[bool]| {
+                book && !charges
+                    .iter()
+                    .zip(exceeded)
+                    .any(|(charge, exceeded)| *exceeded && !charge.waived)
+            };
+            let own_charges: Vec<_> = charges.iter().map(with_hashed_key).collect();
+            store.marks.transact(Access::Write, |own| {
+                for (exceeded, here) in exceeded.iter_mut().zip(call.look_up(own, &own_charges)?) {
+                    *exceeded |= here;
+                }
+                if is_booked(&exceeded) {
+                    call.book(own, &own_charges)?;
+                }
+                Ok(())
+            })?;
+            if is_booked(&exceeded) {
+                call.book(sql, &charges)?;
             }
             Ok(exceeded)
         })
@@ -65,15 +73,81 @@ impl Store {
         call: CallId,
     ) -> Result<(), StoreError> {
         let call = charged_call(run, call);
-        self.run_in(Access::WriteAhead, move |sql, org| {
-            for rule in &rules {
-                let statement =
-                    "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
-                sql.execute(statement, params![org, rule, &call])?;
-            }
-            Ok(())
+        self.run_on(Access::WriteAhead, move |sql, store| {
+            let release = |sql: &mut dyn Sql| {
+                for rule in &rules {
+                    let statement =
+                        "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
+                    sql.execute(statement, params![store.org(), rule, &call])?;
+                }
+                Ok(())
+            };
+            store.marks.transact(Access::Write, release)?;
+            release(sql)
         })
         .await
+    }
+}
+
+struct ChargedCall {
+    org: Arc<str>,
+    tenant: String,
+    id: String,
+    at: Timestamp,
+}
+
+impl ChargedCall {
+    /// For each charge, whether it would pass its limit.
+    fn look_up(&self, sql: &mut dyn Sql, charges: &[Charge]) -> Result<Vec<bool>, StoreError> {
+        let mut exceeded = Vec::new();
+        for charge in charges {
+            let since = self.at.minus(charge.window);
+            let window = params![
+                &*self.org,
+                &charge.rule,
+                &charge.key,
+                since,
+                &self.id,
+                &self.tenant
+            ];
+            exceeded.push(would_exceed(sql, charge, window)?);
+        }
+        Ok(exceeded)
+    }
+
+    fn book(&self, sql: &mut dyn Sql, charges: &[Charge]) -> Result<(), StoreError> {
+        for charge in charges.iter().filter(|charge| !charge.is_look_up) {
+            let kept_since = self.at.minus(charge.window.saturating_add(KEPT_AFTER));
+            sql.execute(
+                "DELETE FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at <= ?4 AND tenant = ?5",
+                params![&*self.org, &charge.rule, &charge.key, kept_since, &self.tenant],
+            )?;
+            let amount = float_of_amount(charge.amount);
+            let exact = charge.amount.to_string();
+            // An edit may have changed the key, so that is written again too.
+            sql.execute(
+                "INSERT INTO toolgate_charges (org, rule, actor, call, at, amount, exact, tenant)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+                 ON CONFLICT (org, rule, call) DO UPDATE SET actor = ?3, at = ?5, amount = ?6, exact = ?7",
+                params![&*self.org, &charge.rule, &charge.key, &self.id, self.at, amount, &exact, &self.tenant],
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// The model may have chosen the key, and a database cannot index just any text.
+fn with_storable_key(charge: Charge) -> Charge {
+    if charge.key.len() > MAX_KEY || charge.key.contains('\0') {
+        return with_hashed_key(&charge);
+    }
+    charge
+}
+
+fn with_hashed_key(charge: &Charge) -> Charge {
+    Charge {
+        key: Digest::of(charge.key.as_bytes()).to_string(),
+        ..charge.clone()
     }
 }
 
@@ -88,7 +162,7 @@ fn would_exceed(
     window: &[Param<'_>],
 ) -> Result<bool, StoreError> {
     // A call that is judged again does not count against itself. It stays booked, since it may have run.
-    const BOOKED: &str = "FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5";
+    const BOOKED: &str = "FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND actor = ?3 AND at > ?4 AND call <> ?5 AND tenant = ?6";
 
     let used = sql.first(
         &format!("SELECT COALESCE(SUM(amount), 0.0) {BOOKED}"),

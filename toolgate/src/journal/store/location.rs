@@ -7,7 +7,7 @@ use std::str::FromStr;
 #[cfg(feature = "postgres")]
 use super::postgres::{self, PostgresUrl};
 use super::sqlite;
-use crate::journal::{PublicKey, SigningKey, StoreError, TrustedKeys, key_file};
+use crate::journal::{Keys, PublicKey, SigningKey, StoreError, TrustedKeys, key_file};
 
 pub(crate) const DEFAULT_FOLDER: &str = ".toolgate";
 const DEFAULT_PATH: &str = ".toolgate/toolgate.db";
@@ -98,8 +98,26 @@ impl Location {
         }
     }
 
+    /// Where its high-water marks are by default.
+    pub(super) fn marks_file(&self) -> Option<PathBuf> {
+        match self {
+            Self::Memory => None,
+            Self::Sqlite(path) => {
+                let mut file = path.clone().into_os_string();
+                file.push("-marks");
+                Some(file.into())
+            }
+            #[cfg(feature = "postgres")]
+            Self::Postgres(url) => {
+                let schema = url.schema();
+                let database = crate::record::Digest::of(format!("{url} {schema}").as_bytes());
+                Some(Path::new(DEFAULT_FOLDER).join(format!("postgres-{database:.16}-marks")))
+            }
+        }
+    }
+
     /// The files on this machine that make up the store, its key included.
-    pub(crate) fn files(&self) -> Vec<PathBuf> {
+    pub(super) fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::from_iter(self.key_file());
         if let Self::Sqlite(path) = self {
             files.push(path.clone());
@@ -134,13 +152,13 @@ impl Location {
     }
 
     /// The keys that a runner here would trust: its own, from `TOOLGATE_SIGNING_KEY` or else the key file, and
-    /// those in `TOOLGATE_PUBLIC_KEYS`. It creates no key.
+    /// those in `TOOLGATE_PUBLIC_KEYS` and `TOOLGATE_APPROVER_KEYS`. It creates no key.
     ///
     /// # Errors
     ///
     /// A variable or the key file holds something that is not a key, or the file cannot be read.
     pub fn trusted_keys(&self) -> Result<TrustedKeys, StoreError> {
-        let mut keys = TrustedKeys::from_env()?;
+        let mut keys = Keys::from_env()?.trusted();
         keys.extend(self.public_key()?);
         Ok(keys)
     }

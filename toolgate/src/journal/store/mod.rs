@@ -2,37 +2,49 @@
 //! differently is in `backend`, and each driver has its own statements for that.
 
 mod activity;
-mod approvals;
+mod admin;
+mod answers;
 mod backend;
 mod commit;
 #[cfg(feature = "postgres")]
 mod copy;
 mod effects;
+mod eligibility;
 mod endpoints;
 mod file_id;
+mod halts;
+mod inbox;
 mod limits;
 mod location;
+mod marks;
 mod pins;
 mod policies;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod prune;
+mod retire;
 mod runs;
 mod schema;
+mod signing;
 pub(crate) mod sql;
 mod sqlite;
 mod tokens;
 mod tools;
+mod verified;
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::RwLock;
+
 pub use activity::{Activity, Disagreement, Ranked, VerdictCounts};
-pub use approvals::ApprovalRecord;
+pub use admin::{Author, Change, LoggedChange};
 #[cfg(feature = "postgres")]
 pub use copy::Copied;
 pub use endpoints::EndpointEntry;
+pub use halts::{Halt, HaltScope};
+pub use inbox::{ApprovalRecord, Inbox};
 pub use location::Location;
 pub use pins::{ChangedTool, PinnedTool};
 #[cfg(feature = "provably")]
@@ -40,20 +52,29 @@ pub(crate) use postgres::Postgres;
 #[cfg(feature = "postgres")]
 pub use postgres::PostgresUrl;
 pub use prune::{Prune, Pruned};
+pub use retire::Retired;
 pub use runs::{RunFilter, RunSummary};
 pub use tokens::{Role, Token};
 
+pub(crate) use admin::Settings;
+pub(super) use admin::{LogEnd, LogReader, StoredChange};
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
 pub(crate) use file_id::FileId;
 pub(crate) use location::DEFAULT_FOLDER;
 pub(super) use location::create_private_folder;
+pub(super) use marks::Marked;
 pub(crate) use policies::{PolicyEdit, Standing};
 pub(super) use runs::{RunPages, RunRow, for_each_line, for_each_line_from};
 pub(super) use sql::{Access, Sql};
+pub(super) use verified::check_run_mark;
 
+use self::admin::SettingsCache;
+use self::inbox::QuestionCache;
+use self::marks::Marks;
 use self::sql::{Database, blocking};
-use super::{Clock, SigningKey, StoreError, key_file};
-use crate::record::{Secrets, Timestamp};
+use super::keys::{Keys, OwnKey};
+use super::{Clock, SigningKey, StoreError};
+use crate::record::Timestamp;
 
 const DEFAULT_ORG: &str = "default";
 
@@ -79,8 +100,22 @@ pub struct Store {
     database: Arc<dyn Database>,
     location: Arc<Location>,
     org: Arc<str>,
+    /// `None` for a handle that sees every tenant.
+    tenant: Option<Arc<str>>,
     /// `None` stands for the real time.
     clock: Option<Arc<dyn Clock>>,
+    keys: Arc<RwLock<Arc<Keys>>>,
+    marks: Arc<Marks>,
+    /// Whom its administrative changes are recorded under.
+    author: Arc<Author>,
+    cache: Arc<Cache>,
+}
+
+/// What has verified, for one organisation and one set of keys.
+#[derive(Default)]
+struct Cache {
+    settings: SettingsCache,
+    questions: QuestionCache,
 }
 
 impl Store {
@@ -114,31 +149,85 @@ impl Store {
     }
 
     fn connect(location: Location, if_missing: IfMissing) -> Result<Self, StoreError> {
+        let keys = match location {
+            Location::Memory => Keys {
+                own: Some(OwnKey::given(SigningKey::generate()?)),
+                ..Keys::default()
+            },
+            _ => Keys::from_env()?,
+        };
+        let marks_folder = crate::env(marks::VARIABLE).map(PathBuf::from);
         let database: Arc<dyn Database> = match &location {
             Location::Memory => Arc::new(sqlite::Sqlite::memory()?),
             Location::Sqlite(path) if if_missing == IfMissing::Fail && !path.exists() => {
                 return Err(StoreError::Missing(location.to_string()));
             }
-            Location::Sqlite(path) => Arc::new(sqlite::Sqlite::open(path)?),
+            Location::Sqlite(path) => {
+                // Whoever could remove the database could have removed the marks beside it.
+                let old_marks = Marks::of(&location, None).files();
+                Arc::new(sqlite::Sqlite::open(path, &old_marks)?)
+            }
             #[cfg(feature = "postgres")]
             Location::Postgres(url) => Arc::new(postgres::Postgres::new(url)?),
         };
         let store = Self {
             database,
+            marks: Arc::new(Marks::of(&location, marks_folder.as_deref())),
             location: Arc::new(location),
             org: DEFAULT_ORG.into(),
+            tenant: None,
             clock: None,
+            keys: Arc::new(RwLock::new(Arc::new(keys))),
+            author: Arc::default(),
+            cache: Arc::default(),
         };
-        schema::migrate(&store, if_missing)?;
-        Ok(store)
+        schema::migrate(store, if_missing)
     }
 
     /// The same database as another organisation sees it. The first is `default`.
     pub fn for_org(&self, org: &str) -> Self {
         Self {
             org: org.into(),
+            cache: Arc::default(),
             ..self.clone()
         }
+    }
+
+    /// The same store, confined to one tenant. It is as cheap as a clone.
+    ///
+    /// It finds, counts, answers and cancels only that tenant's runs and questions, and its tokens are confined too. It
+    /// changes nothing that all tenants share, such as the endpoint index.
+    ///
+    /// A handle that is confined already stays with its tenant.
+    #[must_use]
+    pub fn for_tenant(&self, tenant: &str) -> Self {
+        // The tables have the empty name for runs of no tenant. No run can have this one.
+        let tenant = if tenant.is_empty() { "\u{1}" } else { tenant };
+        Self {
+            tenant: self.tenant.clone().or_else(|| Some(tenant.into())),
+            ..self.clone()
+        }
+    }
+
+    /// The same store, with its high-water marks in this folder, as with `TOOLGATE_MARKS`.
+    #[must_use]
+    pub fn with_marks_in(self, folder: impl AsRef<Path>) -> Self {
+        Self {
+            marks: Arc::new(Marks::of(&self.location, Some(folder.as_ref()))),
+            ..self
+        }
+    }
+
+    /// The tenant that it is confined to.
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
+    }
+
+    /// The files on this machine that make up the store, its key and its marks included.
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let mut files = self.location.files();
+        files.extend(self.marks.files());
+        files
     }
 
     /// The same store, going by `clock` in place of the real time. On Postgres that replaces the server's time too.
@@ -187,6 +276,10 @@ impl Store {
             .map_or_else(Timestamp::now, Clock::now)
     }
 
+    pub(super) fn marks(&self) -> &Marks {
+        &self.marks
+    }
+
     pub(super) fn is_in_memory(&self) -> bool {
         matches!(*self.location, Location::Memory)
     }
@@ -194,24 +287,6 @@ impl Store {
     /// Whether workers on other machines may share it.
     fn spans_machines(&self) -> bool {
         !matches!(*self.location, Location::Memory | Location::Sqlite(_))
-    }
-
-    /// The key of a runner that is given none: made once, in a private file beside the database, or for Postgres
-    /// in `.toolgate`.
-    pub(crate) async fn default_key(&self) -> Result<SigningKey, StoreError> {
-        match self.location.key_file() {
-            Some(path) => blocking(move || Ok(key_file::read_or_create(&path)?)).await,
-            None => Ok(SigningKey::generate()?),
-        }
-    }
-
-    /// Adds what a worker needs to write here, its key and the store's password, to the secrets that are looked for.
-    pub(crate) fn share_secrets(&self, key: &SigningKey, secrets: &Secrets) {
-        secrets.learn(&key.secret_hex());
-        #[cfg(feature = "postgres")]
-        if let Location::Postgres(url) = &*self.location {
-            url.share_password(secrets);
-        }
     }
 
     /// Runs `work` in one transaction, and blocks until it is committed.
@@ -233,6 +308,29 @@ impl Store {
         let store = self.clone();
         blocking(move || store.transact(access, work)).await
     }
+
+    /// The same for work that needs more of the handle than its organisation.
+    pub(super) async fn run_on<T: Send + 'static>(
+        &self,
+        access: Access,
+        work: impl FnOnce(&mut dyn Sql, &Self) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let store = self.clone();
+        blocking(move || store.transact(access, |sql, _| work(sql, &store))).await
+    }
+
+    /// The same for a read that needs the latest settings.
+    pub(super) async fn run_with_settings<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn Sql, &Self, &Settings) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let store = self.clone();
+        blocking(move || {
+            let settings = store.read_settings()?;
+            store.transact(Access::Read, |sql, _| work(sql, &store, &settings))
+        })
+        .await
+    }
 }
 
 impl fmt::Debug for Store {
@@ -240,6 +338,7 @@ impl fmt::Debug for Store {
         f.debug_struct("Store")
             .field("location", &format_args!("{}", self.location))
             .field("org", &self.org)
+            .field("tenant", &self.tenant)
             .finish()
     }
 }

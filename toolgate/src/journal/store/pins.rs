@@ -3,8 +3,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Store;
-use super::sql::{Access, Row, Sql, params};
+use super::{Change, Settings, Store};
 use crate::journal::StoreError;
 use crate::record::{Digest, Timestamp};
 
@@ -53,28 +52,44 @@ impl Store {
     pub async fn pin_tools(
         &self,
         server: &str,
-        listed: Vec<(String, Value)>,
+        mut listed: Vec<(String, Value)>,
     ) -> Result<Vec<PinnedTool>, StoreError> {
-        let server = server.to_owned();
-        self.run_in(Access::Write, move |sql, org| {
-            sql.lock("pins")?;
-            let mut pins = Vec::new();
-            for (tool, definition) in listed {
-                pins.push(pin(sql, org, &server, tool, definition)?);
-            }
-            Ok(pins)
-        })
-        .await
+        // The order of keys must not change a definition's text, nor so its digest.
+        for (_, definition) in &mut listed {
+            definition.sort_all_objects();
+        }
+        let mut settings = self.settings().await?;
+        let changes = news(&settings, server, &listed);
+        if !changes.is_empty() {
+            self.check_unconfined("pinning a tool")?;
+            self.change(|_, _| Ok((changes, ()))).await?;
+            settings = self.settings().await?;
+        }
+        let pin_of = |(tool, _): (String, Value)| {
+            let pin = settings.pins.get(&(server.to_owned(), tool));
+            pin.map(|pin| pin.pinned.clone())
+                .ok_or_else(|| StoreError::damaged("a tool's pin is gone"))
+        };
+        listed.into_iter().map(pin_of).collect()
     }
 
-    /// The tools whose definitions differ from their pins, oldest change first.
+    /// The tools whose definitions differ from their pins, oldest change first. A tenant has none to accept.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
     pub async fn changed_tools(&self) -> Result<Vec<ChangedTool>, StoreError> {
-        self.run_in(Access::Read, |sql, org| {
-            let statement = "SELECT server, tool, pinned, changed, changed_at FROM toolgate_pins
-                             WHERE org = ?1 AND changed IS NOT NULL ORDER BY changed_at, server, tool";
-            sql.query(statement, params![org])?.into_iter().map(read_change).collect()
-        })
-        .await
+        if self.tenant.is_some() {
+            return Ok(Vec::new());
+        }
+        let settings = self.settings().await?;
+        let mut changed: Vec<_> = settings
+            .pins
+            .keys()
+            .filter_map(|key| change_of(&settings, key))
+            .collect();
+        changed.sort_by_key(|change| change.changed_at);
+        Ok(changed)
     }
 
     /// Pins a tool's changed definition. `digest` names the one that `by` was shown, so that no later one slips in.
@@ -85,96 +100,75 @@ impl Store {
         digest: Digest,
         by: &str,
     ) -> Result<ChangedTool, StoreError> {
-        let server = server.to_owned();
-        let tool = tool.to_owned();
+        self.check_unconfined("accepting a tool")?;
+        let key = (server.to_owned(), tool.to_owned());
         let by = by.trim().to_owned();
-        self.run_in(Access::Write, move |sql, org| {
-            let refused = |problem: &str| {
-                StoreError::Refused(format!("cannot accept the tool {tool:?} of {server:?}: {problem}"))
-            };
-            if by.is_empty() || by.len() > MAX_NAME {
-                return Err(refused(&format!("say who accepts it, in up to {MAX_NAME} bytes")));
-            }
-            sql.lock("pins")?;
-            let statement = "SELECT server, tool, pinned, changed, changed_at FROM toolgate_pins
-                             WHERE org = ?1 AND server = ?2 AND tool = ?3 AND changed IS NOT NULL";
-            let Some(row) = sql.first(statement, params![org, &server, &tool])? else {
-                return Err(refused("no change to it waits; list those that do with `toolgate mcp changes`"));
-            };
-            let change = read_change(row)?;
-            if change.digest != digest {
-                return Err(refused("that is not its latest definition; read that with `toolgate mcp changes`"));
-            }
-            let now = sql.now()?;
-            sql.execute(
-                "UPDATE toolgate_pins
-                 SET pinned = changed, pinned_at = ?1, accepted_by = ?2, changed = NULL, changed_at = NULL
-                 WHERE org = ?3 AND server = ?4 AND tool = ?5",
-                params![now, &by, org, &server, &tool],
-            )?;
-            Ok(change)
-        })
-        .await
+        self.named(&by)
+            .change(move |_, settings| {
+                let (server, tool) = &key;
+                let refused = |problem: &str| {
+                    StoreError::Refused(format!(
+                        "cannot accept the tool {tool:?} of {server:?}: {problem}"
+                    ))
+                };
+                if by.is_empty() || by.len() > MAX_NAME {
+                    return Err(refused(&format!(
+                        "say who accepts it, in up to {MAX_NAME} bytes"
+                    )));
+                }
+                let Some(change) = change_of(settings, &key) else {
+                    return Err(refused(
+                        "no change to it waits; list those that do with `toolgate mcp changes`",
+                    ));
+                };
+                if change.digest != digest {
+                    return Err(refused(
+                        "that is not its latest definition; read that with `toolgate mcp changes`",
+                    ));
+                }
+                let pinned = Change::ToolPinned {
+                    server: server.clone(),
+                    tool: tool.clone(),
+                    definition: change.new.clone(),
+                    accepted_by: Some(by),
+                };
+                Ok((vec![pinned], change))
+            })
+            .await
     }
 }
 
-fn pin(
-    sql: &mut dyn Sql,
-    org: &str,
-    server: &str,
-    tool: String,
-    mut listed: Value,
-) -> Result<PinnedTool, StoreError> {
-    // The order of keys must not change the text, nor so its digest.
-    listed.sort_all_objects();
-    let text = listed.to_string();
-    let now = sql.now()?;
-    let statement = "SELECT pinned, pinned_at, accepted_by, changed FROM toolgate_pins
-                     WHERE org = ?1 AND server = ?2 AND tool = ?3";
-    let Some(mut row) = sql.first(statement, params![org, server, &tool])? else {
-        let statement = "INSERT INTO toolgate_pins (org, server, tool, pinned, pinned_at) VALUES (?1, ?2, ?3, ?4, ?5)";
-        sql.execute(statement, params![org, server, &tool, &text, now])?;
-        return Ok(PinnedTool {
-            tool,
-            definition: listed,
-            pinned_at: now,
-            accepted_by: None,
+/// The definitions that are not what the server listed last.
+fn news(settings: &Settings, server: &str, listed: &[(String, Value)]) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for (tool, definition) in listed {
+        let pin = settings.pins.get(&(server.to_owned(), tool.clone()));
+        let last = pin.map(|pin| {
+            pin.changed
+                .as_ref()
+                .map_or(&pin.pinned.definition, |(changed, _)| changed)
         });
-    };
-    let definition: Value = row.json()?;
-    let pinned_at = row.time()?;
-    let accepted_by = row.optional(Row::text)?;
-    let stored_change = row.optional(Row::text)?;
-
-    let changed = (definition != listed).then_some(text);
-    if changed != stored_change {
-        let statement = "UPDATE toolgate_pins SET changed = ?1, changed_at = ?2 WHERE org = ?3 AND server = ?4 AND tool = ?5";
-        sql.execute(
-            statement,
-            params![changed.as_ref(), now, org, server, &tool],
-        )?;
+        if last != Some(definition) {
+            changes.push(Change::ToolListed {
+                server: server.to_owned(),
+                tool: tool.clone(),
+                definition: definition.clone(),
+            });
+        }
     }
-    Ok(PinnedTool {
-        tool,
-        definition,
-        pinned_at,
-        accepted_by,
-    })
+    changes
 }
 
-fn read_change(mut row: Row) -> Result<ChangedTool, StoreError> {
-    let server = row.text()?;
-    let tool = row.text()?;
-    let old = row.json()?;
-    let new: Value = row.json()?;
-    let digest = Digest::of(new.to_string().as_bytes());
-    Ok(ChangedTool {
-        server,
-        tool,
-        old,
+fn change_of(settings: &Settings, key: &(String, String)) -> Option<ChangedTool> {
+    let pin = settings.pins.get(key)?;
+    let (new, changed_at) = pin.changed.clone()?;
+    Some(ChangedTool {
+        server: key.0.clone(),
+        tool: key.1.clone(),
+        old: pin.pinned.definition.clone(),
+        digest: Digest::of(new.to_string().as_bytes()),
         new,
-        digest,
-        changed_at: row.time()?,
+        changed_at,
     })
 }
 

@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use toolgate_core::policy::PolicyText;
 
-use super::Store;
 use super::effects::{Effect, End, effects_around, running_effects};
+use super::marks::{HighWater, Marked};
 use super::sql::{Access, Row, Sql, params};
+use super::{Change, Store};
 use crate::journal::StoreError;
 use crate::record::{Digest, PolicyRef, Timestamp};
 
+/// The organisation that the marks of policy files are kept under.
+const EVERY_ORG: &str = "";
 const MAX_NAME: usize = 256;
 /// How far a file's time may lag behind the clock.
 const FILE_TIME_LAG: Duration = Duration::from_millis(50);
@@ -64,10 +67,14 @@ impl Store {
         let version = version.trim().to_ascii_lowercase();
         self.run_in(Access::Read, move |sql, _| {
             let statement =
-                "SELECT text FROM toolgate_policies WHERE version = ?1 ORDER BY seen_at DESC";
-            sql.first(statement, params![&version])?
-                .map(|mut row| row.text())
-                .transpose()
+                "SELECT digest FROM toolgate_policies WHERE version = ?1 ORDER BY seen_at DESC";
+            let Some(mut row) = sql.first(statement, params![&version])? else {
+                return Ok(None);
+            };
+            let found = find_text(sql, row.parsed()?)?;
+            Ok(found
+                .filter(|found| found.version == version)
+                .map(|found| found.text))
         })
         .await
     }
@@ -91,10 +98,13 @@ impl Store {
         file: String,
         text: PolicyText,
     ) -> Result<(), StoreError> {
-        self.run_in(Access::Write, move |sql, _| {
+        self.run_on(Access::Write, move |sql, store| {
             sql.lock("policies")?;
             match file_row(sql, &file)? {
-                Some(row) if row.accepted != text.digest => mark(sql, &file, &text, row.accepted),
+                Some(row) if row.accepted != text.digest => {
+                    store.note_waiting(&file, row.accepted)?;
+                    mark(sql, &file, &text, row.accepted)
+                }
                 _ => Ok(()),
             }
         })
@@ -106,6 +116,44 @@ impl Store {
         &self,
         edit: PolicyEdit,
     ) -> Result<Standing, StoreError> {
+        let file = edit.file.clone();
+        let digest = edit.text.digest;
+        let standing = self.review_in_tables(edit).await?;
+        // Nobody signs those tables. What this machine has seen waiting goes on waiting until the log accepts it.
+        self.run_with_settings(move |sql, store, settings| {
+            let noted = store.marks.get(EVERY_ORG, Marked::PolicyFile(&file), 0)?;
+            match (noted.and_then(|noted| noted.detail.parse().ok()), standing) {
+                (Some(accepted), _)
+                    if accepted != digest && !settings.accepted_policies.contains(&digest) =>
+                {
+                    Ok(Standing::Waits {
+                        accepted: get_text(sql, accepted)?,
+                    })
+                }
+                (_, Standing::Waits { accepted }) => {
+                    store.note_waiting(&file, accepted.digest)?;
+                    Ok(Standing::Waits { accepted })
+                }
+                (Some(_), Standing::Accepted) => {
+                    store.marks.remove(EVERY_ORG, Marked::PolicyFile(&file))?;
+                    Ok(Standing::Accepted)
+                }
+                (None, Standing::Accepted) => Ok(Standing::Accepted),
+            }
+        })
+        .await
+    }
+
+    fn note_waiting(&self, file: &str, accepted: Digest) -> Result<(), StoreError> {
+        let mark = HighWater {
+            detail: accepted.to_string(),
+            ..HighWater::default()
+        };
+        self.marks
+            .raise(EVERY_ORG, &[(Marked::PolicyFile(file), mark)])
+    }
+
+    async fn review_in_tables(&self, edit: PolicyEdit) -> Result<Standing, StoreError> {
         // The journal is read first and the marks second. An effect that ends in between has left its mark by then.
         let spans_machines = self.spans_machines();
         let read = move |sql: &mut dyn Sql, _: &str| {
@@ -179,8 +227,10 @@ impl Store {
                 "say who accepts the policy, in up to {MAX_NAME} bytes"
             )));
         }
+        self.check_unconfined("accepting a policy")?;
         self.wait_for_running_effects().await?;
-        self.run_in(Access::Write, move |sql, _| {
+        let store = self.clone();
+        self.named(&by).change(move |sql, _| {
             sql.lock("policies")?;
             let now = sql.now()?;
             let digest = text.digest.to_string();
@@ -193,7 +243,9 @@ impl Store {
                 "UPDATE toolgate_policy_files SET accepted = ?1, since = ?2, waiting = NULL WHERE waiting = ?1",
                 params![&digest, now],
             )?;
-            put_file(sql, &file, text.digest, now)
+            put_file(sql, &file, text.digest, now)?;
+            store.marks.remove(EVERY_ORG, Marked::PolicyFile(&file))?;
+            Ok((vec![Change::PolicyAccepted { digest: text.digest }], ()))
         })
         .await
     }
@@ -359,7 +411,8 @@ fn insert_text(sql: &mut dyn Sql, text: &PolicyText) -> Result<(), StoreError> {
     // Postgres cannot store a NUL. No valid policy has one, but a tool's edit may.
     let storable = text.text.replace('\0', "\u{fffd}");
     sql.execute(
-        "INSERT INTO toolgate_policies (digest, version, text, seen_at) VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO NOTHING",
+        "INSERT INTO toolgate_policies (digest, version, text, seen_at) VALUES (?1, ?2, ?3, ?4)
+         ON CONFLICT (digest) DO UPDATE SET text = ?3",
         params![&text.digest.to_string(), &text.version, &storable, now],
     )?;
     Ok(())
@@ -370,11 +423,12 @@ fn find_text(sql: &mut dyn Sql, digest: Digest) -> Result<Option<PolicyText>, St
     let Some(mut row) = sql.first(statement, params![&digest.to_string()])? else {
         return Ok(None);
     };
-    Ok(Some(PolicyText {
-        digest,
-        version: row.text()?,
-        text: row.text()?,
-    }))
+    let version = row.text()?;
+    let found = PolicyText::of(&row.text()?);
+    // A text that was changed in the table is not there.
+    let is_genuine =
+        found.digest == digest && (version == found.version || version == PolicyRef::BUILTIN);
+    Ok(is_genuine.then_some(PolicyText { version, ..found }))
 }
 
 fn get_text(sql: &mut dyn Sql, digest: Digest) -> Result<PolicyText, StoreError> {

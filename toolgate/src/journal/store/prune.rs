@@ -68,12 +68,20 @@ impl Store {
         key: &SigningKey,
         keys: &TrustedKeys,
     ) -> Result<Pruned, StoreError> {
+        self.check_unconfined("pruning")?;
         let now = self.run_in(Access::Read, |sql, _| sql.now()).await?;
+        let keys = keys.without(
+            &self
+                .trusting(keys.keys().iter().copied())
+                .settings()
+                .await?
+                .retired,
+        );
         let mut pruner = Pruner {
             cutoff: now.minus(which.older_than),
             which,
             key: key.clone(),
-            keys: keys.clone(),
+            keys,
             now,
             pages: RunPages::new(),
             selected: Vec::new(),
@@ -141,14 +149,14 @@ impl Pruner {
         if row.tombstone.is_some() || !self.looks_old(&row) {
             return Ok(());
         }
-        let Some(session) = &row.summary.session else {
+        if row.summary.session.is_none() {
             return self.select_all_or_none(sql, org, vec![row]);
-        };
+        }
         if !self.which.end_sessions {
             self.pruned.kept_for_sessions += 1;
             return Ok(());
         }
-        let rows = RunRow::unpruned_in_session(sql, org, session)?;
+        let rows = row.unpruned_in_session(sql, org)?;
         if rows.is_empty() || !rows.iter().all(|row| self.looks_old(row)) {
             self.pruned.kept_for_sessions += 1;
             return Ok(());
@@ -231,6 +239,11 @@ fn remove_events(sql: &mut dyn Sql, org: &str, runs: &[Prunable]) -> Result<(), 
         if marked.is_none() {
             continue;
         }
+        sql.execute(
+            "DELETE FROM toolgate_answers
+             WHERE org = ?2 AND approval IN (SELECT id FROM toolgate_approvals WHERE run = ?1)",
+            params![row.no, org],
+        )?;
         sql.execute(
             "DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2",
             params![row.no, org],

@@ -1,18 +1,23 @@
 //! Finding, listing, reading and cancelling runs.
 
+use std::str::FromStr;
+use std::time::Duration;
+
 use serde::Serialize;
 
-use super::Store;
 use super::activity::tag;
 use super::commit::close_approvals;
-use super::sql::{Access, Param, Row, Sql, find_id, params};
-use crate::journal::StoreError;
+use super::sql::{Access, Param, Row, Sql, params};
+use super::{Change, Store};
 use crate::journal::seal::{SealedRun, Tombstone};
+use crate::journal::{PublicKey, StoreError};
 use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
 
-const COLUMNS: &str = "no, id, agent, actor, session, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
+const COLUMNS: &str = "no, id, agent, actor, tenant, session, position, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
 /// A run's status as its summary gives it.
 const STATUS: &str = "CASE WHEN cancelled_by IS NOT NULL AND status NOT IN ('finished', 'failed') THEN 'cancelled' ELSE status END";
+/// A run that was written this far in the future was written by a clock that has since been set back.
+const CLOCK_SLACK: Duration = Duration::from_secs(5);
 /// How many runs are listed unless the filter says.
 const DEFAULT_LIMIT: u32 = 50;
 /// How many runs or events are read at a time.
@@ -28,6 +33,8 @@ pub struct RunSummary {
     pub agent: String,
     /// The id of its actor.
     pub actor: Option<String>,
+    /// Its tenant.
+    pub tenant: Option<String>,
     /// Its session.
     pub session: Option<String>,
     /// Where it stands.
@@ -72,6 +79,8 @@ pub(crate) struct RunRow {
     /// The primary key, by which other tables name the run.
     pub(crate) no: i64,
     pub(crate) summary: RunSummary,
+    /// How many runs of its session came before it.
+    pub(crate) position: u32,
     pub(crate) seal: Seal,
     pub(crate) lease_until: Timestamp,
     pub(crate) cancelled_by: Option<String>,
@@ -91,7 +100,9 @@ impl RunRow {
 
     fn read_rest(no: i64, id: RunId, agent: String, mut row: Row) -> Result<Self, StoreError> {
         let actor = row.optional(Row::text)?;
+        let tenant = Some(row.text()?).filter(|tenant| !tenant.is_empty());
         let session = row.optional(Row::text)?;
+        let position = row.int()?;
         let started_at = row.time()?;
         let updated_at = row.time()?;
         let seal = Seal::new(
@@ -116,6 +127,7 @@ impl RunRow {
             id,
             agent,
             actor,
+            tenant,
             session,
             status,
             started_at,
@@ -125,12 +137,21 @@ impl RunRow {
         Ok(Self {
             no,
             summary,
+            position,
             seal,
             lease_until,
             cancelled_by,
             tombstone,
             moved_to,
         })
+    }
+
+    /// Whether a worker has its lease. [`lease_is_free`] says the opposite in SQL.
+    pub(crate) fn is_held(&self, now: Timestamp) -> bool {
+        let updated_at = self.summary.updated_at;
+        let is_of_a_wrong_clock =
+            updated_at > now.plus(CLOCK_SLACK) && self.lease_until > updated_at;
+        self.lease_until > now && !is_of_a_wrong_clock
     }
 
     /// What its tombstone is bound to.
@@ -182,24 +203,30 @@ impl RunRow {
         )))
     }
 
-    pub(crate) fn get(sql: &mut dyn Sql, org: &str, id: RunId) -> Result<Self, StoreError> {
-        let id = id.to_string();
-        Self::select(sql, "org = ?1 AND id = ?2", params![org, &id])?
-            .pop()
-            .ok_or(StoreError::NotFound { what: "run", id })
-    }
-
     pub(crate) fn last_of_session(
         sql: &mut dyn Sql,
         org: &str,
+        tenant: Option<&str>,
         session: &str,
     ) -> Result<Option<Self>, StoreError> {
-        Ok(Self::select(
-            sql,
-            "org = ?1 AND session = ?2 ORDER BY position DESC LIMIT 1",
-            params![org, session],
-        )?
-        .pop())
+        let condition = "org = ?1 AND tenant = ?2 AND session = ?3 ORDER BY position DESC LIMIT 1";
+        let tenant = tenant.unwrap_or_default();
+        Ok(Self::select(sql, condition, params![org, tenant, session])?.pop())
+    }
+
+    /// The runs that have not been pruned, and name this key in their seals.
+    pub(super) fn sealed_by(
+        sql: &mut dyn Sql,
+        org: &str,
+        key: PublicKey,
+    ) -> Result<Vec<Self>, StoreError> {
+        let condition = "org = ?1 AND tombstone IS NULL AND seal_key LIKE ?2";
+        Self::select(sql, condition, params![org, &format!("%{key}%")])
+    }
+
+    /// As the column has it.
+    pub(super) fn stored_tenant(&self) -> &str {
+        self.summary.tenant.as_deref().unwrap_or_default()
     }
 
     /// The runs of its session that came before it, in order.
@@ -211,22 +238,39 @@ impl RunRow {
         let Some(session) = &self.summary.session else {
             return Ok(Vec::new());
         };
-        let condition = "org = ?1 AND session = ?2 AND position < (SELECT position FROM toolgate_runs WHERE no = ?3) ORDER BY position";
-        Self::select(sql, condition, params![org, session, self.no])
-    }
-
-    /// The runs of a session that have not been pruned, in order.
-    pub(super) fn unpruned_in_session(
-        sql: &mut dyn Sql,
-        org: &str,
-        session: &str,
-    ) -> Result<Vec<Self>, StoreError> {
+        let condition =
+            "org = ?1 AND tenant = ?2 AND session = ?3 AND position < ?4 ORDER BY position";
         Self::select(
             sql,
-            "org = ?1 AND session = ?2 AND tombstone IS NULL ORDER BY position",
-            params![org, session],
+            condition,
+            params![org, self.stored_tenant(), session, self.position],
         )
     }
+
+    /// The runs of its session that have not been pruned, in order.
+    pub(super) fn unpruned_in_session(
+        &self,
+        sql: &mut dyn Sql,
+        org: &str,
+    ) -> Result<Vec<Self>, StoreError> {
+        let condition =
+            "org = ?1 AND tenant = ?2 AND session = ?3 AND tombstone IS NULL ORDER BY position";
+        Self::select(
+            sql,
+            condition,
+            params![org, self.stored_tenant(), self.summary.session.as_ref()],
+        )
+    }
+}
+
+/// The condition that no worker holds the run `r`, for the time in this parameter.
+///
+/// A lease from a clock that was ahead would last until that time came. A worker that is alive renews it by the right one.
+pub(super) fn lease_is_free(now: &str) -> String {
+    let slack = CLOCK_SLACK.as_millis();
+    format!(
+        "(r.lease_until <= {now} OR r.updated_at - {slack} > {now} AND r.lease_until > r.updated_at)"
+    )
 }
 
 /// Goes through all of an organisation's runs, oldest first and pruned ones too. It may outlive a transaction.
@@ -302,24 +346,70 @@ pub(crate) fn for_each_line_from(
 impl Store {
     /// The run whose id starts with `prefix`.
     pub async fn find_run(&self, prefix: &str) -> Result<RunId, StoreError> {
+        self.find_id(
+            "run",
+            "toolgate_runs x CROSS JOIN toolgate_runs r WHERE r.no = x.no",
+            prefix,
+        )
+        .await
+    }
+
+    /// The one id of a `what` that starts with `prefix`. In `source`, `x` has the ids and `r` is the run of each.
+    pub(super) async fn find_id<T>(
+        &self,
+        what: &'static str,
+        source: &'static str,
+        prefix: &str,
+    ) -> Result<T, StoreError>
+    where
+        T: FromStr<Err: std::fmt::Display> + Send + 'static,
+    {
         let prefix = prefix.to_owned();
-        self.run_in(Access::Read, move |sql, org| {
-            find_id(sql, org, "run", &prefix)
+        self.run_on(Access::Read, move |sql, store| {
+            let start = prefix.trim().to_ascii_lowercase();
+            // `~` sorts after every character of an id.
+            let end = format!("{start}~");
+            let statement = format!(
+                "SELECT x.id FROM {source} AND x.org = ?1 AND x.id >= ?2 AND x.id < ?3
+                 AND r.tenant = COALESCE(?4, r.tenant) LIMIT 2"
+            );
+            match &mut sql.query(
+                &statement,
+                params![store.org(), &start, &end, store.tenant()],
+            )?[..]
+            {
+                [row] if !start.is_empty() => row.parsed(),
+                [] => Err(StoreError::NotFound { what, id: prefix }),
+                _ => Err(StoreError::Ambiguous { what, prefix }),
+            }
         })
         .await
     }
 
+    /// A run's row. To a handle that is confined, another tenant's run is not there.
+    pub(in crate::journal) fn run_row(
+        &self,
+        sql: &mut dyn Sql,
+        id: RunId,
+    ) -> Result<RunRow, StoreError> {
+        let id = id.to_string();
+        let condition = "org = ?1 AND id = ?2 AND tenant = COALESCE(?3, tenant)";
+        let found = RunRow::select(sql, condition, params![self.org(), &id, self.tenant()])?.pop();
+        found.ok_or(StoreError::NotFound { what: "run", id })
+    }
+
     /// One run's summary.
     pub async fn run(&self, id: RunId) -> Result<RunSummary, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            Ok(RunRow::get(sql, org, id)?.summary)
+        self.run_on(Access::Read, move |sql, store| {
+            Ok(store.run_row(sql, id)?.summary)
         })
         .await
     }
 
     /// Lists runs, the newest first.
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
+        self.run_on(Access::Read, move |sql, store| {
+            let org = store.org();
             let RunFilter {
                 agent,
                 actor,
@@ -333,7 +423,7 @@ impl Store {
                 limit,
             } = &filter;
             let before = before
-                .map(|id| RunRow::get(sql, org, id))
+                .map(|id| store.run_row(sql, id))
                 .transpose()?
                 .map(|row| row.no);
             let tag = (tool.is_some() || verdict.is_some()).then(|| tag(tool.as_deref(), *verdict));
@@ -344,12 +434,16 @@ impl Store {
                     "run",
                 ),
                 (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
+                (None, None) if store.tenant().is_some() => {
+                    ("toolgate_runs WHERE org = ?1 AND tenant <> ''", "no")
+                }
                 (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
             };
             let mut clauses = source.to_owned();
             let mut values = params![org, limit.unwrap_or(DEFAULT_LIMIT)].to_vec();
             for (column, operator, value) in [
                 ("tag", "=", Param::from(tag.as_ref())),
+                ("tenant", "=", store.tenant().into()),
                 ("agent", "=", agent.as_ref().into()),
                 ("actor", "=", actor.as_ref().into()),
                 ("session", "=", session.as_ref().into()),
@@ -377,39 +471,53 @@ impl Store {
     ///
     /// The next runner to touch the run writes the cancellation into its journal.
     pub async fn cancel(&self, id: RunId, by: &str) -> Result<(), StoreError> {
-        let by = by.to_owned();
-        self.run_in(Access::Write, move |sql, org| {
-            let row = RunRow::get(sql, org, id)?;
-            row.check_not_moved()?;
-            if row.seal.status.is_final() && row.seal.status != RunStatus::Cancelled {
-                return Err(StoreError::Refused(format!(
-                    "run {id} has {} already, so there is nothing to cancel",
-                    row.seal.status
-                )));
-            }
-            sql.execute(
+        let store = self.named(by);
+        self.named(by)
+            .change(move |sql, settings| {
+                let row = store.run_row(sql, id)?;
+                row.check_not_moved()?;
+                if row.seal.status.is_final() && row.seal.status != RunStatus::Cancelled {
+                    return Err(StoreError::Refused(format!(
+                        "run {id} has {} already, so there is nothing to cancel",
+                        row.seal.status
+                    )));
+                }
+                sql.execute(
                 "UPDATE toolgate_runs SET cancelled_by = ?1 WHERE no = ?2 AND cancelled_by IS NULL",
-                params![&by, row.no],
+                params![&store.author.name, row.no],
             )?;
-            close_approvals(sql, org, row.no)
-        })
-        .await
+                close_approvals(sql, store.org(), row.no)?;
+                // The column tells the run's worker at once. The log keeps anyone from taking that back.
+                let is_new = !row.seal.status.is_final() && !settings.cancelled.contains_key(&id);
+                Ok((
+                    Vec::from_iter(is_new.then_some(Change::RunCancelled(id))),
+                    (),
+                ))
+            })
+            .await
     }
 
     /// The runs that no worker holds and that can go on: their worker died, or a question has an answer or lapsed.
     pub(crate) async fn due_runs(&self) -> Result<Vec<(RunId, String)>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let now = sql.now()?;
-            let rows = sql.query(
-                "SELECT id, agent FROM toolgate_runs
-                 WHERE status = 'running' AND org || '' = ?1 AND lease_until <= ?2 AND moved_to IS NULL
+            let is_free = lease_is_free("?2");
+            let statement = format!(
+                "SELECT id, agent FROM toolgate_runs r
+                 WHERE status = 'running' AND org || '' = ?1 AND {is_free} AND moved_to IS NULL
                  UNION
                  SELECT r.id, r.agent FROM toolgate_approvals a CROSS JOIN toolgate_runs r
-                 WHERE a.org = ?1 AND a.open = 1 AND (a.answer IS NOT NULL OR a.expires_at <= ?2)
-                   AND r.no = a.run AND r.lease_until <= ?2 AND r.moved_to IS NULL",
-                params![org, now],
-            )?;
-            rows.into_iter().map(|mut row| Ok((row.parsed()?, row.text()?))).collect()
+                 WHERE a.org = ?1 AND a.open = 1 AND a.answer IS NOT NULL
+                   AND r.no = a.run AND {is_free} AND r.moved_to IS NULL
+                 UNION
+                 SELECT r.id, r.agent FROM toolgate_approvals a CROSS JOIN toolgate_runs r
+                 WHERE a.org = ?1 AND a.open = 1 AND a.expires_at <= ?2
+                   AND r.no = a.run AND {is_free} AND r.moved_to IS NULL"
+            );
+            let rows = sql.query(&statement, params![org, now])?;
+            rows.into_iter()
+                .map(|mut row| Ok((row.parsed()?, row.text()?)))
+                .collect()
         })
         .await
     }

@@ -1,27 +1,37 @@
 //! Brings a store up to this format version. Each driver has the tables' definitions, in its folder `migrations`.
 
+use std::sync::Arc;
+
 use super::sql::{Access, Sql, params};
-use super::{IfMissing, Store};
+use super::sqlite::Sqlite;
+use super::{IfMissing, Location, Store};
 use crate::journal::{FORMAT_VERSION, StoreError};
 
-pub(super) fn migrate(store: &Store, if_missing: IfMissing) -> Result<(), StoreError> {
+pub(super) fn migrate(store: Store, if_missing: IfMissing) -> Result<Store, StoreError> {
     // An up-to-date store is only read, so that opening it needs neither the write lock nor the right to write.
     let found = store.transact(Access::Read, |sql, _| version(sql))?;
     if found == FORMAT_VERSION {
-        return Ok(());
+        return Ok(store);
     }
     if found == 0 && if_missing == IfMissing::Fail && !store.is_in_memory() {
         return Err(StoreError::Missing(store.location.to_string()));
     }
-    match store.transact(Access::Write, |sql, _| upgrade(sql)) {
-        // Version 2 only adds to version 1, so an old backup that is read-only can be audited as it is.
-        Err(error) if found == 1 && if_missing == IfMissing::Fail => {
+    let Err(error) = store.transact(Access::Write, |sql, _| upgrade(sql)) else {
+        return Ok(store);
+    };
+    match &*store.location {
+        // An old backup that is read-only can still be audited.
+        Location::Sqlite(path) if if_missing == IfMissing::Fail => {
+            let copy = Sqlite::read_only_copy(path, upgrade).map_err(|_| error.clone())?;
             tracing::warn!(
-                "the store is read in format version 1, since it cannot be upgraded: {error}"
+                "an upgraded copy of the store is read, since the file cannot be upgraded: {error}"
             );
-            Ok(())
+            Ok(Store {
+                database: Arc::new(copy),
+                ..store
+            })
         }
-        upgraded => upgraded,
+        _ => Err(error),
     }
 }
 

@@ -222,28 +222,3 @@ impl Row {
         serde_json::from_slice(&self.bytes()?).map_err(StoreError::damaged)
     }
 }
-
-/// The one id of a `what`, which is `run` or `approval`, that starts with `prefix`.
-pub(super) fn find_id<T: FromStr<Err: std::fmt::Display>>(
-    sql: &mut dyn Sql,
-    org: &str,
-    what: &'static str,
-    prefix: &str,
-) -> Result<T, StoreError> {
-    let start = prefix.trim().to_ascii_lowercase();
-    // `~` sorts after every character of an id.
-    let end = format!("{start}~");
-    let statement =
-        format!("SELECT id FROM toolgate_{what}s WHERE org = ?1 AND id >= ?2 AND id < ?3 LIMIT 2");
-    match &mut sql.query(&statement, params![org, &start, &end])?[..] {
-        [row] if !start.is_empty() => row.parsed(),
-        [] => Err(StoreError::NotFound {
-            what,
-            id: prefix.to_owned(),
-        }),
-        _ => Err(StoreError::Ambiguous {
-            what,
-            prefix: prefix.to_owned(),
-        }),
-    }
-}

@@ -1,17 +1,18 @@
 //! The tokens that open `toolgate serve`. Only their digests are stored.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Store;
-use super::sql::{Access, Row, params};
-use crate::journal::StoreError;
-use crate::record::{Digest, Timestamp};
+use super::{Change, Settings, Store};
+use crate::journal::{APPROVER_KEYS_VARIABLE, StoreError};
+use crate::record::{Digest, Timestamp, fold_name};
 
-const COLUMNS: &str = "name, role, created_at, revoked_at";
-const MAX_NAME: usize = 64;
+const MAX_NAME: usize = 256;
+const MAX_GROUPS: usize = 32;
 
 /// What the holder of a token may do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,6 +88,10 @@ pub struct Token {
     pub name: String,
     /// What it may do.
     pub role: Role,
+    /// The groups of its holder, for a rule's `approvers`.
+    pub groups: Vec<String>,
+    /// The tenant that it is confined to.
+    pub tenant: Option<Arc<str>>,
     /// When it was made.
     pub created_at: Timestamp,
     /// When it was revoked, if it is.
@@ -102,91 +107,115 @@ impl Token {
     pub fn digest(secret: &str) -> Digest {
         Digest::of(secret.trim().as_bytes())
     }
-
-    fn read(mut row: Row) -> Result<Self, StoreError> {
-        Ok(Self {
-            name: row.text()?,
-            role: row.parsed()?,
-            created_at: row.time()?,
-            revoked_at: row.optional(Row::time)?,
-        })
-    }
 }
 
 impl Store {
     /// Makes a token and returns its secret, which cannot be read again. A revoked token's name can be used anew.
     ///
+    /// On a handle from [`Store::for_tenant`], the token is confined to that tenant.
+    ///
     /// # Errors
     ///
-    /// The name has an active token, or is not 1 to 64 letters, digits, spaces or `._-@+`.
+    /// The name has an active token, in any letter case. It is empty, is longer than 256 characters or has a control
+    /// character. This handle's key may not approve, or the store cannot be written.
     pub async fn add_token(&self, name: &str, role: Role) -> Result<String, StoreError> {
-        let name = name.trim().to_owned();
-        let is_plain = |c: char| c.is_alphanumeric() || "._-@+ ".contains(c);
-        if !(1..=MAX_NAME).contains(&name.chars().count()) || !name.chars().all(is_plain) {
+        self.add_token_in_groups(name, role, &[]).await
+    }
+
+    /// The same for someone who belongs to these groups.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Store::add_token`], or there are more than 32 groups.
+    pub async fn add_token_in_groups(
+        &self,
+        name: &str,
+        role: Role,
+        groups: &[&str],
+    ) -> Result<String, StoreError> {
+        let name = checked_name("a token", name)?;
+        if groups.len() > MAX_GROUPS {
             return Err(StoreError::Refused(format!(
-                "a token's name has 1 to {MAX_NAME} letters, digits, spaces or `._-@+`, such as ann@example.com"
+                "a token has at most {MAX_GROUPS} groups"
             )));
         }
-        let mut random = [0; Token::BYTES];
-        getrandom::fill(&mut random)
-            .map_err(|error| StoreError::Refused(format!("no random numbers: {error}")))?;
-        let secret = format!("{}{}", Token::PREFIX, hex::encode(random));
-        let digest = Token::digest(&secret).to_string();
-        self.run_in(Access::Write, move |sql, org| {
-            let now = sql.now()?;
-            let added = sql.execute(
-                "INSERT INTO toolgate_tokens (org, name, role, digest, created_at) VALUES (?1, ?2, ?3, ?4, ?5)
-                 ON CONFLICT (org, name) DO UPDATE SET role = ?3, digest = ?4, created_at = ?5, revoked_at = NULL
-                 WHERE toolgate_tokens.revoked_at IS NOT NULL",
-                params![org, &name, role.as_str(), &digest, now],
-            )?;
-            if added == 0 {
+        let groups = groups
+            .iter()
+            .map(|group| checked_name("a group", group))
+            .collect::<Result<_, _>>()?;
+        if let Some(tenant) = self.tenant() {
+            checked_name("a tenant", tenant)?;
+        }
+        let secret = format!(
+            "{}{}",
+            Token::PREFIX,
+            hex::encode(rand::random::<[u8; Token::BYTES]>())
+        );
+        let digest = Token::digest(&secret);
+        let store = self.clone();
+        self.change(move |_, settings| {
+            // The key was made, if need be, before this transaction began.
+            if !settings.approving.contains(store.signing_key()?.public_key()) {
+                return Err(StoreError::Forbidden(format!(
+                    "a token can approve calls, so only a key among {APPROVER_KEYS_VARIABLE} can make one"
+                )));
+            }
+            if store.namesakes(settings, &name).any(|(_, token)| token.revoked_at.is_none()) {
                 return Err(StoreError::Refused(format!(
                     "{name:?} has a token already; end it first with `toolgate tokens revoke`"
                 )));
             }
-            Ok(secret)
+            let tenant = store.tenant.clone();
+            Ok((vec![Change::TokenAdded { name, tenant, role, groups, digest }], secret))
         })
         .await
     }
 
-    /// Revokes a token. Revoking it again changes nothing.
+    /// Revokes a token. Revoking it again changes nothing. A tenant's needs a handle from [`Store::for_tenant`].
     ///
     /// # Errors
     ///
-    /// No token has this name.
+    /// No token has this name, there is no key to sign with, or the store cannot be written.
     pub async fn revoke_token(&self, name: &str) -> Result<(), StoreError> {
         let name = name.trim().to_owned();
-        self.run_in(Access::Write, move |sql, org| {
-            let now = sql.now()?;
-            let statement =
-                "UPDATE toolgate_tokens SET revoked_at = COALESCE(revoked_at, ?3) WHERE org = ?1 AND name = ?2";
-            let matched = sql.execute(statement, params![org, &name, now])?;
-            if matched == 0 {
+        let store = self.clone();
+        self.change(move |_, settings| {
+            if store.namesakes(settings, &name).next().is_none() {
                 return Err(StoreError::Refused(format!(
-                    "no token is named {name:?}; list them with `toolgate tokens list`"
+                    "no token is named {name:?}; list them with `toolgate tokens list`, and give --tenant for a tenant's"
                 )));
             }
-            Ok(())
+            let active = store.namesakes(settings, &name).filter(|(_, token)| token.revoked_at.is_none());
+            let changes = active.map(|(digest, token)| Change::TokenRevoked {
+                digest: *digest,
+                name: token.name.clone(),
+            });
+            Ok((changes.collect(), ()))
         })
         .await
     }
 
-    /// Every token, active and revoked, by name.
+    /// Every token, active and revoked, by tenant and name. A revoked one is left out once its name is used anew.
     ///
     /// # Errors
     ///
     /// The store cannot be read.
     pub async fn tokens(&self) -> Result<Vec<Token>, StoreError> {
-        self.run_in(Access::Read, |sql, org| {
-            let statement =
-                format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 ORDER BY name");
-            sql.query(&statement, params![org])?
-                .into_iter()
-                .map(Token::read)
-                .collect()
-        })
-        .await
+        let settings = self.settings().await?;
+        let mut tokens: Vec<_> = settings
+            .tokens
+            .values()
+            .filter(|token| self.can_see(token))
+            .collect();
+        tokens.sort_by_key(|token| (token.revoked_at.is_none(), token.created_at));
+        let by_name = tokens
+            .into_iter()
+            .map(|token| ((&token.tenant, &token.name), token));
+        Ok(by_name
+            .collect::<BTreeMap<_, _>>()
+            .into_values()
+            .cloned()
+            .collect())
     }
 
     /// The active token with this [`Token::digest`].
@@ -195,11 +224,45 @@ impl Store {
     ///
     /// The store cannot be read.
     pub async fn token(&self, digest: Digest) -> Result<Option<Token>, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            let statement =
-                format!("SELECT {COLUMNS} FROM toolgate_tokens WHERE org = ?1 AND digest = ?2 AND revoked_at IS NULL");
-            sql.first(&statement, params![org, &digest.to_string()])?.map(Token::read).transpose()
-        })
-        .await
+        let settings = self.settings().await?;
+        let token = settings.tokens.get(&digest);
+        Ok(token
+            .filter(|token| token.revoked_at.is_none() && self.can_see(token))
+            .cloned())
     }
+
+    fn can_see(&self, token: &Token) -> bool {
+        self.tenant.is_none() || self.tenant == token.tenant
+    }
+
+    /// The tokens of this person, in this handle's tenant or in none.
+    fn namesakes<'a>(
+        &'a self,
+        settings: &'a Settings,
+        name: &str,
+    ) -> impl Iterator<Item = (&'a Digest, &'a Token)> {
+        let name = fold_name(name);
+        let is_theirs =
+            move |token: &Token| token.tenant == self.tenant && fold_name(&token.name) == name;
+        settings
+            .tokens
+            .iter()
+            .filter(move |(_, token)| is_theirs(token))
+    }
+}
+
+/// Such a character could make one person's name look like another's.
+fn is_unseen(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
+}
+
+fn checked_name(of: &str, name: &str) -> Result<String, StoreError> {
+    let name = name.trim();
+    if !(1..=MAX_NAME).contains(&name.chars().count()) || name.contains(is_unseen) {
+        return Err(StoreError::Refused(format!(
+            "the name of {of} has 1 to {MAX_NAME} characters, and none that is invisible or a control character"
+        )));
+    }
+    Ok(name.to_owned())
 }

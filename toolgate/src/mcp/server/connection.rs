@@ -258,7 +258,7 @@ impl Connection {
             if self
                 .guard
                 .store()
-                .standing_answer(pending.id)
+                .settled_answers(&pending)
                 .await?
                 .is_some()
             {

@@ -41,6 +41,7 @@ impl Store {
 struct DueRun {
     no: i64,
     org: String,
+    tenant: String,
     id: String,
     events: i64,
     has_ended: bool,
@@ -56,13 +57,14 @@ impl DueRun {
         cursor: i64,
     ) -> Result<Vec<Self>, StoreError> {
         let statement = format!(
-            "SELECT r.no, r.org, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {indexed}
+            "SELECT r.no, r.org, r.tenant, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {indexed}
              FROM {source} LIMIT ?3"
         );
         let read = |mut row: Row| {
             Ok(Self {
                 no: row.int()?,
                 org: row.text()?,
+                tenant: row.text()?,
                 id: row.text()?,
                 events: row.int()?,
                 has_ended: row.flag()?,
@@ -95,6 +97,7 @@ struct RunTag {
 #[derive(PartialEq, Eq, Hash)]
 struct TallyKey {
     org: String,
+    tenant: String,
     kind: Tally,
     hour: i64,
     name: String,
@@ -235,6 +238,7 @@ impl Step {
     fn count(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String) {
         let key = TallyKey {
             org: run.org.clone(),
+            tenant: run.tenant.clone(),
             kind,
             hour: at.millis() / HOUR,
             name,
@@ -277,9 +281,9 @@ impl Step {
         }
         for (key, count) in &self.tallies {
             sql.execute(
-                "INSERT INTO toolgate_tallies (org, kind, hour, name, total, run_id) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
-                 ON CONFLICT (org, kind, hour, name) DO UPDATE SET total = toolgate_tallies.total + ?5, run_id = ?6",
-                params![&key.org, key.kind.as_str(), key.hour, &key.name, count.total, &count.latest_run],
+                "INSERT INTO toolgate_counts (org, kind, hour, name, total, run_id, tenant) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+                 ON CONFLICT (org, kind, hour, tenant, name) DO UPDATE SET total = toolgate_counts.total + ?5, run_id = ?6",
+                params![&key.org, key.kind.as_str(), key.hour, &key.name, count.total, &count.latest_run, &key.tenant],
             )?;
         }
         Ok(true)

@@ -20,11 +20,12 @@ impl Store {
         runs: Vec<RunId>,
         verdict: Verdict,
     ) -> Result<Vec<bool>, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
+        self.run_on(Access::Read, move |sql, store| {
             let statement = "SELECT t.run FROM toolgate_runs r CROSS JOIN toolgate_run_tags t
-                             WHERE r.org = ?1 AND r.id = ?2 AND t.org = ?1 AND t.tag = ?3 AND t.run = r.no";
+                             WHERE r.org = ?1 AND r.id = ?2 AND t.org = ?1 AND t.tag = ?3 AND t.run = r.no
+                               AND r.tenant = COALESCE(?4, r.tenant)";
             let tag = tag(None, Some(verdict));
-            runs.iter().map(|run| Ok(sql.first(statement, params![org, &run.to_string(), &tag])?.is_some())).collect()
+            runs.iter().map(|run| Ok(sql.first(statement, params![store.org(), &run.to_string(), &tag, store.tenant()])?.is_some())).collect()
         })
         .await
     }
@@ -36,18 +37,20 @@ impl Store {
     ///
     /// The store cannot be read.
     pub async fn prompts(&self, runs: Vec<RunId>) -> Result<Vec<Option<String>>, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            runs.into_iter().map(|run| prompt(sql, org, run)).collect()
+        self.run_on(Access::Read, move |sql, store| {
+            runs.into_iter()
+                .map(|run| prompt(sql, store, run))
+                .collect()
         })
         .await
     }
 }
 
-fn prompt(sql: &mut dyn Sql, org: &str, run: RunId) -> Result<Option<String>, StoreError> {
+fn prompt(sql: &mut dyn Sql, store: &Store, run: RunId) -> Result<Option<String>, StoreError> {
     let rows = sql.query(
         "SELECT e.body FROM toolgate_runs r CROSS JOIN toolgate_events e
-         WHERE r.org = ?1 AND r.id = ?2 AND e.run = r.no AND e.seq < ?3 ORDER BY e.seq",
-        params![org, &run.to_string(), FIRST_EVENTS],
+         WHERE r.org = ?1 AND r.id = ?2 AND r.tenant = COALESCE(?4, r.tenant) AND e.run = r.no AND e.seq < ?3 ORDER BY e.seq",
+        params![store.org(), &run.to_string(), FIRST_EVENTS, store.tenant()],
     )?;
     for mut row in rows {
         // An event that does not read is for an audit to report, and must not keep a list from showing.

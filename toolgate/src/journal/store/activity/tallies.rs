@@ -119,50 +119,68 @@ impl Store {
     /// The store cannot be read.
     pub async fn activity(&self, since: Timestamp) -> Result<Activity, StoreError> {
         let from = since.millis() / HOUR;
-        self.run_in(Access::Read, move |sql, org| {
+        self.run_on(Access::Read, move |sql, store| {
+            let mut counts = Counts { sql, store, from };
             let mut hours = BTreeMap::<_, VerdictCounts>::new();
-            let statement = format!("SELECT hour, name, total {TALLIES}");
-            for mut row in sql.query(&statement, params![org, Tally::Verdict.as_str(), from])? {
+            for mut row in counts.select("hour, name, total", Tally::Verdict, "")? {
                 let hour = Timestamp::from_millis(row.int::<i64>()?.saturating_mul(HOUR));
                 let verdict: Verdict = row.parsed()?;
-                hours.entry(hour).or_default().0[verdict as usize] = row.int()?;
+                hours.entry(hour).or_default().0[verdict as usize] += row.int::<u64>()?;
             }
-            let statement = format!("SELECT CAST(COALESCE(SUM(total), 0) AS BIGINT) {TALLIES}");
-            let blocked_total =
-                sql.first(&statement, params![org, Tally::Blocked.as_str(), from])?;
+            let blocked_total = counts
+                .select(
+                    "CAST(COALESCE(SUM(total), 0) AS BIGINT)",
+                    Tally::Blocked,
+                    "",
+                )?
+                .pop();
             Ok(Activity {
                 hours,
                 blocked_total: blocked_total.map_or(Ok(0), |mut row| row.int())?,
-                denied: rank(sql, org, Tally::Denied, from, Row::text)?,
-                blocked: rank(sql, org, Tally::Blocked, from, Row::text)?,
-                disagreements: rank(sql, org, Tally::Shadow, from, Disagreement::read)?,
+                denied: counts.rank(Tally::Denied, Row::text)?,
+                blocked: counts.rank(Tally::Blocked, Row::text)?,
+                disagreements: counts.rank(Tally::Shadow, Disagreement::read)?,
             })
         })
         .await
     }
 }
 
-const TALLIES: &str = "FROM toolgate_tallies WHERE org = ?1 AND kind = ?2 AND hour >= ?3";
-
-fn rank<T>(
-    sql: &mut dyn Sql,
-    org: &str,
-    kind: Tally,
+/// The counts that a handle can see, from one hour on.
+struct Counts<'a> {
+    sql: &'a mut dyn Sql,
+    store: &'a Store,
     from: i64,
-    read: fn(&mut Row) -> Result<T, StoreError>,
-) -> Result<Vec<Ranked<T>>, StoreError> {
-    let statement = format!(
-        "SELECT name, CAST(SUM(total) AS BIGINT), MAX(run_id) {TALLIES} GROUP BY name ORDER BY 2 DESC, 1 LIMIT ?4"
-    );
-    let rows = sql
-        .query(&statement, params![org, kind.as_str(), from, RANKED])?
-        .into_iter();
-    rows.map(|mut row| {
-        Ok(Ranked {
-            what: read(&mut row)?,
-            count: row.int()?,
-            example: row.parsed()?,
-        })
-    })
-    .collect()
+}
+
+impl Counts<'_> {
+    fn select(&mut self, columns: &str, kind: Tally, rest: &str) -> Result<Vec<Row>, StoreError> {
+        let mut values = params![self.store.org(), kind.as_str(), self.from].to_vec();
+        let mut condition = "org = ?1 AND kind = ?2 AND hour >= ?3".to_owned();
+        if let Some(tenant) = self.store.tenant() {
+            values.push(tenant.into());
+            condition += " AND tenant = ?4";
+        }
+        self.sql.query(
+            &format!("SELECT {columns} FROM toolgate_counts WHERE {condition} {rest}"),
+            &values,
+        )
+    }
+
+    fn rank<T>(
+        &mut self,
+        kind: Tally,
+        read: fn(&mut Row) -> Result<T, StoreError>,
+    ) -> Result<Vec<Ranked<T>>, StoreError> {
+        let rest = format!("GROUP BY name ORDER BY 2 DESC, 1 LIMIT {RANKED}");
+        let mut ranking = Vec::new();
+        for mut row in self.select("name, CAST(SUM(total) AS BIGINT), MAX(run_id)", kind, &rest)? {
+            ranking.push(Ranked {
+                what: read(&mut row)?,
+                count: row.int()?,
+                example: row.parsed()?,
+            });
+        }
+        Ok(ranking)
+    }
 }

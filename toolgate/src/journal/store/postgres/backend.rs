@@ -27,15 +27,15 @@ struct Write {
 const INSERT_RUNS: Write = Write {
     one_row: "
         INSERT INTO toolgate_runs (epoch, org, id, agent, actor, session, position, started_at, updated_at,
-                                   status, events, head, seal_key, seal, lease_until)
-        VALUES (1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+                                   status, events, head, seal_key, seal, lease_until, tenant)
+        VALUES (1, $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
         ON CONFLICT DO NOTHING RETURNING id, no, epoch, events, status, cancelled_by",
     many_rows: "
         INSERT INTO toolgate_runs (epoch, org, id, agent, actor, session, position, started_at, updated_at,
-                                   status, events, head, seal_key, seal, lease_until)
+                                   status, events, head, seal_key, seal, lease_until, tenant)
         SELECT 1, *
         FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::text[], $6::int8[], $7::int8[], $8::int8[],
-                    $9::text[], $10::int8[], $11::text[], $12::text[], $13::text[], $14::int8[])
+                    $9::text[], $10::int8[], $11::text[], $12::text[], $13::text[], $14::int8[], $15::text[])
         ON CONFLICT DO NOTHING RETURNING id, no, epoch, events, status, cancelled_by",
 };
 
@@ -75,7 +75,14 @@ impl Backend for Transaction<'_> {
     fn insert_runs(&mut self, runs: &[NewRun<'_>]) -> Result<Vec<Option<Committed>>, StoreError> {
         // Workers that insert the same keys in one order cannot deadlock.
         let mut in_lock_order: Vec<_> = runs.iter().collect();
-        in_lock_order.sort_by_key(|run| (&run.start.session, run.start.position, run.start.run));
+        in_lock_order.sort_by_key(|run| {
+            (
+                &run.start.tenant,
+                &run.start.session,
+                run.start.position,
+                run.start.run,
+            )
+        });
         let rows: Vec<_> = in_lock_order.into_iter().map(NewRun::params).collect();
 
         let mut inserted = HashMap::new();
@@ -114,6 +121,13 @@ impl Backend for Transaction<'_> {
         let rows: Vec<_> = events.iter().map(NewEvent::params).collect();
         self.write(&INSERT_EVENTS, &rows)?;
         Ok(())
+    }
+}
+
+impl super::PostgresUrl {
+    /// What tells its tables from others in the same database.
+    pub(in crate::journal::store) fn schema(&self) -> &str {
+        self.config.get_options().unwrap_or_default()
     }
 }
 

@@ -17,8 +17,8 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = [
 
 const INSERT_RUN: &str = "
     INSERT INTO toolgate_runs (epoch, org, id, agent, actor, session, position, started_at, updated_at,
-                               status, events, head, seal_key, seal, lease_until)
-    VALUES (1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
+                               status, events, head, seal_key, seal, lease_until, tenant)
+    VALUES (1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
     ON CONFLICT DO NOTHING";
 
 /// Setting the status, even to what it is, writes one more page: that of its index. So this leaves it out.

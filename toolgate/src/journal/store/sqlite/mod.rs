@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rusqlite::backup::Backup;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
@@ -71,19 +72,53 @@ impl Sqlite {
         Ok(Self::new(None, connection))
     }
 
-    pub(super) fn open(path: &Path) -> Result<Self, StoreError> {
+    /// Opens a file. If it has to be created, the `stale` files are removed first.
+    pub(super) fn open(path: &Path, stale: &[PathBuf]) -> Result<Self, StoreError> {
         let unusable = |error| {
             StoreError::Location(format!(
                 "cannot create the store {}: {error}",
                 path.display()
             ))
         };
+        // They are looked for first, so that none is taken for stale that another process made for its new file.
+        let stale: Vec<_> = stale.iter().filter(|file| file.exists()).collect();
         if !path.exists() {
+            for file in stale {
+                let _ = std::fs::remove_file(file);
+            }
             create_private_file(path).map_err(unusable)?;
         }
         let path = std::path::absolute(path).map_err(unusable)?;
         let connection = connect(&path).map_err(of_driver)?;
         Ok(Self::new(Some(path), connection))
+    }
+
+    /// The same for a file whose last commits may be lost in a power cut. It is synced only at checkpoints.
+    pub(super) fn open_unsynced(path: &Path) -> Result<Self, StoreError> {
+        let opened = Self::open(path, &[])?;
+        let unsynced = opened
+            .writer
+            .lock()
+            .execute_batch("PRAGMA synchronous = NORMAL");
+        unsynced.map_err(of_driver)?;
+        Ok(opened)
+    }
+
+    /// A temporary copy of a file, which takes no more writes after those of `prepare`.
+    pub(super) fn read_only_copy(
+        path: &Path,
+        mut prepare: impl FnMut(&mut dyn Sql) -> Result<(), StoreError>,
+    ) -> Result<Self, StoreError> {
+        let source = connect(path).map_err(of_driver)?;
+        // SQLite keeps a database with an empty name on disk, and removes it when it is closed.
+        let mut copy = Connection::open("").map_err(of_driver)?;
+        Backup::new(&source, &mut copy)
+            .and_then(|backup| backup.step(-1))
+            .map_err(of_driver)?;
+        Transaction::run(&copy, Access::Write, None, &mut prepare)?;
+        copy.execute_batch("PRAGMA query_only = ON")
+            .map_err(of_driver)?;
+        Ok(Self::new(None, copy))
     }
 
     fn new(path: Option<PathBuf>, connection: Connection) -> Self {
@@ -189,7 +224,7 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
 
 /// Each statement is written for an index, so it is planned once, and not again for each value that is bound to it.
 fn cache_statements(connection: &Connection) -> rusqlite::Result<()> {
-    connection.set_prepared_statement_cache_capacity(64);
+    connection.set_prepared_statement_cache_capacity(96);
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     Ok(())
 }

@@ -15,3 +15,56 @@ CREATE TABLE toolgate_policy_files (
     since BIGINT NOT NULL,
     waiting TEXT
 );
+
+ALTER TABLE toolgate_runs ADD COLUMN tenant TEXT NOT NULL DEFAULT '';
+DROP INDEX toolgate_runs_by_session;
+CREATE UNIQUE INDEX toolgate_runs_by_session ON toolgate_runs (org, session, tenant, position) WHERE session IS NOT NULL;
+CREATE INDEX toolgate_runs_by_tenant ON toolgate_runs (org, tenant, no) WHERE tenant <> '';
+
+ALTER TABLE toolgate_charges ADD COLUMN tenant TEXT NOT NULL DEFAULT '';
+DROP INDEX toolgate_charges_by_time;
+CREATE INDEX toolgate_charges_by_time ON toolgate_charges (org, tenant, rule, actor, at);
+
+CREATE TABLE toolgate_counts (
+    org TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    hour BIGINT NOT NULL,
+    tenant TEXT NOT NULL,
+    name TEXT NOT NULL,
+    total BIGINT NOT NULL,
+    run_id TEXT NOT NULL,
+    PRIMARY KEY (org, kind, hour, tenant, name)
+);
+CREATE INDEX toolgate_counts_by_tenant ON toolgate_counts (org, tenant, kind, hour);
+INSERT INTO toolgate_counts SELECT org, kind, hour, '', name, total, run_id FROM toolgate_tallies;
+DROP TABLE toolgate_tallies;
+
+-- Nobody signed an answer that no worker has taken up yet, so it is asked for again.
+UPDATE toolgate_approvals SET answer = NULL;
+ALTER TABLE toolgate_approvals ADD COLUMN not_run_at BIGINT;
+CREATE INDEX toolgate_approvals_answered ON toolgate_approvals (org) WHERE open = 1 AND answer IS NOT NULL;
+CREATE INDEX toolgate_approvals_by_expiry ON toolgate_approvals (org, expires_at) WHERE open = 1;
+CREATE INDEX toolgate_approvals_not_run ON toolgate_approvals (org, not_run_at) WHERE not_run_at IS NOT NULL;
+CREATE TABLE toolgate_answers (
+    org TEXT NOT NULL,
+    approval TEXT NOT NULL,
+    seq BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (org, approval, seq)
+);
+
+CREATE TABLE toolgate_changes (
+    org TEXT NOT NULL,
+    seq BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    author TEXT,
+    seal_key TEXT NOT NULL,
+    seal TEXT NOT NULL,
+    PRIMARY KEY (org, seq)
+);
+
+-- The organisations whose settings the first process with a key is to move into their logs.
+CREATE TABLE toolgate_upgraded (org TEXT PRIMARY KEY);
+INSERT INTO toolgate_upgraded
+SELECT org FROM toolgate_endpoints UNION SELECT org FROM toolgate_tokens UNION SELECT org FROM toolgate_pins
+UNION SELECT org FROM toolgate_tools UNION SELECT org FROM toolgate_runs WHERE cancelled_by IS NOT NULL;

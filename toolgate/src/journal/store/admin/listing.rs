@@ -1,0 +1,114 @@
+//! Reads the log for people and audits, with what is wrong with each entry.
+
+use super::entry::{LogEnd, StoredChange};
+use super::{Change, LoggedChange};
+use crate::journal::seal::Certificate;
+use crate::journal::store::sql::Access;
+use crate::journal::{PublicKey, Store, StoreError, TrustedKeys};
+
+/// Checks the rows of a log, one after another, from a store or from a file.
+pub(crate) struct LogReader {
+    org: String,
+    keys: TrustedKeys,
+    end: LogEnd,
+    /// What is wrong so far, each with the key whose retirement would account for it.
+    problems: Vec<(Option<PublicKey>, String)>,
+}
+
+impl LogReader {
+    pub(crate) fn new(org: &str, keys: &TrustedKeys) -> Self {
+        Self {
+            org: org.to_owned(),
+            keys: keys.clone(),
+            end: LogEnd::default(),
+            problems: Vec::new(),
+        }
+    }
+
+    /// The keys that it was given, but for those that the log has retired so far.
+    pub(crate) fn keys(&self) -> &TrustedKeys {
+        &self.keys
+    }
+
+    pub(crate) fn end(&self) -> LogEnd {
+        self.end
+    }
+
+    /// Takes in the next row, and gives it back unless it does not read.
+    pub(crate) fn read(&mut self, row: &StoredChange) -> Option<LoggedChange> {
+        let seq = row.seq;
+        if seq != self.end.entries {
+            self.problems
+                .push((None, format!("entries are missing before entry {seq}")));
+            self.end.entries = seq;
+        }
+        self.end = self.end.then(&row.body);
+        let Some(body) = row.parse() else {
+            self.problems
+                .push((None, format!("entry {seq} does not read")));
+            return None;
+        };
+        let by = row.author(&body);
+        if by.is_none() {
+            self.problems.push((
+                None,
+                format!("the author of entry {seq} was changed or removed"),
+            ));
+        }
+        let problem = row.verify(&self.org, self.end, body.at, &self.keys).err();
+        match (&problem, &body.change) {
+            (Some(problem), _) => self
+                .problems
+                .push((named_key(row), format!("entry {seq}: {problem}"))),
+            // Whoever retired the key signed the head over all that it had written.
+            (None, Change::KeyRetired(key)) => {
+                self.problems.retain(|(named, _)| *named != Some(*key));
+                self.keys = self.keys.without(&[*key]);
+            }
+            (None, _) => {}
+        }
+        Some(LoggedChange {
+            seq,
+            at: body.at,
+            by,
+            change: body.change,
+            problem: problem.map(|problem| problem.to_string()),
+        })
+    }
+
+    /// What is wrong with the log, once all its rows are read.
+    pub(crate) fn into_problems(self) -> Vec<String> {
+        self.problems
+            .into_iter()
+            .map(|(_, problem)| problem)
+            .collect()
+    }
+}
+
+fn named_key(row: &StoredChange) -> Option<PublicKey> {
+    match row.key.parse::<Certificate>() {
+        Ok(certificate) => Some(certificate.issuer()),
+        Err(_) => row.key.parse().ok(),
+    }
+}
+
+impl Store {
+    /// Who changed what, oldest first: tokens, endpoints, tools and their pins, cancellations, halts and keys.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read, or this handle is confined to a tenant.
+    pub async fn changes(&self) -> Result<Vec<LoggedChange>, StoreError> {
+        self.check_unconfined("the log of changes")?;
+        self.run_on(Access::Read, |sql, store| {
+            let mut reader = LogReader::new(store.org(), &store.keys()?.trusted());
+            let mut changes = Vec::new();
+            StoredChange::for_each(sql, store.org(), 0, |row| {
+                changes.extend(reader.read(&row));
+                Ok(())
+            })?;
+            Ok(changes)
+        })
+        .await
+    }
+}
