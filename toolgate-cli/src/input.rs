@@ -1,7 +1,7 @@
 //! Reads the files that commands are given.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use anyhow::Context;
@@ -9,14 +9,24 @@ use serde::de::DeserializeOwned;
 
 const MAX_BYTES: u64 = 1 << 30;
 
-/// The text of a file, or of standard input for `-`, without a byte-order mark.
+/// A file, or standard input for `-`.
+pub(crate) fn open(path: &Path) -> anyhow::Result<BufReader<Box<dyn Read>>> {
+    if path == "-" {
+        return Ok(BufReader::new(Box::new(io::stdin())));
+    }
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(BufReader::new(Box::new(file)))
+}
+
+/// Its text, without a byte-order mark.
 pub(crate) fn text(path: &Path) -> anyhow::Result<String> {
+    read_text(path, open(path)?)
+}
+
+/// The same for one that is open already.
+pub(crate) fn read_text(path: &Path, from: impl Read) -> anyhow::Result<String> {
     let name = path.display();
-    let bytes = if path == "-" {
-        read(io::stdin(), 0)
-    } else {
-        File::open(path).and_then(|file| read(&file, file.metadata()?.len()))
-    };
+    let bytes = read(from, path.metadata().map_or(0, |file| file.len()));
     let bytes = bytes.with_context(|| format!("cannot read {name}"))?;
     let bytes =
         bytes.with_context(|| format!("{name} is larger than the limit of 1 GiB; split it"))?;

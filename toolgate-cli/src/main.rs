@@ -48,13 +48,13 @@ enum Command {
     /// Keep the index of endpoints that agents may reach
     #[command(subcommand)]
     Endpoints(commands::endpoints::Command),
-    /// Verify seals, make checkpoints and export runs
+    /// Verify seals, export evidence, list changes and retire keys
     #[command(subcommand)]
     Audit(commands::audit::Command),
     /// Check an agent's claims against the record
     #[command(subcommand)]
     Claims(commands::claims::Command),
-    /// Copy a store to Postgres, and prune old runs
+    /// Back up, restore, copy and prune a store, and erase what it has of someone
     #[command(subcommand)]
     Store(commands::store::Command),
     /// Set up proofs from the Provably backend

@@ -33,6 +33,10 @@ impl Place {
         Ok(self.scope(Store::open(self.location()?).await?))
     }
 
+    pub(crate) fn has_tenant(&self) -> bool {
+        self.tenant.is_some()
+    }
+
     /// No store is named, and none is at the default place.
     pub(crate) fn is_unused(&self) -> Result<bool, StoreError> {
         let location = self.location()?;

@@ -23,6 +23,19 @@ impl Progress {
         }
     }
 
+    /// Counts the seconds of work that has no steps to count.
+    pub(crate) async fn during<T>(work: impl Future<Output = T>) -> T {
+        let mut progress = Self::new("seconds so far");
+        let started = Instant::now();
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(Duration::from_secs(1), &mut work).await {
+                Ok(done) => return done,
+                Err(_) => progress.set(started.elapsed().as_secs()),
+            }
+        }
+    }
+
     pub(crate) fn set(&mut self, done: u64) {
         if self.last_drawn.elapsed() >= REDRAW {
             self.last_drawn = Instant::now();

@@ -143,6 +143,11 @@ pub enum Event {
     Exchanged(Box<Intercept>),
     /// An answer's claims were checked.
     Checked(Evaluation),
+    /// The store was put back from a backup, and what the run did after that backup is lost.
+    Restored {
+        /// When the store was put back.
+        at: Timestamp,
+    },
     /// The run stopped to wait for people.
     Paused,
     /// A worker took the run up again.

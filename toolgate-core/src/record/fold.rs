@@ -56,6 +56,10 @@ pub struct RunState {
     pub had_policy_file: bool,
     /// The types of state that were given to this run, and not only to its runner.
     pub own_state: Vec<StateType>,
+    /// When the store was last put back from a backup, if the run had begun by then.
+    pub restored_at: Option<Timestamp>,
+    /// In a guard's session, the calls before this one were asked for before that.
+    first_call_since_restore: Option<CallId>,
     /// How many messages the run was started with.
     input_len: usize,
     /// In a guard's session, the calls that were asked for under each of its caller's ids.
@@ -195,6 +199,7 @@ impl RunState {
             Event::Returned { call, result } => return self.finish_call(*call, result),
             Event::Exchanged(_) => {}
             Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
+            Event::Restored { at } => self.restore(*at),
             Event::Paused => self.status = RunStatus::Paused,
             Event::Resumed { policy } => {
                 self.had_policy_file |= !policy.is_builtin();
@@ -282,6 +287,23 @@ impl RunState {
             next = this.thread.filter(|parent| *parent < call);
         }
         agents
+    }
+
+    /// Whether a call may have run already, in the part of the run that a restore has lost.
+    ///
+    /// An agent would come to any of its lost calls again. A session's caller has its own record of those that it made.
+    pub fn may_repeat_a_lost_call(&self, call: CallId) -> bool {
+        self.first_call_since_restore
+            .is_some_and(|first| !self.is_session() || call < first)
+    }
+
+    fn restore(&mut self, at: Timestamp) {
+        self.restored_at = Some(at);
+        self.first_call_since_restore = Some(self.next_call());
+        // A session's model still has whatever it read in the part that is lost.
+        if self.is_session() {
+            self.history.read_unseen_result();
+        }
     }
 
     fn note_id(&mut self, call: CallId, id: &str) {

@@ -225,6 +225,7 @@ impl Redact for Event {
             | Self::Skipped { .. }
             | Self::Retried { .. }
             | Self::Halted { .. }
+            | Self::Restored { .. }
             | Self::Paused
             | Self::Resumed { .. } => {}
         }

@@ -5,6 +5,7 @@
 mod answer;
 mod certificate;
 mod chain;
+mod erasure;
 mod error;
 mod keys;
 mod tombstone;
@@ -14,6 +15,7 @@ pub use keys::{PublicKey, SigningKey, TrustedKeys};
 
 pub use certificate::Certificate;
 pub use chain::Chain;
+pub use erasure::{ErasedAnswer, ErasedDecision, Erasure};
 pub use error::{ChainError, ChainProblem, SignatureError};
 pub use keys::Signed;
 pub use tombstone::{SealedRun, Tombstone};

@@ -1,10 +1,10 @@
-//! What stands in for a pruned run's events.
+//! What stands in for the events of a run that was pruned or erased.
 
 use serde::{Deserialize, Serialize};
 
 use super::error::{ChainError, ChainProblem};
-use super::{SigningKey, TrustedKeys};
-use crate::record::{Digest, RunId, Seal, Timestamp};
+use super::{Erasure, SigningKey, TrustedKeys};
+use crate::record::{Digest, Json, RunId, Seal, Timestamp};
 
 /// How many hex digits of each event's hash are kept.
 const KEPT_DIGITS: usize = 16;
@@ -28,21 +28,56 @@ pub struct Tombstone {
     at: Timestamp,
     /// The start of each event's hash, against which a checkpoint from the middle of the run is checked.
     heads: String,
+    /// An [`Erasure`], as the text that was signed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    erasure: Option<Json>,
     key: String,
     signature: String,
 }
 
 impl Tombstone {
     /// Signs for a run that has verified. `heads` has the hash of each of its events.
-    pub fn new(key: &SigningKey, run: SealedRun<'_>, heads: &[Digest], at: Timestamp) -> Self {
+    pub fn new(
+        key: &SigningKey,
+        run: SealedRun<'_>,
+        heads: &[Digest],
+        erasure: Option<&Erasure>,
+        at: Timestamp,
+    ) -> Self {
         let heads: String = heads.iter().map(|head| shorten(*head)).collect();
-        Self::sign(key, run, heads, at)
+        Self::sign(key, run, heads, erasure.map(encode), at)
     }
 
     /// The same statement, by another key.
     #[must_use]
     pub fn signed_again(&self, key: &SigningKey, run: SealedRun<'_>) -> Self {
-        Self::sign(key, run, self.heads.clone(), self.at)
+        Self::sign(key, run, self.heads.clone(), self.erasure.clone(), self.at)
+    }
+
+    /// The tombstone of a pruned run that is now erased, and so no longer has a session.
+    #[must_use]
+    pub fn erased(
+        &self,
+        key: &SigningKey,
+        run: SealedRun<'_>,
+        erasure: &Erasure,
+        at: Timestamp,
+    ) -> Self {
+        let run = SealedRun {
+            session: None,
+            ..run
+        };
+        Self::sign(key, run, self.heads.clone(), Some(encode(erasure)), at)
+    }
+
+    /// Whether its run was erased, and not only pruned.
+    pub fn is_of_erasure(&self) -> bool {
+        self.erasure.is_some()
+    }
+
+    /// What stays of its run, if that was erased.
+    pub fn erasure(&self) -> Option<Erasure> {
+        self.erasure.as_ref()?.decode().ok()
     }
 
     /// The key that it names, as a [`Seal`] does.
@@ -50,12 +85,19 @@ impl Tombstone {
         &self.key
     }
 
-    fn sign(key: &SigningKey, run: SealedRun<'_>, heads: String, at: Timestamp) -> Self {
-        let signed = signed_digest(run, &heads, at);
+    fn sign(
+        key: &SigningKey,
+        run: SealedRun<'_>,
+        heads: String,
+        erasure: Option<Json>,
+        at: Timestamp,
+    ) -> Self {
+        let signed = signed_digest(run, &heads, erasure.as_ref(), at);
         let seal = key.seal(run.org, run.id, run.seal.events, signed, run.seal.status);
         Self {
             at,
             heads,
+            erasure,
             key: seal.key,
             signature: seal.signature,
         }
@@ -70,7 +112,7 @@ impl Tombstone {
     pub fn verify(&self, run: SealedRun<'_>, keys: &TrustedKeys) -> Result<(), ChainError> {
         let seal = Seal {
             events: run.seal.events,
-            head: signed_digest(run, &self.heads, self.at),
+            head: signed_digest(run, &self.heads, self.erasure.as_ref(), self.at),
             status: run.seal.status,
             key: self.key.clone(),
             signature: self.signature.clone(),
@@ -92,17 +134,26 @@ impl Tombstone {
     }
 }
 
+fn encode(erasure: &Erasure) -> Json {
+    Json::encode(erasure).expect("an erasure has only string keys, so it encodes")
+}
+
 fn shorten(head: Digest) -> String {
     format!("{head:.KEPT_DIGITS$}")
 }
 
 /// What is signed in place of a head. A link of a chain hashes a digest first, and this hashes 32 bytes of fixed text
 /// there, so no seal of a run can pass for a tombstone's, nor the reverse.
-fn signed_digest(run: SealedRun<'_>, heads: &str, at: Timestamp) -> Digest {
+fn signed_digest(run: SealedRun<'_>, heads: &str, erasure: Option<&Json>, at: Timestamp) -> Digest {
     let session = run
         .session
         .map(|session| Digest::of(session.as_bytes()))
         .unwrap_or_default();
     let facts = format!("{} {} {session} {heads}", run.seal.head, at.millis());
-    Digest(*b"toolgate-tombstone-1 of the run:").then(facts.as_bytes())
+    let of_pruning = Digest(*b"toolgate-tombstone-1 of the run:").then(facts.as_bytes());
+    match erasure {
+        Some(erasure) => Digest(*b"toolgate-erasure-1 of this run: ")
+            .then(format!("{of_pruning} {erasure}").as_bytes()),
+        None => of_pruning,
+    }
 }

@@ -236,6 +236,7 @@ impl GateSet {
             }
         }
         opinions.extend(objections);
+        opinions.extend(may_repeat_a_lost_call(intent, log));
         self.add_fixed_objections(intent, &mut opinions);
         let mut ruling = combine(opinions, approved);
 
@@ -296,6 +297,23 @@ impl GateSet {
             opinions.push(objection(TOOLGATE, Err(Fault::new(problem))));
         }
     }
+}
+
+/// After a restore nobody knows what the run went on to do, so no earlier approval or ALLOW is enough.
+fn may_repeat_a_lost_call(intent: &Intent, log: &RunLog) -> Option<Opinion> {
+    if !intent.tool().has_effects() {
+        return None;
+    }
+    let restored_at = log.read(|state| {
+        state
+            .restored_at
+            .filter(|_| state.may_repeat_a_lost_call(intent.call_id()))
+    })?;
+    let reason = format!(
+        "The store was restored from a backup at {restored_at}, and this call may have run after that backup was \
+         made. Check that it did not."
+    );
+    Some(objection(TOOLGATE, Ok(Decision::defer(reason))))
 }
 
 /// An effect that writes back what the model read would put the marker in the place of the secret.

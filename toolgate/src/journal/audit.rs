@@ -25,20 +25,20 @@ pub struct Audit {
     pub runs: u64,
     /// How many events they hold.
     pub events: u64,
-    /// How many of the runs were pruned, and have only a tombstone.
+    /// How many of the runs were pruned or erased, and have only a tombstone.
     pub pruned: u64,
     /// The runs that do not verify.
     pub failures: Vec<AuditFailure>,
     /// How many entries the log of administrative changes has.
     pub changes: u64,
-    /// What is wrong with that log.
-    pub log_problems: Vec<String>,
+    /// What is wrong with that log, or with a bundle beyond its runs.
+    pub problems: Vec<String>,
 }
 
 impl Audit {
     /// Whether every run verifies, and the log of changes does.
     pub fn is_intact(&self) -> bool {
-        self.failures.is_empty() && self.log_problems.is_empty()
+        self.failures.is_empty() && self.problems.is_empty()
     }
 }
 
@@ -241,14 +241,16 @@ impl Auditor {
         })?;
         self.keys = reader.keys().clone();
         self.audit.changes = reader.end().entries;
-        self.audit.log_problems = reader.into_problems();
+        self.audit.problems = reader.into_problems();
         if !has_checkpointed {
-            self.audit
-                .log_problems
-                .push("it no longer has the entries that the checkpoint saw".into());
+            self.audit.problems.push(
+                "the log of changes no longer has the entries that the checkpoint saw".into(),
+            );
         }
         if !has_marked && mark.is_some_and(|mark| mark.generation >= self.generation) {
-            self.audit.log_problems.push(BEHIND_MARK.into());
+            self.audit
+                .problems
+                .push(format!("the log of changes: {BEHIND_MARK}"));
         }
         Ok(())
     }

@@ -65,7 +65,7 @@ pub enum StoreError {
     },
     /// The run's events have been removed.
     #[error(
-        "run {run} was pruned at {at}, so neither it nor its session can be read or go on; use a new id or session"
+        "run {run} was pruned or erased at {at}, so neither it nor its session can be read or go on; use a new id or session"
     )]
     Pruned {
         /// The run.

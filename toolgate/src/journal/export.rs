@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::seal::Chain;
-use super::store::{Access, Sql, for_each_line};
-use super::{FORMAT_VERSION, RunFilter, Store, StoreError, TrustedKeys};
+use super::store::{Access, RunPages, Sql, for_each_line};
+use super::{FORMAT_VERSION, Period, Store, StoreError, TrustedKeys};
 use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
 
 /// How many runs are read in one trip to another thread.
@@ -45,24 +45,45 @@ impl Store {
     /// # Errors
     ///
     /// The store cannot be read, an event does not parse, or a run is pruned meanwhile.
-    pub async fn each_run(&self, mut visit: impl AsyncFnMut(RunRecord)) -> Result<(), StoreError> {
-        let newest_first = self
-            .runs(RunFilter {
-                limit: Some(u32::MAX),
-                ..RunFilter::default()
-            })
-            .await?;
-        let ids: Vec<_> = newest_first.into_iter().rev().map(|run| run.id).collect();
-        for batch in ids.chunks(BATCH) {
-            let batch = batch.to_vec();
-            let read = move |sql: &mut dyn Sql, store: &Self| {
-                batch
+    pub async fn each_run(&self, visit: impl AsyncFnMut(RunRecord)) -> Result<(), StoreError> {
+        self.each_run_in(Period::all(), visit).await
+    }
+
+    /// The same for the runs of a period.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Store::each_run`].
+    pub async fn each_run_in(
+        &self,
+        period: Period,
+        mut visit: impl AsyncFnMut(RunRecord),
+    ) -> Result<(), StoreError> {
+        let mut pages = RunPages::new();
+        while !pages.is_done() {
+            let list = move |sql: &mut dyn Sql, store: &Self| {
+                let rows = pages
+                    .read_next(sql, store.org())?
                     .into_iter()
-                    .map(|id| RunRecord::read(sql, store, id))
-                    .collect::<Result<Vec<_>, _>>()
+                    .collect::<Result<Vec<_>, _>>()?;
+                let wanted = rows.iter().filter(|row| {
+                    row.tombstone.is_none() && store.can_reach(row) && period.overlaps(&row.summary)
+                });
+                Ok((pages, wanted.map(|row| row.summary.id).collect::<Vec<_>>()))
             };
-            for run in self.run_on(Access::Read, read).await? {
-                visit(run).await;
+            let ids;
+            (pages, ids) = self.run_on(Access::Read, list).await?;
+            for batch in ids.chunks(BATCH) {
+                let batch = batch.to_vec();
+                let read = move |sql: &mut dyn Sql, store: &Self| {
+                    batch
+                        .into_iter()
+                        .map(|id| RunRecord::read(sql, store, id))
+                        .collect::<Result<Vec<_>, _>>()
+                };
+                for run in self.run_on(Access::Read, read).await? {
+                    visit(run).await;
+                }
             }
         }
         Ok(())

@@ -7,12 +7,12 @@ use super::read_chain::ReadChain as _;
 use super::seal::Chain;
 use super::sessions::{RecentSessions, Snapshot};
 use super::sql::blocking;
-use super::store::{Access, RunRow, Sql, check_run_mark};
+use super::store::{Access, Marked, RunRow, Sql, check_run_mark};
 use super::writer::{Tail, Writer};
 use super::{KeyError, RunLog, Settings, Store, StoreError, TrustedKeys};
 use crate::record::{
     Answer, ApprovalId, Event, PendingCall, PolicyRef, Redact as _, RunId, RunKind, RunState, Seal,
-    Secrets, Start,
+    Secrets, Start, Timestamp,
 };
 
 /// One worker's access to a store.
@@ -33,6 +33,8 @@ pub(crate) struct Loaded {
     row: RunRow,
     /// A worker had the lease when the run was read.
     pub(crate) held: bool,
+    /// When the store was put back from a backup, if the run has yet to record that.
+    restored_at: Option<Timestamp>,
 }
 
 impl Loaded {
@@ -45,7 +47,9 @@ impl Loaded {
         if row.cancelled_by.is_none() {
             row.cancelled_by = settings.cancelled.get(&row.summary.id).map(Arc::to_string);
         }
+        let is_news = |at: &Timestamp| state.started_at < *at && state.restored_at < Some(*at);
         Ok(Self {
+            restored_at: settings.restored_at().filter(is_news),
             held: row.is_held(sql.now()?),
             state,
             row,
@@ -153,8 +157,23 @@ impl Journal {
         let mark = store.session_mark(&settings, tenant, session)?;
         let loaded = store.transact(Access::Read, |sql, org| {
             let row = RunRow::last_of_session(sql, org, tenant, session)?;
-            if let Some(mark) = &mark {
-                mark.check(row.as_ref())?;
+            if let Some(mark) = &mark
+                && let Err(behind) = mark.check(row.as_ref())
+            {
+                // The key of a session that was erased, on another machine, is free again.
+                if !matches!(
+                    store.read_erasure(sql, mark.run(), &settings.trusted),
+                    Ok(Some(_))
+                ) {
+                    return Err(behind);
+                }
+                store.marks().remove(
+                    org,
+                    Marked::Session {
+                        tenant,
+                        key: session,
+                    },
+                )?;
             }
             let Some(row) = row else {
                 return Ok(None);
@@ -223,7 +242,41 @@ impl Journal {
         tail.status = tail.state.status;
         tail.lease = Some(taken.lease);
         tail.cancelled_by = taken.cancelled_by.or(run.row.cancelled_by);
-        Ok(self.hold(start, tail))
+        let log = self.hold(start, tail);
+        if let Some(at) = run.restored_at {
+            log.append(Event::Restored { at });
+        }
+        Ok(log)
+    }
+
+    /// Marks a run that has just begun, if a restore lost an earlier one with its key or its session.
+    pub(crate) async fn note_if_lost(&self, log: &RunLog) -> Result<(), StoreError> {
+        let Some(at) = self
+            .store
+            .last_settings()
+            .and_then(|settings| settings.restored_at())
+        else {
+            return Ok(());
+        };
+        let store = self.store.clone();
+        let start = log.start().clone();
+        let find_mark = move || {
+            let marked = match (&start.session, start.kind) {
+                (Some(key), RunKind::Session) => Marked::Session {
+                    tenant: start.tenant.as_deref(),
+                    key,
+                },
+                _ => Marked::Run(start.run),
+            };
+            store.marks().get(store.org(), marked, 0)
+        };
+        if blocking(find_mark)
+            .await?
+            .is_some_and(|mark| mark.generation < at.millis())
+        {
+            log.append(Event::Restored { at });
+        }
+        Ok(())
     }
 
     /// Takes a run whose last worker is gone, and with it all that that worker had under way.

@@ -3,6 +3,7 @@
 //! [`Store`] is also the operator's API. It lists runs, answers approvals, keeps the endpoint index and audits.
 
 mod audit;
+mod bundle;
 mod clock;
 mod error;
 mod export;
@@ -16,19 +17,22 @@ pub(crate) mod store;
 mod writer;
 
 pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
+pub use bundle::{Bundled, Period, is_bundle, verify_bundle};
 pub use clock::Clock;
 pub use error::StoreError;
 pub use export::RunRecord;
 pub use keys::{APPROVER_KEYS_VARIABLE, Signer};
 pub use store::{
-    Activity, ApprovalRecord, Author, Change, ChangedTool, Disagreement, EndpointEntry, Halt,
-    HaltScope, Inbox, Location, LoggedChange, PinnedTool, Prune, Pruned, Ranked, Retired, Role,
-    RunFilter, RunSummary, Store, Token, VerdictCounts,
+    Activity, ApprovalRecord, Author, Change, ChangedTool, Disagreement, EndpointEntry, Erase,
+    Erased, ErasurePlan, Halt, HaltScope, Inbox, Location, LoggedChange, PinnedTool, Prune, Pruned,
+    Ranked, Restored, Retired, Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
 };
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};
 #[doc(inline)]
-pub use toolgate_core::seal::{KeyError, PublicKey, SigningKey, TrustedKeys};
+pub use toolgate_core::seal::{
+    ErasedAnswer, ErasedDecision, Erasure, KeyError, PublicKey, SigningKey, TrustedKeys,
+};
 
 use toolgate_core::seal;
 

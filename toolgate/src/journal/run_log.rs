@@ -349,7 +349,7 @@ struct SaltedEntry<'a> {
 }
 
 /// An event's JSON. Thousands may wait for a commit, so none keeps room to spare.
-fn encode(entry: &Entry) -> Box<str> {
+pub(super) fn encode(entry: &Entry) -> Box<str> {
     thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     let mut buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
     let salted = SaltedEntry {

@@ -308,6 +308,7 @@ impl Shared {
         let interval = FLUSH_INTERVAL.min(self.lease_term / 4);
         let mut next_flush = Instant::now() + interval;
         let mut expected_batch = 1;
+        let mut has_written = false;
         loop {
             let mut queue = self.queue.lock();
             self.wait_for_work(&mut queue, next_flush);
@@ -331,6 +332,14 @@ impl Shared {
             slots.sort_unstable_by_key(|slot| slot.key);
             slots.dedup_by_key(|slot| slot.key);
             let _writing = self.writing.lock();
+            // Once all is quiet, the database's own file gets what its log has, for whoever copies only that file.
+            if slots.is_empty()
+                && has_written
+                && let Err(error) = self.store.write_back()
+            {
+                tracing::debug!(%error, "the write-ahead log could not be written back");
+            }
+            has_written = !slots.is_empty();
             self.write(slots, now);
             if stopping {
                 return;

@@ -178,6 +178,9 @@ impl RunRequest {
         start.session = self.session.clone();
         start.first_call = earlier.next_call();
         let log = self.runner.guard.journal().begin(start, earlier);
+        if self.key.is_some() {
+            self.runner.guard.journal().note_if_lost(&log).await?;
+        }
         // The refusal is recorded, and the input is not, so it never joins the session.
         if let Err(objection) = verdict {
             let kind = RunErrorKind::InputGuardrail(log.secrets().scrub_text(objection));

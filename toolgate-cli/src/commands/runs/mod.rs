@@ -162,7 +162,12 @@ struct Shown<'a> {
 
 async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
     let id = store.find_run(id).await?;
-    let summary = store.run(id).await?;
+    let summary = match store.run(id).await {
+        Err(StoreError::Pruned { at, .. }) if let Some(erasure) = store.erasure(id).await? => {
+            return super::store::show_erasure(id, at, &erasure, output);
+        }
+        summary => summary?,
+    };
     let record = store.read_run(id).await?;
     let problem = store.check_run(&record).await.err();
     let verified = problem.is_none();

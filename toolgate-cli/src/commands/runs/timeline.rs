@@ -66,6 +66,10 @@ fn describe(event: &Event) -> (&'static str, String) {
             }
             ("answered", format!("{text} (known by {})", answer.known_by))
         }
+        Event::Restored { at } => (
+            "restored",
+            format!("the store was put back from a backup at {at}"),
+        ),
         Event::Halted { call } => ("halted", call.to_string()),
         Event::Began { call } => ("began", call.to_string()),
         Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),

@@ -112,6 +112,10 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
                 }
             },
         ),
+        Event::Restored { at } => note(
+            Tone::Bad,
+            html! { "The store was put back from a backup on " (view::minute(*at)) " UTC, and what the run did after that backup is lost" },
+        ),
         Event::Halted { call } => note(Tone::Wait, html! { (tool(call)) " was stopped by a halt" }),
         Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
         Event::Skipped { call, after } => note(

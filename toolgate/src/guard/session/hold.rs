@@ -178,6 +178,7 @@ impl Session {
         start.tenant = self.0.tenant.clone();
         start.actor = self.0.actor.clone();
         let log = guard.journal().begin(start, RunState::default());
+        guard.journal().note_if_lost(&log).await?;
         // Of two processes that begin at once, the store takes one. The other must know before it judges anything.
         log.flush().await?;
         Ok(log)

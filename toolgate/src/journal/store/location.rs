@@ -121,8 +121,10 @@ impl Location {
         let mut files = Vec::from_iter(self.key_file());
         if let Self::Sqlite(path) = self {
             files.push(path.clone());
-            files
-                .extend(["-wal", "-shm", "-journal"].map(|suffix| sqlite::companion(path, suffix)));
+            files.extend(
+                ["-wal", "-shm", "-journal", "-reserve"]
+                    .map(|suffix| sqlite::companion(path, suffix)),
+            );
         }
         files
     }

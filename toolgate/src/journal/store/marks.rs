@@ -22,7 +22,7 @@ use crate::journal::StoreError;
 use crate::record::{ApprovalId, Digest, RunId};
 
 /// The variable that names the folder for the marks.
-pub(super) const VARIABLE: &str = "TOOLGATE_MARKS";
+const VARIABLE: &str = "TOOLGATE_MARKS";
 const TABLES: [&str; 3] = [
     "CREATE TABLE IF NOT EXISTS marks (
         org TEXT NOT NULL, name TEXT NOT NULL, generation BIGINT NOT NULL, count BIGINT NOT NULL, detail TEXT NOT NULL,
@@ -87,6 +87,22 @@ pub(crate) struct Marks {
 }
 
 impl Marks {
+    pub(super) fn from_env(location: &Location) -> Self {
+        Self::of(location, crate::env(VARIABLE).as_deref().map(Path::new))
+    }
+
+    /// For a handle that holds nothing against a mark, and leaves none.
+    pub(super) fn none() -> Self {
+        Self::of(&Location::Memory, None)
+    }
+
+    /// Leaves no byte of a removed mark in the file.
+    pub(super) fn rewrite(&self) -> Result<(), StoreError> {
+        self.database
+            .get()
+            .map_or(Ok(()), |database| database.rewrite())
+    }
+
     /// The marks of the store at `location`: in `folder`, or else where its key file is.
     pub(super) fn of(location: &Location, folder: Option<&Path>) -> Self {
         let place = match (location.marks_file(), folder) {

@@ -5,12 +5,14 @@ mod activity;
 mod admin;
 mod answers;
 mod backend;
+mod backup;
 mod commit;
 #[cfg(feature = "postgres")]
 mod copy;
 mod effects;
 mod eligibility;
 mod endpoints;
+mod erase;
 mod file_id;
 mod halts;
 mod inbox;
@@ -22,6 +24,8 @@ mod policies;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod prune;
+mod removal;
+mod reserve;
 mod retire;
 mod runs;
 mod schema;
@@ -40,9 +44,11 @@ use parking_lot::RwLock;
 
 pub use activity::{Activity, Disagreement, Ranked, VerdictCounts};
 pub use admin::{Author, Change, LoggedChange};
+pub use backup::Restored;
 #[cfg(feature = "postgres")]
 pub use copy::Copied;
 pub use endpoints::EndpointEntry;
+pub use erase::{Erase, Erased, ErasurePlan};
 pub use halts::{Halt, HaltScope};
 pub use inbox::{ApprovalRecord, Inbox};
 pub use location::Location;
@@ -66,6 +72,7 @@ pub(super) use marks::Marked;
 pub(crate) use policies::{PolicyEdit, Standing};
 pub(super) use runs::{RunPages, RunRow, for_each_line, for_each_line_from};
 pub(super) use sql::{Access, Sql};
+pub(super) use tools::{read_spec, spec_digest};
 pub(super) use verified::check_run_mark;
 
 use self::admin::SettingsCache;
@@ -156,7 +163,6 @@ impl Store {
             },
             _ => Keys::from_env()?,
         };
-        let marks_folder = crate::env(marks::VARIABLE).map(PathBuf::from);
         let database: Arc<dyn Database> = match &location {
             Location::Memory => Arc::new(sqlite::Sqlite::memory()?),
             Location::Sqlite(path) if if_missing == IfMissing::Fail && !path.exists() => {
@@ -172,7 +178,7 @@ impl Store {
         };
         let store = Self {
             database,
-            marks: Arc::new(Marks::of(&location, marks_folder.as_deref())),
+            marks: Arc::new(Marks::from_env(&location)),
             location: Arc::new(location),
             org: DEFAULT_ORG.into(),
             tenant: None,
@@ -274,6 +280,16 @@ impl Store {
         self.clock
             .as_deref()
             .map_or_else(Timestamp::now, Clock::now)
+    }
+
+    /// Whether a run is one that this handle may see.
+    pub(super) fn can_reach(&self, row: &RunRow) -> bool {
+        self.tenant.is_none() || self.tenant() == row.summary.tenant.as_deref()
+    }
+
+    /// Brings the database's own file up to date with its write-ahead log, as far as readers allow.
+    pub(super) fn write_back(&self) -> Result<(), StoreError> {
+        self.database.checkpoint()
     }
 
     pub(super) fn marks(&self) -> &Marks {

@@ -1,15 +1,14 @@
-//! Removes the events of old runs. Each run's row stays, with a signed tombstone, so its id is never free again.
+//! Removes the events of runs that are past their retention period.
 
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::sql::{Access, Sql, params};
+use super::removal::{BATCH_EVENTS, Removal, VerifiedRun};
+use super::sql::{Access, Sql, blocking};
 use super::{RunPages, RunRow, Store};
-use crate::journal::read_chain::ReadChain as _;
-use crate::journal::seal::{Chain, Tombstone};
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
-use crate::record::{RunStatus, Timestamp};
+use crate::record::{RunId, Timestamp};
 
 /// Which runs to prune.
 #[derive(Debug, Clone)]
@@ -21,7 +20,7 @@ pub struct Prune {
 }
 
 impl Prune {
-    /// The runs that ended longer ago than this, and belong to no session.
+    /// The runs in which nothing has happened for this long, and that belong to no session.
     pub fn older_than(age: Duration) -> Self {
         Self {
             older_than: age,
@@ -30,7 +29,7 @@ impl Prune {
         }
     }
 
-    /// Also the sessions whose runs have all ended that long ago. Such a session takes no further run.
+    /// Also the sessions in which nothing has happened for that long. Such a session takes no further run.
     pub fn end_sessions(self, end_sessions: bool) -> Self {
         Self {
             end_sessions,
@@ -52,6 +51,10 @@ pub struct Pruned {
     pub runs: u64,
     /// How many events they had.
     pub events: u64,
+    /// How many of them had not ended, and were cancelled.
+    pub ended: u64,
+    /// The old runs that stay because a person has yet to say whether an effect happened.
+    pub unknown_outcomes: Vec<RunId>,
     /// How many old runs stay because their session may go on.
     pub kept_for_sessions: u64,
     /// The old runs that stay because they do not verify.
@@ -59,7 +62,7 @@ pub struct Pruned {
 }
 
 impl Store {
-    /// Removes the events of old runs that have ended and that verify with `keys`.
+    /// Removes the events of old runs that verify with `keys`. One that is paused or stopped is cancelled first.
     ///
     /// `key` signs a tombstone for each, so an audit must trust it. Checkpoints still verify afterwards.
     pub async fn prune(
@@ -69,6 +72,9 @@ impl Store {
         keys: &TrustedKeys,
     ) -> Result<Pruned, StoreError> {
         self.check_unconfined("pruning")?;
+        if !which.dry_run {
+            self.location.release_reserve();
+        }
         let now = self.run_in(Access::Read, |sql, _| sql.now()).await?;
         let keys = keys.without(
             &self
@@ -88,28 +94,19 @@ impl Store {
             pruned: Pruned::default(),
         };
         while !pruner.pages.is_done() {
-            // Verifying is the slow part, and needs no lock: a run that has ended never changes.
-            let select = move |sql: &mut dyn Sql, org: &str| {
-                pruner.select_from_next_page(sql, org)?;
+            // Verifying is the slow part, and takes no lock. A run that goes on meanwhile is left alone.
+            let store = self.clone();
+            pruner = blocking(move || {
+                store.transact(Access::Read, |sql, org| {
+                    pruner.select_from_next_page(sql, org)
+                })?;
+                pruner.remove_selected(&store)?;
                 Ok(pruner)
-            };
-            pruner = self.run_in(Access::Read, select).await?;
-            let selected = std::mem::take(&mut pruner.selected);
-            if !selected.is_empty() && !pruner.which.dry_run {
-                self.run_in(Access::Write, move |sql, org| {
-                    remove_events(sql, org, &selected)
-                })
-                .await?;
-            }
+            })
+            .await?;
         }
         Ok(pruner.pruned)
     }
-}
-
-/// A run that is old enough and has verified.
-struct Prunable {
-    row: RunRow,
-    tombstone: Tombstone,
 }
 
 /// A pruning under way.
@@ -118,11 +115,11 @@ struct Pruner {
     key: SigningKey,
     keys: TrustedKeys,
     now: Timestamp,
-    /// A run that ended after this stays.
+    /// A run with an event after this stays.
     cutoff: Timestamp,
     pages: RunPages,
-    /// What the last page had to prune.
-    selected: Vec<Prunable>,
+    /// What the last page had to prune, by session.
+    selected: Vec<Vec<Removal>>,
     pruned: Pruned,
 }
 
@@ -156,7 +153,8 @@ impl Pruner {
             self.pruned.kept_for_sessions += 1;
             return Ok(());
         }
-        let rows = row.unpruned_in_session(sql, org)?;
+        let mut rows = row.whole_session(sql, org)?;
+        rows.retain(|row| row.tombstone.is_none());
         if rows.is_empty() || !rows.iter().all(|row| self.looks_old(row)) {
             self.pruned.kept_for_sessions += 1;
             return Ok(());
@@ -169,9 +167,7 @@ impl Pruner {
     }
 
     fn looks_old(&self, row: &RunRow) -> bool {
-        // A guard's session never ends by itself, and counts as ended while it has nothing under way.
-        let has_ended = row.seal.status.is_final() || row.seal.status == RunStatus::Open;
-        has_ended && row.summary.updated_at <= self.cutoff
+        row.summary.updated_at <= self.cutoff && !row.is_held(self.now)
     }
 
     fn select_all_or_none(
@@ -180,82 +176,60 @@ impl Pruner {
         org: &str,
         rows: Vec<RunRow>,
     ) -> Result<(), StoreError> {
-        let mut runs = Vec::new();
+        let mut group = Vec::new();
         for row in rows {
-            let Some(tombstone) = self.tombstone(sql, org, &row)? else {
+            let run = VerifiedRun::read(sql, org, row, &self.keys, |_| {})?;
+            if run.last_at > self.cutoff {
                 return Ok(());
-            };
-            runs.push(Prunable { row, tombstone });
+            }
+            if run.has_unknown_outcome {
+                self.pruned.unknown_outcomes.push(run.row.summary.id);
+                return Ok(());
+            }
+            group.push(run.into_removal(org, &self.key, None, self.now));
         }
-        for run in runs {
-            self.pruned.runs += 1;
-            self.pruned.events += run.row.seal.events;
-            self.selected.push(run);
-        }
+        self.selected.push(group);
         Ok(())
     }
 
-    /// Verifies a run, and signs its tombstone if it is old enough.
-    ///
-    /// The age that counts is that of the last sealed event. The row's own time is not signed, and could be set back.
-    fn tombstone(
-        &self,
-        sql: &mut dyn Sql,
-        org: &str,
-        row: &RunRow,
-    ) -> Result<Option<Tombstone>, StoreError> {
-        let mut heads = Vec::new();
-        let mut ended_at = self.now;
-        let chain = Chain::read(sql, org, row, |chain, body| {
-            heads.push(chain.head());
-            if chain.events() == row.seal.events {
-                ended_at = chain.parse(body)?.at;
+    fn remove_selected(&mut self, store: &Store) -> Result<(), StoreError> {
+        let mut groups = std::mem::take(&mut self.selected).into_iter().peekable();
+        while groups.peek().is_some() {
+            let mut batch = Vec::new();
+            let mut planned = Counts::default();
+            while planned.events < BATCH_EVENTS
+                && let Some(group) = groups.next()
+            {
+                planned.add(&group);
+                batch.push(group);
             }
-            Ok(())
-        })?;
-        chain.verify(&row.seal, &self.keys)?;
-        if ended_at > self.cutoff {
-            return Ok(None);
+            let mut left = Counts::default();
+            if !self.which.dry_run {
+                for group in store.remove_runs(batch)? {
+                    left.add(&group);
+                }
+            }
+            self.pruned.runs += planned.runs - left.runs;
+            self.pruned.events += planned.events - left.events;
+            self.pruned.ended += planned.unfinished - left.unfinished;
         }
-        Ok(Some(Tombstone::new(
-            &self.key,
-            row.sealed(org),
-            &heads,
-            self.now,
-        )))
+        Ok(())
     }
 }
 
-fn remove_events(sql: &mut dyn Sql, org: &str, runs: &[Prunable]) -> Result<(), StoreError> {
-    sql.lock("prune")?;
-    for Prunable { row, tombstone } in runs {
-        let tombstone = serde_json::to_string(tombstone).map_err(StoreError::damaged)?;
-        // A guard's session may have gone on since it was verified. The new epoch stops a step that is under way.
-        let marked = sql.first(
-            "UPDATE toolgate_runs SET tombstone = ?1, actor = NULL, cancelled_by = NULL, epoch = epoch + 1
-             WHERE no = ?2 AND events = ?3 RETURNING no",
-            params![&tombstone, row.no, row.seal.events],
-        )?;
-        if marked.is_none() {
-            continue;
+#[derive(Default)]
+struct Counts {
+    runs: u64,
+    events: u64,
+    unfinished: u64,
+}
+
+impl Counts {
+    fn add(&mut self, group: &[Removal]) {
+        for Removal { row, .. } in group {
+            self.runs += 1;
+            self.events += row.seal.events;
+            self.unfinished += u64::from(!row.summary.status.is_final());
         }
-        sql.execute(
-            "DELETE FROM toolgate_answers
-             WHERE org = ?2 AND approval IN (SELECT id FROM toolgate_approvals WHERE run = ?1)",
-            params![row.no, org],
-        )?;
-        sql.execute(
-            "DELETE FROM toolgate_approvals WHERE run = ?1 AND org = ?2",
-            params![row.no, org],
-        )?;
-        sql.execute(
-            "DELETE FROM toolgate_run_tags WHERE run = ?1",
-            params![row.no],
-        )?;
-        sql.execute(
-            "DELETE FROM toolgate_events WHERE run = ?1",
-            params![row.no],
-        )?;
     }
-    Ok(())
 }

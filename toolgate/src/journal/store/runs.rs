@@ -178,18 +178,20 @@ impl RunRow {
         clauses: &str,
         params: &[Param<'_>],
     ) -> Result<Vec<Self>, StoreError> {
-        let mut runs = Vec::new();
-        for row in sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)? {
-            let run = Self::read(row)?;
-            if let Some(tombstone) = &run.tombstone {
-                return Err(StoreError::Pruned {
-                    run: run.summary.id,
-                    at: tombstone.pruned_at(),
-                });
-            }
-            runs.push(run);
+        let rows = sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)?;
+        rows.into_iter()
+            .map(|row| Self::read(row)?.unless_pruned())
+            .collect()
+    }
+
+    fn unless_pruned(self) -> Result<Self, StoreError> {
+        match &self.tombstone {
+            Some(tombstone) => Err(StoreError::Pruned {
+                run: self.summary.id,
+                at: tombstone.pruned_at(),
+            }),
+            None => Ok(self),
         }
-        Ok(runs)
     }
 
     /// Fails if the run goes on in another store, which would not learn of what is done to it here.
@@ -247,19 +249,23 @@ impl RunRow {
         )
     }
 
-    /// The runs of its session that have not been pruned, in order.
-    pub(super) fn unpruned_in_session(
+    /// All the runs of its session, pruned ones too, in order. There are none if it has no session.
+    pub(super) fn whole_session(
         &self,
         sql: &mut dyn Sql,
         org: &str,
     ) -> Result<Vec<Self>, StoreError> {
-        let condition =
-            "org = ?1 AND tenant = ?2 AND session = ?3 AND tombstone IS NULL ORDER BY position";
-        Self::select(
-            sql,
-            condition,
+        if self.summary.session.is_none() {
+            return Ok(Vec::new());
+        }
+        let statement = format!(
+            "SELECT {COLUMNS} FROM toolgate_runs WHERE org = ?1 AND tenant = ?2 AND session = ?3 ORDER BY position"
+        );
+        let rows = sql.query(
+            &statement,
             params![org, self.stored_tenant(), self.summary.session.as_ref()],
-        )
+        )?;
+        rows.into_iter().map(Self::read).collect()
     }
 }
 
@@ -392,10 +398,20 @@ impl Store {
         sql: &mut dyn Sql,
         id: RunId,
     ) -> Result<RunRow, StoreError> {
+        self.row_even_if_pruned(sql, id)?.unless_pruned()
+    }
+
+    pub(super) fn row_even_if_pruned(
+        &self,
+        sql: &mut dyn Sql,
+        id: RunId,
+    ) -> Result<RunRow, StoreError> {
         let id = id.to_string();
-        let condition = "org = ?1 AND id = ?2 AND tenant = COALESCE(?3, tenant)";
-        let found = RunRow::select(sql, condition, params![self.org(), &id, self.tenant()])?.pop();
-        found.ok_or(StoreError::NotFound { what: "run", id })
+        let statement = format!(
+            "SELECT {COLUMNS} FROM toolgate_runs WHERE org = ?1 AND id = ?2 AND tenant = COALESCE(?3, tenant)"
+        );
+        let found = sql.first(&statement, params![self.org(), &id, self.tenant()])?;
+        RunRow::read(found.ok_or(StoreError::NotFound { what: "run", id })?)
     }
 
     /// One run's summary.

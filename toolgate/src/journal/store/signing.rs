@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::Store;
 use super::sql::{Access, blocking};
+use super::{Location, Store, reserve};
 use crate::journal::keys::{AnySigner, Keys, OwnKey};
 use crate::journal::{KeyError, PublicKey, Signer, SigningKey, StoreError, TrustedKeys, key_file};
 use crate::record::{Secrets, Timestamp};
@@ -94,6 +94,9 @@ impl Store {
             drop(shared);
 
             worker.marks.create()?;
+            if let Location::Sqlite(database) = worker.location() {
+                reserve::keep(database);
+            }
             worker.begin_log()?;
             worker
                 .read_settings()?
@@ -162,7 +165,7 @@ impl Store {
     pub(crate) fn share_secrets(&self, key: &SigningKey, secrets: &Secrets) {
         secrets.learn(&key.secret_hex());
         #[cfg(feature = "postgres")]
-        if let super::Location::Postgres(url) = &*self.location {
+        if let Location::Postgres(url) = &*self.location {
             url.share_password(secrets);
         }
     }

@@ -39,6 +39,16 @@ pub(crate) trait Database: Send + Sync {
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;
 
+    /// Moves what it can of the write-ahead log into the database's own file. A server does that by itself.
+    fn checkpoint(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
+    /// Writes the files anew, so that no byte of a deleted row is left in them. A server's files are its own affair.
+    fn rewrite(&self) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     /// Fails if what was opened is no longer where others would find it. It does not wait.
     fn check_present(&self) -> Result<(), StoreError> {
         Ok(())

@@ -13,13 +13,13 @@ use crate::record::Digest;
 use crate::tool::{Definition, ToolSpec};
 
 /// The digest of the definition with this stored spec.
-pub(super) fn spec_digest(mut spec: Value) -> Digest {
+pub(crate) fn spec_digest(mut spec: Value) -> Digest {
     spec.sort_all_objects();
     Digest::of(spec.to_string().as_bytes())
 }
 
 /// The spec with this digest, if the store has it unchanged.
-pub(super) fn read_spec(
+pub(crate) fn read_spec(
     sql: &mut dyn Sql,
     org: &str,
     name: &str,

@@ -95,6 +95,11 @@ pub(crate) fn check_run_mark(
 }
 
 impl SessionMark {
+    /// The session's latest run.
+    pub(crate) fn run(&self) -> RunId {
+        self.run
+    }
+
     /// Fails unless the session's last run is the marked one, with all its events, or a later one.
     pub(crate) fn check(&self, last: Option<&RunRow>) -> Result<(), StoreError> {
         match last {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::{HOUR, Tally, tag};
 use crate::journal::store::sql::{Access, Row, Sql, params};
 use crate::journal::{Store, StoreError};
-use crate::record::{Ending, Entry, Event, Timestamp, Verdict};
+use crate::record::{Ending, Entry, Event, Intercept, Timestamp, Verdict};
 
 /// How many runs and events one step takes, which keeps its hold on the write lock short.
 const MAX_RUNS: u32 = 256;
@@ -216,18 +216,8 @@ impl Step {
                         );
                     }
                 }
-                Event::Exchanged(exchange) if matches!(exchange.ending, Ending::Blocked(_)) => {
-                    let url = exchange
-                        .url
-                        .chars()
-                        .take_while(|c| !matches!(c, '?' | '#' | '\0'))
-                        .take(MAX_URL);
-                    self.count(
-                        run,
-                        at,
-                        Tally::Blocked,
-                        format!("{} {}", exchange.method, url.collect::<String>()),
-                    );
+                Event::Exchanged(exchange) if let Some(name) = blocked_name(&exchange) => {
+                    self.count(run, at, Tally::Blocked, name);
                 }
                 _ => {}
             }
@@ -288,6 +278,16 @@ impl Step {
         }
         Ok(true)
     }
+}
+
+/// What a request is counted under, if it was blocked.
+pub(in crate::journal::store) fn blocked_name(exchange: &Intercept) -> Option<String> {
+    let url = exchange
+        .url
+        .chars()
+        .take_while(|c| !matches!(c, '?' | '#' | '\0'));
+    let url: String = url.take(MAX_URL).collect();
+    matches!(exchange.ending, Ending::Blocked(_)).then(|| format!("{} {url}", exchange.method))
 }
 
 fn watch(sql: &mut dyn Sql, run: i64, indexed: i64, now: Timestamp) -> Result<(), StoreError> {

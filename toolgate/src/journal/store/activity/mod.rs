@@ -7,6 +7,7 @@ mod index;
 mod run_previews;
 mod tallies;
 
+pub(super) use index::blocked_name;
 pub use tallies::{Activity, Disagreement, Ranked, VerdictCounts};
 
 #[cfg(doc)]

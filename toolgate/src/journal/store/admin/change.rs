@@ -82,9 +82,16 @@ pub enum Change {
     HaltLifted(HaltScope),
     /// A key was retired. What it had signed was signed again, by the key of this entry.
     KeyRetired(PublicKey),
+    /// Content was erased. It does not say whose.
+    Erased {
+        /// How many runs.
+        runs: u64,
+        /// The entries of this log whose authors went with it.
+        authors: Vec<u64>,
+    },
     /// The store was put back from a backup.
     Restored {
-        /// High-water marks of earlier generations are void.
+        /// The time, in milliseconds. High-water marks of earlier generations are void.
         generation: i64,
     },
 }
@@ -148,6 +155,7 @@ impl fmt::Display for Change {
             Self::Halted(scope) => write!(f, "halted {scope}"),
             Self::HaltLifted(scope) => write!(f, "lifted the halt on {scope}"),
             Self::KeyRetired(key) => write!(f, "retired the key {key}"),
+            Self::Erased { runs, .. } => write!(f, "erased the content of runs: {runs}"),
             Self::Restored { .. } => write!(f, "restored the store"),
         }
     }

@@ -49,7 +49,7 @@ pub(crate) struct LogEnd {
 impl LogEnd {
     pub(crate) fn then(self, body: &str) -> Self {
         Self {
-            entries: self.entries + 1,
+            entries: self.entries.saturating_add(1),
             head: self.head.then(body.as_bytes()),
         }
     }
@@ -130,6 +130,11 @@ impl StoredChange {
             key: row.text()?,
             signature: row.text()?,
         })
+    }
+
+    /// What it says, whether or not it verifies.
+    pub(crate) fn change(&self) -> Option<Change> {
+        Some(self.parse()?.change)
     }
 
     pub(super) fn parse(&self) -> Option<Body> {

@@ -11,8 +11,15 @@ pub(crate) struct LogReader {
     org: String,
     keys: TrustedKeys,
     end: LogEnd,
-    /// What is wrong so far, each with the key whose retirement would account for it.
-    problems: Vec<(Option<PublicKey>, String)>,
+    problems: Vec<(Excuse, String)>,
+}
+
+/// The later entry that would account for a problem.
+#[derive(PartialEq)]
+enum Excuse {
+    None,
+    RetirementOf(PublicKey),
+    ErasureOfAuthor(u64),
 }
 
 impl LogReader {
@@ -38,34 +45,41 @@ impl LogReader {
     pub(crate) fn read(&mut self, row: &StoredChange) -> Option<LoggedChange> {
         let seq = row.seq;
         if seq != self.end.entries {
-            self.problems
-                .push((None, format!("entries are missing before entry {seq}")));
+            self.note(Excuse::None, seq, "the entries before it are missing");
             self.end.entries = seq;
         }
         self.end = self.end.then(&row.body);
         let Some(body) = row.parse() else {
-            self.problems
-                .push((None, format!("entry {seq} does not read")));
+            self.note(Excuse::None, seq, "it does not read");
             return None;
         };
         let by = row.author(&body);
         if by.is_none() {
-            self.problems.push((
-                None,
-                format!("the author of entry {seq} was changed or removed"),
-            ));
+            self.note(
+                Excuse::ErasureOfAuthor(seq),
+                seq,
+                "its author was changed or removed",
+            );
         }
         let problem = row.verify(&self.org, self.end, body.at, &self.keys).err();
         match (&problem, &body.change) {
-            (Some(problem), _) => self
-                .problems
-                .push((named_key(row), format!("entry {seq}: {problem}"))),
+            (Some(problem), _) => self.note(
+                named_key(row).map_or(Excuse::None, Excuse::RetirementOf),
+                seq,
+                problem,
+            ),
             // Whoever retired the key signed the head over all that it had written.
             (None, Change::KeyRetired(key)) => {
-                self.problems.retain(|(named, _)| *named != Some(*key));
+                self.problems
+                    .retain(|(excuse, _)| *excuse != Excuse::RetirementOf(*key));
                 self.keys = self.keys.without(&[*key]);
             }
             (None, _) => {}
+        }
+        // If this entry itself does not verify, that is a problem until its key is retired.
+        if let Change::Erased { authors, .. } = &body.change {
+            let is_erased = |excuse: &Excuse| matches!(excuse, Excuse::ErasureOfAuthor(seq) if authors.contains(seq));
+            self.problems.retain(|(excuse, _)| !is_erased(excuse));
         }
         Some(LoggedChange {
             seq,
@@ -74,6 +88,13 @@ impl LogReader {
             change: body.change,
             problem: problem.map(|problem| problem.to_string()),
         })
+    }
+
+    fn note(&mut self, excuse: Excuse, seq: u64, problem: impl std::fmt::Display) {
+        self.problems.push((
+            excuse,
+            format!("entry {seq} of the log of changes: {problem}"),
+        ));
     }
 
     /// What is wrong with the log, once all its rows are read.

@@ -86,7 +86,7 @@ impl Settings {
     }
 
     /// Whether the log still has all that it had when the mark was made.
-    pub(super) fn has_reached(&self, mark: &HighWater) -> bool {
+    pub(crate) fn has_reached(&self, mark: &HighWater) -> bool {
         let index = usize::try_from(mark.count)
             .ok()
             .and_then(|count| count.checked_sub(1));
@@ -101,6 +101,11 @@ impl Settings {
         versions
             .max_by_key(|(_, seq)| **seq)
             .map(|(digest, _)| *digest)
+    }
+
+    /// When the store was last put back from a backup.
+    pub(crate) fn restored_at(&self) -> Option<Timestamp> {
+        (self.generation > 0).then(|| Timestamp::from_millis(self.generation))
     }
 
     /// A halt that covers a call of `tool` that these agents have a hand in.
@@ -161,7 +166,7 @@ impl Settings {
     fn apply(&mut self, seq: u64, at: Timestamp, author: Option<Author>, change: Change) {
         let by = author.as_ref().map_or(NOBODY, |author| &author.name);
         match change {
-            Change::LogBegan => {}
+            Change::LogBegan | Change::Erased { .. } => {}
             Change::EndpointDeclared(endpoint) => {
                 self.endpoint(endpoint, at);
             }

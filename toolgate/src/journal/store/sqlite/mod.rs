@@ -189,6 +189,17 @@ impl Sqlite {
     }
 }
 
+/// Writes a database, as of one moment and without its deleted rows, into an empty file.
+pub(super) fn copy(from: &Path, to: &Path) -> Result<(), StoreError> {
+    let source =
+        Connection::open_with_flags(from, OpenFlags::SQLITE_OPEN_READ_ONLY).map_err(of_driver)?;
+    source.busy_timeout(BUSY_TIMEOUT).map_err(of_driver)?;
+    source
+        .execute("VACUUM INTO ?1", [to.to_string_lossy()])
+        .map_err(of_driver)?;
+    Ok(())
+}
+
 /// SQLite would make the file readable by all. It gives its journal files the mode of this one.
 fn create_private_file(path: &Path) -> std::io::Result<()> {
     let file = tempfile::NamedTempFile::new_in(create_private_folder(path)?)?;
@@ -246,6 +257,30 @@ impl Database for Sqlite {
             (Access::WriteAhead, _) => self.write_ahead(clock, work),
             (Access::Write, _) => self.write(clock, work),
         }
+    }
+
+    fn checkpoint(&self) -> Result<(), StoreError> {
+        let checkpoint = "PRAGMA wal_checkpoint(PASSIVE)";
+        self.writer
+            .lock()
+            .query_row(checkpoint, [], |_| Ok(()))
+            .map_err(of_driver)
+    }
+
+    fn rewrite(&self) -> Result<(), StoreError> {
+        let writer = self.writer.lock();
+        writer.execute_batch("VACUUM").map_err(of_driver)?;
+        let is_busy = writer.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0));
+        if is_busy.map_err(of_driver)? {
+            let cause = std::io::Error::other(
+                "another program is reading it, so its files still hold what was deleted",
+            );
+            return Err(StoreError::database(
+                cause,
+                "close that program, and run this again",
+            ));
+        }
+        Ok(())
     }
 
     fn check_present(&self) -> Result<(), StoreError> {

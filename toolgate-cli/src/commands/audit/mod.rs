@@ -1,11 +1,17 @@
-//! `toolgate audit`: seals, checkpoints and exports.
+//! `toolgate audit`: seals, checkpoints, exports and keys.
 
-use std::io::{IsTerminal, Write};
+mod export;
+mod ocsf;
+
+use std::fs::File;
+use std::io::{BufRead as _, Write as _};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use toolgate::journal::{Checkpoint, PublicKey, RunRecord, StoreError, TrustedKeys};
+use toolgate::journal::{
+    Audit, Checkpoint, PublicKey, RunRecord, StoreError, TrustedKeys, is_bundle, verify_bundle,
+};
 
 use crate::input;
 use crate::moment::Moment;
@@ -26,13 +32,8 @@ pub(crate) enum Command {
     },
     /// Print how far every run has come; keep it where the database's writers cannot reach
     Checkpoint(Target),
-    /// Write one run with its seal, as JSON Lines that verify without the store
-    Export {
-        /// The run's id, or a unique start of it
-        run: String,
-        #[command(flatten)]
-        target: Target,
-    },
+    /// Write one run, or all the evidence of a period, as JSON Lines that verify without the store
+    Export(export::Options),
     /// List who changed what: tokens, endpoints, tools, cancellations, halts and keys
     Changes {
         /// Only those since a date, or within a span such as 7d
@@ -77,27 +78,11 @@ impl Command {
             Self::Checkpoint(target) => {
                 let checkpoint = place.open_existing().await?.checkpoint().await?;
                 match target.output {
-                    Some(file) => write(&file, &serde_json::to_vec(&checkpoint)?),
+                    Some(file) => write_checkpoint(&file, &checkpoint),
                     None => output.json(&checkpoint),
                 }
             }
-            Self::Export { run, target } => {
-                let store = place.open_existing().await?;
-                let mut lines = Vec::new();
-                store
-                    .read_run(store.find_run(&run).await?)
-                    .await?
-                    .export(&mut lines)?;
-                if let Some(file) = target.output {
-                    return write(&file, &lines);
-                }
-                // These are the bytes that were hashed, so nothing in them can be escaped for display.
-                ensure!(
-                    !std::io::stdout().is_terminal(),
-                    "an export is not for a terminal; give --output FILE"
-                );
-                output.verbatim(&lines)
-            }
+            Self::Export(options) => export::run(options, place, output).await,
             Self::Changes { since } => list_changes(place, since, output).await,
             Self::Retire { key } => retire(place, key, output).await,
             Self::Key => {
@@ -150,7 +135,7 @@ async fn list_changes(place: &Place, since: Option<Moment>, output: Output) -> a
 }
 
 async fn retire(place: &Place, key: PublicKey, output: Output) -> anyhow::Result<()> {
-    let retired = place.open_existing().await?.retire_key(key).await?;
+    let retired = Progress::during(place.open_existing().await?.retire_key(key)).await?;
     output.show(&retired, || {
         let failures = retired.failures.iter();
         let mut lines: Vec<_> = failures
@@ -171,15 +156,20 @@ async fn retire(place: &Place, key: PublicKey, output: Output) -> anyhow::Result
     Ok(())
 }
 
+fn write_checkpoint(path: &Path, checkpoint: &Checkpoint) -> anyhow::Result<()> {
+    let written = create(path)?.write_all(&serde_json::to_vec(checkpoint)?);
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
 /// A new file is private to its owner, as the store is.
-fn write(file: &Path, content: &[u8]) -> anyhow::Result<()> {
-    let mut options = std::fs::File::options();
+fn create(path: &Path) -> anyhow::Result<File> {
+    let mut options = File::options();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options.write(true).create(true).truncate(true);
-    let failed = || format!("cannot write {}", file.display());
-    let mut opened = options.open(file).with_context(failed)?;
-    opened.write_all(content).with_context(failed)
+    options
+        .open(path)
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 async fn verify_store(
@@ -204,13 +194,17 @@ async fn verify_store(
         })
         .await?;
     drop(progress);
-    output.show(&audit, || {
+    report(&audit, output)
+}
+
+fn report(audit: &Audit, output: Output) -> anyhow::Result<()> {
+    output.show(audit, || {
         let mut lines = Vec::new();
         for failure in &audit.failures {
             lines.push(format!("FAILED run {}: {}", failure.run, failure.problem));
         }
-        for problem in &audit.log_problems {
-            lines.push(format!("FAILED log of changes: {problem}"));
+        for problem in &audit.problems {
+            lines.push(format!("FAILED {problem}"));
         }
         if audit.is_intact() {
             let mut line = format!(
@@ -230,19 +224,23 @@ async fn verify_store(
         "runs that do not verify: {}",
         audit.failures.len()
     );
-    ensure!(
-        audit.is_intact(),
-        "the log of administrative changes does not verify"
-    );
+    ensure!(audit.is_intact(), "the record does not verify");
     Ok(())
 }
 
 fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Result<()> {
-    let record = RunRecord::import(&input::text(file)?);
+    let mut from = input::open(file)?;
+    if is_bundle(from.fill_buf()?) {
+        let mut progress = Progress::new("runs verified");
+        let audit = verify_bundle(from, keys, |audit| progress.set(audit.runs))?;
+        drop(progress);
+        return report(&audit, output);
+    }
+    let record = RunRecord::import(&input::read_text(file, from)?);
     let events = record.as_ref().map_or(0, |record| record.entries().len());
-    let report = |failures| json!({"runs": 1, "events": events, "failures": failures});
+    let summary = |failures| json!({"runs": 1, "events": events, "failures": failures});
     match record.and_then(|record| record.verify(keys).map(|()| record.id())) {
-        Ok(run) => output.show(&report(json!([])), || {
+        Ok(run) => output.show(&summary(json!([])), || {
             [format!(
                 "Verified run {run} with {}.",
                 count(events, "event")
@@ -252,7 +250,7 @@ fn verify_export(file: &Path, keys: &TrustedKeys, output: Output) -> anyhow::Res
             if output.is_json()
                 && let StoreError::Tampered { run, problem } = &error
             {
-                output.json(&report(json!([{"run": run, "problem": problem}])))?;
+                output.json(&summary(json!([{"run": run, "problem": problem}])))?;
             }
             Err(error).context(file.display().to_string())
         }

@@ -1,16 +1,36 @@
-//! `toolgate store`: moves a store to Postgres, and prunes old runs.
+//! `toolgate store`: backups, the move to Postgres, pruning and erasure.
 
+mod backup;
+mod erase;
+
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, ensure};
 use toolgate::Store;
 use toolgate::journal::{Location, Prune, SigningKey};
 
-use crate::output::{self, Output, count};
+pub(super) use self::erase::show_erasure;
+use super::approvals::Person;
+use crate::output::{self, Output, Progress, count};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Write all of a SQLite store to a new file; workers may go on meanwhile
+    Backup {
+        /// The file to write
+        file: PathBuf,
+    },
+    /// Go on from a backup; each effect of a run that had not ended then waits for a person
+    Restore {
+        /// A file from `store backup`; leave it out for a store that you have put back yourself
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        person: Person,
+    },
+    /// Remove one person's or one tenant's content for good, and keep the audit intact
+    Erase(erase::Options),
     /// Copy a SQLite store, with all its organisations and seals, into an empty Postgres one
     Copy {
         /// The postgres:// URL to copy to
@@ -23,9 +43,9 @@ pub(crate) enum Command {
         )]
         to: String,
     },
-    /// Remove the events of runs that ended long ago, and leave a signed tombstone for each
+    /// End and remove the runs in which nothing has happened for long, and leave a signed tombstone for each
     Prune {
-        /// How long ago they ended, such as 90d
+        /// How long nothing has happened in them, such as 90d
         #[arg(long, value_name = "AGE", value_parser = age)]
         older_than: Duration,
         /// Also prune sessions that have been idle that long; they can then take no further run
@@ -44,14 +64,21 @@ fn age(text: &str) -> anyhow::Result<Duration> {
 
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
-        let store = place.open_existing().await?;
         match self {
-            Self::Copy { to } => copy(&store, to.parse()?, output).await,
+            Self::Backup { file } => backup::backup(place, &file, output).await,
+            Self::Restore { file, person } => {
+                backup::restore(place, file, &person.name()?, output).await
+            }
+            Self::Erase(options) => erase::run(options, place, output).await,
+            Self::Copy { to } => copy(&place.open_existing().await?, to.parse()?, output).await,
             Self::Prune {
                 older_than,
                 end_sessions,
                 dry_run,
             } => {
+                // On a full disk the store does not even open without this room.
+                place.location()?.release_reserve();
+                let store = place.open_existing().await?;
                 let which = Prune::older_than(older_than)
                     .end_sessions(end_sessions)
                     .dry_run(dry_run);
@@ -73,7 +100,7 @@ async fn copy(source: &Store, target: Location, output: Output) -> anyhow::Resul
         "--to takes a postgres:// URL"
     );
     let target = Store::open(target).await?;
-    let copied = source.copy_to(&target).await?;
+    let copied = Progress::during(source.copy_to(&target)).await?;
     if copied.unfinished > 0 {
         output::note(format_args!(
             "The copy holds {}, which can no longer be resumed in {}.",
@@ -101,19 +128,24 @@ async fn prune(store: &Store, which: Prune, verb: &str, output: Output) -> anyho
             SigningKey::VARIABLE
         )
     })?;
-    let pruned = store
-        .prune(which, &key, &store.location().trusted_keys()?)
-        .await?;
+    let keys = store.location().trusted_keys()?;
+    let pruned = Progress::during(store.prune(which, &key, &keys)).await?;
     output.show(&pruned, || {
         let mut lines = Vec::new();
         for failure in &pruned.failures {
             lines.push(format!("KEPT run {}: {}", failure.run, failure.problem));
+        }
+        for run in &pruned.unknown_outcomes {
+            lines.push(format!("KEPT run {run}: an effect has no known outcome; settle it with `toolgate runs resolve`"));
         }
         lines.push(format!(
             "{verb} {} with {}.",
             count(pruned.runs, "run"),
             count(pruned.events, "event")
         ));
+        if pruned.ended > 0 {
+            lines.push(format!("Of those, {} had not ended.", pruned.ended));
+        }
         if pruned.kept_for_sessions > 0 {
             lines.push(format!(
                 "Kept {} of sessions; see --end-sessions.",
