@@ -1,6 +1,7 @@
 //! The obvious code is safe with a model that obeys every text it reads.
 
 #[cfg(unix)]
+mod conversions;
 mod edits;
 mod order;
 #[cfg(unix)]

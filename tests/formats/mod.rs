@@ -18,8 +18,12 @@ pub(crate) fn folder(version: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/formats/v{version}"))
 }
 
-/// A runner on a database, and an agent that pays 5 in a session's first run and 500 in its second.
 async fn open(database: &Path, effects: &Effects) -> (Runner, Agent) {
+    runner_on(Store::sqlite(database).await.unwrap(), effects).await
+}
+
+/// A runner on a store, and an agent that pays 5 in a session's first run and 500 in its second.
+pub(crate) async fn runner_on(store: Store, effects: &Effects) -> (Runner, Agent) {
     // The schema is written out, so that no upgrade of schemars changes the tool and voids the approval.
     let schema = json!({"type": "object", "properties": {"amount": {"type": "integer"}}, "required": ["amount"]});
     let effects = effects.clone();
@@ -36,7 +40,7 @@ async fn open(database: &Path, effects: &Effects) -> (Runner, Agent) {
         .call("pay", json!({"amount": 500}))
         .say("Paid 500.");
     let runner = Runner::builder()
-        .store(Store::sqlite(database).await.unwrap())
+        .store(store)
         .policy(POLICY.parse().unwrap());
     let pay = pay.unwrap();
     let runner = runner

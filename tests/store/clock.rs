@@ -5,14 +5,22 @@ use std::time::Duration;
 use toolgate::journal::Role;
 use toolgate::prelude::*;
 use toolgate::record::Timestamp;
-use toolgate::testing::ManualClock;
+use toolgate::testing::{ManualClock, ScriptedModel};
 
 use super::{Site, on_every_store, refunder};
+use crate::support::agent;
 
 on_every_store!(
     only_the_store_that_is_given_a_clock_follows_it,
     a_question_expires_when_the_clock_says
 );
+
+/// A store in memory has one process, and so one clock.
+mod between_processes {
+    use super::{Site, a_lease_from_a_clock_that_was_ahead_holds_no_session_up};
+
+    crate::store::on_stores_with_files!(a_lease_from_a_clock_that_was_ahead_holds_no_session_up);
+}
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -72,4 +80,38 @@ async fn a_question_expires_when_the_clock_says(site: Site) {
         .await
         .unwrap_err();
     assert!(refusal.to_string().contains("expired"), "{refusal}");
+}
+
+/// Never answers, so that its run keeps its lease.
+struct Stuck(tokio::sync::mpsc::UnboundedSender<RunId>);
+
+impl Gate for Stuck {
+    async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
+        self.0.send(intent.run_id()).unwrap();
+        std::future::pending().await
+    }
+}
+
+async fn a_lease_from_a_clock_that_was_ahead_holds_no_session_up(site: Site) {
+    let ahead = ManualClock::new();
+    ahead.advance(24 * HOUR);
+    let (stuck, mut is_stuck) = tokio::sync::mpsc::unbounded_channel();
+    let builder = site
+        .builder()
+        .await
+        .store(site.reopen().await.with_clock(ahead));
+    let lost = builder.gate(Stuck(stuck)).build().await.unwrap();
+    let held = tokio::spawn(lost.run(&refunder(5), "go").session("chat").into_future());
+    let id = is_stuck.recv().await.unwrap();
+
+    site.store.cancel(id, "ann").await.unwrap();
+    let model = ScriptedModel::new().say("hello").say("hello");
+    let next = site
+        .runner()
+        .await
+        .run(&agent(&model, tools![]), "again")
+        .session("chat")
+        .await;
+    assert_eq!(next.unwrap().finished().unwrap().output(), "hello");
+    held.abort();
 }

@@ -1,13 +1,21 @@
 //! The stores: one suite for all three, and what only Postgres has.
 
+mod approvers;
 mod clock;
 mod cluster;
 mod conformance;
 mod copy;
+mod erase;
 mod fleet;
+mod halts;
+mod keys;
+mod migration;
 mod policies;
 mod postgres;
 mod prune;
+mod restore;
+mod tenants;
+mod writer;
 
 use toolgate::RunnerBuilder;
 use toolgate::journal::{Audit, Checkpoint, Location, SigningKey};
@@ -127,6 +135,11 @@ impl Site {
 
     async fn runner(&self) -> Runner {
         self.builder().await.build().await.unwrap()
+    }
+
+    async fn runner_with(&self, policy: &str) -> Runner {
+        let builder = self.builder().await.policy(policy.parse().unwrap());
+        builder.build().await.unwrap()
     }
 
     async fn audit(&self, checkpoint: Option<&Checkpoint>) -> Audit {

@@ -11,7 +11,7 @@ use crate::support::{agent, lookup, refund};
 
 on_stores_with_files!(
     checkpoints_verify_and_the_key_stays_taken,
-    only_old_runs_that_ended_and_verify_go,
+    only_old_runs_that_verify_go_and_a_paused_one_is_ended,
     a_tombstone_cannot_be_forged_or_moved,
     a_session_keeps_its_taint_or_ends,
 );
@@ -86,7 +86,7 @@ async fn checkpoints_verify_and_the_key_stays_taken(site: Site) {
     assert!(!site.audit(Some(&before)).await.is_intact());
 }
 
-async fn only_old_runs_that_ended_and_verify_go(site: Site) {
+async fn only_old_runs_that_verify_go_and_a_paused_one_is_ended(site: Site) {
     let runner = site.runner().await;
     for (prompt, amount) in [("sound", 5), ("changed", 5), ("paused", 500)] {
         drop(
@@ -112,14 +112,15 @@ async fn only_old_runs_that_ended_and_verify_go(site: Site) {
     let pruned = prune(&site, Prune::older_than(NOW)).await;
     assert_eq!(
         (pruned.runs, pruned.failures.len(), pruned.failures[0].run),
-        (1, 1, RunId::from_key("changed"))
+        (2, 1, RunId::from_key("changed"))
     );
+    assert_eq!(pruned.ended, 1);
     assert_eq!(
         (
             site.audit(None).await.failures.len(),
             site.store.pending().await.unwrap().len()
         ),
-        (1, 1)
+        (1, 0)
     );
 }
 

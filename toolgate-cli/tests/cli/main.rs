@@ -14,3 +14,4 @@ mod serve;
 mod shop;
 mod store;
 mod support;
+mod upkeep;

@@ -60,8 +60,25 @@ impl Shop {
     }
 
     pub(crate) async fn with(change: impl FnOnce(RunnerBuilder) -> RunnerBuilder) -> Self {
-        let project = Project::new();
-        let ledger = Ledger::default();
+        Self::start(Project::new(), Ledger::default(), change).await
+    }
+
+    /// The same shop with a new runner, as after a restart.
+    pub(crate) async fn restart(self) -> Self {
+        let Self {
+            project,
+            runner,
+            ledger,
+        } = self;
+        drop(runner);
+        Self::start(project, ledger, |runner| runner).await
+    }
+
+    async fn start(
+        project: Project,
+        ledger: Ledger,
+        change: impl FnOnce(RunnerBuilder) -> RunnerBuilder,
+    ) -> Self {
         let runner = Runner::builder()
             .store(project.store().await)
             .policy(POLICY.parse().unwrap());

@@ -122,7 +122,7 @@ impl RunRequest {
         }
     }
 
-    async fn open(&mut self) -> Result<Opened, RunErrorKind> {
+    async fn open(&mut self) -> Result<Opened, RunError> {
         check_tenant(self.tenant.as_deref())?;
         let journal = self.runner.guard.journal().clone();
         let input = match &mut self.origin {
@@ -153,7 +153,7 @@ impl RunRequest {
                 Err(error) => return Err(error.into()),
             }
         }
-        self.begin(input).await
+        Ok(self.begin(input).await?)
     }
 
     async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunErrorKind> {
@@ -322,7 +322,7 @@ impl RunRequest {
         Ok(())
     }
 
-    async fn resume(&self, run: Loaded) -> Result<Opened, RunErrorKind> {
+    async fn resume(&self, run: Loaded) -> Result<Opened, RunError> {
         let guard = &self.runner.guard;
         let id = run.id();
         let policy = guard.policy().reference();
@@ -358,7 +358,9 @@ impl RunRequest {
         {
             return Ok(Opened::NothingToDo(id, Box::new(run.state)));
         }
-        guard.check_still_halted(&run.state).await?;
+        if let Err(halted) = guard.check_still_halted(&run.state).await {
+            return Err(RunError::in_run(halted.into(), id, &run.state));
+        }
         self.check_state(&run)?;
         match guard.journal().resume(run, policy).await {
             // The worker that was ahead of this one may have finished by now.

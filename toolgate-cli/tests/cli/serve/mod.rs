@@ -2,6 +2,7 @@
 
 mod access;
 mod activity;
+mod approvers;
 mod browser;
 mod check;
 mod openapi;
