@@ -132,9 +132,7 @@ pub(crate) fn load(command_line: &ArgMatches) -> anyhow::Result<Option<Dotenv>> 
 
 /// A client starts the proxy in whatever folder its user has open.
 fn is_proxy(command_line: &ArgMatches) -> bool {
-    command_line
-        .subcommand_matches("mcp")
-        .is_some_and(|mcp| mcp.subcommand_name() == Some("proxy"))
+    matches!(command_line.subcommand(), Some(("mcp", mcp)) if mcp.subcommand_name() == Some("proxy"))
 }
 
 fn has_our_prefix(name: &str) -> bool {

@@ -42,6 +42,14 @@ fn a_password_in_the_store_url_is_not_shown() {
 }
 
 #[test]
+fn help_is_printed_at_every_level() {
+    for line in ["--help", "store --help", "store erase --help"] {
+        let ran = Project::new().run(&line.split(' ').collect::<Vec<_>>());
+        assert!(ran.ok().contains("Usage:"), "{line}");
+    }
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
