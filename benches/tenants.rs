@@ -5,7 +5,6 @@ mod workload;
 
 use std::time::Duration;
 
-use toolgate::prelude::*;
 use workload::{agent, mebibytes, micros, runner};
 
 const POLICY: &str = "default = 'allow'\n[[guard]]\ntools = ['write']\nverdict = 'defer'";

@@ -140,5 +140,7 @@ async fn write_the_files_of_a_new_version() {
         .export(std::fs::File::create(folder.join("run.jsonl")).unwrap())
         .unwrap();
     drop((runner, agent));
-    std::fs::remove_file(folder.join("toolgate.db-marks")).unwrap();
+    for companion in ["toolgate.db-marks", "toolgate.db-reserve"] {
+        std::fs::remove_file(folder.join(companion)).unwrap();
+    }
 }

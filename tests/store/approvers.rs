@@ -245,6 +245,9 @@ async fn an_edit_is_judged_afresh_and_earlier_approvals_do_not_count() {
     assert!(!run.goes_on().await);
     assert_says(&run.call.questions[0], "a new reason");
     assert_eq!(run.call.requirements[0].missing(&[]), 2);
+    run.give(by_finance("bob")).await;
+    run.give(by_finance("ann")).await;
+    assert!(run.goes_on().await);
 
     let site = Site::memory();
     let policy = format!(
@@ -347,6 +350,28 @@ async fn a_rules_ttl_ends_the_question_and_its_approvals() {
     assert_says(&run.refusal(by_finance("bob")).await, "expired");
     assert!(run.goes_on().await);
     assert_eq!(refunds(&site), 0);
+}
+
+#[tokio::test]
+async fn someone_who_has_approved_can_approve_for_a_rule_that_joins() {
+    let site = Site::memory();
+    let policy = FINANCE.replace("remember = \"session\"", "quorum = 2");
+    let mut run = Waiting::new(&site, &policy, 500).await;
+    run.give(by_finance("ann").args(json!({"amount": 2000})))
+        .await;
+    assert!(!run.goes_on().await);
+    run.give(by_finance("bob")).await;
+    run.give(by_finance("ann")).await;
+    assert!(run.goes_on().await);
+    assert_eq!(refunds(&site), 1);
+}
+
+#[tokio::test]
+async fn a_long_ttl_does_not_extend_another_rules_approval() {
+    let policy = FINANCE.replace("2h", "30d");
+    let run = Waiting::new(&Site::memory(), &policy, 5000).await;
+    let a_day_later = run.call.created_at.plus(Duration::from_secs(24 * 3600));
+    assert_eq!(run.call.expires_at, Some(a_day_later));
 }
 
 /// Takes two people, whoever they are.

@@ -82,36 +82,27 @@ async fn a_question_expires_when_the_clock_says(site: Site) {
     assert!(refusal.to_string().contains("expired"), "{refusal}");
 }
 
-/// Never answers, so that its run keeps its lease.
-struct Stuck(tokio::sync::mpsc::UnboundedSender<RunId>);
-
-impl Gate for Stuck {
-    async fn check(&self, intent: &Intent) -> Result<Decision, Fault> {
-        self.0.send(intent.run_id()).unwrap();
-        std::future::pending().await
-    }
-}
-
 async fn a_lease_from_a_clock_that_was_ahead_holds_no_session_up(site: Site) {
-    let ahead = ManualClock::new();
-    ahead.advance(24 * HOUR);
-    let (stuck, mut is_stuck) = tokio::sync::mpsc::unbounded_channel();
-    let builder = site
-        .builder()
+    let runner = site.runner().await;
+    let agent_that_waits = refunder(500);
+    let id = runner
+        .run(&agent_that_waits, "go")
+        .session("chat")
         .await
-        .store(site.reopen().await.with_clock(ahead));
-    let lost = builder.gate(Stuck(stuck)).build().await.unwrap();
-    let held = tokio::spawn(lost.run(&refunder(5), "go").session("chat").into_future());
-    let id = is_stuck.recv().await.unwrap();
+        .unwrap()
+        .id();
+    // This is what a worker leaves if it dies while its clock is a day ahead.
+    let tomorrow = Timestamp::now().plus(24 * HOUR).millis();
+    site.write(&format!(
+        "UPDATE toolgate_runs SET updated_at = {tomorrow}, lease_until = {tomorrow} + 10000"
+    ))
+    .await;
 
     site.store.cancel(id, "ann").await.unwrap();
-    let model = ScriptedModel::new().say("hello").say("hello");
-    let next = site
-        .runner()
-        .await
+    let model = ScriptedModel::new().say("hello").say("hello").say("hello");
+    let next = runner
         .run(&agent(&model, tools![]), "again")
         .session("chat")
         .await;
     assert_eq!(next.unwrap().finished().unwrap().output(), "hello");
-    held.abort();
 }

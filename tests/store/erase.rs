@@ -219,7 +219,7 @@ async fn an_actor_with_the_same_id_in_a_tenant_is_left_alone() {
 }
 
 async fn what_pruning_left_goes_too(site: Site) {
-    leave_traces(&site.runner_with(POLICY).await, "acme", MARKER).await;
+    let first = leave_traces(&site.runner_with(POLICY).await, "acme", MARKER).await;
     let later = ManualClock::new();
     later.advance(Duration::from_secs(60));
     let all = Prune::older_than(Duration::ZERO).end_sessions(true);
@@ -235,12 +235,27 @@ async fn what_pruning_left_goes_too(site: Site) {
     assert!(holds(&site, MARKER).await);
 
     assert_eq!(
-        erase(&site.store, Erase::Containing(MARKER.into()))
-            .await
-            .runs,
+        erase(
+            &site.store.for_tenant("acme"),
+            Erase::Actor(format!("user-{MARKER}"))
+        )
+        .await
+        .runs,
         3
     );
     assert!(!holds(&site, MARKER).await && site.audit(None).await.is_intact());
+
+    // What stays is still the tenant's, until the tenant goes too.
+    assert!(
+        site.store
+            .for_tenant("acme")
+            .erasure(first)
+            .await
+            .unwrap()
+            .is_some()
+    );
+    drop(erase(&site.store.for_tenant("acme"), Erase::Tenant).await);
+    assert!(!holds(&site, "acme").await);
 }
 
 async fn what_stays_cannot_be_changed(site: Site) {
@@ -302,7 +317,19 @@ async fn a_run_with_an_unknown_outcome_is_kept_and_named(site: Site) {
 
     let erased = erase(&site.store, Erase::Actor("carl".into())).await;
     assert!(erased.kept[0].run == unknown && erased.kept[0].problem.contains("runs resolve"));
-    assert_eq!(runner.pending().await.unwrap().len(), 1);
+    let asked = runner.pending().await.unwrap().remove(0);
+
+    // No worker takes this answer up, since the session's caller never returns.
+    runner
+        .answer(asked.id, Answer::happened("ann"))
+        .await
+        .unwrap();
+    assert_eq!(
+        erase(&site.store, Erase::Actor("carl".into())).await.runs,
+        1
+    );
+    let stays = site.store.erasure(unknown).await.unwrap().unwrap();
+    assert_eq!(stays.answers[0].choice, Choice::Happened);
     assert!(site.audit(None).await.is_intact());
 }
 

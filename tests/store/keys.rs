@@ -104,6 +104,7 @@ async fn a_retired_key_verifies_old_runs_and_seals_no_new_one(site: Site) {
         .await
         .unwrap();
     site.store.lift_halt(HaltScope::everything()).await.unwrap();
+    approve_all(&site.store).await;
     let checkpoint = site.store.checkpoint().await.unwrap();
 
     let new = SigningKey::generate().unwrap();
@@ -130,7 +131,6 @@ async fn a_retired_key_verifies_old_runs_and_seals_no_new_one(site: Site) {
             .unwrap()
             .is_some()
     );
-    approve_all(&operator).await;
     let successor = site
         .builder()
         .await
@@ -145,10 +145,30 @@ async fn a_retired_key_verifies_old_runs_and_seals_no_new_one(site: Site) {
         .finished()
         .unwrap();
 
-    let stale = site.builder().await.trust([new.public_key()]).build().await;
+    // A worker that was missed in the rollout stops, though it does not know the key that retired its own.
+    let stale = site.builder().await.build().await;
     assert!(stale.unwrap_err().to_string().contains("is retired"));
+
     // A thief does not obey that. What they seal fails even where the key is still listed.
-    let forged = runner.run(&agent, "forged").await.unwrap().id();
+    site.write(
+        "CREATE TABLE saved AS SELECT * FROM toolgate_changes; DELETE FROM toolgate_changes",
+    )
+    .await;
+    let no_marks = tempfile::tempdir().unwrap();
+    let thief = site
+        .builder()
+        .await
+        .store(site.reopen().await.with_marks_in(no_marks.path()));
+    let forged = thief
+        .build()
+        .await
+        .unwrap()
+        .run(&agent, "forged")
+        .await
+        .unwrap()
+        .id();
+    site.write("DELETE FROM toolgate_changes; INSERT INTO toolgate_changes SELECT * FROM saved")
+        .await;
     let both = [old, new.public_key()].into_iter().collect();
     assert_eq!(
         operator.verify(&both, None, |_| {}).await.unwrap().failures[0].run,
@@ -229,6 +249,49 @@ async fn a_working_key_signs_for_its_service_until_its_certificate_lapses() {
         !site.audit(None).await.is_intact(),
         "the certificate was given more time"
     );
+}
+
+#[tokio::test]
+async fn a_working_key_that_has_lapsed_gains_nothing_by_giving_an_earlier_time() {
+    let site = Site::sqlite().await;
+    let service = Service::new(&site.key, Duration::from_secs(3600));
+    let thief = site.reopen().await.with_signer(service).await.unwrap();
+    let tomorrow = ManualClock::new();
+    tomorrow.advance(Duration::from_secs(24 * 3600));
+    let store = site.store.clone().with_clock(tomorrow);
+    let runner = site
+        .builder()
+        .await
+        .store(store.clone())
+        .build()
+        .await
+        .unwrap();
+    let agent = refunder(500);
+    let paused = runner.run(&agent, "go").await.unwrap().paused().unwrap();
+
+    // The thief hides the log from their own process, which would otherwise refuse to sign.
+    site.write(
+        "CREATE TABLE saved AS SELECT * FROM toolgate_changes; DELETE FROM toolgate_changes",
+    )
+    .await;
+    let no_marks = tempfile::tempdir().unwrap();
+    let thief = thief.with_marks_in(no_marks.path());
+    thief
+        .answer(paused.pending()[0].id, Answer::approve("eve"))
+        .await
+        .unwrap();
+    site.write("DELETE FROM toolgate_changes; INSERT INTO toolgate_changes SELECT * FROM saved")
+        .await;
+
+    assert!(
+        runner
+            .resume(&agent, paused.id())
+            .await
+            .unwrap()
+            .paused()
+            .is_some()
+    );
+    assert_eq!(refunds(&site), 0);
 }
 
 #[tokio::test]

@@ -14,9 +14,11 @@ const POSTGRES_TABLES: &str =
 /// What the command of that version would have added, with an approval that no worker has taken up.
 fn settings() -> String {
     let active = Token::digest("active");
+    let checks = Token::digest("checks");
     let revoked = Token::digest("revoked");
     format!(
         r#"INSERT INTO toolgate_tokens VALUES ('default', 'ann', 'approver', '{active}', 1000, NULL),
+                                              ('default', 'shop', 'check', '{checks}', 1000, NULL),
                                               ('default', 'bob', 'admin', '{revoked}', 1000, 2000);
            INSERT INTO toolgate_endpoints VALUES ('default', 'GET https://a.example/x', 1000, NULL, 1),
                                                  ('default', 'GET https://b.example/x', 1000, 2000, 2);
@@ -31,6 +33,19 @@ async fn check(store: Store) {
     let effects = Effects::default();
     let (runner, agent) = runner_on(store, &effects).await;
     let store = runner.store();
+    assert_eq!(store.token(Token::digest("active")).await.unwrap(), None);
+    assert_eq!(
+        store
+            .token(Token::digest("checks"))
+            .await
+            .unwrap()
+            .unwrap()
+            .role,
+        Role::Check
+    );
+    assert_eq!(store.unadopted_tokens().await.unwrap()[0].name, "ann");
+    store.adopt_token("ann").await.unwrap();
+    assert_eq!(store.unadopted_tokens().await.unwrap(), []);
     let token = store.token(Token::digest("active")).await.unwrap().unwrap();
     assert_eq!(
         (&*token.name, token.role, token.created_at.millis()),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use toolgate::journal::{Restored, Role, StoreError, Token};
+use toolgate::journal::{Erase, HaltScope, Restored, Role, SigningKey, StoreError, Token};
 use toolgate::prelude::*;
 
 use super::{Site, approve_all, on_stores_with_files, refunder, refunds};
@@ -147,6 +147,94 @@ async fn without_the_replaced_store_tokens_are_revoked_and_a_session_is_tainted(
         .admit("refund", json!({"order": "A", "amount": 5}))
         .await;
     assert!(matches!(admitted, Ok(Admission::Denied(_))), "{admitted:?}");
+}
+
+#[tokio::test]
+async fn a_sessions_lost_call_is_not_permitted_again_and_still_counts_against_its_limit() {
+    let policy = "default = 'allow'\n[[guard]]\nlimit = { sum = 'args.amount', max = 100, per = '24h' }\nverdict = 'deny'";
+    let mut site = Site::sqlite().await;
+    let open = async |site: &Site| {
+        let runner = site.runner_with(policy).await;
+        runner
+            .guard()
+            .session("chat")
+            .tools(tools![refund])
+            .await
+            .unwrap()
+    };
+    let refund_of = |amount: u32| json!({"order": "A", "amount": amount});
+    {
+        let session = open(&site).await;
+        session.input("Refund order A.").await.unwrap();
+        site.store
+            .backup_to(file(&site, "backup.db"))
+            .await
+            .unwrap();
+        let Ok(Admission::Permitted(permit)) = session.admit("refund", refund_of(80)).await else {
+            panic!("it is permitted")
+        };
+        permit.finish("done").await.unwrap();
+    }
+    assert_eq!(restore(&mut site).await.unfinished, 1);
+    let session = open(&site).await;
+    assert!(matches!(
+        session.admit("refund", refund_of(80)).await,
+        Ok(Admission::Denied(_))
+    ));
+    assert!(matches!(
+        session.admit("refund", refund_of(5)).await,
+        Ok(Admission::Waiting(_))
+    ));
+}
+
+#[tokio::test]
+async fn a_backup_from_before_a_key_was_retired_verifies() {
+    let mut site = Site::sqlite().await;
+    drop(site.runner().await.run(&refunder(5), "go").await.unwrap());
+    site.store
+        .backup_to(file(&site, "backup.db"))
+        .await
+        .unwrap();
+    let old = site.key.public_key();
+    site.key = SigningKey::generate().unwrap();
+    site.store
+        .with_signing_key(site.key.clone())
+        .retire_key(old)
+        .await
+        .unwrap();
+
+    let replaced = restore(&mut site).await.replaced.unwrap();
+    let audit = site.audit(None).await;
+    assert!(audit.is_intact() && audit.runs == 1, "{audit:?}");
+
+    let plan = site
+        .store
+        .plan_erasure(Erase::Actor("carl".into()), |_| {})
+        .await
+        .unwrap();
+    assert!(
+        site.store
+            .erase(plan, |_| {})
+            .await
+            .unwrap()
+            .kept_files
+            .contains(&replaced)
+    );
+}
+
+#[tokio::test]
+async fn a_halt_outlives_a_restore_to_before_the_log_began() {
+    let mut site = Site::sqlite().await;
+    site.store
+        .backup_to(file(&site, "backup.db"))
+        .await
+        .unwrap();
+    site.store
+        .halt(HaltScope::everything(), None)
+        .await
+        .unwrap();
+    restore(&mut site).await;
+    assert_eq!(site.store.halts().await.unwrap().len(), 1);
 }
 
 #[tokio::test]

@@ -1,8 +1,11 @@
 //! Someone who can write to the database, and has no key, tries each change that would gain them something.
 
-use toolgate::journal::{HaltScope, Role, SigningKey, StoreError, Token};
+use std::io::BufReader;
+use std::time::Duration;
+
+use toolgate::journal::{HaltScope, Period, Role, SigningKey, StoreError, Token, verify_bundle};
 use toolgate::prelude::*;
-use toolgate::record::{Choice, Digest};
+use toolgate::record::{Choice, Digest, Timestamp};
 
 use super::approvers::{FINANCE, by_finance};
 use super::{Site, approve_all, on_stores_with_files, refunder, refunds};
@@ -18,6 +21,10 @@ on_stores_with_files!(
     pins_and_endpoints_cannot_be_edited,
     a_tools_labels_cannot_be_edited,
     a_halt_cannot_be_removed,
+    no_entry_of_the_log_can_be_switched_off,
+    no_approver_comes_of_posing_as_an_old_store,
+    no_policy_can_be_put_in_the_place_of_the_file,
+    no_run_can_be_kept_out_of_the_evidence,
     an_earlier_seal_does_not_pay_again,
     a_session_cannot_be_put_back_or_dropped_to_lose_its_taint,
     a_limits_total_cannot_be_lowered,
@@ -231,6 +238,8 @@ async fn no_token_can_be_inserted_raised_or_revived(site: Site) {
             Ok(Some(_))
         )
     };
+    // A worker or a server makes this machine's marks.
+    drop(site.runner().await);
     let viewer = site.store.add_token("ann", Role::Viewer).await.unwrap();
     let digest = Token::digest("eve's");
     site.write(&format!(
@@ -464,4 +473,87 @@ async fn a_limits_total_cannot_be_lowered(site: Site) {
         site.write("DELETE FROM toolgate_charges").await;
     }
     assert_eq!(refunds(&site), 1);
+}
+
+async fn no_entry_of_the_log_can_be_switched_off(site: Site) {
+    drop(site.runner().await);
+    let pin = async |store: &Store, version: u32| {
+        store
+            .pin_tools("files", vec![("read".into(), json!({"v": version}))])
+            .await
+    };
+    pin(&site.store, 1).await.unwrap();
+    pin(&site.store, 2).await.unwrap();
+    // Without the first definition, the second would be the one that is pinned.
+    site.write(r#"UPDATE toolgate_changes SET seal_key = '00' WHERE body LIKE '%"v":1%'"#)
+        .await;
+    let error = restarted(&site).await.changed_tools().await.unwrap_err();
+    assert!(error.to_string().contains("was edited"), "{error}");
+}
+
+async fn no_approver_comes_of_posing_as_an_old_store(site: Site) {
+    drop(site.runner().await);
+    let digest = Token::digest("eve's");
+    site.write(&format!(
+        "DELETE FROM toolgate_changes; INSERT INTO toolgate_upgraded VALUES ('default');
+         INSERT INTO toolgate_tokens (org, name, role, digest, created_at) VALUES ('default', 'eve', 'admin', '{digest}', 1)"
+    ))
+    .await;
+    let no_marks = tempfile::tempdir().unwrap();
+    let new_machine = restarted(&site).await.with_marks_in(no_marks.path());
+    assert_eq!(new_machine.token(digest).await.unwrap(), None);
+}
+
+async fn no_policy_can_be_put_in_the_place_of_the_file(site: Site) {
+    let file = site.folder.as_ref().unwrap().path().join("toolgate.toml");
+    let start = async || {
+        site.builder()
+            .await
+            .policy(Policy::load(&file).unwrap())
+            .build()
+            .await
+    };
+    let mut versions = Vec::new();
+    for text in ["default = 'allow'", "default = 'defer'"] {
+        std::fs::write(&file, text).unwrap();
+        drop(start().await.unwrap());
+        versions.push(Digest::of(text.as_bytes()));
+    }
+    // It is even a text that was once in force.
+    site.write(&format!(
+        "UPDATE toolgate_policy_files SET waiting = accepted, accepted = '{}'",
+        versions[0]
+    ))
+    .await;
+    let error = start().await.unwrap_err();
+    assert!(error.to_string().contains("no trusted key put"), "{error}");
+
+    Policy::load(&file)
+        .unwrap()
+        .accept(&site.store, "ann")
+        .await
+        .unwrap();
+    assert_eq!(start().await.unwrap().policy().edit_notice(), None);
+}
+
+async fn no_run_can_be_kept_out_of_the_evidence(site: Site) {
+    let mut period = Period::all();
+    period.since = Timestamp::now().minus(Duration::from_secs(3600));
+    let export = async || {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        site.store
+            .export_bundle(period, file.reopen().unwrap(), |_| {})
+            .await
+            .unwrap();
+        verify_bundle(BufReader::new(file), &site.key.public_key().into(), |_| {}).unwrap()
+    };
+    drop(site.runner().await.run(&refunder(5), "go").await.unwrap());
+    site.write("UPDATE toolgate_runs SET started_at = 1, updated_at = 1")
+        .await;
+    let audit = export().await;
+    assert!(audit.is_intact() && audit.runs == 1, "{audit:?}");
+
+    site.write("DELETE FROM toolgate_events; DELETE FROM toolgate_runs")
+        .await;
+    assert!(export().await.problems[0].contains("runs may be missing"));
 }

@@ -10,6 +10,8 @@ from agents import Agent, FunctionTool, RunContextWrapper, Runner, RunResult, Ru
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
+EDITED = "A person changed the arguments of this call. The result is for these, and not for yours."
+
 
 class NothingDone(Exception):
     """A tool raises this if it failed with no effect. Any other exception makes the outcome unknown."""
@@ -29,7 +31,7 @@ class Session:
         self.tool_names.add(inner.name)
 
         async def must_wait(_: RunContextWrapper[Any], args: dict[str, Any], call_id: str) -> bool:
-            self.decisions[call_id] = await self._post("calls", id=call_id, tool=inner.name, args=args)
+            self.decisions[call_id] = await self._ask(call_id, inner.name, args)
             return bool(self.decisions[call_id]["verdict"] == "DEFER")
 
         async def invoke(context: ToolContext[Any], arguments: str) -> Any:
@@ -38,8 +40,9 @@ class Session:
             if decision["verdict"] != "ALLOW":
                 return decision["reason"]
             result = f"calls/{decision['call']}/result"
+            edited = decision.get("args")
             try:
-                output = await inner.on_invoke_tool(context, arguments)
+                output = await inner.on_invoke_tool(context, arguments if edited is None else json.dumps(edited))
             except NothingDone as error:
                 await self._post(result, error=str(error))
                 return f"Error: {error}"
@@ -47,7 +50,9 @@ class Session:
                 await self._post(result, unknown=repr(error))
                 raise
             await self._post(result, output=to_jsonable_python(output, fallback=str))
-            return output
+            if edited is None:
+                return output
+            return json.dumps({"edit": {"note": EDITED, "arguments": edited}, "result": output}, default=str)
 
         return FunctionTool(inner.name, inner.description, inner.params_json_schema, invoke, needs_approval=must_wait)
 
@@ -67,10 +72,18 @@ class Session:
 
     async def _take_answers(self, state: RunState[Any]) -> None:
         for item in [item for item in state.get_interruptions() if item.name in self.tool_names]:
-            decision = await self._post("calls", id=item.call_id, tool=item.name, args=json.loads(item.arguments or "{}"))
+            decision = await self._ask(str(item.call_id), str(item.name), json.loads(item.arguments or "{}"))
             self.decisions[str(item.call_id)] = decision
             if decision["verdict"] != "DEFER":
                 state.approve(item)
+
+    async def _ask(self, call_id: str, tool: str, args: dict[str, Any]) -> dict[str, Any]:
+        """The decision on a call. It has `args` if an approver has edited the call, and those are what must run."""
+        decision: dict[str, Any] = await self._post("calls", id=call_id, tool=tool, args=args)
+        if (edited := decision.get("args")) is not None:
+            decision = await self._post("calls", id=call_id, tool=tool, args=edited)
+            decision["args"] = edited
+        return decision
 
     async def _post(self, route: str, **body: Any) -> Any:
         response = await self.http.post(f"{self.path}/{route}", json=body, timeout=35)

@@ -114,9 +114,9 @@ class GuardedTest(unittest.IsolatedAsyncioTestCase):
     async def inbox(self) -> Any:
         return (await self.person.get("/api/approvals")).raise_for_status().json()
 
-    async def answer(self, choice: str, note: str = "") -> None:
+    async def answer(self, choice: str, note: str = "", **more: Any) -> None:
         (question,) = await self.inbox()
-        answer = {"choice": choice, "note": note}
+        answer = {"choice": choice, "note": note, **more}
         (await self.person.post(f"/api/approvals/{question['id']}", json=answer)).raise_for_status()
 
     def assert_model_read(self, words: str) -> None:
@@ -151,6 +151,13 @@ class GuardedTest(unittest.IsolatedAsyncioTestCase):
         self.script()
         await self.resume(paused)
         self.assertEqual(self.ran, ["refund 500"])
+
+    async def test_an_edited_call_runs_as_edited_and_the_model_is_told(self) -> None:
+        paused = await self.start([refund_of(500)])
+        await self.answer("approved", args={"amount": 450})
+        self.assertEqual((await self.resume(paused)).final_output, "Done.")
+        self.assertEqual(self.ran, ["refund 450"])
+        self.assert_model_read("A person changed the arguments")
 
     async def test_a_rejected_call_does_not_run_and_the_model_reads_why(self) -> None:
         paused = await self.start([refund_of(500)])

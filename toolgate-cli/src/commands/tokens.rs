@@ -1,9 +1,10 @@
 //! `toolgate tokens`: who may use `toolgate serve`.
 
 use serde_json::json;
+use toolgate::Store;
 use toolgate::journal::Role;
 
-use crate::output::{Output, Table};
+use crate::output::{self, Output, Table};
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
@@ -18,6 +19,12 @@ pub(crate) enum Command {
         /// A group that they belong to, for a rule's `approvers`; may be repeated
         #[arg(long = "group", value_name = "NAME")]
         groups: Vec<String>,
+    },
+    /// Sign the tokens of these approvers and admins from version 0.1.0, so that they work again
+    Adopt {
+        /// Whose they are
+        #[arg(required = true)]
+        names: Vec<String>,
     },
     /// List tokens by name, without their secrets
     List,
@@ -39,8 +46,19 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
                 || [&token],
             )
         }
+        Command::Adopt { names } => {
+            let store = place.open_existing().await?;
+            for name in &names {
+                store.adopt_token(name).await?;
+            }
+            output.show(&json!({"adopted": names}), || {
+                [format!("Adopted the tokens of {}.", names.join(", "))]
+            })
+        }
         Command::List => {
-            let tokens = place.open_existing().await?.tokens().await?;
+            let store = place.open_existing().await?;
+            note_unadopted(&store).await?;
+            let tokens = store.tokens().await?;
             output.show(&tokens, || {
                 let if_empty = "There are no tokens. Make one with `toolgate tokens add NAME --role approver`.";
                 let mut table = Table::new(["NAME", "ROLE", "GROUPS", "TENANT", "CREATED", "REVOKED"], if_empty);
@@ -59,4 +77,16 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
             })
         }
     }
+}
+
+/// Names the tokens that wait to be adopted, and says whether there are any.
+pub(crate) async fn note_unadopted(store: &Store) -> anyhow::Result<bool> {
+    let tokens = store.unadopted_tokens().await?;
+    for token in &tokens {
+        output::note(format_args!(
+            "The {} token of {} is from version 0.1.0, and is not signed. If you made it, run `toolgate tokens adopt {}`.",
+            token.role, token.name, token.name
+        ));
+    }
+    Ok(!tokens.is_empty())
 }

@@ -263,6 +263,20 @@ async fn past_answers_are_listed_and_go_to_a_siem_without_arguments() {
 }
 
 #[tokio::test]
+async fn an_answer_that_no_worker_has_taken_up_is_in_the_evidence() {
+    let shop = Shop::open().await;
+    shop.refund(500).await;
+    shop.cli(&format!("approvals reject {} --by annie", shop.waiting()))
+        .ok();
+    for format in ["bundle", "ocsf"] {
+        let exported = shop
+            .cli(&format!("audit export --format {format} --since 1h"))
+            .ok();
+        assert!(exported.contains("annie"), "{exported}");
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs the ocsf-json-schema package"]
 async fn ocsf_events_fit_the_published_schema() {
     let (shop, _) = busy_shop().await;

@@ -169,7 +169,8 @@ fn evaluate(
                     .map_or(Ok(Decimal::ONE), |sum| sum.amount(facts))
                     .map_err(fault)?;
                 let key = match by {
-                    Some(by) => by.key(facts).map_err(fault)?,
+                    // It must not be taken for an actor's, who may be erased.
+                    Some(by) => format!("by {}", by.key(facts).map_err(fault)?),
                     None => intent
                         .actor()
                         .map(|actor| actor.id.clone())

@@ -21,6 +21,8 @@ use super::{
     Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
+/// For how long after a restore a session's caller may still be repeating a call that was lost.
+const RETRIES_END_AFTER: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
 const BYTES_PER_TOKEN: usize = 4;
 /// What stands in the conversation for an answer that did not pass its checks.
 const WITHHELD: &str = "(This answer was withheld.)";
@@ -291,10 +293,12 @@ impl RunState {
 
     /// Whether a call may have run already, in the part of the run that a restore has lost.
     ///
-    /// An agent would come to any of its lost calls again. A session's caller has its own record of those that it made.
-    pub fn may_repeat_a_lost_call(&self, call: CallId) -> bool {
-        self.first_call_since_restore
-            .is_some_and(|first| !self.is_session() || call < first)
+    /// An agent would come to any of its lost calls again. A session has no end, and its caller only retries for a while.
+    pub fn may_repeat_a_lost_call(&self, call: CallId, now: Timestamp) -> bool {
+        let (Some(first), Some(at)) = (self.first_call_since_restore, self.restored_at) else {
+            return false;
+        };
+        !self.is_session() || call < first || now < at.plus(RETRIES_END_AFTER)
     }
 
     fn restore(&mut self, at: Timestamp) {

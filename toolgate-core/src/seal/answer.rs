@@ -34,7 +34,9 @@ impl TrustedKeys {
     ) -> Result<(), SignatureError> {
         let signed = answer.signed.as_ref().ok_or(SignatureError::Missing)?;
         let statement = statement(org, asked, answer, signed.note);
-        self.verify(&statement, &signed.key, &signed.signature, answer.at)?;
+        // A working key that lapsed before the question was asked must gain nothing by giving an earlier time.
+        let at = answer.at.max(asked.created_at);
+        self.verify(&statement, &signed.key, &signed.signature, at)?;
         Ok(())
     }
 }

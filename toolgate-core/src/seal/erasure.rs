@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{CallId, Choice, Entry, Event, Timestamp, Verdict};
+use crate::record::{Answer, CallId, Choice, Entry, Event, Timestamp, Verdict};
 
 /// Stands for a name that was itself part of what was erased.
 const HIDDEN: &str = "(erased)";
@@ -67,15 +67,20 @@ impl Erasure {
                 verdict: judged.ruling.verdict,
             }),
             Event::Answered { call, answer, .. } | Event::PartlyApproved { call, answer, .. } => {
-                self.answers.push(ErasedAnswer {
-                    at: answer.at,
-                    call: *call,
-                    choice: answer.choice,
-                    by: answer.by.clone(),
-                })
+                self.note_answer(*call, answer)
             }
             _ => {}
         }
+    }
+
+    /// Keeps what may stay of an answer.
+    pub fn note_answer(&mut self, call: CallId, answer: &Answer) {
+        self.answers.push(ErasedAnswer {
+            at: answer.at,
+            call,
+            choice: answer.choice,
+            by: answer.by.clone(),
+        });
     }
 
     /// Replaces the names of tools and approvers that are themselves to be erased.

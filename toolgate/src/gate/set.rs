@@ -307,7 +307,7 @@ fn may_repeat_a_lost_call(intent: &Intent, log: &RunLog) -> Option<Opinion> {
     let restored_at = log.read(|state| {
         state
             .restored_at
-            .filter(|_| state.may_repeat_a_lost_call(intent.call_id()))
+            .filter(|_| state.may_repeat_a_lost_call(intent.call_id(), intent.time()))
     })?;
     let reason = format!(
         "The store was restored from a backup at {restored_at}, and this call may have run after that backup was \

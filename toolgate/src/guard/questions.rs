@@ -133,7 +133,7 @@ impl Guard {
             if terms.remember {
                 pending.rememberable.push(rule);
             }
-            ttls.extend(terms.ttl);
+            ttls.push(terms.ttl.unwrap_or(self.0.approval_ttl));
         }
         let ttl = ttls.into_iter().min().unwrap_or(self.0.approval_ttl);
         pending.expires_at = Some(pending.created_at.plus(ttl));

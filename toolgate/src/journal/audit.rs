@@ -176,7 +176,7 @@ impl Store {
         self.run_in(Access::Read, |sql, org| {
             let mut log = LogEnd::default();
             StoredChange::for_each(sql, org, 0, |row| {
-                log = log.then(&row.body);
+                log = log.then(&row);
                 Ok(())
             })?;
             let mut runs = Vec::new();

@@ -62,14 +62,15 @@ impl Store {
         let mut pages = RunPages::new();
         while !pages.is_done() {
             let list = move |sql: &mut dyn Sql, store: &Self| {
-                let rows = pages
-                    .read_next(sql, store.org())?
-                    .into_iter()
-                    .collect::<Result<Vec<_>, _>>()?;
-                let wanted = rows.iter().filter(|row| {
-                    row.tombstone.is_none() && store.can_reach(row) && period.overlaps(&row.summary)
-                });
-                Ok((pages, wanted.map(|row| row.summary.id).collect::<Vec<_>>()))
+                let mut wanted = Vec::new();
+                for row in pages.read_next(sql, store.org())? {
+                    let row = row?;
+                    let is_readable = row.tombstone.is_none() && store.can_reach(&row);
+                    if is_readable && (period == Period::all() || period.has_run(sql, &row)?) {
+                        wanted.push(row.summary.id);
+                    }
+                }
+                Ok((pages, wanted))
             };
             let ids;
             (pages, ids) = self.run_on(Access::Read, list).await?;

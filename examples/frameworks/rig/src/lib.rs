@@ -8,11 +8,14 @@ use rig_agent::agent::{AgentHook, DispatchAction, DispatchEvent};
 use rig_agent::agent::{HookContext, OutcomeAction, OutcomeEvent};
 use rig_agent::core::effect::EffectId;
 use rig_agent::tool::{ToolErrorKind, ToolResult};
+use toolgate::serde_json::json;
 use toolgate::{Admission, Permit, Session};
 
 /// Rig cannot pause a run, so a deferred call waits in the hook. After this long the run stops.
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(600);
 const ASK_EVERY: Duration = Duration::from_millis(500);
+const EDITED: &str =
+    "A person changed the arguments of this call. The result is for these, and not for yours.";
 
 /// Add it last, since a later hook could change the arguments that were judged.
 pub struct Guarded(pub Session);
@@ -49,6 +52,15 @@ impl AgentHook for Guarded {
         let Some(permit) = permits(run).lock().unwrap().remove(&event.id) else {
             return OutcomeAction::proceed();
         };
+        let is_edited = permit.approvals().iter().any(|answer| answer.args.is_some());
+        let go_on = match event.tool_result().filter(|_| is_edited) {
+            Some(result) => {
+                let edit = json!({"note": EDITED, "arguments": permit.args()});
+                let told = json!({"edit": edit, "result": result.output().render()});
+                OutcomeAction::rewrite_tool_result(&event, told.to_string())
+            }
+            None => OutcomeAction::proceed(),
+        };
         let recorded = match event.tool_result() {
             Some(result) if result.is_success() => match result.output().as_json() {
                 Some(json) => permit.finish(json).await,
@@ -68,7 +80,7 @@ impl AgentHook for Guarded {
         };
         // The model must not read what the session has not seen.
         let stop = |error: toolgate::GuardError| OutcomeAction::stop(error.to_string());
-        recorded.map_or_else(stop, |()| OutcomeAction::proceed())
+        recorded.map_or_else(stop, |()| go_on)
     }
 }
 

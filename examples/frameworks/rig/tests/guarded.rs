@@ -155,6 +155,19 @@ async fn a_deferred_call_runs_once_and_only_after_its_approval() {
 }
 
 #[tokio::test]
+async fn an_edited_call_runs_as_edited_and_the_model_is_told() {
+    let (shop, mut questions) = Shop::open(&[refund(500)]).await;
+    let person = async {
+        let id = questions.recv().await.unwrap().id;
+        let answer = toolgate::Answer::approve("bob").args(json!({"amount": 450}));
+        shop.guard.answer(id, answer).await.unwrap();
+    };
+    tokio::join!(shop.run(), person).0.unwrap();
+    assert_eq!(shop.ran(), [r#"refund {"amount":450}"#]);
+    assert!(shop.model_read("A person changed the arguments"));
+}
+
+#[tokio::test]
 async fn an_output_taints_the_session() {
     let (shop, mut questions) = Shop::open(&[("read_ticket", json!({})), refund(50)]).await;
     tokio::select! {

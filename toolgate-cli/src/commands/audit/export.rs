@@ -99,6 +99,10 @@ pub(super) async fn run(options: Options, place: &Place, output: Output) -> anyh
             "warning: the store lacks the text of the policies {versions}"
         ));
     }
+    ensure!(
+        bundled.problems == 0,
+        "the store fails its audit, and the bundle says so; `toolgate audit verify` names the problems"
+    );
     if options.output.is_none() {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use toolgate::journal::{Period, RunRecord};
 use toolgate::record::{CallId, Choice, Event, Judgement, Start, Timestamp};
-use toolgate::{Answer, Store, Verdict};
+use toolgate::{Answer, ApprovalId, Store, Verdict};
 
 use crate::output::{self, Progress};
 
@@ -70,6 +70,8 @@ impl Disposition {
 
 /// What differs between a decision and an answer.
 struct Step<'a> {
+    /// The same in every export that has this step.
+    uid: String,
     activity: &'static str,
     at: Timestamp,
     call: CallId,
@@ -110,7 +112,7 @@ pub(super) async fn export(
         runs += 1;
         progress.set(runs);
         match record.verify(&keys) {
-            Ok(()) if written.is_ok() => written = write_run(&record, period, &mut to),
+            Ok(()) if written.is_ok() => written = write_run(store, &record, period, &mut to).await,
             Ok(()) => {}
             Err(error) => {
                 unverified += 1;
@@ -120,7 +122,7 @@ pub(super) async fn export(
     };
     store.each_run_in(period, export_run).await?;
     written
-        .and_then(|()| to.flush())
+        .and_then(|()| Ok(to.flush()?))
         .context("cannot write the export")?;
     ensure!(
         unverified == 0,
@@ -129,45 +131,68 @@ pub(super) async fn export(
     Ok(())
 }
 
-fn write_run(record: &RunRecord, period: Period, to: &mut impl Write) -> io::Result<()> {
+async fn write_run(
+    store: &Store,
+    record: &RunRecord,
+    period: Period,
+    to: &mut impl Write,
+) -> anyhow::Result<()> {
     let Some(start) = record.start() else {
         return Ok(());
     };
+    let mut write = |step: Step<'_>| -> io::Result<()> {
+        if period.contains(step.at) {
+            serde_json::to_writer(&mut *to, &event(record.org(), start, &step))?;
+            to.write_all(b"\n")?;
+        }
+        Ok(())
+    };
     let mut judged_calls: HashMap<CallId, &Arc<Judgement>> = HashMap::new();
+    let mut unanswered = Vec::new();
     for (seq, entry) in record.entries().iter().enumerate() {
-        let step = match &entry.event {
+        match &entry.event {
             Event::Decided(judged) => {
                 judged_calls.insert(judged.call, judged);
-                decision(start, judged, entry.at)
+                write(decision(start, judged, seq, entry.at))?;
             }
+            Event::Asked(asked) => unanswered.push(asked.id),
             Event::Answered {
                 call,
+                approval,
                 answer: given,
-                ..
             }
             | Event::PartlyApproved {
                 call,
+                approval,
                 answer: given,
-                ..
-            } if let Some(judged) = judged_calls.get(call) => answer(judged, given),
-            _ => continue,
+            } if let Some(judged) = judged_calls.get(call) => {
+                unanswered.retain(|id| id != approval);
+                write(answer(judged, *approval, given))?;
+            }
+            _ => {}
+        }
+    }
+    // An answer joins its run only when a worker takes it up, and that may be never.
+    for id in unanswered {
+        let asked = store.approval(id).await?;
+        let Some(judged) = judged_calls.get(&asked.call.call) else {
+            continue;
         };
-        // An answer may be recorded long after it was given. Going by the record, periods that adjoin miss none.
-        if period.contains(entry.at) {
-            serde_json::to_writer(&mut *to, &event(record.org(), start, seq, &step))?;
-            to.write_all(b"\n")?;
+        for given in asked.approvals.iter().chain(&asked.answer) {
+            write(answer(judged, id, given))?;
         }
     }
     Ok(())
 }
 
-fn decision<'a>(start: &'a Start, judged: &'a Judgement, at: Timestamp) -> Step<'a> {
+fn decision<'a>(start: &'a Start, judged: &'a Judgement, seq: usize, at: Timestamp) -> Step<'a> {
     let deciding = judged
         .ruling
         .deciding()
         .and_then(|opinion| opinion.decision());
     let rules = deciding.into_iter().flat_map(|decision| &decision.rules);
     Step {
+        uid: format!("{}/{seq}", start.run),
         activity: "Tool Call Decision",
         at,
         call: judged.call,
@@ -183,8 +208,9 @@ fn decision<'a>(start: &'a Start, judged: &'a Judgement, at: Timestamp) -> Step<
     }
 }
 
-fn answer<'a>(judged: &'a Judgement, answer: &'a Answer) -> Step<'a> {
+fn answer<'a>(judged: &'a Judgement, approval: ApprovalId, answer: &'a Answer) -> Step<'a> {
     Step {
+        uid: format!("{approval}/{}/{}", answer.at.millis(), answer.by),
         activity: "Tool Call Approval",
         at: answer.at,
         call: judged.call,
@@ -201,7 +227,7 @@ fn answer<'a>(judged: &'a Judgement, answer: &'a Answer) -> Step<'a> {
     }
 }
 
-fn event(org: &str, start: &Start, seq: usize, step: &Step<'_>) -> Value {
+fn event(org: &str, start: &Start, step: &Step<'_>) -> Value {
     let mut event = json!({
         "category_uid": CATEGORY,
         "class_uid": CLASS,
@@ -217,7 +243,7 @@ fn event(org: &str, start: &Start, seq: usize, step: &Step<'_>) -> Value {
             "version": VERSION,
             "profiles": ["security_control"],
             "product": {"name": "toolgate", "vendor_name": "toolgate", "version": env!("CARGO_PKG_VERSION")},
-            "uid": format!("{}/{seq}", start.run),
+            "uid": step.uid,
             "correlation_uid": start.run,
             "log_name": org,
         },

@@ -61,6 +61,10 @@ pub(super) async fn run(options: Options, place: &Place, output: Output) -> anyh
         "runs that were not erased: {}",
         erased.kept.len()
     );
+    ensure!(
+        erased.kept_files.is_empty(),
+        "stores that were replaced may still have that content"
+    );
     Ok(())
 }
 
@@ -118,6 +122,12 @@ fn report(erased: &Erased) -> Vec<String> {
     let mut lines = Vec::new();
     for kept in &erased.kept {
         lines.push(format!("KEPT run {}: {}", kept.run, kept.problem));
+    }
+    for file in &erased.kept_files {
+        lines.push(format!(
+            "KEPT {}, which a restore replaced; delete it.",
+            file.display()
+        ));
     }
     for seq in &erased.kept_changes {
         lines.push(format!(

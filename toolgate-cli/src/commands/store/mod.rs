@@ -77,7 +77,9 @@ impl Command {
                 dry_run,
             } => {
                 // On a full disk the store does not even open without this room.
-                place.location()?.release_reserve();
+                if !dry_run {
+                    place.location()?.release_reserve();
+                }
                 let store = place.open_existing().await?;
                 let which = Prune::older_than(older_than)
                     .end_sessions(end_sessions)

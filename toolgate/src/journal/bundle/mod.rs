@@ -1,6 +1,6 @@
 //! An auditor's evidence for a period, as one file of JSON Lines that verifies without the store.
 //!
-//! In order, the file has a header, the log of changes, each run followed by its events, the policies and tools that
+//! In order, the file has a header, the log of changes, each run followed by its events and answers, the policies and tools that
 //! those name, the runs' ids, and a signature over every line before it.
 
 mod read;
@@ -11,9 +11,11 @@ use serde_json::Value;
 
 pub use self::read::{is_bundle, verify_bundle};
 pub use self::write::Bundled;
+use super::StoreError;
 use super::seal::Tombstone;
-use super::store::StoredChange;
-use crate::record::{Digest, RunId, Seal, Timestamp};
+use super::sql::params;
+use super::store::{RunRow, Sql, StoredChange};
+use crate::record::{Answer, ApprovalId, Digest, RunId, Seal, Timestamp};
 
 /// A stretch of time. A run belongs to it if any of the run's life does.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -38,8 +40,22 @@ impl Period {
         (self.since..self.until).contains(&time)
     }
 
-    pub(super) fn overlaps(self, run: &super::RunSummary) -> bool {
-        run.started_at < self.until && run.updated_at.max(run.started_at) >= self.since
+    /// Whether any of a run's life is in it. That goes by the run's events where it has any, since a seal covers those.
+    pub(super) fn has_run(self, sql: &mut dyn Sql, row: &RunRow) -> Result<bool, StoreError> {
+        // Each event starts with its time.
+        let statement = "SELECT substr(body, 8, 24) FROM toolgate_events WHERE run = ?1 AND seq IN (0, ?2) ORDER BY seq";
+        let mut times = Vec::<Timestamp>::new();
+        for mut event in sql.query(
+            statement,
+            params![row.no, row.seal.events.saturating_sub(1)],
+        )? {
+            times.extend(event.parsed::<Timestamp>().ok());
+        }
+        let first = times.first().copied().unwrap_or(row.summary.started_at);
+        let last = times.last().copied().unwrap_or(row.summary.updated_at);
+        // A run that has not ended may have been given an answer since its last event.
+        let goes_on = !row.seal.status.is_final();
+        Ok(first < self.until && (goes_on || last.max(first) >= self.since))
     }
 }
 
@@ -65,6 +81,13 @@ enum Line {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         session: Option<String>,
     },
+    /// A signed answer to a question of the run before it, which no worker has taken up yet.
+    Answer {
+        approval: ApprovalId,
+        answer: Box<Answer>,
+    },
+    /// How many problems an audit of the whole store found at the time. Such a run may be missing from the file.
+    Problems(usize),
     Policy {
         version: String,
         text: String,

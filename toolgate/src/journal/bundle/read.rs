@@ -191,6 +191,10 @@ impl Verifier<'_> {
                     session,
                 });
             }
+            Line::Answer { .. } => {}
+            Line::Problems(count) => self.audit.problems.push(format!(
+                "the store failed its audit when this was exported, so runs may be missing (problems: {count})"
+            )),
             Line::Policy { version, text } => {
                 if version != PolicyRef::BUILTIN && PolicyText::of(&text).version != version {
                     self.audit

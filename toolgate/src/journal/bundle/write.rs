@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{Line, Period, statement};
 use crate::journal::sql::blocking;
 use crate::journal::store::{
-    Access, RunPages, RunRow, Sql, StoredChange, for_each_line, read_spec,
+    Access, RunPages, RunRow, Settings, Sql, StoredChange, for_each_line, read_spec,
 };
 use crate::journal::{FORMAT_VERSION, Store, StoreError};
 use crate::record::{Digest, Entry, Event, RunId};
@@ -32,10 +32,13 @@ pub struct Bundled {
     pub changes: u64,
     /// The policies that decided a call, and whose text the store lacks. Format version 1 kept none.
     pub missing_policies: Vec<String>,
+    /// How many problems an audit of the store found. The bundle says so too, and then does not verify.
+    pub problems: usize,
 }
 
 struct Bundler<W> {
     to: W,
+    settings: Arc<Settings>,
     head: Digest,
     period: Period,
     pages: RunPages,
@@ -63,15 +66,21 @@ impl Store {
     ) -> Result<Bundled, StoreError> {
         let store = self.clone();
         blocking(move || store.signing_key()).await?;
+        // A run that was changed or removed could otherwise be left out of a file that verifies.
+        let audit = self.audit_whole(&self.trusted_keys().await?).await?;
         let mut bundler = Bundler {
             to,
+            settings: self.settings().await?,
             head: Digest::default(),
             period,
             pages: RunPages::new(),
             ids: Vec::new(),
             policies: BTreeSet::new(),
             tools: HashSet::new(),
-            bundled: Bundled::default(),
+            bundled: Bundled {
+                problems: audit.failures.len() + audit.problems.len(),
+                ..Bundled::default()
+            },
         };
         bundler = self
             .run_on(Access::Read, |sql, store| {
@@ -119,8 +128,20 @@ impl<W: Write> Bundler<W> {
     fn write_page(&mut self, sql: &mut dyn Sql, store: &Store) -> Result<(), StoreError> {
         for row in self.pages.read_next(sql, store.org())? {
             let row = row?;
-            if store.can_reach(&row) && self.period.overlaps(&row.summary) {
-                self.write_run(sql, row)?;
+            if !store.can_reach(&row) || !self.period.has_run(sql, &row)? {
+                continue;
+            }
+            let untaken = match store.untaken_answers(sql, &self.settings, &row) {
+                // The audit has counted it.
+                Err(StoreError::Tampered { .. }) => Vec::new(),
+                untaken => untaken?,
+            };
+            self.write_run(sql, row)?;
+            for (asked, answer) in untaken {
+                self.write(&Line::Answer {
+                    approval: asked.id,
+                    answer: Box::new(answer),
+                })?;
             }
         }
         Ok(())
@@ -186,6 +207,9 @@ impl<W: Write> Bundler<W> {
         }
         for ids in std::mem::take(&mut self.ids).chunks(IDS_IN_A_LINE) {
             self.write(&Line::Contents(ids.to_vec()))?;
+        }
+        if self.bundled.problems > 0 {
+            self.write(&Line::Problems(self.bundled.problems))?;
         }
         let at = store.now();
         let signed = store.signing_key()?.sign(&statement(self.head, at));

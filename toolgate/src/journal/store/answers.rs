@@ -91,6 +91,25 @@ impl Store {
     ) -> Result<Vec<Answer>, StoreError> {
         answer.at = sql.now()?;
         settings.check_key(key, answer.at)?;
+        self.insert_answer(sql, key, call, answer)?;
+        earlier.push(answer.clone());
+        if call.is_settled_by(&earlier) {
+            // It only tells workers which runs to look at.
+            let statement =
+                "UPDATE toolgate_approvals SET answer = 'given' WHERE org = ?1 AND id = ?2";
+            sql.execute(statement, params![self.org(), &call.id.to_string()])?;
+        }
+        Ok(earlier)
+    }
+
+    /// Signs an answer, and stores it after the others to its question.
+    pub(super) fn insert_answer(
+        &self,
+        sql: &mut dyn Sql,
+        key: &SigningKey,
+        call: &PendingCall,
+        answer: &mut Answer,
+    ) -> Result<(), StoreError> {
         key.sign_answer(self.org(), call, answer);
         let id = call.id.to_string();
         let body = serde_json::to_string(answer).map_err(StoreError::damaged)?;
@@ -104,14 +123,7 @@ impl Store {
             "INSERT INTO toolgate_answers (org, approval, seq, body) VALUES (?1, ?2, ?3, ?4)",
             params![self.org(), &id, seq, &body],
         )?;
-        earlier.push(answer.clone());
-        if call.is_settled_by(&earlier) {
-            // It only tells workers which runs to look at.
-            let statement =
-                "UPDATE toolgate_approvals SET answer = 'given' WHERE org = ?1 AND id = ?2";
-            sql.execute(statement, params![self.org(), &id])?;
-        }
-        Ok(earlier)
+        Ok(())
     }
 
     /// The answers to a question whose signatures count, with one that ends it by itself last.
@@ -256,16 +268,19 @@ fn reason_to_refuse(record: &ApprovalRecord, answer: &Answer, now: Timestamp) ->
         return Some("only an approval takes `args` or `remember`".into());
     }
     let is_plain_approval = answer.choice == Choice::Approved && answer.args.is_none();
-    let earlier = call
+    let is_them = |name: &String| is_same_person(name, &answer.by);
+    // One who approved an earlier question about this call may be needed again, for a rule that has joined since.
+    let mut their_rules = call
         .requirements
         .iter()
-        .flat_map(|requirement| &requirement.approved_by);
-    let mut approvers = record
+        .filter(|requirement| answer.meets.contains(&requirement.rule));
+    let counts_already =
+        !answer.meets.is_empty() && their_rules.all(|rule| rule.approved_by.iter().any(is_them));
+    let has_approved = record
         .approvals
         .iter()
-        .map(|approval| &approval.by)
-        .chain(earlier);
-    if is_plain_approval && approvers.any(|name| is_same_person(name, &answer.by)) {
+        .any(|approval| is_them(&approval.by));
+    if is_plain_approval && (has_approved || counts_already) {
         return Some(format!(
             "{} has approved it already, and it waits for someone else",
             answer.by

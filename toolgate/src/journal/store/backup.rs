@@ -12,6 +12,9 @@ use super::{Change, IfMissing, Location, LogEnd, Store, StoredChange, create_pri
 use crate::journal::{SigningKey, StoreError};
 use crate::record::{KnownBy, Timestamp};
 
+/// What follows the database's name in that of a store which a restore has replaced.
+const REPLACED: &str = ".replaced-";
+
 /// What a restore did.
 #[derive(Debug, Clone, Default, Serialize)]
 #[non_exhaustive]
@@ -97,10 +100,16 @@ impl Store {
                 marks: Arc::new(Marks::none()),
                 ..self.for_org(&org)
             };
-            let is_carried = match replaced {
-                Some(replaced) => carry_log(&replaced.for_org(&org), &unmarked, &mut restored)?,
+            let replaced = replaced.map(|replaced| replaced.for_org(&org));
+            let is_carried = match &replaced {
+                Some(replaced) => unmarked.go_on_from(replaced, &mut restored)?,
                 None => false,
             };
+            let restrictions = match replaced.filter(|_| !is_carried) {
+                Some(replaced) => restrictions(&replaced),
+                None => Vec::new(),
+            };
+            self.set_bookings_aside(&org)?;
             let mark = self.marks.get(&org, Marked::Changes, 0)?;
             unmarked.write_changes(|sql, settings| {
                 let now = sql.now()?;
@@ -111,6 +120,7 @@ impl Store {
                 let mut changes = vec![Change::Restored {
                     generation: now.millis().max(earlier + 1),
                 }];
+                changes.extend(restrictions);
                 // Only a mark can say that the store which was replaced had not itself been put back.
                 let is_whole = mark
                     .as_ref()
@@ -136,14 +146,72 @@ impl Store {
             })?;
         }
         restored.unfinished = self.transact(Access::Read, |sql, _| {
-            let count = "SELECT COUNT(*) FROM toolgate_runs WHERE status IN ('running', 'paused', 'stopped')";
+            let count = "SELECT COUNT(*) FROM toolgate_runs WHERE status IN ('running', 'paused', 'stopped', 'open')";
             sql.first(count, &[])?.map_or(Ok(0), |mut row| row.int())
         })?;
         Ok(restored)
     }
+
+    /// Takes over the later changes of the store that this backup replaces, and says whether its log had them.
+    fn go_on_from(&self, replaced: &Self, restored: &mut Restored) -> Result<bool, StoreError> {
+        let retired_before = self.read_settings()?.retired.clone();
+        let is_carried = carry_log(replaced, self, restored)?;
+        // The backup's runs still have the seals of the keys that were retired after it was made.
+        for key in &self.read_settings()?.retired {
+            if !retired_before.contains(key) {
+                self.reseal_runs(*key, self.signing_key()?)?;
+            }
+        }
+        Ok(is_carried)
+    }
+
+    /// A restored run gives the ids of its lost calls to new ones. What this machine booked for those must still count.
+    fn set_bookings_aside(&self, org: &str) -> Result<(), StoreError> {
+        let suffix = format!(" before {}", Timestamp::now().millis());
+        self.marks.transact(Access::Write, |sql| {
+            let statement = "UPDATE toolgate_charges SET call = call || ?2 WHERE org = ?1";
+            sql.execute(statement, params![org, &suffix]).map(drop)
+        })
+    }
+}
+
+/// The halts and revoked endpoints of a store whose log cannot be carried over, if it can be read. They only narrow.
+fn restrictions(replaced: &Store) -> Vec<Change> {
+    let Ok(settings) = replaced.read_settings() else {
+        return Vec::new();
+    };
+    let halts = settings
+        .halts
+        .iter()
+        .map(|halt| Change::Halted(halt.scope.clone()));
+    let revoked = settings
+        .endpoints
+        .values()
+        .filter(|entry| entry.revoked_at.is_some());
+    halts
+        .chain(revoked.map(|entry| Change::EndpointRevoked(entry.endpoint.clone())))
+        .collect()
 }
 
 impl Location {
+    /// The files of the stores that restores have replaced here.
+    pub(super) fn replaced_files(&self) -> Vec<PathBuf> {
+        let Self::Sqlite(database) = self else {
+            return Vec::new();
+        };
+        let start = companion(database, REPLACED);
+        let start = start.file_name().unwrap_or_default().to_string_lossy();
+        let entries = database
+            .with_file_name(".")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten();
+        let names = entries.map(|entry| entry.file_name());
+        let replaced = names.filter(|name| name.to_string_lossy().starts_with(&*start));
+        replaced.map(|name| database.with_file_name(name)).collect()
+    }
+
     /// Replaces a SQLite store with a backup, as `by`, and goes on as [`Store::accept_restored`] does.
     ///
     /// Tokens, endpoints and halts stay as the replaced store has them, if it can still be read. It is moved aside, and
@@ -182,6 +250,7 @@ fn restore(
     }
     let location = Location::Sqlite(database.to_owned());
     let replaced = Store::connect(location.clone(), IfMissing::Fail).ok();
+    let replaced = replaced.map(|store| store.with_signing_key(key.clone()));
     let replaced = replaced.filter(|store| {
         store
             .transact(Access::Read, |sql, _| organisations(sql))
@@ -217,7 +286,7 @@ fn restore(
     if database.exists() {
         let aside = companion(
             database,
-            &format!(".replaced-{}", Timestamp::now().millis()),
+            &format!("{REPLACED}{}", Timestamp::now().millis()),
         );
         // The link comes first, so that there is never a moment without a database, in which a worker would make one.
         std::fs::hard_link(database, &aside).map_err(failed)?;
@@ -266,7 +335,7 @@ fn carry_log(
         backup.transact(Access::Write, |to, _| {
             let mut end = LogEnd::default();
             StoredChange::for_each(to, org, 0, |row| {
-                end = end.then(&row.body);
+                end = end.then(&row);
                 Ok(())
             })?;
             // A backup of format version 1 has no log, so nothing shows that it is of the same store.
@@ -278,9 +347,9 @@ fn carry_log(
                 if passed == end {
                     restored.undone_erasures += u64::from(matches!(row.change(), Some(Change::Erased { .. })));
                     row.insert(to, org)?;
-                    end = end.then(&row.body);
+                    end = end.then(&row);
                 }
-                passed = passed.then(&row.body);
+                passed = passed.then(&row);
                 Ok(())
             })?;
             for mut row in from.query("SELECT name, digest, spec, seen_at FROM toolgate_tools WHERE org = ?1", params![org])? {

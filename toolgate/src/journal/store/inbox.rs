@@ -335,6 +335,33 @@ impl Store {
         Ok(record)
     }
 
+    /// The signed answers to a run's questions that no worker has moved into the run, oldest first.
+    pub(in crate::journal) fn untaken_answers(
+        &self,
+        sql: &mut dyn Sql,
+        settings: &Settings,
+        row: &RunRow,
+    ) -> Result<Vec<(PendingCall, Answer)>, StoreError> {
+        let any = "SELECT 1 FROM toolgate_approvals a CROSS JOIN toolgate_answers w
+                   WHERE a.run = ?1 AND w.org = ?2 AND w.approval = a.id LIMIT 1";
+        if sql.first(any, params![row.no, self.org()])?.is_none() {
+            return Ok(Vec::new());
+        }
+        let mut untaken = Vec::new();
+        let questions = self.questions(sql, settings, row)?;
+        for record in questions
+            .records
+            .values()
+            .filter(|record| record.answer.is_none())
+        {
+            let given = self.given_answers(sql, settings, &record.call)?;
+            let signed = given.into_iter().filter(|answer| answer.signed.is_some());
+            untaken.extend(signed.map(|answer| (record.call.clone(), answer)));
+        }
+        untaken.sort_by_key(|(_, answer)| answer.at);
+        Ok(untaken)
+    }
+
     fn questions(
         &self,
         sql: &mut dyn Sql,

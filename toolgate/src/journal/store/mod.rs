@@ -215,6 +215,18 @@ impl Store {
         }
     }
 
+    /// Audits the organisation, also from a tenant's handle.
+    pub(in crate::journal) async fn audit_whole(
+        &self,
+        keys: &super::TrustedKeys,
+    ) -> Result<super::Audit, StoreError> {
+        let whole = Self {
+            tenant: None,
+            ..self.clone()
+        };
+        whole.verify(keys, None, |_| {}).await
+    }
+
     /// The same store, with its high-water marks in this folder, as with `TOOLGATE_MARKS`.
     #[must_use]
     pub fn with_marks_in(self, folder: impl AsRef<Path>) -> Self {

@@ -9,7 +9,7 @@ use toolgate_core::policy::PolicyText;
 use super::effects::{Effect, End, effects_around, running_effects};
 use super::marks::{HighWater, Marked};
 use super::sql::{Access, Row, Sql, params};
-use super::{Change, Store};
+use super::{Change, Settings, Store};
 use crate::journal::StoreError;
 use crate::record::{Digest, PolicyRef, Timestamp};
 
@@ -119,29 +119,54 @@ impl Store {
         let file = edit.file.clone();
         let digest = edit.text.digest;
         let standing = self.review_in_tables(edit).await?;
-        // Nobody signs those tables. What this machine has seen waiting goes on waiting until the log accepts it.
-        self.run_with_settings(move |sql, store, settings| {
-            let noted = store.marks.get(EVERY_ORG, Marked::PolicyFile(&file), 0)?;
-            match (noted.and_then(|noted| noted.detail.parse().ok()), standing) {
-                (Some(accepted), _)
-                    if accepted != digest && !settings.accepted_policies.contains(&digest) =>
-                {
-                    Ok(Standing::Waits {
-                        accepted: get_text(sql, accepted)?,
-                    })
-                }
-                (_, Standing::Waits { accepted }) => {
-                    store.note_waiting(&file, accepted.digest)?;
-                    Ok(Standing::Waits { accepted })
-                }
-                (Some(_), Standing::Accepted) => {
-                    store.marks.remove(EVERY_ORG, Marked::PolicyFile(&file))?;
-                    Ok(Standing::Accepted)
-                }
-                (None, Standing::Accepted) => Ok(Standing::Accepted),
+        let marked = file.clone();
+        let check = move |sql: &mut dyn Sql, store: &Self, settings: &Settings| {
+            let standing = store.check_standing(sql, settings, &marked, digest, standing)?;
+            // A text that is in force for this process alone is not one for others to fall back on.
+            let is_news = matches!(standing, Standing::Accepted)
+                && settings.policy_files.get(&marked) != Some(&digest)
+                && file_row(sql, &marked)?.is_some_and(|row| row.accepted == digest);
+            Ok((standing, is_news))
+        };
+        let (standing, is_news) = self.run_with_settings(check).await?;
+        if is_news {
+            let in_force = Change::PolicyInForce { file, digest };
+            self.change(|_, _| Ok((vec![in_force], ()))).await?;
+        }
+        Ok(standing)
+    }
+
+    /// Nobody signs the tables, so what they say of the text with this digest is held against the marks and the log.
+    fn check_standing(
+        &self,
+        sql: &mut dyn Sql,
+        settings: &Settings,
+        file: &str,
+        digest: Digest,
+        standing: Standing,
+    ) -> Result<Standing, StoreError> {
+        let noted = self.marks.get(EVERY_ORG, Marked::PolicyFile(file), 0)?;
+        match (noted.and_then(|noted| noted.detail.parse().ok()), standing) {
+            // What this machine has seen waiting goes on waiting until the log accepts it.
+            (Some(accepted), _)
+                if accepted != digest && !settings.accepted_policies.contains(&digest) =>
+            {
+                check_was_in_force(settings, file, accepted)?;
+                Ok(Standing::Waits {
+                    accepted: get_text(sql, accepted)?,
+                })
             }
-        })
-        .await
+            (_, Standing::Waits { accepted }) => {
+                check_was_in_force(settings, file, accepted.digest)?;
+                self.note_waiting(file, accepted.digest)?;
+                Ok(Standing::Waits { accepted })
+            }
+            (Some(_), Standing::Accepted) => {
+                self.marks.remove(EVERY_ORG, Marked::PolicyFile(file))?;
+                Ok(Standing::Accepted)
+            }
+            (None, Standing::Accepted) => Ok(Standing::Accepted),
+        }
     }
 
     fn note_waiting(&self, file: &str, accepted: Digest) -> Result<(), StoreError> {
@@ -245,7 +270,8 @@ impl Store {
             )?;
             put_file(sql, &file, text.digest, now)?;
             store.marks.remove(EVERY_ORG, Marked::PolicyFile(&file))?;
-            Ok((vec![Change::PolicyAccepted { digest: text.digest }], ()))
+            let digest = text.digest;
+            Ok((vec![Change::PolicyAccepted { digest }, Change::PolicyInForce { file, digest }], ()))
         })
         .await
     }
@@ -272,6 +298,25 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// A process that starts while an edit waits takes its rules from the store, so a trusted key must have named them.
+fn check_was_in_force(settings: &Settings, file: &str, accepted: Digest) -> Result<(), StoreError> {
+    let was_in_force = match settings.policy_files.get(file) {
+        Some(latest) => *latest == accepted,
+        // The file was moved here while its edit waited.
+        None => settings
+            .policy_files
+            .values()
+            .any(|latest| *latest == accepted),
+    };
+    if was_in_force {
+        return Ok(());
+    }
+    Err(StoreError::Refused(format!(
+        "an edit to {file} waits, and no trusted key put the version that it would replace into force; read the file, \
+         then run `toolgate policy accept`"
+    )))
 }
 
 fn examine(

@@ -1,12 +1,13 @@
 //! Removes the events of runs that are past their retention period.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use super::removal::{BATCH_EVENTS, Removal, VerifiedRun};
 use super::sql::{Access, Sql, blocking};
-use super::{RunPages, RunRow, Store};
+use super::{RunPages, RunRow, Settings, Store};
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
 use crate::record::{RunId, Timestamp};
 
@@ -76,18 +77,16 @@ impl Store {
             self.location.release_reserve();
         }
         let now = self.run_in(Access::Read, |sql, _| sql.now()).await?;
-        let keys = keys.without(
-            &self
-                .trusting(keys.keys().iter().copied())
-                .settings()
-                .await?
-                .retired,
-        );
+        let store = self.trusting(keys.keys().iter().copied());
+        let settings = store.settings().await?;
+        let keys = keys.without(&settings.retired);
         let mut pruner = Pruner {
             cutoff: now.minus(which.older_than),
             which,
             key: key.clone(),
             keys,
+            store,
+            settings,
             now,
             pages: RunPages::new(),
             selected: Vec::new(),
@@ -114,6 +113,9 @@ struct Pruner {
     which: Prune,
     key: SigningKey,
     keys: TrustedKeys,
+    /// It trusts those keys.
+    store: Store,
+    settings: Arc<Settings>,
     now: Timestamp,
     /// A run with an event after this stays.
     cutoff: Timestamp,
@@ -182,7 +184,8 @@ impl Pruner {
             if run.last_at > self.cutoff {
                 return Ok(());
             }
-            if run.has_unknown_outcome {
+            let untaken = self.store.untaken_answers(sql, &self.settings, &run.row)?;
+            if run.has_unknown_outcome(&untaken) {
                 self.pruned.unknown_outcomes.push(run.row.summary.id);
                 return Ok(());
             }

@@ -12,7 +12,10 @@ use crate::journal::read_chain::ReadChain as _;
 use crate::journal::run_log::encode;
 use crate::journal::seal::{Chain, Erasure, SealedRun, Tombstone};
 use crate::journal::{SigningKey, StoreError, TrustedKeys};
-use crate::record::{Digest, Entry, Event, RunState, RunStatus, Seal, Timestamp};
+use crate::record::{
+    Answer, CallId, Digest, Entry, Event, PendingCall, PendingKind, RunId, RunState, RunStatus,
+    Seal, Timestamp,
+};
 
 /// How many events one transaction removes, but for a session, which goes whole. It must fit the reserve on a full disk.
 pub(super) const BATCH_EVENTS: u64 = 500;
@@ -24,8 +27,8 @@ pub(super) struct VerifiedRun {
     heads: Vec<Digest>,
     /// The time of its last event. The row's own time is not signed, and could be set back.
     pub(super) last_at: Timestamp,
-    /// An effect may have happened, and a person has yet to say.
-    pub(super) has_unknown_outcome: bool,
+    /// The effects that began and have no result in the run.
+    unfinished_effects: Vec<CallId>,
 }
 
 impl VerifiedRun {
@@ -52,12 +55,22 @@ impl VerifiedRun {
             Ok(())
         })?;
         chain.verify(&row.seal, keys)?;
+        let begun = state.open.iter().filter(|(_, open)| open.attempts > 0);
         Ok(Self {
             row,
             heads,
             last_at,
-            has_unknown_outcome: state.open.values().any(|open| open.attempts > 0),
+            unfinished_effects: begun.map(|(call, _)| *call).collect(),
         })
+    }
+
+    /// Whether an effect may have happened, and a person has yet to say. `untaken` are the answers that wait for a worker.
+    pub(super) fn has_unknown_outcome(&self, untaken: &[(PendingCall, Answer)]) -> bool {
+        let is_settled = |call: &CallId| {
+            let mut asked = untaken.iter().map(|(asked, _)| asked);
+            asked.any(|asked| asked.call == *call && asked.kind == PendingKind::UnknownOutcome)
+        };
+        !self.unfinished_effects.iter().all(is_settled)
     }
 
     /// Signs the run's tombstone. One that has not ended is first cancelled.
@@ -185,8 +198,14 @@ fn remove(sql: &mut dyn Sql, org: &str, removal: &Removal) -> Result<(), StoreEr
             params![row.no],
         )?;
     }
+    let actor = row
+        .summary
+        .actor
+        .as_ref()
+        .filter(|_| !tombstone.is_of_erasure());
+    let actor = actor.map(|actor| pruned_actor(row.summary.id, actor));
     sql.execute(
-        "UPDATE toolgate_runs SET tombstone = ?2, actor = NULL, cancelled_by = NULL, lease_until = 0,
+        "UPDATE toolgate_runs SET tombstone = ?2, actor = ?8, cancelled_by = NULL, lease_until = 0,
                                   status = ?3, events = ?4, head = ?5, seal_key = ?6, seal = ?7
          WHERE no = ?1",
         params![
@@ -197,12 +216,20 @@ fn remove(sql: &mut dyn Sql, org: &str, removal: &Removal) -> Result<(), StoreEr
             &seal.head.to_string(),
             &seal.key,
             &seal.signature,
+            actor.as_ref(),
         ],
     )?;
     if tombstone.is_of_erasure() {
         remove_names(sql, org, removal)?;
     }
     Ok(())
+}
+
+/// What a pruned run has in place of its actor, so that erasing that actor still finds it.
+pub(super) fn pruned_actor(run: RunId, actor: &str) -> String {
+    Digest::of(run.to_string().as_bytes())
+        .then(actor.as_bytes())
+        .to_string()
 }
 
 /// What pruning keeps, and erasure does not.
@@ -212,7 +239,7 @@ fn remove_names(
     Removal { row, blocked, .. }: &Removal,
 ) -> Result<(), StoreError> {
     sql.execute(
-        "UPDATE toolgate_runs SET session = NULL, tenant = '', agent = '' WHERE no = ?1",
+        "UPDATE toolgate_runs SET session = NULL, agent = '' WHERE no = ?1",
         params![row.no],
     )?;
     for name in blocked {

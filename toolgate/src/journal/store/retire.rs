@@ -4,7 +4,8 @@
 use serde::Serialize;
 
 use super::sql::{Access, Sql, blocking, params};
-use super::{Change, RunPages, RunRow, Store};
+use super::{Change, RunPages, RunRow, Settings, Store};
+use crate::journal::keys::APPROVER_KEYS_VARIABLE;
 use crate::journal::read_chain::ReadChain as _;
 use crate::journal::seal::{Chain, Tombstone};
 use crate::journal::{AuditFailure, PublicKey, SigningKey, StoreError, TrustedKeys};
@@ -44,23 +45,18 @@ impl Store {
                     TrustedKeys::VARIABLE
                 )));
             }
-            let mut resealer = Resealer {
-                old,
-                key,
-                retired: Retired::default(),
-            };
-            let mut pages = RunPages::new();
-            while !pages.is_done() {
-                store.transact(Access::Write, |sql, org| {
-                    let page = pages.read_next(sql, org)?;
-                    resealer.reseal_all(sql, org, page.into_iter().flatten())
-                })?;
+            if settings.approving.contains(old) && !settings.approving.contains(key.public_key()) {
+                return Err(StoreError::Refused(format!(
+                    "the tokens that {old} made would stop working; add the new key to {APPROVER_KEYS_VARIABLE} first"
+                )));
             }
+            let mut resealer = store.reseal_runs(old, key)?;
             store.write_changes(|sql, settings| {
                 // A worker that still has the key may have gone on meanwhile.
                 resealer.retired.failures.clear();
                 let late = RunRow::sealed_by(sql, store.org(), old)?;
                 resealer.reseal_all(sql, store.org(), late)?;
+                store.sign_answers_again(sql, settings, old, &resealer.key)?;
                 let now = sql.now()?;
                 let mut changes = vec![(now, Change::KeyRetired(old))];
                 changes.extend(settings.restate(now));
@@ -70,9 +66,59 @@ impl Store {
         })
         .await
     }
+
+    /// Seals with `key` each run that verifies with `old`. It blocks.
+    pub(super) fn reseal_runs(
+        &self,
+        old: PublicKey,
+        key: SigningKey,
+    ) -> Result<Resealer, StoreError> {
+        let mut resealer = Resealer {
+            old,
+            key,
+            retired: Retired::default(),
+        };
+        let mut pages = RunPages::new();
+        while !pages.is_done() {
+            self.transact(Access::Write, |sql, org| {
+                let page = pages.read_next(sql, org)?;
+                resealer.reseal_all(sql, org, page.into_iter().flatten())
+            })?;
+        }
+        Ok(resealer)
+    }
+
+    /// Signs with `key` what `old` has signed of the answers that no worker has taken up.
+    fn sign_answers_again(
+        &self,
+        sql: &mut dyn Sql,
+        settings: &Settings,
+        old: PublicKey,
+        key: &SigningKey,
+    ) -> Result<(), StoreError> {
+        let statement = "SELECT DISTINCT r.id FROM toolgate_approvals a CROSS JOIN toolgate_runs r
+                         WHERE a.org = ?1 AND a.open = 1 AND r.no = a.run";
+        for mut found in sql.query(statement, params![self.org()])? {
+            let row = self.run_row(sql, found.parsed()?)?;
+            let untaken = match self.untaken_answers(sql, settings, &row) {
+                Err(StoreError::Tampered { .. }) => continue,
+                untaken => untaken?,
+            };
+            for (call, mut answer) in untaken {
+                if answer
+                    .signed
+                    .as_ref()
+                    .is_some_and(|signed| signed.key.contains(&old.to_string()))
+                {
+                    self.insert_answer(sql, key, &call, &mut answer)?;
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
-struct Resealer {
+pub(super) struct Resealer {
     old: PublicKey,
     key: SigningKey,
     retired: Retired,

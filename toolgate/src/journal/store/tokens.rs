@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::admin::{old_tokens, take_old_token};
+use super::sql::blocking;
 use super::{Change, Settings, Store};
 use crate::journal::{APPROVER_KEYS_VARIABLE, StoreError};
 use crate::record::{Digest, Timestamp, fold_name};
@@ -98,6 +100,12 @@ pub struct Token {
     pub revoked_at: Option<Timestamp>,
 }
 
+impl Role {
+    pub(super) fn can_approve(self) -> bool {
+        matches!(self, Self::Approver | Self::Admin)
+    }
+}
+
 impl Token {
     /// A secret is this prefix, and so many random bytes in hex.
     pub(crate) const PREFIX: &str = "tg_";
@@ -154,19 +162,81 @@ impl Store {
         let digest = Token::digest(&secret);
         let store = self.clone();
         self.change(move |_, settings| {
-            // The key was made, if need be, before this transaction began.
-            if !settings.approving.contains(store.signing_key()?.public_key()) {
-                return Err(StoreError::Forbidden(format!(
-                    "a token can approve calls, so only a key among {APPROVER_KEYS_VARIABLE} can make one"
-                )));
-            }
-            if store.namesakes(settings, &name).any(|(_, token)| token.revoked_at.is_none()) {
-                return Err(StoreError::Refused(format!(
-                    "{name:?} has a token already; end it first with `toolgate tokens revoke`"
-                )));
-            }
+            store.check_new_token(settings, &name)?;
             let tenant = store.tenant.clone();
-            Ok((vec![Change::TokenAdded { name, tenant, role, groups, digest }], secret))
+            Ok((
+                vec![Change::TokenAdded {
+                    name,
+                    tenant,
+                    role,
+                    groups,
+                    digest,
+                }],
+                secret,
+            ))
+        })
+        .await
+    }
+
+    fn check_new_token(&self, settings: &Settings, name: &str) -> Result<(), StoreError> {
+        // The key was made, if need be, before this transaction began.
+        if !settings
+            .approving
+            .contains(self.signing_key()?.public_key())
+        {
+            return Err(StoreError::Forbidden(format!(
+                "a token can approve calls, so only a key among {APPROVER_KEYS_VARIABLE} can make one"
+            )));
+        }
+        if self
+            .namesakes(settings, name)
+            .any(|(_, token)| token.revoked_at.is_none())
+        {
+            return Err(StoreError::Refused(format!(
+                "{name:?} has a token already; end it first with `toolgate tokens revoke`"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The approvers' and admins' tokens that a store of format version 1 had. Nobody signed those, so each works only
+    /// after [`Store::adopt_token`].
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
+    pub async fn unadopted_tokens(&self) -> Result<Vec<Token>, StoreError> {
+        self.run_with_settings(|sql, store, _| {
+            let tokens = old_tokens(sql, store.org())?
+                .into_iter()
+                .map(|(_, token)| token);
+            Ok(tokens.filter(|token| store.can_see(token)).collect())
+        })
+        .await
+    }
+
+    /// Signs one of [`Store::unadopted_tokens`], so that its secret works again.
+    ///
+    /// # Errors
+    ///
+    /// None has this name, or as for [`Store::add_token`].
+    pub async fn adopt_token(&self, name: &str) -> Result<(), StoreError> {
+        self.check_unconfined("adopting a token")?;
+        let name = name.trim().to_owned();
+        let store = self.clone();
+        blocking(move || {
+            store.write_changes(|sql, settings| {
+                let mut old = old_tokens(sql, store.org())?.into_iter();
+                let Some((digest, token)) = old.find(|(_, token)| token.name == name) else {
+                    return Err(StoreError::Refused(format!(
+                        "no token named {name:?} waits to be adopted; `toolgate tokens list` names those that do"
+                    )));
+                };
+                store.check_new_token(settings, &name)?;
+                let mut changes = Vec::new();
+                take_old_token(sql, store.org(), digest, &token, &mut changes)?;
+                Ok((changes, ()))
+            })
         })
         .await
     }

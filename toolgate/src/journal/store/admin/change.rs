@@ -74,6 +74,13 @@ pub enum Change {
         /// The digest of its text.
         digest: Digest,
     },
+    /// A policy file came into force with another text than it last had.
+    PolicyInForce {
+        /// The file's path.
+        file: String,
+        /// The digest of its text.
+        digest: Digest,
+    },
     /// A run was cancelled.
     RunCancelled(RunId),
     /// New effects were stopped.
@@ -113,7 +120,7 @@ impl Change {
             | Self::TokenRevoked { .. }
             | Self::RunCancelled(_)
             | Self::Halted(_) => Authority::Anyone,
-            Self::TokenAdded { .. } => Authority::Approver,
+            Self::TokenAdded { role, .. } if role.can_approve() => Authority::Approver,
             _ => Authority::Trusted,
         }
     }
@@ -151,6 +158,9 @@ impl fmt::Display for Change {
             }
             Self::ToolPinned { server, tool, .. } => write!(f, "pinned {tool} on {server}"),
             Self::PolicyAccepted { digest } => write!(f, "accepted the policy {digest:.12}"),
+            Self::PolicyInForce { file, digest } => {
+                write!(f, "put {file} into force as {digest:.12}")
+            }
             Self::RunCancelled(run) => write!(f, "cancelled run {run}"),
             Self::Halted(scope) => write!(f, "halted {scope}"),
             Self::HaltLifted(scope) => write!(f, "lifted the halt on {scope}"),

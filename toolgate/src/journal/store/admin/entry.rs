@@ -1,7 +1,7 @@
 //! One row of the log: how it is chained, signed and read back.
 //!
-//! Each row's head is the hash of the head before it and the row's body, as in a run. Unlike a run, every row is
-//! signed, since processes with different keys add to one log.
+//! Every row is signed, since processes with different keys add to one log. The head after a row covers its signature
+//! too, or a row could be switched off by naming a key that nobody trusts.
 
 use serde::{Deserialize, Serialize};
 
@@ -47,16 +47,20 @@ pub(crate) struct LogEnd {
 }
 
 impl LogEnd {
-    pub(crate) fn then(self, body: &str) -> Self {
+    pub(crate) fn then(self, row: &StoredChange) -> Self {
+        let parts = [&row.body, &row.key, &row.signature];
         Self {
             entries: self.entries.saturating_add(1),
-            head: self.head.then(body.as_bytes()),
+            head: parts
+                .iter()
+                .fold(self.head, |head, part| head.then(part.as_bytes())),
         }
     }
 
-    /// What the row that leads here signs.
-    fn statement(self, org: &str) -> Vec<u8> {
-        format!("toolgate-change-1 {} {} {org}", self.entries, self.head).into_bytes()
+    /// What the row that follows signs, if it has this body.
+    fn statement(self, org: &str, body: &str) -> Vec<u8> {
+        let digest = self.head.then(body.as_bytes());
+        format!("toolgate-change-1 {} {digest} {org}", self.entries).into_bytes()
     }
 }
 
@@ -79,16 +83,16 @@ impl StoredChange {
             change,
         };
         let body = serde_json::to_string(&body).map_err(StoreError::damaged)?;
-        let seq = end.entries;
-        *end = end.then(&body);
-        let signed = key.sign(&end.statement(org));
-        Ok(Self {
-            seq,
+        let signed = key.sign(&end.statement(org, &body));
+        let row = Self {
+            seq: end.entries,
             body,
             author: Some(author),
             key: signed.key,
             signature: signed.signature,
-        })
+        };
+        *end = end.then(&row);
+        Ok(row)
     }
 
     pub(crate) fn insert(&self, sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
@@ -150,7 +154,7 @@ impl StoredChange {
         serde_json::from_str(text).ok()
     }
 
-    /// Checks that one of `keys` signed it as the row that leads to `end`.
+    /// Checks that one of `keys` signed it as the row that follows `end`.
     pub(super) fn verify(
         &self,
         org: &str,
@@ -158,6 +162,11 @@ impl StoredChange {
         at: Timestamp,
         keys: &TrustedKeys,
     ) -> Result<PublicKey, SignatureError> {
-        keys.verify(&end.statement(org), &self.key, &self.signature, at)
+        keys.verify(
+            &end.statement(org, &self.body),
+            &self.key,
+            &self.signature,
+            at,
+        )
     }
 }

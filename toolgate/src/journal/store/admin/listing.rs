@@ -5,12 +5,15 @@ use super::{Change, LoggedChange};
 use crate::journal::seal::Certificate;
 use crate::journal::store::sql::Access;
 use crate::journal::{PublicKey, Store, StoreError, TrustedKeys};
+use crate::record::Timestamp;
 
 /// Checks the rows of a log, one after another, from a store or from a file.
 pub(crate) struct LogReader {
     org: String,
     keys: TrustedKeys,
     end: LogEnd,
+    /// The time of the latest entry that verified. No later one is checked as of before that.
+    latest: Timestamp,
     problems: Vec<(Excuse, String)>,
 }
 
@@ -28,6 +31,7 @@ impl LogReader {
             org: org.to_owned(),
             keys: keys.clone(),
             end: LogEnd::default(),
+            latest: Timestamp::default(),
             problems: Vec::new(),
         }
     }
@@ -48,7 +52,8 @@ impl LogReader {
             self.note(Excuse::None, seq, "the entries before it are missing");
             self.end.entries = seq;
         }
-        self.end = self.end.then(&row.body);
+        let before = self.end;
+        self.end = before.then(row);
         let Some(body) = row.parse() else {
             self.note(Excuse::None, seq, "it does not read");
             return None;
@@ -61,7 +66,11 @@ impl LogReader {
                 "its author was changed or removed",
             );
         }
-        let problem = row.verify(&self.org, self.end, body.at, &self.keys).err();
+        let at = body.at.max(self.latest);
+        let problem = row.verify(&self.org, before, at, &self.keys).err();
+        if problem.is_none() {
+            self.latest = at;
+        }
         match (&problem, &body.change) {
             (Some(problem), _) => self.note(
                 named_key(row).map_or(Excuse::None, Excuse::RetirementOf),

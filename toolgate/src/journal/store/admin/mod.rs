@@ -17,6 +17,7 @@ use parking_lot::RwLock;
 pub use self::change::{Author, Change, LoggedChange};
 pub(crate) use self::entry::{LogEnd, StoredChange};
 pub(crate) use self::listing::LogReader;
+pub(super) use self::restate::{old_tokens, take_old_token};
 pub(crate) use self::settings::Settings;
 use super::Store;
 use super::marks::{HighWater, Marked};

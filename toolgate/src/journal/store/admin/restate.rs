@@ -7,13 +7,8 @@ use crate::journal::store::tools::spec_digest;
 use crate::journal::{EndpointEntry, PinnedTool, StoreError, Token};
 use crate::record::{Digest, Timestamp};
 
-/// Tables that only format version 1 wrote to.
-const OLD_TABLES: [&str; 4] = [
-    "toolgate_endpoints",
-    "toolgate_tokens",
-    "toolgate_pins",
-    "toolgate_upgraded",
-];
+/// Tables that only format version 1 wrote to, and that are emptied at once.
+const OLD_TABLES: [&str; 3] = ["toolgate_endpoints", "toolgate_pins", "toolgate_upgraded"];
 
 impl Settings {
     /// The changes that keep all this in force once no entry so far counts, but for those that only narrow.
@@ -59,6 +54,13 @@ impl Settings {
                 .iter()
                 .map(|digest| (now, Change::PolicyAccepted { digest: *digest })),
         );
+        for (file, digest) in &self.policy_files {
+            let in_force = Change::PolicyInForce {
+                file: file.clone(),
+                digest: *digest,
+            };
+            changes.push((now, in_force));
+        }
         // A halt counts whoever signed it, so those that have ended need their end signed again.
         changes.extend(
             self.lifted
@@ -123,6 +125,44 @@ pub(super) fn has_version_1(sql: &mut dyn Sql, org: &str) -> Result<bool, StoreE
         .is_some())
 }
 
+/// The tokens that format version 1 stored, and that are not in the log yet.
+pub(in crate::journal::store) fn old_tokens(
+    sql: &mut dyn Sql,
+    org: &str,
+) -> Result<Vec<(Digest, Token)>, StoreError> {
+    let statement = "SELECT digest, name, role, created_at, revoked_at FROM toolgate_tokens WHERE org = ?1 ORDER BY name";
+    let read = |mut row: Row| {
+        let digest = row.parsed()?;
+        let token = Token {
+            name: row.text()?,
+            role: row.parsed()?,
+            groups: Vec::new(),
+            tenant: None,
+            created_at: row.time()?,
+            revoked_at: row.optional(Row::time)?,
+        };
+        Ok((digest, token))
+    };
+    sql.query(statement, params![org])?
+        .into_iter()
+        .map(read)
+        .collect()
+}
+
+/// Takes one of those out of its table, and adds the changes that stand for it.
+pub(in crate::journal::store) fn take_old_token(
+    sql: &mut dyn Sql,
+    org: &str,
+    digest: Digest,
+    token: &Token,
+    changes: &mut Vec<Dated>,
+) -> Result<(), StoreError> {
+    restate_token(digest, token, changes);
+    let statement = "DELETE FROM toolgate_tokens WHERE org = ?1 AND name = ?2";
+    sql.execute(statement, params![org, &token.name])?;
+    Ok(())
+}
+
 /// Takes those settings out of their tables. Nobody signed them, so they are taken on trust, this once.
 pub(super) fn take_version_1(sql: &mut dyn Sql, org: &str) -> Result<Vec<Dated>, StoreError> {
     let mut changes = Vec::new();
@@ -138,19 +178,11 @@ pub(super) fn take_version_1(sql: &mut dyn Sql, org: &str) -> Result<Vec<Dated>,
         restate_endpoint(&entry, &mut changes);
     }
 
-    let statement =
-        "SELECT digest, name, role, created_at, revoked_at FROM toolgate_tokens WHERE org = ?1";
-    for mut row in sql.query(statement, params![org])? {
-        let digest = row.parsed()?;
-        let token = Token {
-            name: row.text()?,
-            role: row.parsed()?,
-            groups: Vec::new(),
-            tenant: None,
-            created_at: row.time()?,
-            revoked_at: row.optional(Row::time)?,
-        };
-        restate_token(digest, &token, &mut changes);
+    // A store's writer can pose as version 1 to a machine that has no marks. So a token that approves needs a person.
+    for (digest, token) in old_tokens(sql, org)? {
+        if !token.role.can_approve() || token.revoked_at.is_some() {
+            take_old_token(sql, org, digest, &token, &mut changes)?;
+        }
     }
 
     let statement =

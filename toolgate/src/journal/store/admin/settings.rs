@@ -25,11 +25,15 @@ const NOBODY: &str = "someone whose name is not on record";
 pub(crate) struct Settings {
     /// The head after each entry.
     heads: Vec<Digest>,
+    /// The time of the latest entry that verified.
+    latest: Timestamp,
     /// The keys whose seals count.
     pub(crate) trusted: TrustedKeys,
     /// The keys whose approvals count.
     pub(crate) approving: TrustedKeys,
     pub(crate) retired: Vec<PublicKey>,
+    /// Those, and the ones that a key which is unknown here has retired. Their own holders stop using them.
+    said_to_be_retired: Vec<PublicKey>,
     /// The generation of high-water marks.
     pub(crate) generation: i64,
     /// By their text.
@@ -43,6 +47,8 @@ pub(crate) struct Settings {
     /// By server and tool.
     pub(crate) pins: BTreeMap<(String, String), Pin>,
     pub(crate) accepted_policies: HashSet<Digest>,
+    /// By its path, the digest of the text that each policy file last had in force.
+    pub(crate) policy_files: BTreeMap<String, Digest>,
     /// Who cancelled each run.
     pub(crate) cancelled: HashMap<RunId, Arc<str>>,
     pub(crate) halts: Vec<Halt>,
@@ -82,7 +88,7 @@ impl Settings {
         let Some(before) = self.heads.len().checked_sub(1) else {
             return false;
         };
-        row.seq == before as u64 && self.end_after(before).then(&row.body) == self.end()
+        row.seq == before as u64 && self.end_after(before).then(row) == self.end()
     }
 
     /// Whether the log still has all that it had when the mark was made.
@@ -117,7 +123,7 @@ impl Settings {
 
     /// Fails if nobody would believe what this key signs now.
     pub(crate) fn check_key(&self, key: &SigningKey, now: Timestamp) -> Result<(), KeyError> {
-        if self.retired.contains(&key.public_key()) {
+        if self.said_to_be_retired.contains(&key.public_key()) {
             return Err(KeyError::new(format!(
                 "the key {} is retired, and signs nothing new; set {} to the current one",
                 key.public_key(),
@@ -125,7 +131,7 @@ impl Settings {
             )));
         }
         match key.expires_at() {
-            Some(expiry) if expiry <= now => Err(KeyError::new(format!(
+            Some(expiry) if expiry <= now.max(self.latest) => Err(KeyError::new(format!(
                 "the working key lapsed at {expiry}, and the signer has certified no other; check the key service"
             ))),
             _ => Ok(()),
@@ -143,18 +149,24 @@ impl Settings {
         if row.seq != self.heads.len() as u64 {
             return Err(broken());
         }
-        let end = self.end().then(&row.body);
-        self.heads.push(end.head);
+        let before = self.end();
+        self.heads.push(before.then(row).head);
         let Some(body) = row.parse() else {
             return Ok(());
         };
+        if let Change::KeyRetired(key) = body.change {
+            self.said_to_be_retired.push(key);
+        }
         let keys = match body.change.authority() {
             Authority::Anyone => None,
             Authority::Trusted => Some(&self.trusted),
             Authority::Approver => Some(&self.approving),
         };
-        match keys.map(|keys| row.verify(org, end, body.at, keys)) {
-            None | Some(Ok(_)) => {}
+        // A working key that has lapsed must gain nothing by giving an earlier time.
+        let at = body.at.max(self.latest);
+        match keys.map(|keys| row.verify(org, before, at, keys)) {
+            None => {}
+            Some(Ok(_)) => self.latest = at,
             Some(Err(SignatureError::Mismatch)) => return Err(broken()),
             Some(Err(_)) => return Ok(()),
         }
@@ -215,6 +227,9 @@ impl Settings {
             } => self.pin(server, tool, definition, accepted_by, at),
             Change::PolicyAccepted { digest } => {
                 self.accepted_policies.insert(digest);
+            }
+            Change::PolicyInForce { file, digest } => {
+                self.policy_files.insert(file, digest);
             }
             Change::RunCancelled(run) => {
                 self.cancelled.entry(run).or_insert_with(|| by.into());

@@ -4,14 +4,16 @@ mod search;
 mod traces;
 
 use std::collections::{BTreeSet, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use self::search::Needle;
 use super::marks::Marked;
-use super::removal::{BATCH_EVENTS, Removal, VerifiedRun, note_blocked};
+use super::removal::{BATCH_EVENTS, Removal, VerifiedRun, note_blocked, pruned_actor};
 use super::sql::{Access, Sql, blocking};
-use super::{RunPages, RunRow, Store};
+use super::{RunPages, RunRow, Settings, Store};
 use crate::journal::seal::Erasure;
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
 use crate::record::{RunId, is_same_person};
@@ -63,6 +65,8 @@ pub struct Erased {
     pub kept: Vec<AuditFailure>,
     /// The entries in the log of changes that have the text, such as a token's name. Those cannot be erased.
     pub kept_changes: Vec<u64>,
+    /// The stores that a restore has moved aside. They may have the content, and are for you to delete.
+    pub kept_files: Vec<PathBuf>,
 }
 
 /// Tells what is to be erased from what is not.
@@ -96,6 +100,9 @@ impl Subject {
 
     fn matches(&self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Result<bool, StoreError> {
         Ok(match (&self.which, &self.needle) {
+            (Erase::Actor(actor), _) if row.tombstone.is_some() => {
+                row.summary.actor == Some(pruned_actor(row.summary.id, actor))
+            }
             (Erase::Actor(actor), _) => row.summary.actor.as_ref() == Some(actor),
             (Erase::Session(session), _) => row.summary.session.as_ref() == Some(session),
             (_, Some(needle)) => needle.is_in_run(sql, org, row)?,
@@ -176,7 +183,7 @@ impl Store {
             Ok(Eraser {
                 subject: Subject::new(which, &store)?,
                 key: store.signing_key()?,
-                keys: store.read_settings()?.trusted.clone(),
+                settings: store.read_settings()?,
                 store,
                 runs: runs.into_iter(),
                 groups: groups.into_iter(),
@@ -191,6 +198,7 @@ impl Store {
         blocking(move || {
             eraser.erased.kept_changes =
                 traces::erase(&eraser.store, &eraser.subject, eraser.erased.runs)?;
+            eraser.erased.kept_files = eraser.store.location.replaced_files();
             Ok(eraser.erased)
         })
         .await
@@ -283,7 +291,7 @@ struct Eraser {
     store: Store,
     subject: Subject,
     key: SigningKey,
-    keys: TrustedKeys,
+    settings: Arc<Settings>,
     runs: std::vec::IntoIter<RunId>,
     groups: std::vec::IntoIter<usize>,
     erased: Erased,
@@ -353,7 +361,7 @@ impl Eraser {
             let row = self.store.row_even_if_pruned(sql, *id)?;
             let mut erasure = Erasure::by(&self.store.author.name);
             if let Some(pruned) = &row.tombstone {
-                pruned.verify(row.sealed(org), &self.keys)?;
+                pruned.verify(row.sealed(org), &self.settings.trusted)?;
                 if !pruned.is_of_erasure() {
                     let tombstone = pruned.erased(&self.key, row.sealed(org), &erasure, now);
                     group.push(Removal {
@@ -366,11 +374,15 @@ impl Eraser {
                 continue;
             }
             let mut blocked = BTreeSet::new();
-            let run = VerifiedRun::read(sql, org, row, &self.keys, |entry| {
+            let run = VerifiedRun::read(sql, org, row, &self.settings.trusted, |entry| {
                 erasure.note(entry);
                 note_blocked(entry, &mut blocked);
             })?;
-            if run.has_unknown_outcome {
+            let untaken = self.store.untaken_answers(sql, &self.settings, &run.row)?;
+            for (asked, answer) in &untaken {
+                erasure.note_answer(asked.call, answer);
+            }
+            if run.has_unknown_outcome(&untaken) {
                 return Err(StoreError::tampered(
                     *id,
                     "an effect has no known outcome; settle it with `toolgate runs resolve`",

@@ -13,6 +13,44 @@ const MIN_CHARS: usize = 4;
 /// A number with more digits may not come out of a JSON parser as it was written.
 const MAX_EXACT_DIGITS: usize = 15;
 
+/// The fields of a stored record whose JSON is someone else's, keys and all.
+const FREE_FIELDS: [&str; 10] = [
+    "actor",
+    "args",
+    "claimed",
+    "content",
+    "delegated",
+    "native",
+    "output",
+    "recorded",
+    "request",
+    "response",
+];
+/// The fields whose text only toolgate chooses.
+const OWN_FIELDS: [&str; 21] = [
+    "at",
+    "approval",
+    "call",
+    "choice",
+    "created_at",
+    "definition",
+    "event",
+    "expires_at",
+    "first_call",
+    "gate",
+    "kind",
+    "known_by",
+    "policy_version",
+    "run",
+    "run_id",
+    "salt",
+    "signature",
+    "thread",
+    "trust",
+    "verdict",
+    "version",
+];
+
 pub(super) struct Needle(String);
 
 impl Needle {
@@ -42,14 +80,33 @@ impl Needle {
         is_found
     }
 
-    /// `field` is the part of a stored record that is not toolgate's own making, if only a part is.
-    fn is_in_record(&self, body: &[u8], field: &str) -> bool {
+    /// Like [`Self::is_in_value`], but passes over toolgate's own words and ids. `Ling` is not in every `ruling`.
+    fn is_in_content(&self, record: &Value) -> bool {
+        let is_in_field = |(name, value): (&String, &Value)| {
+            let is_our_name = name
+                .bytes()
+                .all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+            if FREE_FIELDS.contains(&name.as_str()) {
+                self.is_in_value(value)
+            } else if OWN_FIELDS.contains(&name.as_str()) && value.is_string() {
+                false
+            } else {
+                !is_our_name && self.is_in(name) || self.is_in_content(value)
+            }
+        };
+        match record {
+            Value::Object(fields) => fields.iter().any(is_in_field),
+            Value::Array(items) => items.iter().any(|item| self.is_in_content(item)),
+            Value::Bool(_) => false,
+            other => self.is_in_value(other),
+        }
+    }
+
+    fn is_in_record(&self, body: &[u8]) -> bool {
         let is_long_number =
             self.0.len() > MAX_EXACT_DIGITS && self.0.bytes().all(|byte| byte.is_ascii_digit());
         match serde_json::from_slice::<Value>(body) {
-            Ok(record) if !is_long_number => {
-                self.is_in_value(record.pointer(field).unwrap_or(&record))
-            }
+            Ok(record) if !is_long_number => self.is_in_content(&record),
             _ => self.is_in(&String::from_utf8_lossy(body)),
         }
     }
@@ -69,13 +126,13 @@ impl Needle {
         ];
         let mut is_found = names.into_iter().flatten().any(|name| self.is_in(name));
         for_each_line(sql, row.no, |_, _, body| {
-            is_found = is_found || self.is_in_record(body, "/event");
+            is_found = is_found || self.is_in_record(body);
             Ok(())
         })?;
         let answers = "SELECT w.body FROM toolgate_approvals a CROSS JOIN toolgate_answers w
                        WHERE a.run = ?1 AND w.org = ?2 AND w.approval = a.id";
         for mut answer in sql.query(answers, params![row.no, org])? {
-            is_found = is_found || self.is_in_record(&answer.bytes()?, "");
+            is_found = is_found || self.is_in_record(&answer.bytes()?);
         }
         Ok(is_found)
     }
@@ -96,6 +153,19 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_name_is_not_found_in_toolgates_own_words() {
+        let is_found = |name, event: Value| {
+            let body = json!({"event": event}).to_string();
+            Needle::new(name).unwrap().is_in_record(body.as_bytes())
+        };
+        let decided = |args| json!({"decided": {"args": args, "ruling": {"verdict": "ALLOW"}}});
+        assert!(!is_found("Ling", decided(json!({}))) && !is_found("Allo", decided(json!({}))));
+        assert!(!is_found("Paus", json!("paused")));
+        assert!(is_found("Ling", decided(json!({"ling": 5}))));
+        assert!(is_found("Ling", decided(json!({"kind": "for Ling"}))));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -106,10 +176,10 @@ mod tests {
             let url = format!("https://shop.test/?{}", serde_urlencoded::to_string([("q", &text)]).unwrap());
             for spelling in [json!([text]), json!({"arguments": arguments}), json!({"url": url})] {
                 let body = json!({"event": spelling}).to_string();
-                prop_assert!(needle.is_in_record(body.as_bytes(), "/event"), "{}", body);
+                prop_assert!(needle.is_in_record(body.as_bytes()), "{}", body);
             }
             let other = json!({"event": 1, "salt": text}).to_string();
-            prop_assert!(!needle.is_in_record(other.as_bytes(), "/event"));
+            prop_assert!(!needle.is_in_record(other.as_bytes()));
         }
     }
 }

@@ -45,6 +45,7 @@ pub(super) fn erase(store: &Store, subject: &Subject, runs: u64) -> Result<Vec<u
                 sql.execute(own, params![store.org(), &tenant, &key])
             })?;
         }
+        erase_tenants(sql, store, subject)?;
         if !matches!(subject.which, Erase::Actor(_)) {
             erase_by_name(sql, store, subject, "toolgate_counts", "name")?;
         }
@@ -54,6 +55,23 @@ pub(super) fn erase(store: &Store, subject: &Subject, runs: u64) -> Result<Vec<u
     store.marks.rewrite()?;
     store.database.rewrite()?;
     Ok(kept)
+}
+
+/// An erased run stays its tenant's, unless the tenant's name is itself to go.
+fn erase_tenants(sql: &mut dyn Sql, store: &Store, subject: &Subject) -> Result<(), StoreError> {
+    let statement = "SELECT DISTINCT tenant FROM toolgate_runs WHERE org = ?1 AND tenant <> '' AND tenant = COALESCE(?2, tenant)";
+    for mut row in sql.query(statement, params![store.org(), store.tenant()])? {
+        let tenant = row.text()?;
+        let has_text = subject.needle.is_some() && subject.covers(&tenant);
+        if has_text || matches!(subject.which, Erase::Tenant) {
+            sql.execute(
+                "UPDATE toolgate_runs SET tenant = ''
+                 WHERE org = ?1 AND tenant = ?2 AND tenant <> '' AND tombstone IS NOT NULL AND agent = ''",
+                params![store.org(), &tenant],
+            )?;
+        }
+    }
+    Ok(())
 }
 
 /// Deletes the rows of a table whose `column` names the subject, and returns the tenant and the name of each.
