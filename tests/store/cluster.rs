@@ -1,6 +1,7 @@
-//! A PostgreSQL server that one test has to itself, to stop and start.
+//! A PostgreSQL server that one test has to itself, to stop and start, and a PgBouncer in front of it.
 
-use std::process::Command;
+use std::io::{BufRead as _, BufReader};
+use std::process::{Child, Command, Stdio};
 
 pub(super) struct Cluster {
     pub(super) folder: tempfile::TempDir,
@@ -8,15 +9,25 @@ pub(super) struct Cluster {
     is_root: bool,
 }
 
+/// Below the ports that the system hands out, so that nothing takes it while the server is down.
+fn free_port() -> u16 {
+    let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..20_000));
+    ports
+        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+fn program(name: &str) -> String {
+    let folder = std::env::var("TOOLGATE_TEST_POSTGRES_BIN")
+        .expect("run this test with .ci/services postgres");
+    format!("{folder}/{name}")
+}
+
 impl Cluster {
     /// `files` go into its data folder, and `settings` into its configuration.
     pub(super) fn start(files: &[(&str, &str)], settings: &str) -> Self {
         let is_root = Command::new("id").arg("-u").output().unwrap().stdout == b"0\n";
-        // Below the ports that the system hands out, so that nothing takes it while the server is down.
-        let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..20_000));
-        let port = ports
-            .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
-            .unwrap();
+        let port = free_port();
         let cluster = Self {
             folder: tempfile::tempdir().unwrap(),
             port,
@@ -55,6 +66,12 @@ impl Cluster {
         format!("postgres://toolgate@127.0.0.1:{}/postgres", self.port)
     }
 
+    pub(super) fn psql_connects(url: &str) -> bool {
+        let mut psql = Command::new(program("psql"));
+        psql.args([url, "--no-psqlrc", "--command", "SELECT 1"]);
+        psql.output().unwrap().status.success()
+    }
+
     pub(super) fn up(&self) {
         assert!(self.run("pg_ctl", &["start", "-w", "-l", "log"]));
     }
@@ -79,10 +96,8 @@ impl Cluster {
         );
     }
 
-    fn run(&self, program: &str, args: &[&str]) -> bool {
-        let folder = std::env::var("TOOLGATE_TEST_POSTGRES_BIN")
-            .expect("run this test with .ci/services postgres");
-        let program = format!("{folder}/{program}");
+    fn run(&self, name: &str, args: &[&str]) -> bool {
+        let program = program(name);
         let words = if self.is_root {
             vec!["runuser", "-u", "postgres", "--", &program]
         } else {
@@ -94,16 +109,55 @@ impl Cluster {
             .args(args)
             .args(["-D", "data"])
             .current_dir(&self.folder);
-        command
-            .stdout(std::process::Stdio::null())
-            .status()
-            .unwrap()
-            .success()
+        command.stdout(Stdio::null()).status().unwrap().success()
     }
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.run("pg_ctl", &["stop", "-w", "-m", "immediate"]);
+    }
+}
+
+/// A PgBouncer in transaction mode.
+pub(super) struct PgBouncer {
+    process: Child,
+    port: u16,
+}
+
+impl PgBouncer {
+    pub(super) fn start(cluster: &Cluster, settings: &str) -> Self {
+        let port = free_port();
+        let server = cluster.port;
+        let file = cluster.folder.path().join("pgbouncer.ini");
+        let text = format!(
+            "[databases]\n* = host=127.0.0.1 port={server} user=toolgate\n\
+             [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
+             auth_type = any\npool_mode = transaction\n{settings}\n"
+        );
+        std::fs::write(&file, text).unwrap();
+        let mut command = Command::new("pgbouncer");
+        if cluster.is_root {
+            command.args(["--user", "postgres"]);
+        }
+        let mut process = command.arg(file).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
+        let pooler = Self { process, port };
+        assert!(log.any(|line| line.contains("process up")));
+        std::thread::spawn(move || log.for_each(drop));
+        pooler
+    }
+
+    pub(super) fn url(&self) -> String {
+        format!("postgres://toolgate@127.0.0.1:{}/postgres", self.port)
+    }
+}
+
+impl Drop for PgBouncer {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
     }
 }

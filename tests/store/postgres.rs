@@ -5,9 +5,9 @@ use toolgate::journal::{SigningKey, StoreError};
 use toolgate::prelude::*;
 use toolgate::testing::ScriptedModel;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, PgBouncer};
 use crate::support::agent;
-use crate::support::postgres::Database;
+use crate::support::postgres::{Database, connect};
 
 async fn open(url: &str) -> Result<Store, StoreError> {
     Store::open(url.parse()?).await
@@ -174,42 +174,281 @@ async fn refusals_name_their_fix_and_the_password_stays_out() {
     assert!(!format!("{runner:?} {:?}", runner.store().location()).contains("hunter2"));
 }
 
+/// Certificates from the real `openssl`, whose defaults are what servers have.
+struct Certificates(tempfile::TempDir);
+
+impl Certificates {
+    const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn openssl(&self, line: &str) {
+        let mut command = std::process::Command::new("openssl");
+        command.args(line.split(' ')).current_dir(&self.0);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+
+    /// As the manual of Postgres makes one: marked as a CA's, with only a common name.
+    fn self_signed(&self, file: &str, name: &str) {
+        let key = Self::NEW_KEY;
+        self.openssl(&format!(
+            "req -x509 {key} -days 2 -subj /CN={name} -keyout {file}.key -out {file}.crt"
+        ));
+    }
+
+    /// `signing` are the options of `openssl x509` that say who signs it.
+    fn signed(&self, file: &str, name: &str, signing: &str) {
+        let key = Self::NEW_KEY;
+        self.openssl(&format!(
+            "req {key} -subj /CN={name} -addext subjectAltName=DNS:{name} -keyout {file}.key -out {file}.csr"
+        ));
+        self.openssl(&format!(
+            "x509 -req -in {file}.csr -out {file}.crt {signing}"
+        ));
+    }
+
+    fn path(&self, file: &str) -> String {
+        self.0.path().join(file).display().to_string()
+    }
+
+    fn text(&self, file: &str) -> String {
+        std::fs::read_to_string(self.path(file)).unwrap()
+    }
+
+    /// A server that has `FILE.crt`, and takes only TLS.
+    fn server(&self, file: &str) -> Cluster {
+        let files = [
+            ("server.crt", &*self.text(&format!("{file}.crt"))),
+            ("server.key", &*self.text(&format!("{file}.key"))),
+            ("pg_hba.conf", "hostssl all all 127.0.0.1/32 trust"),
+        ];
+        Cluster::start(&files, "ssl = on")
+    }
+}
+
+async fn assert_refused(url: &str, words: &str) {
+    let message = refusal(url).await;
+    assert!(message.contains(words), "{url}: {message}");
+}
+
 #[tokio::test]
 #[ignore = "needs Postgres"]
 async fn tls_checks_the_certificate_and_its_name() {
-    let issued = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
-    let certificate = issued.cert.pem();
-    let key = issued.signing_key.serialize_pem();
-    let only_tls = ("pg_hba.conf", "hostssl all all 127.0.0.1/32 trust");
-    let cluster = Cluster::start(
-        &[("server.crt", &certificate), ("server.key", &key), only_tls],
-        "ssl = on",
+    let certificates = Certificates::new();
+    certificates.self_signed("ca", "authority");
+    certificates.signed(
+        "db",
+        "localhost",
+        "-CA ca.crt -CAkey ca.key -copy_extensions copy",
     );
-    let root = format!(
-        "sslrootcert={}",
-        cluster.folder.path().join("data/server.crt").display()
-    );
+    let cluster = certificates.server("db");
+    let root = format!("sslrootcert={}", certificates.path("ca.crt"));
     let by_address = cluster.url();
     let by_name = cluster.url().replace("127.0.0.1", "localhost");
 
-    for mode in ["prefer", "require", "verify-full"] {
+    for mode in ["prefer", "require", "verify-ca", "verify-full"] {
         open(&format!("{by_name}?sslmode={mode}&{root}"))
             .await
             .unwrap();
-        assert!(
-            refusal(&format!("{by_name}?sslmode={mode}"))
-                .await
-                .contains("sslrootcert=")
-        );
-        assert!(
-            refusal(&format!("{by_address}?sslmode={mode}&{root}"))
-                .await
-                .contains("not valid for name")
-        );
+        assert_refused(&format!("{by_name}?sslmode={mode}"), "sslrootcert=").await;
+        assert_refused(
+            &format!("{by_address}?sslmode={mode}&{root}"),
+            "not valid for name",
+        )
+        .await;
     }
-    assert!(
-        refusal(&format!("{by_name}?sslmode=disable"))
-            .await
-            .contains("pg_hba.conf")
+    assert_refused(&format!("{by_name}?sslmode=disable"), "pg_hba.conf").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_self_signed_certificate_that_sslrootcert_names_is_taken_as_psql_takes_it() {
+    let certificates = Certificates::new();
+    certificates.self_signed("manual", "localhost");
+    certificates.signed("version1", "localhost", "-signkey version1.key");
+    certificates.signed(
+        "named",
+        "localhost",
+        "-signkey named.key -copy_extensions copy",
     );
+    certificates.self_signed("another", "localhost");
+    let another = format!("sslrootcert={}", certificates.path("another.crt"));
+
+    for file in ["manual", "version1", "named"] {
+        let cluster = certificates.server(file);
+        let root = format!("sslrootcert={}", certificates.path(&format!("{file}.crt")));
+        let by_address = cluster.url();
+        let by_name = cluster.url().replace("127.0.0.1", "localhost");
+        for (url, is_taken) in [
+            (format!("{by_name}?sslmode=verify-full&{root}"), true),
+            (format!("{by_address}?sslmode=verify-ca&{root}"), true),
+            (format!("{by_address}?sslmode=require&{root}"), true),
+            (format!("{by_address}?{root}"), true),
+            (format!("{by_address}?sslmode=verify-full&{root}"), false),
+            (format!("{by_name}?sslmode=require&{another}"), false),
+        ] {
+            let opened = open(&url).await;
+            assert_eq!(opened.is_ok(), is_taken, "{url}: {opened:?}");
+            assert_eq!(Cluster::psql_connects(&url), is_taken, "psql {url}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_named_certificate_that_has_expired_is_refused() {
+    let certificates = Certificates::new();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut fields = rcgen::CertificateParams::new(["localhost".into()]).unwrap();
+    fields.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    let certificate = fields.self_signed(&key).unwrap();
+    std::fs::write(certificates.path("old.crt"), certificate.pem()).unwrap();
+    std::fs::write(certificates.path("old.key"), key.serialize_pem()).unwrap();
+    let cluster = certificates.server("old");
+    let url = format!(
+        "{}?sslrootcert={}",
+        cluster.url(),
+        certificates.path("old.crt")
+    );
+    assert_refused(&url, "Expired").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_client_certificate_logs_in() {
+    let certificates = Certificates::new();
+    certificates.self_signed("db", "localhost");
+    certificates.signed("client", "toolgate", "-CA db.crt -CAkey db.key");
+    let files = [
+        ("server.crt", &*certificates.text("db.crt")),
+        ("server.key", &*certificates.text("db.key")),
+        ("pg_hba.conf", "hostssl all all 127.0.0.1/32 cert"),
+    ];
+    let cluster = Cluster::start(&files, "ssl = on\nssl_ca_file = 'server.crt'");
+    let url = format!(
+        "{}?sslrootcert={}",
+        cluster.url(),
+        certificates.path("db.crt")
+    );
+    assert_refused(&url, "client certificate").await;
+
+    let certificate = certificates.path("client.crt");
+    let key = certificates.path("client.key");
+    open(&format!("{url}&sslcert={certificate}&sslkey={key}"))
+        .await
+        .unwrap();
+    assert_refused(
+        &format!("{url}&sslcert={certificate}&sslkey={certificate}"),
+        "no unencrypted private key",
+    )
+    .await;
+}
+
+async fn run_once(store: Store) {
+    let builder = Runner::builder().signing_key(SigningKey::generate().unwrap());
+    let runner = builder.store(store).build().await.unwrap();
+    let model = ScriptedModel::new().call("settings", json!({})).say("ok");
+    let run = runner.run(&agent(&model, tools![settings]), "go").await;
+    run.unwrap().finished().unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn behind_pgbouncer_each_transaction_has_our_settings_and_leaves_nothing() {
+    let cluster = Cluster::start(&[], "synchronous_commit = off");
+    // With one session at the server, whatever a client leaves in it is there for the next.
+    let pooler = PgBouncer::start(&cluster, "default_pool_size = 1");
+    let neighbour = connect(&pooler.url()).await;
+    let names: String = (0..2000)
+        .map(|number| format!("PREPARE s{number} AS SELECT 1;"))
+        .collect();
+    neighbour
+        .batch_execute(&format!("CREATE SCHEMA agents; {names}"))
+        .await
+        .unwrap();
+    let session = async || -> String {
+        let question = "
+            SELECT concat(string_agg(name || '=' || setting, ' '), ' ', (SELECT COUNT(*) FROM pg_prepared_statements))
+            FROM pg_settings WHERE name <> 'application_name' AND name NOT LIKE 'plpgsql.%'";
+        neighbour
+            .query_typed_one(question, &[])
+            .await
+            .unwrap()
+            .get(0)
+    };
+    let before = session().await;
+
+    let url = format!("{}?options=-c%20search_path%3Dagents", pooler.url());
+    let store = open(&url).await.unwrap();
+    let watch = "
+        CREATE TABLE seen (settings TEXT);
+        CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO public.seen
+            VALUES (current_setting('synchronous_commit') || ' ' || current_setting('statement_timeout'));
+            RETURN NULL;
+        END $$;
+        CREATE TRIGGER see AFTER INSERT ON agents.toolgate_events EXECUTE FUNCTION see()";
+    neighbour.batch_execute(watch).await.unwrap();
+    let second = open(&url).await.unwrap();
+    tokio::join!(run_once(store), run_once(second));
+
+    assert_eq!(session().await, before);
+    let seen = neighbour
+        .query_typed_one("SELECT DISTINCT settings FROM seen", &[])
+        .await;
+    assert_eq!(seen.unwrap().get::<_, &str>(0), "on 10s");
+    assert_refused(
+        &format!("{}?options=-c%20work_mem%3D8MB", pooler.url()),
+        "ALTER ROLE",
+    )
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_direct_connection_is_set_up_once_and_keeps_its_statements() {
+    let certificates = Certificates::new();
+    certificates.self_signed("db", "localhost");
+    let files = [
+        ("server.crt", &*certificates.text("db.crt")),
+        ("server.key", &*certificates.text("db.key")),
+    ];
+    let cluster = Cluster::start(&files, "ssl = on\nlog_statement = 'all'");
+    for query in [
+        "sslmode=disable".into(),
+        format!("sslrootcert={}", certificates.path("db.crt")),
+    ] {
+        run_once(open(&format!("{}?{query}", cluster.url())).await.unwrap()).await;
+    }
+    let log = std::fs::read_to_string(cluster.folder.path().join("log")).unwrap();
+    assert!(
+        log.contains("execute s") && log.contains("'10s', false)"),
+        "{log}"
+    );
+    assert!(
+        !log.contains("PREPARE") && !log.contains("'10s', true)"),
+        "{log}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_database_that_has_turned_read_only_is_not_writable() {
+    let database = Database::new().await;
+    let store = open(&database.url).await.unwrap();
+    store.check_writable().await.unwrap();
+    assert_eq!(database.count("toolgate_format").await, 1);
+
+    let name = &database.name;
+    database
+        .execute(&format!(
+            "ALTER DATABASE {name} SET default_transaction_read_only = on"
+        ))
+        .await;
+    let store = open(&database.url).await.unwrap();
+    let message = store.check_writable().await.unwrap_err().to_string();
+    assert!(message.contains("disk is full"), "{message}");
 }

@@ -13,10 +13,15 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     roots
 });
 
-/// Trusts the system's roots and `extra_roots`. A program that installs its own rustls provider gets that one.
-pub(crate) fn config(extra_roots: &[CertificateDer<'static>]) -> ClientConfig {
+/// The system's roots and `extra_roots`.
+pub(crate) fn roots(extra_roots: &[CertificateDer<'static>]) -> RootCertStore {
     let mut roots = SYSTEM_ROOTS.clone();
     roots.add_parsable_certificates(extra_roots.iter().cloned());
+    roots
+}
+
+/// Trusts the system's roots and `extra_roots`. A program that installs its own rustls provider gets that one.
+pub(crate) fn config(extra_roots: &[CertificateDer<'static>]) -> ClientConfig {
     #[allow(
         deprecated,
         reason = "ring has no post-quantum key exchange, but is much quicker to build"
@@ -27,7 +32,7 @@ pub(crate) fn config(extra_roots: &[CertificateDer<'static>]) -> ClientConfig {
     )
     .with_safe_default_protocol_versions()
     .expect("a crypto provider supports the default protocol versions")
-    .with_root_certificates(roots)
+    .with_root_certificates(roots(extra_roots))
     .with_no_client_auth()
 }
 

@@ -27,7 +27,12 @@ pub(super) fn of_driver(error: tokio_postgres::Error) -> StoreError {
             "3F000" | "42501" => {
                 "grant the role its rights on the tables, and CREATE on the schema for its first start"
             }
-            "25006" => "point the URL at the primary, not at a standby",
+            "08P01" if refusal.message().contains("startup parameter") => {
+                "take `options` out of the URL, since the pooler passes none on, and use ALTER ROLE .. SET"
+            }
+            "25006" => {
+                "point the URL at the primary, not at a standby; a hosted database also turns read-only when its disk is full"
+            }
             "53100" => "free some space on the server's disk",
             "53300" => "raise max_connections, or run fewer processes",
             "22021" => "remove the NUL character from the name or id",
@@ -45,7 +50,7 @@ pub(super) fn of_driver(error: tokio_postgres::Error) -> StoreError {
         .collect::<Vec<_>>()
         .join(": ");
     let fix = if problem.contains("TLS") {
-        "give the server a certificate for its host name, and name its CA's file with sslrootcert=; \
+        "give the server a certificate for its host name, and name its file or its CA's with sslrootcert=; \
          sslmode=disable sends everything in the clear"
     } else if problem.contains("password") {
         "put the password in the URL"

@@ -4,23 +4,26 @@
 //! costs no run its lease.
 
 mod backend;
+mod certificates;
 mod error;
 mod import;
+mod parameters;
+mod pooler;
+mod session;
 mod transaction;
 mod url;
 mod values;
 
-use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Pool};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject as _;
 use tokio::runtime::{Handle, Runtime};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 pub(super) use self::import::EmptyTable;
+use self::session::Sessions;
 pub(super) use self::transaction::Transaction;
 pub use self::url::PostgresUrl;
 pub(super) use self::url::is_scheme;
@@ -33,18 +36,11 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(12);
 const DURABLE_CONNECTIONS: usize = 2;
 const OTHER_CONNECTIONS: usize = 6;
 
-/// A frozen worker must not keep its locks, and a commit must be on disk whatever the server's default is. Every
-/// statement is written for an index, and a plan made while the tables were small would otherwise go on scanning them.
-const SESSION: &str = "
-    SET statement_timeout = '10s'; SET lock_timeout = '5s'; SET idle_in_transaction_session_timeout = '10s';
-    SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off;
-    SET plan_cache_mode = force_generic_plan;
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
-
 pub(crate) struct Postgres {
     /// For [`Access::Write`], so that no crowd of readers keeps the journal's writer waiting.
     durable: Pool,
     other: Pool,
+    sessions: Arc<Sessions>,
     handle: Handle,
     runtime: Option<Runtime>,
     syncs: AtomicU64,
@@ -53,8 +49,9 @@ pub(crate) struct Postgres {
 impl Postgres {
     /// Connections are made when they are first needed, and again after they break.
     pub(crate) fn new(url: &PostgresUrl) -> Result<Self, StoreError> {
-        let durable = pool(url, DURABLE_CONNECTIONS)?;
-        let other = pool(url, OTHER_CONNECTIONS)?;
+        let sessions = Arc::new(Sessions::new(url));
+        let durable = pool(url, &sessions, DURABLE_CONNECTIONS)?;
+        let other = pool(url, &sessions, OTHER_CONNECTIONS)?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("toolgate-postgres")
@@ -66,6 +63,7 @@ impl Postgres {
         Ok(Self {
             durable,
             other,
+            sessions,
             handle: runtime.handle().clone(),
             runtime: Some(runtime),
             syncs: AtomicU64::new(0),
@@ -87,7 +85,8 @@ impl Postgres {
             &self.other
         };
         let client = self.handle.block_on(pool.get()).map_err(error::of_pool)?;
-        let mut transaction = Transaction::begin(&self.handle, client, access, clock)?;
+        let mut transaction =
+            Transaction::begin(&self.handle, &self.sessions, client, access, clock)?;
         let worked = work(&mut transaction);
         let value = transaction.end(worked)?;
         if access != Access::Read {
@@ -106,22 +105,9 @@ impl Drop for Postgres {
     }
 }
 
-fn read_roots(path: &Path) -> Result<Vec<CertificateDer<'static>>, StoreError> {
-    let unreadable = |error| {
-        StoreError::Location(format!(
-            "cannot read sslrootcert {}: {error}",
-            path.display()
-        ))
-    };
-    let certificates = CertificateDer::pem_file_iter(path).map_err(unreadable)?;
-    certificates.collect::<Result<_, _>>().map_err(unreadable)
-}
-
-fn pool(url: &PostgresUrl, size: usize) -> Result<Pool, StoreError> {
-    let roots = match &url.roots {
-        Some(path) => read_roots(path)?,
-        None => Vec::new(),
-    };
+fn pool(url: &PostgresUrl, sessions: &Arc<Sessions>, size: usize) -> Result<Pool, StoreError> {
+    let tls = MakeRustlsConnect::new(certificates::config(&url.tls)?);
+    let sessions = sessions.clone();
     let mut config = (*url.config).clone();
     let name = config
         .get_application_name()
@@ -136,33 +122,22 @@ fn pool(url: &PostgresUrl, size: usize) -> Result<Pool, StoreError> {
         .connect_timeout(connect_timeout)
         .keepalives_idle(Duration::from_secs(30));
     let hosts = config.get_hosts().len().try_into().unwrap_or(1);
-    Pool::builder(Manager::new(
-        config,
-        MakeRustlsConnect::new(crate::tls::config(&roots)),
-    ))
-    .max_size(size)
-    .runtime(deadpool_postgres::Runtime::Tokio1)
-    .wait_timeout(Some(ANSWER_TIMEOUT))
-    .create_timeout(Some(connect_timeout.saturating_mul(hosts)))
-    .post_create(Hook::async_fn(|client, _| Box::pin(set_up(client))))
-    .build()
-    .map_err(|error| StoreError::database(error, "try again"))
+    Pool::builder(Manager::new(config, tls))
+        .max_size(size)
+        .runtime(deadpool_postgres::Runtime::Tokio1)
+        .wait_timeout(Some(ANSWER_TIMEOUT))
+        .create_timeout(Some(connect_timeout.saturating_mul(hosts)))
+        .post_create(Hook::async_fn(move |client, _| {
+            Box::pin(set_up(sessions.clone(), client))
+        }))
+        .build()
+        .map_err(|error| StoreError::database(error, "try again"))
 }
 
-async fn set_up(client: &mut ClientWrapper) -> Result<(), HookError> {
-    let encoding = async {
-        client.batch_execute(SESSION).await?;
-        client
-            .query_one_scalar::<String, _>("SHOW server_encoding", &[])
-            .await
-    };
-    match tokio::time::timeout(ANSWER_TIMEOUT, encoding).await {
+async fn set_up(sessions: Arc<Sessions>, client: &mut ClientWrapper) -> Result<(), HookError> {
+    match tokio::time::timeout(ANSWER_TIMEOUT, sessions.set_up(client)).await {
+        Ok(result) => result,
         Err(_) => Err(HookError::message(error::timed_out().to_string())),
-        Ok(Err(error)) => Err(HookError::Backend(error)),
-        Ok(Ok(encoding)) if encoding == "UTF8" || encoding == "SQL_ASCII" => Ok(()),
-        Ok(Ok(encoding)) => Err(HookError::message(format!(
-            "the database's encoding is {encoding}, which cannot hold all text; create one with ENCODING 'UTF8'"
-        ))),
     }
 }
 

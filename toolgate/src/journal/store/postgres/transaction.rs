@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::types::ToSql;
 
+use super::session::Sessions;
 use super::{ANSWER_TIMEOUT, error};
 use crate::journal::store::sql::{Access, Param, Row, Sql, params};
 use crate::journal::{Clock, StoreError};
@@ -14,12 +15,6 @@ use crate::record::{Digest, Timestamp};
 
 /// Many rows are sent in statements of about this many bytes, so that each keeps to the timeout.
 const BATCH_BYTES: usize = 4 << 20;
-
-/// Both ask for the server's time, which then costs no round trip of its own.
-const BEGIN_READ: &str = "
-    BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT (date_part('epoch', clock_timestamp()) * 1000)::int8";
-const BEGIN_WRITE: &str = "
-    BEGIN ISOLATION LEVEL READ COMMITTED; SELECT (date_part('epoch', clock_timestamp()) * 1000)::int8";
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -32,6 +27,7 @@ enum State {
 
 pub(in crate::journal::store) struct Transaction<'a> {
     runtime: &'a Handle,
+    sessions: &'a Sessions,
     /// `None` only while it is being dropped.
     client: Option<Object>,
     state: State,
@@ -43,23 +39,21 @@ pub(in crate::journal::store) struct Transaction<'a> {
 impl<'a> Transaction<'a> {
     pub(super) fn begin(
         runtime: &'a Handle,
+        sessions: &'a Sessions,
         client: Object,
         access: Access,
         clock: Option<&'a dyn Clock>,
     ) -> Result<Self, StoreError> {
         let mut transaction = Self {
             runtime,
+            sessions,
             client: Some(client),
             state: State::Open,
             clock,
             server_time: Timestamp::default(),
             server_time_read_at: Instant::now(),
         };
-        let begin = if access == Access::Read {
-            BEGIN_READ
-        } else {
-            BEGIN_WRITE
-        };
+        let begin = sessions.begin(access);
         let answers = transaction.round_trip(async |client| client.simple_query(begin).await)?;
         let time = answers.iter().find_map(time_in);
         transaction.server_time =
@@ -114,13 +108,9 @@ impl<'a> Transaction<'a> {
         statement: &str,
         params: &[P],
     ) -> Result<Vec<Row>, StoreError> {
-        let params: Vec<_> = params
-            .iter()
-            .map(|param| param as &(dyn ToSql + Sync))
-            .collect();
+        let sessions = self.sessions;
         self.round_trip(async |client| {
-            let statement = client.prepare_cached(statement).await?;
-            let rows = client.query(&statement, &params).await?;
+            let rows = sessions.query(client, statement, params).await?;
             rows.iter().map(read_row).collect()
         })
     }
@@ -168,10 +158,8 @@ impl Sql for Transaction<'_> {
 
     fn execute(&mut self, statement: &str, params: &[Param<'_>]) -> Result<u64, StoreError> {
         let statement = with_native_placeholders(statement);
-        self.round_trip(async |client| {
-            let statement = client.prepare_cached(&statement).await?;
-            client.execute_raw(&statement, params).await
-        })
+        let sessions = self.sessions;
+        self.round_trip(async |client| sessions.execute(client, &statement, params).await)
     }
 
     fn has_table(&mut self, name: &str) -> Result<bool, StoreError> {

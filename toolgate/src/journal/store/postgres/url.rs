@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
 use tokio_postgres::config::{Config, Host, SslMode};
 
+use super::parameters::{Parameters, TlsMode};
 use crate::journal::StoreError;
 use crate::record::Secrets;
 
@@ -16,11 +16,21 @@ const MAX_URL: usize = 8 << 10;
 /// Where a Postgres database is, and how to log in. It prints without its password.
 ///
 /// With no `sslmode`, a server on another machine must offer TLS. Every mode that uses TLS checks the certificate and
-/// its host name, against the system's roots and those in the file that `sslrootcert` names.
+/// its host name, against the system's roots and those in the file that `sslrootcert` names. If that file
+/// has the server's own certificate, only `verify-full` checks the host name as well.
 #[derive(Clone, PartialEq)]
 pub struct PostgresUrl {
     pub(super) config: Box<Config>,
+    pub(super) search_path: Option<String>,
+    pub(super) tls: Box<TlsSettings>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct TlsSettings {
     pub(super) roots: Option<PathBuf>,
+    /// The client's certificate and its key.
+    pub(super) identity: Option<(PathBuf, PathBuf)>,
+    pub(super) is_verify_full: bool,
 }
 
 impl PostgresUrl {
@@ -113,47 +123,47 @@ impl FromStr for PostgresUrl {
                 "an @ in a name or password must be written %40, and a ? must be written %3F",
             ));
         }
-        // The driver knows neither `sslrootcert` nor every `sslmode`, so those two are taken out for it.
-        let mut mode = None;
-        let mut roots = None;
-        let mut others = Vec::new();
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair.split_once('=').unwrap_or((pair, "")) {
-                ("sslmode", value) => mode = Some(value.to_ascii_lowercase()),
-                ("sslrootcert", "system") => {}
-                ("sslrootcert", path) => {
-                    roots = Some(
-                        percent_decode_str(path)
-                            .decode_utf8_lossy()
-                            .into_owned()
-                            .into(),
-                    )
-                }
-                _ => others.push(pair),
-            }
+        // This comes before any parameter is named, since with a slip here the rest may be part of a password.
+        if format!("postgres://{place}").parse::<Config>().is_err() {
+            return Err(wrong("its host or port is not valid"));
         }
-        let mut config: Config = format!("postgres://{place}?{}", others.join("&"))
+        let parameters = Parameters::parse(query).map_err(|problem| {
+            StoreError::Location(format!("the Postgres URL is not usable: {problem}"))
+        })?;
+        let mut config: Config = format!("postgres://{place}?{}", parameters.for_driver.join("&"))
             .parse()
-            .map_err(|_| {
-                wrong("its port, or a parameter after the ?, is not valid or not known")
-            })?;
+            .map_err(|_| wrong("a parameter after the ? is not valid"))?;
         if config.get_hosts().is_empty() {
             return Err(wrong("it names no host"));
         }
-        config.ssl_mode(match mode.as_deref() {
-            None if is_local(&config) && roots.is_none() => SslMode::Disable,
-            Some("disable") => SslMode::Disable,
-            Some("prefer") => SslMode::Prefer,
-            None | Some("require" | "verify-ca" | "verify-full") => SslMode::Require,
-            Some(_) => {
-                return Err(wrong(
-                    "sslmode is disable, prefer, require, verify-ca or verify-full",
+        if !parameters.options.is_empty() {
+            config.options(parameters.options.join(" "));
+        }
+        let identity = match (parameters.certificate, parameters.key) {
+            (Some(certificate), Some(key)) => Some((certificate, key)),
+            (None, None) => None,
+            _ => {
+                return Err(StoreError::Location(
+                    "the Postgres URL is not usable: sslcert and sslkey go together, and a CA's file goes in sslrootcert"
+                        .into(),
                 ));
             }
+        };
+        let names_files = parameters.roots.is_some() || identity.is_some();
+        config.ssl_mode(match parameters.tls_mode {
+            None if is_local(&config) && !names_files => SslMode::Disable,
+            Some(TlsMode::Disable) => SslMode::Disable,
+            Some(TlsMode::Prefer) => SslMode::Prefer,
+            None | Some(TlsMode::Require | TlsMode::VerifyFull) => SslMode::Require,
         });
         Ok(Self {
             config: Box::new(config),
-            roots,
+            search_path: parameters.search_path,
+            tls: Box::new(TlsSettings {
+                roots: parameters.roots,
+                identity,
+                is_verify_full: parameters.tls_mode == Some(TlsMode::VerifyFull),
+            }),
         })
     }
 }
@@ -208,6 +218,71 @@ mod tests {
             mode("postgres://u@localhost/app?application_name=a&sslmode=verify-full"),
             SslMode::Require
         );
+    }
+
+    fn with_query(query: &str) -> Result<PostgresUrl, StoreError> {
+        format!("postgres://u:p@db.example:6543/app?{query}").parse()
+    }
+
+    #[test]
+    fn what_hosted_services_print_is_taken_and_needs_tls() {
+        for query in [
+            "sslmode=require&channel_binding=require",
+            "options=endpoint%3Dep-cool-123&sslmode=require",
+            "pgbouncer=true&connect_timeout=15&pool_timeout=15&connection_limit=1",
+            "sslmode=require&supa=base-pooler.x",
+            "workaround=supabase-pooler.vercel",
+            "sslmode=verify-full&sslrootcert=system&sslnegotiation=direct",
+            "ssl=true",
+            "schema=public&sslaccept=strict&statement_cache_size=0",
+            "uselibpqcompat=true&sslmode=verify-ca&sslrootcert=ca.pem&sslcert=c.pem&sslkey=k.pem",
+            "target_session_attrs=primary&gssencmode=disable&client_encoding=UTF8&keepalives_count=5",
+        ] {
+            let url = with_query(query).unwrap_or_else(|error| panic!("{query}: {error}"));
+            assert_eq!(url.config.get_ssl_mode(), SslMode::Require, "{query}");
+        }
+    }
+
+    #[test]
+    fn a_parameter_that_is_refused_is_named() {
+        for (query, words) in [
+            ("sslmode=require&sslcrl=list.pem", "sslcrl is not supported"),
+            ("sslpassword=hunter2", "sslpassword is not supported"),
+            ("sslmode=no-verify", "sslmode must be"),
+            ("sslaccept=accept_invalid_certs", "sslaccept must be"),
+            ("gssencmode=require", "gssencmode must be"),
+            ("connect_timeout=soon", "connect_timeout must be"),
+            ("channel_binding=yes", "channel_binding must be"),
+            ("sslcert=ca.pem", "sslcert and sslkey"),
+            ("password=a&hunter2", "%26"),
+        ] {
+            let message = with_query(query).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
+            assert!(!message.contains("hunter2"), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_search_path_is_taken_out_of_the_options() {
+        for (query, path, options) in [
+            ("options=-c%20search_path%3Dagents", "agents", None),
+            (
+                "options=-csearch_path=a,%5C%20b%20-c%20work_mem=8MB",
+                "a, b",
+                Some("-c work_mem=8MB"),
+            ),
+            (
+                "options=endpoint%3Dep-1%20--search-path=agents",
+                "agents",
+                Some("endpoint=ep-1"),
+            ),
+            ("currentSchema=a,b", "a,b", None),
+            ("schema=My%20Agents", "\"My Agents\"", None),
+        ] {
+            let url = with_query(query).unwrap();
+            assert_eq!(url.search_path.as_deref(), Some(path));
+            assert_eq!(url.config.get_options(), options);
+        }
     }
 
     #[test]
