@@ -120,6 +120,7 @@ async fn check_store(store: &Result<Store, StoreError>) -> Checked {
             "a memory store loses every run when its process ends; unset TOOLGATE_STORE",
         );
     }
+    store.check_writable().await?;
     let pending = count(store.pending().await?.len(), "pending call");
     let endpoints = count(store.endpoints().await?.len(), "endpoint entry");
     let location = store.location();
