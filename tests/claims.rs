@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse as _;
 use toolgate::claims::ClaimOutcome::{Caught, Error, Pass};
 use toolgate::claims::{EvidenceKind, Exported, Stored};
-use toolgate::journal::{RunRecord, SigningKey, TrustedKeys};
+use toolgate::journal::{RunFilter, RunRecord, SigningKey, TrustedKeys};
 use toolgate::prelude::*;
 use toolgate::testing::{self, ScriptedModel};
 
@@ -465,4 +465,297 @@ async fn one_value_that_a_tool_took_from_a_response_rests_on_the_tools_output() 
             .await,
         Caught
     );
+}
+
+fn payload(written: Value) -> HandoffPayload {
+    serde_json::from_str(&written.to_string()).unwrap()
+}
+
+#[tokio::test]
+async fn an_evaluation_is_sealed_beside_its_run_which_does_not_change() {
+    let scene = Scene::new().await;
+    let store = scene.runner.store();
+    let keys = scene.runner.trusted_keys();
+    let run = scene.run("/weather").await;
+    let other = scene.run("/weather").await;
+    let seal = store.read_run(run).await.unwrap().seal().clone();
+    let checkpoint = store.checkpoint().await.unwrap();
+
+    scene.outcome(run, [temperature(12.0)]).await;
+    scene.outcome(run, [temperature(30.0)]).await;
+    // A source with no key to sign with records nothing.
+    let truth = HandoffPayload::new(run, [temperature(12.0)]);
+    drop(evaluate_handoff(&truth, &Stored { store, keys }).await);
+
+    let recorded = store.evaluations(run, keys).await.unwrap();
+    let found: Vec<_> = recorded.iter().flat_map(|each| &each.evaluation).collect();
+    let outcomes: Vec<_> = found.iter().map(|each| each.outcome).collect();
+    assert_eq!(outcomes, [Pass, Caught]);
+    assert_eq!(found[1].run_id, Some(run));
+    assert_eq!(
+        found[1].per_claim[0].claimed.as_ref().unwrap().get(),
+        "30.0"
+    );
+    assert!(store.evaluations(other, keys).await.unwrap().is_empty());
+    assert_eq!(*store.read_run(run).await.unwrap().seal(), seal);
+    let audit = store.verify(keys, Some(&checkpoint), |_| {}).await.unwrap();
+    assert!(audit.failures.is_empty(), "{audit:?}");
+
+    // A record that a store writer has changed shows as that, and gives no outcome.
+    let stranger = SigningKey::generate().unwrap();
+    drop(evaluate_handoff(&truth, &Stored { store, keys }.recording(&stranger)).await);
+    rusqlite::Connection::open(scene.folder.path().join("toolgate.db"))
+        .unwrap()
+        .execute_batch("UPDATE toolgate_events SET body = replace(body, 'CAUGHT', 'PASS')")
+        .unwrap();
+    let recorded = store.evaluations(run, keys).await.unwrap();
+    let verified: Vec<_> = recorded
+        .iter()
+        .map(|each| each.evaluation.is_some())
+        .collect();
+    assert_eq!(verified, [true, false, false]);
+    assert!(recorded[1].problem.is_some());
+}
+
+#[tokio::test]
+async fn a_run_that_checks_its_own_claims_records_them_once_and_a_session_goes_on_after_an_evaluation()
+ {
+    let runner = testing::runner()
+        .state(Effects::default())
+        .build()
+        .await
+        .unwrap();
+    let answer =
+        json!({"answer": "120", "claims": [{"call": "call_1", "path": "$.total", "value": 120}]});
+    let model = ScriptedModel::new()
+        .call("lookup", json!({"order": "A"}))
+        .say(answer);
+    let builder = Agent::builder("test").model(model).tools(tools![lookup]);
+    let claiming = builder.checked_claims().build().unwrap();
+    let run = runner
+        .run(&claiming, "go")
+        .session("chat")
+        .actor("ann")
+        .await;
+    let run = run.unwrap().finished().unwrap();
+    let runs = async || runner.store().runs(RunFilter::default()).await.unwrap();
+    assert_eq!(runs().await.len(), 1);
+
+    assert_eq!(
+        evaluate_handoff(&run.payload(), &runner).await.errors,
+        [""; 0]
+    );
+    let latest = runs().await.remove(0);
+    assert_eq!(latest.agent, "evaluation:test");
+    assert_eq!(latest.actor.as_deref(), Some("ann"));
+    let plain = agent(
+        &ScriptedModel::new().say("a").say("b").say("c"),
+        tools![lookup],
+    );
+    let next = runner
+        .run(&plain, "again")
+        .session("chat")
+        .actor("ann")
+        .await;
+    next.unwrap().finished().unwrap();
+}
+
+#[tokio::test]
+async fn an_evaluation_that_cannot_be_recorded_says_so() {
+    let scene = Scene::new().await;
+    let run = scene.run("/weather").await;
+    rusqlite::Connection::open(scene.folder.path().join("toolgate.db"))
+        .unwrap()
+        .execute_batch("CREATE TRIGGER full BEFORE INSERT ON toolgate_runs BEGIN SELECT RAISE(FAIL, 'full'); END")
+        .unwrap();
+    let lie = HandoffPayload::new(run, [temperature(30.0)]);
+    let evaluation = evaluate_handoff(&lie, &scene.runner).await;
+    assert_eq!(evaluation.outcome, Caught);
+    assert!(
+        evaluation.errors[0].contains("not recorded"),
+        "{evaluation:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_list_of_paths_and_values_passes_only_if_one_call_bears_out_each() {
+    let scene = Scene::new().await;
+    let run = scene.run("/weather").await;
+    let outcome = async |run: RunId, values: &[(&str, Value)]| {
+        let item = |(path, value): &(&str, Value)| json!({"path": path, "value": value, "sourcerykit_ref": ""});
+        let listed: Vec<_> = values.iter().map(item).collect();
+        let claim = json!({"action_name": "fetch", "claimed_value": listed});
+        let written = json!({"run_id": run, "claims": [claim]});
+        evaluate_handoff(&payload(written), &scene.runner)
+            .await
+            .outcome
+    };
+    let truths = [
+        ("$.current.temp", json!("12.0")),
+        ("current.temp", json!(12)),
+        ("$.current.text", json!(" rain ")),
+        ("$.current.wind", json!("None")),
+        ("hours.1", json!("12.5")),
+        ("$.hours[0]", json!("11")),
+        ("$.hours", json!("[11, 12.5]")),
+        ("$['price']", json!("19.90")),
+    ];
+    assert_eq!(outcome(run, &truths).await, Pass);
+    for lie in [
+        ("$.current.temp", json!("12.1")),
+        ("$.current.temp", json!("True")),
+        ("$.current.snow", json!("None")),
+        ("$.price", json!("19.9")),
+        ("$.hours", json!("[11]")),
+        ("$.id", json!("123456789012345678901234567891")),
+    ] {
+        assert_eq!(
+            outcome(run, &[truths[0].clone(), lie.clone()]).await,
+            Caught,
+            "{lie:?}"
+        );
+    }
+    assert_eq!(outcome(run, &[]).await, Error);
+    assert_eq!(outcome(run, &vec![truths[0].clone(); 1001]).await, Error);
+
+    let poll = json!({"url": "/poll"});
+    let model = ScriptedModel::new()
+        .call("fetch", poll.clone())
+        .call("fetch", poll)
+        .say("done");
+    let twice = scene
+        .runner
+        .run(&agent(&model, tools![fetch]), "go")
+        .await
+        .unwrap()
+        .id();
+    let first = ("number", json!("1"));
+    let second = ("number", json!("2"));
+    assert_eq!(outcome(twice, std::slice::from_ref(&first)).await, Pass);
+    assert_eq!(outcome(twice, std::slice::from_ref(&second)).await, Pass);
+    assert_eq!(outcome(twice, &[first, second]).await, Caught);
+}
+
+/// A payload with every key that SourceryKit 1.5 writes. `claim` has the keys that differ from their defaults.
+pub(crate) fn sdk_payload(claim: Value) -> Value {
+    let nil = "00000000-0000-0000-0000-000000000000";
+    let mut whole = json!({
+        "trace_intercept_id": nil, "action_name": "get_weather", "call_ref": "", "claimed_value": null,
+        "request_payload": {"params": {"city": "London"}}, "response_payload": null, "query_id": nil,
+        "verification_mode": "field_extraction", "json_path": "", "expected_json_schema": null,
+        "range_min": null, "range_max": null,
+    });
+    whole
+        .as_object_mut()
+        .unwrap()
+        .extend(claim.as_object().unwrap().clone());
+    json!({
+        "provably_mcp_url": "https://mcp.invalid", "provably_org_id": nil, "integration_api_key": "",
+        "evaluate_url": "https://evaluate.invalid", "contract_version": "2.0", "field_guide": {"claims": "A list."},
+        "instructions": "", "query_ids": [whole["query_id"]], "trusted_endpoint_registry": [], "run_id": null,
+        "claims": [whole], "verification_results": [], "query_urls": [], "task": "Weather", "answer": "It is mild.",
+        "build_errors": [], "sdk_precheck": null,
+    })
+}
+
+#[tokio::test]
+async fn without_a_backend_a_payload_of_the_python_sdk_names_the_evidence_that_is_missing() {
+    let scene = Scene::new().await;
+    let mut newer = sdk_payload(json!({
+        "query_id": "09000000-0000-4000-8000-000000000007", "call_ref": "0b000000-0000-4000-8000-000000000000",
+        "claimed_value": [{"path": "$.temp", "value": "11.5"}],
+    }));
+    newer["run_id"] = json!(RunId::random());
+    newer["integration_api_key"] = json!("integration-hunter2");
+    let older = json!({
+        "run_id": "nightly-7", "reasoning": "It is mild.", "handoff_contract_version": "2.0", "query_record_ids": ["qr_7"],
+        "claims": [{
+            "action_name": "get_weather", "claimed_value": {"temp": 11.5}, "request_payload": {}, "response_payload": null,
+            "query_record_id": "qr_7", "verification_mode": "verbatim", "json_path": "",
+        }],
+    });
+    for written in [newer, older] {
+        let payload = payload(written);
+        let evaluation = evaluate_handoff(&payload, &scene.runner).await;
+        let id = payload.claims[0].query_id.as_ref().unwrap();
+        let detail = evaluation.per_claim[0].detail.as_ref().unwrap();
+        assert_eq!(evaluation.outcome, Error);
+        assert!(
+            detail.contains(id) && detail.contains("--provably"),
+            "{detail}"
+        );
+
+        let shown = format!("{payload:?} {}", serde_json::to_string(&payload).unwrap());
+        assert!(!shown.contains("hunter2"), "{shown}");
+    }
+    for claim in [
+        json!({"range_maximum": 1}),
+        json!({"query_id": "../x"}),
+        json!({"call_ref": "third"}),
+    ] {
+        assert!(serde_json::from_str::<HandoffPayload>(&sdk_payload(claim).to_string()).is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_payload_whose_sender_left_a_claim_out_does_not_pass() {
+    let scene = Scene::new().await;
+    let run = scene.run("/weather").await;
+    for (value, outcome) in [(12.0, Error), (30.0, Caught)] {
+        let written =
+            json!({"run_id": run, "claims": [temperature(value)], "build_errors": ["no such ref"]});
+        let evaluation = evaluate_handoff(&payload(written), &scene.runner).await;
+        assert_eq!(evaluation.outcome, outcome);
+        assert!(evaluation.errors[0].contains("no such ref"));
+    }
+}
+
+#[tokio::test]
+async fn a_payload_is_posted_once_and_follows_no_redirect() {
+    use toolgate::claims::PostHandoffError;
+    use toolgate::post_handoff;
+
+    let receiver = Server::start(|seen| match seen.uri.path() {
+        "/verifier/handoffs/receive" => StatusCode::ACCEPTED.into_response(),
+        "/moved/handoffs/receive" => {
+            axum::response::Redirect::temporary("/verifier/handoffs/receive").into_response()
+        }
+        _ => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+    })
+    .await;
+    let sent = HandoffPayload::new(RunId::random(), [temperature(12.0)]);
+    let url = &receiver.url;
+    post_handoff(&format!("{url}/verifier/"), &sent)
+        .header("x-trace-id", "17")
+        .await
+        .unwrap();
+    let seen = receiver.requests().remove(0);
+    assert_eq!(seen.method, "POST");
+    assert_eq!(seen.header("x-trace-id"), Some("17"));
+    assert_eq!(seen.header("content-type"), Some("application/json"));
+    assert_eq!(
+        serde_json::from_slice::<HandoffPayload>(&seen.body).unwrap(),
+        sent
+    );
+
+    for (path, status) in [("moved", 307), ("down", 503)] {
+        let error = post_handoff(&format!("{url}/{path}"), &sent)
+            .await
+            .unwrap_err();
+        assert!(
+            matches!(error, PostHandoffError::Refused(found) if found == status),
+            "{error}"
+        );
+    }
+    let with_user = url.replace("://", "://ann:hunter2@");
+    for refused in [
+        post_handoff(&with_user, &sent),
+        post_handoff(url, &sent).header("key", "hunter2\n"),
+    ] {
+        let error = refused.await.unwrap_err();
+        assert!(
+            matches!(error, PostHandoffError::Invalid(_)) && !error.to_string().contains("hunter2")
+        );
+    }
+    assert_eq!(receiver.requests().len(), 3);
 }

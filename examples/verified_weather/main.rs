@@ -116,6 +116,7 @@ async fn main() -> anyhow::Result<()> {
         None => evaluate_handoff(&payload, &runner).await,
     };
     println!("{}", serde_json::to_string_pretty(&evaluation)?);
+    eprintln!("The result is sealed beside the run, and `toolgate runs show` has it.");
 
     let expected = if options.lie {
         ClaimOutcome::Caught

@@ -117,6 +117,19 @@ async fn select(client: &Client, statement: &str) -> Vec<Vec<Option<String>>> {
 }
 
 impl State {
+    /// Leaves a query record as the SDK for Python does when it builds a payload: proved, and not yet verified.
+    pub(super) async fn prove_as_the_sdk(&mut self, call_ref: &str) -> String {
+        let statement = format!("SELECT * FROM intercepts WHERE call_ref = '{call_ref}'");
+        let query = Query {
+            rows: select(&self.database.as_ref().unwrap().1, &statement).await,
+            polls: 3,
+            verifying: None,
+        };
+        let id = numbered(9, self.queries.len());
+        self.queries.insert(id.clone(), query);
+        id
+    }
+
     /// `None` for a departure.
     async fn answer(&mut self, seen: &Seen) -> Option<(u16, Value)> {
         if self.trouble == Trouble::Down

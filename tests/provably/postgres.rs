@@ -210,7 +210,12 @@ async fn only_claimed_evidence_is_written_once_and_any_change_to_it_is_caught() 
     for _ in 0..2 {
         assert_gives(&evaluate(&provably, &run).await, ClaimOutcome::Pass, "");
     }
-    assert_eq!(events(&run.0).await, before, "its own traffic was recorded");
+    // Each evaluation is a start, its result and an end.
+    assert_eq!(
+        events(&run.0).await,
+        before + 2 * 3,
+        "its own traffic was recorded"
+    );
     let row = r#"intercepts WHERE (agent_id, action_name, source_url) = ('test', 'price', 'https://shop.example/v1/tea')
                  AND response_hash = encode(sha256('{"name": "th\\u00e9", "price": 12}'), 'hex')"#;
     assert_eq!(
@@ -428,4 +433,175 @@ async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
     .await;
     let (listed, _) = exits(&mut example(folder.path(), "toolgate endpoints list"), 0).await;
     assert!(listed.contains("https://shop.example/{*rest}"), "{listed}");
+}
+
+const CALL_REF: &str = "0b000000-0000-4000-8000-000000000000";
+
+/// A row and a query record that the SDK for Python left, and the record's id.
+async fn recorded_by_the_sdk(account: &Account) -> String {
+    let response = r#"{"temp": 11.5, "is-day": true, "hours": [0.1, 0.2, "0.6"]}"#;
+    let insert = format!(
+        "INSERT INTO intercepts (agent_id, action_name, source_url, raw_response, response_hash, call_ref)
+         VALUES ('python', 'get_weather', 'https://weather.example/v1?key=hunter2', '{response}', '', '{CALL_REF}')"
+    );
+    account.database.execute(&insert).await;
+    account
+        .backend
+        .state()
+        .await
+        .prove_as_the_sdk(CALL_REF)
+        .await
+}
+
+fn citing(id: &str, mut claim: Value) -> Value {
+    claim["query_id"] = json!(id);
+    let mut payload = crate::claims::sdk_payload(claim);
+    payload["provably_org_id"] = json!(ORG);
+    payload["integration_api_key"] = json!(backend::INTEGRATION_KEY);
+    payload
+}
+
+async fn evaluate_cited(provably: &Provably, written: &Value) -> ClaimResult {
+    let payload = serde_json::from_str(&written.to_string()).unwrap();
+    let mut evaluation = evaluate_handoff(&payload, provably).await;
+    assert_eq!(evaluation.outcome, evaluation.per_claim[0].result);
+    evaluation.per_claim.remove(0)
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_payload_of_the_python_sdk_is_evaluated_by_its_record_ids() {
+    use ClaimOutcome::{Caught, Pass};
+
+    let (account, provably) = Account::registered().await;
+    let id = recorded_by_the_sdk(&account).await;
+    let listed = |temp| json!([{"path": "$.temp", "value": temp, "sourcerykit_ref": CALL_REF}, {"path": "is-day", "value": "True"}]);
+    let range = |claimed, max| json!({"verification_mode": "range_threshold", "json_path": "hours", "claimed_value": claimed, "range_max": max});
+    let schema = |kind| json!({"verification_mode": "schema_type", "json_path": "temp", "expected_json_schema": {"type": kind}});
+    let whole = json!({"hours": [0.1, 0.2, "0.6"], "is-day": true, "temp": 11.5});
+    for (outcome, claim) in [
+        (
+            Pass,
+            json!({"claimed_value": listed("11.5"), "call_ref": CALL_REF}),
+        ),
+        (Caught, json!({"claimed_value": listed("21.5")})),
+        (
+            Caught,
+            json!({"claimed_value": listed("11.5"), "action_name": "get_price"}),
+        ),
+        (
+            Caught,
+            json!({"claimed_value": listed("11.5"), "call_ref": backend::TABLE}),
+        ),
+        (Pass, json!({"json_path": "hours.1", "claimed_value": 0.2})),
+        (
+            Pass,
+            json!({"verification_mode": "verbatim", "claimed_value": whole}),
+        ),
+        (
+            Caught,
+            json!({"verification_mode": "verbatim", "claimed_value": {"temp": 11.5}}),
+        ),
+        (Pass, range(0.3, 0.5)),
+        (Caught, range(0.31, 0.5)),
+        (Caught, range(0.3, 0.25)),
+        (Pass, schema("number")),
+        (Caught, schema("string")),
+    ] {
+        let result = evaluate_cited(&provably, &citing(&id, claim.clone())).await;
+        assert_eq!(result.result, outcome, "{claim}: {result:?}");
+    }
+
+    let mut truth = citing(&id, json!({"claimed_value": listed("11.5")}));
+    let result = evaluate_cited(&provably, &truth).await;
+    assert_eq!(result.query_id, Some(id));
+    assert_eq!(
+        result.source_url.as_deref(),
+        Some("https://weather.example/v1")
+    );
+    assert_eq!([result.proof_time_ms, result.verify_time_ms], [31.0, 88.0]);
+
+    // The command needs no store for it, and no key in the payload.
+    truth["integration_api_key"] = json!("");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("payload.json"), truth.to_string()).unwrap();
+    let settings = [
+        ("PROVABLY_API_KEY", API_KEY),
+        ("PROVABLY_ORG_ID", ORG),
+        ("PROVABLY_RUST_BE_URL", &account.backend.server.url),
+        ("POSTGRES_URL", &account.database.url),
+    ];
+    for (flag, code, words) in [(" --provably", 0, "PASS"), ("", 1, "no Provably backend")] {
+        let line = format!("toolgate claims evaluate payload.json{flag}");
+        let (out, _) = exits(example(folder.path(), &line).envs(settings), code).await;
+        assert!(out.contains(words), "{out}");
+    }
+    account.assert_kept_to_the_protocol().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_cited_record_counts_only_if_it_verifies_is_our_organisations_and_has_a_trusted_source() {
+    use ClaimOutcome::{Caught, Error};
+
+    let (account, provably) = Account::registered().await;
+    let claim = json!({"claimed_value": [{"path": "temp", "value": "11.5"}]});
+    let truth = citing(&recorded_by_the_sdk(&account).await, claim.clone());
+
+    let requests = account.backend.server.requests().len();
+    let mut foreign = truth.clone();
+    foreign["provably_org_id"] = json!(backend::TABLE);
+    assert_gives(
+        &evaluate_cited(&provably, &foreign).await,
+        Error,
+        "PROVABLY_ORG_ID",
+    );
+    assert_eq!(account.backend.server.requests().len(), requests);
+
+    let mut wrong_key = truth.clone();
+    wrong_key["integration_api_key"] = json!("revoked-hunter2");
+    let result = evaluate_cited(&provably, &wrong_key).await;
+    assert_gives(&result, Error, "401");
+    assert!(!format!("{result:?}").contains("hunter2"));
+
+    let empty = account
+        .backend
+        .state()
+        .await
+        .prove_as_the_sdk(backend::TABLE)
+        .await;
+    assert_gives(
+        &evaluate_cited(&provably, &citing(&empty, claim)).await,
+        Caught,
+        "no row",
+    );
+
+    for (trouble, outcome, words) in [
+        (Trouble::Verification, Caught, "does not verify"),
+        (Trouble::Down, Error, "not available"),
+    ] {
+        account.backend.state().await.trouble = trouble;
+        assert_gives(&evaluate_cited(&provably, &truth).await, outcome, words);
+    }
+    account.backend.state().await.trouble = Trouble::None;
+
+    let table = format!(
+        "CREATE TABLE trusted_endpoints (org_id UUID, entry_type TEXT, normalized_url TEXT, created_at TIMESTAMP, revoked_at TIMESTAMP);
+         INSERT INTO trusted_endpoints VALUES ('{ORG}', 'endpoint', 'https://shop.example', now(), NULL)"
+    );
+    account.database.execute(&table).await;
+    assert_gives(
+        &evaluate_cited(&provably, &truth).await,
+        Caught,
+        "trusted_endpoints",
+    );
+    account
+        .database
+        .execute("UPDATE trusted_endpoints SET normalized_url = 'https://weather.example'")
+        .await;
+    assert_eq!(
+        evaluate_cited(&provably, &truth).await.result,
+        ClaimOutcome::Pass
+    );
+    account.assert_kept_to_the_protocol().await;
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CallId, Json};
+use super::{CallId, Json, RunId};
 
 /// What checking found. Outcomes are ordered so that the greatest wins: CAUGHT beats ERROR beats PASS.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -64,6 +64,9 @@ pub struct Evaluation {
     pub per_claim: Vec<ClaimResult>,
     /// Problems with the payload or the record as a whole.
     pub errors: Vec<String>,
+    /// The run that the claims are about, where this is recorded outside that run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run_id: Option<RunId>,
 }
 
 /// The result of checking one claim.
@@ -84,6 +87,9 @@ pub struct ClaimResult {
     pub evidence: Option<EvidenceKind>,
     /// Where an intercept came from.
     pub source_url: Option<String>,
+    /// The query record at Provably that was the evidence, in place of a run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub query_id: Option<String>,
     /// The claimed value.
     pub claimed: Option<Json>,
     /// The recorded value.
@@ -103,6 +109,7 @@ impl Evaluation {
             outcome,
             per_claim,
             errors,
+            run_id: None,
         }
     }
 }
@@ -122,6 +129,7 @@ impl ClaimResult {
             call: None,
             evidence: None,
             source_url: None,
+            query_id: None,
             claimed: None,
             recorded: None,
             detail: None,

@@ -43,7 +43,13 @@ pub(super) enum InvalidClaim {
 /// An RFC 9535 path. The leading `$.` may be left out.
 pub(super) struct Path {
     pub(super) text: String,
-    parsed: JsonPath,
+    parsed: Parsed,
+}
+
+enum Parsed {
+    Rfc9535(JsonPath),
+    /// Each step is a key or an index, whichever the value at hand takes.
+    Dotted(Vec<String>),
 }
 
 impl Path {
@@ -63,9 +69,35 @@ impl Path {
             return Err(InvalidClaim::PathTooComplex);
         }
         match JsonPath::parse(&text) {
-            Ok(parsed) => Ok(Self { text, parsed }),
+            Ok(parsed) => Ok(Self {
+                text,
+                parsed: Parsed::Rfc9535(parsed),
+            }),
             Err(source) => Err(InvalidClaim::Path { text, source }),
         }
+    }
+
+    /// Reads a path as Provably's SDK does, where `a.0.b-c` is `a[0]['b-c']`. One that only RFC 9535 gives a meaning
+    /// is read by that.
+    pub(super) fn parse_dotted(text: &str) -> Result<Self, InvalidClaim> {
+        let text = text.trim();
+        if text.len() > MAX_PATH
+            || ["[*", "[?", "['", "[\""]
+                .iter()
+                .any(|part| text.contains(part))
+        {
+            return Self::parse(text);
+        }
+        let steps = text
+            .strip_prefix('$')
+            .unwrap_or(text)
+            .split(['.', '[', ']']);
+        let steps = steps.map(str::trim).filter(|step| !step.is_empty());
+        let steps: Vec<_> = steps.map(str::to_owned).collect();
+        Ok(Self {
+            text: if steps.is_empty() { "$" } else { text }.to_owned(),
+            parsed: Parsed::Dotted(steps),
+        })
     }
 
     pub(super) fn is_root(&self) -> bool {
@@ -74,7 +106,8 @@ impl Path {
 
     /// Whether it can match several values, so that one match may be claimed as a list of one.
     pub(super) fn is_plural(&self) -> bool {
-        self.text.contains(['*', '?', ':', ',']) || self.text.contains("..")
+        matches!(self.parsed, Parsed::Rfc9535(_))
+            && (self.text.contains(['*', '?', ':', ',']) || self.text.contains(".."))
     }
 }
 
@@ -96,9 +129,18 @@ impl Records {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert((record.decode()?, Part::from(record.clone()))),
         };
+        let query = match &path.parsed {
+            Parsed::Rfc9535(query) => query,
+            Parsed::Dotted(steps) => {
+                let found = steps
+                    .iter()
+                    .try_fold(root, |part, step| part.dotted_child(step));
+                return Ok(Vec::from_iter(found.map(|part| part.text.clone())));
+            }
+        };
         // The path runs on the parsed value, whose numbers may be rounded. So each match is then taken from the text.
         let mut found = Vec::new();
-        for location in path.parsed.query_located(value).locations() {
+        for location in query.query_located(value).locations() {
             if let Some(part) = location.iter().try_fold(&mut *root, Part::child) {
                 found.push(part.text.clone());
             }
@@ -127,6 +169,13 @@ impl From<Json> for Part {
 }
 
 impl Part {
+    fn dotted_child(&mut self, step: &str) -> Option<&mut Self> {
+        if self.text.get().starts_with('[') {
+            return self.child(&PathElement::Index(step.parse().ok()?));
+        }
+        self.child(&PathElement::Name(step))
+    }
+
     fn child(&mut self, step: &PathElement<'_>) -> Option<&mut Self> {
         let Self {
             text,
@@ -186,7 +235,7 @@ fn same_within(left: &str, right: &str, depth: usize) -> bool {
 }
 
 /// A number of any size, as `sign × 0.digits × 10^exponent`, without leading or trailing zeros.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Decimal {
     sign: i8,
     exponent: i64,

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::journal::{RunRecord, Store, StoreError, TrustedKeys};
+use super::{HandoffPayload, QueryRecords};
+use crate::journal::{Journal, RunRecord, SigningKey, Store, StoreError, TrustedKeys};
 use crate::record::{
-    CallId, CallResult, ClaimOutcome, ClaimResult, Ending, EndpointIndex, Event, Intercept, Json,
-    RunId, RunKind,
+    CallId, CallResult, ClaimOutcome, ClaimResult, Ending, EndpointIndex, Evaluation, Event,
+    Intercept, Json, RunId, RunKind, Start,
 };
 
 /// Something that can produce a run's authentic record: a [`Runner`](crate::Runner), [`Stored`] or [`Exported`].
@@ -23,11 +24,29 @@ pub trait EvidenceSource: Sync {
         _ = (evidence, results);
         async {}
     }
+
+    /// The records that a payload's claims cite by `query_id`. Only a source with a Provably backend has any.
+    fn query_records(&self, payload: &HandoffPayload) -> impl Future<Output = QueryRecords> + Send {
+        _ = payload;
+        async { QueryRecords::default() }
+    }
+
+    /// Seals an evaluation beside the run that gave `evidence`, for a source that has a store and a key to sign with.
+    fn record(
+        &self,
+        evidence: &Evidence,
+        evaluation: &Evaluation,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send {
+        _ = (evidence, evaluation);
+        async { Ok(()) }
+    }
 }
 
 /// A run's verified exchanges and outputs.
 #[derive(Debug, Default)]
 pub struct Evidence {
+    /// How the run began.
+    start: Option<Start>,
     pub(super) by_action: HashMap<Arc<str>, Vec<Action>>,
     /// The index as it is now, if the source has one.
     pub(super) index: Option<EndpointIndex>,
@@ -70,6 +89,15 @@ pub struct NoEvidence {
     pub(super) problem: String,
 }
 
+impl NoEvidence {
+    pub(super) fn error(problem: impl ToString) -> Self {
+        Self {
+            outcome: ClaimOutcome::Error,
+            problem: problem.to_string(),
+        }
+    }
+}
+
 impl From<StoreError> for NoEvidence {
     fn from(error: StoreError) -> Self {
         let outcome = if matches!(error, StoreError::Tampered { .. }) {
@@ -85,6 +113,18 @@ impl From<StoreError> for NoEvidence {
 }
 
 impl Evidence {
+    /// Seals an evaluation that rests on this evidence.
+    pub(crate) async fn record(
+        &self,
+        journal: &Arc<Journal>,
+        evaluation: &Evaluation,
+    ) -> Result<(), StoreError> {
+        match &self.start {
+            Some(subject) => journal.record_evaluation(subject, evaluation).await,
+            None => Ok(()),
+        }
+    }
+
     fn of(record: &RunRecord, keys: &TrustedKeys) -> Result<Self, NoEvidence> {
         if keys.keys().is_empty() {
             let problem = format!(
@@ -131,6 +171,7 @@ impl Evidence {
             }
         }
         let mut evidence = Self {
+            start: record.start().cloned(),
             #[cfg(feature = "provably")]
             origin: record.origin(),
             ..Self::default()
@@ -162,6 +203,31 @@ impl EvidenceSource for Stored<'_> {
             index: Some(EndpointIndex::load(self.store).await?),
             ..evidence
         })
+    }
+}
+
+impl<'a> Stored<'a> {
+    /// The same source, which also records each evaluation, as a runner does. Audits must trust `key`.
+    pub fn recording(self, key: &'a SigningKey) -> Recording<'a> {
+        Recording { stored: self, key }
+    }
+}
+
+/// The runs in a store, and a key to seal evaluations with. [`Stored::recording`] makes one.
+#[derive(Debug, Clone, Copy)]
+pub struct Recording<'a> {
+    stored: Stored<'a>,
+    key: &'a SigningKey,
+}
+
+impl EvidenceSource for Recording<'_> {
+    async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
+        self.stored.evidence(run).await
+    }
+
+    async fn record(&self, evidence: &Evidence, evaluation: &Evaluation) -> Result<(), StoreError> {
+        let journal = Journal::for_evaluations(self.stored.store, self.key)?;
+        evidence.record(&journal, evaluation).await
     }
 }
 

@@ -1,13 +1,16 @@
 //! Claims, as plain JSON that holds no credential.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::sdk::{IntegrationKey, WrittenClaim, WrittenPayload};
 use crate::record::{CallId, EvidenceKind, Json, RunId, VerificationMode};
 
 /// What one agent hands on: its answer, and the claims that the answer rests on.
+///
+/// It also reads from the JSON of Provably's SDK for Python. The key in such a payload is never written out again.
 #[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(try_from = "WrittenPayload")]
 #[non_exhaustive]
 pub struct HandoffPayload {
     /// The run whose record is the evidence.
@@ -16,10 +19,18 @@ pub struct HandoffPayload {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub task: String,
     /// The answer. It is not checked.
-    #[serde(alias = "reasoning", skip_serializing_if = "String::is_empty")]
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub answer: String,
     /// The claims.
     pub claims: Vec<HandoffClaim>,
+    /// Why its sender left claims out. With any, the outcome is not PASS.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub build_errors: Vec<String>,
+    /// The organisation at Provably that has the claims' query records.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provably_org_id: Option<String>,
+    #[serde(skip)]
+    pub(crate) integration_key: Option<IntegrationKey>,
 }
 
 impl HandoffPayload {
@@ -37,13 +48,13 @@ impl HandoffPayload {
 ///
 /// An unknown key is an error, since a misspelt bound would otherwise go unchecked.
 #[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(try_from = "WrittenClaim")]
 #[non_exhaustive]
 pub struct HandoffClaim {
     /// The tool, or the name of a client outside any tool.
     pub action_name: String,
     /// The call. Without it, any call of the action may bear the claim out.
-    #[serde(alias = "call_ref", skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<CallId>,
     /// How it is compared. If unset, `field_extraction` when there is a path and `verbatim` when not.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,11 +62,8 @@ pub struct HandoffClaim {
     /// An RFC 9535 path into the record.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub json_path: String,
-    /// The value that is claimed.
-    #[serde(
-        deserialize_with = "even_null",
-        skip_serializing_if = "Option::is_none"
-    )]
+    /// The value that is claimed, or for `field_extraction` a list of `{"path": .., "value": ..}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub claimed_value: Option<Json>,
     /// The schema, for `schema_type`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,10 +83,12 @@ pub struct HandoffClaim {
     /// What the evidence must be. Without it, what the endpoint answered goes before what the tool returned.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<EvidenceKind>,
-}
-
-fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Json>, D::Error> {
-    Json::deserialize(deserializer).map(Some)
+    /// The query record at Provably that is the evidence, in place of a run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub query_id: Option<String>,
+    /// The `call_ref` of the row in that record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_ref: Option<String>,
 }
 
 fn json(value: impl Into<Value>) -> Option<Json> {

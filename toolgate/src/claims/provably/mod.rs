@@ -5,6 +5,7 @@
 
 mod backend;
 mod bootstrap;
+mod cited;
 mod hash;
 mod prove;
 mod tables;
@@ -24,6 +25,7 @@ use self::tables::Tables;
 use super::EvidenceSource;
 use crate::ConfigError;
 use crate::journal::{EndpointEntry, PostgresUrl, StoreError};
+use crate::record::EndpointIndex;
 
 const DEFAULT_ORIGIN: &str = "https://api.provably.ai";
 const DEFAULT_PROJECT: &str = "toolgate";
@@ -180,6 +182,19 @@ impl Provably {
     /// What the database's `trusted_endpoints` table lists for the organisation, if there is such a table.
     pub async fn trusted_endpoints(&self) -> Result<Vec<EndpointEntry>, ProvablyError> {
         self.tables.trusted_endpoints(self.backend.org()).await
+    }
+
+    /// The active ones among those, or `None` if the table is not in use.
+    async fn active_endpoints(&self) -> Result<Option<EndpointIndex>, ProvablyError> {
+        let listed = self.trusted_endpoints().await?;
+        if listed.is_empty() {
+            return Ok(None);
+        }
+        // There, a revoked row only stops counting. It does not override the others.
+        let active = listed
+            .into_iter()
+            .filter(|entry| entry.revoked_at.is_none());
+        Ok(Some(active.map(|entry| entry.endpoint).collect()))
     }
 
     fn deadline(&self) -> Deadline {

@@ -14,13 +14,14 @@ use super::hash::response_hash;
 use super::tables::InterceptRow;
 use super::{Provably, ProvablyError};
 use crate::claims::{
-    ClaimOutcome, ClaimResult, Evidence, EvidenceKind, EvidenceSource, NoEvidence,
+    ClaimOutcome, ClaimResult, Evaluation, Evidence, EvidenceKind, EvidenceSource, HandoffPayload,
+    NoEvidence, QueryRecords,
 };
-
+use crate::journal::StoreError;
 use crate::record::{Content, Digest, Ending, Intercept, RunId};
 
 /// How many rows are being proved at a time.
-const CONCURRENCY: usize = 8;
+pub(super) const CONCURRENCY: usize = 8;
 
 /// A source of evidence whose every piece the backend must prove. [`Provably::proving`] makes one.
 ///
@@ -34,19 +35,17 @@ pub struct Proved<'a, S> {
 impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         let mut evidence = self.source.evidence(run).await?;
-        let listed = self.provably.trusted_endpoints().await;
-        let listed = listed.map_err(|error| NoEvidence {
-            outcome: ClaimOutcome::Error,
-            problem: error.to_string(),
-        })?;
-        if !listed.is_empty() {
-            // There, a revoked row only stops counting. It does not override the others.
-            let active = listed
-                .into_iter()
-                .filter(|entry| entry.revoked_at.is_none());
-            evidence.also_listed = Some(active.map(|entry| entry.endpoint).collect());
-        }
+        let listed = self.provably.active_endpoints().await;
+        evidence.also_listed = listed.map_err(NoEvidence::error)?;
         Ok(evidence)
+    }
+
+    async fn query_records(&self, payload: &HandoffPayload) -> QueryRecords {
+        self.provably.query_records(payload).await
+    }
+
+    async fn record(&self, evidence: &Evidence, evaluation: &Evaluation) -> Result<(), StoreError> {
+        self.source.record(evidence, evaluation).await
     }
 
     async fn confirm(&self, evidence: &Evidence, results: &mut [ClaimResult]) {
@@ -55,7 +54,7 @@ impl<S: EvidenceSource> EvidenceSource for Proved<'_, S> {
         let mut claims = Vec::new();
         for result in results
             .iter_mut()
-            .filter(|result| result.recorded.is_some())
+            .filter(|result| result.recorded.is_some() && result.query_id.is_none())
         {
             result.proof_time_ms = 0.0;
             result.verify_time_ms = 0.0;
@@ -210,17 +209,39 @@ struct Record {
 }
 
 #[derive(Deserialize)]
-struct Proof {
+pub(super) struct Proof {
     status: String,
     verification_status: Option<String>,
-    execution_time_ms: Option<f64>,
-    verification_time_ms: Option<f64>,
+    pub(super) execution_time_ms: Option<f64>,
+    pub(super) verification_time_ms: Option<f64>,
+}
+
+impl Proof {
+    fn has_verification(&self, word: &str) -> bool {
+        let status = self.verification_status.as_ref();
+        status.is_some_and(|status| status.eq_ignore_ascii_case(word))
+    }
+
+    fn has_failed(&self) -> bool {
+        self.status.eq_ignore_ascii_case("failed") || self.has_verification("failed")
+    }
+
+    pub(super) fn is_verified(&self) -> bool {
+        self.has_verification("verified") && !self.has_failed()
+    }
 }
 
 #[derive(Deserialize)]
-struct Table {
+pub(super) struct Table {
     columns: Vec<Column>,
-    rows: Vec<Vec<Value>>,
+    pub(super) rows: Vec<Vec<Value>>,
+}
+
+impl Table {
+    pub(super) fn cell<'a>(&self, row: &'a [Value], name: &str) -> Option<&'a Value> {
+        let is_wanted = |column: &Column| column.name.eq_ignore_ascii_case(name);
+        row.get(self.columns.iter().position(is_wanted)?)
+    }
 }
 
 #[derive(Deserialize)]
@@ -310,20 +331,8 @@ impl Provably {
         }
 
         let verifier = self.backend.with(setup.integration.clone());
-        verifier
-            .post::<IgnoredAny>(&format!("{path}/verify"), &json!({}))
-            .await?;
-        let has = |proof: &Proof, words: &[&str]| {
-            proof
-                .verification_status
-                .as_ref()
-                .is_some_and(|it| is_one_of(it, words))
-        };
-        let (proof, result) = poll_proof(&verifier, &path, |proof| {
-            has(proof, &["verified", "failed"])
-        })
-        .await?;
-        let objection = if has(&proof, &["verified"]) {
+        let (proof, result) = verify(&verifier, &query_id.to_string()).await?;
+        let objection = if proof.is_verified() {
             difference(&result, row)?
                 .map(|what| format!("{what} in Provably's query {query_id} is not the sealed one"))
         } else {
@@ -333,6 +342,21 @@ impl Provably {
         };
         Ok(Finding { proof, objection })
     }
+}
+
+/// Has a query's proof verified, and waits for the verdict. Gives the proof and the query's result.
+pub(super) async fn verify(
+    verifier: &Backend,
+    query_id: &str,
+) -> Result<(Proof, Value), ProvablyError> {
+    let path = format!("queries/{query_id}");
+    verifier
+        .post::<IgnoredAny>(&format!("{path}/verify"), &json!({}))
+        .await?;
+    poll_proof(verifier, &path, |proof| {
+        proof.is_verified() || proof.has_failed()
+    })
+    .await
 }
 
 async fn poll_proof(
@@ -352,9 +376,8 @@ fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, Prov
     let unusable = |what: &str| {
         ProvablyError::Backend(format!("proved {what}; check that it reads this database"))
     };
-    let Table { columns, rows } =
-        Table::deserialize(&result["value"]).map_err(|_| unusable("no table"))?;
-    let cells = match &rows[..] {
+    let table = Table::deserialize(&result["value"]).map_err(|_| unusable("no table"))?;
+    let cells = match &table.rows[..] {
         [] => return Err(unusable("no row")),
         [cells] => cells,
         _ => {
@@ -363,13 +386,7 @@ fn difference(result: &Value, row: &InterceptRow) -> Result<Option<String>, Prov
             ));
         }
     };
-    let cell = |name: &str| {
-        cells.get(
-            columns
-                .iter()
-                .position(|column| column.name.eq_ignore_ascii_case(name))?,
-        )
-    };
+    let cell = |name: &str| table.cell(cells, name);
     let sealed = [
         ("raw_response", &*row.raw_response),
         ("response_hash", &row.response_hash),
