@@ -487,7 +487,7 @@ async fn an_evaluation_is_sealed_beside_its_run_which_does_not_change() {
     let truth = HandoffPayload::new(run, [temperature(12.0)]);
     drop(evaluate_handoff(&truth, &Stored { store, keys }).await);
 
-    let recorded = store.evaluations(run, keys).await.unwrap();
+    let recorded = store.evaluations(run).await.unwrap();
     let found: Vec<_> = recorded.iter().flat_map(|each| &each.evaluation).collect();
     let outcomes: Vec<_> = found.iter().map(|each| each.outcome).collect();
     assert_eq!(outcomes, [Pass, Caught]);
@@ -496,7 +496,7 @@ async fn an_evaluation_is_sealed_beside_its_run_which_does_not_change() {
         found[1].per_claim[0].claimed.as_ref().unwrap().get(),
         "30.0"
     );
-    assert!(store.evaluations(other, keys).await.unwrap().is_empty());
+    assert!(store.evaluations(other).await.unwrap().is_empty());
     assert_eq!(*store.read_run(run).await.unwrap().seal(), seal);
     let audit = store.verify(keys, Some(&checkpoint), |_| {}).await.unwrap();
     assert!(audit.failures.is_empty(), "{audit:?}");
@@ -508,7 +508,7 @@ async fn an_evaluation_is_sealed_beside_its_run_which_does_not_change() {
         .unwrap()
         .execute_batch("UPDATE toolgate_events SET body = replace(body, 'CAUGHT', 'PASS')")
         .unwrap();
-    let recorded = store.evaluations(run, keys).await.unwrap();
+    let recorded = store.evaluations(run).await.unwrap();
     let verified: Vec<_> = recorded
         .iter()
         .map(|each| each.evaluation.is_some())
@@ -758,4 +758,72 @@ async fn a_payload_is_posted_once_and_follows_no_redirect() {
         );
     }
     assert_eq!(receiver.requests().len(), 3);
+}
+
+#[tokio::test]
+async fn an_evaluation_stays_with_its_runs_tenant_and_is_recorded_after_a_shutdown() {
+    let scene = Scene::new().await;
+    let model = ScriptedModel::new()
+        .call("fetch", json!({"url": "/weather"}))
+        .say("done");
+    let agent = agent(&model, tools![fetch]);
+    let run = scene
+        .runner
+        .run(&agent, "go")
+        .tenant("acme")
+        .await
+        .unwrap()
+        .id();
+    scene.runner.shutdown().await.unwrap();
+    assert_eq!(scene.outcome(run, [temperature(30.0)]).await, Caught);
+
+    let store = scene.runner.store();
+    assert_eq!(
+        store
+            .for_tenant("acme")
+            .evaluations(run)
+            .await
+            .unwrap()
+            .len(),
+        1
+    );
+    assert!(
+        store
+            .for_tenant("globex")
+            .evaluations(run)
+            .await
+            .unwrap()
+            .is_empty()
+    );
+}
+
+#[tokio::test]
+async fn a_store_without_its_key_file_is_evidence_under_the_public_key_until_that_is_retired() {
+    let scene = Scene::new().await;
+    let truth = HandoffPayload::new(scene.run("/weather").await, [temperature(12.0)]);
+    let path = scene.folder.path().join("toolgate.db");
+    std::fs::remove_file(path.with_file_name("toolgate.key")).unwrap();
+    let old = scene.runner.public_key();
+    let outcome = async |keys: TrustedKeys| {
+        let store = &Store::sqlite(&path).await.unwrap();
+        evaluate_handoff(&truth, &Stored { store, keys: &keys })
+            .await
+            .outcome
+    };
+    assert_eq!(outcome(old.into()).await, Pass);
+
+    // Whoever has the old key can put a seal of its own on the run.
+    let database = rusqlite::Connection::open(&path).unwrap();
+    database
+        .execute_batch("CREATE TABLE saved AS SELECT seal_key, seal FROM toolgate_runs")
+        .unwrap();
+    let new = SigningKey::generate().unwrap();
+    let both = TrustedKeys::from_iter([old, new.public_key()]);
+    let store = Store::sqlite(&path).await.unwrap().with_signing_key(new);
+    store.trusting([old]).retire_key(old).await.unwrap();
+    assert_eq!(outcome(both.clone()).await, Pass);
+    database
+        .execute_batch("UPDATE toolgate_runs SET (seal_key, seal) = (SELECT * FROM saved)")
+        .unwrap();
+    assert_eq!(outcome(both).await, Caught);
 }

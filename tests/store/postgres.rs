@@ -10,7 +10,7 @@ use crate::support::agent;
 use crate::support::postgres::{Database, connect};
 
 async fn open(url: &str) -> Result<Store, StoreError> {
-    Store::open(url.parse()?).await
+    Ok(Store::open(url.parse()?).await?.with_marks_in("memory"))
 }
 
 async fn refusal(url: &str) -> String {
@@ -348,7 +348,7 @@ async fn a_client_certificate_logs_in() {
 }
 
 async fn run_once(store: Store) {
-    let builder = Runner::builder().signing_key(SigningKey::generate().unwrap());
+    let builder = Runner::builder().signing_key("01".repeat(32).parse().unwrap());
     let runner = builder.store(store).build().await.unwrap();
     let model = ScriptedModel::new().call("settings", json!({})).say("ok");
     let run = runner.run(&agent(&model, tools![settings]), "go").await;

@@ -198,9 +198,18 @@ pub struct Stored<'a> {
 
 impl EvidenceSource for Stored<'_> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
-        let evidence = Evidence::of(&self.store.read_run(run).await?, self.keys)?;
+        // The endpoint index, and the retirement of a key, are signed by the same keys as the runs.
+        let known = self.store.trusted_keys().await?;
+        let mut given = self.keys.keys().iter().copied();
+        let store = if given.all(|key| known.contains(key)) {
+            self.store.clone()
+        } else {
+            self.store.trusting(self.keys.keys().iter().copied())
+        };
+        let keys = self.keys.without(&store.settings().await?.retired);
+        let evidence = Evidence::of(&store.read_run(run).await?, &keys)?;
         Ok(Evidence {
-            index: Some(EndpointIndex::load(self.store).await?),
+            index: Some(EndpointIndex::load(&store).await?),
             ..evidence
         })
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::sql::params;
 use super::store::{Access, Sql};
-use super::{Journal, SigningKey, Store, StoreError, TrustedKeys};
+use super::{Journal, SigningKey, Store, StoreError};
 use crate::record::{
     CallId, Digest, Evaluation, Event, Json, RunId, RunKind, RunState, Secrets, Start, Timestamp,
 };
@@ -72,25 +72,22 @@ pub(super) fn evaluation_runs(
 }
 
 impl Store {
-    /// The latest 100 evaluations of claims about a run, the oldest first, each verified against `keys`.
+    /// The latest 100 evaluations of claims about a run, the oldest first, each verified.
     ///
     /// Those that an agent with `checked_claims` made of its own answers are events of the run instead.
     ///
     /// # Errors
     ///
     /// The store cannot be read.
-    pub async fn evaluations(
-        &self,
-        run: RunId,
-        keys: &TrustedKeys,
-    ) -> Result<Vec<RecordedEvaluation>, StoreError> {
+    pub async fn evaluations(&self, run: RunId) -> Result<Vec<RecordedEvaluation>, StoreError> {
         let find = move |sql: &mut dyn Sql, org: &str| evaluation_runs(sql, org, run);
         let runs = self.run_in(Access::Read, find).await?;
         let mut evaluations = Vec::new();
         for &(id, at) in &runs[runs.len().saturating_sub(MAX_READ)..] {
-            match self.read_evaluation(id, keys).await {
+            match self.read_evaluation(id).await {
                 Ok(Some(found)) => evaluations.push(found),
-                Ok(None) | Err(StoreError::Pruned { .. }) => {}
+                // Another tenant's is not found.
+                Ok(None) | Err(StoreError::Pruned { .. } | StoreError::NotFound { .. }) => {}
                 Err(StoreError::Tampered { problem, .. }) => evaluations.push(RecordedEvaluation {
                     id,
                     at,
@@ -104,13 +101,9 @@ impl Store {
     }
 
     /// `None` for an ordinary run that was given such an id.
-    async fn read_evaluation(
-        &self,
-        id: RunId,
-        keys: &TrustedKeys,
-    ) -> Result<Option<RecordedEvaluation>, StoreError> {
+    async fn read_evaluation(&self, id: RunId) -> Result<Option<RecordedEvaluation>, StoreError> {
         let record = self.read_run(id).await?;
-        record.verify(keys)?;
+        self.check_run(&record).await?;
         if record
             .start()
             .is_none_or(|start| start.kind != RunKind::Direct)
@@ -140,13 +133,7 @@ impl Journal {
     ) -> Result<Arc<Self>, StoreError> {
         let secrets = Arc::new(Secrets::default());
         store.share_secrets(key, &secrets);
-        Self::new(
-            store.clone(),
-            key.clone(),
-            TrustedKeys::default(),
-            secrets,
-            LEASE,
-        )
+        Self::new(store.with_signing_key(key.clone()), secrets, LEASE)
     }
 
     /// Seals an evaluation of claims about the run that began with `subject`, and waits until it is on disk.

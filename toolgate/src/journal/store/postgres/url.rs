@@ -61,6 +61,11 @@ impl PostgresUrl {
         self.config.get_dbname().unwrap_or(self.user())
     }
 
+    /// What tells its tables from others in the same database.
+    pub(in crate::journal::store) fn schema(&self) -> &str {
+        self.search_path.as_deref().unwrap_or_default()
+    }
+
     /// `host:port`, or several with commas between them.
     pub(crate) fn address(&self) -> String {
         let ports = self.config.get_ports();
