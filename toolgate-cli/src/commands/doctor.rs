@@ -3,11 +3,13 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde::Serialize;
 use toolgate::claims::provably::Provably;
 use toolgate::gate::stage0::CheckRequest;
-use toolgate::journal::{Location, RunFilter, SigningKey, StoreError};
+use toolgate::journal::{
+    APPROVER_KEYS_VARIABLE, Change, Location, RunFilter, SigningKey, StoreError, TrustedKeys,
+};
 use toolgate::{Policy, RunnerBuilder, Stage0, Store};
 
 use crate::dotenv::Dotenv;
@@ -121,13 +123,69 @@ async fn check_store(store: &Result<Store, StoreError>) -> Checked {
         );
     }
     store.check_writable().await?;
-    let pending = count(store.pending().await?.len(), "pending call");
+    let inbox = store.inbox().await?;
+    if let Some(first) = inbox.unverified.first() {
+        bail!(
+            "the inbox hides the questions of {}, such as {}: {}",
+            count(inbox.unverified.len(), "unverified run"),
+            first.run,
+            first.problem
+        );
+    }
+    let pending = count(inbox.waiting.len(), "pending call");
     let endpoints = count(store.endpoints().await?.len(), "endpoint entry");
     let location = store.location();
     let org = store.org();
-    ok(format_args!(
-        "{location}, organisation {org}: {pending}, {endpoints}"
-    ))
+    let summary = format!("{location}, organisation {org}: {pending}, {endpoints}");
+    let halts = store.halts().await?;
+    if halts.is_empty() {
+        return ok(summary);
+    }
+    let mut lines = vec![summary];
+    lines.extend(
+        halts
+            .iter()
+            .map(|halt| format!("{halt}; `toolgate halt --lift` ends that")),
+    );
+    warning(lines.join("\n"))
+}
+
+/// Verifies the latest runs and the log of changes. Returns whether the store has anything that was signed.
+async fn check_signatures(store: &Store, has_keys: bool) -> anyhow::Result<bool> {
+    let mut latest = RunFilter::default();
+    latest.limit = Some(SAMPLE);
+    let runs = store.runs(latest).await?;
+    let changes = match store.tenant() {
+        Some(_) => Vec::new(),
+        None => store.changes().await?,
+    };
+    if runs.is_empty() && changes.is_empty() {
+        return Ok(false);
+    }
+    ensure!(
+        has_keys,
+        "the store was sealed with a key, and there is none in {} or in the key file; put that key back.\n\
+         If it is lost, set a new one from `openssl rand -hex 32`, and list the old public key in {}.",
+        SigningKey::VARIABLE,
+        TrustedKeys::VARIABLE
+    );
+    for run in runs {
+        store.check_run(&store.read_run(run.id).await?).await?;
+    }
+    // Whoever retired a key signed again all that was in force.
+    let newest_first = changes.iter().rev();
+    let current = newest_first.take_while(|entry| {
+        entry.problem.is_some() || !matches!(entry.change, Change::KeyRetired(_))
+    });
+    for entry in current {
+        if let Some(problem) = &entry.problem {
+            bail!(
+                "entry {} of the log of changes does not verify: {problem}",
+                entry.seq
+            );
+        }
+    }
+    Ok(true)
 }
 
 async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
@@ -135,13 +193,26 @@ async fn check_keys(place: &Place, store: Option<&Store>) -> Checked {
         return warning("not checked, since the store's location is wrong");
     };
     let own = location.public_key()?;
-    let trusted = location.trusted_keys()?;
-    if let Some(store) = store {
-        let mut latest = RunFilter::default();
-        latest.limit = Some(SAMPLE);
-        for run in store.runs(latest).await? {
-            store.read_run(run.id).await?.verify(&trusted)?;
-        }
+    let trusted = match store {
+        Some(store) => store.trusted_keys().await?,
+        None => location.trusted_keys()?,
+    };
+    if let Some(own) = own {
+        ensure!(
+            trusted.contains(own),
+            "the key {own} is retired, and signs nothing new; set {} to the current one",
+            SigningKey::VARIABLE
+        );
+    }
+    let is_sealed = match store {
+        Some(store) => check_signatures(store, !trusted.keys().is_empty()).await?,
+        None => false,
+    };
+    if is_sealed && own.is_none() {
+        return warning(format_args!(
+            "there is no key to sign with here, so a runner starts only if it has a `Signer`; else set {}",
+            SigningKey::VARIABLE
+        ));
     }
     if matches!(location, Location::Postgres(_)) && SigningKey::from_env()?.is_none() {
         return warning(format_args!(
@@ -187,6 +258,12 @@ fn check_policy() -> Checked {
 
 fn check_settings() -> Checked {
     drop(RunnerBuilder::settings_from_env()?);
+    TrustedKeys::from_variable(APPROVER_KEYS_VARIABLE)?;
+    if std::env::var("TOOLGATE_MARKS").is_ok_and(|folder| folder.trim() == "memory") {
+        return warning(
+            "TOOLGATE_MARKS is `memory`, so a store that is put back during a restart goes unnoticed; name a folder",
+        );
+    }
     ok("the other TOOLGATE_ variables read")
 }
 

@@ -16,8 +16,15 @@ use crate::{input, output};
 const OUR_PREFIXES: [&str; 4] = ["TOOLGATE_", "STAGE0_", "PROVABLY_", "SOURCERYKIT_"];
 /// Other programs use these names too.
 const SHARED_NAMES: [&str; 2] = ["POSTGRES_URL", "RUST_LOG"];
-/// The seals of a signing key are trusted too.
-const TRUSTED_KEYS: [&str; 2] = ["TOOLGATE_PUBLIC_KEYS", "TOOLGATE_SIGNING_KEY"];
+/// The settings that only the shell may give, each with what it says.
+const SHELL_ONLY: [(&str, &str); 5] = [
+    ("TOOLGATE_PUBLIC_KEYS", "whose seals are trusted"),
+    // The seals of a signing key are trusted too.
+    ("TOOLGATE_SIGNING_KEY", "whose seals are trusted"),
+    ("TOOLGATE_APPROVER_KEYS", "whose approvals count"),
+    ("TOOLGATE_MARKS", "how a store that was put back is noticed"),
+    ("TOOLGATE_TOKEN", "in whose name calls are answered"),
+];
 /// These would decide who can read every request.
 const NETWORK_NAMES: [&str; 6] = [
     "HTTPS_PROXY",
@@ -28,11 +35,12 @@ const NETWORK_NAMES: [&str; 6] = [
     "SSL_CERT_DIR",
 ];
 /// The variables that an option stands in for, with the option's id.
-const OPTIONS: [(&str, &str); 4] = [
+const OPTIONS: [(&str, &str); 5] = [
     ("TOOLGATE_STORE", "store"),
     ("TOOLGATE_ORG", "org"),
     ("TOOLGATE_COPY_TO", "to"),
     ("PROVABLY_READER_URL", "reader_url"),
+    ("TOOLGATE_SLACK_WEBHOOK", "slack_webhook"),
 ];
 
 /// Addresses that the file may not give for keys that it did not give.
@@ -45,7 +53,7 @@ struct Pairing {
 
 const PROVABLY_COMMANDS: &[&str] = &["doctor", "provably", "claims"];
 
-const PAIRINGS: [Pairing; 5] = [
+const PAIRINGS: [Pairing; 6] = [
     Pairing {
         addresses: &["STAGE0_BASE_URL", "STAGE0_API_BASE"],
         keys: &["STAGE0_API_KEY"],
@@ -83,6 +91,12 @@ const PAIRINGS: [Pairing; 5] = [
         addresses: &["TOOLGATE_COPY_TO"],
         keys: &["TOOLGATE_STORE"],
         commands: Some(&["store"]),
+    },
+    // What waits in that store would be reported there.
+    Pairing {
+        addresses: &["TOOLGATE_SLACK_WEBHOOK"],
+        keys: &["TOOLGATE_STORE", "TOOLGATE_SIGNING_KEY"],
+        commands: Some(&["serve"]),
     },
 ];
 
@@ -154,12 +168,13 @@ fn choose(
         {
             continue;
         }
-        if TRUSTED_KEYS.contains(&name) {
+        let shell_only = SHELL_ONLY.iter().find(|(known, _)| *known == name);
+        if let Some((_, says)) = shell_only {
             output::note(format_args!(
-                "warning: {name} in .env is ignored, since it says whose seals are trusted; set it in the shell"
+                "warning: {name} in .env is ignored, since it says {says}; set it in the shell"
             ));
         }
-        if TRUSTED_KEYS.contains(&name)
+        if shell_only.is_some()
             || NETWORK_NAMES
                 .iter()
                 .any(|known| known.eq_ignore_ascii_case(name))
