@@ -4,11 +4,13 @@ mod access;
 mod api;
 mod check;
 mod metrics;
+mod outbound;
 mod pages;
 mod problem;
 mod routes;
 mod session_api;
 mod view;
+mod webhooks;
 
 use std::io::IsTerminal as _;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,14 +19,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
-use toolgate::journal::{Role, Token};
+use toolgate::journal::{Role, StoreError, Token};
 use toolgate::listen::{self, Limits};
 use toolgate::{Guard, GuardBuilder, Policy, Store};
+use url::Url;
 
-use self::access::Access;
+use self::access::{Access, oidc};
 use self::metrics::Counters;
 use crate::output::{self, Output};
 use crate::place::Place;
@@ -45,6 +48,9 @@ pub(crate) struct Options {
     /// A host name that the server is reached by, beside localhost and IP addresses; may be repeated
     #[arg(long, value_name = "NAME", value_parser = access::host_name)]
     allow_host: Vec<String>,
+    /// The address that people reach the server by, for links and single sign-on [default: the one it listens on]
+    #[arg(long, value_name = "URL", value_parser = outbound::public_url)]
+    public_url: Option<Url>,
     /// The policy file [default: toolgate.toml, else the built-in rules]
     #[arg(long, value_name = "FILE")]
     policy: Option<std::path::PathBuf>,
@@ -54,6 +60,10 @@ pub(crate) struct Options {
     /// How long a connection may stay idle, or take over a request's headers [default: 30s]
     #[arg(long, value_name = "SPAN", value_parser = header_timeout)]
     header_timeout: Option<Duration>,
+    #[command(flatten)]
+    webhooks: Box<webhooks::Options>,
+    #[command(flatten)]
+    oidc: Box<oidc::Options>,
 }
 
 fn header_timeout(text: &str) -> Result<Duration, &'static str> {
@@ -99,6 +109,19 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
         )
     })?;
     let address = listener.local_addr()?;
+    let endpoints = options.webhooks.endpoints()?;
+    let gives_its_address = !endpoints.is_empty() || options.oidc.is_on();
+    ensure!(
+        !gives_its_address || options.public_url.is_some() || options.allow_host.is_empty(),
+        "links and single sign-on need the address that people use; give --public-url, such as https://toolgate.example.com"
+    );
+    let public_url = match options.public_url {
+        Some(url) => url,
+        None => local_url(address).parse()?,
+    };
+    let single_sign_on = options.oidc.build(&public_url)?;
+    let mut hosts = options.allow_host;
+    hosts.extend(public_url.domain().map(str::to_owned));
 
     let store = place.open_or_create().await?;
     warn_of_unknown_names(&policy, &store).await?;
@@ -109,7 +132,7 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
         .build()
         .await?;
     let store = guard.store().clone();
-    let access = Access::new(store.clone(), options.allow_host, address.port());
+    let access = Access::new(store.clone(), hosts, address.port(), single_sign_on);
     let app = Arc::new(Shared {
         store,
         guard,
@@ -120,7 +143,9 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
     });
 
     let stop = crate::signal::stop_requested()?;
+    let posting = webhooks::Posting::start(endpoints, &app.store, &public_url).await?;
     greet(&app, address, output).await?;
+    let checker = tokio::spawn(check_provider(app.clone()));
     let indexer = tokio::spawn(keep_index(app.clone()));
     let watcher = tokio::spawn(watch_sessions(app.clone()));
     let (stopping, stopped) = tokio::sync::oneshot::channel();
@@ -134,9 +159,11 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
 
     stop.await;
     _ = stopping.send(());
-    if tokio::time::timeout(GRACE, server).await.is_err() {
+    let (served, ()) = tokio::join!(tokio::time::timeout(GRACE, server), posting.stop(GRACE));
+    if served.is_err() {
         output::note("warning: stopped with requests still under way");
     }
+    checker.abort();
     indexer.abort();
     watcher.abort();
     Ok(app.guard.shutdown().await?)
@@ -157,28 +184,34 @@ async fn warn_of_unknown_names(policy: &Policy, store: &Store) -> anyhow::Result
     Ok(())
 }
 
+/// The server's address for a browser on this machine.
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}
+
+/// An identity provider that is down does not keep the server from starting, since tokens work without it.
+async fn check_provider(app: App) {
+    if let Some(provider) = &app.access.single_sign_on
+        && let Err(error) = provider.check().await
+    {
+        output::note(format_args!(
+            "warning: single sign-on does not work yet: {error:#}"
+        ));
+    }
+}
+
 /// Says where the server is. If nobody has ever had a token for the pages, it makes the first.
-async fn greet(app: &App, mut address: SocketAddr, output: Output) -> anyhow::Result<()> {
+async fn greet(app: &App, address: SocketAddr, output: Output) -> anyhow::Result<()> {
     if !address.ip().is_loopback() {
         output::note(
             "warning: tokens travel in the clear unless a proxy in front of this server provides HTTPS",
         );
     }
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
-    let url = format!("http://{address}");
-    let is_first = app
-        .store
-        .tokens()
-        .await?
-        .iter()
-        .all(|token| token.role == Role::Check && token.name != FIRST_TOKEN);
-    let token = if is_first {
-        Some(app.store.add_token(FIRST_TOKEN, Role::Admin).await?)
-    } else {
-        None
-    };
+    let url = local_url(address);
+    let token = first_token(app).await?;
     let link = token
         .as_ref()
         .map(|token| app.access.sessions.invite(Token::digest(token)))
@@ -194,10 +227,26 @@ async fn greet(app: &App, mut address: SocketAddr, output: Output) -> anyhow::Re
                 "For later, make a token with `toolgate tokens add NAME --role admin`.".into()
             }
             Some(token) => format!("Keep this token for `{FIRST_TOKEN}`, since it is not shown again: {token}"),
+            None if app.access.single_sign_on.is_some() => "Sign in with single sign-on, or with a token.".into(),
             None => "Sign in with your token, or make one with `toolgate tokens add NAME --role approver`.".into(),
         });
         lines
     })
+}
+
+/// A token for an administrator, if people would otherwise have no way in.
+async fn first_token(app: &App) -> Result<Option<String>, StoreError> {
+    let tokens = app.store.tokens().await?;
+    let is_for_pages = |token: &Token| token.role != Role::Check || token.name == FIRST_TOKEN;
+    if app.access.single_sign_on.is_some() || tokens.iter().any(is_for_pages) {
+        return Ok(None);
+    }
+    match app.store.add_token(FIRST_TOKEN, Role::Admin).await {
+        Ok(token) => Ok(Some(token)),
+        // This server's key may not make tokens, or another server was first.
+        Err(StoreError::Forbidden(_) | StoreError::Refused(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 async fn keep_index(app: App) {

@@ -12,7 +12,8 @@ use axum::routing::{MethodRouter, get, post};
 use toolgate::journal::Role;
 use toolgate::listen::Peer;
 
-use super::pages::{endpoints, inbox, overview, run, runs, sign_in, tools};
+use super::access::oidc;
+use super::pages::{endpoints, inbox, overview, question, run, runs, sign_in, tools};
 use super::problem::Problem;
 use super::{App, api, check, metrics, session_api, view};
 
@@ -32,7 +33,7 @@ pub(super) fn all(app: App) -> Router {
         route.route_layer(from_fn_with_state((app.clone(), role), admit))
     };
     let page = |role, route| {
-        program(role, route).route_layer(axum::middleware::from_fn(sign_in::explain_problems))
+        program(role, route).route_layer(from_fn_with_state(app.clone(), sign_in::explain_problems))
     };
     let check = program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK));
     let session =
@@ -40,8 +41,11 @@ pub(super) fn all(app: App) -> Router {
     Router::new()
         .route("/healthz", get(health))
         .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route(oidc::START, get(sign_in::to_provider))
+        .route(oidc::CALLBACK, get(sign_in::from_provider))
         .route("/logout", page(Role::Viewer, post(sign_in::out)))
         .route("/", page(Role::Viewer, get(inbox::show)))
+        .route("/approvals/{id}", page(Role::Viewer, get(question::show)))
         .route("/approvals/{id}", page(Role::Approver, post(inbox::answer)))
         .route("/runs", page(Role::Viewer, get(runs::show)))
         .route("/runs/{id}", page(Role::Viewer, get(run::show)))
@@ -99,25 +103,25 @@ async fn health(State(app): State<App>) -> (StatusCode, &'static str) {
     }
 }
 
-/// Lets a request through if its token has the role, and hands the token on.
+/// Lets a request through if its sender has the role, and says who that is.
 async fn admit(
     State((app, needed)): State<(App, Role)>,
     Extension(Peer(peer)): Extension<Peer>,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let token = app
+    let visitor = app
         .access
         .identify(request.method(), request.headers(), peer.ip(), needed)
         .await?;
-    if !token.role.includes(needed) {
+    if !visitor.role.includes(needed) {
         let detail = format!(
-            "this needs the role `{needed}`, and the token of {} has `{}`",
-            token.name, token.role
+            "this needs the role `{needed}`, and {} has `{}`",
+            visitor.name, visitor.role
         );
         return Err(Problem::new(StatusCode::FORBIDDEN, detail));
     }
-    request.extensions_mut().insert(token);
+    request.extensions_mut().insert(visitor);
     Ok(next.run(request).await)
 }
 

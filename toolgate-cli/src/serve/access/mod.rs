@@ -1,6 +1,9 @@
 //! Who a request is from, and whether a browser was tricked into sending it.
 
+mod cookies;
+mod identity;
 mod login_throttle;
+pub(super) mod oidc;
 mod sessions;
 mod source;
 
@@ -12,12 +15,15 @@ use std::time::Duration;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use parking_lot::RwLock;
 use toolgate::Store;
-use toolgate::journal::{Role, Token};
+use toolgate::journal::{Bearer, Role, Token};
 use toolgate::record::{Digest, Timestamp};
 
+pub(super) use self::identity::Identity;
+pub(super) use self::sessions::is_https;
 pub(super) use self::source::host_name;
 
 use self::login_throttle::{LoginThrottle, MAX_FAILURES};
+use self::oidc::SingleSignOn;
 use self::sessions::Sessions;
 use self::source::Sender;
 use super::problem::Problem;
@@ -25,13 +31,14 @@ use super::problem::Problem;
 /// How long `/check` goes by an earlier look-up of a token. Every other route asks the store each time.
 const TOKEN_CACHE_TTL: Duration = Duration::from_secs(1);
 
-/// The token that a request came with.
-pub(super) type Visitor = axum::Extension<Arc<Token>>;
+/// Who a request that was admitted is from.
+pub(super) type Visitor = axum::Extension<Arc<Identity>>;
 
 pub(super) struct Access {
     store: Store,
     hosts: Vec<String>,
     pub(super) sessions: Sessions,
+    pub(super) single_sign_on: Option<SingleSignOn>,
     pub(super) login_throttle: LoginThrottle,
     /// The tokens that were good when last looked up. An old entry stays, since the throttle lets its token through.
     tokens: RwLock<HashMap<Digest, CachedToken>>,
@@ -40,16 +47,22 @@ pub(super) struct Access {
 }
 
 struct CachedToken {
-    token: Arc<Token>,
+    token: Arc<Identity>,
     read_at: Timestamp,
 }
 
 impl Access {
-    pub(super) fn new(store: Store, hosts: Vec<String>, port: u16) -> Self {
+    pub(super) fn new(
+        store: Store,
+        hosts: Vec<String>,
+        port: u16,
+        single_sign_on: Option<SingleSignOn>,
+    ) -> Self {
         Self {
             sessions: Sessions::new(store.clone(), port),
             store,
             hosts,
+            single_sign_on,
             login_throttle: LoginThrottle::default(),
             tokens: RwLock::default(),
             refreshing: tokio::sync::Mutex::default(),
@@ -64,34 +77,23 @@ impl Access {
         Ok(())
     }
 
-    /// The token in a request's `Authorization` or `X-API-Key` header, or behind its session.
+    /// The holder of the token in a request's `Authorization` or `X-API-Key` header, or else of its session.
     pub(super) async fn identify(
         &self,
         method: &Method,
         headers: &HeaderMap,
         peer: IpAddr,
         needed: Role,
-    ) -> Result<Arc<Token>, Problem> {
+    ) -> Result<Arc<Identity>, Problem> {
         let bearer =
             text(headers, header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
         let bearer = bearer
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map(|(_, secret)| secret);
-        let digest = match (
-            text(headers, "x-api-key").or(bearer),
-            self.sessions.find(headers),
-        ) {
-            (Some(secret), _) => Token::digest(secret),
-            // A browser adds the cookie by itself, so a change needs its word that one of our pages asked.
-            (None, Some(_)) if !method.is_safe() && source::sender(headers) == Sender::Unknown => {
-                return Err(source::forged());
-            }
-            (None, Some(digest)) => digest,
-            (None, None) => {
-                let detail = "send a token as `Authorization: Bearer TOKEN`; `toolgate tokens add` makes one";
-                return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
-            }
+        let Some(secret) = text(headers, "x-api-key").or(bearer) else {
+            return Box::pin(self.identify_session(method, headers)).await;
         };
+        let digest = Token::digest(secret);
         if needed != Role::Check {
             return self.look_up(digest, peer).await;
         }
@@ -105,7 +107,33 @@ impl Access {
         }
     }
 
-    fn cached(&self, digest: Digest) -> Option<Arc<Token>> {
+    async fn identify_session(
+        &self,
+        method: &Method,
+        headers: &HeaderMap,
+    ) -> Result<Arc<Identity>, Problem> {
+        let provider = self.single_sign_on.as_ref().map(|provider| provider.digest);
+        let found = self
+            .sessions
+            .find(headers)
+            .await?
+            .filter(|sign_in| match &sign_in.bearer {
+                Bearer::Token(_) => true,
+                Bearer::Person(person) => Some(person.provider) == provider,
+            });
+        let Some(sign_in) = found else {
+            let detail =
+                "send a token as `Authorization: Bearer TOKEN`; `toolgate tokens add` makes one";
+            return Err(Problem::new(StatusCode::UNAUTHORIZED, detail));
+        };
+        // A browser adds the cookie by itself, so a change needs its word that one of our pages asked.
+        if !method.is_safe() && source::sender(headers) == Sender::Unknown {
+            return Err(source::forged());
+        }
+        Ok(Arc::new(sign_in.into()))
+    }
+
+    fn cached(&self, digest: Digest) -> Option<Arc<Identity>> {
         let tokens = self.tokens.read();
         let CachedToken { token, read_at } = tokens.get(&digest)?;
         let now = self.store.now();
@@ -120,7 +148,7 @@ impl Access {
         &self,
         digest: Digest,
         peer: IpAddr,
-    ) -> Result<Arc<Token>, Problem> {
+    ) -> Result<Arc<Identity>, Problem> {
         let now = self.store.now();
         if self.login_throttle.is_throttled(peer, now) && !self.tokens.read().contains_key(&digest)
         {
@@ -131,15 +159,15 @@ impl Access {
                 ),
             ));
         }
-        let Some(token) = self.store.token(digest).await?.map(Arc::new) else {
+        let Some(token) = self.store.token(digest).await? else {
             self.tokens.write().remove(&digest);
-            self.sessions.end_all(digest);
             self.login_throttle.add_failure(peer, now);
             return Err(Problem::new(
                 StatusCode::UNAUTHORIZED,
                 "that token is not known, or was revoked",
             ));
         };
+        let token = Arc::new(Identity::from(token));
         self.tokens.write().insert(
             digest,
             CachedToken {

@@ -421,3 +421,33 @@ fn a_first_start_puts_a_link_into_a_log_and_no_lasting_token() {
         "{log:?}"
     );
 }
+
+#[tokio::test]
+async fn a_sign_in_works_on_every_server_and_after_a_restart_until_its_holder_signs_out() {
+    let project = Project::new();
+    let first = Served::start(&project);
+    let session = first.sign_in(&[("token", first.admin())]).await;
+    drop(first);
+    let servers = [Served::start(&project), Served::start(&project)];
+    let visit = async |server: &Served, method, path| {
+        let request = server.request(method, path).header("origin", &server.url);
+        Got::of(request.header("cookie", session.cookie()))
+            .await
+            .status
+    };
+    assert_eq!(visit(&servers[0], Method::GET, "/").await, 200);
+    assert_eq!(visit(&servers[1], Method::GET, "/").await, 200);
+    assert_eq!(visit(&servers[1], Method::POST, "/logout").await, 303);
+    assert_eq!(visit(&servers[0], Method::GET, "/").await, 401);
+}
+
+#[test]
+fn a_server_whose_key_may_not_approve_starts_and_makes_no_token() {
+    let project = Project::new();
+    let approver = toolgate::journal::SigningKey::generate()
+        .unwrap()
+        .public_key();
+    let server =
+        Served::of(Served::command(&project).env("TOOLGATE_APPROVER_KEYS", approver.to_string()));
+    assert!(server.greeting["token"].is_null());
+}
