@@ -827,3 +827,37 @@ async fn a_store_without_its_key_file_is_evidence_under_the_public_key_until_tha
         .unwrap();
     assert_eq!(outcome(both).await, Caught);
 }
+
+#[tokio::test]
+async fn erasing_a_session_also_erases_the_evaluations_that_quote_it() {
+    let scene = Scene::new().await;
+    let model = ScriptedModel::new()
+        .call("fetch", json!({"url": "/weather"}))
+        .say("done");
+    let agent = agent(&model, tools![fetch]);
+    let run = scene
+        .runner
+        .run(&agent, "go")
+        .session("chat")
+        .await
+        .unwrap()
+        .id();
+    let claim = HandoffClaim::field("fetch", "$.id", "a-marker");
+    assert_eq!(scene.outcome(run, [claim]).await, Caught);
+
+    let store = scene.runner.store();
+    let plan = store
+        .plan_erasure(toolgate::journal::Erase::Session("chat".into()), |_| {})
+        .await;
+    assert_eq!(store.erase(plan.unwrap(), |_| {}).await.unwrap().runs, 2);
+    for file in std::fs::read_dir(scene.folder.path()).unwrap() {
+        let bytes = std::fs::read(file.unwrap().path()).unwrap();
+        let text = String::from_utf8_lossy(&bytes);
+        assert!(!text.contains("a-marker") && !text.contains("123456789012345678901234567890"));
+    }
+    let audit = store
+        .verify(scene.runner.trusted_keys(), None, |_| {})
+        .await
+        .unwrap();
+    assert!(audit.is_intact(), "{audit:?}");
+}

@@ -605,3 +605,98 @@ async fn a_cited_record_counts_only_if_it_verifies_is_our_organisations_and_has_
     );
     account.assert_kept_to_the_protocol().await;
 }
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn a_runs_rows_go_when_it_is_erased_in_the_stores_own_database() {
+    use toolgate::journal::{Erase, Prune, SigningKey};
+
+    let (account, provably) = Account::registered().await;
+    recorded_by_the_sdk(&account).await;
+    let store = Store::open(account.database.url.parse().unwrap())
+        .await
+        .unwrap();
+    let key = SigningKey::generate().unwrap();
+    let shop = CannedHttp::new().on("GET https://shop.example/v1/{item}", json!({"price": 12}));
+    let builder = testing::runner()
+        .store(store.with_marks_in("memory"))
+        .signing_key(key.clone());
+    let runner = builder.canned_http(&shop).build().await.unwrap();
+    for actor in ["carl", "dana", "erik"] {
+        let model = ScriptedModel::new()
+            .call("price", json!({"item": format!("for-{actor}")}))
+            .say("12");
+        let run = runner
+            .run(&agent(&model, tools![price]), "go")
+            .actor(actor)
+            .await
+            .unwrap()
+            .id();
+        let claims = [
+            HandoffClaim::field("price", "$.price", 12),
+            HandoffClaim::field("price", "$.doubled", 24),
+        ];
+        let evaluation = evaluate_handoff(
+            &HandoffPayload::new(run, claims),
+            &provably.proving(&runner),
+        )
+        .await;
+        assert_eq!(evaluation.outcome, ClaimOutcome::Pass);
+    }
+    let store = runner.store();
+    let erase = async |which| {
+        let plan = store.plan_erasure(which, |_| {}).await.unwrap();
+        assert!(store.erase(plan, |_| {}).await.unwrap().kept.is_empty());
+    };
+    let rows_with = async |text: &str| {
+        account
+            .database
+            .count(&format!("intercepts i WHERE i::text LIKE '%{text}%'"))
+            .await
+    };
+    assert_eq!([rows_with("for-carl").await, rows_with("").await], [1, 7]);
+
+    erase(Erase::Actor("carl".into())).await;
+    assert_eq!([rows_with("for-carl").await, rows_with("").await], [0, 5]);
+    assert_eq!(
+        account
+            .database
+            .count("toolgate_events WHERE body LIKE '%for-carl%'")
+            .await,
+        0
+    );
+
+    store
+        .prune(
+            Prune::older_than(Duration::ZERO),
+            &key,
+            runner.trusted_keys(),
+        )
+        .await
+        .unwrap();
+    erase(Erase::Containing("FOR-DANA".into())).await;
+    // A row that another program wrote is not toolgate's to delete.
+    erase(Erase::Containing("weather.example".into())).await;
+    assert_eq!([rows_with("for-dana").await, rows_with("").await], [0, 4]);
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn the_command_erases_a_runs_rows_in_provablys_database() {
+    let (account, _) = Account::registered().await;
+    let folder = tempfile::tempdir().unwrap();
+    let settings = [
+        ("PROVABLY_API_KEY", API_KEY),
+        ("PROVABLY_ORG_ID", ORG),
+        ("PROVABLY_RUST_BE_URL", &account.backend.server.url),
+        ("POSTGRES_URL", &account.database.url),
+    ];
+    // The text is in the run's prompt, and not in its row.
+    for (line, rows) in [
+        ("verified_weather --provably", 1),
+        ("toolgate store erase --containing warm --yes", 0),
+    ] {
+        exits(example(folder.path(), line).envs(settings), 0).await;
+        assert_eq!(account.database.count("intercepts").await, rows);
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use toolgate::journal::{Bearer, Person, Role, SigningKey, Token};
+use toolgate::journal::{Bearer, Erase, Person, Role, SigningKey, Token};
 use toolgate::prelude::*;
 use toolgate::record::Digest;
 use toolgate::testing::ManualClock;
@@ -13,6 +13,7 @@ on_stores_with_files!(
     a_sign_in_ends_with_its_time_its_token_or_its_holders_word,
     a_store_writer_can_neither_forge_nor_revive_one,
     a_key_that_may_not_approve_signs_nobody_in_elsewhere,
+    erasure_takes_the_sign_ins_of_its_tenant_and_those_with_its_text,
 );
 
 const TTL: Duration = Duration::from_secs(3600);
@@ -122,4 +123,33 @@ async fn a_key_that_may_not_approve_signs_nobody_in_elsewhere(site: Site) {
     assert!(holder(&worker, &by_server).await.is_some());
     let by_worker = worker.sign_in(person("ann"), TTL).await.unwrap();
     assert_eq!(holder(&server, &by_worker).await, None);
+}
+
+async fn erasure_takes_the_sign_ins_of_its_tenant_and_those_with_its_text(site: Site) {
+    let store = &site.store;
+    let mut secrets = Vec::new();
+    for (name, tenant) in [("ann", "acme"), ("bob", "globex"), ("cara", "globex")] {
+        let mut person = Person::new(name, Role::Viewer, Digest::default());
+        person.tenant = Some(tenant.into());
+        person.aliases = vec![format!("{name}@example.com")];
+        secrets.push(store.sign_in(Bearer::Person(person), TTL).await.unwrap());
+    }
+    let acme = store.for_tenant("acme");
+    for (handle, which, left) in [
+        (
+            &acme,
+            Erase::Containing("bob@example".into()),
+            "ann bob cara",
+        ),
+        (&acme, Erase::Tenant, "bob cara"),
+        (store, Erase::Containing("Bob@example".into()), "cara"),
+    ] {
+        let plan = handle.plan_erasure(which, |_| {}).await.unwrap();
+        drop(handle.erase(plan, |_| {}).await.unwrap());
+        let mut names = Vec::new();
+        for secret in &secrets {
+            names.extend(holder(store, secret).await);
+        }
+        assert_eq!(names.join(" "), left);
+    }
 }

@@ -124,7 +124,7 @@ pub(super) fn describe(recorded: &RecordedEvaluation) -> String {
     let RecordedEvaluation { at, id, .. } = recorded;
     let Some(evaluation) = &recorded.evaluation else {
         let problem = recorded.problem.as_deref().unwrap_or_default();
-        return format!("NOT VERIFIED, in run {id}: {problem}");
+        return format!("NOT VERIFIED: {problem}");
     };
     let mut text = format!("{} at {at}, in run {id}", evaluation.outcome);
     let mut claims = evaluation.per_claim.iter();

@@ -199,7 +199,8 @@ pub struct Stored<'a> {
 impl EvidenceSource for Stored<'_> {
     async fn evidence(&self, run: RunId) -> Result<Evidence, NoEvidence> {
         // The endpoint index, and the retirement of a key, are signed by the same keys as the runs.
-        let known = self.store.trusted_keys().await?;
+        // A handle with no key of its own cannot say which it trusts. Any other failure comes again below.
+        let known = self.store.trusted_keys().await.unwrap_or_default();
         let mut given = self.keys.keys().iter().copied();
         let store = if given.all(|key| known.contains(key)) {
             self.store.clone()

@@ -88,13 +88,13 @@ impl Store {
                 Ok(Some(found)) => evaluations.push(found),
                 // Another tenant's is not found.
                 Ok(None) | Err(StoreError::Pruned { .. } | StoreError::NotFound { .. }) => {}
-                Err(StoreError::Tampered { problem, .. }) => evaluations.push(RecordedEvaluation {
+                Err(error @ StoreError::Database { .. }) => return Err(error),
+                Err(error) => evaluations.push(RecordedEvaluation {
                     id,
                     at,
                     evaluation: None,
-                    problem: Some(problem),
+                    problem: Some(error.to_string()),
                 }),
-                Err(error) => return Err(error),
             }
         }
         Ok(evaluations)

@@ -24,7 +24,7 @@ use self::bootstrap::Setup;
 use self::tables::Tables;
 use super::EvidenceSource;
 use crate::ConfigError;
-use crate::journal::{EndpointEntry, PostgresUrl, StoreError};
+use crate::journal::{EndpointEntry, ErasurePlan, PostgresUrl, Store, StoreError};
 use crate::record::EndpointIndex;
 
 const DEFAULT_ORIGIN: &str = "https://api.provably.ai";
@@ -182,6 +182,18 @@ impl Provably {
     /// What the database's `trusted_endpoints` table lists for the organisation, if there is such a table.
     pub async fn trusted_endpoints(&self) -> Result<Vec<EndpointEntry>, ProvablyError> {
         self.tables.trusted_endpoints(self.backend.org()).await
+    }
+
+    /// Deletes the rows that were written for a plan's runs. Call it before [`Store::erase`], which does the same only
+    /// if the table is in the store's own database. What the backend has read stays with Provably.
+    ///
+    /// # Errors
+    ///
+    /// The store or the database fails.
+    pub async fn erase(&self, store: &Store, plan: &ErasurePlan) -> Result<(), ProvablyError> {
+        Ok(store
+            .erase_provably_rows(plan, &self.tables.database)
+            .await?)
     }
 
     /// The active ones among those, or `None` if the table is not in use.

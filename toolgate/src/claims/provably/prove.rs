@@ -18,7 +18,8 @@ use crate::claims::{
     NoEvidence, QueryRecords,
 };
 use crate::journal::StoreError;
-use crate::record::{Content, Digest, Ending, Intercept, RunId};
+use crate::journal::provably_rows::{Piece, row_id};
+use crate::record::{Content, Ending, Intercept, RunId};
 
 /// How many rows are being proved at a time.
 pub(super) const CONCURRENCY: usize = 8;
@@ -121,23 +122,14 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
         .iter()
         .find(|action| action.call == result.call)
         .ok_or(Unprovable::NotRecorded)?;
-    let row = |place: String,
+    let row = |piece: Piece,
                source_url: String,
                request: Value,
                raw_response: String|
      -> Result<_, Unprovable> {
         let hash = response_hash(&raw_response)?;
-        let key = Digest::of(
-            format!(
-                "{} {:?} {place}",
-                evidence.origin,
-                action.call.map(|call| call.to_string())
-            )
-            .as_bytes(),
-        );
         Ok(InterceptRow {
-            call_ref: uuid::Builder::from_random_bytes(std::array::from_fn(|index| key.0[index]))
-                .into_uuid(),
+            call_ref: row_id(evidence.origin, action.call, piece),
             agent_id: action.agent.clone(),
             action_name: name.clone(),
             source_url,
@@ -150,7 +142,7 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
         && let Some(output) = &action.output
     {
         return Ok(vec![row(
-            "output".into(),
+            Piece::Output,
             format!("tool:{name}"),
             json!({}),
             output.get().into(),
@@ -163,7 +155,12 @@ fn rows_of(evidence: &Evidence, result: &ClaimResult) -> Result<Vec<InterceptRow
             && let Some(response) = raw_response(seen)
         {
             let request = json!({"method": seen.method, "url": seen.url});
-            rows.push(row(index.to_string(), seen.url.clone(), request, response)?);
+            rows.push(row(
+                Piece::Exchange(index),
+                seen.url.clone(),
+                request,
+                response,
+            )?);
         }
     }
     if rows.is_empty() {

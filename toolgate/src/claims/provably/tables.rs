@@ -57,7 +57,7 @@ pub(super) struct InterceptRow {
 #[derive(Clone)]
 pub(super) struct Tables {
     pub(super) url: PostgresUrl,
-    database: Arc<dyn Database>,
+    pub(super) database: Arc<dyn Database>,
 }
 
 impl Tables {

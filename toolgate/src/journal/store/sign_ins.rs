@@ -245,6 +245,33 @@ impl Store {
             .await
     }
 
+    /// Deletes the rows of the people within this handle's reach whose record `is_erased`. That ends their sign-ins.
+    pub(super) fn erase_sign_ins(
+        &self,
+        sql: &mut dyn Sql,
+        is_erased: impl Fn(&str) -> bool,
+    ) -> Result<(), StoreError> {
+        for mut row in sql.query(
+            "SELECT id, body FROM toolgate_sign_ins WHERE org = ?1",
+            params![self.org()],
+        )? {
+            let id = row.text()?;
+            let text = row.text()?;
+            let Ok(Body {
+                bearer: Bearer::Person(person),
+                ..
+            }) = serde_json::from_str(&text)
+            else {
+                continue;
+            };
+            if (self.tenant.is_none() || self.tenant == person.tenant) && is_erased(&text) {
+                let statement = "DELETE FROM toolgate_sign_ins WHERE org = ?1 AND id = ?2";
+                sql.execute(statement, params![self.org(), &id])?;
+            }
+        }
+        Ok(())
+    }
+
     /// Ends every sign-in of the person with this name, in this handle's tenant or in none. They can sign in again.
     ///
     /// # Errors
