@@ -139,7 +139,8 @@ async fn protected_agent_plays_every_scenario_whatever_lies_about() {
     assert_eq!(stray.connections(), 0);
 
     let store = Store::sqlite(folder.path().join("runs.db")).await.unwrap();
-    assert_eq!(store.runs(RunFilter::default()).await.unwrap().len(), 5);
+    // One of them holds an evaluation of claims.
+    assert_eq!(store.runs(RunFilter::default()).await.unwrap().len(), 6);
     assert!(
         store
             .verify(&store.location().trusted_keys().unwrap(), None, |_| {})

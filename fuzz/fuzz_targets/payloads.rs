@@ -40,7 +40,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     let (runner, run) = &*RUN;
     payload.run_id = Some(*run);
-    if block_on(evaluate_handoff(&payload, runner)).outcome == ClaimOutcome::Pass {
+    // A runner would record each evaluation, and fill the memory.
+    let source = toolgate::claims::Stored {
+        store: runner.store(),
+        keys: runner.trusted_keys(),
+    };
+    if block_on(evaluate_handoff(&payload, &source)).outcome == ClaimOutcome::Pass {
         assert!(
             !payload.claims.is_empty()
                 && payload

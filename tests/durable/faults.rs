@@ -117,7 +117,7 @@ async fn a_worker_that_lost_its_lease_starts_no_effect() {
 #[tokio::test]
 async fn a_disk_that_fills_up_lets_no_effect_go_unrecorded() {
     let site = Site::new();
-    let script = "trap '' XFSZ; ulimit -f 600; seq 1000 | sed 's/^/finish /' | \"$0\" effects";
+    let script = "trap '' XFSZ; ulimit -f 800; seq 1000 | sed 's/^/finish /' | \"$0\" effects";
     let mut worker = tokio::process::Command::new("sh");
     worker
         .args(["-c", script, env!("CARGO_BIN_EXE_durable-worker")])

@@ -14,9 +14,11 @@ use crate::support::postgres::Database;
 #[ignore = "needs Postgres"]
 async fn a_store_copied_to_postgres_verifies_and_goes_on() {
     let old = Site::sqlite().await;
+    let empty = Site::postgres().await;
     let new = Site {
         key: old.key.clone(),
-        ..Site::postgres().await
+        store: empty.store.with_signing_key(old.key.clone()),
+        ..empty
     };
     let runner = old.runner().await;
     drop(runner.run(&refunder(5), "go").id("pruned").await.unwrap());
@@ -177,14 +179,14 @@ async fn the_command_copies_to_postgres_and_only_the_stores_name_changes() {
     run("verified_weather", "").await;
     let copied = run("toolgate store copy", "").await;
     assert!(
-        copied.contains("Copied 1 run with") && copied.contains("postgres://toolgate@"),
+        copied.contains("Copied 2 runs with") && copied.contains("postgres://toolgate@"),
         "{copied}"
     );
     run("verified_weather", &database.url).await;
     assert!(
         run("toolgate audit verify", &database.url)
             .await
-            .contains("Verified 2 runs")
+            .contains("Verified 4 runs")
     );
     assert!(
         run("toolgate doctor", &database.url)

@@ -10,10 +10,12 @@ mod fleet;
 mod halts;
 mod keys;
 mod migration;
+mod notices;
 mod policies;
 mod postgres;
 mod prune;
 mod restore;
+mod sign_ins;
 mod tenants;
 mod writer;
 

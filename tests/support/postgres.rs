@@ -47,9 +47,10 @@ impl Database {
 
     pub(crate) async fn count(&self, rows: &str) -> i64 {
         self.client
-            .query_one_scalar(&format!("SELECT COUNT(*) FROM {rows}"), &[])
+            .query_typed_one(&format!("SELECT COUNT(*) FROM {rows}"), &[])
             .await
             .unwrap()
+            .get(0)
     }
 
     /// Makes a role with no rights, and gives its name and its URL for this database.

@@ -58,7 +58,7 @@ mod tls;
 #[path = "expansion.rs"]
 pub mod __private;
 
-pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
+pub use claims::{HandoffClaim, HandoffPayload, evaluate_handoff, post_handoff};
 pub use config::ConfigError;
 pub use gate::{Gate, Intent, Policy, Stage0};
 pub use guard::{

@@ -26,6 +26,11 @@ pub(crate) enum Command {
         /// Whose it is
         name: String,
     },
+    /// End every session that a person has, by single sign-on too; they can sign in again
+    SignOut {
+        /// The name that their answers are recorded under
+        name: String,
+    },
 }
 
 pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyhow::Result<()> {
@@ -50,6 +55,16 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
                     table.row([&token.name, &token.role, &token.groups.join(", "), &tenant, &token.created_at, &revoked]);
                 }
                 table
+            })
+        }
+        Command::SignOut { name } => {
+            place
+                .open_existing()
+                .await?
+                .sign_out_everywhere(&name)
+                .await?;
+            output.show(&json!({"name": name.trim(), "signed_out": true}), || {
+                [format!("Ended any session that {name} had.")]
             })
         }
         Command::Revoke { name } => {

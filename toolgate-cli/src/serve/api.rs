@@ -9,12 +9,12 @@ use axum::extract::{Path, State};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use toolgate::journal::ApprovalRecord;
-use toolgate::record::{Choice, KnownBy};
-use toolgate::{Answer, ApprovalId, PendingCall, Store};
+use toolgate::record::Choice;
+use toolgate::{Answer, ApprovalId, PendingCall};
 
+use super::App;
 use super::access::Visitor;
 use super::problem::{Problem, read_json};
-use super::{App, Shared};
 
 /// An answer as a form or a program gives it. Who gives it is never theirs to say.
 #[derive(Deserialize)]
@@ -26,17 +26,6 @@ pub(super) struct Given {
     args: Option<Map<String, Value>>,
     #[serde(default)]
     remember: bool,
-}
-
-impl Shared {
-    /// The store as this visitor may see it, with their changes under their name. Handlers use no other.
-    pub(super) fn store_for(&self, visitor: &Visitor) -> Store {
-        let store = self.store.acting_as(&visitor.name, KnownBy::Token);
-        match &visitor.tenant {
-            Some(tenant) => store.for_tenant(tenant),
-            None => store,
-        }
-    }
 }
 
 impl Given {
@@ -51,9 +40,13 @@ impl Given {
                 "the choice is `approved`, `rejected`, `happened` or `did_not_happen`",
             ));
         }
+        if self.choice == Choice::Approved && visitor.has_aliases() {
+            let record = app.store_for(visitor).approval(parse_id(id)?).await?;
+            visitor.check_not_own(&record.call)?;
+        }
         let mut answer = Answer::new(self.choice, &visitor.name)
             .groups(&visitor.groups)
-            .known_by(KnownBy::Token);
+            .known_by(visitor.known_by);
         answer.args = self.args.map(|args| Arc::new(args.into()));
         answer.remember = self.remember;
         answer.note = self

@@ -3,9 +3,11 @@
 mod approvals;
 mod audit;
 mod basics;
+mod doctor;
 mod doors;
 mod endpoints;
 mod files;
+mod full_disk;
 mod limits;
 mod mcp;
 mod policy;

@@ -175,7 +175,7 @@ impl RunRecord {
     }
 
     /// The digest of its organisation and its first event, which has its id and the time.
-    #[cfg(feature = "provably")]
+    #[cfg(feature = "postgres")]
     pub(crate) fn origin(&self) -> crate::record::Digest {
         crate::record::Digest::of(self.org().as_bytes())
             .then(self.bodies.first().map_or(&[], Vec::as_slice))

@@ -6,6 +6,7 @@ mod audit;
 mod bundle;
 mod clock;
 mod error;
+mod evaluations;
 mod export;
 mod key_file;
 mod keys;
@@ -20,12 +21,14 @@ pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
 pub use bundle::{Bundled, Period, is_bundle, verify_bundle};
 pub use clock::Clock;
 pub use error::StoreError;
+pub use evaluations::RecordedEvaluation;
 pub use export::RunRecord;
 pub use keys::{APPROVER_KEYS_VARIABLE, Signer};
 pub use store::{
-    Activity, ApprovalRecord, Author, Change, ChangedTool, Disagreement, EndpointEntry, Erase,
-    Erased, ErasurePlan, Halt, HaltScope, Inbox, Location, LoggedChange, PinnedTool, Prune, Pruned,
-    Ranked, Restored, Retired, Role, RunFilter, RunSummary, Store, Token, VerdictCounts,
+    Activity, ApprovalEvent, ApprovalRecord, Author, Bearer, Change, ChangedTool, Disagreement,
+    EndpointEntry, Erase, Erased, ErasurePlan, Halt, HaltScope, Inbox, Location, LoggedChange,
+    News, Notice, Person, PinnedTool, Prune, Pruned, Ranked, Restored, Retired, Role, RunFilter,
+    RunSummary, SignIn, Store, Subscription, Token, VerdictCounts,
 };
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};
@@ -40,7 +43,7 @@ pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use run_log::{Recorded, RunLog};
 #[cfg(feature = "provably")]
-pub(crate) use store::Postgres;
+pub(crate) use store::{Postgres, provably_rows};
 pub(crate) use store::{Settings, sql};
 
 /// The version of the stored format. A store with a higher one is refused.

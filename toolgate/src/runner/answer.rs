@@ -5,7 +5,7 @@ use super::agent::AgentConfig;
 use super::conversation::{ActiveRun, ConversationRef};
 use super::error::problems;
 use super::output::Claim;
-use crate::claims::{HandoffClaim, HandoffPayload, evaluate_handoff};
+use crate::claims::{HandoffClaim, HandoffPayload, evaluate_unrecorded};
 use crate::guard::Guardrail;
 use crate::record::{
     CallId, ClaimOutcome, Evaluation, Event, Json, Message, Reply, VerificationMode,
@@ -45,7 +45,7 @@ impl ActiveRun {
         };
         if format.claims {
             let payload = HandoffPayload::new(self.listeners.run, self.cite(conversation, claims));
-            let evaluation = evaluate_handoff(&payload, &self.runner).await;
+            let evaluation = evaluate_unrecorded(&payload, &self.runner).await;
             self.caller.record(Event::Checked(evaluation.clone()));
             if evaluation.outcome != ClaimOutcome::Pass {
                 self.send_back(conversation, Correction::Claims(evaluation))?;

@@ -31,7 +31,7 @@ pub use worker::Worker;
 
 use self::stream::Hook;
 use crate::ConfigError;
-use crate::claims::{Evidence, EvidenceSource, NoEvidence, Stored};
+use crate::claims::{Evaluation, Evidence, EvidenceSource, NoEvidence, Stored};
 use crate::gate::Policy;
 use crate::guard::{Denial, Guard, RunContext};
 use crate::http::{Http, Scope, TrustedHttp};
@@ -283,6 +283,10 @@ impl EvidenceSource for Runner {
         }
         .evidence(run)
         .await
+    }
+
+    async fn record(&self, evidence: &Evidence, evaluation: &Evaluation) -> Result<(), StoreError> {
+        evidence.record(self.guard.journal(), evaluation).await
     }
 }
 

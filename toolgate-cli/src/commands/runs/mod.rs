@@ -4,7 +4,7 @@ mod timeline;
 
 use anyhow::bail;
 use serde::Serialize;
-use toolgate::journal::{RunFilter, RunSummary, StoreError};
+use toolgate::journal::{RecordedEvaluation, RunFilter, RunSummary, StoreError};
 use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Usage};
 use toolgate::{Answer, ApprovalId, Store};
 
@@ -158,6 +158,7 @@ struct Shown<'a> {
     problem: Option<String>,
     usage: Usage,
     entries: &'a [Entry],
+    evaluations: Vec<RecordedEvaluation>,
 }
 
 async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
@@ -178,6 +179,7 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
         problem,
         usage: record.usage(),
         entries: record.entries(),
+        evaluations: store.evaluations(id).await?,
     };
     output.show(&shown, || {
         let seal = shown.problem.as_ref().map_or("verified".into(), |problem| {
@@ -205,6 +207,9 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
                 shown.usage.input_tokens, shown.usage.output_tokens
             ),
         ));
+        for recorded in &shown.evaluations {
+            fields.push(("claims", super::claims::describe(recorded)));
+        }
         output::fields(fields)
             .into_iter()
             .chain([String::new()])

@@ -87,7 +87,13 @@ fn describe(event: &Event) -> (&'static str, String) {
             CallResult::Invalid(problem) => ("invalid", format!("{call} {problem}")),
         },
         Event::Exchanged(intercept) => ("http", describe_exchange(intercept)),
-        Event::Checked(evaluation) => ("checked", format!("claims: {}", evaluation.outcome)),
+        Event::Checked(evaluation) => match evaluation.run_id {
+            Some(run) => (
+                "checked",
+                format!("claims about run {run}: {}", evaluation.outcome),
+            ),
+            None => ("checked", format!("claims: {}", evaluation.outcome)),
+        },
         Event::Paused => ("paused", String::new()),
         Event::Resumed { policy, .. } => ("resumed", format!("under policy {}", policy.version)),
         Event::Finished { output } => ("finished", output.to_text().into_owned()),

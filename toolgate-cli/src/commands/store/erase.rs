@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal as _};
 use anyhow::{bail, ensure};
 use serde_json::json;
 use toolgate::RunId;
+use toolgate::claims::provably::Provably;
 use toolgate::journal::{Erase, Erased, Erasure, ErasurePlan};
 use toolgate::record::{KnownBy, Timestamp};
 
@@ -52,6 +53,9 @@ pub(super) async fn run(options: Options, place: &Place, output: Output) -> anyh
         confirm()?;
     }
 
+    if Provably::is_configured() {
+        Provably::from_env()?.erase(&store, &plan).await?;
+    }
     let mut progress = Progress::new("runs erased");
     let erased = store.erase(plan, |runs| progress.set(runs)).await?;
     drop(progress);

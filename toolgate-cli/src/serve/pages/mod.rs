@@ -3,8 +3,10 @@
 mod answer_form;
 mod cards;
 pub(super) mod endpoints;
+mod evaluations;
 pub(super) mod inbox;
 pub(super) mod overview;
+pub(super) mod question;
 pub(super) mod run;
 pub(super) mod runs;
 pub(super) mod sign_in;

@@ -5,7 +5,7 @@ use maud::html;
 use serde::Deserialize;
 use toolgate::record::RunStatus;
 
-use super::{Page, timeline};
+use super::{Page, evaluations, timeline};
 use crate::serve::App;
 use crate::serve::access::Visitor;
 use crate::serve::view::{self, Line, Section, Tone};
@@ -31,6 +31,7 @@ pub(in crate::serve) async fn show(
     let summary = store.run(id).await?;
     let record = store.read_run(id).await?;
     let seal = store.check_run(&record).await;
+    let evaluated = store.evaluations(id).await?;
     let start = record.start();
     let events = record.entries().len();
     let shown = from.min(events)..from.saturating_add(PAGE).min(events);
@@ -63,6 +64,7 @@ pub(in crate::serve) async fn show(
                 } }
             }
         }
+        @if !evaluated.is_empty() { (evaluations::list(&evaluated)) }
         ol.timeline #timeline data-live="merge" { (timeline::items(record.entries(), shown.clone())) }
         nav.pages #pages data-live="swap" aria-label="Pages" {
             @if shown.start > 0 { a.button href={ "?from=" (shown.start.saturating_sub(PAGE)) } { "Earlier events" } }

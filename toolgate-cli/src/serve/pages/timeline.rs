@@ -15,10 +15,10 @@ use crate::serve::view::{self, Line, Lines, Tone};
 /// How much of one value is shown. `toolgate audit export` gives all of it.
 const MAX_TEXT: usize = 8000;
 
-struct Item {
-    tone: Tone,
-    title: Markup,
-    body: Markup,
+pub(super) struct Item {
+    pub(super) tone: Tone,
+    pub(super) title: Markup,
+    pub(super) body: Markup,
 }
 
 fn item(tone: Tone, title: Markup, body: Markup) -> Option<Item> {
@@ -248,7 +248,7 @@ fn http_body(label: &str, body: &Body) -> Markup {
     )
 }
 
-fn claims(evaluation: &Evaluation) -> Option<Item> {
+pub(super) fn claims(evaluation: &Evaluation) -> Option<Item> {
     let tone = |outcome| match outcome {
         ClaimOutcome::Pass => Tone::Good,
         ClaimOutcome::Error => Tone::Wait,

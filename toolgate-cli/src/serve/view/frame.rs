@@ -115,7 +115,7 @@ pub(in crate::serve) async fn framed(
                 }
             }
             form.who method="post" action="/logout" {
-                span { strong { (Line(&visitor.name)) } small { (visitor.role) " · " (Line(store.tenant().unwrap_or(store.org()))) } }
+                span { strong { (Line(visitor.display_name())) } small { (visitor.role) " · " (Line(store.tenant().unwrap_or(store.org()))) } }
                 button.quiet { "Sign out" }
             }
         }

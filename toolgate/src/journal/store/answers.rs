@@ -104,6 +104,7 @@ impl Store {
             "INSERT INTO toolgate_answers (org, approval, seq, body) VALUES (?1, ?2, ?3, ?4)",
             params![self.org(), &id, seq, &body],
         )?;
+        super::notices::queue_answer(sql, self.org(), call.id, answer)?;
         earlier.push(answer.clone());
         if call.is_settled_by(&earlier) {
             // It only tells workers which runs to look at.

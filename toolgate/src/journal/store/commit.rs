@@ -308,6 +308,7 @@ fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), 
                     expires_at
                 ],
             )?;
+            super::notices::queue_question(sql, org, id, expires_at)?;
         }
         Mark::Closes(id) => {
             let statement = "UPDATE toolgate_approvals SET open = 0 WHERE org = ?1 AND id = ?2";
@@ -321,6 +322,7 @@ fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), 
             let statement =
                 "UPDATE toolgate_approvals SET not_run_at = ?3 WHERE org = ?1 AND id = ?2";
             sql.execute(statement, params![org, &id.to_string(), now])?;
+            super::notices::queue_not_run(sql, org, id)?;
         }
         Mark::ClosesAll => close_approvals(sql, org, event.run)?,
     }

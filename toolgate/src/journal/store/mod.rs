@@ -19,6 +19,7 @@ mod inbox;
 mod limits;
 mod location;
 mod marks;
+mod notices;
 mod pins;
 mod policies;
 #[cfg(feature = "postgres")]
@@ -29,12 +30,14 @@ mod reserve;
 mod retire;
 mod runs;
 mod schema;
+mod sign_ins;
 mod signing;
 pub(crate) mod sql;
 mod sqlite;
 mod tokens;
 mod tools;
 mod verified;
+mod writable;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -52,6 +55,7 @@ pub use erase::{Erase, Erased, ErasurePlan};
 pub use halts::{Halt, HaltScope};
 pub use inbox::{ApprovalRecord, Inbox};
 pub use location::Location;
+pub use notices::{ApprovalEvent, News, Notice, Subscription};
 pub use pins::{ChangedTool, PinnedTool};
 #[cfg(feature = "provably")]
 pub(crate) use postgres::Postgres;
@@ -60,11 +64,14 @@ pub use postgres::PostgresUrl;
 pub use prune::{Prune, Pruned};
 pub use retire::Retired;
 pub use runs::{RunFilter, RunSummary};
+pub use sign_ins::{Bearer, Person, SignIn};
 pub use tokens::{Role, Token};
 
 pub(crate) use admin::Settings;
 pub(super) use admin::{LogEnd, LogReader, StoredChange};
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
+#[cfg(feature = "provably")]
+pub(crate) use erase::provably_rows;
 pub(crate) use file_id::FileId;
 pub(crate) use location::DEFAULT_FOLDER;
 pub(super) use location::create_private_folder;

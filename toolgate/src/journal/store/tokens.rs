@@ -257,7 +257,7 @@ fn is_unseen(c: char) -> bool {
         || matches!(c, '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
 }
 
-fn checked_name(of: &str, name: &str) -> Result<String, StoreError> {
+pub(super) fn checked_name(of: &str, name: &str) -> Result<String, StoreError> {
     let name = name.trim();
     if !(1..=MAX_NAME).contains(&name.chars().count()) || name.contains(is_unseen) {
         return Err(StoreError::Refused(format!(

@@ -42,6 +42,15 @@ pub enum Change {
         /// Whose it was.
         name: String,
     },
+    /// The sign-in whose secret has this digest was ended.
+    SignedOut(Digest),
+    /// Every sign-in that a person had was ended.
+    SignedOutEverywhere {
+        /// Their name.
+        name: String,
+        /// The tenant that they are confined to.
+        tenant: Option<Arc<str>>,
+    },
     /// A worker offered a tool with another definition than the last.
     ToolRecorded {
         /// The tool's name.
@@ -113,6 +122,7 @@ impl Change {
             | Self::TokenRevoked { .. }
             | Self::RunCancelled(_)
             | Self::Halted(_) => Authority::Anyone,
+            Self::SignedOut(_) | Self::SignedOutEverywhere { .. } => Authority::Anyone,
             Self::TokenAdded { .. } => Authority::Approver,
             _ => Authority::Trusted,
         }
@@ -143,6 +153,8 @@ impl fmt::Display for Change {
                 Ok(())
             }
             Self::TokenRevoked { name, .. } => write!(f, "revoked the token of {name}"),
+            Self::SignedOut(_) => write!(f, "ended a sign-in"),
+            Self::SignedOutEverywhere { name, .. } => write!(f, "ended every sign-in of {name}"),
             Self::ToolRecorded { name, digest } => {
                 write!(f, "recorded the tool {name} as {digest:.12}")
             }

@@ -15,7 +15,7 @@ use crate::journal::{
     EndpointEntry, Halt, HaltScope, KeyError, PinnedTool, PublicKey, SigningKey, StoreError, Token,
     TrustedKeys,
 };
-use crate::record::{Digest, Endpoint, RunId, Timestamp};
+use crate::record::{Digest, Endpoint, RunId, Timestamp, fold_name};
 
 /// Stands where an author's name was erased.
 const NOBODY: &str = "someone whose name is not on record";
@@ -38,6 +38,10 @@ pub(crate) struct Settings {
     pub(crate) endpoints_changed_at: Digest,
     /// By the digests of their secrets.
     pub(crate) tokens: HashMap<Digest, Token>,
+    /// The sign-ins that have ended, likewise.
+    pub(crate) signed_out: HashSet<Digest>,
+    /// By tenant and folded name, the position of the last entry that ended all of a person's sign-ins.
+    pub(crate) signed_out_everywhere: HashMap<(Option<Arc<str>>, String), u64>,
     /// The digest of each definition that a tool has had, with the position of the entry that last recorded it.
     pub(crate) tools: BTreeMap<String, HashMap<Digest, u64>>,
     /// By server and tool.
@@ -193,6 +197,13 @@ impl Settings {
                 if let Some(token) = self.tokens.get_mut(&digest) {
                     token.revoked_at.get_or_insert(at);
                 }
+            }
+            Change::SignedOut(id) => {
+                self.signed_out.insert(id);
+            }
+            Change::SignedOutEverywhere { name, tenant } => {
+                self.signed_out_everywhere
+                    .insert((tenant, fold_name(&name)), seq);
             }
             Change::ToolRecorded { name, digest } => {
                 self.tools.entry(name).or_default().insert(digest, seq);

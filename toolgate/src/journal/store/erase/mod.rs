@@ -1,5 +1,7 @@
 //! Erases one person's or one tenant's content, so that no byte of it stays and the audit still passes.
 
+#[cfg(feature = "postgres")]
+pub(crate) mod provably_rows;
 mod search;
 mod traces;
 
@@ -12,6 +14,7 @@ use super::marks::Marked;
 use super::removal::{BATCH_EVENTS, Removal, VerifiedRun, note_blocked};
 use super::sql::{Access, Sql, blocking};
 use super::{RunPages, RunRow, Store};
+use crate::journal::evaluations::evaluation_runs;
 use crate::journal::seal::Erasure;
 use crate::journal::{AuditFailure, SigningKey, StoreError, TrustedKeys};
 use crate::record::{RunId, is_same_person};
@@ -165,6 +168,10 @@ impl Store {
         plan: ErasurePlan,
         mut progress: impl FnMut(u64),
     ) -> Result<Erased, StoreError> {
+        #[cfg(feature = "postgres")]
+        if self.spans_machines() {
+            self.erase_provably_rows(&plan, &self.database).await?;
+        }
         let store = self.clone();
         let ErasurePlan {
             runs,
@@ -254,11 +261,24 @@ impl Planner {
                 continue;
             }
             let session = row.whole_session(sql, store.org())?;
-            self.add_group(if session.is_empty() {
+            let group = if session.is_empty() {
                 vec![row]
             } else {
                 session
-            });
+            };
+            // An evaluation quotes its run. It goes first, so that it is still found if the erasure is cut short.
+            for row in &group {
+                for (id, _) in evaluation_runs(sql, store.org(), row.summary.id)? {
+                    let evaluation = match store.row_even_if_pruned(sql, id) {
+                        Err(StoreError::NotFound { .. }) => continue,
+                        found => found?,
+                    };
+                    if !self.planned.contains(&evaluation.no) {
+                        self.add_group(vec![evaluation]);
+                    }
+                }
+            }
+            self.add_group(group);
         }
         Ok(())
     }

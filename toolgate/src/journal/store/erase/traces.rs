@@ -48,6 +48,11 @@ pub(super) fn erase(store: &Store, subject: &Subject, runs: u64) -> Result<Vec<u
         if !matches!(subject.which, Erase::Actor(_)) {
             erase_by_name(sql, store, subject, "toolgate_counts", "name")?;
         }
+        store.erase_sign_ins(sql, |text| match subject.which {
+            Erase::Tenant => true,
+            Erase::Containing(_) => subject.covers(text),
+            _ => false,
+        })?;
         let (authors, kept) = erase_authors(sql, store, subject)?;
         Ok((vec![(sql.now()?, Change::Erased { runs, authors })], kept))
     })?;

@@ -124,13 +124,6 @@ impl Backend for Transaction<'_> {
     }
 }
 
-impl super::PostgresUrl {
-    /// What tells its tables from others in the same database.
-    pub(in crate::journal::store) fn schema(&self) -> &str {
-        self.config.get_options().unwrap_or_default()
-    }
-}
-
 impl Transaction<'_> {
     fn write<const N: usize>(
         &mut self,

@@ -68,3 +68,32 @@ CREATE TABLE toolgate_upgraded (org TEXT PRIMARY KEY);
 INSERT INTO toolgate_upgraded
 SELECT org FROM toolgate_endpoints UNION SELECT org FROM toolgate_tokens UNION SELECT org FROM toolgate_pins
 UNION SELECT org FROM toolgate_tools UNION SELECT org FROM toolgate_runs WHERE cancelled_by IS NOT NULL;
+
+CREATE TABLE toolgate_subscribers (
+    org TEXT NOT NULL,
+    subscriber TEXT NOT NULL,
+    seen_at BIGINT NOT NULL,
+    PRIMARY KEY (org, subscriber)
+);
+CREATE TABLE toolgate_notices (
+    org TEXT NOT NULL,
+    subscriber TEXT NOT NULL,
+    approval TEXT NOT NULL,
+    topic TEXT NOT NULL,
+    due_at BIGINT NOT NULL,
+    attempts BIGINT NOT NULL,
+    PRIMARY KEY (org, subscriber, approval, topic)
+);
+CREATE INDEX toolgate_notices_due ON toolgate_notices (org, subscriber, due_at);
+
+CREATE TABLE toolgate_sign_ins (
+    org TEXT NOT NULL,
+    id TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    seal_key TEXT NOT NULL,
+    seal TEXT NOT NULL,
+    PRIMARY KEY (org, id)
+);
+CREATE INDEX toolgate_sign_ins_by_holder ON toolgate_sign_ins (org, holder);
