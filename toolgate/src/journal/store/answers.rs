@@ -92,6 +92,7 @@ impl Store {
         answer.at = sql.now()?;
         settings.check_key(key, answer.at)?;
         self.insert_answer(sql, key, call, answer)?;
+        super::notices::queue_answer(sql, self.org(), call.id, answer)?;
         earlier.push(answer.clone());
         if call.is_settled_by(&earlier) {
             // It only tells workers which runs to look at.
