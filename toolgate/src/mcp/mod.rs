@@ -2,27 +2,23 @@
 //!
 //! - [`Client`] gives an agent the tools of the servers in the policy file.
 //! - [`Server::new`] offers your own tools to any MCP client.
-//! - [`Server::proxy`] stands between any client and any server, and [`scan`] drafts that server's labels.
+//! - [`Server::gateway`] stands between any client and any servers, and [`scan`] drafts a server's labels.
+//! - [`sessions`] shows what clients have done so far, and [`reset_session`] gives them a fresh start.
 
 mod client;
+mod protocol;
 mod server;
+mod sessions;
 
-use rmcp::model::{Implementation, ProtocolVersion};
-
-pub use crate::gate::policy::{McpLabels, McpServer};
-pub use client::{Client, ScannedTool, scan};
+pub use crate::gate::policy::{McpLabels, McpOAuth, McpServer};
+pub use crate::guard::served::SessionSummary;
+pub use client::{Client, ScannedTool, login, logout, scan};
 pub use server::{Listener, Server};
+pub use sessions::{default_session, find_lost_calls, reset_session, sessions};
 
-use crate::ConfigError;
 use crate::journal::StoreError;
-
-/// The protocol versions in which a connection has a session, and so can be one run. The newest is last.
-const VERSIONS: &[ProtocolVersion] = &[
-    ProtocolVersion::V_2024_11_05,
-    ProtocolVersion::V_2025_03_26,
-    ProtocolVersion::V_2025_06_18,
-    ProtocolVersion::V_2025_11_25,
-];
+use crate::record::SERVED_AGENT;
+use crate::{ConfigError, GuardError};
 
 /// An MCP server cannot be reached, or cannot be served.
 #[derive(Debug, thiserror::Error)]
@@ -50,11 +46,17 @@ pub enum McpError {
     Listen(#[source] std::io::Error),
 }
 
-fn implementation(name: &str) -> Implementation {
-    Implementation::new(name, env!("CARGO_PKG_VERSION"))
+impl From<GuardError> for McpError {
+    fn from(error: GuardError) -> Self {
+        match error {
+            GuardError::Config(error) => error.into(),
+            GuardError::Store(error) => error.into(),
+            other => ConfigError::new(other.to_string()).into(),
+        }
+    }
 }
 
 /// What stands for an agent's name in the runs of the server with this name.
 fn agent_name(server: &str) -> std::sync::Arc<str> {
-    format!("mcp:{server}").into()
+    format!("{SERVED_AGENT}{server}").into()
 }

@@ -29,17 +29,20 @@ fn difference(change: &ChangedTool) -> Vec<String> {
         changed_at,
         ..
     } = change;
-    let mut lines = vec![format!("{tool} of {server}, changed at {changed_at}")];
+    let how = if old.is_null() { "added" } else { "changed" };
+    let mut lines = vec![format!("{tool} of {server}, {how} at {changed_at}")];
     let keys: BTreeSet<_> = [old, new]
         .into_iter()
         .filter_map(|side| side.as_object())
         .flat_map(|side| side.keys())
         .collect();
     for key in keys.into_iter().filter(|key| old[key] != new[key]) {
-        lines.extend([
-            format!("  - {key}: {}", old[key]),
-            format!("  + {key}: {}", new[key]),
-        ]);
+        for (sign, side) in [('-', old), ('+', new)] {
+            lines.extend(
+                side.get(key)
+                    .map(|value| format!("  {sign} {key}: {value}")),
+            );
+        }
     }
     // The name is the server's own text, and this line is made to be pasted into a shell.
     let is_plain = tool

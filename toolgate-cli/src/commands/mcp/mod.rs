@@ -1,21 +1,41 @@
-//! `toolgate mcp`: puts the gate in front of an MCP server, and keeps that server's labels and pins.
+//! `toolgate mcp`: puts the gate in front of MCP servers, and keeps their labels, pins, logins and sessions.
 
 mod changes;
+mod import;
+mod login;
 mod proxy;
 mod scan;
+mod sessions;
+mod table_text;
 mod target;
+mod variables;
 
+use std::path::{Path, PathBuf};
+
+use toolgate::Policy;
+
+pub(crate) use self::sessions::find_lost_calls;
 use super::approvals::Person;
 use crate::output::Output;
 use crate::place::Place;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Serve an MCP server's tools on standard input and output, behind the policy
+    /// Serve the tools of MCP servers behind the policy, on standard input and output or a port
     Proxy(proxy::Proxy),
     /// List a server's tools, as a draft of their labels for toolgate.toml
     Scan(target::Target),
-    /// Show the tools whose definitions have changed since they were pinned
+    /// Add the servers of a desktop client's JSON to the policy, and print the entry that replaces them
+    Import(import::Import),
+    /// Sign in to a remote server with OAuth
+    Login(login::Remote),
+    /// Forget the login for a remote server
+    Logout(login::Remote),
+    /// Show the sessions that clients' next calls would join
+    Sessions,
+    /// End a session, so that its clients go on with no taint and no totals
+    Reset(sessions::Reset),
+    /// Show the tools that have been changed or added since their server's were pinned
     Changes,
     /// Accept a tool's changed definition
     Accept {
@@ -35,6 +55,11 @@ impl Command {
         match self {
             Self::Proxy(proxy) => proxy.run(place).await,
             Self::Scan(target) => scan::run(target, place, output).await,
+            Self::Import(import) => import.run(place, output),
+            Self::Login(remote) => remote.login(place, output).await,
+            Self::Logout(remote) => remote.logout(place, output).await,
+            Self::Sessions => sessions::list(place, output).await,
+            Self::Reset(reset) => reset.run(place, output).await,
             Self::Changes => changes::list(&place.open_existing().await?, output).await,
             Self::Accept {
                 server,
@@ -53,5 +78,23 @@ impl Command {
                 .await
             }
         }
+    }
+}
+
+/// Which policy a command is about.
+#[derive(clap::Args)]
+struct PolicyFile {
+    /// The policy, beside which the store is unless one is named [default: TOOLGATE_POLICY, else toolgate.toml]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+}
+
+impl PolicyFile {
+    fn named(&self) -> Option<&Path> {
+        self.policy.as_deref()
+    }
+
+    fn load(&self) -> anyhow::Result<Policy> {
+        Ok(self.named().map_or_else(Policy::from_env, Policy::load)?)
     }
 }

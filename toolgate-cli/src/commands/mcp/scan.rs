@@ -1,10 +1,10 @@
 //! `toolgate mcp scan`: a draft of a server's tables for the policy file.
 
-use anyhow::ensure;
-use serde_json::json;
-use toolgate::mcp::{McpServer, ScannedTool};
+use anyhow::{Context, ensure};
+use toolgate::mcp::ScannedTool;
 use toolgate::{GuardBuilder, Policy};
 
+use super::table_text::{key, list, table};
 use super::target::{Chosen, Target};
 use crate::output::{self, Output};
 use crate::place::Place;
@@ -13,15 +13,18 @@ const DESCRIPTION_SHOWN: usize = 110;
 
 pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow::Result<()> {
     let policy = target.load_policy()?;
+    let (place, _) = target.place(place).split_tenant();
     let Chosen {
         name,
         server,
-        is_known,
+        draft,
         left_out,
-    } = target.choose(&policy)?;
+    } = target
+        .choose(&policy)?
+        .context("name a server with --server NAME, or give its command after --")?;
     let store = place.open_or_create().await?;
     ensure!(
-        !is_known || policy.waits_to_replace(&store).await?.is_none(),
+        draft.is_some() || policy.waits_to_replace(&store).await?.is_none(),
         "a tool may have edited [mcp.{name}]; read the edit with `toolgate policy check`, and accept or undo it first"
     );
     if !left_out.is_empty() {
@@ -35,38 +38,19 @@ pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow
         .store(store)
         .build()
         .await?;
-    let tools = toolgate::mcp::scan(&guard, &name, server.clone()).await?;
+    let tools = toolgate::mcp::scan(&guard, &name, server).await?;
     guard.flush().await?;
     output.show(&tools, || {
         let mut lines = vec![
             "# A draft, guessed from what the server says of itself. Check each line: a read runs unasked.".to_owned(),
         ];
-        if !is_known {
-            lines.extend(table(&name, &server));
+        if let Some(draft) = &draft {
+            lines.extend(table(&name, draft));
         }
         lines.push(format!("[mcp.{name}.tools]"));
         lines.extend(tools.iter().flat_map(labels));
         lines
     })
-}
-
-fn table(name: &str, server: &McpServer) -> Vec<String> {
-    let mut lines = vec![
-        format!("[mcp.{name}]"),
-        format!("command = {}", list(&server.command)),
-    ];
-    lines.extend(
-        server
-            .env
-            .iter()
-            .map(|(name, value)| format!("env.{} = {}", key(name), json!(value))),
-    );
-    lines.extend(
-        (!server.secret_env.is_empty())
-            .then(|| format!("secret_env = {}", list(&server.secret_env))),
-    );
-    lines.push(String::new());
-    lines
 }
 
 fn labels(tool: &ScannedTool) -> Vec<String> {
@@ -78,10 +62,9 @@ fn labels(tool: &ScannedTool) -> Vec<String> {
             .unwrap_or(""),
     );
     let mut lines = vec![format!("# {:.DESCRIPTION_SHOWN$}", about.trim())];
-    lines.extend(
-        tool.changed
-            .then(|| "# CHANGED since it was pinned; see `toolgate mcp changes`.".into()),
-    );
+    lines.extend(tool.changed.then(|| {
+        "# CHANGED or added since the server was pinned; see `toolgate mcp changes`.".into()
+    }));
     lines.push(match (list(&tool.side_effects), &tool.destinations[..]) {
         _ if tool.labelled => format!("# {name} has its labels."),
         (effects, []) => format!("{name} = {{ side_effects = {effects} }}"),
@@ -91,28 +74,4 @@ fn labels(tool: &ScannedTool) -> Vec<String> {
         ),
     });
     lines
-}
-
-/// A JSON string is a TOML string too.
-fn list(items: &[String]) -> String {
-    format!(
-        "[{}]",
-        items
-            .iter()
-            .map(|item| json!(item).to_string())
-            .collect::<Vec<_>>()
-            .join(", ")
-    )
-}
-
-fn key(name: &str) -> String {
-    let is_bare = !name.is_empty()
-        && name
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'));
-    if is_bare {
-        name.to_owned()
-    } else {
-        json!(name).to_string()
-    }
 }

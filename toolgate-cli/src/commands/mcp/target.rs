@@ -1,26 +1,23 @@
 //! Which server a command is about.
 
 use std::mem::take;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use toolgate::Policy;
 use toolgate::mcp::McpServer;
 use toolgate::record::Digest;
 
+use super::{PolicyFile, variables};
+use crate::place::Place;
+
 #[derive(clap::Args)]
 pub(crate) struct Target {
-    /// The server of the policy's [mcp.NAME] table
-    #[arg(
-        long,
-        value_name = "NAME",
-        required_unless_present = "command",
-        conflicts_with = "command"
-    )]
+    /// The server of the policy's [mcp.NAME] table [default for the proxy: all of them]
+    #[arg(long, value_name = "NAME", conflicts_with = "command")]
     server: Option<String>,
-    /// The policy [default: TOOLGATE_POLICY, else toolgate.toml, else the built-in rules]
-    #[arg(long, value_name = "FILE")]
-    policy: Option<PathBuf>,
+    #[command(flatten)]
+    policy: PolicyFile,
     /// Set a variable for the server
     #[arg(long, value_name = "NAME=VALUE")]
     env: Vec<String>,
@@ -30,7 +27,7 @@ pub(crate) struct Target {
     /// Count a tool without labels as a read if the server says that it is one
     #[arg(long)]
     trust_read_only_hints: bool,
-    /// The server's program and arguments. A table with the same `command` gives it its name and labels, but no variables
+    /// The server's program and arguments. It gets this process's variables, but for credentials. A table with the same `command` gives it its name and labels
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -38,35 +35,60 @@ pub(crate) struct Target {
 pub(super) struct Chosen {
     pub(super) name: String,
     pub(super) server: McpServer,
-    /// The policy has a table for it.
-    pub(super) is_known: bool,
+    /// What its table would say, if the policy has none.
+    pub(super) draft: Option<McpServer>,
     /// The variables of that table which the server does not get, since the table was not named.
     pub(super) left_out: Vec<String>,
 }
 
+pub(super) fn table_named(policy: &Policy, name: &str) -> anyhow::Result<McpServer> {
+    let mut tables = policy.mcp_servers();
+    tables.remove(name).with_context(|| {
+        let names = tables.into_keys().collect::<Vec<_>>();
+        format!("the policy has no [mcp.{name}] table, only {names:?}; add one, or give another --policy")
+    })
+}
+
 impl Target {
     pub(super) fn load_policy(&self) -> anyhow::Result<Policy> {
-        Ok(self
-            .policy
-            .as_ref()
-            .map_or_else(Policy::from_env, Policy::load)?)
+        self.policy.load()
     }
 
+    /// A desktop client starts the proxy in a folder of its own choosing, so the store goes with the policy.
+    pub(super) fn place(&self, place: &Place) -> Place {
+        place.beside(self.policy.named())
+    }
+
+    pub(super) fn is_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
+    /// `None` if no server is named.
+    ///
     /// A table names a program to start, so `policy` must be one that is in force, and not an edit that waits.
-    pub(super) fn choose(self, policy: &Policy) -> anyhow::Result<Chosen> {
-        let mut tables = policy.mcp_servers();
+    pub(super) fn choose(self, policy: &Policy) -> anyhow::Result<Option<Chosen>> {
+        let is_command = self.is_command();
         let known = match self.server {
-            Some(name) => Some(tables.remove_entry(&name).with_context(|| {
-                let names = tables.into_keys().collect::<Vec<_>>();
-                format!("the policy has no [mcp.{name}] table, only {names:?}; add one, or give another --policy")
-            })?),
-            None => tables.into_iter().find(|(_, table)| table.command == self.command),
+            Some(name) => Some((name.clone(), table_named(policy, &name)?)),
+            None if is_command => policy
+                .mcp_servers()
+                .into_iter()
+                .find(|(_, table)| table.command == self.command),
+            None => {
+                ensure!(
+                    self.env.is_empty()
+                        && self.secret_env.is_empty()
+                        && !self.trust_read_only_hints,
+                    "--env, --secret-env and --trust-read-only-hints are for one server; name it, or put them in its table"
+                );
+                return Ok(None);
+            }
         };
         let is_known = known.is_some();
         let (name, mut server) =
             known.unwrap_or_else(|| (name_for(&self.command), McpServer::default()));
         let mut left_out = Vec::new();
-        if !self.command.is_empty() {
+        if is_command {
             // The policy may have come with the folder, and a variable such as NODE_OPTIONS changes what a command runs.
             left_out.extend(take(&mut server.env).into_keys());
             left_out.extend(take(&mut server.secret_env));
@@ -83,12 +105,18 @@ impl Target {
         server.secret_env.extend(self.secret_env);
         server.trust_read_only_hints |= self.trust_read_only_hints;
         left_out.retain(|name| !server.env.contains_key(name) && !server.secret_env.contains(name));
-        Ok(Chosen {
+        let draft = (!is_known).then(|| server.clone());
+        if is_command {
+            for (name, value) in variables::inherited() {
+                server.env.entry(name).or_insert(value);
+            }
+        }
+        Ok(Some(Chosen {
             name,
             server,
-            is_known,
+            draft,
             left_out,
-        })
+        }))
     }
 }
 

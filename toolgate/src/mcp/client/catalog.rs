@@ -1,26 +1,42 @@
 //! Turns what servers list into tools: named, labelled, and held to their pins.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use rmcp::ServiceError;
-use rmcp::model::{self, CallToolRequest, CallToolRequestParams, ClientRequest, ServerResult};
-use serde_json::Value;
-
-use super::link::{Link, Listed, Target, Version};
-use super::{ResultForm, remote};
-use crate::gate::policy::McpLabels;
-use crate::guard::{CallInfo, Failure, Needs, Output, Standing};
-use crate::mcp::McpError;
-use crate::record::Digest;
-use crate::tool::nearest;
-use crate::{ConfigError, Decision, Fault, InvalidTool, Permit, Policy, Tool, ToolSpec, Tools};
+use serde_json::{Value, json};
 use toolgate_core::policy::{McpServers, legal_name};
 
-/// A tool, and the definition that it was made from.
+use super::call::{GET_PROMPT, Labelled, READ_RESOURCE, UpstreamTool};
+use super::link::Link;
+use super::listing::{Listed, Listing, Version};
+use super::{ResultForm, arguments};
+use crate::gate::policy::McpLabels;
+use crate::guard::Needs;
+use crate::mcp::McpError;
+use crate::mcp::protocol::Object;
+use crate::record::Json;
+use crate::tool::nearest;
+use crate::{ConfigError, Definition, InvalidTool, Policy, Tool, ToolSpec, Tools};
+
+/// What some servers offer.
+#[derive(Default)]
+pub(crate) struct Catalog {
+    pub(crate) tools: Vec<Offered>,
+    /// What stands for reading a resource and getting a prompt, in the proxy.
+    pub(crate) methods: Vec<Offered>,
+    /// Why a tool is not offered, by the name that it would have.
+    pub(crate) left_out: HashMap<String, String>,
+    /// What it was made from, for each link.
+    pub(crate) listings: Vec<Arc<Listing>>,
+}
+
 pub(crate) struct Offered {
     pub(crate) tool: Tool,
-    pub(crate) definition: model::Tool,
+    pub(crate) link: Arc<Link>,
+    /// Its name on the server.
+    pub(crate) own_name: String,
+    /// The definition that a client is shown, under that name.
+    pub(crate) definition: Object,
 }
 
 /// Makes the tools of some servers, each from its pinned definition, so that no model reads a change unaccepted.
@@ -28,70 +44,199 @@ pub(crate) fn offer(
     policy: &Policy,
     links: &[Arc<Link>],
     form: ResultForm,
-) -> Result<Vec<Offered>, McpError> {
-    let mut servers = McpServers(
-        policy
-            .mcp_servers()
-            .into_iter()
-            .map(|(name, server)| (name, server.tools))
-            .collect(),
-    );
+) -> Result<Catalog, McpError> {
+    let tables = policy
+        .mcp_servers()
+        .into_iter()
+        .map(|(name, server)| (name, server.tools));
+    let mut servers = McpServers(tables.collect());
     servers.0.extend(
         links
             .iter()
             .map(|link| (link.name.clone(), link.table.tools.clone())),
     );
-    let labelled = servers.names();
-    // A server must not be able to take the name of another tool, and with it that tool's place.
-    let linked = Tools::registered().definitions().unwrap_or_default();
-    let mut taken: HashSet<_> = labelled
-        .values()
-        .cloned()
-        .chain(linked.iter().map(|tool| tool.spec().name.clone()))
-        .collect();
+    let mut names = Names::new(servers.names());
 
-    let mut offered = Vec::new();
+    let mut catalog = Catalog::default();
     for link in links {
-        let server = link.name.as_str();
         let listing = link.listing();
-        for missing in link
-            .table
-            .tools
-            .keys()
-            .filter(|name| listing.get(name).is_none())
-        {
-            let hint = nearest(
-                missing,
-                listing.tools.iter().map(|listed| &listed.current.tool.name),
-            );
-            tracing::warn!(
-                "[mcp.{server}.tools] labels `{missing}`, which the server does not list{hint}"
-            );
+        warn_of_idle_labels(link, &listing);
+        catalog.add_tools(link, &listing, &mut names, form)?;
+        if form == ResultForm::Whole {
+            catalog.add_methods(link, &listing, &mut names)?;
         }
-        let mut versions: Vec<_> = listing.tools.iter().map(|listed| &listed.pinned).collect();
+        catalog.listings.push(listing);
+    }
+    Ok(catalog)
+}
+
+impl Catalog {
+    fn add_tools(
+        &mut self,
+        link: &Arc<Link>,
+        listing: &Listing,
+        names: &mut Names<'_>,
+        form: ResultForm,
+    ) -> Result<(), McpError> {
+        let mut tools: Vec<_> = listing.tools.iter().enumerate().collect();
         // Those that can keep their spelling choose first.
-        versions.sort_by_key(|version| legal_name(&version.tool.name) != version.tool.name);
-        for version in versions {
-            let own = &*version.tool.name;
-            let name = match labelled.get(&(server, own)) {
-                Some(name) => name.clone(),
-                None => reserve_name(server, own, &mut taken),
+        tools.sort_by_key(|(_, listed)| {
+            legal_name(&listed.current.tool.name) != listed.current.tool.name
+        });
+        let mut offered = Vec::new();
+        for (place, listed) in tools {
+            let own = &*listed.current.tool.name;
+            let Some(pinned) = &listed.pinned else {
+                let problem =
+                    "it was added after the server's tools were pinned; see `toolgate mcp changes`";
+                self.leave_out(link, own, names, problem);
+                continue;
             };
-            match make_tool(link, version, name, form) {
-                Ok(tool) => offered.push(Offered {
-                    tool,
-                    definition: version.tool.clone(),
-                }),
-                Err(error) if link.table.tools.contains_key(own) => {
+            let spec = ToolSpec::new(
+                names.take(&link.name, own),
+                pinned.tool.description.as_deref().unwrap_or_default(),
+                Value::Object((*pinned.tool.input_schema).clone()),
+                &[],
+            );
+            let is_hinted = link.table.trust_read_only_hints && pinned.claims_to_read();
+            let unlabelled = if is_hinted {
+                Labelled::ByHint
+            } else {
+                Labelled::Not
+            };
+            match make_tool(link, own, spec.clone(), unlabelled, form) {
+                Ok(tool) => offered.push((
+                    place,
+                    Offered {
+                        tool,
+                        link: link.clone(),
+                        own_name: own.to_owned(),
+                        definition: shown(listed, pinned),
+                    },
+                )),
+                // It is usable without its labels, so the mistake is the operator's.
+                Err(error) if Definition::new(spec).is_ok() => {
                     return Err(ConfigError::from(error).into());
                 }
-                Err(error) => {
-                    tracing::warn!("a tool of the MCP server `{server}` is left out: {error}")
-                }
+                Err(error) => self.leave_out(link, own, names, &error.to_string()),
             }
         }
+        if form == ResultForm::Whole {
+            offered.sort_by_key(|(place, _)| *place);
+        }
+        self.tools
+            .extend(offered.into_iter().map(|(_, offered)| offered));
+        for (own, problem) in &listing.unusable {
+            self.leave_out(link, own, names, problem);
+        }
+        Ok(())
     }
-    Ok(offered)
+
+    fn leave_out(&mut self, link: &Link, own: &str, names: &Names<'_>, problem: &str) {
+        let why = link.error(format_args!(
+            "has a tool {:?} that is left out: {problem}",
+            legal_name(own)
+        ));
+        tracing::warn!("{why}");
+        let name = names.labelled.get(&(link.name.as_str(), own)).cloned();
+        self.left_out
+            .insert(name.unwrap_or_else(|| legal_name(own)), why.to_string());
+    }
+
+    fn add_methods(
+        &mut self,
+        link: &Arc<Link>,
+        listing: &Listing,
+        names: &mut Names<'_>,
+    ) -> Result<(), ConfigError> {
+        let text = json!({"type": "string"});
+        let methods = [
+            (
+                "resources",
+                READ_RESOURCE,
+                "Read a resource.",
+                json!({"uri": text, "path": text}),
+                "uri",
+            ),
+            (
+                "prompts",
+                GET_PROMPT,
+                "Get a prompt.",
+                json!({"name": text, "arguments": {"type": "object", "additionalProperties": {}}}),
+                "name",
+            ),
+        ];
+        for (capability, method, description, properties, required) in methods {
+            if !listing.has(capability) {
+                continue;
+            }
+            let parameters =
+                json!({"type": "object", "properties": properties, "required": [required]});
+            let spec = ToolSpec::new(names.take(&link.name, method), description, parameters, &[]);
+            self.methods.push(Offered {
+                tool: make_tool(link, method, spec, Labelled::Not, ResultForm::Whole)?,
+                link: link.clone(),
+                own_name: method.to_owned(),
+                definition: Object::default(),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// The server's own text, unless that is not what is pinned.
+fn shown(listed: &Listed, pinned: &Version) -> Object {
+    if listed.is_as_pinned() {
+        return listed.written.clone();
+    }
+    Object::of(&Json::from(&pinned.json)).unwrap_or_default()
+}
+
+fn warn_of_idle_labels(link: &Link, listing: &Listing) {
+    let is_listed = |name: &str| {
+        listing.get(name).is_some()
+            || listing.unusable.contains_key(name)
+            || [READ_RESOURCE, GET_PROMPT].contains(&name)
+    };
+    // A server that has not started lists nothing.
+    for missing in link
+        .table
+        .tools
+        .keys()
+        .filter(|name| listing.has("tools") && !is_listed(name))
+    {
+        let hint = nearest(
+            missing,
+            listing.tools.iter().map(|listed| &listed.current.tool.name),
+        );
+        tracing::warn!(
+            "[mcp.{}.tools] labels `{missing}`, which the server does not list{hint}",
+            link.name
+        );
+    }
+}
+
+/// The names that tools go by.
+struct Names<'a> {
+    labelled: BTreeMap<(&'a str, &'a str), String>,
+    taken: HashSet<String>,
+}
+
+impl<'a> Names<'a> {
+    fn new(labelled: BTreeMap<(&'a str, &'a str), String>) -> Self {
+        // A server must not be able to take the name of another tool, and with it that tool's place.
+        let linked = Tools::registered().definitions().unwrap_or_default();
+        let linked = linked.iter().map(|tool| tool.spec().name.clone());
+        Self {
+            taken: labelled.values().cloned().chain(linked).collect(),
+            labelled,
+        }
+    }
+
+    fn take(&mut self, server: &str, tool: &str) -> String {
+        let labelled = self.labelled.get(&(server, tool)).cloned();
+        labelled.unwrap_or_else(|| reserve_name(server, tool, &mut self.taken))
+    }
 }
 
 /// Takes the first name that is free: the tool's own, that after its server's, or that with a number.
@@ -104,52 +249,28 @@ fn reserve_name(server: &str, tool: &str, taken: &mut HashSet<String>) -> String
     name
 }
 
-/// Where a tool's side effects come from.
-#[derive(Clone, Copy, PartialEq)]
-enum Labelled {
-    ByOperator,
-    ByHint,
-    Not,
-}
-
-/// One tool of one server.
-struct UpstreamTool {
-    link: Arc<Link>,
-    own_name: String,
-    labelled: Labelled,
-    form: ResultForm,
-}
-
+/// `unlabelled` says how the tool stands if its table has no entry for it.
 fn make_tool(
     link: &Arc<Link>,
-    version: &Version,
-    name: String,
+    own: &str,
+    mut spec: ToolSpec,
+    unlabelled: Labelled,
     form: ResultForm,
 ) -> Result<Tool, InvalidTool> {
-    let definition = &version.tool;
-    let (labels, labelled) = match link.table.tools.get(&*definition.name) {
+    let (labels, labelled) = match link.table.tools.get(own) {
         Some(labels) => (labels.clone(), Labelled::ByOperator),
-        None if link.table.trust_read_only_hints && version.claims_to_read() => {
-            (McpLabels::default(), Labelled::ByHint)
-        }
-        None => (McpLabels::unlabelled(), Labelled::Not),
+        None if unlabelled == Labelled::ByHint => (McpLabels::default(), unlabelled),
+        None => (McpLabels::unlabelled(), unlabelled),
     };
-    let description = definition.description.as_deref().unwrap_or_default();
-    let mut spec = ToolSpec::new(
-        name,
-        description,
-        Value::Object((*definition.input_schema).clone()),
-        &[],
-    );
     spec.side_effects = labels.side_effects;
     spec.destinations = labels.destinations;
     spec.trusted_output = form.trust(labels.trusted_output);
     spec.idempotent = labels.idempotent;
-    spec.http = matches!(link.target, Target::Remote(_));
+    spec.http = link.is_remote();
 
     let served = Arc::new(UpstreamTool {
         link: link.clone(),
-        own_name: definition.name.to_string(),
+        own_name: own.to_owned(),
         labelled,
         form,
     });
@@ -161,147 +282,15 @@ fn make_tool(
             Box::pin(called.clone().call(permit))
         })),
     )?;
+    let relay = match form {
+        ResultForm::ForModel => arguments::from_model,
+        ResultForm::Whole if own == READ_RESOURCE => arguments::for_resource,
+        ResultForm::Whole => arguments::from_client,
+    };
     // Each step of a call has its own time-out, whose error says more.
     Ok(tool
         .timeout(std::time::Duration::MAX)
-        .objecting(Arc::new(move || Box::pin(served.clone().standing()))))
-}
-
-impl UpstreamTool {
-    /// What stands against any call of the tool just now, whatever the gates say.
-    async fn standing(self: Arc<Self>) -> Standing {
-        // A server that is down is the call's error to report. Its last listing stands meanwhile.
-        let _ = self.link.peer().await;
-        let listing = self.link.listing();
-        let listed = listing.get(&self.own_name);
-        Standing {
-            objection: self.objection(listed).await,
-            served_as: listed.map(|listed| listed.current.digest),
-        }
-    }
-
-    async fn objection(&self, listed: Option<&Listed>) -> Option<Result<Decision, Fault>> {
-        let server = &self.link.name;
-        let Some(Listed { current, pinned }) = listed else {
-            return Some(Ok(Decision::deny(format!(
-                "The server `{server}` no longer has this tool."
-            ))));
-        };
-        let mut reasons = Vec::new();
-        if pinned.digest != current.digest {
-            match self.link.is_accepted(current).await {
-                Ok(true) => {}
-                // This text ties an approval to the definition, so it has too many digits for a server to find a twin.
-                Ok(false) => reasons.push(format!(
-                    "The server `{server}` has changed this tool's definition, to {:.32}; see `toolgate mcp changes`.",
-                    current.digest
-                )),
-                Err(error) => return Some(Err(Fault::new(format_args!("its pin cannot be read: {error}")))),
-            }
-        }
-        let is_labelled = match self.labelled {
-            Labelled::ByOperator => true,
-            Labelled::ByHint => current.claims_to_read(),
-            Labelled::Not => false,
-        };
-        if !is_labelled {
-            reasons.push(format!(
-                "Nobody has labelled this tool in [mcp.{server}.tools], so it may do anything."
-            ));
-        }
-        if reasons.is_empty() {
-            None
-        } else {
-            Some(Ok(Decision::defer(reasons.join(" "))))
-        }
-    }
-
-    async fn call(self: Arc<Self>, permit: Permit) -> Result<Output, Failure> {
-        let (args, context) = permit.open::<Value>()?;
-        let mut params = CallToolRequestParams::new(self.own_name.clone());
-        params.arguments = if let Value::Object(fields) = args {
-            Some(fields)
-        } else {
-            None
-        };
-        let mut request = CallToolRequest::new(params);
-        if let Target::Remote(remote) = &self.link.target {
-            let run = context.take::<CallInfo>()?.run_id();
-            if let Some(http) = remote.for_call(&context, run) {
-                request.extensions.insert(http);
-            }
-        }
-        let copy = if matches!(self.link.target, Target::Remote(_)) {
-            Some(request.clone())
-        } else {
-            None
-        };
-        let mut answer = self.send(request, context.served_as).await?;
-        // A server that has forgotten the session has not acted, so a new session gets the same request.
-        let has_expired = matches!(
-            answer.as_ref().err().and_then(http_error),
-            Some(remote::Error::SessionExpired)
-        );
-        if has_expired && let Some(copy) = copy {
-            answer = self.send(copy, context.served_as).await?;
-        }
-        match answer {
-            Ok(ServerResult::CallToolResult(result)) => self.form.output(result),
-            Ok(_) => Err(Failure::Lost(
-                self.link
-                    .error("gave something other than a tool's result")
-                    .to_string(),
-            )),
-            Err(error) => {
-                let refused = matches!(error, ServiceError::McpError(_))
-                    || http_error(&error).is_some_and(remote::was_refused);
-                let message = self.link.failed(&error).to_string();
-                // Unless the server is known not to have acted, the outcome is unknown.
-                Err(if refused {
-                    Failure::Error(message)
-                } else {
-                    Failure::Lost(message)
-                })
-            }
-        }
-    }
-
-    /// The outer error means that nothing was sent.
-    async fn send(
-        &self,
-        request: CallToolRequest,
-        judged: Option<Digest>,
-    ) -> Result<Result<ServerResult, ServiceError>, Failure> {
-        let not_run = |error: McpError| Failure::Error(format!("the call was not run: {error}"));
-        let peer = self.link.peer().await.map_err(not_run)?;
-        match self
-            .link
-            .listing()
-            .get(&self.own_name)
-            .map(|listed| listed.current.digest)
-        {
-            Some(current) if Some(current) == judged => {}
-            Some(_) => {
-                return Err(not_run(
-                    self.link
-                        .error("changed the tool after the call was judged"),
-                ));
-            }
-            None => return Err(not_run(self.link.error("no longer has the tool"))),
-        }
-        Ok(self
-            .link
-            .request(&peer, ClientRequest::CallToolRequest(request))
-            .await)
-    }
-}
-
-fn http_error(error: &ServiceError) -> Option<&remote::Error> {
-    if let ServiceError::TransportSend(error) = error {
-        error.error.downcast_ref()
-    } else {
-        None
-    }
+        .relayed(relay, Arc::new(move || Box::pin(served.clone().standing()))))
 }
 
 #[cfg(test)]

@@ -6,9 +6,9 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rmcp::transport::TokioChildProcess;
+use process_wrap::tokio::{ChildWrapper, CommandWrap, KillOnDrop};
 use tokio::io::{AsyncBufReadExt as _, AsyncReadExt as _, BufReader};
-use tokio::process::{ChildStderr, Command};
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 
 use crate::gate::policy::McpServer;
@@ -40,6 +40,8 @@ const INHERITED_VARIABLES: &[&str] = &[
 /// A longer line on standard error is left out, since a part of it could hold a part of a secret.
 const MAX_LINE: u64 = 4096;
 const LINES_KEPT: usize = 5;
+/// How long a child is given to exit, after its input is closed and again after it is asked to.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct Program {
     path: PathBuf,
@@ -47,6 +49,45 @@ pub(super) struct Program {
     folder: Option<PathBuf>,
     env: Vec<(OsString, OsString)>,
     secrets: Arc<Secrets>,
+}
+
+/// A program that has been started.
+pub(super) struct Started {
+    pub(super) process: Process,
+    pub(super) input: ChildStdin,
+    pub(super) output: ChildStdout,
+    pub(super) stderr: StderrTail,
+}
+
+/// A child and its descendants, which are killed when this is dropped.
+pub(super) struct Process(Option<Box<dyn ChildWrapper>>);
+
+impl Process {
+    /// Waits for a child whose input has been closed, and ends it if it stays.
+    pub(super) async fn stop(mut self) {
+        let Some(child) = &mut self.0 else { return };
+        let has_exited = tokio::time::timeout(EXIT_TIMEOUT, child.wait())
+            .await
+            .is_ok();
+        #[cfg(unix)]
+        if !has_exited && child.signal(rustix::process::Signal::TERM.as_raw()).is_ok() {
+            let _ = tokio::time::timeout(EXIT_TIMEOUT, child.wait()).await;
+        }
+        // Descendants may be left even if the child is not.
+        if child.start_kill().is_ok() && !has_exited {
+            let _ = child.wait().await;
+        }
+        self.0 = None;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.0 {
+            // Tokio reaps a child that is dropped.
+            let _ = child.start_kill();
+        }
+    }
 }
 
 /// The last lines that a child wrote to standard error.
@@ -87,27 +128,32 @@ impl Program {
         })
     }
 
-    pub(super) fn start(&self, server: &str) -> Result<(TokioChildProcess, StderrTail), String> {
+    pub(super) fn start(&self, server: &str) -> Result<Started, String> {
         let mut command = Command::new(&self.path);
         command
             .args(&self.args)
             .env_clear()
             .envs(self.env.iter().cloned())
-            .kill_on_drop(true);
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         if let Some(folder) = &self.folder {
             command.current_dir(folder);
         }
-        let (child, stderr) = TokioChildProcess::builder(command)
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(|error| {
-                format!(
-                    "cannot be started as {:?}: {error}; install it, or give its whole path",
-                    self.path
-                )
-            })?;
+        let mut command = CommandWrap::from(command);
+        command.wrap(KillOnDrop);
+        #[cfg(unix)]
+        command.wrap(process_wrap::tokio::ProcessGroup::leader());
+        #[cfg(windows)]
+        command.wrap(process_wrap::tokio::JobObject);
+        let mut child = command.spawn().map_err(|error| {
+            format!(
+                "cannot be started as {:?}: {error}; install it, or give its whole path",
+                self.path
+            )
+        })?;
         let (kept, stderr_tail) = watch::channel(Vec::new());
-        if let Some(stderr) = stderr {
+        if let Some(stderr) = child.stderr().take() {
             tokio::spawn(read_stderr(
                 server.to_owned(),
                 stderr,
@@ -115,7 +161,14 @@ impl Program {
                 kept,
             ));
         }
-        Ok((child, StderrTail(stderr_tail)))
+        let pipes = child.stdin().take().zip(child.stdout().take());
+        let (input, output) = pipes.ok_or("was started without its pipes")?;
+        Ok(Started {
+            process: Process(Some(child)),
+            input,
+            output,
+            stderr: StderrTail(stderr_tail),
+        })
     }
 }
 

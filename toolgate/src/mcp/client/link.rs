@@ -1,412 +1,397 @@
-//! The connection to one server. It is made anew when it breaks, and knows what the server listed last.
+//! The way to one server. Its connection is made anew when it breaks, and it knows what the server listed last.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use rmcp::model::{
-    self, ClientCapabilities, ClientConfig, ClientRequest, ListToolsRequest,
-    PaginatedRequestParams, PingRequest, ProtocolVersion, ServerCapabilities, ServerResult,
-};
-use rmcp::service::{
-    ClientInitializeError, NotificationContext, PeerRequestOptions, RunningService,
-};
-use rmcp::{ClientHandler, Peer, RoleClient, ServiceError, ServiceExt as _};
-use serde_json::{Value, json};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 
 use super::child::Program;
-use super::remote::{self, Remote};
+use super::handshake::{ClientTraits, greet};
+use super::inbox::{Changes, Failed, Inbox, News};
+use super::listing::{Listing, NewTools, Version};
+use super::peer::{Outgoing, Peer, Timeouts};
+use super::remote::Remote;
+use super::requester::Requester;
 use crate::gate::policy::McpServer;
 use crate::journal::StoreError;
-use crate::mcp::{McpError, implementation};
-use crate::record::{Digest, Secrets};
+use crate::mcp::McpError;
+use crate::mcp::protocol::{ELICIT, List, Object, Reply, dismissed, meta};
+use crate::record::{Json, Secrets};
 use crate::{ConfigError, Guard, Store};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_PAGES: usize = 100;
-const MAX_TOOLS: usize = 1000;
-const MAX_LISTED_BYTES: usize = 8 << 20;
-const MAX_TOOL_NAME: usize = 128;
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_PROBLEM: usize = 2000;
-/// A server's instructions reach the model as its descriptions do, so they are pinned under a name that no tool has.
-const INSTRUCTIONS: &str = "(instructions)";
+/// How many times a stateless server may ask for more before it finishes one request.
+const MAX_ROUNDS: u32 = 32;
+/// The pause before a request is repeated for a server that asked for nothing but that.
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Link {
     pub(crate) name: String,
-    pub(super) table: McpServer,
-    pub(super) timeout: Duration,
-    pub(super) target: Target,
-    store: Store,
-    secrets: Arc<Secrets>,
-    session: Mutex<Session>,
+    /// What stands for an agent's name in its calls.
+    pub(crate) agent: Arc<str>,
+    pub(crate) table: McpServer,
+    pub(super) timeouts: Timeouts,
+    target: Target,
+    pub(super) store: Store,
+    pub(super) secrets: Arc<Secrets>,
+    connection: Mutex<Connection>,
     listing: RwLock<Arc<Listing>>,
-    notifications: Notifications,
+    news: Arc<News>,
     /// A request went unanswered, so the server must answer a ping before it gets another.
     needs_ping: AtomicBool,
 }
 
-pub(super) enum Target {
+enum Target {
     Child(Program),
-    Remote(Remote),
+    Remote(Arc<Remote>),
 }
 
-enum Session {
-    None,
-    Open(RunningService<RoleClient, Notifications>),
-    Closed,
-}
-
-/// What a server offers.
 #[derive(Default)]
-pub(crate) struct Listing {
-    pub(super) tools: Vec<Listed>,
-    pub(crate) capabilities: ServerCapabilities,
-    /// The pinned ones.
-    pub(crate) instructions: Option<String>,
-}
-
-pub(super) struct Listed {
-    pub(super) current: Version,
-    pub(super) pinned: Version,
-}
-
-/// One definition of a tool.
-pub(super) struct Version {
-    pub(super) tool: model::Tool,
-    pub(super) json: Value,
-    pub(super) digest: Digest,
-}
-
-/// Takes the server's notifications. It offers the server no sampling, roots or elicitation.
-#[derive(Clone, Default)]
-struct Notifications {
-    stale: Arc<AtomicBool>,
-    changes: watch::Sender<()>,
-}
-
-impl ClientHandler for Notifications {
-    fn get_info(&self) -> ClientConfig {
-        ClientConfig::new(ClientCapabilities::default(), implementation("toolgate"))
-            .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE)
-    }
-
-    async fn on_tool_list_changed(&self, _: NotificationContext<RoleClient>) {
-        self.stale.store(true, Ordering::SeqCst);
-        self.changes.send_replace(());
-    }
+struct Connection {
+    peer: Option<Arc<Peer>>,
+    client: ClientTraits,
+    is_closed: bool,
 }
 
 impl Link {
-    pub(crate) async fn open(
+    /// Checks a table. Nothing is started until [`Self::meet`].
+    pub(crate) fn new(
         guard: &Guard,
         name: &str,
         table: McpServer,
+        changes: Changes,
     ) -> Result<Arc<Self>, McpError> {
-        table
-            .check(name)
-            .map_err(|problem| ConfigError::new(format!("MCP server `{name}`: {problem}")))?;
-        let timeout = table.timeout.unwrap_or(TIMEOUT);
+        let wrong =
+            |problem: &dyn Display| ConfigError::new(format!("MCP server `{name}`: {problem}"));
+        table.check(name).map_err(|problem| wrong(&problem))?;
+        let total = table.max_timeout;
+        let silence = table
+            .timeout
+            .unwrap_or(TIMEOUT.min(total.unwrap_or(TIMEOUT)));
+        let timeouts = Timeouts {
+            silence,
+            total: total.unwrap_or(MAX_TIMEOUT.max(silence)),
+        };
         let secrets = guard.network().secrets.clone();
         let target = match table.command.split_first() {
-            Some((program, args)) => Target::Child(Program::new(program, args, &table, &secrets)?),
-            None => {
-                let url = table.url.as_deref().unwrap_or_default();
-                Target::Remote(
-                    Remote::new(guard, name, url, table.bearer_env.as_deref(), timeout).await?,
-                )
+            Some((program, args)) => {
+                Program::new(program, args, &table, &secrets).map(Target::Child)
             }
+            None => Remote::new(guard, name, &table, silence).map(Target::Remote),
         };
-        let link = Arc::new(Self {
+        Ok(Arc::new(Self {
             name: name.to_owned(),
+            agent: crate::mcp::agent_name(name),
+            target: target.map_err(|problem| wrong(&problem))?,
             table,
-            timeout,
-            target,
+            timeouts,
             store: guard.store().clone(),
             secrets,
-            session: Mutex::new(Session::None),
+            connection: Mutex::default(),
             listing: RwLock::default(),
-            notifications: Notifications::default(),
+            news: Arc::new(News {
+                is_stale: AtomicBool::new(true),
+                changes,
+            }),
             needs_ping: AtomicBool::new(false),
-        });
-        link.peer().await?;
-        Ok(link)
+        }))
+    }
+
+    /// Connects as this client would. A connection that was made for another kind of client is made anew.
+    pub(crate) async fn meet(&self, client: ClientTraits) -> Result<(), McpError> {
+        let mut connection = self.connection.lock().await;
+        let mut new_tools = NewTools::Wait;
+        if connection.client != client
+            && let Some(peer) = connection.peer.take()
+        {
+            peer.close().await;
+            // No client has been shown anything yet, so this is still the first sight of the server.
+            if self.listing().is_first_sight {
+                new_tools = NewTools::Pin;
+            }
+        }
+        connection.client = client;
+        self.connect_and_list(&mut connection, new_tools).await?;
+        Ok(())
     }
 
     pub(crate) fn listing(&self) -> Arc<Listing> {
         self.listing.read().clone()
     }
 
-    /// Tells when the tools that it offers may have changed.
-    pub(crate) fn changes(&self) -> watch::Receiver<()> {
-        self.notifications.changes.subscribe()
+    pub(super) fn is_remote(&self) -> bool {
+        matches!(self.target, Target::Remote(_))
     }
 
     pub(crate) async fn relist(&self) -> Result<(), McpError> {
-        self.notifications.stale.store(true, Ordering::SeqCst);
-        self.peer().await?;
-        Ok(())
+        self.news.is_stale.store(true, Ordering::SeqCst);
+        self.ready().await
+    }
+
+    pub(crate) fn is_stale(&self) -> bool {
+        self.news.is_stale.load(Ordering::SeqCst)
+    }
+
+    /// Has the tools listed again before the next call, and tells clients.
+    pub(crate) fn note_change(&self) {
+        self.news.is_stale.store(true, Ordering::SeqCst);
+        self.news.changes.announce(List::Tools);
     }
 
     /// Whether someone has accepted a changed definition since it was listed.
     pub(super) async fn is_accepted(&self, version: &Version) -> Result<bool, StoreError> {
-        let pins = self
-            .store
-            .pin_tools(
-                &self.name,
-                vec![(version.tool.name.to_string(), version.json.clone())],
-            )
-            .await?;
-        let accepted = pins.iter().any(|pin| pin.definition == version.json);
-        if accepted {
-            self.notifications.stale.store(true, Ordering::SeqCst);
-            self.notifications.changes.send_replace(());
+        let listed = vec![(version.tool.name.to_string(), version.json.clone())];
+        let pins = self.store.pin_tools(&self.name, listed).await?;
+        let is_accepted = pins.iter().any(|pin| pin.definition == version.json);
+        if is_accepted {
+            self.note_change();
         }
-        Ok(accepted)
+        Ok(is_accepted)
     }
 
-    /// A live connection, on which [`Link::listing`] is what the server offers.
-    pub(crate) async fn peer(&self) -> Result<Peer<RoleClient>, McpError> {
-        let mut session = self.session.lock().await;
-        let peer = match &*session {
-            Session::Closed => return Err(self.error("was closed")),
-            Session::Open(service) if self.is_alive(service).await => service.peer().clone(),
-            Session::Open(_) | Session::None => {
-                close_session(std::mem::replace(&mut *session, Session::None)).await;
-                self.notifications.stale.store(true, Ordering::SeqCst);
-                let service = Box::pin(self.connect()).await?;
-                let peer = service.peer().clone();
-                *session = Session::Open(service);
-                peer
-            }
-        };
-        if self.notifications.stale.swap(false, Ordering::SeqCst) {
-            // The listing stays stale if this fails, or is dropped half-way.
-            let stale_on_drop = StaleOnDrop(&self.notifications.stale);
-            *self.listing.write() = Arc::new(Box::pin(self.list(&peer)).await?);
-            std::mem::forget(stale_on_drop);
+    /// Makes sure that there is a live connection, on which [`Link::listing`] is what the server offers.
+    pub(crate) async fn ready(&self) -> Result<(), McpError> {
+        self.peer().await.map(drop)
+    }
+
+    pub(super) async fn peer(&self) -> Result<Arc<Peer>, McpError> {
+        let mut connection = self.connection.lock().await;
+        let is_in_doubt =
+            self.needs_ping.load(Ordering::SeqCst) || self.news.is_stale.load(Ordering::SeqCst);
+        match &connection.peer {
+            Some(peer) if !is_in_doubt && !peer.is_closed() => Ok(peer.clone()),
+            _ => Box::pin(self.connect_and_list(&mut connection, NewTools::Wait)).await,
         }
+    }
+
+    async fn connect_and_list(
+        &self,
+        connection: &mut Connection,
+        new_tools: NewTools,
+    ) -> Result<Arc<Peer>, McpError> {
+        if connection.is_closed {
+            return Err(self.error("was closed"));
+        }
+        if let Some(peer) = connection.peer.clone()
+            && self.is_alive(&peer).await
+        {
+            let listed = self.list_if_stale(&peer, new_tools).await;
+            // The connection may turn out to be over only now, as when the server has forgotten its session.
+            if listed.is_ok() || self.is_alive(&peer).await {
+                return listed.map(|()| peer);
+            }
+        }
+        if let Some(dead) = connection.peer.take() {
+            dead.close().await;
+        }
+        self.news.is_stale.store(true, Ordering::SeqCst);
+        self.needs_ping.store(false, Ordering::SeqCst);
+        let peer = Arc::new(self.connect(&connection.client).await?);
+        connection.peer = Some(peer.clone());
+        self.list_if_stale(&peer, new_tools).await?;
         Ok(peer)
     }
 
-    async fn is_alive(&self, peer: &Peer<RoleClient>) -> bool {
-        if self.needs_ping.load(Ordering::SeqCst) && !peer.is_transport_closed() {
-            let answer = self
-                .request(peer, ClientRequest::PingRequest(PingRequest::default()))
-                .await;
-            self.needs_ping.store(false, Ordering::SeqCst);
-            return matches!(answer, Ok(_) | Err(ServiceError::McpError(_)));
-        }
-        !peer.is_transport_closed()
-    }
-
-    async fn connect(&self) -> Result<RunningService<RoleClient, Notifications>, McpError> {
-        // A program may first have to be fetched, as `npx` does.
-        let timeout = self.timeout.max(TIMEOUT);
-        let notifications = self.notifications.clone();
-        let mut stderr_tail = None;
-        let started = match &self.target {
-            Target::Remote(remote) => {
-                tokio::time::timeout(timeout, notifications.serve(remote.transport())).await
-            }
-            Target::Child(program) => {
-                let (child, stderr) = program
-                    .start(&self.name)
-                    .map_err(|problem| self.error(problem))?;
-                stderr_tail = Some(stderr);
-                tokio::time::timeout(timeout, notifications.serve(child)).await
-            }
-        };
-        let problem = match started {
-            Ok(Ok(service)) => return Ok(service),
-            Ok(Err(ClientInitializeError::ConnectionClosed(_))) => {
-                "ended before it had answered".to_owned()
-            }
-            Ok(Err(ClientInitializeError::TransportError { error, .. })) => {
-                format!("cannot be reached: {}", cause(&error))
-            }
-            Ok(Err(error)) => format!("did not start as the protocol says: {error}"),
-            Err(_) => format!(
-                "did not start within {}",
-                humantime::format_duration(timeout)
-            ),
-        };
-        Err(match stderr_tail {
-            Some(stderr_tail) => self.error(problem + &stderr_tail.describe().await),
-            None => self.error(problem),
-        })
-    }
-
-    async fn list(&self, peer: &Peer<RoleClient>) -> Result<Listing, McpError> {
-        let info = peer
-            .peer_info()
-            .ok_or_else(|| self.error("did not introduce itself"))?;
-        let current = if info.capabilities.tools.is_some() {
-            self.read_pages(peer).await?
-        } else {
-            Vec::new()
-        };
-        let mut listed: Vec<_> = current
-            .iter()
-            .map(|tool| (tool.tool.name.to_string(), tool.json.clone()))
-            .collect();
-        let instructions = self
-            .secrets
-            .scrub_text(info.instructions.clone().unwrap_or_default());
-        listed.push((INSTRUCTIONS.into(), json!({"description": instructions})));
-
-        let mut pins = self.store.pin_tools(&self.name, listed).await?;
-        // Pins come back in the order given, so the instructions' is last.
-        let instructions = pins
-            .pop()
-            .and_then(|pin| Some(pin.definition["description"].as_str()?.to_owned()));
-        let tools = current.into_iter().zip(pins).map(|(current, pin)| {
-            Ok(Listed {
-                current,
-                pinned: Version::of(pin.definition).map_err(StoreError::damaged)?,
-            })
-        });
-        Ok(Listing {
-            tools: tools.collect::<Result<_, StoreError>>()?,
-            capabilities: info.capabilities.clone(),
-            instructions: instructions.filter(|text| !text.is_empty()),
-        })
-    }
-
-    async fn read_pages(&self, peer: &Peer<RoleClient>) -> Result<Vec<Version>, McpError> {
-        let mut tools = Vec::new();
-        let mut names = HashSet::new();
-        let mut bytes = 0;
-        let mut cursor = None;
-        for _ in 0..MAX_PAGES {
-            let request =
-                ListToolsRequest::with_param(PaginatedRequestParams::default().with_cursor(cursor));
-            let page = match self
-                .request(peer, ClientRequest::ListToolsRequest(request))
-                .await
-            {
-                Ok(ServerResult::ListToolsResult(page)) => page,
-                Ok(_) => return Err(self.error("gave something other than a list of tools")),
-                Err(error) => return Err(self.failed(&error)),
-            };
-            for mut tool in page.tools {
-                self.check_name(&tool.name)?;
-                if !names.insert(tool.name.clone()) {
-                    return Err(self.error(format_args!("lists the tool {:?} twice", tool.name)));
-                }
-                // No model reads this part, and servers keep things in it that change by themselves.
-                tool.meta = None;
-                let text = self.secrets.scrub_text(json!(tool).to_string());
-                bytes += text.len();
-                if names.len() > MAX_TOOLS || bytes > MAX_LISTED_BYTES {
-                    return Err(self.error(format_args!(
-                        "lists more than {MAX_TOOLS} tools or {MAX_LISTED_BYTES} bytes"
-                    )));
-                }
-                tools.push(
-                    serde_json::from_str(&text)
-                        .and_then(Version::of)
-                        .map_err(|error| self.error(error))?,
-                );
-            }
-            cursor = page.next_cursor.filter(|cursor| !cursor.is_empty());
-            if cursor.is_none() {
-                return Ok(tools);
-            }
-        }
-        Err(self.error(format_args!(
-            "lists its tools on more than {MAX_PAGES} pages"
-        )))
-    }
-
-    fn check_name(&self, name: &str) -> Result<(), McpError> {
-        if name.len() > MAX_TOOL_NAME {
-            return Err(self.error(format_args!(
-                "lists a tool whose name is longer than the limit of {MAX_TOOL_NAME} bytes: {name:?}"
-            )));
-        }
-        if name == INSTRUCTIONS || name.contains(char::is_control) {
-            return Err(self.error(format_args!("lists a tool with the unusable name {name:?}")));
+    async fn list_if_stale(&self, peer: &Peer, new_tools: NewTools) -> Result<(), McpError> {
+        if self.news.is_stale.swap(false, Ordering::SeqCst) {
+            // The listing stays stale if this fails, or is dropped half-way.
+            let stale_on_drop = StaleOnDrop(&self.news.is_stale);
+            let listing = Listing::read(self, peer, new_tools).await?;
+            *self.listing.write() = Arc::new(listing);
+            std::mem::forget(stale_on_drop);
         }
         Ok(())
     }
 
-    /// Sends one request, and waits no longer than the time-out.
-    pub(crate) async fn request(
-        &self,
-        peer: &Peer<RoleClient>,
-        request: ClientRequest,
-    ) -> Result<ServerResult, ServiceError> {
-        let options = PeerRequestOptions::with_timeout(self.timeout);
-        let answer = async {
-            peer.send_cancellable_request(request, options)
-                .await?
-                .await_response()
-                .await
+    async fn is_alive(&self, peer: &Peer) -> bool {
+        if self.needs_ping.load(Ordering::SeqCst) && !peer.is_closed() {
+            let method = if peer.is_stateless() {
+                "server/discover"
+            } else {
+                "ping"
+            };
+            let answer = self
+                .request(
+                    peer,
+                    Outgoing::new(method, Object::default(), self.timeouts),
+                )
+                .await;
+            self.needs_ping.store(answer.is_err(), Ordering::SeqCst);
+            return answer.is_ok();
         }
-        .await;
-        if !matches!(answer, Ok(_) | Err(ServiceError::McpError(_))) {
+        !peer.is_closed()
+    }
+
+    async fn connect(&self, client: &ClientTraits) -> Result<Peer, McpError> {
+        let connected = self.connect_once(client).await;
+        if connected.is_ok() || !client.prefers_stateless || self.is_remote() {
+            return connected;
+        }
+        // Some programs exit on a first message that is not `initialize`.
+        let client = ClientTraits {
+            prefers_stateless: false,
+            ..client.clone()
+        };
+        self.connect_once(&client).await
+    }
+
+    async fn connect_once(&self, client: &ClientTraits) -> Result<Peer, McpError> {
+        let inbox = Inbox::new(&self.name, self.news.clone());
+        let (peer, stderr) = match &self.target {
+            Target::Remote(remote) => (
+                Peer::of_remote(remote.open(inbox.clone()).await?, inbox),
+                None,
+            ),
+            Target::Child(program) => {
+                let started = Peer::of_child(program, &self.name, inbox);
+                let (peer, stderr) = started.map_err(|problem| self.error(problem))?;
+                (peer, Some(stderr))
+            }
+        };
+        // A program may first have to be fetched, as `npx` does.
+        let Err(problem) = greet(&peer, client, self.timeouts.silence.max(TIMEOUT)).await else {
+            return Ok(peer);
+        };
+        Err(match stderr {
+            Some(stderr) => self.error(problem + &stderr.describe().await),
+            None => self.error(problem),
+        })
+    }
+
+    /// Makes a request that is no call of a tool, for a client of the proxy.
+    pub(crate) async fn relay(
+        &self,
+        method: &str,
+        params: Object,
+        requester: &dyn Requester,
+    ) -> Result<Reply, McpError> {
+        let mut outgoing = Outgoing::new(method, params, self.timeouts);
+        outgoing.requester = Some(requester);
+        let mut answer = self.request(&*self.peer().await?, outgoing.clone()).await;
+        if matches!(answer, Err(Failed::SessionExpired)) {
+            answer = self.request(&*self.peer().await?, outgoing).await;
+        }
+        answer.map_err(|failed| self.error(failed))
+    }
+
+    /// Sends a request in the version that the server speaks, through all of its rounds.
+    pub(super) async fn request(
+        &self,
+        peer: &Peer,
+        mut outgoing: Outgoing<'_>,
+    ) -> Result<Reply, Failed> {
+        if let Some(requester) = outgoing.requester {
+            outgoing.meta = requester.meta().clone();
+        }
+        outgoing.meta.remove(meta::LOG_LEVEL);
+        let answer = match peer.greeting.get() {
+            Some(greeting) if greeting.is_stateless() => {
+                let mut client = greeting.client.clone();
+                if let Some(requester) = outgoing.requester {
+                    client.elicitation = requester.elicitation();
+                }
+                outgoing.meta = client.introduce(outgoing.meta);
+                Box::pin(in_rounds(peer, outgoing)).await
+            }
+            _ => {
+                for key in [meta::VERSION, meta::CAPABILITIES, meta::CLIENT] {
+                    outgoing.meta.remove(key);
+                }
+                peer.request(outgoing).await
+            }
+        };
+        if answer.is_err() {
             self.needs_ping.store(true, Ordering::SeqCst);
         }
         answer
     }
 
-    pub(crate) fn failed(&self, error: &ServiceError) -> McpError {
-        self.error(match error {
-            ServiceError::McpError(error) => {
-                format!("answered with error {}: {}", error.code.0, error.message)
-            }
-            ServiceError::Timeout { .. } => format!(
-                "gave no answer in {}",
-                humantime::format_duration(self.timeout)
-            ),
-            ServiceError::ResponseTooLarge {
-                max_line_length, ..
-            } => {
-                format!("gave an answer larger than the limit of {max_line_length} bytes")
-            }
-            ServiceError::TransportClosed => "ended before it had answered".into(),
-            ServiceError::TransportSend(error) => format!("could not be asked: {}", cause(error)),
-            other => format!("gave an unusable answer: {other}"),
-        })
-    }
-
-    pub(super) fn error(&self, problem: impl Display) -> McpError {
-        let problem = self
-            .secrets
-            .scrub_text(problem.to_string())
-            .chars()
-            .take(MAX_PROBLEM)
-            .collect();
+    pub(crate) fn error(&self, problem: impl Display) -> McpError {
+        let problem = self.secrets.scrub_text(problem.to_string());
         McpError::Server {
             server: self.name.clone(),
-            problem,
+            problem: problem.chars().take(MAX_PROBLEM).collect(),
         }
     }
 
     pub(crate) async fn close(&self) {
-        close_session(std::mem::replace(
-            &mut *self.session.lock().await,
-            Session::Closed,
-        ))
-        .await;
+        let mut connection = self.connection.lock().await;
+        connection.is_closed = true;
+        if let Some(peer) = connection.peer.take() {
+            peer.close().await;
+        }
     }
 }
 
-async fn close_session(session: Session) {
-    if let Session::Open(service) = session {
-        let _ = service.cancel().await;
+/// Repeats a stateless request with what the server asks for, until it has a result. The rounds are one call.
+async fn in_rounds(peer: &Peer, first: Outgoing<'_>) -> Result<Reply, Failed> {
+    let started = tokio::time::Instant::now();
+    let mut outgoing = first.clone();
+    for round in 0..MAX_ROUNDS {
+        let reply = match peer.request(outgoing).await {
+            // Its errors come with an HTTP status.
+            Err(Failed::Refused {
+                error: Some(error), ..
+            }) => Err(error),
+            // An earlier round may have done a part of the work.
+            Err(failed) if round > 0 => return Err(Failed::Lost(failed.to_string())),
+            answer => answer?,
+        };
+        let result = reply
+            .as_ref()
+            .ok()
+            .and_then(|result| Object::of(result).ok())
+            .unwrap_or_default();
+        match result.text("resultType").as_deref() {
+            None | Some("complete") => return Ok(reply),
+            Some("input_required") => {}
+            Some(other) => {
+                return Err(Failed::Lost(format!(
+                    "gave a result of the type {other:?}, which it was not offered"
+                )));
+            }
+        }
+        outgoing = first.clone();
+        let answers = answer_all(&result.object("inputRequests"), first.requester).await?;
+        if answers.is_empty() {
+            tokio::time::sleep(ROUND_PAUSE * (round + 1)).await;
+        } else {
+            outgoing.params.set("inputResponses", answers);
+        }
+        if let Some(state) = result.get("requestState") {
+            outgoing.params.set("requestState", state.clone());
+        }
+        outgoing.timeouts.total = first.timeouts.total.saturating_sub(started.elapsed());
     }
+    Err(Failed::Lost(format!(
+        "asked for more input more than {MAX_ROUNDS} times"
+    )))
 }
 
-fn cause(error: &rmcp::transport::DynamicTransportError) -> String {
-    match error.error.downcast_ref() {
-        Some(remote::Error::Client(error)) => error.to_string(),
-        _ => error.error.to_string(),
+async fn answer_all(
+    requests: &Object,
+    requester: Option<&dyn Requester>,
+) -> Result<Object, Failed> {
+    let mut answers = Vec::<(String, Json)>::new();
+    for (key, request) in requests.members() {
+        let request = Object::of(request).unwrap_or_default();
+        let method = request.text("method").unwrap_or_default();
+        let requester =
+            requester.filter(|requester| method == ELICIT && requester.elicitation().is_some());
+        let (Some(requester), Some(params)) = (requester, request.get("params")) else {
+            return Err(Failed::Lost(format!(
+                "asked for {method:?}, which this client cannot give"
+            )));
+        };
+        let answer = requester.ask(params.clone()).await;
+        answers.push((key.to_owned(), answer.unwrap_or_else(|_| dismissed())));
     }
+    Ok(answers.into_iter().collect())
 }
 
 /// Marks the listing as stale again, unless it is forgotten first.
@@ -415,31 +400,5 @@ struct StaleOnDrop<'a>(&'a AtomicBool);
 impl Drop for StaleOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::SeqCst);
-    }
-}
-
-impl Version {
-    fn of(mut json: Value) -> serde_json::Result<Self> {
-        json.sort_all_objects();
-        Ok(Self {
-            tool: serde::Deserialize::deserialize(&json)?,
-            digest: Digest::of(json.to_string().as_bytes()),
-            json,
-        })
-    }
-
-    pub(super) fn claims_to_read(&self) -> bool {
-        self.tool
-            .annotations
-            .as_ref()
-            .is_some_and(|hints| hints.read_only_hint == Some(true))
-    }
-}
-
-impl Listing {
-    pub(super) fn get(&self, name: &str) -> Option<&Listed> {
-        self.tools
-            .iter()
-            .find(|listed| listed.current.tool.name == name)
     }
 }

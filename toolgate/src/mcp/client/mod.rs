@@ -1,9 +1,17 @@
 //! The tools of other people's MCP servers.
 
+mod arguments;
+mod call;
 mod catalog;
 mod child;
+mod handshake;
+mod inbox;
 mod link;
+mod listing;
+mod oauth;
+mod peer;
 mod remote;
+mod requester;
 mod result;
 mod scan;
 
@@ -12,11 +20,18 @@ use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
 
+pub use oauth::{login, logout};
 pub use scan::{ScannedTool, scan};
 
-pub(super) use catalog::{Offered, offer};
+pub(super) use arguments::path_of;
+pub(super) use call::{GET_PROMPT, READ_RESOURCE};
+pub(super) use catalog::{Catalog, offer};
+pub(super) use handshake::ClientTraits;
+pub(super) use inbox::Changes;
 pub(super) use link::Link;
-pub(super) use result::ResultForm;
+pub(super) use listing::Listing;
+pub(super) use requester::{REQUESTER, Requester};
+pub(super) use result::{ResultForm, reply_in_failure};
 
 use super::McpError;
 use crate::gate::policy::ToolsSoFar;
@@ -86,7 +101,10 @@ impl Client {
                     nearest(name, servers.keys())
                 ))
             };
-            Link::open(guard, name, servers.get(name).ok_or_else(missing)?.clone()).await
+            let table = servers.get(name).ok_or_else(missing)?.clone();
+            let link = Link::new(guard, name, table, Changes::default())?;
+            link.meet(ClientTraits::default()).await?;
+            Ok::<_, McpError>(link)
         });
         Ok(Self {
             guard: guard.clone(),
@@ -98,9 +116,9 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// A label or a rule names an argument that the tool lacks, or a labelled tool's definition is not valid.
+    /// A label or a rule names an argument that the tool lacks, and so cannot be what was meant.
     pub fn tools(&self) -> Result<Tools, McpError> {
-        let offered = offer(self.guard.policy(), &self.links, ResultForm::ForModel)?;
+        let offered = offer(self.guard.policy(), &self.links, ResultForm::ForModel)?.tools;
         let definitions: Vec<_> = offered
             .iter()
             .map(|offered| offered.tool.definition().clone())

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use super::link::{Link, Version};
+use super::listing::Version;
+use super::{ClientTraits, Link};
 use crate::Guard;
 use crate::gate::policy::McpServer;
 use crate::mcp::McpError;
@@ -58,7 +59,7 @@ pub struct ScannedTool {
     pub destinations: Vec<String>,
     /// The operator has labelled it already.
     pub labelled: bool,
-    /// Its definition differs from the pinned one.
+    /// Its definition differs from the pinned one, or the server has added it since its tools were pinned.
     pub changed: bool,
 }
 
@@ -72,8 +73,11 @@ pub async fn scan(
     name: &str,
     server: McpServer,
 ) -> Result<Vec<ScannedTool>, McpError> {
-    let link = Link::open(guard.as_ref(), name, server).await?;
+    let link = Link::new(guard.as_ref(), name, server, Default::default())?;
+    // Some servers have more tools for a client that can ask its user.
+    let listed = link.meet(ClientTraits::any()).await;
     link.close().await;
+    listed?;
     let listing = link.listing();
     let tools = listing.tools.iter().map(|listed| {
         let tool = &listed.current.tool;
@@ -92,7 +96,7 @@ pub async fn scan(
                 destinations(&listed.current)
             },
             labelled: link.table.tools.contains_key(&*tool.name),
-            changed: listed.current.digest != listed.pinned.digest,
+            changed: !listed.is_as_pinned(),
         }
     });
     Ok(tools.collect())

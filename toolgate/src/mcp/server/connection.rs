@@ -1,281 +1,230 @@
-//! One client's run: its calls, from the request to the result, and their wait for a person.
+//! One client: takes its messages in the order in which they came, and starts a task for each request.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use tokio::time::Instant;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::order::{Arrival, CallOrder};
-use super::{Server, ending};
-use crate::guard::{Caller, Guard, Permit, Step, Toolbox};
-use crate::journal::StoreError;
-use crate::record::{
-    CallId, CallResult, Event, PendingCall, PendingKind, RunKind, RunState, Start, ToolCall,
-    ToolResult,
-};
+use super::Server;
+use super::listener::Holder;
+use super::order::CallOrder;
+use super::request::{Request, Round};
+use crate::ConfigError;
+use crate::guard::served::ServedSession;
+use crate::mcp::protocol::{self, List, Message, Object, PROGRESS_TOKEN, Reply};
+use crate::record::Json;
 
-/// How often a waiting call looks for its answer, which any process may have given.
-const POLL: Duration = Duration::from_millis(200);
-const MAX_WAITING: usize = 1000;
+/// A message on its way to a client.
+pub(super) struct Outgoing {
+    pub(super) text: String,
+    /// It is a request's response, so a stream that is only for that request ends with it.
+    pub(super) is_last: bool,
+}
+
+impl From<Outgoing> for String {
+    fn from(outgoing: Outgoing) -> Self {
+        outgoing.text
+    }
+}
+
+/// Where the messages about a request go.
+pub(super) type Outlet = mpsc::Sender<Outgoing>;
 
 pub(super) struct Connection {
-    guard: Guard,
-    caller: Arc<Caller>,
-    approval_wait: Duration,
-    /// Calls are admitted one at a time, so that each is judged with all those before it in the totals.
-    admitting: tokio::sync::Mutex<()>,
-    order: Arc<CallOrder>,
-    calls: TaskTracker,
-    ended: CancellationToken,
+    pub(super) server: Arc<Server>,
+    pub(super) session: ServedSession,
+    pub(super) order: CallOrder,
+    /// The `elicitation` capability from its `initialize`.
+    pub(super) elicitation: OnceLock<Json>,
+    /// It is one request over HTTP, which the client sends again if its stream breaks.
+    pub(super) is_one_request: bool,
+    /// The client sends no more, so no effect of it starts and no call of it waits for a person.
+    pub(super) left: CancellationToken,
+    /// It reads no more either. This cancels all its requests.
+    pub(super) closed: CancellationToken,
+    /// The requests under way, by their ids, each with a number that tells it from a later one with the same id.
+    cancellable: Mutex<HashMap<String, (u64, CancellationToken)>>,
+    /// The questions that it has been asked, by their ids.
+    questions: Mutex<HashMap<u64, oneshot::Sender<Reply>>>,
+    next_number: AtomicU64,
 }
 
-/// Why a request has no result, in words for the client's model.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum NoResult {
-    #[error("{}", explain(.0))]
-    Waiting(Arc<PendingCall>),
-    #[error(
-        "Error: the same call was sent twice. It is handled once, and the other request gets its result."
-    )]
-    Twice,
-    #[error(
-        "Error: {MAX_WAITING} calls of this connection wait for a person, so it takes no more."
-    )]
-    Full,
-    #[error(
-        "Error: the call was not run, because this connection's run was cancelled or is ending."
-    )]
-    Ended,
-    #[error(
-        "Error: toolgate cannot write its journal, so this connection takes no more calls: {0}"
-    )]
-    Store(#[from] StoreError),
+/// Lets a client cancel a request, until this is dropped.
+pub(super) struct Cancellable {
+    connection: Arc<Connection>,
+    id: String,
+    number: u64,
 }
 
-fn explain(pending: &PendingCall) -> String {
-    let reasons: Vec<_> = pending
-        .reasons
-        .iter()
-        .map(|reason| reason.text.as_str())
-        .collect();
-    let reasons = reasons.join(" ");
-    let id = pending.id;
-    match pending.kind {
-        PendingKind::Approval => format!(
-            "DEFER: the call has not run. It waits for a person to answer approval {id}. {reasons} \
-             Once it is approved, repeat the call with the same arguments, and it runs once."
-        ),
-        PendingKind::UnknownOutcome => format!(
-            "Error: the call may or may not have taken effect. {reasons} It is not run again until a person \
-             answers question {id}. Repeat it with the same arguments to get their answer."
-        ),
+impl Drop for Cancellable {
+    fn drop(&mut self) {
+        let mut cancellable = self.connection.cancellable.lock();
+        if cancellable
+            .get(&self.id)
+            .is_some_and(|(number, _)| *number == self.number)
+        {
+            cancellable.remove(&self.id);
+        }
     }
 }
 
 impl Connection {
-    /// Begins a run, which is closed once `ended` is cancelled.
-    pub(super) fn begin(server: &Server, order: Arc<CallOrder>, ended: CancellationToken) -> Self {
-        let guard = server.guard.clone();
-        let mut start = Start::new(
-            RunKind::Direct,
-            crate::mcp::agent_name(&server.name),
-            guard.policy().reference(),
-        );
-        start.actor = server.actor.clone();
-        let caller = guard.caller(guard.journal().begin(start, RunState::default()));
-        let under_way = guard.track_run();
-        let calls = TaskTracker::new();
-        let connection = Self {
-            guard: guard.clone(),
-            caller: caller.clone(),
-            approval_wait: server.approval_wait,
-            admitting: tokio::sync::Mutex::default(),
-            order,
-            calls: calls.clone(),
-            ended: ended.clone(),
-        };
-        server.runs.spawn(async move {
-            ended.run_until_cancelled(caller.log.interrupted()).await;
-            ended.cancel();
-            calls.close();
-            calls.wait().await;
-            if let Err(error) = ending::close_run(&guard, &caller).await {
-                tracing::error!(run_id = %caller.log.id(), "an MCP connection's run was not closed: {error}");
-            }
-            drop(under_way);
-        });
-        connection
-    }
-
-    /// Keeps the run open while a request is under way.
-    pub(super) async fn enter(&self) -> Result<TaskTrackerToken, NoResult> {
-        let under_way = self.calls.token();
-        self.caller.log.ready().await?;
-        if self.ended.is_cancelled() {
-            Err(NoResult::Ended)
-        } else {
-            Ok(under_way)
-        }
-    }
-
-    /// Takes a call through the gates and runs it. `on_wait` is told when it starts and stops waiting.
-    pub(super) async fn call(
-        &self,
-        tools: &Toolbox,
-        request: ToolCall,
-        arrival: Arrival,
-        cancelled: &CancellationToken,
-        on_wait: impl Fn(Option<Arc<PendingCall>>),
-    ) -> Result<ToolResult, NoResult> {
-        let _under_way = self.enter().await?;
-        let received_at = Instant::now();
-        let is_effect = tools
-            .get(&request.name)
-            .is_some_and(|tool| tool.spec().has_effects());
-        let known_unfinished = arrival.known_unfinished;
-        let mut place = self.order.take_place(arrival, is_effect).await;
-        let mut admitting = self.admitting.lock().await;
-        let call = self.find_or_propose(tools, request)?;
-        loop {
-            let step = self
-                .guard
-                .admit(&self.caller, &self.caller.log.start().agent, tools, call)
-                .await?;
-            // The next call may be judged while this one runs or waits.
-            drop(admitting);
-            let result = match step {
-                Step::Elsewhere => return Err(NoResult::Twice),
-                Step::Denied(_, result) | Step::Invalid(result) | Step::Answered(result) => {
-                    Some(result)
-                }
-                Step::Permitted(_)
-                    if is_effect && let Some(after) = self.builds_on(call, known_unfinished) =>
-                {
-                    self.guard.skip(&self.caller, call, after).await?
-                }
-                Step::Permitted(permit) => self.execute(permit, cancelled).await?,
-                Step::Waiting(pending) => {
-                    self.order.note_unfinished(call, &place);
-                    // Later calls do not queue behind one that waits for a person.
-                    drop(place);
-                    self.caller.log.flush().await?;
-                    self.guard.announce(&self.caller);
-                    on_wait(Some(pending.clone()));
-                    self.wait_for_answer(pending, received_at, cancelled)
-                        .await?;
-                    on_wait(None);
-                    place = self.order.take_place(self.order.arrive(), is_effect).await;
-                    None
-                }
-            };
-            match result {
-                Some(result) => {
-                    if result.failed {
-                        self.order.note_unfinished(call, &place);
-                    }
-                    return Ok(result);
-                }
-                None if self.guard.is_shutting_down() => return Err(NoResult::Ended),
-                None => admitting = self.admitting.lock().await,
-            }
-        }
-    }
-
-    /// The unfinished effect that a call may build on. A person's approval of the call overrides that.
-    fn builds_on(&self, call: CallId, known_unfinished: Option<CallId>) -> Option<CallId> {
-        let unfinished = self.order.unfinished_since(known_unfinished)?;
-        self.caller
-            .log
-            .read(|state| state.open.get(&call)?.is_untouched().then_some(unfinished))
-    }
-
-    /// A call that waits already with these arguments is that call again, not a new one.
-    fn find_or_propose(&self, tools: &Toolbox, request: ToolCall) -> Result<CallId, NoResult> {
-        if let Some((call, _)) = tools
-            .get(&request.name)
-            .and_then(|tool| self.caller.find_repeat(tool, &request))
-        {
-            return Ok(call);
-        }
-        let now = self.caller.log.now();
-        let waiting = self.caller.log.read(|state| {
-            state
-                .pending()
-                .filter(|pending| !pending.is_expired(now))
-                .count()
-        });
-        if waiting >= MAX_WAITING {
-            Err(NoResult::Full)
-        } else {
-            Ok(self.caller.propose(request))
-        }
-    }
-
-    /// A read stops when the client loses interest. An effect runs to its end, so that its outcome is known.
-    async fn execute(
-        &self,
-        permit: Permit,
-        cancelled: &CancellationToken,
-    ) -> Result<Option<ToolResult>, StoreError> {
-        let call = permit.call_id();
-        let is_read = !permit.judged().effect;
-        let guardrails = Arc::default();
-        if !cancelled.is_cancelled() {
-            tokio::select! {
-                biased;
-                result = self.guard.execute(&self.caller, permit, &guardrails) => return result,
-                () = self.until_abandoned(cancelled), if is_read => {}
-            }
-        }
-        Ok(self.caller.record(Event::Returned {
-            call,
-            result: CallResult::Error("the call was cancelled".into()),
-        }))
-    }
-
-    /// Returns once the client has cancelled the request, or the connection has ended.
-    async fn until_abandoned(&self, cancelled: &CancellationToken) {
-        self.ended.run_until_cancelled(cancelled.cancelled()).await;
-    }
-
-    /// Returns once the question has an answer. An unknown outcome is not waited for: it takes a person long to check.
-    async fn wait_for_answer(
-        &self,
-        pending: Arc<PendingCall>,
-        since: Instant,
-        cancelled: &CancellationToken,
-    ) -> Result<(), NoResult> {
-        while pending.kind == PendingKind::Approval && since.elapsed() < self.approval_wait {
-            if tokio::time::timeout(POLL, self.until_abandoned(cancelled))
-                .await
-                .is_ok()
-            {
-                break;
-            }
-            if self
-                .guard
-                .store()
-                .settled_answers(&pending)
-                .await?
-                .is_some()
-            {
-                return Ok(());
-            }
-        }
-        Err(if self.ended.is_cancelled() {
-            NoResult::Ended
-        } else {
-            NoResult::Waiting(pending)
+    /// `holder` is of the token that it came with over HTTP.
+    pub(super) fn new(server: &Arc<Server>, holder: Option<&Holder>) -> Result<Self, ConfigError> {
+        let session = server.session_of(holder)?;
+        let closed = server.closing.child_token();
+        Ok(Self {
+            server: server.clone(),
+            session,
+            order: CallOrder::default(),
+            elicitation: OnceLock::new(),
+            is_one_request: false,
+            left: closed.child_token(),
+            closed,
+            cancellable: Mutex::default(),
+            questions: Mutex::default(),
+            next_number: AtomicU64::new(1),
         })
     }
 
-    /// Records what the client reads past the gates, which taints the run.
-    pub(super) async fn record_relayed(&self, request: ToolCall, result: CallResult) {
-        let _admitting = self.admitting.lock().await;
-        let call = self.caller.propose(request);
-        self.caller.record(Event::Returned { call, result });
+    /// Takes a message. For a request, it returns what cancels it. `slot` is held until the request is answered.
+    pub(super) fn accept(
+        self: &Arc<Self>,
+        message: Message,
+        outlet: &Outlet,
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> Option<CancellationToken> {
+        match message {
+            Message::Request { id, method, params } => {
+                return Some(self.start(id, method, params, outlet, slot));
+            }
+            Message::Notification { method, params } if method == "notifications/cancelled" => {
+                let id = params.get("requestId")?;
+                self.cancellable.lock().get(id.get())?.1.cancel();
+            }
+            Message::Notification { .. } => {}
+            Message::Response { id, reply } => {
+                let waiter = self.questions.lock().remove(&id.decode().ok()?)?;
+                let _ = waiter.send(reply);
+            }
+        }
+        None
+    }
+
+    fn start(
+        self: &Arc<Self>,
+        id: Json,
+        method: String,
+        params: Object,
+        outlet: &Outlet,
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> CancellationToken {
+        let meta = params.object("_meta");
+        let cancelled = self.closed.child_token();
+        let number = self.next_number.fetch_add(1, Ordering::Relaxed);
+        self.cancellable
+            .lock()
+            .insert(id.get().to_owned(), (number, cancelled.clone()));
+        let round = Round {
+            _cancellable: Cancellable {
+                connection: self.clone(),
+                id: id.get().to_owned(),
+                number,
+            },
+            id,
+            outlet: outlet.clone(),
+            progress_token: meta.get(PROGRESS_TOKEN).cloned(),
+            cancelled: cancelled.clone(),
+        };
+        let Err(round) = self
+            .server
+            .continuations
+            .resume(self.session.identity(), &params, round)
+        else {
+            return cancelled;
+        };
+        if method == "initialize"
+            && let Some(elicitation) = params.object("capabilities").get("elicitation")
+        {
+            let _ = self.elicitation.set(elicitation.clone());
+        }
+        let is_gated = ["tools/call", "resources/read", "prompts/get"].contains(&method.as_str());
+        let arrival = is_gated.then(|| self.order.arrive());
+        let request = Arc::new(Request::new(self.clone(), method, params, meta, round));
+        self.server.requests.spawn(async move {
+            request.answer(arrival).await;
+            drop(slot);
+        });
+        cancelled
+    }
+
+    /// Puts a request to the client. `None` if it cannot be sent, or if `given_up` returns first.
+    pub(super) async fn ask(
+        &self,
+        outlet: &Outlet,
+        method: &str,
+        params: Object,
+        given_up: impl Future<Output = ()>,
+    ) -> Option<Reply> {
+        let id = self.next_number.fetch_add(1, Ordering::Relaxed);
+        let (waiter, answer) = oneshot::channel();
+        self.questions.lock().insert(id, waiter);
+        let asked = async {
+            let text = protocol::request(id, method, params);
+            outlet
+                .send(Outgoing {
+                    text,
+                    is_last: false,
+                })
+                .await
+                .ok()?;
+            answer.await.ok()
+        };
+        let reply = tokio::select! {
+            reply = asked => reply,
+            () = given_up => None,
+        };
+        self.questions.lock().remove(&id);
+        reply
+    }
+
+    /// Tells the client of each change to these lists, until it leaves. `params` goes into each notification.
+    pub(super) fn announce_changes(
+        &self,
+        lists: Vec<List>,
+        params: Object,
+        outlet: Outlet,
+    ) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.server.changes.0.subscribe();
+        let left = self.left.clone();
+        let closed = outlet.clone();
+        let announce = async move {
+            loop {
+                let changed = match changes.recv().await {
+                    Ok(list) => vec![list],
+                    Err(tokio::sync::broadcast::error::RecvError::Lagged(_)) => List::ALL.into(),
+                    Err(_) => return,
+                };
+                for list in changed.into_iter().filter(|list| lists.contains(list)) {
+                    let text = protocol::notification(&list.changed(), params.clone());
+                    let _ = outlet
+                        .send(Outgoing {
+                            text,
+                            is_last: false,
+                        })
+                        .await;
+                }
+            }
+        };
+        async move {
+            tokio::select! {
+                () = announce => {}
+                () = left.cancelled() => {}
+                () = closed.closed() => {}
+            }
+        }
     }
 }

@@ -1,42 +1,80 @@
-//! Serves streamable HTTP on loopback, to clients that have the token.
+//! Listens on loopback, for clients that have a token.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
-use axum::http::{Method, StatusCode};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse as _, Response};
 use hyper_util::service::TowerToHyperService;
-use rmcp::transport::streamable_http_server::session::local::LocalSessionManager;
-use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
-use super::{Handler, Server};
-use crate::ConfigError;
+use super::Server;
+use super::http::{Endpoint, PATH};
+use crate::journal::{Role, StoreError, Token};
 use crate::listen::{self, Limits};
 use crate::mcp::McpError;
-use crate::record::Digest;
+use crate::mcp::client::ClientTraits;
+use crate::record::{Digest, Timestamp};
+use crate::{ConfigError, Store};
 
-const PATH: &str = "/mcp";
 const MIN_TOKEN: usize = 16;
-/// A session that has been quiet for this long is closed, and its run with it.
-const IDLE: Duration = Duration::from_secs(3600);
-const MAX_SESSIONS: usize = 1000;
-const ORIGINS: [&str; 3] = ["http://localhost:*", "http://127.0.0.1:*", "http://[::1]:*"];
+/// How long the store's word on a token is used before it is read again.
+const TOKEN_FRESH: Duration = Duration::from_secs(1);
 
-/// A [`Server`] that has its port. Each session of a client is one run.
+/// A [`Server`] that has its port. Each token has a session of its own, unless the server names one for all.
 #[must_use = "a listener does nothing until it is served"]
 pub struct Listener {
     server: Arc<Server>,
     socket: TcpListener,
     address: SocketAddr,
-    token: Digest,
+    tokens: Tokens,
     limits: Limits,
+}
+
+/// Who has a token.
+#[derive(Clone, PartialEq)]
+pub(super) struct Holder {
+    pub(super) name: String,
+    pub(super) tenant: Option<Arc<str>>,
+}
+
+/// The tokens that a listener takes.
+pub(super) enum Tokens {
+    One(Digest),
+    /// With the holders of those that were found lately, and when.
+    InStore(Store, Mutex<HashMap<Digest, (Holder, Timestamp)>>),
+}
+
+impl Tokens {
+    /// The holder of a token, if it is taken. Digests are compared, so the time that it takes says nothing about a token.
+    pub(super) async fn holder(&self, secret: &str) -> Result<Option<Holder>, StoreError> {
+        let digest = Token::digest(secret);
+        let (store, found) = match self {
+            Self::One(own) => {
+                // The name goes into the journal, so it has only a little of the digest.
+                let name = format!("{digest:.8}");
+                return Ok((*own == digest).then_some(Holder { name, tenant: None }));
+            }
+            Self::InStore(store, found) => (store, found),
+        };
+        let now = store.now();
+        let is_fresh = |at: Timestamp| at <= now && now.since(at) < TOKEN_FRESH;
+        if let Some((holder, _)) = found.lock().get(&digest).filter(|(_, at)| is_fresh(*at)) {
+            return Ok(Some(holder.clone()));
+        }
+        let token = store
+            .token(digest)
+            .await?
+            .filter(|token| token.role.includes(Role::Check));
+        let mut found = found.lock();
+        found.retain(|_, (_, at)| is_fresh(*at));
+        let holder = token.map(|Token { name, tenant, .. }| Holder { name, tenant });
+        found.extend(holder.clone().map(|holder| (digest, (holder, now))));
+        Ok(holder)
+    }
 }
 
 impl Server {
@@ -44,7 +82,8 @@ impl Server {
     ///
     /// # Errors
     ///
-    /// The token is not at least 16 ASCII characters without spaces, or the port cannot be bound.
+    /// The token is not at least 16 ASCII characters without spaces, the port cannot be bound, or none of a proxy's
+    /// servers can be reached.
     pub async fn listen(self, port: u16, token: &str) -> Result<Listener, McpError> {
         let token = token.trim();
         if token.len() < MIN_TOKEN || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -55,15 +94,32 @@ impl Server {
             .into());
         }
         self.guard.network().secrets.learn(token);
+        self.bind(port, Tokens::One(Token::digest(token))).await
+    }
+
+    /// The same for clients that have any token of the store with the role `check`, as [`Store::add_token`] makes them.
+    ///
+    /// # Errors
+    ///
+    /// The port cannot be bound, or none of a proxy's servers can be reached.
+    pub async fn listen_with_store_tokens(self, port: u16) -> Result<Listener, McpError> {
+        let tokens = Tokens::InStore(self.guard.store().clone(), Mutex::default());
+        self.bind(port, tokens).await
+    }
+
+    async fn bind(self, port: u16, tokens: Tokens) -> Result<Listener, McpError> {
         let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
             .await
             .map_err(McpError::Listen)?;
         let address = socket.local_addr().map_err(McpError::Listen)?;
+        // A key that is not valid shows now, and not at the first request.
+        self.session_of(None)?;
+        self.meet(ClientTraits::any()).await?;
         Ok(Listener {
             server: Arc::new(self),
             socket,
             address,
-            token: Digest::of(token.as_bytes()),
+            tokens,
             limits: Limits::DEFAULT,
         })
     }
@@ -95,71 +151,21 @@ impl Listener {
         let Self {
             server,
             socket,
-            token,
+            tokens,
             limits,
             ..
         } = self;
-        let stopping = server.guard.stopping().child_token();
-        // Dropping this future ends the sessions too.
-        let _sessions_end = stopping.clone().drop_guard();
-        let config = StreamableHttpServerConfig::default()
-            .with_allowed_hosts(["localhost", "127.0.0.1", "::1"])
-            .with_allowed_origins(ORIGINS)
-            .with_cancellation_token(stopping.clone());
-        let mut sessions = LocalSessionManager::default();
-        sessions.session_config.keep_alive = Some(IDLE);
-        let sessions = Arc::new(sessions);
-        let served = server.clone();
-        let service =
-            StreamableHttpService::new(move || Ok(Handler::new(&served)), sessions.clone(), config);
-        let app = axum::Router::new()
-            .route_service(PATH, service)
-            .layer(middleware::from_fn_with_state(sessions, limit_sessions))
-            .layer(middleware::from_fn_with_state(token, authenticate));
-        let app = TowerToHyperService::new(app);
-        stopping
-            .run_until_cancelled(listen::serve(socket, app, limits, std::future::pending()))
-            .await;
+        // Dropping this future cancels the requests too.
+        let closes = server.closing.clone().drop_guard();
+        let app = TowerToHyperService::new(Endpoint::router(&server, tokens));
+        tokio::select! {
+            () = listen::serve(socket, app, limits, std::future::pending()) => {}
+            () = server.watch_acceptances() => {}
+            () = server.guard.stopping().cancelled() => {}
+        }
+        drop(closes);
         server.finish().await
     }
-}
-
-/// Digests are compared, so the time that it takes says nothing about the token.
-async fn authenticate(State(token): State<Digest>, request: Request, next: Next) -> Response {
-    let given = request
-        .headers()
-        .get(AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.split_once(' '));
-    match given {
-        Some((scheme, given))
-            if scheme.eq_ignore_ascii_case("bearer")
-                && Digest::of(given.trim().as_bytes()) == token =>
-        {
-            next.run(request).await
-        }
-        _ => (
-            StatusCode::UNAUTHORIZED,
-            [(WWW_AUTHENTICATE, "Bearer")],
-            "Send this server's token as a bearer token.",
-        )
-            .into_response(),
-    }
-}
-
-/// A session outlives its connections, so their limit does not bound a client that never ends one.
-async fn limit_sessions(
-    State(open): State<Arc<LocalSessionManager>>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let is_new =
-        request.method() == Method::POST && !request.headers().contains_key("mcp-session-id");
-    if is_new && open.sessions.read().await.len() >= MAX_SESSIONS {
-        let problem =
-            format!("This server is at its limit of {MAX_SESSIONS} sessions. End one with DELETE.");
-        return (StatusCode::SERVICE_UNAVAILABLE, problem).into_response();
-    }
-    next.run(request).await
 }
 
 impl fmt::Debug for Listener {

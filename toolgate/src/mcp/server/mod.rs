@@ -1,37 +1,51 @@
-//! Offers tools to MCP clients: the program's own, or those of another server.
+//! Offers tools to MCP clients: the program's own, or those of other servers.
+//!
+//! A transport ([`stdio`], [`http`]) hands each message to its client's [`connection`], which makes a [`request`] of
+//! it. [`methods`] answers that, by way of [`gated`] for all that the gates must see.
 
 mod connection;
-mod ending;
-mod handler;
+mod earlier_runs;
+mod gated;
+mod http;
 mod listener;
+mod methods;
 mod order;
+mod relayed;
+mod request;
 mod served_tools;
+mod stdio;
+mod upstream;
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::RwLock;
-use rmcp::ServiceExt as _;
-use rmcp::service::ServerInitializeError;
-use rmcp::transport::async_rw::AsyncRwTransport;
-use tokio::io::{AsyncRead, AsyncWrite};
+use parking_lot::{Mutex, RwLock};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use listener::Listener;
 
-use self::handler::Handler;
-use self::order::InOrder;
+use self::listener::Holder;
+use self::relayed::Owners;
+use self::request::Continuations;
 use self::served_tools::ServedTools;
-use super::client::Link;
-use super::{McpError, McpServer, agent_name};
+use super::client::{Changes, ClientTraits, Link};
+use super::{McpError, McpServer, agent_name, sessions};
 use crate::gate::policy::ToolsSoFar;
-use crate::{Actor, Guard, Tools};
+use crate::guard::served::{Owner, ServedSession};
+use crate::{Actor, ConfigError, Guard, Tools};
 
-/// Less than the minute after which most clients give up on a request.
-const APPROVAL_WAIT: Duration = Duration::from_secs(45);
+/// What a proxy of several servers calls itself.
+const GATEWAY_NAME: &str = "toolgate";
 
-/// An MCP server whose calls pass a guard's gates and go into its journal. Each connection is one run.
+/// An MCP server whose calls pass a guard's gates and go into its journal.
+///
+/// Its calls belong to a session, which holds their taint, totals, approvals and unknown outcomes. All the servers and
+/// proxies of one store and actor share one, so a client that reconnects or uses several of them sheds nothing. It ends
+/// after 30 idle minutes, or by [`reset_session`](super::reset_session).
 ///
 /// It serves until its client leaves or [`Guard::shutdown`] is called.
 ///
@@ -54,12 +68,21 @@ pub struct Server {
     guard: Guard,
     name: String,
     served_tools: RwLock<Arc<ServedTools>>,
-    /// The server behind a proxy.
-    upstream: Option<Arc<Link>>,
+    /// The servers behind a proxy.
+    links: Vec<Arc<Link>>,
+    changes: Changes,
+    tenant: Option<Arc<str>>,
     actor: Option<Arc<Actor>>,
-    approval_wait: Duration,
-    /// A task for each connection's run, which ends once that run is closed.
-    runs: TaskTracker,
+    session_key: Option<String>,
+    approval_wait: Option<Duration>,
+    /// The sessions that its clients have used, by tenant and key.
+    sessions: Mutex<HashMap<(Option<Arc<str>>, String), ServedSession>>,
+    continuations: Continuations,
+    owners: Owners,
+    /// Cancels all that its clients have under way.
+    closing: CancellationToken,
+    /// A task for each request.
+    requests: TaskTracker,
 }
 
 impl Server {
@@ -74,16 +97,22 @@ impl Server {
         tools: impl Into<Tools>,
     ) -> Result<Self, McpError> {
         let guard = guard.as_ref();
-        Self::with(
+        let served_tools = ServedTools::of_own(guard, &agent_name(name), tools.into()).await?;
+        guard.check_policy(&served_tools.definitions(), ToolsSoFar::All)?;
+        earlier_runs::close_orphaned_runs(guard, &agent_name(name)).await?;
+        Ok(Self::with(
             guard,
             name,
-            ServedTools::of_own(guard, tools.into()).await?,
-            None,
-        )
-        .await
+            served_tools,
+            Vec::new(),
+            Changes::default(),
+        ))
     }
 
     /// A server that stands in front of another, which it starts or reaches now. `name` is what its pins go by.
+    ///
+    /// The other server is started again if the client turns out to speak or offer more than it was told.
+    /// [`Server::gateway`] avoids that.
     ///
     /// # Errors
     ///
@@ -93,32 +122,78 @@ impl Server {
         name: &str,
         server: McpServer,
     ) -> Result<Self, McpError> {
-        let guard = guard.as_ref();
-        let link = Link::open(guard, name, server).await?;
-        let served_tools = ServedTools::of_upstream(guard, &link).await?;
-        Self::with(guard, name, served_tools, Some(link)).await
+        let proxy = Self::gateway(guard, [(name.to_owned(), server)]).await?;
+        proxy.meet(ClientTraits::default()).await?;
+        Ok(proxy)
     }
 
-    async fn with(
+    /// A server that stands in front of any number of others, such as all those of [`Policy::mcp_servers`].
+    ///
+    /// They are started or reached when it is served, and are told what its client can do. One that is down costs only
+    /// its own tools.
+    ///
+    /// # Errors
+    ///
+    /// There is no server, a server's settings are not valid, or the store fails.
+    ///
+    /// [`Policy::mcp_servers`]: crate::Policy::mcp_servers
+    pub async fn gateway(
+        guard: &impl AsRef<Guard>,
+        servers: impl IntoIterator<Item = (String, McpServer)>,
+    ) -> Result<Self, McpError> {
+        let guard = guard.as_ref();
+        let changes = Changes::default();
+        let mut links = Vec::new();
+        for (name, table) in std::collections::BTreeMap::from_iter(servers) {
+            let link = Link::new(guard, &name, table, changes.clone())?;
+            earlier_runs::close_orphaned_runs(guard, &link.agent).await?;
+            links.push(link);
+        }
+        let name = match &links[..] {
+            [] => {
+                return Err(ConfigError::new(
+                    "the policy names no MCP server; add an [mcp.NAME] table to it",
+                )
+                .into());
+            }
+            [only] => only.name.clone(),
+            _ => GATEWAY_NAME.to_owned(),
+        };
+        Ok(Self::with(
+            guard,
+            &name,
+            ServedTools::default(),
+            links,
+            changes,
+        ))
+    }
+
+    fn with(
         guard: &Guard,
         name: &str,
         served_tools: ServedTools,
-        upstream: Option<Arc<Link>>,
-    ) -> Result<Self, McpError> {
-        guard.check_policy(&served_tools.tools.definitions(), ToolsSoFar::All)?;
-        ending::close_orphaned_runs(guard, &agent_name(name)).await?;
-        Ok(Self {
+        links: Vec<Arc<Link>>,
+        changes: Changes,
+    ) -> Self {
+        Self {
             guard: guard.clone(),
             name: name.to_owned(),
             served_tools: RwLock::new(Arc::new(served_tools)),
-            upstream,
+            links,
+            changes,
+            tenant: None,
             actor: None,
-            approval_wait: APPROVAL_WAIT,
-            runs: TaskTracker::new(),
-        })
+            session_key: None,
+            approval_wait: None,
+            sessions: Mutex::default(),
+            continuations: Continuations::default(),
+            owners: Owners::default(),
+            closing: CancellationToken::new(),
+            requests: TaskTracker::new(),
+        }
     }
 
-    /// Whom its runs act for.
+    /// Whom its calls are made for. Each actor has a session of their own.
     pub fn actor(self, actor: impl Into<Actor>) -> Self {
         Self {
             actor: Some(Arc::new(actor.into())),
@@ -126,68 +201,70 @@ impl Server {
         }
     }
 
-    /// How long a deferred call waits for a person before the client is told to repeat it. The default is 45 seconds.
-    pub fn approval_wait(self, approval_wait: Duration) -> Self {
+    /// The tenant that its calls belong to. Over HTTP, a token that is confined to another is refused.
+    pub fn tenant(self, tenant: impl Into<String>) -> Self {
         Self {
-            approval_wait,
+            tenant: Some(tenant.into().into()),
             ..self
         }
     }
 
-    /// Serves one client on standard input and output. Nothing else may print to standard output.
+    /// Puts all its calls into the session with this key, which does not end by being idle.
     ///
-    /// # Errors
-    ///
-    /// As for [`Server::serve`].
-    pub async fn stdio(self) -> Result<(), McpError> {
-        let (input, output) = rmcp::transport::stdio_pipes();
-        self.serve(input, output).await
-    }
-
-    /// Serves one client on any pair of streams, with one message on each line.
-    ///
-    /// # Errors
-    ///
-    /// The client does not open the connection as the protocol says, or the journal cannot be written at the end. A
-    /// client that leaves is no error.
-    pub async fn serve(
-        self,
-        input: impl AsyncRead + Send + Unpin + 'static,
-        output: impl AsyncWrite + Send + Unpin + 'static,
-    ) -> Result<(), McpError> {
-        let server = Arc::new(self);
-        let stopping = server.guard.stopping().child_token();
-        let handler = Handler::new(&server);
-        let transport = InOrder {
-            transport: AsyncRwTransport::new_server(input, output),
-            order: handler.order.clone(),
-        };
-        let served = match handler.serve_with_ct(transport, stopping).await {
-            Ok(service) => match service.waiting().await {
-                Ok(_) => Ok(()),
-                Err(error) => Err(McpError::Handshake(error.to_string())),
-            },
-            Err(ServerInitializeError::ConnectionClosed(_) | ServerInitializeError::Cancelled) => {
-                Ok(())
-            }
-            Err(error) => Err(McpError::Handshake(error.to_string())),
-        };
-        // Runs are closed and written out even if serving failed.
-        let finished = server.finish().await;
-        served.and(finished)
-    }
-
-    async fn finish(&self) -> Result<(), McpError> {
-        self.runs.close();
-        self.runs.wait().await;
-        if let Some(link) = &self.upstream {
-            link.close().await;
+    /// It is the session that [`Guard::session`] opens under the same key, so an application can give it the user's input.
+    pub fn session(self, key: impl Into<String>) -> Self {
+        Self {
+            session_key: Some(key.into()),
+            ..self
         }
-        Ok(self.guard.flush().await?)
     }
 
-    fn served_tools(&self) -> Arc<ServedTools> {
-        self.served_tools.read().clone()
+    /// How long a deferred call waits for a person before the client is told to repeat it.
+    ///
+    /// The default is 45 seconds for a client that asks for progress, and so shows that it will wait, and otherwise 3.
+    pub fn approval_wait(self, approval_wait: Duration) -> Self {
+        Self {
+            approval_wait: Some(approval_wait),
+            ..self
+        }
+    }
+
+    /// The session of a client that has this token, or none.
+    fn session_of(&self, holder: Option<&Holder>) -> Result<ServedSession, ConfigError> {
+        let actor = self.actor.as_ref().map(|actor| actor.id.as_str());
+        let token = holder.map(|holder| holder.name.as_str());
+        let key = self
+            .session_key
+            .clone()
+            .unwrap_or_else(|| sessions::key_of(token, actor));
+        let tenant = self.tenant.clone().or_else(|| holder?.tenant.clone());
+        let mut known = self.sessions.lock();
+        let unknown = match known.entry((tenant.clone(), key.clone())) {
+            Entry::Occupied(known) => return Ok(known.get().clone()),
+            Entry::Vacant(unknown) => unknown,
+        };
+        let expiry = sessions::expiry_of(&key);
+        let owner = Owner {
+            guard: self.guard.clone(),
+            tenant,
+            name: key,
+            actor: self.actor.clone(),
+            agent: agent_name(&self.name),
+        };
+        Ok(unknown.insert(ServedSession::new(owner, expiry)?).clone())
+    }
+
+    /// Waits for the requests under way, ends the servers behind it, and writes everything out.
+    async fn finish(&self) -> Result<(), McpError> {
+        self.requests.close();
+        self.requests.wait().await;
+        let sessions: Vec<_> = self.sessions.lock().values().cloned().collect();
+        // The client may be about to kill this process, so the sessions go first.
+        let released =
+            futures_util::future::join_all(sessions.iter().map(ServedSession::release)).await;
+        futures_util::future::join_all(self.links.iter().map(|link| link.close())).await;
+        released.into_iter().collect::<Result<(), _>>()?;
+        Ok(self.guard.flush().await?)
     }
 }
 

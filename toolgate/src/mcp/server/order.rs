@@ -2,14 +2,7 @@
 //!
 //! Each request is handled in a task of its own, and tasks start in any order. So a call gets its number as it is read.
 
-use std::borrow::Cow;
-use std::sync::Arc;
-
 use parking_lot::Mutex;
-use rmcp::RoleServer;
-use rmcp::model::{ClientRequest, GetExtensions as _, JsonRpcMessage};
-use rmcp::service::{RxJsonRpcMessage, TxJsonRpcMessage};
-use rmcp::transport::Transport;
 use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, oneshot};
 
 use crate::record::CallId;
@@ -76,52 +69,5 @@ impl CallOrder {
         self.unfinished_effect
             .lock()
             .filter(|latest| Some(*latest) != known)
-    }
-}
-
-/// An [`Arrival`] on its way to the handler, among a request's extensions, which must be `Clone`.
-#[derive(Clone)]
-pub(super) struct ArrivalSlot(Arc<Mutex<Option<Arrival>>>);
-
-impl ArrivalSlot {
-    pub(super) fn take(&self) -> Option<Arrival> {
-        self.0.lock().take()
-    }
-}
-
-/// A transport that gives each call its [`Arrival`] as it is read.
-pub(super) struct InOrder<T> {
-    pub(super) transport: T,
-    pub(super) order: Arc<CallOrder>,
-}
-
-impl<T: Transport<RoleServer>> Transport<RoleServer> for InOrder<T> {
-    type Error = T::Error;
-
-    fn name() -> Cow<'static, str> {
-        T::name()
-    }
-
-    fn send(
-        &mut self,
-        item: TxJsonRpcMessage<RoleServer>,
-    ) -> impl Future<Output = Result<(), T::Error>> + Send + 'static {
-        self.transport.send(item)
-    }
-
-    async fn receive(&mut self) -> Option<RxJsonRpcMessage<RoleServer>> {
-        let mut message = self.transport.receive().await?;
-        if let JsonRpcMessage::Request(sent) = &mut message
-            && matches!(sent.request, ClientRequest::CallToolRequest(_))
-        {
-            sent.request
-                .extensions_mut()
-                .insert(ArrivalSlot(Arc::new(Mutex::new(Some(self.order.arrive())))));
-        }
-        Some(message)
-    }
-
-    fn close(&mut self) -> impl Future<Output = Result<(), T::Error>> + Send {
-        self.transport.close()
     }
 }

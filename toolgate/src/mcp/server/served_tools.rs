@@ -1,120 +1,191 @@
 //! The tools that a server offers, and how they and their results look to a client.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use rmcp::model::{self, CallToolResult, ContentBlock, ToolAnnotations};
+use serde_json::{Value, json};
 
 use crate::guard::Toolbox;
 use crate::mcp::McpError;
-use crate::mcp::client::{Link, Offered, ResultForm, offer};
+use crate::mcp::client::{Catalog, Link, Listing, ResultForm, offer, reply_in_failure};
+use crate::mcp::protocol::{Object, Reply};
 use crate::model::wire::WireSchema;
-use crate::record::ToolResult;
+use crate::record::{Json, ToolResult};
 use crate::tool::{Ordered, Schema};
-use crate::{Guard, ToolSpec, Tools};
+use crate::{Definition, Guard, Tool, ToolSpec, Tools};
 
+#[derive(Default)]
 pub(super) struct ServedTools {
     pub(super) tools: Toolbox,
-    pub(super) listed: Vec<model::Tool>,
-    /// Its outputs are whole results of another server.
-    relays: bool,
+    /// What stands for reading resources and getting prompts. `tools/call` cannot reach these.
+    pub(super) methods: Toolbox,
+    /// The definitions for `tools/list`.
+    pub(super) listed: Vec<Json>,
+    /// Why a tool is not offered, by its name.
+    pub(super) left_out: HashMap<String, String>,
+    /// The agent of a program's own tools.
+    pub(super) own_agent: Option<Arc<str>>,
+    /// The server of each tool and method, and its name there.
+    routes: HashMap<String, (Arc<Link>, String)>,
+    listings: Vec<Arc<Listing>>,
 }
 
 impl ServedTools {
-    pub(super) async fn of_own(guard: &Guard, tools: Tools) -> Result<Self, McpError> {
+    pub(super) async fn of_own(
+        guard: &Guard,
+        agent: &Arc<str>,
+        tools: Tools,
+    ) -> Result<Self, McpError> {
         let tools = guard.offer(tools).await?;
-        let listed = tools.all().iter().map(|tool| {
-            let spec = tool.spec();
-            labelled(
-                model::Tool::new(
-                    String::new(),
-                    spec.description.clone(),
-                    listed_schema(tool.definition().schema()),
-                ),
-                spec,
-            )
+        Ok(Self {
+            listed: tools.all().iter().map(own_definition).collect(),
+            tools,
+            own_agent: Some(agent.clone()),
+            ..Self::default()
+        })
+    }
+
+    pub(super) async fn of_upstream(guard: &Guard, links: &[Arc<Link>]) -> Result<Self, McpError> {
+        let Catalog {
+            tools,
+            methods,
+            left_out,
+            listings,
+        } = offer(guard.policy(), links, ResultForm::Whole)?;
+        let listed = tools
+            .iter()
+            .map(|offered| relayed_definition(offered.definition.clone(), offered.tool.spec()));
+        let routes = tools.iter().chain(&methods).map(|offered| {
+            let route = (offered.link.clone(), offered.own_name.clone());
+            (offered.tool.spec().name.clone(), route)
         });
         Ok(Self {
             listed: listed.collect(),
-            tools,
-            relays: false,
+            routes: routes.collect(),
+            tools: guard
+                .offer(tools.into_iter().map(|offered| offered.tool).collect())
+                .await?,
+            methods: guard
+                .offer(methods.into_iter().map(|offered| offered.tool).collect())
+                .await?,
+            left_out,
+            own_agent: None,
+            listings,
         })
     }
 
-    pub(super) async fn of_upstream(guard: &Guard, link: &Arc<Link>) -> Result<Self, McpError> {
-        let offered = offer(
-            guard.policy(),
-            std::slice::from_ref(link),
-            ResultForm::Whole,
-        )?;
-        let mut listed = Vec::new();
-        let mut tools = Vec::new();
-        for Offered { tool, definition } in offered {
-            listed.push(labelled(definition, tool.spec()));
-            tools.push(tool);
-        }
-        Ok(Self {
-            tools: guard.offer(tools.into()).await?,
-            listed,
-            relays: true,
-        })
+    pub(super) fn is_made_from(&self, links: &[Arc<Link>]) -> bool {
+        let is_current =
+            |(listing, link): (&Arc<Listing>, &Arc<Link>)| Arc::ptr_eq(listing, &link.listing());
+        self.listings.len() == links.len() && self.listings.iter().zip(links).all(is_current)
+    }
+
+    /// What the policy is checked against. A method counts once it is labelled, since no rule was written for it before.
+    pub(super) fn definitions(&self) -> Vec<Arc<Definition>> {
+        let mut definitions = self.methods.definitions();
+        definitions.retain(|method| {
+            let route = self.routes.get(&method.spec().name);
+            route.is_some_and(|(link, own)| link.table.tools.contains_key(own))
+        });
+        definitions.extend(self.tools.definitions());
+        definitions
+    }
+
+    pub(super) fn link_of(&self, tool: &str) -> Option<&Arc<Link>> {
+        self.routes.get(tool).map(|(link, _)| link)
+    }
+
+    /// The name under which the gates know a method of this server.
+    pub(super) fn name_of(&self, link: &Link, method: &str) -> Option<&str> {
+        let mut routes = self.routes.iter();
+        let found = routes.find(|(_, (other, own))| other.name == link.name && own == method);
+        found.map(|(name, _)| name.as_str())
     }
 
     /// The client gets what the journal has, so that no secret reaches it and nothing reaches it unrecorded.
-    pub(super) fn reply(&self, result: &ToolResult) -> CallToolResult {
+    ///
+    /// `None` if the result is only a text: that of a program's own tool, or one of toolgate's.
+    pub(super) fn reply(&self, result: &ToolResult) -> Option<Reply> {
         let content = &result.content;
-        if result.failed {
-            return refusal(content.to_text());
+        if self.own_agent.is_some() {
+            let is_structured = !result.failed && content.get().starts_with('{');
+            let reply =
+                || text_result(content.get(), false).with("structuredContent", content.clone());
+            return is_structured.then(|| Ok(reply().into()));
         }
-        let is_object = content.get().starts_with('{');
-        if !is_object {
-            return CallToolResult::success(vec![ContentBlock::text(content.to_text())]);
+        if !content.get().starts_with(r#"{"edit":"#) {
+            return relayed_reply(content, result.failed);
         }
-        let reply = if self.relays {
-            content.decode()
-        } else {
-            content.decode().map(CallToolResult::structured)
-        };
-        reply.unwrap_or_else(|error| {
-            refusal(format!(
-                "Error: the tool ran, but its output cannot be sent: {error}"
-            ))
-        })
+        // A person edited the call. The model is told what ran, ahead of what the server said.
+        let wrapped = Object::of(content).ok()?;
+        let mut reply =
+            Object::of(&relayed_reply(wrapped.get("result")?, result.failed)?.ok()?).ok()?;
+        if let Some(mut blocks) = reply.read::<Vec<Json>>("content") {
+            blocks.insert(
+                0,
+                Json::from(&json!({"type": "text", "text": wrapped.get("edit")?.get()})),
+            );
+            reply.set("content", Json::encode(&blocks).ok()?);
+        }
+        Some(Ok(reply.into()))
     }
+}
+
+/// What the server answered, if that is what the journal has.
+fn relayed_reply(content: &Json, failed: bool) -> Option<Reply> {
+    if failed {
+        return reply_in_failure(&content.to_text());
+    }
+    content.get().starts_with('{').then(|| Ok(content.clone()))
+}
+
+pub(super) fn text_result(text: &str, is_error: bool) -> Object {
+    Object::default()
+        .with("content", &json!([{"type": "text", "text": text}]))
+        .with("isError", &Value::Bool(is_error))
+}
+
+fn own_definition(tool: &Tool) -> Json {
+    let spec = tool.spec();
+    let hints = json!({
+        "readOnlyHint": !spec.has_effects(),
+        "destructiveHint": spec.has_effects(),
+        "idempotentHint": spec.idempotent || !spec.has_effects(),
+    });
+    Object::default()
+        .with("name", spec.name.as_str())
+        .with("description", spec.description.as_str())
+        .with("inputSchema", listed_schema(tool.definition().schema()))
+        .with("annotations", &hints)
+        .into()
 }
 
 /// Clients hand a schema on to a model, so they get the form that providers take. One that names its draft goes as it
 /// was declared, as the protocol requires.
-fn listed_schema(schema: &Schema) -> model::JsonObject {
+fn listed_schema(schema: &Schema) -> Object {
     let wire = WireSchema::of(schema);
     let form = if schema.as_value().get("$schema").is_some() {
         schema.as_value()
     } else {
         wire.loose()
     };
-    let mut listed: model::JsonObject = serde_json::to_value(Ordered(form))
-        .and_then(serde_json::from_value)
-        .unwrap_or_default();
+    let written = Json::encode(&Ordered(form)).and_then(|written| Object::of(&written));
     // Clients insist on the type, and some on the properties.
-    listed.insert("type".into(), "object".into());
-    listed
-        .entry("properties")
-        .or_insert_with(|| model::JsonObject::new().into());
+    let mut listed = written.unwrap_or_default().with("type", "object");
+    if listed.get("properties").is_none() {
+        listed.set("properties", Object::default());
+    }
     listed
 }
 
-pub(super) fn refusal(text: impl Into<String>) -> CallToolResult {
-    CallToolResult::error(vec![ContentBlock::text(text)])
-}
-
-/// Gives a tool the name and the hints that follow from its spec. A client may skip its own question for a read, so
-/// a server's word for that is not handed on.
-fn labelled(mut tool: model::Tool, spec: &ToolSpec) -> model::Tool {
-    let mut hints = ToolAnnotations::new()
-        .read_only(!spec.has_effects())
-        .destructive(spec.has_effects());
-    hints.idempotent_hint = Some(spec.idempotent || !spec.has_effects());
-    hints.title = tool.annotations.and_then(|own| own.title);
-    tool.name = spec.name.clone().into();
-    tool.annotations = Some(hints);
-    tool
+/// A client may skip its own question for a read, so a server's word for that stands only where the labels agree.
+fn relayed_definition(mut definition: Object, spec: &ToolSpec) -> Json {
+    let hints = definition.object("annotations");
+    if spec.has_effects() && hints.read("readOnlyHint") == Some(true) {
+        definition.set(
+            "annotations",
+            hints.with("readOnlyHint", &Value::Bool(false)),
+        );
+    }
+    definition.with("name", spec.name.as_str()).into()
 }

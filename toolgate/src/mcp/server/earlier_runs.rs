@@ -1,17 +1,19 @@
-//! Closes the run of a connection that has ended, so that no question outlives the client that could act on it.
+//! Closes the runs that earlier processes of a server left open, and that are no session's.
+//!
+//! Those are the records of connections to remote servers, the runs that showed long effects to be alive, and the runs
+//! of release 0.1.0, in which each connection was one.
 
+use crate::guard::served::withdraw_approval;
 use crate::guard::{Caller, Guard, Toolbox};
 use crate::journal::StoreError;
-use crate::record::{
-    Answer, CallId, CallResult, Choice, Event, Json, PendingCall, PendingKind, RunKind, Stage,
-};
+use crate::record::{CallId, CallResult, Event, Json, PendingKind, RunKind, Stage};
 
 /// Stands where a person's name would.
 const WITHDRAWN_BY: &str = "the end of its MCP connection";
 
 /// Withdraws the run's approvals and ends it. A run with an effect of unknown outcome pauses until a person says
 /// whether that happened.
-pub(super) async fn close_run(guard: &Guard, caller: &Caller) -> Result<(), StoreError> {
+async fn close_run(guard: &Guard, caller: &Caller) -> Result<(), StoreError> {
     let log = &caller.log;
     log.flush().await?;
     if let Some(by) = log.cancelled_by() {
@@ -21,7 +23,7 @@ pub(super) async fn close_run(guard: &Guard, caller: &Caller) -> Result<(), Stor
     for (call, open) in log.read(|state| state.open.clone()) {
         match open.stage {
             Stage::Waiting(pending) if pending.kind == PendingKind::Approval => {
-                withdraw(guard, caller, &pending).await?
+                withdraw_approval(guard, caller, &pending, WITHDRAWN_BY).await?
             }
             // With no tools to choose from, this can only ask the question or take its answer.
             _ if open.attempts > 0 => {
@@ -49,28 +51,6 @@ pub(super) async fn close_run(guard: &Guard, caller: &Caller) -> Result<(), Stor
     Ok(())
 }
 
-/// The withdrawal is an answer like any other, so a person who comes later is told that they are too late.
-async fn withdraw(guard: &Guard, caller: &Caller, pending: &PendingCall) -> Result<(), StoreError> {
-    let lapse = Answer::new(Choice::Expired, WITHDRAWN_BY);
-    let answer = match guard.answer(pending.id, lapse.clone()).await {
-        Err(StoreError::Answered { answer, .. }) => *answer,
-        Ok(_) | Err(StoreError::Refused(_)) => lapse,
-        Err(error) => return Err(error),
-    };
-    let result = caller.record(Event::Answered {
-        call: pending.call,
-        approval: pending.id,
-        answer,
-    });
-    // Any answer but an approval gives the call its result.
-    if result.is_none() {
-        let problem = "it was approved, but the connection ended before the client repeated it, so it was not run";
-        tracing::warn!(approval = %pending.id, "a call of `{}`: {problem}", pending.tool);
-        record_failure(caller, pending.call, problem);
-    }
-    Ok(())
-}
-
 fn record_failure(caller: &Caller, call: CallId, problem: &str) {
     caller.record(Event::Returned {
         call,
@@ -78,7 +58,7 @@ fn record_failure(caller: &Caller, call: CallId, problem: &str) {
     });
 }
 
-/// Does the same for the runs that earlier processes of this server left: killed ones, and paused ones with answers.
+/// Closes those whose process was killed, and the paused ones that have their answers.
 pub(super) async fn close_orphaned_runs(guard: &Guard, agent: &str) -> Result<(), StoreError> {
     for (id, _) in guard
         .store()
@@ -88,6 +68,9 @@ pub(super) async fn close_orphaned_runs(guard: &Guard, agent: &str) -> Result<()
         .filter(|(_, owner)| owner == agent)
     {
         let closed = async {
+            if guard.store().run(id).await?.session.is_some() {
+                return Ok(());
+            }
             let run = guard.journal().load(id).await?;
             if run.state.status.is_final()
                 || run

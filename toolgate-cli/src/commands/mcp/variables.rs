@@ -1,0 +1,135 @@
+//! Which of this process's variables a server gets, and which are taken for credentials.
+//!
+//! A desktop client sets an entry's `env` block for the program that it starts, which is now the proxy. Nothing tells
+//! those variables from the rest of the environment.
+
+use toolgate::mcp::McpServer;
+
+use crate::output;
+
+/// A name that has one of these in it is a credential's.
+const SECRET_PARTS: [&str; 14] = [
+    "AUTH",
+    "BEARER",
+    "CONNECTION",
+    "COOKIE",
+    "CREDENTIAL",
+    "DSN",
+    "HEADER",
+    "JWT",
+    "KEY",
+    "PASS",
+    "PRIVATE",
+    "SECRET",
+    "TOKEN",
+    "WEBHOOK",
+];
+/// The same for whole words of a name.
+const SECRET_WORDS: [&str; 4] = ["PAT", "PIN", "PW", "PWD"];
+/// A run of letters and digits of this length is taken for a key.
+const KEY_LENGTH: usize = 20;
+/// These are toolgate's own, and no server's business.
+const OWN: [&str; 6] = [
+    "TOOLGATE_",
+    "STAGE0_",
+    "PROVABLY_",
+    "SOURCERYKIT_",
+    "POSTGRES_URL",
+    "RUST_LOG",
+];
+/// The system or a shell sets these, so they say nothing of an `env` block. A server gets those that it needs anyway.
+const AMBIENT: &str = "_ APPDATA COLORTERM COMSPEC DISPLAY EDITOR HOME HOMEDRIVE HOMEPATH HOSTNAME LANG LANGUAGE \
+                       LOCALAPPDATA LOGNAME LS_COLORS MAIL OLDPWD PAGER PATH PATHEXT PROCESSOR_ARCHITECTURE PROGRAMFILES \
+                       PWD SHELL SHLVL SYSTEMDRIVE SYSTEMROOT TEMP TERM TMP TMPDIR TZ USER USERNAME USERPROFILE WINDIR";
+const AMBIENT_STARTS: [&str; 7] = ["__", "DBUS_", "LC_", "SSH_", "TERM_", "XDG_", "XPC_"];
+const NAMES_SHOWN: usize = 12;
+
+/// It errs towards yes, which costs only that the value is given in another way.
+pub(super) fn is_credential(name: &str, value: &str) -> bool {
+    let name = name.to_ascii_uppercase();
+    SECRET_PARTS.iter().any(|part| name.contains(part))
+        || name
+            .split(['_', '-'])
+            .any(|word| SECRET_WORDS.contains(&word))
+        || holds_credential(value)
+}
+
+/// Whether a text has a password in a URL, or something that looks like a key.
+pub(super) fn holds_credential(text: &str) -> bool {
+    let authority = text
+        .split_once("://")
+        .and_then(|(_, rest)| rest.split('/').next());
+    let is_key = |run: &str| {
+        run.len() >= KEY_LENGTH
+            && run.contains(|c: char| c.is_ascii_digit())
+            && run.contains(char::is_alphabetic)
+    };
+    authority.is_some_and(|authority| authority.contains('@'))
+        || text.to_ascii_lowercase().contains("password=")
+        || text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_key)
+}
+
+/// The variables that someone may have meant for a server.
+fn candidates() -> impl Iterator<Item = (String, String)> {
+    let readable = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    readable.filter(|(name, _)| {
+        let name = name.to_ascii_uppercase();
+        !AMBIENT.split(' ').any(|ambient| ambient == name)
+            && !OWN
+                .iter()
+                .chain(&AMBIENT_STARTS)
+                .any(|start| name.starts_with(start))
+    })
+}
+
+/// A command that is typed after `--` gets what it would have got without the proxy, but for credentials.
+pub(super) fn inherited() -> impl Iterator<Item = (String, String)> {
+    candidates().filter(|(name, value)| !is_credential(name, value))
+}
+
+/// Says which variables reach no server.
+pub(super) fn warn_of_withheld<'a>(
+    servers: impl Iterator<Item = &'a McpServer> + Clone,
+    is_wrapped: bool,
+) {
+    if servers.clone().all(|server| server.command.is_empty()) {
+        return;
+    }
+    let is_used = |name: &String| {
+        servers.clone().any(|server| {
+            let of_http = server
+                .bearer_env
+                .iter()
+                .chain(server.header_env.values())
+                .chain(&server.oauth.client_secret_env);
+            server
+                .env
+                .keys()
+                .chain(&server.secret_env)
+                .chain(of_http)
+                .any(|used| used == name)
+        })
+    };
+    let mut withheld: Vec<_> = candidates()
+        .map(|(name, _)| name)
+        .filter(|name| !is_used(name))
+        .collect();
+    if withheld.is_empty() {
+        return;
+    }
+    withheld.sort();
+    if withheld.len() > NAMES_SHOWN {
+        let more = withheld.split_off(NAMES_SHOWN).len();
+        withheld.push(format!("and {more} more"));
+    }
+    let fix = if is_wrapped {
+        "these look like credentials, so hand one on with --secret-env NAME"
+    } else {
+        "if a server needs one, put it in its table's `env` or `secret_env`"
+    };
+    output::note(format_args!(
+        "warning: no server gets {}; {fix}",
+        withheld.join(", ")
+    ));
+}

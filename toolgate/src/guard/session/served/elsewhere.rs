@@ -1,0 +1,148 @@
+//! Finds the same effect unsettled in another session, so that a fresh session is no way to run it again.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::lease::let_go;
+use super::{ServedSession, began_as};
+use crate::guard::session::Session;
+use crate::guard::{Caller, Guard, GuardError};
+use crate::journal::{Loaded, StoreError};
+use crate::record::{
+    Answer, CallId, Choice, OpenCall, PendingCall, PendingKind, RunId, RunKind, Stage, ToolResult,
+    is_same_value,
+};
+
+pub(super) enum Elsewhere {
+    /// It is running, or was when its process was last heard of.
+    UnderWay,
+    /// Nobody has said whether it happened.
+    Unknown(Arc<PendingCall>),
+    /// A person has said that it happened, and no client has been told.
+    Happened(RunId, ToolResult),
+}
+
+impl ServedSession {
+    /// It waits for no other session's lease, since two sessions could then wait for each other.
+    pub(super) async fn find_elsewhere(
+        &self,
+        caller: &Caller,
+        tool: &str,
+        args: &Value,
+    ) -> Result<Option<Elsewhere>, GuardError> {
+        let guard = self.guard();
+        let own = caller.log.start();
+        let unsettled = guard.store().unsettled_effects(own.tenant.clone()).await?;
+        for question in &unsettled.questions {
+            if question.run_id == own.run
+                || *question.tool != *tool
+                || !self.asks_about(question, args).await?
+            {
+                continue;
+            }
+            let Some(answers) = guard.store().settled_answers(question).await? else {
+                return Ok(Some(Elsewhere::Unknown(question.clone())));
+            };
+            // The answer is owed to whoever made the call, and says nothing of another's.
+            let is_same_actor = question.actor.as_ref().map(|actor| &actor.id)
+                == own.actor.as_ref().map(|actor| &actor.id);
+            if is_same_actor && let Some(found) = self.take_answer(question, answers).await? {
+                return Ok(Some(found));
+            }
+        }
+
+        let is_out = |open: &OpenCall| {
+            let is_unlisted = |question: &PendingCall| {
+                question.kind == PendingKind::UnknownOutcome
+                    && !unsettled
+                        .questions
+                        .iter()
+                        .any(|listed| listed.id == question.id)
+            };
+            match &open.stage {
+                Stage::Running => true,
+                Stage::Waiting(question) => is_unlisted(question),
+                Stage::Proposed | Stage::Allowed | Stage::Lost(_) => false,
+            }
+        };
+        for key in &unsettled.running {
+            if own.session.as_ref() == Some(key) {
+                continue;
+            }
+            let Some(last) = load(guard, own.tenant.as_ref(), key).await? else {
+                continue;
+            };
+            let is_this_call = |(call, open): (&CallId, &OpenCall)| {
+                is_out(open) && began_as(&last.state, *call, tool, args)
+            };
+            if last.state.open.iter().any(is_this_call) {
+                let session = Session::of_anyone(guard, own.tenant.clone(), key.clone());
+                session.ask_about_orphans(last).await?;
+                return Ok(Some(Elsewhere::UnderWay));
+            }
+            guard.journal().put_back(last);
+        }
+        Ok(None)
+    }
+
+    /// Whether a question about this tool is about these arguments, or about what a person edited them into.
+    async fn asks_about(&self, question: &PendingCall, args: &Value) -> Result<bool, GuardError> {
+        if is_same_value(&question.args, args) {
+            return Ok(true);
+        }
+        let guard = self.guard();
+        let Some(key) = guard.store().run(question.run_id).await?.session else {
+            return Ok(false);
+        };
+        let Some(last) = load(guard, question.tenant.as_ref(), &key).await? else {
+            return Ok(false);
+        };
+        let is_same = began_as(&last.state, question.call, &question.tool, args);
+        guard.journal().put_back(last);
+        Ok(is_same)
+    }
+
+    /// Moves an answer into the session that asked, so that it is told once.
+    async fn take_answer(
+        &self,
+        question: &PendingCall,
+        answers: Vec<Answer>,
+    ) -> Result<Option<Elsewhere>, GuardError> {
+        let guard = self.guard();
+        let run = guard.journal().load(question.run_id).await?;
+        // Any other kind of run takes its answers when it is resumed.
+        let start = run.state.start.clone();
+        let Some(key) = start
+            .filter(|start| start.kind == RunKind::Session)
+            .and_then(|start| start.session.clone())
+        else {
+            return Ok(None);
+        };
+        let caller = match guard.journal().take(run).await {
+            Err(StoreError::Busy(_)) => return Ok(Some(Elsewhere::UnderWay)),
+            log => guard.caller(log?),
+        };
+        let has_happened = answers
+            .last()
+            .is_some_and(|answer| answer.choice == Choice::Happened);
+        let result = caller.record_answers(question, answers);
+        super::generations::finish_if_replaced(guard, &caller, &key).await?;
+        let_go(guard, &caller).await?;
+        let result = result.filter(|_| has_happened);
+        Ok(result.map(|result| Elsewhere::Happened(question.run_id, result)))
+    }
+}
+
+/// A guard's session. One that is damaged must not stop the effects of all others, and the audit reports it.
+async fn load(
+    guard: &Guard,
+    tenant: Option<&Arc<str>>,
+    key: &str,
+) -> Result<Option<Loaded>, StoreError> {
+    match guard.journal().load_session(tenant, key).await {
+        Ok(last) => Ok(last.filter(Loaded::is_session)),
+        Err(StoreError::Tampered { .. } | StoreError::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,136 @@
+//! What the MCP server and proxy look up across runs. These are only leads: a run is verified when it is loaded.
+
+use std::sync::Arc;
+
+use super::StoreError;
+use super::store::{Access, Store};
+use crate::journal::sql::{Row, params};
+use crate::record::{Entry, Event, PendingCall, PendingKind, RunId};
+
+/// A session's tenant and key.
+pub(crate) type SessionKey = (Option<Arc<str>>, String);
+
+/// The effects of a tenant whose outcome nobody knows yet.
+pub(crate) struct Unsettled {
+    /// The keys of the sessions that have an effect out.
+    pub(crate) running: Vec<String>,
+    /// The questions about unknown outcomes that no run has acted on, whether or not they have an answer.
+    pub(crate) questions: Vec<Arc<PendingCall>>,
+}
+
+/// The key of one generation of a session. The first has the session's own name.
+pub(crate) fn generation_key(name: &str, generation: u32) -> String {
+    match generation {
+        0 | 1 => name.to_owned(),
+        later => format!("{name}#{later}"),
+    }
+}
+
+/// `||` keeps the planner on the small index of running runs.
+const RUNNING: &str = "SELECT tenant, session FROM toolgate_runs
+                       WHERE status = 'running' AND org || '' = ?1 AND session IS NOT NULL AND moved_to IS NULL";
+
+fn keys(rows: Vec<Row>) -> Result<Vec<SessionKey>, StoreError> {
+    let mut keys = Vec::new();
+    for mut row in rows {
+        let tenant = Some(row.text()?).filter(|tenant| !tenant.is_empty());
+        keys.push((tenant.map(Arc::from), row.text()?));
+    }
+    Ok(keys)
+}
+
+impl Store {
+    /// The latest generation of a session that has begun, or `known` if none has since.
+    pub(crate) async fn latest_generation(
+        &self,
+        tenant: Option<&str>,
+        name: &str,
+        known: u32,
+    ) -> Result<u32, StoreError> {
+        let tenant = tenant.unwrap_or_default().to_owned();
+        let name = name.to_owned();
+        self.run_in(Access::Read, move |sql, org| {
+            // Generations have no gaps, and a pruned one keeps its row. So the step doubles until it overshoots.
+            let mut latest = known;
+            let mut step = 1u32;
+            while let Some(candidate) = latest.checked_add(step) {
+                let key = generation_key(&name, candidate);
+                let statement = "SELECT no FROM toolgate_runs WHERE org = ?1 AND session = ?2 AND tenant = ?3 LIMIT 1";
+                if sql.first(statement, params![org, &key, &tenant])?.is_some() {
+                    latest = candidate;
+                    step = step.saturating_mul(2);
+                } else if step == 1 {
+                    break;
+                } else {
+                    step = 1;
+                }
+            }
+            Ok(latest)
+        })
+        .await
+    }
+
+    /// Whether a worker has this run's lease.
+    pub(crate) async fn is_held(&self, run: RunId) -> Result<bool, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            let now = sql.now()?;
+            let statement =
+                "SELECT no FROM toolgate_runs WHERE org = ?1 AND id = ?2 AND lease_until > ?3";
+            Ok(sql
+                .first(statement, params![org, &run.to_string(), now])?
+                .is_some())
+        })
+        .await
+    }
+
+    /// The keys of the sessions that nobody holds, and in which an MCP server may have died under an effect.
+    pub(crate) async fn unheld_served_sessions(&self) -> Result<Vec<SessionKey>, StoreError> {
+        self.run_in(Access::Read, |sql, org| {
+            let now = sql.now()?;
+            // A lease that was given up is set to zero, so any other has lapsed.
+            let statement = format!(
+                "{RUNNING} AND lease_until <= ?2 AND (lease_until > 0 OR agent LIKE 'mcp:%')"
+            );
+            keys(sql.query(&statement, params![org, now])?)
+        })
+        .await
+    }
+
+    /// The keys of the sessions that an MCP server began and that have not finished, oldest first.
+    pub(crate) async fn served_sessions(&self) -> Result<Vec<SessionKey>, StoreError> {
+        self.run_in(Access::Read, |sql, org| {
+            let statement = "SELECT tenant, session FROM toolgate_runs
+                             WHERE org = ?1 AND session IS NOT NULL AND agent LIKE 'mcp:%' AND status <> 'finished'
+                               AND tombstone IS NULL AND moved_to IS NULL ORDER BY no";
+            keys(sql.query(statement, params![org])?)
+        })
+        .await
+    }
+
+    pub(crate) async fn unsettled_effects(
+        &self,
+        tenant: Option<Arc<str>>,
+    ) -> Result<Unsettled, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            // An effect goes from running to being asked about, so in this order it cannot slip between the two.
+            let mut running =
+                keys(sql.query(&format!("{RUNNING} AND position = 0"), params![org])?)?;
+            running.retain(|(other, _)| *other == tenant);
+            let running = running.into_iter().map(|(_, key)| key).collect();
+            let statement = "SELECT e.body FROM toolgate_approvals a CROSS JOIN toolgate_events e
+                             WHERE a.org = ?1 AND a.open = 1 AND a.expires_at IS NULL
+                               AND e.run = a.run AND e.seq = a.seq";
+            let mut questions = Vec::new();
+            for mut row in sql.query(statement, params![org])? {
+                if let Event::Asked(question) = row.json::<Entry>()?.event
+                    && question.kind == PendingKind::UnknownOutcome
+                    && question.tenant == tenant
+                {
+                    questions.push(question);
+                }
+            }
+            Ok(Unsettled { running, questions })
+        })
+        .await
+    }
+}
