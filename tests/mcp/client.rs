@@ -255,19 +255,13 @@ async fn names_are_legal_and_unique_and_no_server_takes_anothers() {
 }
 
 #[tokio::test]
-async fn a_list_without_an_end_or_with_a_name_twice_is_refused() {
-    for (tools, endless, words) in [
-        (["a", "b"], true, "more than 100 pages"),
-        (["a", "a"], false, "twice"),
-    ] {
-        let peer = Peer::start(&tools).await;
-        peer.stock.lock().unwrap().endless = endless;
-        let error = Client::connect(&runner(&peer.table("peer", "")).await.0)
-            .await
-            .unwrap_err()
-            .to_string();
-        assert!(error.contains(words), "{error}");
-    }
+async fn a_list_without_an_end_is_refused() {
+    let peer = Peer::start(&["a", "b"]).await;
+    peer.stock.lock().unwrap().endless = true;
+    let error = Client::connect(&runner(&peer.table("peer", "")).await.0)
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("more than 100 pages"), "{error}");
 }
 
 #[tokio::test]

@@ -2,15 +2,16 @@
 
 use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, Method};
-use toolgate::mcp::{Client, Server};
+use toolgate::mcp::Server;
 use toolgate::prelude::*;
 use toolgate::{Tool, ToolSpec};
 
 use super::peer::{PIXEL, Peer, image, text};
-use super::{ALLOW_READS, TOKEN, http_client, peers, play, runner};
+use super::wire::{Wire, hello};
+use super::{ALLOW_READS, TOKEN, http_client, peers, runner};
 
 /// Runs one scenario, which must make a check and pass all that it makes.
-async fn passes(scenario: &str, args: &[&str]) {
+async fn try_scenario(scenario: &str, args: &[&str]) -> Result<(), String> {
     let folder = tempfile::tempdir().unwrap();
     let mut suite = tokio::process::Command::new("node");
     suite
@@ -26,7 +27,11 @@ async fn passes(scenario: &str, args: &[&str]) {
     let output = suite.output().await.unwrap();
     let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     let is_clean = report.contains(", 0 failed, 0 warnings") && !report.contains("Passed: 0/");
-    assert!(output.status.success() && is_clean, "{scenario}: {report}");
+    if output.status.success() && is_clean {
+        Ok(())
+    } else {
+        Err(format!("{scenario}: {report}"))
+    }
 }
 
 /// The suite has no way to send a token, so it goes through a relay that adds one and changes nothing else.
@@ -50,7 +55,9 @@ async fn server_passes(server: Server, scenarios: &[&str]) {
     let url = format!("http://{}/mcp", socket.local_addr().unwrap());
     tokio::spawn(axum::serve(socket, axum::Router::new().fallback(relay)).into_future());
     for scenario in scenarios {
-        passes(scenario, &["server", "--url", &url]).await;
+        if let Err(report) = try_scenario(scenario, &["server", "--url", &url]).await {
+            panic!("{report}");
+        }
     }
 }
 
@@ -137,7 +144,8 @@ async fn the_proxy_conforms() {
     let peer = Peer::answering(&tools, fixture).await;
     let labels = tools
         .map(|tool| format!("tools.{tool}.side_effects = []\n"))
-        .concat();
+        .concat()
+        + "tools.'resources/read'.side_effects = []\ntools.'prompts/get'.side_effects = []";
     let (runner, _) = runner(&(peer.table("peer", &labels) + ALLOW_READS)).await;
     let proxy = Server::proxy(
         &runner,
@@ -165,35 +173,189 @@ async fn the_proxy_conforms() {
     server_passes(proxy, &scenarios).await;
 }
 
+#[tokio::test]
+#[ignore = "needs the MCP peers"]
+async fn the_proxy_passes_on_progress_and_questions() {
+    let command = json!([
+        peers().join("python/bin/python"),
+        concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/mcp/conformance_server.py"
+        )
+    ]);
+    let tools = [
+        "tool_with_progress",
+        "elicitation",
+        "elicitation_sep1034_defaults",
+        "elicitation_sep1330_enums",
+    ];
+    let labels = tools
+        .map(|tool| format!("tools.test_{tool}.side_effects = []\n"))
+        .concat();
+    let (runner, _) = runner(&format!(
+        "[mcp.peer]\ncommand = {command}\n{labels}{ALLOW_READS}"
+    ))
+    .await;
+    let proxy = Server::gateway(&runner, runner.policy().mcp_servers())
+        .await
+        .unwrap();
+    let scenarios = [
+        "tools-call-with-progress",
+        "tools-call-elicitation",
+        "elicitation-sep1034-defaults",
+        "elicitation-sep1330-enums",
+    ];
+    server_passes(proxy, &scenarios).await;
+}
+
 /// The suite starts a client by a command, and that command is this test again, with the server's URL added.
 #[tokio::test]
 #[ignore = "needs the MCP peers"]
 async fn the_client_conforms() {
-    let Some(url) = std::env::args().find(|arg| arg.starts_with("http://")) else {
-        let this = std::env::current_exe().unwrap();
-        let command = format!(
-            "{} --ignored --exact mcp::conformance::the_client_conforms",
-            this.display()
-        );
-        for scenario in ["initialize", "tools_call"] {
-            passes(scenario, &["client", "--command", &command]).await;
-        }
-        return;
-    };
-    let labels = "tools.add_numbers.side_effects = []\ntools.test_reconnection.side_effects = []";
-    let (runner, _) = runner(&format!(
-        "[mcp.suite]\nurl = '{url}'\n{labels}\n{ALLOW_READS}"
-    ))
-    .await;
-    let client = Client::connect(&runner).await.unwrap();
-    for tool in client.tools().unwrap().definitions().unwrap() {
-        let (_, told) = play(
-            &runner,
-            &client,
-            &[(&tool.spec().name, json!({"a": 2, "b": 3}))],
-        )
-        .await;
-        assert!(!told[0].starts_with("Error"), "{told:?}");
+    if let Some(url) = std::env::args().find(|arg| arg.starts_with("http://")) {
+        return act_as_the_client(&url, &std::env::var("MCP_CONFORMANCE_SCENARIO").unwrap()).await;
     }
-    client.close().await;
+    let auth = [
+        "metadata-default",
+        "metadata-var1",
+        "metadata-var2",
+        "metadata-var3",
+        "basic-cimd",
+        "scope-from-www-authenticate",
+        "scope-from-scopes-supported",
+        "scope-omitted-when-undefined",
+        "scope-step-up",
+        "scope-retry-limit",
+        "token-endpoint-auth-basic",
+        "token-endpoint-auth-post",
+        "token-endpoint-auth-none",
+        "pre-registration",
+        "2025-03-26-oauth-metadata-backcompat",
+        "2025-03-26-oauth-endpoint-fallback",
+        "resource-mismatch",
+        "offline-access-scope",
+        "offline-access-not-supported",
+        "client-credentials-basic",
+    ];
+    let others = [
+        "initialize",
+        "tools_call",
+        "elicitation-sep1034-client-defaults",
+    ]
+    .map(String::from);
+    let this = std::env::current_exe().unwrap();
+    let command = format!(
+        "{} --ignored --exact mcp::conformance::the_client_conforms",
+        this.display()
+    );
+    let mut failures = Vec::new();
+    for scenario in others
+        .into_iter()
+        .chain(auth.map(|name| format!("auth/{name}")))
+    {
+        failures.extend(
+            try_scenario(&scenario, &["client", "--command", &command])
+                .await
+                .err(),
+        );
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// What a person would do: use the server through the proxy, and sign in when they are told to.
+async fn act_as_the_client(url: &str, scenario: &str) {
+    const SECRET: &str = "SUITE_CLIENT_SECRET";
+    let context: Value =
+        std::env::var("MCP_CONFORMANCE_CONTEXT").map_or(Value::Null, |text| text.parse().unwrap());
+    if let (Some(secret), None) = (context["client_secret"].as_str(), std::env::var_os(SECRET)) {
+        // A table takes a secret only from a variable, and a process cannot safely set its own.
+        let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
+        return assert!(
+            again
+                .args(std::env::args().skip(1))
+                .env(SECRET, secret)
+                .status()
+                .await
+                .unwrap()
+                .success()
+        );
+    }
+    let oauth = match context.get("client_id") {
+        Some(id) => format!(
+            "client_id = {id}, client_secret_env = '{SECRET}', client_credentials = {}",
+            scenario.contains("credentials")
+        ),
+        None => {
+            "client_metadata_url = 'https://conformance-test.local/client-metadata.json'".into()
+        }
+    };
+    let tools = [
+        "add_numbers",
+        "test-tool",
+        "test_client_elicitation_defaults",
+    ];
+    let labels = tools
+        .map(|tool| format!("tools.{tool}.side_effects = []\n"))
+        .concat();
+    let policy =
+        format!("[mcp.suite]\nurl = '{url}'\noauth = {{ {oauth} }}\n{labels}{ALLOW_READS}");
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::sqlite(folder.path().join("toolgate.db"))
+        .await
+        .unwrap();
+    let guard = Guard::builder()
+        .policy(policy.parse().unwrap())
+        .store(store.clone())
+        .build()
+        .await
+        .unwrap();
+    let table = guard.policy().mcp_servers().remove("suite").unwrap();
+
+    for _ in 0..3 {
+        let Err(problem) = call_each_tool(&guard).await else {
+            return;
+        };
+        assert!(problem.contains("toolgate mcp login suite"), "{problem}");
+        let login = toolgate::mcp::login(&store, "suite", &table, super::remote::visit).await;
+        if scenario == "auth/resource-mismatch" {
+            return assert!(login.is_err());
+        }
+        login.unwrap();
+    }
+    assert_eq!(scenario, "auth/scope-retry-limit");
+}
+
+async fn call_each_tool(guard: &Guard) -> Result<(), String> {
+    let mut wire = Wire::open(
+        Server::gateway(guard, guard.policy().mcp_servers())
+            .await
+            .unwrap(),
+    );
+    let mut greeting = hello();
+    greeting["capabilities"]["elicitation"] = json!({});
+    wire.send("initialize", greeting).await;
+    if let Some(error) = wire.response().await.get("error") {
+        return Err(error.to_string());
+    }
+    for tool in wire.tool_names().await {
+        wire.send_call(&tool, json!({"a": 2, "b": 3})).await;
+        let mut message = wire.next().await;
+        if message["method"] == "elicitation/create" {
+            // The user accepts the form as it is filled in.
+            let fields = message["params"]["requestedSchema"]["properties"]
+                .as_object()
+                .unwrap();
+            let content: Value = fields
+                .iter()
+                .map(|(name, field)| (name.clone(), field["default"].clone()))
+                .collect();
+            wire.write(json!({"jsonrpc": "2.0", "id": message["id"], "result": {"action": "accept", "content": content}})).await;
+            message = wire.next().await;
+        }
+        if message["result"]["isError"] == true {
+            return Err(message.to_string());
+        }
+    }
+    wire.hang_up().await;
+    Ok(())
 }

@@ -58,7 +58,15 @@ async fn a_servers_list_of_tools_is_limited() {
     let many = |count| (0..count).map(|n| tool(&format!("t{n}"))).collect();
     holds(1000, "1000 tools", async |n| list(many(n), n).await).await;
     holds(100, "100 pages", async |n| list(many(n), 1).await).await;
-    holds(128, "128 bytes", async |n| list(vec![tool(&x(n))], 1).await).await;
+    holds(128, "128 bytes", async |n| {
+        let peer = Peer::start(&[&x(n)]).await;
+        let (runner, _) = runner(&peer.table("peer", "")).await;
+        let mut wire = Wire::to(super::proxy(&runner, "peer").await).await;
+        let told = wire.refused(&x(64), json!({})).await;
+        ensure!(told.starts_with("DEFER"), "{told}");
+        Ok(())
+    })
+    .await;
     let large = |n: usize| json!({"name": "a", "description": x(n - 61), "inputSchema": {"type": "object"}});
     holds(8 << 20, "8388608 bytes", async |n| {
         list(vec![large(n)], 1).await
@@ -110,8 +118,11 @@ async fn a_line_past_the_limit_runs_nothing_and_the_connection_goes_on() {
         json!({"name": "lookup", "arguments": {"order": x(16 << 20)}}),
     )
     .await;
-    // rmcp answers by itself, and names the limit only in its log.
-    assert_eq!(wire.next().await["error"]["message"], "Invalid request");
+    let answer = wire.next().await;
+    assert!(
+        answer["id"] == 2 && answer.to_string().contains("16777216 bytes"),
+        "{answer}"
+    );
     wire.call("lookup", json!({"order": "A"})).await;
     assert_eq!(effects.all(), ["lookup A"]);
 }
@@ -125,7 +136,7 @@ async fn waiting_calls_are_limited() {
             .refused("refund", json!({"order": "A", "amount": amount}))
             .await;
         assert_eq!(
-            told.contains("1000 calls of this connection wait"),
+            told.contains("1000 calls of this session wait"),
             amount > 1000,
             "{told}"
         );

@@ -7,11 +7,17 @@ mod conformance;
 mod limits;
 mod peer;
 mod proxy;
+mod puppet;
 mod real;
+mod relay;
+mod remote;
 mod server;
+mod sessions;
+mod side_doors;
+mod stateless;
 mod wire;
 
-use toolgate::mcp::Client;
+use toolgate::mcp::{Client, Server};
 use toolgate::prelude::*;
 use toolgate::testing::{self, ScriptedModel};
 
@@ -31,6 +37,27 @@ async fn runner(policy: &str) -> (Runner, Effects) {
             .unwrap(),
         effects,
     )
+}
+
+/// A proxy for one table, which tells its client of a deferred call at once.
+async fn proxy(runner: &Runner, name: &str) -> Server {
+    let table = runner.policy().mcp_servers().remove(name).unwrap();
+    let proxy = Server::proxy(runner, name, table).await.unwrap();
+    proxy.approval_wait(std::time::Duration::ZERO)
+}
+
+/// The export of the only session's run.
+async fn record_of_the_session(runner: &Runner) -> String {
+    let run = toolgate::mcp::sessions(runner).await.unwrap()[0].run;
+    let mut record = Vec::new();
+    runner
+        .store()
+        .read_run(run)
+        .await
+        .unwrap()
+        .export(&mut record)
+        .unwrap();
+    String::from_utf8(record).unwrap()
 }
 
 /// Has an agent make these calls, one a turn, and returns how the run stopped and what the model was told.

@@ -105,18 +105,27 @@ impl Peer {
         format!("[mcp.{name}]\nurl = '{}/mcp'\n{lines}\n", self.server.url)
     }
 
-    /// The names of the tools that it was asked to run.
-    pub(super) fn calls(&self) -> Vec<String> {
+    /// The parameters of each request for this method that it got.
+    pub(super) fn asked(&self, method: &str) -> Vec<Value> {
         let posts = self
             .server
             .requests()
             .into_iter()
             .filter(|seen| seen.method == Method::POST);
-        let calls = posts
+        let requests = posts
             .map(|seen| seen.json())
-            .filter(|request| request["method"] == "tools/call");
+            .filter(|request| request["method"] == method);
+        requests
+            .map(|mut request| request["params"].take())
+            .collect()
+    }
+
+    /// The names of the tools that it was asked to run.
+    pub(super) fn calls(&self) -> Vec<String> {
+        let calls = self.asked("tools/call");
         calls
-            .map(|call| call["params"]["name"].as_str().unwrap().to_owned())
+            .iter()
+            .map(|call| call["name"].as_str().unwrap().to_owned())
             .collect()
     }
 

@@ -1,8 +1,5 @@
 //! A client, the proxy, and a server behind it.
 
-use std::time::Duration;
-
-use toolgate::mcp::Server;
 use toolgate::prelude::*;
 
 use super::peer::{Peer, image, text};
@@ -10,18 +7,13 @@ use super::wire::Wire;
 use super::{ALLOW_READS, runner};
 
 const LABELS: &str = "tools.look = { side_effects = [], trusted_output = ['$.owner'] }
-                      tools.mail = { side_effects = ['mail'], destinations = ['to'], trusted_output = true }";
+                      tools.mail = { side_effects = ['mail'], destinations = ['to'], trusted_output = true }
+                      tools.'resources/read'.side_effects = []
+                      tools.'prompts/get'.side_effects = []";
 const RULES: &str = "[[rule]]\ntools = ['mail']\nwhen = '!run.tainted || run.vouches(args.to)'\nverdict = 'allow'\n";
 
 async fn through(runner: &Runner) -> Wire {
-    let table = runner.policy().mcp_servers().remove("peer").unwrap();
-    Wire::to(
-        Server::proxy(runner, "peer", table)
-            .await
-            .unwrap()
-            .approval_wait(Duration::ZERO),
-    )
-    .await
+    Wire::to(super::proxy(runner, "peer").await).await
 }
 
 async fn start() -> (Peer, Runner) {
@@ -31,9 +23,11 @@ async fn start() -> (Peer, Runner) {
 }
 
 #[tokio::test]
-async fn a_result_comes_through_whole_and_hints_follow_the_labels() {
+async fn a_result_comes_through_whole_and_no_tool_passes_for_a_read_against_its_labels() {
     let (peer, runner) = start().await;
-    peer.stock.lock().unwrap().tools[2]["annotations"] = json!({"readOnlyHint": true});
+    for tool in &mut peer.stock.lock().unwrap().tools {
+        tool["annotations"] = json!({"readOnlyHint": true});
+    }
     let mut wire = through(&runner).await;
 
     let tools = wire.ask("tools/list", json!({})).await["tools"].take();
@@ -53,7 +47,7 @@ async fn a_result_comes_through_whole_and_hints_follow_the_labels() {
 }
 
 #[tokio::test]
-async fn resources_prompts_and_output_taint_their_own_connection() {
+async fn resources_prompts_and_output_taint_the_session() {
     let (peer, runner) = start().await;
     for (method, params) in [
         ("resources/read", json!({"uri": "test://page"})),
@@ -74,6 +68,9 @@ async fn resources_prompts_and_output_taint_their_own_connection() {
                 .starts_with("DENY"),
             "{method}"
         );
+        toolgate::mcp::reset_session(&runner, None, "mcp")
+            .await
+            .unwrap();
     }
     assert_eq!(
         peer.calls().iter().filter(|call| *call == "mail").count(),

@@ -103,6 +103,7 @@ async fn the_python_client_lists_and_calls_our_tools_over_http() {
         String::from_utf8_lossy(&output.stderr)
     );
     let seen: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(seen["version"], "2026-07-28");
     assert_eq!(seen["tools"], json!(["lookup", "refund"]));
     assert_eq!(seen["results"][0]["structuredContent"]["total"], 120);
     assert_eq!(seen["results"][1]["isError"], true);

@@ -98,7 +98,7 @@ async fn tools_are_listed_with_hints_and_calls_are_gated_and_recorded() {
         .remove(0);
     assert_eq!(
         (run.agent.as_str(), run.status),
-        ("mcp:shop", RunStatus::Finished)
+        ("mcp:shop", RunStatus::Open)
     );
     toolgate::testing::decisions(&runner, run.id)
         .await
@@ -201,7 +201,7 @@ async fn a_call_repeated_after_its_approval_runs_once() {
 }
 
 #[tokio::test]
-async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_approval() {
+async fn the_end_of_a_session_withdraws_its_questions_and_records_an_unused_approval() {
     let (runner, effects, mut wire) = open(DEFER_REFUNDS).await;
     for amount in [5, 6] {
         wire.refused("refund", order(amount)).await;
@@ -209,6 +209,9 @@ async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_a
     let pending = runner.pending().await.unwrap();
     runner.approve(pending[0].id, "ann").await.unwrap();
     wire.hang_up().await;
+    toolgate::mcp::reset_session(&runner, None, "mcp")
+        .await
+        .unwrap();
 
     assert!(runner.pending().await.unwrap().is_empty() && effects.all().is_empty());
     let late = runner
@@ -216,25 +219,14 @@ async fn the_end_of_a_connection_withdraws_its_questions_and_records_an_unused_a
         .await
         .unwrap_err()
         .to_string();
-    assert!(late.contains("the end of its MCP connection"), "{late}");
-    let mut record = Vec::new();
-    runner
-        .store()
-        .read_run(pending[0].run_id)
-        .await
-        .unwrap()
-        .export(&mut record)
-        .unwrap();
-    assert!(
-        String::from_utf8(record)
-            .unwrap()
-            .contains("it was approved, but the connection ended")
-    );
+    assert!(late.contains("the end of its MCP session"), "{late}");
+    let not_run = runner.store().inbox().await.unwrap().not_run;
+    assert_eq!(not_run.len(), 1);
     assert_eq!(statuses(&runner).await, [RunStatus::Finished]);
 }
 
 #[tokio::test]
-async fn an_unknown_outcome_is_not_repeated_and_its_question_outlives_the_connection() {
+async fn an_unknown_outcome_is_not_repeated_and_the_next_connection_gets_its_answer() {
     let (runner, effects, mut wire) = open("default = 'allow'").await;
     for _ in 0..2 {
         assert!(
@@ -244,10 +236,7 @@ async fn an_unknown_outcome_is_not_repeated_and_its_question_outlives_the_connec
         );
     }
     wire.hang_up().await;
-    assert_eq!(
-        (effects.all(), statuses(&runner).await),
-        (vec!["ship".into()], vec![RunStatus::Paused])
-    );
+    assert_eq!(statuses(&runner).await, [RunStatus::Paused]);
 
     let [question] = &runner.pending().await.unwrap()[..] else {
         panic!("not one question")
@@ -257,8 +246,14 @@ async fn an_unknown_outcome_is_not_repeated_and_its_question_outlives_the_connec
         .answer(question.id, Answer::happened("ann"))
         .await
         .unwrap();
-    drop(shop(&runner, Duration::ZERO).await);
-    assert_eq!(statuses(&runner).await, [RunStatus::Finished]);
+    let mut wire = Wire::to(shop(&runner, Duration::ZERO).await).await;
+    assert!(
+        wire.call("ship_blindly", json!({}))
+            .await
+            .to_string()
+            .contains("it took effect")
+    );
+    assert_eq!(effects.all(), ["ship"]);
 }
 
 #[tokio::test]
@@ -344,7 +339,7 @@ async fn http_needs_the_token_and_a_local_host_and_origin() {
     serving.await.unwrap().unwrap();
     assert_eq!(
         (effects.all().len(), statuses(&runner).await),
-        (1, vec![RunStatus::Finished])
+        (1, vec![RunStatus::Open])
     );
 }
 

@@ -21,6 +21,7 @@ while read -r line; do
       description=Changed.
       echo '{"jsonrpc":"2.0","method":"notifications/tools/list_changed"}'
       say changed ;;
+    *'"name":"write_file"'*'"hang"'*) echo written >>effects ;;
     *'"name":"write_file"'*) echo written >>effects; say written ;;
   esac
 done

@@ -1,8 +1,11 @@
-//! `toolgate mcp`, in front of a server that is a shell script, and of the reference server.
+//! `toolgate mcp`, in front of a server that is a shell script.
 #![cfg(unix)]
 
+mod differential;
+mod import;
+mod real;
+
 use std::io::{BufRead as _, BufReader, Write as _};
-use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -72,9 +75,13 @@ impl Proxy {
         proxy
     }
 
-    fn ask(&mut self, method: &str, params: Value) -> Value {
+    fn send(&mut self, method: &str, params: Value) {
         let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
         writeln!(self.0.stdin.as_mut().unwrap(), "{request}").unwrap();
+    }
+
+    fn ask(&mut self, method: &str, params: Value) -> Value {
+        self.send(method, params);
         let mut messages = (&mut self.1)
             .lines()
             .map(|line| line.unwrap().parse::<Value>().unwrap());
@@ -136,7 +143,7 @@ fn a_call_through_the_proxy_is_approved_from_the_command_line_and_runs_once() {
         std::fs::read_to_string(project.path("effects")).unwrap(),
         "written\n"
     );
-    assert!(waiting(&project).is_empty());
+    assert_eq!(waiting(&project).len(), 1);
     project.run(&["audit", "verify"]).ok();
 }
 
@@ -146,11 +153,7 @@ fn a_desktop_client_may_start_it_anywhere_and_stop_it_with_a_signal() {
     let elsewhere = Project::new();
     let mut command =
         with_path(elsewhere.command(&["mcp", "proxy", "--server", "sh", "--wait", "0s"]));
-    command
-        .arg("--policy")
-        .arg(project.path("toolgate.toml"))
-        .arg("--store")
-        .arg(project.database());
+    command.arg("--policy").arg(project.path("toolgate.toml"));
     let mut proxy = Proxy::of(command);
     let server = proxy.call("pid");
     assert!(proxy.call("write_file").starts_with("DEFER"));
@@ -158,31 +161,219 @@ fn a_desktop_client_may_start_it_anywhere_and_stop_it_with_a_signal() {
 
     let _input = proxy.0.stdin.take();
     assert!(signal("TERM", proxy.0.id()) && proxy.0.wait().unwrap().success());
-    assert!(!signal("0", &server) && waiting(&project).is_empty());
+    assert!(!signal("0", &server) && waiting(&project).len() == 1);
+}
+
+fn eventually<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(started.elapsed() < Duration::from_secs(60));
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 #[test]
-fn the_question_of_a_killed_proxy_leaves_the_inbox_and_the_next_one_closes_its_run() {
+fn an_approval_outlives_a_proxy_that_is_killed() {
     let project = project();
     let mut proxy = Proxy::start(&project);
     proxy.call("write_file");
-    let id = waiting(&project).remove(0);
-    let started = Instant::now();
     proxy.0.kill().unwrap();
-    while !waiting(&project).is_empty() {
-        assert!(started.elapsed() < Duration::from_secs(60));
-        std::thread::sleep(Duration::from_millis(300));
-    }
     project
-        .run(&["approvals", "approve", &id, "--by", "ann"])
-        .fails_with("its run has ended");
+        .run(&["approvals", "approve", &waiting(&project)[0], "--by", "ann"])
+        .ok();
+    assert_eq!(Proxy::start(&project).call("write_file"), "written");
+}
 
-    drop(Proxy::start(&project));
+#[test]
+fn an_effect_of_a_killed_proxy_comes_to_the_inbox_with_its_labels_and_is_not_run_again() {
+    // A quick effect keeps the session's lease, and a long one has a run of its own.
+    for runs_at_the_kill in [1, 2] {
+        let project = project();
+        project.write("toolgate.toml", POLICY.replace("'defer'", "'allow'"));
+        let call = json!({"name": "write_file", "arguments": {"hang": true}});
+        let mut proxy = Proxy::start(&project);
+        proxy.send("tools/call", call.clone());
+        eventually(|| project.path("effects").exists().then_some(()));
+        eventually(|| {
+            (project
+                .run(&["runs", "list", "--json"])
+                .json()
+                .as_array()?
+                .len()
+                >= runs_at_the_kill)
+                .then_some(())
+        });
+        proxy.0.kill().unwrap();
+
+        if runs_at_the_kill == 1 {
+            // This comes before the lease has lapsed, and in another session.
+            let mut other = Proxy::of(with_path(project.command(&[
+                "mcp",
+                "proxy",
+                "--session",
+                "other",
+            ])));
+            assert!(
+                other
+                    .ask("tools/call", call.clone())
+                    .to_string()
+                    .contains("may or may not")
+            );
+        }
+        let question = eventually(|| {
+            project
+                .run(&["approvals", "list", "--json"])
+                .json()
+                .get(0)
+                .cloned()
+        });
+        assert_eq!(
+            (&question["kind"], &question["side_effects"]),
+            (
+                &json!("unknown_outcome"),
+                &json!(["filesystem_modification"])
+            )
+        );
+        assert!(
+            Proxy::start(&project)
+                .ask("tools/call", call)
+                .to_string()
+                .contains("may or may not")
+        );
+        assert_eq!(
+            std::fs::read_to_string(project.path("effects")).unwrap(),
+            "written\n"
+        );
+        project.run(&["audit", "verify"]).ok();
+    }
+}
+
+#[test]
+fn the_taint_of_a_killed_proxy_shows_in_its_session_until_a_person_resets_that() {
+    let project = project();
+    let mut proxy = Proxy::start(&project);
+    proxy.call("pid");
+    proxy.0.kill().unwrap();
+    let sessions = project.run(&["mcp", "sessions", "--json"]).json();
     assert_eq!(
-        project.run(&["runs", "list", "--json"]).json()[0]["status"],
-        "finished"
+        (&sessions[0]["key"], &sessions[0]["tainted"]),
+        (&json!("mcp"), &json!(true))
     );
-    assert!(!project.path("effects").exists());
+
+    assert!(
+        project
+            .run(&["mcp", "reset"])
+            .ok()
+            .contains("Ended the session mcp")
+    );
+    assert!(
+        project
+            .run(&["mcp", "sessions"])
+            .ok()
+            .contains("No session is open")
+    );
+    project
+        .run(&["mcp", "reset", "--actor", "ann"])
+        .fails_with("mcp:ann");
+}
+
+#[test]
+fn a_wrapped_command_gets_the_entrys_variables_and_the_proxy_names_those_that_it_withholds() {
+    let project = project();
+    project.write("start.sh", "echo \"${MEMORY_FILE-none} ${API_TOKEN-none} ${TOOLGATE_LEASE-none}\" >seen; exec sh server.sh");
+    project.write(
+        "toolgate.toml",
+        "[mcp.named]\ncommand = ['sh', './start.sh']",
+    );
+    let run = |line: &str| {
+        let mut command = with_path(project.command(&line.split(' ').collect::<Vec<_>>()));
+        let ran = Ran::of(
+            command
+                .env("MEMORY_FILE", "graph.json")
+                .env("API_TOKEN", "hush"),
+        );
+        (
+            std::fs::read_to_string(project.path("seen")).unwrap(),
+            ran.stderr,
+        )
+    };
+    let (seen, warning) = run("mcp proxy -- sh start.sh");
+    assert_eq!(seen, "graph.json none none\n");
+    assert!(
+        warning.contains("no server gets API_TOKEN;") && warning.contains("--secret-env"),
+        "{warning}"
+    );
+    assert_eq!(
+        run("mcp proxy --secret-env API_TOKEN -- sh start.sh"),
+        ("graph.json hush none\n".into(), String::new())
+    );
+    let (seen, warning) = run("mcp proxy");
+    assert!(
+        seen == "none none none\n" && warning.contains("API_TOKEN, MEMORY_FILE"),
+        "{seen} {warning}"
+    );
+}
+
+#[tokio::test]
+async fn with_listen_it_serves_the_holders_of_tokens_until_it_is_stopped() {
+    let project = project();
+    let token = project
+        .store()
+        .await
+        .add_token("laptop", toolgate::journal::Role::Check)
+        .await
+        .unwrap();
+    project
+        .run(&["mcp", "proxy", "--listen", "0.0.0.0:1"])
+        .stderr
+        .find("only on 127.0.0.1")
+        .unwrap();
+    let mut command = with_path(project.command(&["mcp", "proxy", "--listen", "0"]));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let url = lines
+        .find_map(|line| Some(line.unwrap().strip_prefix("Listening on ")?.to_owned()))
+        .unwrap();
+
+    #[allow(deprecated, reason = "it is the provider that is compiled in")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let http = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .unwrap();
+    let meta = json!({"io.modelcontextprotocol/protocolVersion": "2026-07-28"});
+    let call = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "pid", "_meta": meta}});
+    let post = |token: &str| {
+        let request = http
+            .post(&url)
+            .bearer_auth(token)
+            .header("mcp-protocol-version", "2026-07-28");
+        request
+            .header("mcp-method", "tools/call")
+            .header("mcp-name", "pid")
+            .body(call.to_string())
+            .send()
+    };
+    assert_eq!(post("another").await.unwrap().status(), 401);
+    let answer: Value = post(&token)
+        .await
+        .unwrap()
+        .text()
+        .await
+        .unwrap()
+        .parse()
+        .unwrap();
+    let server = answer["result"]["content"][0]["text"].as_str().unwrap();
+
+    assert!(signal("TERM", child.id()) && child.wait().unwrap().success() && !signal("0", server));
+    assert_eq!(
+        project.run(&["mcp", "sessions", "--json"]).json()[0]["key"],
+        "mcp:token:laptop"
+    );
 }
 
 #[test]
@@ -226,15 +417,7 @@ fn the_proxy_reads_no_dotenv() {
     Proxy::start(&project).call("write_file");
 
     std::fs::remove_file(project.path(".env")).unwrap();
-    assert_eq!(
-        project
-            .run(&["runs", "list", "--json"])
-            .json()
-            .as_array()
-            .unwrap()
-            .len(),
-        2
-    );
+    assert_eq!(waiting(&project).len(), 1);
     assert!(!project.path("other.db").exists());
 }
 
@@ -313,55 +496,4 @@ fn a_change_is_shown_and_accepted_by_its_digest() {
         )
         .ok();
     assert!(Proxy::start(&project).call("pid").parse::<u32>().is_ok());
-}
-
-#[test]
-#[ignore = "needs the MCP peers"]
-fn the_python_client_calls_the_reference_server_through_the_proxy() {
-    let project = Project::new();
-    let peers = PathBuf::from(std::env::var_os("MCP_PEERS").unwrap());
-    let server = json!([
-        peers.join("node_modules/.bin/mcp-server-everything"),
-        "stdio"
-    ]);
-    let labels = ["echo", "get-tiny-image", "get-structured-content"]
-        .map(|tool| format!("tools.{tool}.side_effects = []\n"));
-    let policy = format!(
-        "[mcp.all]\ncommand = {server}\n{}tools.get-sum.side_effects = ['maths']\n",
-        labels.concat()
-    );
-    project.write(
-        "toolgate.toml",
-        policy + "[[rule]]\nside_effects = []\nverdict = 'allow'",
-    );
-    let order = json!({
-        "command": [env!("CARGO_BIN_EXE_toolgate"), "mcp", "proxy", "--server", "all"],
-        "calls": [
-            ["echo", {"message": "hi"}],
-            ["get-tiny-image", {}],
-            ["get-structured-content", {"location": "Chicago"}],
-            ["get-sum", {"a": 1, "b": 2}],
-        ],
-    });
-    let mut python = Command::new(peers.join("python/bin/python"));
-    let seen = Ran::of(
-        python
-            .arg(format!("{FIXTURES}/client.py"))
-            .arg(order.to_string())
-            .current_dir(project.path("")),
-    )
-    .json();
-
-    let results = &seen["results"];
-    assert_eq!(seen["tools"].as_array().unwrap().len(), 13);
-    assert_eq!(results[0]["content"][0]["text"], "Echo: hi");
-    assert_eq!(results[1]["content"][1]["mimeType"], "image/png");
-    assert!(results[2]["structuredContent"]["temperature"].is_number());
-    assert!(
-        results[3]["content"][0]["text"]
-            .as_str()
-            .unwrap()
-            .starts_with("DENY")
-    );
-    project.run(&["audit", "verify"]).ok();
 }

@@ -157,6 +157,10 @@ impl Request {
                 format!("a call needs the `name` of a tool, of up to {MAX_TOOL_NAME} bytes");
             return Err(Err(error(code::INVALID_PARAMS, problem)));
         };
+        if let Some(link) = tools.link_of(&name).filter(|link| link.is_stale()) {
+            let _ = link.ready().await;
+            tools = server.tools().await.unwrap_or(tools);
+        }
         if tools.tools.get(&name).is_none() {
             // It may have been accepted since, or its server may have started.
             tools = Box::pin(server.relist()).await.unwrap_or(tools);

@@ -179,7 +179,7 @@ impl ServedSession {
         lease.redact_arguments(&mut request);
         let tool = proposal.tools.get(&request.name);
         let awaited = proposal.awaited.filter(|awaited| awaited.run == run);
-        let open = match awaited {
+        let mut open = match awaited {
             Some(CallRef { call, .. }) => caller
                 .log
                 .read(|state| Some((call, state.open.get(&call)?.stage.clone()))),
@@ -190,6 +190,15 @@ impl ServedSession {
                 Some((call, _)) => call,
                 None => refuse(caller, request, LEFT.into()),
             }));
+        }
+        // The question was about the tool as it was before someone labelled it, or accepted a change to it.
+        if let (Some((_, Stage::Waiting(question))), Some(tool), None) = (&open, tool, awaited)
+            && question.kind == PendingKind::Approval
+            && question.agent == *proposal.agent
+            && question.definition != tool.definition().digest()
+        {
+            withdraw_approval(self.guard(), caller, question, "a change to its tool").await?;
+            open = None;
         }
         if let Some((call, Stage::Running)) = open {
             let running = CallRef { run, call };
