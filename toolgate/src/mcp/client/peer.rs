@@ -192,7 +192,8 @@ impl Peer {
                         is_stateless,
                         headers,
                         call,
-                        timeout: timeouts.total,
+                        // The wait below ends first, with an error that names the setting.
+                        timeout: timeouts.total.saturating_add(timeouts.silence),
                     };
                     Box::pin(session.exchange(post)).await
                 }

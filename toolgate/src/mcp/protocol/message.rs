@@ -53,16 +53,17 @@ pub(crate) struct Malformed {
 
 impl Message {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut fields: Object = serde_json::from_slice(bytes).map_err(|error| Malformed {
-            code: if error.is_data() {
-                code::INVALID_REQUEST
-            } else {
-                code::PARSE
-            },
-            problem: format!("it is not one valid JSON object: {error}"),
-            id: None,
-            has_method: false,
-        })?;
+        let mut fields: Object =
+            serde_json::from_slice(bytes.trim_ascii_end()).map_err(|error| Malformed {
+                code: if error.is_data() {
+                    code::INVALID_REQUEST
+                } else {
+                    code::PARSE
+                },
+                problem: format!("it is not one valid JSON object: {error}"),
+                id: None,
+                has_method: false,
+            })?;
         let id = fields.get("id").cloned();
         let is_id = |id: &Json| {
             id.get().len() <= MAX_ID
