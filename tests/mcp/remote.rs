@@ -144,6 +144,29 @@ async fn a_server_of_another_transport_or_version_is_named_as_that() {
     }
 }
 
+#[tokio::test]
+async fn a_stream_that_ends_before_its_answer_is_read_on_and_the_call_is_not_sent_again() {
+    let asked = Mutex::new(Value::Null);
+    let events = |text: String| ([("content-type", "text/event-stream")], text).into_response();
+    let server = Server::start(move |seen| {
+        if seen.header("last-event-id") == Some("first") {
+            let answer = json!({"jsonrpc": "2.0", "id": *asked.lock().unwrap(), "result": {"content": [text("late")]}});
+            return events(format!("data: {answer}\n\n"));
+        }
+        if seen.method == Method::POST && seen.json()["method"] == "tools/call" {
+            assert!(std::mem::replace(&mut *asked.lock().unwrap(), seen.json()["id"].take()).is_null());
+            return events("id: first\nretry: 1\ndata: \n\n".into());
+        }
+        answer(&seen)
+    })
+    .await;
+    let (runner, _) = runner(&table(&server, "")).await;
+    assert_eq!(
+        look(&runner, &Client::connect(&runner).await.unwrap()).await,
+        "late"
+    );
+}
+
 /// A server and its authorization server. Only the latest token of each kind is good.
 async fn protected() -> (Server, Arc<Mutex<u32>>) {
     let issued = Arc::new(Mutex::new(0));

@@ -13,6 +13,7 @@ use super::puppet::{Puppet, Speaks};
 use super::wire::{Wire, text_of};
 use super::{ALLOW_READS, proxy, runner};
 use crate::durable::waiting::{eventually, until};
+use crate::support::postgres::Database;
 use crate::support::{Effects, lookup, refund};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -174,6 +175,8 @@ async fn actors_tenants_and_named_sessions_are_apart_and_a_named_one_takes_the_u
         once(shop.server().await.tenant("acme"), "pay_out", payment(2)).await,
         "paid"
     );
+
+    assert!(shop.runner.guard().session("mcp").await.is_err());
 
     let named = async || shop.server().await.session("chat-17");
     once(named().await, "lookup", order()).await;
@@ -468,6 +471,33 @@ async fn a_store_that_fails_costs_one_call_and_the_session_keeps_its_taint() {
 }
 
 #[tokio::test]
+async fn an_effect_whose_result_the_store_refused_at_first_is_not_run_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("toolgate.db");
+    let effects = Effects::default();
+    let builder = Guard::builder().policy("default = 'allow'".parse().unwrap());
+    let builder = builder
+        .store(Store::sqlite(&file).await.unwrap())
+        .state(effects.clone());
+    let guard = builder.build().await.unwrap();
+    let mut wire = Wire::to(Server::new(&guard, "shop", tools![pay_out]).await.unwrap()).await;
+
+    let database = rusqlite::Connection::open(&file).unwrap();
+    let trigger =
+        "CREATE TRIGGER refuse BEFORE INSERT ON toolgate_events WHEN NEW.body LIKE '%\"returned\"%'
+                   BEGIN SELECT RAISE(FAIL, 'no room'); END";
+    database.execute_batch(trigger).unwrap();
+    assert!(
+        wire.refused("pay_out", payment(5))
+            .await
+            .contains("no room")
+    );
+    database.execute_batch("DROP TRIGGER refuse").unwrap();
+    assert_eq!(text_of(&wire.call("pay_out", payment(5)).await), "paid");
+    assert_eq!(effects.all().len(), 1);
+}
+
+#[tokio::test]
 async fn a_client_that_does_not_read_is_no_longer_read_from() {
     let shop = Shop::new("").await;
     let mut wire = Wire::to(shop.server().await).await;
@@ -519,5 +549,50 @@ async fn a_deferred_call_is_held_only_briefly_for_a_client_that_asks_for_no_prog
     assert_eq!(
         (&second["id"], text_of(&second["result"])),
         (&json!(patient), "paid")
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Postgres"]
+async fn postgres_keeps_generations_a_long_effect_and_an_unknown_outcome() {
+    let database =
+        Database::with("TEMPLATE template0 LOCALE_PROVIDER icu ICU_LOCALE 'en' ENCODING 'UTF8'")
+            .await;
+    let marks = tempfile::tempdir().unwrap();
+    let store = Store::open(database.url.parse().unwrap())
+        .await
+        .unwrap()
+        .with_marks_in(marks.path());
+    let puppet = Puppet::start(Speaks::Handshake, json!([tool("look"), tool("pay")])).await;
+    let policy = format!("default = 'allow'\n{}", puppet.table(LABELS))
+        .parse()
+        .unwrap();
+    let key = toolgate::journal::SigningKey::generate().unwrap();
+    let runner = Runner::builder()
+        .policy(policy)
+        .store(store)
+        .signing_key(key)
+        .build()
+        .await
+        .unwrap();
+
+    let mut wire = Wire::to(proxy(&runner, "peer").await).await;
+    wire.send_call("pay", to("eve")).await;
+    let payment = puppet.next().await;
+    assert!(mcp::reset_session(&runner, None, "mcp").await.is_err());
+    assert!(runner.pending().await.unwrap().is_empty());
+    drop(payment);
+    wire.result().await;
+    for _ in 0..3 {
+        mcp::reset_session(&runner, None, "mcp").await.unwrap();
+        assert!(
+            once(proxy(&runner, "peer").await, "pay", to("eve"))
+                .await
+                .contains("may or may not")
+        );
+    }
+    assert_eq!(
+        (mcp::sessions(&runner).await.unwrap().len(), puppet.calls()),
+        (1, 1)
     );
 }

@@ -85,10 +85,23 @@ async fn a_deferred_call_has_its_client_come_back_until_it_is_approved_or_has_wa
     last["requestState"] = "waiting:7".into();
     wire.send("tools/call", &call).await;
     wire.send("tools/call", &last).await;
-    let mut results = [wire.result().await, wire.result().await];
+    // A client that can be asked for nothing may not know what to do with `input_required`.
+    let mut plain = call.clone();
+    plain["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
+    wire.send("tools/call", &plain).await;
+    let mut results = [
+        wire.result().await,
+        wire.result().await,
+        wire.result().await,
+    ];
     results.sort_by_key(|result| result["resultType"] == "complete");
     assert_eq!(results[0]["resultType"], "input_required");
-    assert!(text_of(&results[1]).starts_with("DEFER") && effects.all().is_empty());
+    assert!(
+        results[1..]
+            .iter()
+            .all(|result| text_of(result).starts_with("DEFER"))
+            && effects.all().is_empty()
+    );
 
     runner
         .approve(runner.pending().await.unwrap()[0].id, "ann")

@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 
 const WARM_UP: usize = 5_000;
 const CALLS: usize = 100_000;
+/// Calls that come after a pause, and so must first take the session's lease again.
+const SPACED_CALLS: usize = 300;
+const PAUSE: Duration = Duration::from_millis(60);
 
 fn main() -> anyhow::Result<()> {
     if std::env::args().any(|arg| arg == "serve") {
@@ -33,30 +36,50 @@ fn main() -> anyhow::Result<()> {
     );
 
     (0..WARM_UP).try_for_each(|number| proxied.echo(number).map(drop))?;
-    let (before, mut times) = (proxied.resident_bytes()?, [Vec::new(), Vec::new()]);
-    for number in WARM_UP..WARM_UP + CALLS {
-        times[0].push(direct.echo(number)?);
-        times[1].push(proxied.echo(number)?);
-    }
+    let before = proxied.resident_bytes()?;
+    let mut measure = |calls: usize, pause: Duration| {
+        let mut times = [Vec::new(), Vec::new()];
+        for number in WARM_UP..WARM_UP + calls {
+            for (client, times) in [&mut direct, &mut proxied].into_iter().zip(&mut times) {
+                if !pause.is_zero() {
+                    std::thread::sleep(pause);
+                }
+                times.push(client.echo(number)?);
+            }
+        }
+        anyhow::Ok(times)
+    };
+    println!("| Reads | direct, µs | proxied, µs | added, µs |\n|---|---|---|---|");
+    report(
+        &format!("{CALLS} in a row"),
+        measure(CALLS, Duration::ZERO)?,
+    );
+    report(
+        &format!("{SPACED_CALLS} after a pause"),
+        measure(SPACED_CALLS, PAUSE)?,
+    );
     let grown = proxied.resident_bytes()? - before;
-
-    times.iter_mut().for_each(|times| times.sort());
-    println!("| {CALLS} reads | direct, µs | proxied, µs | added, µs |\n|---|---|---|---|");
-    for (name, place) in [("median", CALLS / 2), ("99th percentile", CALLS / 100 * 99)] {
-        let [direct, proxied] = times
-            .each_ref()
-            .map(|times| times[place].as_secs_f64() * 1e6);
-        println!(
-            "| {name} | {direct:.0} | {proxied:.0} | {:.0} |",
-            proxied - direct
-        );
-    }
     println!(
         "\nThe proxy grew by {:.0} bytes a call, from {:.1} MiB.",
         grown / CALLS as f64,
         before / 1048576.0
     );
     [direct, proxied].into_iter().try_for_each(Client::stop)
+}
+
+fn report(what: &str, mut times: [Vec<Duration>; 2]) {
+    for times in &mut times {
+        times.sort();
+    }
+    for (name, percent) in [("median", 50), ("99th percentile", 99)] {
+        let [direct, proxied] = times
+            .each_ref()
+            .map(|times| times[times.len() * percent / 100].as_secs_f64() * 1e6);
+        println!(
+            "| {what}, {name} | {direct:.0} | {proxied:.0} | {:.0} |",
+            proxied - direct
+        );
+    }
 }
 
 struct Client {

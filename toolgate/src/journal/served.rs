@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::StoreError;
 use super::store::{Access, Store};
+use super::{Location, StoreError};
 use crate::journal::sql::{Row, params};
 use crate::record::{Entry, Event, PendingCall, PendingKind, RunId};
 
@@ -40,32 +40,49 @@ fn keys(rows: Vec<Row>) -> Result<Vec<SessionKey>, StoreError> {
 }
 
 impl Store {
-    /// The latest generation of a session that has begun, or `known` if none has since.
+    /// The latest generation of a session that an MCP server has begun, or 1. Earlier ones may have been erased.
     pub(crate) async fn latest_generation(
         &self,
         tenant: Option<&str>,
         name: &str,
-        known: u32,
     ) -> Result<u32, StoreError> {
         let tenant = tenant.unwrap_or_default().to_owned();
-        let name = name.to_owned();
+        let start = format!("{name}#");
+        let past_the_end = format!("{name}$");
+        // SQLite compares bytes, and Postgres must be told to.
+        let session = match self.location() {
+            Location::Memory | Location::Sqlite(_) => "session",
+            #[cfg(feature = "postgres")]
+            Location::Postgres(_) => r#"session COLLATE "C""#,
+        };
         self.run_in(Access::Read, move |sql, org| {
-            // Generations have no gaps, and a pruned one keeps its row. So the step doubles until it overshoots.
-            let mut latest = known;
-            let mut step = 1u32;
-            while let Some(candidate) = latest.checked_add(step) {
-                let key = generation_key(&name, candidate);
-                let statement = "SELECT no FROM toolgate_runs WHERE org = ?1 AND session = ?2 AND tenant = ?3 LIMIT 1";
-                if sql.first(statement, params![org, &key, &tenant])?.is_some() {
-                    latest = candidate;
-                    step = step.saturating_mul(2);
-                } else if step == 1 {
-                    break;
-                } else {
-                    step = 1;
-                }
+            let statement = format!(
+                "SELECT session FROM toolgate_runs
+                 WHERE org = ?1 AND {session} > ?2 AND {session} < ?3 AND tenant || '' = ?4 AND agent LIKE 'mcp:%'"
+            );
+            let mut latest = 1;
+            for mut row in sql.query(&statement, params![org, &start, &past_the_end, &tenant])? {
+                let number = row.text()?.strip_prefix(&start).and_then(|number| number.parse().ok());
+                latest = latest.max(number.unwrap_or(1));
             }
             Ok(latest)
+        })
+        .await
+    }
+
+    /// Whether an MCP server has begun the generation after this one.
+    pub(crate) async fn is_replaced(
+        &self,
+        tenant: Option<&str>,
+        name: &str,
+        generation: u32,
+    ) -> Result<bool, StoreError> {
+        let tenant = tenant.unwrap_or_default().to_owned();
+        let next = generation_key(name, generation.saturating_add(1));
+        self.run_in(Access::Read, move |sql, org| {
+            let statement = "SELECT no FROM toolgate_runs
+                             WHERE org = ?1 AND session = ?2 AND tenant = ?3 AND agent LIKE 'mcp:%' LIMIT 1";
+            Ok(sql.first(statement, params![org, &next, &tenant])?.is_some())
         })
         .await
     }

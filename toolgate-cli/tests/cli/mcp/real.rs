@@ -105,6 +105,25 @@ fn langchains_default_client_pays_a_stranger_only_once_approved_and_never_past_t
 
 #[test]
 #[ignore = "needs the MCP peers"]
+fn the_openai_agents_sdk_hears_of_a_deferral_before_it_gives_up() {
+    let project = super::project();
+    let order = json!({"command": [env!("CARGO_BIN_EXE_toolgate"), "mcp", "proxy"], "call": ["write_file", {}]});
+    // Its five seconds also count for the start, and this server ignores `server/discover`.
+    let script = std::fs::read_to_string(project.path("server.sh")).unwrap();
+    project.write(
+        "server.sh",
+        script.replace(r#"*'"ping"'*"#, r#"*'"ping"'* | *'"server/discover"'*"#),
+    );
+    let mut python = Command::new(peers().join("python/bin/python"));
+    python
+        .arg(format!("{FIXTURES}/openai_client.py"))
+        .arg(order.to_string());
+    let told = Ran::of(python.current_dir(project.path(""))).json();
+    assert!(told.as_str().unwrap().starts_with("DEFER"), "{told}");
+}
+
+#[test]
+#[ignore = "needs the MCP peers"]
 fn the_python_client_answers_the_python_servers_question_in_either_version() {
     for (mode, version) in [("auto", "2026-07-28"), ("legacy", "2025-11-25")] {
         let order =

@@ -385,8 +385,13 @@ impl Request {
     }
 
     /// Whether it waits in several short rounds, which a client with any time-out can sit through.
+    ///
+    /// Only a client that can be asked for input is sure to take `input_required`. The OpenAI Agents SDK speaks the
+    /// stateless version, and raises an exception for it.
     fn waits_in_rounds(&self) -> bool {
-        self.is_stateless() && self.round().progress_token.is_none()
+        let takes_rounds =
+            self.elicitation().is_some() || self.params.get("requestState").is_some();
+        self.is_stateless() && takes_rounds && self.round().progress_token.is_none()
     }
 
     fn longest_wait(&self) -> Duration {

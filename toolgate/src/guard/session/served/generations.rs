@@ -26,6 +26,8 @@ const IDLE: Duration = Duration::from_secs(30 * 60);
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LONGEST_RETRY: Duration = Duration::from_millis(5);
+/// The agent of a generation that a reset begins.
+const RESET_AGENT: &str = "mcp:toolgate";
 /// Stands where a person's name would.
 const WITHDRAWN_BY: &str = "the end of its MCP session";
 
@@ -100,14 +102,17 @@ impl ServedSession {
         let owner = &self.0.owner;
         let guard = self.guard();
         if *known == 0 {
-            *known = owner.latest(1).await?;
+            *known = owner.latest().await?;
         }
         loop {
             let generation = *known;
             if let Some(log) = patiently(guard, || self.take_generation(generation)).await? {
                 return Ok((self.0.owner.generation(generation), log));
             }
-            *known = owner.latest(generation + 1).await?;
+            let next = generation
+                .checked_add(1)
+                .ok_or_else(|| StoreError::damaged("a session has no generation left"))?;
+            *known = owner.latest().await?.max(next);
         }
     }
 
@@ -128,10 +133,7 @@ impl ServedSession {
         let has_expired = self.0.expiry == Expiry::WhenIdle
             && last.is_session()
             && is_idle(guard, &last.state).await?;
-        let is_replaced = async || {
-            let latest = self.0.owner.latest(generation).await?;
-            Ok::<_, StoreError>(latest > generation)
-        };
+        let is_replaced = || self.0.owner.is_replaced(generation);
         match last.state.status {
             RunStatus::Finished if last.is_session() => return Ok(None),
             status if status.is_final() && last.is_session() => {
@@ -215,7 +217,7 @@ async fn end(owner: &Owner, generation: u32, caller: &Caller) -> Result<bool, Gu
     }
     if !finish_if_settled(caller) {
         caller.log.flush().await?;
-        begin_empty(owner, generation + 1).await?;
+        begin_empty(owner, generation.saturating_add(1)).await?;
     }
     let_go(guard, caller).await?;
     Ok(true)
@@ -246,12 +248,7 @@ pub(super) async fn finish_if_replaced(
 ) -> Result<(), StoreError> {
     let (name, generation) = split_key(key);
     let tenant = caller.log.start().tenant.as_deref();
-    if guard
-        .store()
-        .latest_generation(tenant, name, generation)
-        .await?
-        > generation
-    {
+    if guard.store().is_replaced(tenant, name, generation).await? {
         finish_if_settled(caller);
     }
     Ok(())
@@ -295,7 +292,7 @@ impl Guard {
             let (name, generation) = split_key(&key);
             if self
                 .store()
-                .latest_generation(tenant.as_deref(), name, generation)
+                .latest_generation(tenant.as_deref(), name)
                 .await?
                 > generation
             {
@@ -343,7 +340,7 @@ impl Guard {
     ) -> Result<RunId, GuardError> {
         let generation = self
             .store()
-            .latest_generation(tenant.as_deref(), name, 1)
+            .latest_generation(tenant.as_deref(), name)
             .await?;
         let last = self
             .journal()
@@ -362,10 +359,10 @@ impl Guard {
             tenant,
             name: name.to_owned(),
             actor: start.actor.clone(),
-            agent: Arc::clone(&start.agent),
+            agent: RESET_AGENT.into(),
         };
         if last.state.status.is_final() {
-            begin_empty(&owner, generation + 1).await?;
+            begin_empty(&owner, generation.saturating_add(1)).await?;
             return Ok(start.run);
         }
         let caller = self.caller(self.journal().take(last).await?);

@@ -12,11 +12,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::liveness::Effect;
+use super::running::record_undelivered;
 use super::{CallRef, ServedSession};
 use crate::guard::session::Session;
 use crate::guard::{Caller, Guard, GuardError, States};
 use crate::journal::{RunLog, StoreError};
-use crate::record::{CallId, Event, Redact as _, RunId, RunStatus, Secrets, Timestamp, ToolCall};
+use crate::record::{
+    CallId, Event, Redact as _, RunId, RunStatus, Secrets, Timestamp, ToolCall, ToolResult,
+};
 
 /// How long the lease is kept after a step.
 const LINGER: Duration = Duration::from_millis(25);
@@ -36,6 +39,8 @@ pub(super) struct Lease {
     secrets: Arc<Secrets>,
     /// The effects that this process is running.
     running: HashMap<CallRef, Effect>,
+    /// The results of effects that no client has had, and that the store failed to keep for a repeat.
+    unrecorded: Vec<(CallRef, ToolResult)>,
 }
 
 struct Held {
@@ -63,6 +68,7 @@ impl Lease {
             kept: None,
             secrets: Secrets::for_run(&guard.network().secrets),
             running: HashMap::new(),
+            unrecorded: Vec::new(),
         }
     }
 
@@ -82,8 +88,18 @@ impl Lease {
 
     async fn take(&mut self, served: &ServedSession) -> Result<Arc<Caller>, GuardError> {
         let (session, log) = served.take_current(&mut self.generation).await?;
+        self.guard.journal().note_if_lost(&log).await?;
         let caller = self.caller_of(log);
         session.close_leftovers(&caller).await?;
+        for (call, result) in std::mem::take(&mut self.unrecorded) {
+            // One that is still open never reached the store, and is an unknown outcome now.
+            if caller
+                .log
+                .read(|state| !state.open.contains_key(&call.call))
+            {
+                record_undelivered(&caller, call, &result);
+            }
+        }
         let taken = Instant::now();
         self.held = Some(Held {
             session,
@@ -152,6 +168,11 @@ impl Lease {
 
     pub(super) fn note_ended(&mut self, call: CallRef) -> Option<Effect> {
         self.running.remove(&call)
+    }
+
+    /// Has a result kept for a repeat of its call, once the store works again.
+    pub(super) fn note_unrecorded(&mut self, call: CallRef, result: ToolResult) {
+        self.unrecorded.push((call, result));
     }
 
     pub(super) async fn release(&mut self) -> Result<(), StoreError> {

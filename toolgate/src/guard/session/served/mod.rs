@@ -75,11 +75,17 @@ impl Owner {
         }))
     }
 
-    /// The latest generation that has begun, or `known` if none has since.
-    async fn latest(&self, known: u32) -> Result<u32, StoreError> {
-        let store = self.guard.store();
-        store
-            .latest_generation(self.tenant.as_deref(), &self.name, known)
+    async fn latest(&self) -> Result<u32, StoreError> {
+        self.guard
+            .store()
+            .latest_generation(self.tenant.as_deref(), &self.name)
+            .await
+    }
+
+    async fn is_replaced(&self, generation: u32) -> Result<bool, StoreError> {
+        self.guard
+            .store()
+            .is_replaced(self.tenant.as_deref(), &self.name, generation)
             .await
     }
 }

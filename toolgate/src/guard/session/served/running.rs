@@ -98,7 +98,13 @@ impl ServedSession {
         }
         // A process that is killed loses its last reads. The one that taints the session must not be among them.
         if lease.is_first_result(&judged.tool, result.failed) || is_owed {
-            caller.log.flush().await?;
+            if let Err(error) = caller.log.flush().await {
+                // The journal may yet take the result. The client gets an error, so its repeat must find that result.
+                if judged.effect {
+                    lease.note_unrecorded(call, result);
+                }
+                return Err(error.into());
+            }
         } else if judged.effect {
             caller.log.hurry();
         }
@@ -184,13 +190,20 @@ impl ServedSession {
         result: &ToolResult,
     ) -> Result<(), GuardError> {
         let mut lease = self.0.lease.lock().await;
-        let caller = lease.hold(self).await?;
-        record_undelivered(&caller, call, result);
-        Ok(caller.log.flush().await?)
+        let kept = async {
+            let caller = lease.hold(self).await?;
+            record_undelivered(&caller, call, result);
+            Ok(caller.log.flush().await?)
+        };
+        let kept = kept.await;
+        if kept.is_err() {
+            lease.note_unrecorded(call, result.clone());
+        }
+        kept
     }
 }
 
-fn record_undelivered(caller: &Caller, call: CallRef, result: &ToolResult) {
+pub(super) fn record_undelivered(caller: &Caller, call: CallRef, result: &ToolResult) {
     if caller.log.id() == call.run {
         caller.record(Event::Undelivered {
             call: call.call,

@@ -10,7 +10,7 @@ use hyper_util::service::TowerToHyperService;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use rmcp::transport::OAuthAddressPolicy;
 use rmcp::transport::auth::{
-    AuthorizationManager, AuthorizationMetadata, OAuthClientConfig, OAuthHttpClient,
+    AuthError, AuthorizationManager, AuthorizationMetadata, OAuthClientConfig, OAuthHttpClient,
     OAuthHttpClientFuture, OAuthHttpRequest,
 };
 use serde_json::json;
@@ -117,6 +117,10 @@ fn is_private_way(url: &Url) -> bool {
     url.scheme() == "https" || url.scheme() == "http" && tls::is_loopback(url)
 }
 
+fn has_origin_of(url: &Url, other: &str) -> bool {
+    Url::parse(other).is_ok_and(|other| other.origin() == url.origin())
+}
+
 async fn sign_in(
     url: &Url,
     settings: &McpOAuth,
@@ -126,10 +130,22 @@ async fn sign_in(
     let http = Arc::new(Discovery::new(url)?);
     let mut manager =
         AuthorizationManager::new_with_oauth_http_client(url.clone(), http.clone()).await?;
-    let metadata = manager
+    let resolved = manager
         .resolve_metadata_from_challenge(before.challenge.as_deref())
-        .await?
-        .metadata;
+        .await;
+    let metadata = match resolved {
+        Ok(resolution) => resolution.metadata,
+        Err(AuthError::AuthorizationServerMismatch {
+            expected_issuer,
+            received_issuer,
+        }) if [&expected_issuer, &received_issuer]
+            .iter()
+            .all(|issuer| has_origin_of(url, issuer)) =>
+        {
+            http.own_metadata(url).await?
+        }
+        Err(error) => return Err(error.into()),
+    };
     manager.set_metadata(metadata.clone());
     let scopes = choose_scopes(&manager, &metadata, settings, &before).await;
     let mut login = Login {
@@ -353,6 +369,23 @@ impl Discovery {
             })?;
         }
         Ok(answer)
+    }
+
+    /// In the version of 2025-03-26 a server has its metadata at its root, whatever path its issuer has.
+    async fn own_metadata(&self, url: &Url) -> Result<AuthorizationMetadata, Problem> {
+        let request = self
+            .client
+            .get(url.join("/.well-known/oauth-authorization-server")?);
+        let metadata: AuthorizationMetadata =
+            serde_json::from_slice(self.fetch(request.build()?).await?.body())?;
+        if !metadata
+            .issuer
+            .as_ref()
+            .is_some_and(|issuer| has_origin_of(url, issuer))
+        {
+            return Err("its metadata names another server as the issuer".into());
+        }
+        Ok(metadata)
     }
 
     async fn client_credentials(
