@@ -15,6 +15,7 @@ mod request;
 mod served_tools;
 mod stdio;
 mod upstream;
+mod waiting;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -1,36 +1,31 @@
 //! Signs a person in to a remote server: discovery, registration, and the authorization code with PKCE.
 
 use std::fmt::Display;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::RawQuery;
 use hyper_util::service::TowerToHyperService;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use rmcp::transport::OAuthAddressPolicy;
 use rmcp::transport::auth::{
-    AuthError, AuthorizationManager, AuthorizationMetadata, OAuthClientConfig, OAuthHttpClient,
-    OAuthHttpClientFuture, OAuthHttpRequest,
+    AuthError, AuthorizationManager, AuthorizationMetadata, OAuthClientConfig,
 };
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use url::Url;
 
+use super::discovery::{Discovery, Problem, has_origin_of, is_safe_for_tokens};
 use super::file::{Entry, Login, Logins};
-use super::{Grant, MAX_TOKEN_RESPONSE, TOKEN_TIMEOUT, Tokens};
 use crate::gate::policy::{McpOAuth, McpServer};
 use crate::listen::{self, Limits};
 use crate::mcp::McpError;
-use crate::{ConfigError, Store, tls};
+use crate::{ConfigError, Store};
 
 /// How long a person has to sign in.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(600);
 const CALLBACK: &str = "/callback";
 const OFFLINE_ACCESS: &str = "offline_access";
-
-type Problem = Box<dyn std::error::Error + Send + Sync>;
 
 /// Signs in to a remote server, and keeps the tokens in a private file in the store's folder.
 ///
@@ -105,20 +100,12 @@ fn url_of(name: &str, server: &McpServer) -> Result<Url, ConfigError> {
         .as_deref()
         .ok_or_else(|| wrong("only a server with a `url` has a login"))?;
     let url = Url::parse(url).map_err(|_| wrong("`url` is not a URL"))?;
-    if !is_private_way(&url) {
+    if !is_safe_for_tokens(&url) {
         return Err(wrong(
             "its token would travel in the clear; use an https `url`",
         ));
     }
     Ok(url)
-}
-
-fn is_private_way(url: &Url) -> bool {
-    url.scheme() == "https" || url.scheme() == "http" && tls::is_loopback(url)
-}
-
-fn has_origin_of(url: &Url, other: &str) -> bool {
-    Url::parse(other).is_ok_and(|other| other.origin() == url.origin())
 }
 
 async fn sign_in(
@@ -194,7 +181,7 @@ async fn sign_in(
 
     let page = Url::parse(&manager.get_authorization_url(&scopes).await?)?;
     // A browser would run another scheme's handler on what the server chose.
-    if !is_private_way(&page) {
+    if !is_safe_for_tokens(&page) {
         return Err("its sign-in page is not at an https address".into());
     }
     login.resource = query_field(page.query(), "resource").unwrap_or(login.resource);
@@ -292,126 +279,4 @@ async fn wait_for_browser(socket: TcpListener, state: String) -> Option<String> 
     };
     listen::serve(socket, TowerToHyperService::new(app), limits, answered).await;
     query
-}
-
-/// The client for a login. A server chooses the addresses, so it reaches no private one unless the server is at one.
-struct Discovery {
-    client: reqwest::Client,
-    resolver: CheckedResolver,
-}
-
-#[derive(Clone)]
-struct CheckedResolver {
-    addresses: OAuthAddressPolicy,
-    /// The operator chose this one.
-    own_host: String,
-}
-
-impl Resolve for CheckedResolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        let Self {
-            addresses,
-            own_host,
-        } = self.clone();
-        Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str().to_owned(), 0)).await?;
-            let is_allowed = |address: &SocketAddr| {
-                name.as_str() == own_host || addresses.allows_resolved_ip(address.ip())
-            };
-            let allowed: Vec<_> = found.filter(is_allowed).collect();
-            if allowed.is_empty() {
-                return Err(format!("{} has only private addresses", name.as_str()).into());
-            }
-            Ok(Box::new(allowed.into_iter()) as Addrs)
-        })
-    }
-}
-
-impl Discovery {
-    fn new(url: &Url) -> Result<Self, Problem> {
-        let resolver = CheckedResolver {
-            addresses: OAuthAddressPolicy::new(url),
-            own_host: url.host_str().unwrap_or_default().to_owned(),
-        };
-        let mut builder = tls::client(&[])
-            .timeout(TOKEN_TIMEOUT)
-            .dns_resolver(resolver.clone());
-        if tls::is_loopback(url) {
-            builder = builder.no_proxy();
-        }
-        Ok(Self {
-            client: builder.build()?,
-            resolver,
-        })
-    }
-
-    async fn fetch(&self, request: reqwest::Request) -> Result<http::Response<Vec<u8>>, Problem> {
-        let url = request.url();
-        if !is_private_way(url) || !self.resolver.addresses.allows_url(url) {
-            return Err(format!(
-                "{} is not a public https address",
-                url.origin().ascii_serialization()
-            )
-            .into());
-        }
-        let response = self.client.execute(request).await.map_err(tls::describe)?;
-        let mut answer = http::Response::new(Vec::new());
-        *answer.status_mut() = response.status();
-        *answer.headers_mut() = response.headers().clone();
-        // An open stream has no end to wait for, and only its status counts.
-        let kind = response.headers().get(http::header::CONTENT_TYPE);
-        if kind.is_none_or(|kind| !kind.as_bytes().starts_with(b"text/event-stream")) {
-            let body = tls::read_within(response, MAX_TOKEN_RESPONSE as usize)
-                .await
-                .map_err(tls::describe)?;
-            *answer.body_mut() = body.ok_or_else(|| {
-                format!("an answer is larger than the limit of {MAX_TOKEN_RESPONSE} bytes")
-            })?;
-        }
-        Ok(answer)
-    }
-
-    /// In the version of 2025-03-26 a server has its metadata at its root, whatever path its issuer has.
-    async fn own_metadata(&self, url: &Url) -> Result<AuthorizationMetadata, Problem> {
-        let request = self
-            .client
-            .get(url.join("/.well-known/oauth-authorization-server")?);
-        let metadata: AuthorizationMetadata =
-            serde_json::from_slice(self.fetch(request.build()?).await?.body())?;
-        if !metadata
-            .issuer
-            .as_ref()
-            .is_some_and(|issuer| has_origin_of(url, issuer))
-        {
-            return Err("its metadata names another server as the issuer".into());
-        }
-        Ok(metadata)
-    }
-
-    async fn client_credentials(
-        &self,
-        login: &Login,
-        secret: Option<&str>,
-    ) -> Result<Tokens, Problem> {
-        let mut grant = Grant::client_credentials(login);
-        let mut request = self.client.post(&login.token_endpoint);
-        if let Some((user, password)) = grant.authenticate(login, secret) {
-            request = request.basic_auth(user, Some(password));
-        }
-        let answer = self.fetch(request.form(&grant.0).build()?).await?;
-        let tokens = serde_json::from_slice(answer.body());
-        Ok(tokens.map_err(|_| {
-            format!(
-                "its authorization server answered {} with no token",
-                answer.status()
-            )
-        })?)
-    }
-}
-
-/// It follows no redirect. rmcp follows those of discovery itself, within one origin.
-impl OAuthHttpClient for Discovery {
-    fn execute(&self, request: OAuthHttpRequest) -> OAuthHttpClientFuture<'_> {
-        Box::pin(async move { self.fetch(request.request.try_into()?).await })
-    }
 }

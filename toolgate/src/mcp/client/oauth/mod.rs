@@ -1,5 +1,6 @@
 //! OAuth for remote servers: a person signs in once with [`login`], and each connection renews the token by itself.
 
+mod discovery;
 mod file;
 mod login;
 
