@@ -117,7 +117,12 @@ def contextforge(stack: ExitStack, folder: Path, url: str) -> Client:
     }
     port = free_port()
     serve = [sys.executable, "-m", "uvicorn", "mcpgateway.main:app", "--host", "127.0.0.1", "--port", str(port)]
-    wait_for(start(stack, [*serve, "--log-level", "error"], cwd=folder, env=env, stdout=subprocess.DEVNULL), port)
+    log = stack.enter_context((folder / "contextforge.log").open("w+"))
+    try:
+        wait_for(start(stack, [*serve, "--log-level", "error"], cwd=folder, env=env, stdout=log, stderr=log), port)
+    except RuntimeError:
+        print(Path(log.name).read_text(), file=sys.stderr)
+        raise
     make_token = [sys.executable, "-m", "mcpgateway.utils.create_jwt_token", "--username", "admin@example.com", "--admin"]
     token = subprocess.check_output(make_token, cwd=folder, env=env, text=True, stderr=subprocess.DEVNULL).split()[-1]
     client = Client(port, "/mcp/", token)

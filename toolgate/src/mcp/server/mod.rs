@@ -37,6 +37,7 @@ use super::client::{Changes, ClientTraits, Link};
 use super::{McpError, McpServer, agent_name, sessions};
 use crate::gate::policy::ToolsSoFar;
 use crate::guard::served::{Owner, ServedSession};
+use crate::journal::SessionKey;
 use crate::{Actor, ConfigError, Guard, Tools};
 
 /// What a proxy of several servers calls itself.
@@ -77,7 +78,7 @@ pub struct Server {
     session_key: Option<String>,
     approval_wait: Option<Duration>,
     /// The sessions that its clients have used, by tenant and key.
-    sessions: Mutex<HashMap<(Option<Arc<str>>, String), ServedSession>>,
+    sessions: Mutex<HashMap<SessionKey, ServedSession>>,
     continuations: Continuations,
     owners: Owners,
     /// Cancels all that its clients have under way.
