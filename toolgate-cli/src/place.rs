@@ -37,6 +37,34 @@ impl Place {
         self.tenant.is_some()
     }
 
+    /// The same place, where the default store is the one beside this policy file.
+    pub(crate) fn beside(&self, policy: Option<&std::path::Path>) -> Self {
+        let folder = policy.and_then(std::path::Path::parent);
+        let beside =
+            folder.map(|folder| folder.join(".toolgate/toolgate.db").display().to_string());
+        let named = self.store.clone().filter(|store| !store.trim().is_empty());
+        Self {
+            store: named.or(beside),
+            ..self.clone()
+        }
+    }
+
+    /// The same place for all tenants, as a guard needs it, and the tenant that was named.
+    pub(crate) fn split_tenant(&self) -> (Self, Option<String>) {
+        let mut whole = self.clone();
+        let tenant = whole.tenant.take();
+        (whole, tenant)
+    }
+
+    /// The options that name this place, for another command line.
+    pub(crate) fn options(&self) -> [(&'static str, Option<&String>); 3] {
+        [
+            ("--store", self.store.as_ref()),
+            ("--org", self.org.as_ref()),
+            ("--tenant", self.tenant.as_ref()),
+        ]
+    }
+
     /// No store is named, and none is at the default place.
     pub(crate) fn is_unused(&self) -> Result<bool, StoreError> {
         let location = self.location()?;

@@ -23,6 +23,6 @@ pub use toolgate_core::record::{
 };
 
 pub(crate) use toolgate_core::record::{
-    FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, Redact, RunState, Secrets,
-    Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, is_same_value,
+    FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, Redact, RunState, SERVED_AGENT,
+    Secrets, Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, is_same_value,
 };

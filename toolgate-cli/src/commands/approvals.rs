@@ -80,6 +80,9 @@ pub(crate) struct AnswerOptions {
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         let store = place.open_existing().await?;
+        if matches!(self, Self::List { .. }) {
+            super::mcp::find_lost_calls(place).await;
+        }
         let (Reply { id, options }, answer) = match self {
             Self::List {
                 answered: false, ..

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, PendingCall,
-    Reply, Ruling, RunId, Timestamp, ToolCall,
+    Reply, Ruling, RunId, Timestamp, ToolCall, ToolResult,
 };
 
 /// An event and its time: one link of a run's hash chain.
@@ -138,6 +138,13 @@ pub enum Event {
         call: CallId,
         /// The result.
         result: CallResult,
+    },
+    /// An effect's result did not reach its client, so it is kept for a repeat of the call.
+    Undelivered {
+        /// The call.
+        call: CallId,
+        /// What its client is to be told.
+        result: ToolResult,
     },
     /// An HTTP request was made or blocked.
     Exchanged(Box<Intercept>),

@@ -21,6 +21,8 @@ use super::{
     Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
+/// How long a result that no client has had is kept for a repeat of its call.
+const UNDELIVERED_FOR: std::time::Duration = std::time::Duration::from_secs(600);
 const BYTES_PER_TOKEN: usize = 4;
 /// What stands in the conversation for an answer that did not pass its checks.
 const WITHHELD: &str = "(This answer was withheld.)";
@@ -68,6 +70,8 @@ pub struct RunState {
     begun: HashMap<CallId, Arc<Judgement>>,
     /// For each call that a person edited, the arguments that it was first asked about with.
     first_arguments: HashMap<CallId, Arc<Value>>,
+    /// In a guard's session, the results of effects that no client has had, and since when.
+    undelivered: BTreeMap<CallId, (Timestamp, ToolResult)>,
     latest_at: Timestamp,
     next_call: Option<CallId>,
     root: Conversation,
@@ -169,7 +173,15 @@ impl RunState {
                 let call = self.propose(None, request);
                 self.note_id(call, &request.id);
             }
-            Event::Repeated { call, id } => self.note_id(*call, id),
+            Event::Repeated { call, id } => {
+                self.undelivered.remove(call);
+                self.note_id(*call, id);
+            }
+            Event::Undelivered { call, result } => {
+                self.undelivered
+                    .retain(|_, (since, _)| entry.at.since(*since) < UNDELIVERED_FOR);
+                self.undelivered.insert(*call, (entry.at, result.clone()));
+            }
             Event::Decided(judgement) => return self.decide(judgement),
             Event::Asked(pending) => {
                 self.stage(pending.call, Stage::Waiting(pending.clone()));
@@ -274,6 +286,10 @@ impl RunState {
     /// The agents that have a hand in an open call: the one that made it, those that it works for, and the run's first.
     pub fn agents_behind(&self, call: CallId) -> Vec<&str> {
         let mut agents = Vec::from_iter(self.start.as_ref().map(|start| &*start.agent));
+        // MCP servers share a session, and the one that happened to begin it has no hand in the calls of the others.
+        if self.open.get(&call).is_some_and(OpenCall::is_served) {
+            agents.retain(|agent| !agent.starts_with(super::SERVED_AGENT));
+        }
         let mut next = Some(call);
         while let Some(call) = next
             && let Some(this) = self.open.get(&call)
@@ -304,6 +320,24 @@ impl RunState {
         if self.is_session() {
             self.history.read_unseen_result();
         }
+    }
+
+    /// The results that are kept at `now` for a repeat of their calls.
+    pub fn undelivered(&self, now: Timestamp) -> impl Iterator<Item = (CallId, &ToolResult)> {
+        self.undelivered
+            .iter()
+            .filter(move |(_, (since, _))| now.since(*since) < UNDELIVERED_FOR)
+            .map(|(call, (_, result))| (*call, result))
+    }
+
+    /// The time of its latest event.
+    pub fn used_at(&self) -> Timestamp {
+        self.latest_at
+    }
+
+    /// Whether it has read what a third party may have written.
+    pub fn is_tainted(&self) -> bool {
+        self.history.taints_next_call()
     }
 
     fn note_id(&mut self, call: CallId, id: &str) {
@@ -494,7 +528,8 @@ impl RunState {
             self.first_arguments
                 .entry(call)
                 .or_insert_with(|| asked.args.clone());
-            open.request.arguments = edited.to_string();
+            open.request.arguments =
+                super::object::with_changes(&open.request.arguments, &asked.args, edited);
             open.is_edited = true;
             open.grants.clear();
         }

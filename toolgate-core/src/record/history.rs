@@ -88,6 +88,11 @@ impl History {
         }
     }
 
+    /// Whether the next call will be tainted.
+    pub(super) fn taints_next_call(&self) -> bool {
+        self.tainted || self.taint_ahead
+    }
+
     /// Whether the user, the application or trusted output named `value`. `nouns` say what kind of thing it is.
     pub(crate) fn vouches(&self, value: &str, nouns: &[String]) -> bool {
         self.vouched.contains(value, nouns)

@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use super::{Answer, Judgement, PendingCall, Thread, Timestamp, ToolCall};
 
+/// How the agent's name starts in the calls that toolgate runs for MCP clients.
+pub const SERVED_AGENT: &str = "mcp:";
+
 /// A call that has no result yet.
 #[derive(Debug, Clone)]
 pub struct OpenCall {
@@ -32,7 +35,17 @@ pub struct OpenCall {
 
 impl OpenCall {
     pub(super) fn may_have_output(&self) -> bool {
+        if self.is_served() && matches!(self.stage, Stage::Allowed | Stage::Running) {
+            return false;
+        }
         self.attempts > 0 || matches!(self.stage, Stage::Allowed)
+    }
+
+    /// Whether toolgate itself runs it for an MCP client, which then sees its output only once that is on record.
+    pub fn is_served(&self) -> bool {
+        self.allowed
+            .as_ref()
+            .is_some_and(|judged| judged.agent.starts_with(SERVED_AGENT))
     }
 
     /// Whether it has had no question, no approval and no attempt.

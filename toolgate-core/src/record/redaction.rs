@@ -220,6 +220,7 @@ impl Redact for Event {
             | Self::Failed { error: text, .. }
             | Self::Cancelled { by: text } => text.redact(secrets),
             Self::Repeated { id, .. } => id.redact(secrets),
+            Self::Undelivered { result, .. } => result.redact(secrets),
             Self::StateGiven { .. }
             | Self::Began { .. }
             | Self::Skipped { .. }

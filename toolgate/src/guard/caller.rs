@@ -155,7 +155,11 @@ impl Caller {
     pub(super) fn as_judged(&self, tool: &Tool, request: &ToolCall) -> Option<Value> {
         let mut request = request.clone();
         request.redact(self.log.secrets());
-        tool.definition().schema().read(&request.arguments).ok()
+        let mut judged = tool.definition().schema().read(&request.arguments).ok()?;
+        if let Some(relay) = tool.0.relay {
+            relay(&request.arguments, &mut judged);
+        }
+        Some(judged)
     }
 
     /// Waits until no effect of this run is under way.

@@ -69,7 +69,7 @@ impl Guard {
         Ok(result)
     }
 
-    async fn invoke(
+    pub(super) async fn invoke(
         &self,
         caller: &Caller,
         permit: Permit,

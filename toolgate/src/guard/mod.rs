@@ -66,6 +66,8 @@ pub(crate) use inject::Needs;
 pub(crate) use parameters::Parameter;
 pub(crate) use permit::Step;
 pub(crate) use registry::Toolbox;
+#[cfg(feature = "mcp")]
+pub(crate) use session::served;
 pub(crate) use state::States;
 pub(crate) use tool::Standing;
 pub(crate) use tool::{Failure, Output};

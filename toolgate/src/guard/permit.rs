@@ -322,12 +322,15 @@ fn read_arguments<'a>(
             request.name
         )
     };
-    let judged = tool
+    let mut judged = tool
         .definition()
         .schema()
         .read(&request.arguments)
         .map_err(|problem| invalid(&problem))?;
-    let decoded = (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?;
+    let decoded = match tool.0.relay {
+        Some(relay) => Box::new(relay(&request.arguments, &mut judged)),
+        None => (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?,
+    };
     Ok((
         tool,
         Arguments {

@@ -24,6 +24,10 @@ pub(crate) type Entry =
 /// What a tool itself has against being called just now. It counts as one more gate's answer.
 pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Standing> + Send + Sync>;
 
+/// From a call's arguments as written and as read, makes the text that another program is sent. It may change what
+/// the gates see to match.
+pub(crate) type Relay = fn(&str, &mut Value) -> String;
+
 /// How a tool that is served from elsewhere stands when a call is judged.
 #[derive(Default)]
 pub(crate) struct Standing {
@@ -47,6 +51,8 @@ pub(super) struct Parts {
     pub(super) entry: Option<Entry>,
     pub(super) objection: Option<Objection>,
     pub(super) host: ToolHost,
+    /// If it is set, the permit opens to the text that it makes.
+    pub(super) relay: Option<Relay>,
 }
 
 /// What a tool returned.
@@ -186,6 +192,7 @@ impl Tool {
             entry,
             objection: None,
             host: ToolHost::ThisProcess,
+            relay: None,
         }))
     }
 
@@ -197,7 +204,8 @@ impl Tool {
     }
 
     #[cfg(feature = "mcp")]
-    pub(crate) fn objecting(mut self, objection: Objection) -> Self {
+    pub(crate) fn relayed(mut self, relay: Relay, objection: Objection) -> Self {
+        Arc::make_mut(&mut self.0).relay = Some(relay);
         Arc::make_mut(&mut self.0).objection = Some(objection);
         self.hosted_by(ToolHost::Other)
     }

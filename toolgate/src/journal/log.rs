@@ -64,6 +64,11 @@ impl Loaded {
         self.row.summary.tenant.as_deref()
     }
 
+    pub(crate) fn is_session(&self) -> bool {
+        let start = self.state.start.as_ref();
+        start.is_some_and(|start| start.kind == RunKind::Session)
+    }
+
     pub(crate) fn cancelled_by(&self) -> Option<&str> {
         self.row.cancelled_by.as_deref()
     }
@@ -226,14 +231,7 @@ impl Journal {
         };
         let Seal { events, head, .. } = run.row.seal;
         let Some(taken) = taken else {
-            if start.kind == RunKind::Session {
-                self.sessions.keep(Snapshot {
-                    run: id,
-                    events,
-                    head,
-                    state: run.state,
-                });
-            }
+            self.put_back(run);
             return Err(StoreError::Busy(id));
         };
         let mut tail = Tail::new(run.state);
@@ -277,6 +275,18 @@ impl Journal {
             log.append(Event::Restored { at });
         }
         Ok(())
+    }
+
+    /// Leaves the state of a session that was only read where the next load finds it.
+    pub(crate) fn put_back(&self, run: Loaded) {
+        if run.is_session() {
+            self.sessions.keep(Snapshot {
+                run: run.id(),
+                events: run.row.seal.events,
+                head: run.row.seal.head,
+                state: run.state,
+            });
+        }
     }
 
     /// Takes a run whose last worker is gone, and with it all that that worker had under way.

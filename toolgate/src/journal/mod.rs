@@ -12,6 +12,8 @@ mod keys;
 mod log;
 mod read_chain;
 mod run_log;
+#[cfg(feature = "mcp")]
+mod served;
 mod sessions;
 pub(crate) mod store;
 mod writer;
@@ -39,6 +41,8 @@ use toolgate_core::seal;
 pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use run_log::{Recorded, RunLog};
+#[cfg(feature = "mcp")]
+pub(crate) use served::{SessionKey, generation_key};
 #[cfg(feature = "provably")]
 pub(crate) use store::Postgres;
 pub(crate) use store::{Settings, sql};

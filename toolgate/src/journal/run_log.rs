@@ -47,6 +47,8 @@ struct Unstored {
     /// It has the totals of limits.
     store: Store,
     time: Mutex<Timestamp>,
+    /// The events of a [buffer](RunLog::buffer).
+    buffered: Option<Mutex<Vec<Event>>>,
 }
 
 /// An event as the journal has it, with no secret.
@@ -71,12 +73,48 @@ impl RunLog {
             state: earlier.into(),
             time: store.now().into(),
             store,
+            buffered: None,
         };
         Self(Arc::new(Run {
             start,
             secrets: Arc::default(),
             kept: Kept::Unstored(Box::new(unstored)),
         }))
+    }
+
+    /// Stands in for this run while a call goes on without its lease. It only keeps the events, without `secrets`.
+    #[cfg(feature = "mcp")]
+    pub(crate) fn buffer(&self, secrets: &Arc<Secrets>) -> Self {
+        Self(Arc::new(Run {
+            start: self.start().clone(),
+            secrets: secrets.clone(),
+            kept: Kept::Unstored(Box::new(Unstored {
+                state: Mutex::default(),
+                store: self.store().clone(),
+                time: self.now().into(),
+                buffered: Some(Mutex::default()),
+            })),
+        }))
+    }
+
+    fn buffered(&self) -> Option<&Mutex<Vec<Event>>> {
+        match &self.0.kept {
+            Kept::Stored(_) => None,
+            Kept::Unstored(unstored) => unstored.buffered.as_ref(),
+        }
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(crate) fn has_buffered(&self) -> bool {
+        self.buffered()
+            .is_some_and(|events| !events.lock().is_empty())
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(crate) fn take_buffered(&self) -> Vec<Event> {
+        self.buffered()
+            .map(|events| std::mem::take(&mut *events.lock()))
+            .unwrap_or_default()
     }
 
     fn in_store(&self) -> Option<&Stored> {
@@ -130,7 +168,15 @@ impl RunLog {
     }
 
     /// Adds an event without its secrets. It reaches the disk a moment later.
-    pub(crate) fn append(&self, event: Event) -> Recorded {
+    pub(crate) fn append(&self, mut event: Event) -> Recorded {
+        if let Some(buffered) = self.buffered() {
+            event.redact(self.secrets());
+            buffered.lock().push(event.clone());
+            return Recorded {
+                event,
+                result: None,
+            };
+        }
         let entry = Entry {
             at: self.now(),
             event,

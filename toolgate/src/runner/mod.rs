@@ -114,7 +114,7 @@ impl Runner {
     ///
     /// The store cannot be read.
     pub async fn pending(&self) -> Result<Vec<PendingCall>, StoreError> {
-        self.store().pending().await
+        self.guard().pending().await
     }
 
     /// Answers a pending call, as [`Store::answer`] does. The run acts on it when it is resumed.

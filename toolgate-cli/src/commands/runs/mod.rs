@@ -74,6 +74,9 @@ pub(crate) struct Filter {
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
         let store = place.open_existing().await?;
+        if matches!(self, Self::Resolve { .. }) {
+            super::mcp::find_lost_calls(place).await;
+        }
         match self {
             Self::List(filter) => list(&store, filter, output).await,
             Self::Show { id } => show(&store, &id, output).await,

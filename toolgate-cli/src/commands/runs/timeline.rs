@@ -73,6 +73,7 @@ fn describe(event: &Event) -> (&'static str, String) {
         Event::Halted { call } => ("halted", call.to_string()),
         Event::Began { call } => ("began", call.to_string()),
         Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),
+        Event::Undelivered { call, .. } => ("undelivered", format!("{call} is kept for a repeat")),
         Event::Skipped { call, after } => (
             "skipped",
             format!("{call} after {after} failed or was refused"),

@@ -167,7 +167,7 @@ impl Session {
         Ok(self.guard().journal().take(last).await?)
     }
 
-    async fn begin(&self) -> Result<RunLog, GuardError> {
+    pub(super) async fn begin(&self) -> Result<RunLog, GuardError> {
         let guard = self.guard();
         let mut start = Start::new(
             RunKind::Session,
@@ -184,7 +184,7 @@ impl Session {
         Ok(log)
     }
 
-    fn check_owner(&self, last: &Loaded) -> Result<(), GuardError> {
+    pub(super) fn check_owner(&self, last: &Loaded) -> Result<(), GuardError> {
         let Some(start) = &last.state.start else {
             return Ok(());
         };
@@ -205,10 +205,14 @@ impl Session {
     }
 
     /// Settles the calls whose result is overdue or whose question has lapsed, and those of a step that broke off.
-    async fn close_leftovers(&self, caller: &Caller) -> Result<(), GuardError> {
+    pub(super) async fn close_leftovers(&self, caller: &Caller) -> Result<(), GuardError> {
+        #[cfg(feature = "mcp")]
+        self.close_orphans(caller).await?;
         let now = caller.log.now();
         let is_left_over = |open: &OpenCall| match (&open.stage, &open.allowed) {
             (Stage::Allowed, Some(judged)) if judged.effect => true,
+            // Its process shows that it is alive for as long as it runs.
+            (Stage::Running, _) if open.is_served() => false,
             (Stage::Allowed | Stage::Running, _) => now.since(open.since) >= RESULT_TIMEOUT,
             // An answer is kept for a repeat of its call, but not for good.
             (Stage::Waiting(pending), _) => {
@@ -308,6 +312,8 @@ impl Guard {
     ///
     /// The store cannot be read. A session that cannot be taken is logged and passed over.
     pub async fn find_unknown_outcomes(&self) -> Result<(), StoreError> {
+        #[cfg(feature = "mcp")]
+        self.find_orphans().await?;
         let began_before = self.store().now().minus(RESULT_TIMEOUT);
         for start in self.store().sessions_with_effects(began_before).await? {
             let agent = super::DEFAULT_AGENT.into();

@@ -5,6 +5,8 @@
 
 mod hold;
 mod receipt;
+#[cfg(feature = "mcp")]
+pub(crate) mod served;
 
 use std::fmt;
 use std::future::IntoFuture;
@@ -120,6 +122,12 @@ impl SessionBuilder {
             let problem = format!(
                 "a session's key has 1 to {MAX_NAME} bytes and no NUL, as do its actor's id and its agent"
             );
+            return Err(ConfigError::new(problem).into());
+        }
+        // Input to one of those sessions would vouch for values in the calls of every MCP client.
+        let is_mcps = |name: &str| name.split([':', '#']).next() == Some("mcp");
+        if is_mcps(&key) || agent.starts_with(crate::record::SERVED_AGENT) {
+            let problem = "the key `mcp`, and keys and agents that start with `mcp:`, are MCP servers'; use another";
             return Err(ConfigError::new(problem).into());
         }
         let tools = Toolbox::new(tools.into_tools())?;

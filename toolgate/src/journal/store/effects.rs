@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::for_each_line;
 use super::sql::{Param, Sql, params};
 use crate::journal::StoreError;
-use crate::record::{CallId, Entry, Event, RunId, RunKind, Timestamp};
+use crate::record::{CallId, Entry, Event, RunId, RunKind, SERVED_AGENT, Timestamp};
 
 /// How long an effect that nobody saw end is taken to go on.
 const MAY_GO_ON_FOR: Duration = Duration::from_secs(3600);
@@ -62,6 +62,7 @@ fn effects_of(
         let mut reader = RunEffects {
             run,
             is_session: false,
+            served: Default::default(),
             last_alive,
             unended: Vec::new(),
             ended: Vec::new(),
@@ -82,6 +83,8 @@ fn effects_of(
 struct RunEffects {
     run: RunId,
     is_session: bool,
+    /// The effects that toolgate itself runs for MCP clients.
+    served: std::collections::HashSet<CallId>,
     last_alive: Timestamp,
     unended: Vec<Effect>,
     ended: Vec<Effect>,
@@ -91,6 +94,9 @@ impl RunEffects {
     fn read(&mut self, Entry { at, event }: Entry) {
         match event {
             Event::Started(start) => self.is_session = start.kind == RunKind::Session,
+            Event::Decided(judged) if judged.effect && judged.agent.starts_with(SERVED_AGENT) => {
+                self.served.insert(judged.call);
+            }
             Event::Began { call } => {
                 let end = End::Open(self.last_alive.plus(MAY_GO_ON_FOR));
                 self.unended.push(Effect {
@@ -101,7 +107,9 @@ impl RunEffects {
                 });
             }
             // A session's tool may run in another process, which does not look at the policy file.
-            Event::Returned { call, .. } if self.is_session => self.end(call, End::Unseen(at)),
+            Event::Returned { call, .. } if self.is_session && !self.served.contains(&call) => {
+                self.end(call, End::Unseen(at))
+            }
             Event::Returned { call, .. } => self.end(call, End::Seen(at)),
             Event::Answered { call, .. } => self.end(call, End::Unseen(at)),
             // A tool that timed out may still be running.

@@ -116,9 +116,15 @@ impl Location {
         }
     }
 
+    /// The file that holds the tokens of `toolgate mcp login`.
+    pub(crate) fn logins_file(&self) -> Option<PathBuf> {
+        Some(self.key_file()?.with_file_name("toolgate.logins"))
+    }
+
     /// The files on this machine that make up the store, its key included.
     pub(super) fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::from_iter(self.key_file());
+        files.extend(self.logins_file());
         if let Self::Sqlite(path) = self {
             files.push(path.clone());
             files.extend(
@@ -176,7 +182,7 @@ impl Location {
 }
 
 /// Makes sure that the folder of `file` exists. One that is made here is private, and ignored by git.
-pub(in crate::journal) fn create_private_folder(file: &Path) -> std::io::Result<&Path> {
+pub(crate) fn create_private_folder(file: &Path) -> std::io::Result<&Path> {
     let folder = file
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty())

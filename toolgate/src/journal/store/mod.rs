@@ -67,7 +67,7 @@ pub(super) use admin::{LogEnd, LogReader, StoredChange};
 pub(super) use commit::{Commit, Committed, Lease, Line, Mark};
 pub(crate) use file_id::FileId;
 pub(crate) use location::DEFAULT_FOLDER;
-pub(super) use location::create_private_folder;
+pub(crate) use location::create_private_folder;
 pub(super) use marks::Marked;
 pub(crate) use policies::{PolicyEdit, Standing};
 pub(super) use runs::{RunPages, RunRow, for_each_line, for_each_line_from};
