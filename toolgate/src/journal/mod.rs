@@ -13,6 +13,8 @@ mod keys;
 mod log;
 mod read_chain;
 mod run_log;
+#[cfg(feature = "mcp")]
+mod served;
 mod sessions;
 pub(crate) mod store;
 mod writer;
@@ -42,6 +44,8 @@ use toolgate_core::seal;
 pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use run_log::{Recorded, RunLog};
+#[cfg(feature = "mcp")]
+pub(crate) use served::{SessionKey, generation_key};
 #[cfg(feature = "provably")]
 pub(crate) use store::{Postgres, provably_rows};
 pub(crate) use store::{Settings, sql};
