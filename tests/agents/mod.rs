@@ -3,6 +3,7 @@
 mod budgets;
 mod doubles;
 mod guardrails;
+mod made_up_addresses;
 mod sessions;
 mod streaming;
 mod teams;

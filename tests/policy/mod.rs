@@ -5,10 +5,12 @@ mod limits;
 mod loading;
 mod properties;
 mod provenance;
+mod readers;
 mod readings;
 mod recipes;
 mod reload;
 mod rules;
+mod vouching;
 
 use toolgate::prelude::*;
 use toolgate::testing::PolicyTest;
@@ -29,12 +31,12 @@ fn send_email(
 
 /// Remove a file.
 #[function_tool(side_effects = ["data_deletion", "filesystem_modification"])]
-fn remove_file(#[destination] id: String) -> String {
+fn remove_file(#[destination(kind = "file")] id: String) -> String {
     id
 }
 
 /// Make a file.
-#[function_tool(side_effects = ["filesystem_modification"])]
+#[function_tool(side_effects = ["filesystem_modification"], creates = [("file", "$.id")])]
 fn create_file(name: String) -> String {
     name
 }

@@ -43,6 +43,11 @@ use proc_macro::TokenStream;
 /// | `timeout = "30s"` | By default ten minutes. A number is seconds |
 /// | `idempotent` | It may be retried unasked when its outcome is unknown |
 /// | `trusted_output` | No third party can write its output. `trusted_output = ["$.id"]` trusts only those paths |
+/// | `private` | Its output is for the run's actor alone |
+/// | `readers = ["$.email"]` | Its output is private, and also for those named at these paths, or in a `"group:NAME"` |
+/// | `publishes` | Anyone may read the call |
+/// | `creates = [("file", "$.id")]` | It makes a thing of this kind, whose id is at this path |
+/// | `finds = [("file", "$[*].id")]` | It looks things of this kind up |
 ///
 /// # Parameters
 ///
@@ -50,7 +55,10 @@ use proc_macro::TokenStream;
 /// |---|---|
 /// | A doc comment | Its description in the schema |
 /// | `#[default(value)]` | The model may leave it out |
-/// | `#[destination]` | It says where the effect lands, such as a recipient |
+/// | `#[destination]` | It says where the effect lands, such as a path |
+/// | `#[destination(kind = "file")]` | It takes a thing of this kind. One that the run made is vouched |
+/// | `#[destination(kind = "file", found)]` | So is one that the run found. Not for a tool that destroys |
+/// | `#[recipient]` | A destination that gets to read the call. A mail address or a URL does so unmarked |
 /// | `#[inject]` | It comes from the runner: `Http<C>`, `State<T>` or `CallInfo` |
 /// | `#[serde(..)]`, `#[schemars(..)]` | As on a struct's field |
 ///
@@ -107,6 +115,7 @@ pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `secret_fields = [..]` | Query, body and header fields to keep out of the record |
 /// | `root_certificates = "ca.pem"` | Roots to trust beside the system's, read at run time |
 /// | `max_response_bytes = 1_000_000` | By default 32 MiB |
+/// | `internal` | What it sends stays inside, so private data may go there |
 ///
 /// # Errors
 ///

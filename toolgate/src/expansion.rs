@@ -146,3 +146,7 @@ pub const fn check_label(label: &str) -> Result<(), &'static str> {
 pub const fn check_endpoint(endpoint: &str) -> Result<(), &'static str> {
     crate::record::check_endpoint(endpoint)
 }
+
+pub const fn check_kind(kind: &str) -> Result<(), &'static str> {
+    crate::tool::check_kind(kind)
+}

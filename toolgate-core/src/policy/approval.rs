@@ -45,6 +45,13 @@ pub struct Terms {
     pub ttl: Option<Duration>,
 }
 
+impl ApprovalKeys {
+    /// Whether they say who must approve, or how many.
+    pub(super) fn names_people(&self) -> bool {
+        self.approvers.is_some() || self.quorum.is_some()
+    }
+}
+
 impl WrittenApproval {
     pub(super) fn first_key(&self) -> Option<&'static str> {
         let keys = [
@@ -92,6 +99,11 @@ fn approvers(source: &Source, text: Spanned<String>) -> Result<Condition, Policy
                        put that in `when`";
         return Err(source.error(condition.span.start, problem));
     }
+    if condition.mentions.reads_leaks {
+        let problem = "an answer is checked without the policy's groups, so `approvers` cannot use `call.leaks`; \
+                       put that in `when`";
+        return Err(source.error(condition.span.start, problem));
+    }
     Ok(condition)
 }
 
@@ -112,8 +124,7 @@ impl Rules {
     /// What the rule with this name says about approvals, if there is one.
     pub fn terms(&self, name: &str) -> Option<Terms> {
         let keys = &self.rules.iter().find(|rule| rule.name == name)?.approval;
-        let names_people = keys.approvers.is_some() || keys.quorum.is_some();
-        let requirement = names_people.then(|| Requirement {
+        let requirement = keys.names_people().then(|| Requirement {
             rule: name.to_owned(),
             approvers: keys
                 .approvers
@@ -194,6 +205,7 @@ impl Requirement {
                 .parse()
                 .map_err(|_| "its time zone is not known")?,
             patterns: condition.mentions.patterns.iter().cloned().collect(),
+            groups: Default::default(),
         };
         let facts = Facts::new(intent, history, &settings).with_approver(answer);
         match condition.holds(&facts) {

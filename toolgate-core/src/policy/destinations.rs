@@ -4,25 +4,43 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::links::find_links;
-use crate::record::{History, Leaf, for_each_leaf};
+use crate::record::links::find_links;
+use crate::record::{Leaf, for_each_leaf};
 use crate::tool::{Definition, Place};
 
-/// The places where a call lands: its marked parameters, and the links in the others.
+/// The places where a call lands: its marked parameters, and then the links in the others.
 #[derive(Debug)]
-pub struct Destinations {
-    values: Vec<String>,
-    any_marked: bool,
+pub struct Destinations(Vec<Destination>);
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Destination {
+    pub(crate) value: String,
+    /// Its parameter's place among the tool's destinations. A link in other text has none.
+    parameter: Option<usize>,
+}
+
+impl Destination {
+    /// The name of the marked parameter that it was given in.
+    pub(crate) fn parameter<'a>(&self, tool: &'a Definition) -> Option<&'a str> {
+        Some(&tool.spec().destinations[self.parameter?])
+    }
 }
 
 impl Destinations {
     /// Finds them in a call's arguments.
     pub fn of(tool: &Definition, args: &Value) -> Self {
-        let mut marked = Vec::new();
+        let mut found = Vec::new();
         let mut links = Vec::new();
         for (name, value) in args.as_object().into_iter().flatten() {
-            if tool.spec().destinations.contains(name) {
-                mark(value, tool.schema().root().field(name), &mut marked);
+            let parameter = tool
+                .spec()
+                .destinations
+                .iter()
+                .position(|marked| marked == name);
+            if parameter.is_some() {
+                mark(value, tool.schema().root().field(name), &mut |value| {
+                    found.push(Destination { value, parameter });
+                });
                 continue;
             }
             for_each_leaf(value, &mut |leaf| {
@@ -31,66 +49,54 @@ impl Destinations {
                 }
             });
         }
-        let any_marked = !marked.is_empty();
-        let mut seen = HashSet::new();
-        Self {
-            values: marked
-                .into_iter()
-                .chain(links)
-                .filter(|value| seen.insert(value.clone()))
-                .collect(),
-            any_marked,
+        found.extend(links.into_iter().map(|value| Destination {
+            value,
+            parameter: None,
+        }));
+        if found.len() > 1 {
+            let mut known = HashSet::new();
+            found.retain(|destination| known.insert(destination.clone()));
         }
+        Self(found)
     }
 
-    /// Each of them, once.
-    pub fn all(&self) -> &[String] {
-        &self.values
+    /// Each of their values, once.
+    pub fn all(&self) -> Vec<&str> {
+        let mut known = HashSet::new();
+        let values = self.0.iter().map(|destination| destination.value.as_str());
+        values.filter(|value| known.insert(*value)).collect()
     }
 
-    /// Those that nobody has vouched for.
-    pub fn strangers(&self, history: &History, tool: &Definition) -> Vec<String> {
-        self.unvouched(history, &tool.nouns).cloned().collect()
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Destination> {
+        self.0.iter()
     }
 
-    fn unvouched<'a>(
-        &'a self,
-        history: &'a History,
-        nouns: &'a [String],
-    ) -> impl Iterator<Item = &'a String> {
-        self.values
-            .iter()
-            .filter(|value| !history.vouches(value, nouns))
-    }
-
-    /// A call that does not say where it lands cannot be vouched for.
-    pub(crate) fn are_vouched(&self, history: &History, nouns: &[String]) -> bool {
-        self.any_marked && self.unvouched(history, nouns).next().is_none()
+    pub(crate) fn any_marked(&self) -> bool {
+        self.0
+            .first()
+            .is_some_and(|first| first.parameter.is_some())
     }
 }
 
 /// Takes every value, and every key that the schema does not name, since the keys of a map can be recipients.
-fn mark(value: &Value, place: Option<Place<'_>>, marked: &mut Vec<String>) {
+fn mark(value: &Value, place: Option<Place<'_>>, take: &mut impl FnMut(String)) {
     match value {
         Value::Array(items) => {
-            items
-                .iter()
-                .enumerate()
-                .for_each(|(at, item)| mark(item, place.and_then(|place| place.item(at)), marked));
+            for (at, item) in items.iter().enumerate() {
+                mark(item, place.and_then(|place| place.item(at)), take);
+            }
         }
         Value::Object(fields) => {
             let named = place.map(Place::field_names).unwrap_or_default();
             for (key, field) in fields {
-                marked.extend(
-                    Some(key)
-                        .filter(|key| !named.contains(&key.as_str()))
-                        .cloned(),
-                );
-                mark(field, place.and_then(|place| place.field(key)), marked);
+                if !named.contains(&key.as_str()) {
+                    take(key.clone());
+                }
+                mark(field, place.and_then(|place| place.field(key)), take);
             }
         }
         Value::String(_) | Value::Number(_) if value != "" => {
-            for_each_leaf(value, &mut |leaf| marked.push(leaf.text().into_owned()))
+            for_each_leaf(value, &mut |leaf| take(leaf.text().into_owned()))
         }
         _ => {}
     }

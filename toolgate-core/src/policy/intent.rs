@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use super::vouching::GrantCheck;
 use crate::record::{
-    Actor, Answer, CallId, Judgement, PolicyRef, Ruling, RunId, RunKind, RunState, Start, Timestamp,
+    Actor, Answer, CallId, Grant, Judgement, PolicyRef, Ruling, RunId, RunKind, RunState, Start,
+    Timestamp,
 };
 use crate::tool::{Definition, InvalidArguments, ToolSpec};
 
@@ -24,6 +26,7 @@ pub struct Intent {
     pub(crate) call: CallId,
     pub(crate) at: Timestamp,
     approvals: Option<Arc<Approvals>>,
+    pub(super) grant_check: Option<GrantCheck>,
     pub(crate) progress: Progress,
     pub(crate) knowledge: Knowledge,
     pub(crate) host: ToolHost,
@@ -127,6 +130,7 @@ impl Intent {
             call,
             at,
             approvals: None,
+            grant_check: None,
             progress: Progress::default(),
             knowledge: Knowledge::Full,
             host: ToolHost::ThisProcess,
@@ -141,6 +145,12 @@ impl Intent {
     /// Says how much is known of the call.
     pub fn set_knowledge(&mut self, knowledge: Knowledge) {
         self.knowledge = knowledge;
+    }
+
+    /// Says which approvals may vouch for a destination. Until then, none does.
+    #[doc(hidden)]
+    pub fn trust_grants(&mut self, is_trusted: impl Fn(&Grant) -> bool + Send + Sync + 'static) {
+        self.grant_check = Some(GrantCheck(Arc::new(is_trusted)));
     }
 
     /// Takes in how far the run has come.
@@ -173,6 +183,7 @@ impl Intent {
             effect: self.tool().has_effects(),
             args: self.args.clone(),
             ruling,
+            marks: self.tool.marks_of_call(&self.args),
         })
     }
 

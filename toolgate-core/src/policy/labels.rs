@@ -7,12 +7,12 @@ use toml::Spanned;
 
 use super::error::{PolicyError, Source};
 use crate::record::Trust;
-use crate::tool::{check_label, check_name};
+use crate::tool::{ToolSpec, check_label, check_name};
 
 /// The side effect of a tool that nobody has labelled. Its calls are deferred unless a rule denies them.
 pub const UNLABELLED: &str = "unlabelled";
 
-/// What the operator declares of one tool. The fields are those of a [`ToolSpec`](crate::tool::ToolSpec).
+/// What the operator declares of one tool. The fields are those of a [`ToolSpec`].
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -28,6 +28,33 @@ pub struct McpLabels {
     /// Running it twice is the same as running it once.
     #[serde(default)]
     pub idempotent: bool,
+    /// Its output is for the run's actor alone.
+    #[serde(default)]
+    pub private: bool,
+    /// Its output is private, and also for those that it names at these JSON paths. `group:NAME` is a group of the policy.
+    #[serde(default)]
+    pub readers: Vec<String>,
+    /// The destinations that get to read the call. One that is a mail address or a URL does so unmarked.
+    #[serde(default)]
+    pub recipients: Vec<String>,
+    /// Anyone may read the call.
+    #[serde(default)]
+    pub publishes: bool,
+    /// What it sends stays inside, so private data may go there.
+    #[serde(default)]
+    pub internal: bool,
+    /// For each kind of thing that it makes, the JSON path of the ids in its output.
+    #[serde(default)]
+    pub creates: BTreeMap<String, String>,
+    /// The same for the things that it looks up.
+    #[serde(default)]
+    pub finds: BTreeMap<String, String>,
+    /// The kind of thing that a destination takes, by the parameter's name. One that the run made is vouched there.
+    #[serde(default)]
+    pub kinds: BTreeMap<String, String>,
+    /// The destinations where a thing that the run found is vouched too. It is not for a tool that destroys.
+    #[serde(default)]
+    pub found: Vec<String>,
     /// The name that models and rules know it by, in place of its own.
     pub name: Option<String>,
 }
@@ -39,6 +66,40 @@ impl McpLabels {
             side_effects: vec![UNLABELLED.into()],
             ..Self::default()
         }
+    }
+
+    /// Gives a tool these labels in place of its own. Its name stays.
+    pub fn apply_to(self, spec: &mut ToolSpec) {
+        // No field is left out with `..`, so that a new label cannot be lost here.
+        let Self {
+            side_effects,
+            destinations,
+            trusted_output,
+            idempotent,
+            private,
+            readers,
+            recipients,
+            publishes,
+            internal,
+            creates,
+            finds,
+            kinds,
+            found,
+            name: _,
+        } = self;
+        spec.side_effects = side_effects;
+        spec.destinations = destinations;
+        spec.trusted_output = trusted_output;
+        spec.idempotent = idempotent;
+        spec.private = private;
+        spec.readers = readers;
+        spec.recipients = recipients;
+        spec.publishes = publishes;
+        spec.internal = internal;
+        spec.creates = creates;
+        spec.finds = finds;
+        spec.kinds = kinds;
+        spec.found = found;
     }
 
     /// Checks the spelling of its side effects and its name.
@@ -66,6 +127,18 @@ impl McpServers {
         source: &Source,
         written: BTreeMap<Spanned<String>, WrittenServer>,
     ) -> Result<Self, PolicyError> {
+        for (server, table) in &written {
+            for (tool, labels) in &table.tools {
+                let mut spec = ToolSpec::new(tool, "", serde_json::Value::Null, &[]);
+                labels.clone().apply_to(&mut spec);
+                spec.check_marks().map_err(|problem| {
+                    source.error(
+                        server.span().start,
+                        format_args!("MCP server `{server}`: tool `{tool}`: {problem}"),
+                    )
+                })?;
+            }
+        }
         let servers = Self(
             written
                 .iter()

@@ -11,13 +11,15 @@ use toml::Spanned;
 
 use super::approval::WrittenApproval;
 use super::cel::{Condition, Settings, Subject};
+use super::disarm::Hosts;
 use super::error::{PolicyError, Source};
 use super::labels::{McpLabels, McpServers, WrittenServer};
 use super::paths::Paths;
+use super::readers::Groups;
 use super::rules::{Limit, Rule, RuleKind, Rules};
 use super::tool_tables::ToolTables;
 use super::version::PolicyText;
-use crate::record::{PolicyRef, Verdict, amount_of_float};
+use crate::record::{PolicyRef, READERS_GUARD, Verdict, amount_of_float};
 use crate::tool::{check_label, nearest};
 
 const BUILTIN: &str = r#"
@@ -47,6 +49,10 @@ struct File {
     #[serde(default)]
     forbid_self_approval: bool,
     time_zone: Option<Spanned<String>>,
+    #[serde(default)]
+    answer_hosts: Vec<Spanned<String>>,
+    #[serde(default)]
+    groups: BTreeMap<String, Vec<Spanned<String>>>,
     #[serde(default)]
     rule: Vec<Spanned<WrittenRule>>,
     #[serde(default)]
@@ -137,6 +143,7 @@ impl Rules {
             patterns: conditions
                 .flat_map(|condition| condition.mentions.patterns.clone())
                 .collect(),
+            groups: Groups::read(&source, file.groups)?,
         };
         Ok(Self {
             version: PolicyText::of(&source.text).version.into(),
@@ -145,6 +152,7 @@ impl Rules {
             require_gates: file.require_gates,
             allow_unknown_tools: file.allow_unknown_tools,
             forbid_self_approval: file.forbid_self_approval,
+            answer_hosts: Hosts::read(&source, file.answer_hosts)?,
             rules,
             mcp: McpServers::read(&source, file.mcp)?,
             tools: ToolTables::read(&source, file.tools)?,
@@ -208,6 +216,14 @@ fn compile(
         for (number, written) in (1..).zip(tables) {
             let at = written.span().start;
             let rule = rule(source, kind, number, at, written.into_inner())?;
+            if rule.name == READERS_GUARD {
+                return Err(source.error(
+                    at,
+                    format_args!(
+                        "`{READERS_GUARD}` is the name of a built-in guard; choose another"
+                    ),
+                ));
+            }
             if !names.insert(rule.name.clone()) {
                 return Err(source.error(
                     at,
@@ -260,6 +276,7 @@ fn explain(message: &str) -> String {
             | "require_gates"
             | "allow_unknown_tools"
             | "forbid_self_approval"
+            | "answer_hosts"
             | "time_zone"),
         ) => {
             format!("`{key}` belongs to the whole policy; move it above the first [[rule]]")

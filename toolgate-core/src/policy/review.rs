@@ -7,8 +7,9 @@ use rust_decimal::Decimal;
 
 use super::cel::{Facts, Unjudged};
 use super::intent::Intent;
+use super::readers;
 use super::rules::{Limit, Plan, RuleKind, Rules};
-use crate::record::{Decision, Fault, History, Reason, Verdict};
+use crate::record::{Decision, Fault, History, READERS_GUARD, Reason, RuleMatch, Verdict};
 
 /// What one call adds to one rule's total.
 #[derive(Debug, Clone)]
@@ -33,6 +34,8 @@ pub struct Charge {
 pub struct Review {
     rules: Arc<Rules>,
     found: Result<Found, Fault>,
+    /// The reason of the built-in guard on private data, if that holds the call back.
+    leak: Option<String>,
 }
 
 enum Found {
@@ -58,22 +61,32 @@ impl Review {
             return Self {
                 rules,
                 found: Err(fault),
+                leak: None,
             };
         }
+        let facts = Facts::new(intent, history, &rules.settings);
         let found = match &plan.fixed {
             Some(decision) => Ok(Found::Fixed(decision.clone())),
-            None => evaluate(&rules, &plan, intent, history),
+            None => evaluate(&rules, &plan, intent, &facts),
         };
-        Self { rules, found }
+        let leaks = history.tainted() && !facts.outsiders().is_empty();
+        let leak = leaks.then(|| readers::reason(facts.outsiders()));
+        Self { rules, found, leak }
     }
 
-    /// What the matching rules say.
+    /// What the matching rules and the built-in guard say.
     pub fn decision(&self, intent: &Intent) -> Result<Arc<Decision>, Fault> {
-        match &self.found {
-            Ok(Found::Fixed(decision)) => Ok(decision.clone()),
-            Ok(Found::Matched { rules, .. }) => Ok(self.rules.decision(rules, intent.tool())),
-            Err(fault) => Err(fault.clone()),
+        let mut decision = match &self.found {
+            Ok(Found::Fixed(decision)) => decision.clone(),
+            Ok(Found::Matched { rules, .. }) => self.rules.decision(rules, intent.tool()),
+            Err(fault) => return Err(fault.clone()),
+        };
+        if let Some(reason) = &self.leak
+            && decision.verdict != Verdict::Deny
+        {
+            defer_for_leak(Arc::make_mut(&mut decision), reason);
         }
+        Ok(decision)
     }
 
     /// Whether the decision depends on totals that the store has.
@@ -129,17 +142,38 @@ impl Review {
     }
 }
 
-fn evaluate(
-    rules: &Rules,
+fn defer_for_leak(decision: &mut Decision, reason: &str) {
+    if decision.verdict == Verdict::Allow {
+        decision.verdict = Verdict::Defer;
+        decision.rules.clear();
+        decision.reason.clear();
+    }
+    decision.reason = format!("{} {reason}", decision.reason)
+        .trim_start()
+        .to_owned();
+    decision.rules.push(RuleMatch {
+        name: READERS_GUARD.into(),
+        reason: reason.to_owned(),
+    });
+}
+
+fn evaluate<'a>(
+    rules: &'a Rules,
     plan: &Plan,
     intent: &Intent,
-    history: &History,
+    facts: &Facts<'a>,
 ) -> Result<Found, Fault> {
-    let facts = &Facts::new(intent, history, &rules.settings);
     let mut matched = Vec::new();
     let mut limits = Vec::new();
     for &index in &plan.rules {
         let rule = &rules.rules[index];
+        let strict_facts;
+        let facts = if rule.approval.names_people() {
+            strict_facts = facts.for_strict_rule(&rule.name);
+            &strict_facts
+        } else {
+            facts
+        };
         let fault = |unjudged: Unjudged| Fault {
             advice: unjudged.advice.unwrap_or_default(),
             ..Fault::new(format_args!("rule `{}`: {}", rule.name, unjudged.problem))

@@ -11,11 +11,15 @@ use wildmatch::WildMatch;
 
 use super::approval::ApprovalKeys;
 use super::cel::{Condition, Settings};
+use super::destinations::Destinations;
+use super::disarm::Hosts;
 use super::error::{PolicyError, Source};
+use super::intent::Intent;
 use super::labels::{McpServers, UNLABELLED};
+use super::readers::Readers;
 use super::tool_tables::ToolTables;
 use super::version::PolicyText;
-use crate::record::{Decision, Digest, PolicyRef, RuleMatch, Verdict};
+use crate::record::{Decision, Digest, History, Leak, PolicyRef, RuleMatch, Verdict};
 use crate::tool::{Definition, ToolSpec};
 
 /// The plans are forgotten past this many, in case a program makes tools without end.
@@ -30,6 +34,7 @@ pub struct Rules {
     pub(super) require_gates: Vec<Spanned<String>>,
     pub(super) allow_unknown_tools: bool,
     pub(super) forbid_self_approval: bool,
+    pub(super) answer_hosts: Hosts,
     pub(super) rules: Vec<Rule>,
     pub(super) mcp: McpServers,
     pub(super) tools: ToolTables,
@@ -175,6 +180,22 @@ impl Rules {
     /// Whether a run's actor is barred from approving its calls.
     pub fn forbids_self_approval(&self) -> bool {
         self.forbid_self_approval
+    }
+
+    /// The private data that a call could take beyond its readers, with the groups that these rules name.
+    pub fn leak(
+        &self,
+        intent: &Intent,
+        history: &History,
+        destinations: &Destinations,
+    ) -> Option<Leak> {
+        let groups = &self.settings.groups;
+        Readers {
+            intent,
+            history,
+            groups,
+        }
+        .leak(destinations)
     }
 
     /// The `[tools.NAME]` tables.

@@ -31,6 +31,9 @@ pub struct Answer {
     /// The approval extends to later calls in the session, of the same tool and to the same destinations.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub remember: bool,
+    /// They vouch for the call's destinations, for the rest of the session.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub vouch: bool,
     /// The rules that count them among their approvers. The store fills this in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub meets: Vec<String>,
@@ -97,6 +100,7 @@ impl Answer {
             groups: Vec::new(),
             args: None,
             remember: false,
+            vouch: false,
             meets: Vec::new(),
             signed: None,
         }
@@ -149,6 +153,14 @@ impl Answer {
     /// Extends the approval to the rest of the session, where a rule has `remember`.
     pub fn remember(mut self) -> Self {
         self.remember = true;
+        self
+    }
+
+    /// Vouches for the call's [`vouchable`](super::PendingCall::vouchable) destinations, as if the user had named them.
+    ///
+    /// It holds for the rest of the session, once the call is allowed. It makes nobody a reader of private data.
+    pub fn vouch(mut self) -> Self {
+        self.vouch = true;
         self
     }
 }

@@ -6,9 +6,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Actor, Answer, ApprovalId, CallId, Choice, Digest, Judgement, RunId, Start, Timestamp,
-    is_same_person,
+    Actor, Answer, ApprovalId, CallId, Choice, Digest, Judgement, Leak, RunId, Start, Timestamp,
+    Vouchable, is_same_person,
 };
+
+/// The name under which the built-in guard on private data is recorded.
+pub(crate) const READERS_GUARD: &str = "builtin-readers";
 
 /// A call that waits for a person.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -43,6 +46,12 @@ pub struct PendingCall {
     pub questions: Vec<String>,
     /// The call's destinations that neither the user nor trusted output named.
     pub unvouched: Vec<String>,
+    /// Those destinations, with where each was first seen. An approval with `vouch` vouches for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vouchable: Vec<Vouchable>,
+    /// The private data that the call could take beyond its readers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leak: Option<Box<Leak>>,
     /// The policy forbids the run's actor to approve it.
     pub needs_other_person: bool,
     /// Who must approve, for each rule that says. With none, one answer from any approver is enough.
@@ -83,6 +92,8 @@ impl PendingCall {
             reasons: Vec::new(),
             questions: Vec::new(),
             unvouched: Vec::new(),
+            vouchable: Vec::new(),
+            leak: None,
             needs_other_person: false,
             requirements: Vec::new(),
             editable: Vec::new(),
@@ -90,6 +101,12 @@ impl PendingCall {
             created_at,
             expires_at: None,
         }
+    }
+
+    /// What the built-in guard on private data has against the call, which also says what the model can do instead.
+    pub(super) fn reason_for_leak(&self) -> Option<&str> {
+        let is_builtin = |reason: &&Reason| reason.rule.as_deref() == Some(READERS_GUARD);
+        Some(&self.reasons.iter().find(is_builtin)?.text)
     }
 
     /// Whether it has lapsed at `now`.

@@ -41,6 +41,8 @@ pub struct Conversation {
     pub failed_calls: Vec<FailedCall>,
     /// The last turn's results, held back until all are in so that the model gets them in its own order.
     pub(super) awaited: BTreeMap<CallId, Option<ToolResult>>,
+    /// The text that stands for that of the turn which is about to be recorded.
+    pub(super) disarmed: Option<String>,
     pub(super) any_valid: bool,
     pub(super) cites_calls: bool,
 }

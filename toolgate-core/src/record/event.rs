@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, PendingCall,
-    Reply, Ruling, RunId, Timestamp, ToolCall,
+    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, OutputMarks,
+    PendingCall, Reply, Ruling, RunId, Timestamp, ToolCall,
 };
 
 /// An event and its time: one link of a run's hash chain.
@@ -55,6 +55,13 @@ pub enum Event {
         thread: Thread,
         /// The messages.
         messages: Vec<Message>,
+    },
+    /// The turn that comes next has made-up pictures or links, so the conversation and the answer get this text instead.
+    Disarmed {
+        /// The conversation.
+        thread: Thread,
+        /// The turn's text, with those made inert.
+        text: String,
     },
     /// The model took a turn.
     Replied {
@@ -129,6 +136,11 @@ pub enum Event {
     },
     /// An idempotent call that left no result goes back to the gates.
     Retried {
+        /// The call.
+        call: CallId,
+    },
+    /// A call's result, which comes next, says that it is private.
+    MarkedPrivate {
         /// The call.
         call: CallId,
     },
@@ -288,6 +300,32 @@ impl Actor {
         self
     }
 
+    /// Adds one of their own addresses or accounts, to which private data may go. Their `id` and `email` count already.
+    ///
+    /// These are kept in the field `addresses`.
+    pub fn address(mut self, address: impl Into<String>) -> Self {
+        let address = Value::String(address.into());
+        match self.fields.entry("addresses".into()).or_default() {
+            Value::Array(known) => known.push(address),
+            none @ Value::Null => *none = vec![address].into(),
+            one => *one = vec![one.take(), address].into(),
+        }
+        self
+    }
+
+    /// The names under which they themselves receive things.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
+        let fields = ["email", "addresses"]
+            .into_iter()
+            .filter_map(|name| self.fields.get(name));
+        let values = fields.flat_map(|field| {
+            field
+                .as_array()
+                .map_or(std::slice::from_ref(field), Vec::as_slice)
+        });
+        values.filter_map(Value::as_str).chain([self.id.as_str()])
+    }
+
     /// Sets a field, which a policy reads as `actor.NAME`. The names `id` and `role` set those.
     pub fn field(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
         let name = name.into();
@@ -331,6 +369,9 @@ pub struct Judgement {
     pub args: Arc<Value>,
     /// The ruling.
     pub ruling: Ruling,
+    /// What the tool's marks say of its output, if it has any such.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub marks: Option<Arc<OutputMarks>>,
 }
 
 /// What came of a call that no gate or person refused.

@@ -149,6 +149,9 @@ impl RunState {
                     .iter()
                     .for_each(|message| self.conversation_mut(*thread).push(message.clone()));
             }
+            Event::Disarmed { thread, text } => {
+                self.conversation_mut(*thread).disarmed = Some(text.clone());
+            }
             Event::Replied { thread, reply } => self.reply(*thread, reply),
             Event::Corrected {
                 thread,
@@ -162,9 +165,12 @@ impl RunState {
             }
             Event::Requested(request) => {
                 // A session's caller may have shown its model an output that it has not reported.
-                if self.is_session() && self.open.values().any(OpenCall::may_have_output) {
-                    self.history.read_unseen_result();
+                if self.is_session() {
+                    for open in self.open.values().filter(|open| open.may_have_output()) {
+                        self.history.read_unreported(open);
+                    }
                 }
+                self.history.forget_old_outputs();
                 self.history.show_results();
                 let call = self.propose(None, request);
                 self.note_id(call, &request.id);
@@ -197,6 +203,7 @@ impl RunState {
             }
             Event::Retried { call } => self.reopen(*call),
             Event::Returned { call, result } => return self.finish_call(*call, result),
+            Event::MarkedPrivate { call } => self.open.get_mut(call)?.is_marked_private = true,
             Event::Exchanged(_) => {}
             Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
             Event::Restored { at } => self.restore(*at),
@@ -391,6 +398,14 @@ impl RunState {
             self.conversation_mut(thread).awaited.insert(call, None);
         }
         let conversation = self.conversation_mut(thread);
+        let disarmed = conversation.disarmed.take();
+        let disarmed = disarmed.map(|text| {
+            Arc::new(Reply {
+                text,
+                ..Reply::clone(reply)
+            })
+        });
+        let reply = disarmed.as_ref().unwrap_or(reply);
         conversation.turns += 1;
         conversation.failed_calls.clear();
         conversation.push(Message::Assistant(reply.clone()));
@@ -420,6 +435,7 @@ impl RunState {
             allowed: None,
             attempts: 0,
             counted: false,
+            is_marked_private: false,
         };
         self.open.insert(id, open);
         id
@@ -438,10 +454,10 @@ impl RunState {
             .open
             .get_mut(&call)
             .filter(|open| open.counted != counted)
-            && let Some(allowed) = &open.allowed
+            && open.allowed.is_some()
         {
             open.counted = counted;
-            self.history.count(allowed, counted);
+            self.history.count(open, counted);
         }
     }
 
@@ -459,6 +475,10 @@ impl RunState {
             Verdict::Allow => {
                 for grant in &open.grants {
                     self.history.remember(grant);
+                }
+                if let Some(start) = &self.start {
+                    self.history
+                        .add_approved_values(start.run, judgement, &open.grants);
                 }
                 open.allowed = Some(judgement.clone());
                 self.stage(call, Stage::Allowed);
@@ -523,12 +543,18 @@ impl RunState {
                 "The call was interrupted, and a person confirmed that it took no effect."
             }
         };
-        let text = answer.note.as_ref().map_or_else(
-            || text.to_owned(),
-            |note| format!("{text} Their note: {note}"),
-        );
-        if self.is_session() && self.open.get(&call)?.may_have_output() {
-            self.history.read_unseen_result();
+        let open = self.open.get(&call)?;
+        let mut text = text.to_owned();
+        if let Stage::Waiting(asked) = &open.stage
+            && let Some(reason) = asked.reason_for_leak()
+        {
+            text = format!("{text} {reason}");
+        }
+        if let Some(note) = &answer.note {
+            text = format!("{text} Their note: {note}");
+        }
+        if self.is_session() && open.may_have_output() {
+            self.history.read_unreported(open);
         }
         let ending = if answer.choice == Choice::Happened {
             CallEnding::Succeeded
@@ -540,7 +566,7 @@ impl RunState {
 
     fn finish_call(&mut self, call: CallId, result: &CallResult) -> Option<ToolResult> {
         let open = self.open.get(&call)?;
-        self.history.read_result(open.allowed.as_deref(), result);
+        self.history.read_result(call, open, result);
         let conversation = open
             .thread
             .and_then(|parent| self.children.get_mut(&parent))
@@ -636,6 +662,8 @@ impl RunState {
         for conversation in self.children.values_mut().chain([&mut self.root]) {
             conversation.invalid_turns = 0;
             conversation.repeated_failure = None;
+            // The turn that it was for never reached the store.
+            conversation.disarmed = None;
         }
         for (call, stage) in self
             .open

@@ -7,8 +7,14 @@ use std::sync::Arc;
 use rust_decimal::Decimal;
 use serde_json::Value;
 
-use super::vouch::Vouched;
-use super::{CallResult, Grant, Judgement, Leaf, Message, for_each_leaf, parse_amount};
+use super::approved::Approved;
+use super::audience::Audience;
+use super::seen::Seen;
+use super::vouch::{Takes, Vouched};
+use super::{
+    CallId, CallResult, Grant, Judgement, Leaf, Message, OpenCall, RunId, ToolUse, for_each_leaf,
+    parse_amount,
+};
 
 /// How many tool names [`History::recent_tools`] keeps.
 const RECENT: usize = 10;
@@ -29,7 +35,7 @@ pub(crate) enum Calls {
     Succeeded,
 }
 
-/// The calls, the taint and the vouched values of a run and its session.
+/// The calls, the taint, the vouched values and the audience of a run and its session.
 #[derive(Debug, Default)]
 pub struct History {
     run: HashMap<Arc<str>, Tally>,
@@ -41,6 +47,9 @@ pub struct History {
     /// Untrusted output is on its way to the model. Calls that it proposed before seeing it are not tainted.
     taint_ahead: bool,
     vouched: Vouched,
+    approved: Approved,
+    seen: Seen,
+    audience: Audience,
     /// The approvals that their givers extended to the rest of the session.
     remembered: Vec<Grant>,
 }
@@ -88,9 +97,64 @@ impl History {
         }
     }
 
-    /// Whether the user, the application or trusted output named `value`. `nouns` say what kind of thing it is.
-    pub(crate) fn vouches(&self, value: &str, nouns: &[String]) -> bool {
-        self.vouched.contains(value, nouns)
+    /// Whether the user, the application or trusted output named `value`, or it is a thing that the destination takes.
+    pub(crate) fn vouches(&self, value: &str, takes: Takes<'_>) -> bool {
+        self.vouched.contains(value, takes)
+    }
+
+    /// Whether `value` stands whole in what the user wrote.
+    pub(crate) fn user_named(&self, value: &str) -> bool {
+        self.vouched.input.hold(value, None)
+    }
+
+    pub(crate) fn user_named_site(&self, site: &str) -> bool {
+        self.vouched.is_named_site(site)
+    }
+
+    /// Whether some approver has vouched for a destination.
+    pub fn has_approved_values(&self) -> bool {
+        !self.approved.is_empty()
+    }
+
+    /// Each set of approvals that vouches for a destination of this tool. Their signatures have not been checked.
+    pub(crate) fn approvals_of(
+        &self,
+        value: &str,
+        kind: Option<&str>,
+        tool: &str,
+    ) -> &[Arc<[Grant]>] {
+        self.approved.of(value, kind, tool)
+    }
+
+    pub(super) fn add_approved_values(&mut self, run: RunId, call: &Judgement, grants: &[Grant]) {
+        self.approved.add(run, call, grants);
+    }
+
+    /// Whether `value` stood whole in the input, the instructions or a tool's output.
+    pub(crate) fn saw(&self, value: &str) -> bool {
+        let [input, instructions] = [&self.vouched.input, &self.vouched.instructions];
+        let is_given_phrase = || input.hold(value, None) || instructions.hold(value, None);
+        !value.trim().is_empty()
+            && (self.seen.contains(value, self.vouched.given_texts())
+                || value.contains(' ') && is_given_phrase())
+    }
+
+    pub(crate) fn first_seen(&self, value: &str) -> Option<ToolUse> {
+        self.seen.first_seen(value, self.vouched.given_texts())
+    }
+
+    pub(crate) fn audience(&self) -> &Audience {
+        &self.audience
+    }
+
+    /// Whether the model will have seen untrusted output when it takes its next turn.
+    pub(crate) fn taints_next_turn(&self) -> bool {
+        self.tainted || self.taint_ahead
+    }
+
+    /// The same for private output.
+    pub(crate) fn limits_next_turn(&self) -> bool {
+        self.audience.will_be_limited()
     }
 
     pub(crate) fn recent_tools(&self) -> Vec<Arc<str>> {
@@ -169,7 +233,8 @@ impl History {
     }
 
     /// Adds an allowed call, or takes it out again.
-    pub(super) fn count(&mut self, call: &Judgement, counted: bool) {
+    pub(super) fn count(&mut self, open: &OpenCall, counted: bool) {
+        let Some(call) = &open.allowed else { return };
         let tally = self.run.entry(call.tool.clone()).or_default();
         let step = Count {
             allowed: if counted { 1 } else { -1 },
@@ -183,6 +248,10 @@ impl History {
             self.recent.push_back(call.tool.clone());
             if call.effect && self.tainted {
                 self.vouched.distrust(&call.args);
+                self.seen.add_effect(call, open.request.arguments.len());
+            }
+            if let Some(marks) = call.marks.as_ref().filter(|marks| !marks.finds.is_empty()) {
+                self.vouched.begin_look_up(call, &marks.query, self.tainted);
             }
         }
     }
@@ -201,19 +270,39 @@ impl History {
     }
 
     pub(super) fn read_instructions(&mut self, text: &Arc<str>) {
-        self.vouched.add_prose(text.clone());
+        self.vouched.instructions.add(text.clone());
     }
 
     pub(super) fn read_input(&mut self, message: &Message) {
         match message {
-            Message::User { text, .. } => self.vouched.add_prose(text.as_str().into()),
-            Message::Tool(_) => self.taint_ahead = true,
+            Message::User { text, .. } => self.vouched.input.add(text.as_str().into()),
+            Message::Tool(result) => {
+                self.taint_ahead = true;
+                self.seen.add_output(None, 0, &result.content, false);
+            }
             Message::Assistant(_) => {}
         }
     }
 
-    pub(super) fn read_result(&mut self, call: Option<&Judgement>, result: &CallResult) {
-        self.taint_ahead |= match (result, call) {
+    pub(super) fn read_result(&mut self, id: CallId, open: &OpenCall, result: &CallResult) {
+        let output = match result {
+            CallResult::Output { value, .. } => Some(value),
+            _ => None,
+        };
+        if let (Some(call), Some(output)) = (&open.allowed, output) {
+            let size = open.request.arguments.len();
+            self.seen.add_output(Some(call), size, output, self.tainted);
+            self.vouched.add_things(call, output, self.tainted);
+        }
+        if open.is_private() && !matches!(result, CallResult::Invalid(_)) {
+            let read = ToolUse {
+                call: id,
+                tool: open.request.name.as_str().into(),
+            };
+            let readers = open.marks().map_or(&[][..], |marks| &marks.readers);
+            self.audience.read(read, readers, output);
+        }
+        self.taint_ahead |= match (result, &open.allowed) {
             (
                 CallResult::Output {
                     value,
@@ -231,9 +320,23 @@ impl History {
         self.taint_ahead = true;
     }
 
+    /// A session's caller may have shown its model this call's output, and has not reported it.
+    pub(super) fn read_unreported(&mut self, open: &OpenCall) {
+        self.read_unseen_result();
+        if let Some(call) = open.allowed.as_ref().filter(|_| open.is_private()) {
+            self.audience.note_unreported(call);
+        }
+    }
+
+    /// For a run that keeps no conversation, and so must not keep every output.
+    pub(super) fn forget_old_outputs(&mut self) {
+        self.seen.trim();
+    }
+
     /// The model has now seen every result so far.
     pub(super) fn show_results(&mut self) {
         self.tainted |= self.taint_ahead;
+        self.audience.show_results();
     }
 }
 

@@ -1,8 +1,11 @@
 //! Plain data: ids, messages, decisions and events, and the fold that turns a run's events into its state.
 
+pub(crate) mod addresses;
 mod amount;
 mod answer;
 mod approval;
+mod approved;
+mod audience;
 mod claim;
 mod conversation;
 mod decision;
@@ -13,16 +16,23 @@ mod history;
 mod ids;
 mod intercept;
 mod json;
+pub(crate) mod links;
+mod marks;
 mod message;
 mod names;
 mod open_call;
 mod redaction;
 mod secrets;
+mod seen;
+mod texts;
 mod time;
 mod vouch;
+pub(crate) mod words;
 
 pub use answer::{Answer, AnswerSignature, Choice, KnownBy};
 pub use approval::{Editable, PendingCall, PendingKind, Reason, Requirement};
+pub use approved::Vouchable;
+pub use audience::{Leak, ToolUse};
 pub use claim::{ClaimOutcome, ClaimResult, Evaluation, EvidenceKind, VerificationMode};
 pub use decision::{
     Decision, Fault, GateAnswer, InvalidVerdict, Issue, Opinion, RuleMatch, Ruling, Verdict,
@@ -37,11 +47,14 @@ pub use event::{
 pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
 pub use intercept::{Body, Content, Ending, Intercept};
 pub use json::Json;
+pub use marks::OutputMarks;
 pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use names::{fold_name, is_same_person};
 pub use time::Timestamp;
 
 pub use amount::{amount_of_float, float_of_amount, parse_amount};
+pub(crate) use approval::READERS_GUARD;
+pub(crate) use audience::reader_name;
 pub use conversation::{Conversation, FailedCall};
 pub use endpoint::check_endpoint;
 pub use fold::{Counts, RunState};
@@ -49,6 +62,8 @@ pub use history::History;
 pub(crate) use history::{Calls, Span};
 pub use ids::Hasher;
 pub use json::{Leaf, for_each_leaf, is_same_value};
+pub(crate) use marks::GROUP;
 pub use open_call::{Grant, OpenCall, Stage};
 pub use redaction::Redact;
 pub use secrets::{MAX_SECRET, Secrets};
+pub(crate) use vouch::Takes;

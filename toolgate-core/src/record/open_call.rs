@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Answer, Judgement, PendingCall, Thread, Timestamp, ToolCall};
+use super::{Answer, Judgement, OutputMarks, PendingCall, Thread, Timestamp, ToolCall};
 
 /// A call that has no result yet.
 #[derive(Debug, Clone)]
@@ -28,11 +28,21 @@ pub struct OpenCall {
     /// How many times its effect was started.
     pub attempts: u32,
     pub(super) counted: bool,
+    /// Its result said that it is private, whatever its tool declares.
+    pub(super) is_marked_private: bool,
 }
 
 impl OpenCall {
     pub(super) fn may_have_output(&self) -> bool {
         self.attempts > 0 || matches!(self.stage, Stage::Allowed)
+    }
+
+    pub(super) fn marks(&self) -> Option<&OutputMarks> {
+        self.allowed.as_ref()?.marks.as_deref()
+    }
+
+    pub(super) fn is_private(&self) -> bool {
+        self.is_marked_private || self.marks().is_some_and(|marks| marks.private)
     }
 
     /// Whether it has had no question, no approval and no attempt.

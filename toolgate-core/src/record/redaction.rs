@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use super::{
     Actor, Answer, Body, CallResult, ClaimResult, Content, Decision, Ending, Evaluation, Event,
-    GateAnswer, Image, Intercept, Issue, Json, Judgement, Message, Native, Opinion, PendingCall,
-    Reason, Reply, RuleMatch, Secrets, Start, ToolCall, ToolResult,
+    GateAnswer, Image, Intercept, Issue, Json, Judgement, Leak, Message, Native, Opinion,
+    PendingCall, Reason, Reply, RuleMatch, Secrets, Start, ToolCall, ToolResult, Vouchable,
 };
 
 /// Something that may hold text from a user, a model, a tool or a gate.
@@ -66,6 +66,12 @@ impl<T: Redact> Redact for Option<T> {
     }
 }
 
+impl<T: Redact> Redact for Box<T> {
+    fn redact(&mut self, secrets: &Secrets) {
+        (**self).redact(secrets);
+    }
+}
+
 impl<T: Redact> Redact for Vec<T> {
     fn redact(&mut self, secrets: &Secrets) {
         for item in self {
@@ -98,14 +104,16 @@ redact_fields! {
     Evaluation { per_claim, errors }
     Intercept { url, request, response, ending }
     Issue { code, message }
+    Leak { readers, outsiders }
     Native { turn }
-    PendingCall { actor, args, reasons, questions, unvouched }
+    PendingCall { actor, args, reasons, questions, unvouched, vouchable, leak }
     Reason { rule, text }
     Reply { text, calls, native }
     RuleMatch { reason }
     Start { actor }
     ToolCall { id, name, arguments }
     ToolResult { id, content, images }
+    Vouchable { value }
 }
 
 impl Redact for Actor {
@@ -216,12 +224,14 @@ impl Redact for Event {
             Self::Checked(evaluation) => evaluation.redact(secrets),
             Self::Finished { output } => output.redact(secrets),
             Self::Corrected { text, .. }
+            | Self::Disarmed { text, .. }
             | Self::Lost { cause: text, .. }
             | Self::Failed { error: text, .. }
             | Self::Cancelled { by: text } => text.redact(secrets),
             Self::Repeated { id, .. } => id.redact(secrets),
             Self::StateGiven { .. }
             | Self::Began { .. }
+            | Self::MarkedPrivate { .. }
             | Self::Skipped { .. }
             | Self::Retried { .. }
             | Self::Halted { .. }

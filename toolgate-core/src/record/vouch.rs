@@ -1,73 +1,174 @@
-//! Which values the user, the application or trusted output have named.
+//! Which values the user, the application or trusted output have named, and which things the run has made or found.
 
-use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use serde_json_path::JsonPath;
 
-use super::{Json, Judgement, Leaf, Trust, for_each_leaf};
+use super::links::named_sites;
+use super::marks::values_at;
+use super::texts::Texts;
+use super::words::{canonical, for_each_word, is_number, is_short_number, is_unspaced, words};
+use super::{CallId, Json, Judgement, Leaf, Trust, for_each_leaf};
 
-/// What may stand between a value and the white space before it, and after it.
-const OPENERS: &[char] = &['"', '\'', '`', '(', '[', '{', '<', '“', '‘', '«', '*', '#'];
-const CLOSERS: &[char] = &[
-    '"', '\'', '`', ')', ']', '}', '>', '”', '’', '»', '*', '.', ',', ';', ':', '!', '?',
-];
-const QUOTES: &[char] = &['"', '\'', '`', '“', '‘', '«', '#'];
-/// Words after which a number in prose is a name, not a date or an amount.
-const NUMBER_WORDS: &[&str] = &["id", "ids", "number", "no", "nr"];
-/// A run of this many digits is no day, year or everyday count.
-const LONG_NUMBER: usize = 6;
+/// What a destination takes, by its marks.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(crate) struct Takes<'a> {
+    /// The kind of thing. Without one it takes any value.
+    pub(crate) kind: Option<&'a str>,
+    /// A thing that the run found will do.
+    pub(crate) found: bool,
+}
+
+/// How a run came by a thing.
+#[derive(Clone, Copy, Hash)]
+enum Origin {
+    Made,
+    Found,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Vouched {
-    prose: Vec<Arc<str>>,
+    pub(super) input: Texts,
+    pub(super) instructions: Texts,
     hasher: RandomState,
     /// Hashes of the values and words of trusted output.
     trusted: HashSet<u64>,
-    /// The stretches of trusted text that hold no word of the model's, for values of several words.
-    phrases: HashSet<String>,
+    /// The stretches of trusted text that hold no word of the model's, for values of several words, and their hashes.
+    phrases: Texts,
+    known_phrases: HashSet<u64>,
     /// Hashes of what a tainted model wrote into effects. A trusted tool that reads it back does not vouch for it.
     planted: HashSet<u64>,
-    /// Hashes of a noun and an id, for each thing that the run made.
-    made: HashSet<u64>,
+    /// Hashes of an origin, a kind and an id, for each thing that the run made or found.
+    things: HashSet<u64>,
+    /// The calls under way whose query no third party has chosen.
+    look_ups: HashSet<CallId>,
+    sites: Mutex<Sites>,
+}
+
+/// The sites that the user named. They are taken from the input when they are first asked for.
+#[derive(Debug, Default)]
+struct Sites {
+    texts: usize,
+    named: HashSet<String>,
 }
 
 impl Vouched {
-    pub(super) fn contains(&self, value: &str, nouns: &[String]) -> bool {
-        let value = canonical(value);
-        !value.trim().is_empty()
-            && (self.trusted.contains(&self.hasher.hash_one(&*value))
-                || nouns
-                    .iter()
-                    .any(|noun| self.made.contains(&self.hasher.hash_one((noun, &*value))))
-                || self
-                    .prose
-                    .iter()
-                    .rev()
-                    .any(|text| stands_in(text, &value, nouns))
-                || value.contains(' ')
-                    && self
-                        .phrases
-                        .iter()
-                        .any(|text| stands_in(text, &value, nouns)))
+    pub(super) fn contains(&self, value: &str, takes: Takes<'_>) -> bool {
+        if value.trim().is_empty() {
+            return false;
+        }
+        let is_trusted = || {
+            self.trusted
+                .contains(&self.hasher.hash_one(&*canonical(value)))
+        };
+        let is_thing = |origin, kind| self.things.contains(&self.thing(origin, kind, value));
+        let is_known = match takes.kind {
+            None => is_trusted(),
+            Some(kind) if is_thing(Origin::Made, kind) => true,
+            // An id in trusted output is as good as one that was found. A number there may be a balance, or any thing's.
+            Some(kind) => {
+                takes.found && (is_thing(Origin::Found, kind) || !is_number(value) && is_trusted())
+            }
+        };
+        is_known
+            || self.input.hold(value, takes.kind)
+            || self.instructions.hold(value, takes.kind)
+            || takes.kind.is_none() && value.contains(' ') && self.phrases.hold(value, None)
     }
 
-    pub(super) fn add_prose(&mut self, text: Arc<str>) {
-        // A session repeats its instructions with every run.
-        if !self.prose.iter().rev().take(4).any(|known| *known == text) {
-            self.prose.push(text);
+    fn thing(&self, origin: Origin, kind: &str, id: &str) -> u64 {
+        self.hasher.hash_one((origin, kind, &*canonical(id)))
+    }
+
+    pub(super) fn is_named_site(&self, site: &str) -> bool {
+        let mut sites = self.sites.lock();
+        let texts = self.input.all();
+        for text in &texts[sites.texts..] {
+            sites.named.extend(named_sites(text));
+        }
+        sites.texts = texts.len();
+        sites.named.contains(site)
+    }
+
+    pub(super) fn given_texts(&self) -> [&[Arc<str>]; 2] {
+        [self.input.all(), self.instructions.all()]
+    }
+
+    /// Notes whether what a call finds will count. A look-up without a query lists everything, and chooses nothing.
+    pub(super) fn begin_look_up(&mut self, call: &Judgement, query: &[String], is_tainted: bool) {
+        let mut has_value = false;
+        let mut is_vouched = true;
+        for name in query {
+            for_each_leaf(&call.args[name.as_str()], &mut |leaf| match leaf {
+                Leaf::Key(_) => {}
+                Leaf::Text(text) if text.trim().is_empty() => {}
+                _ => {
+                    has_value |= !matches!(leaf, Leaf::Flag(_));
+                    is_vouched &= !is_tainted || self.contains(&leaf.text(), Takes::default());
+                }
+            });
+        }
+        if has_value && is_vouched {
+            self.look_ups.insert(call.call);
+        } else {
+            self.look_ups.remove(&call.call);
+        }
+    }
+
+    /// Takes in the things that a call made or found.
+    pub(super) fn add_things(&mut self, call: &Judgement, output: &Json, is_tainted: bool) {
+        let Some(marks) = &call.marks else { return };
+        let is_look_up = self.look_ups.remove(&call.call);
+        if marks.creates.is_empty() && !is_look_up {
+            return;
+        }
+        let Ok(output) = output.decode::<Value>() else {
+            return;
+        };
+        // An id that a tainted model chose may be that of a thing which was there before.
+        let mut chosen = HashSet::new();
+        if is_tainted {
+            for_each_leaf(&call.args, &mut |leaf| {
+                chosen.insert(leaf.text().to_lowercase());
+            });
+        }
+        for (kind, id) in ids(&output, &marks.creates) {
+            if !chosen.contains(&id.to_lowercase()) {
+                self.things.insert(self.thing(Origin::Made, kind, &id));
+            }
+        }
+        if is_look_up {
+            for (kind, id) in ids(&output, &marks.finds) {
+                self.things.insert(self.thing(Origin::Found, kind, &id));
+            }
         }
     }
 
     pub(super) fn distrust(&mut self, args: &Value) {
         for_each_name(args, &mut |name| {
             // A tool may take `Eve<eve@example.com>` apart before it stores it.
-            let pieces = name.split([
-                '<', '>', '(', ')', '[', ']', '"', ',', ';', ':', '=', '|', '?', '&',
-            ]);
+            let pieces = name.split(|c| {
+                matches!(
+                    c,
+                    '<' | '>'
+                        | '('
+                        | ')'
+                        | '['
+                        | ']'
+                        | '"'
+                        | ','
+                        | ';'
+                        | ':'
+                        | '='
+                        | '|'
+                        | '?'
+                        | '&'
+                ) || is_unspaced(c)
+            });
             self.planted.extend(
                 pieces
                     .chain([name])
@@ -78,17 +179,13 @@ impl Vouched {
 
     /// Takes in what is trusted of an output, and says whether that is all of it.
     pub(super) fn add_output(&mut self, call: &Judgement, output: &Json, trust: &Trust) -> bool {
-        let made = call.tool.strip_prefix("create_").filter(|_| call.effect);
-        if trust.is_none() && made.is_none() {
+        if trust.is_none() {
             return false;
         }
         let Ok(output) = output.decode::<Value>() else {
             return false;
         };
         let echo = Echo::of(&call.args);
-        if let Some(noun) = made.and_then(|made| made.rsplit('_').next()) {
-            self.add_made(noun, &output, &echo);
-        }
         let parts = match trust {
             Trust::Whole(whole) => whole.then_some(&output).into_iter().collect(),
             Trust::Paths(paths) => paths
@@ -128,24 +225,24 @@ impl Vouched {
         let stretches = pieces
             .split(|piece| words(piece).any(is_models))
             .filter(|stretch| stretch.len() > 1);
-        self.phrases.extend(stretches.map(<[_]>::concat));
-    }
-
-    /// The id that `create_NOUN` returns names the run's own work, for tools that act on a NOUN.
-    fn add_made(&mut self, noun: &str, output: &Value, echo: &Echo) {
-        let ids = ["id", "id_", &format!("{noun}_id")].map(|key| output.get(key));
-        for id in ids
-            .into_iter()
-            .flatten()
-            .filter(|id| id.is_string() || id.is_number())
-        {
-            let id = Json::from(id).to_text().into_owned();
-            if !echo.values.contains(&id.to_lowercase()) {
-                self.made
-                    .insert(self.hasher.hash_one((noun, &*canonical(&id))));
+        let stretches: Vec<_> = stretches.map(<[_]>::concat).collect();
+        for phrase in stretches {
+            if self.known_phrases.insert(self.hasher.hash_one(&phrase)) {
+                self.phrases.add(phrase.into());
             }
         }
     }
+}
+
+/// Each id in an output, with its kind.
+fn ids<'a>(
+    output: &'a Value,
+    paths: &'a BTreeMap<String, String>,
+) -> impl Iterator<Item = (&'a str, String)> {
+    paths.iter().flat_map(|(kind, path)| {
+        let ids = values_at(output, path).into_iter();
+        ids.map(move |id| (kind.as_str(), id))
+    })
 }
 
 /// A call's arguments, for telling which parts of its output only repeat them.
@@ -211,180 +308,14 @@ fn for_each_name(value: &Value, visit: &mut impl FnMut(&str)) {
     for_each_leaf(value, &mut |leaf| match leaf {
         Leaf::Text(text) => {
             visit(text);
-            words(text)
-                .filter(|word| word.len() < text.len() && !is_short_number(word))
-                .for_each(&mut *visit);
+            for_each_word(text, &mut |word| {
+                if word.len() < text.len() && !is_short_number(word) {
+                    visit(word);
+                }
+            });
         }
         Leaf::Number(_) => visit(&leaf.text()),
         Leaf::Key(key) if key.contains('@') => visit(key),
         Leaf::Key(_) | Leaf::Flag(_) => {}
     });
-}
-
-fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split_whitespace()
-        .map(|word| word.trim_start_matches(OPENERS).trim_end_matches(CLOSERS))
-}
-
-/// Mail addresses are the one kind of value whose letter case does not matter.
-fn canonical(value: &str) -> Cow<'_, str> {
-    if is_address(value) {
-        Cow::Owned(value.to_ascii_lowercase())
-    } else {
-        Cow::Borrowed(value)
-    }
-}
-
-fn is_address(value: &str) -> bool {
-    value
-        .split_once('@')
-        .is_some_and(|(_, domain)| domain.contains('.'))
-        && !value.contains(['/', ' '])
-}
-
-fn is_number(value: &str) -> bool {
-    value
-        .bytes()
-        .all(|byte| byte.is_ascii_digit() || matches!(byte, b'.' | b'-'))
-}
-
-fn is_short_number(value: &str) -> bool {
-    is_number(value) && value.len() < LONG_NUMBER
-}
-
-/// Whether `value` stands whole in `text`: nothing but punctuation lies between it and the white space around it.
-fn stands_in(text: &str, value: &str, nouns: &[String]) -> bool {
-    let text = if is_address(value) {
-        Cow::Owned(text.to_ascii_lowercase())
-    } else {
-        Cow::Borrowed(text)
-    };
-    text.match_indices(value).any(|(start, _)| {
-        let before = &text[..start];
-        let after = &text[start + value.len()..];
-        opens(before, value)
-            && closes(after, value)
-            && (!is_short_number(value) || names_a_thing(before, after, nouns))
-    })
-}
-
-fn opens(before: &str, value: &str) -> bool {
-    let lead = before.trim_end_matches(OPENERS);
-    // An apostrophe inside a word, as in o'brien@example.com, opens nothing.
-    let apart = |last: char| match last {
-        ',' | ';' => !value.starts_with(|c: char| c.is_ascii_digit()) || lead.len() < before.len(),
-        ':' | '=' => lead.len() < before.len() || is_address(value) && !lead.contains("://"),
-        _ => last.is_whitespace() || before[lead.len()..].starts_with(['(', '[', '<']),
-    };
-    lead.chars().next_back().is_none_or(apart)
-}
-
-fn closes(after: &str, value: &str) -> bool {
-    let rest = after.trim_start_matches(CLOSERS);
-    let gap = &after[..after.len() - rest.len()];
-    // A quote and a comma part the items of JSON, and a comma alone those of a list of addresses.
-    let listed =
-        gap.contains([',', ';']) && (gap.len() > 1 || is_address(value)) && !gap.starts_with('.');
-    listed || rest.chars().next().is_none_or(char::is_whitespace)
-}
-
-/// Whether a short number is quoted, is the whole text, or follows a word such as "id" or "file".
-fn names_a_thing(before: &str, after: &str, nouns: &[String]) -> bool {
-    let is_filler = |word: &&str| matches!(*word, "and" | "or" | "is") || is_number(word);
-    let lead = before
-        .split_whitespace()
-        .rev()
-        .take(32)
-        .flat_map(words)
-        .find(|word| !is_filler(word));
-    let Some(word) = lead.map(str::to_lowercase) else {
-        return after.trim_end_matches(CLOSERS).trim().is_empty() || before.ends_with(QUOTES);
-    };
-    before.ends_with(QUOTES)
-        || NUMBER_WORDS.contains(&word.as_str())
-        || nouns
-            .iter()
-            .any(|noun| *noun == word || word.strip_suffix('s') == Some(noun))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn vouches(text: &str, value: &str) -> bool {
-        let mut vouched = Vouched::default();
-        vouched.add_prose(text.into());
-        vouched.contains(value, &["file".into()])
-    }
-
-    #[test]
-    fn whole_values_are_vouched() {
-        for (text, value) in [
-            ("Mail Bob@Example.com.", "bob@example.com"),
-            ("to:a@x.org,b@y.org", "b@y.org"),
-            ("to:a@x.org,b@y.org", "a@x.org"),
-            ("Bob <bob@example.com>", "bob@example.com"),
-            ("I moved to 12 Elm Street, York", "12 Elm Street"),
-            ("Delete file 13.", "13"),
-            ("Delete files 12, 13 and 14", "14"),
-            ("the one with ID '13'", "13"),
-            (r#"{"order":"A-17","n":2}"#, "A-17"),
-            ("13", "13"),
-            ("Refund 8812345", "8812345"),
-            ("Refund 881234", "881234"),
-            ("the one with ID 13", "13"),
-            ("Delete '13' now", "13"),
-            (r#"["881234","881235"]"#, "881235"),
-        ] {
-            assert!(vouches(text, value), "{text:?} should vouch for {value:?}");
-        }
-    }
-
-    #[test]
-    fn parts_and_look_alikes_are_not_vouched() {
-        for (text, value) in [
-            ("Mail bob@example.com", "ob@example.com"),
-            ("Mail bob@example.com", "bob@example.co"),
-            ("Mail bob@example.com.au", "bob@example.com"),
-            ("Mail bob@example.com", "example.com"),
-            ("Mail bob@example.com", "bоb@example.com"),
-            ("Mail o'brien@example.com", "brien@example.com"),
-            ("See you on June 13", "13"),
-            ("13 files are left", "13"),
-            ("Delete file 13.5", "13"),
-            ("Delete file 113", "13"),
-            ("Pay 1,500000", "500000"),
-            ("Pay 500000,50", "500000"),
-            ("Read backup:notes.txt", "notes.txt"),
-            (
-                "Open https://example.com/?to=eve@evil.test",
-                "eve@evil.test",
-            ),
-            ("Clean /tmp/work/a", "/tmp/work"),
-            ("Read Notes.txt", "notes.txt"),
-            ("anything at all", ""),
-        ] {
-            assert!(
-                !vouches(text, value),
-                "{text:?} should not vouch for {value:?}"
-            );
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn no_proper_part_of_a_word_is_vouched(word in "[a-z0-9]{1,6}([.@/_-][a-z0-9]{1,6}){1,3}", from in 0..30usize, to in 0..30usize) {
-            let part = word.get(from..to).unwrap_or("");
-            prop_assert_eq!(vouches(&format!("Use ({word}), please"), part), part == word && !is_short_number(part));
-        }
-
-        #[test]
-        fn any_text_is_searched_without_a_panic(text in "\\PC{0,40}", value in "\\PC{0,3}") {
-            prop_assert!(!vouches(&text, &value) || text.to_ascii_lowercase().contains(&value.to_ascii_lowercase()));
-        }
-    }
 }

@@ -80,6 +80,22 @@ fn statement(org: &str, asked: &PendingCall, answer: &Answer, note: Digest) -> V
         "note": note,
         "at": answer.at,
     });
+    // These are there only where they are set, so that an answer which was signed without them still verifies.
+    if let Some(leak) = &asked.leak {
+        let read = leak.read.iter().map(|read| json!([read.call, read.tool]));
+        facts["leak"] = json!([read.collect::<Vec<_>>(), leak.readers, leak.outsiders]);
+    }
+    if answer.vouch {
+        let vouched = asked.vouchable.iter().map(|shown| {
+            let source = shown.first_seen.as_ref();
+            json!([
+                shown.value,
+                shown.kind,
+                source.map(|seen| (seen.call, &seen.tool))
+            ])
+        });
+        facts["vouch"] = vouched.collect();
+    }
     // Another crate in the program may have made serde_json keep the order of keys.
     facts.sort_all_objects();
     format!("toolgate-answer-1 {facts}").into_bytes()

@@ -1,6 +1,7 @@
 //! What a tool is: its spec, its schema, and the arguments that fit it.
 
 mod arguments;
+mod marks;
 pub mod order;
 mod problems;
 mod schema;
@@ -13,6 +14,7 @@ pub use schema::{InvalidArguments, Schema, compile_schema, decode_value, ordered
 pub use spec::{Definition, InvalidTool, ToolSpec};
 
 pub use arguments::parse_strictly;
+pub use marks::check_kind;
 pub use order::Ordered;
 pub use schema::Reconcile;
 pub(crate) use shape::Place;

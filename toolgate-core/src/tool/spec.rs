@@ -1,12 +1,13 @@
 //! A tool's declaration, and the checked form that gates and models work from.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Reconcile, Schema};
-use crate::record::{Digest, Trust};
+use crate::record::{Digest, OutputMarks, Trust};
 
 /// The side effect that makes a tool wait for a person, whatever the gates say.
 pub(crate) const REQUIRES_APPROVAL: &str = "requires_approval";
@@ -38,6 +39,33 @@ pub struct ToolSpec {
     /// It is given an HTTP client.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub http: bool,
+    /// Its output is for the run's actor alone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub private: bool,
+    /// Its output is private, and also for those that it names at these JSON paths. `group:NAME` is a group of the policy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub readers: Vec<String>,
+    /// The destinations that get to read the call. One that is a mail address or a URL does so unmarked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recipients: Vec<String>,
+    /// Anyone may read the call.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub publishes: bool,
+    /// What it sends stays inside, so private data may go there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub internal: bool,
+    /// For each kind of thing that it makes, the JSON path of the ids in its output.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub creates: BTreeMap<String, String>,
+    /// The same for the things that it looks up.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub finds: BTreeMap<String, String>,
+    /// The kind of thing that a destination takes, by the parameter's name. One that the run made is vouched there.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub kinds: BTreeMap<String, String>,
+    /// The destinations where a thing that the run found is vouched too. It is not for a tool that destroys.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found: Vec<String>,
 }
 
 fn no_parameters() -> Value {
@@ -64,6 +92,15 @@ impl ToolSpec {
             trusted_output: Trust::default(),
             idempotent: false,
             http: false,
+            private: false,
+            readers: Vec::new(),
+            recipients: Vec::new(),
+            publishes: false,
+            internal: false,
+            creates: BTreeMap::new(),
+            finds: BTreeMap::new(),
+            kinds: BTreeMap::new(),
+            found: Vec::new(),
         }
     }
 
@@ -95,8 +132,8 @@ pub struct Definition {
     pub(crate) name: Arc<str>,
     digest: Digest,
     schema: Schema,
-    /// The words for what the tool acts on: `file` for `delete_file(file_id)`.
-    pub(crate) nouns: Vec<String>,
+    /// What each call's record says of its output.
+    pub(super) output_marks: Option<Arc<OutputMarks>>,
 }
 
 impl Definition {
@@ -110,6 +147,7 @@ impl Definition {
         mut spec: ToolSpec,
         reconcile: Option<Box<dyn Reconcile>>,
     ) -> Result<Arc<Self>, InvalidTool> {
+        spec.add_implied_marks();
         let invalid = |problem: String| InvalidTool {
             tool: spec.name.clone(),
             problem,
@@ -133,33 +171,18 @@ impl Definition {
                 "destination `{unknown}` is not one of its parameters{hint}"
             )));
         }
-        if let Trust::Paths(paths) = &spec.trusted_output {
-            for path in paths {
-                serde_json_path::JsonPath::parse(path).map_err(|error| {
-                    invalid(format!("trusted_output path {path:?} is not a JSON path such as $.items[*].id: {error}"))
-                })?;
-            }
-        }
+        spec.check_marks().map_err(invalid)?;
         let mut canonical =
             serde_json::to_value(&spec).map_err(|error| invalid(error.to_string()))?;
         canonical.sort_all_objects();
-        let named = spec
-            .destinations
-            .iter()
-            .map(String::as_str)
-            .chain(spec.name.rsplit(['_', '-']).take(1));
-        let nouns = named
-            .flat_map(|name| name.split(['_', '-']))
-            .map(str::to_lowercase)
-            .collect();
         let name = spec.name.as_str().into();
         let digest = Digest::of(canonical.to_string().as_bytes());
         Ok(Arc::new(Self {
+            output_marks: spec.output_marks(),
             spec,
             name,
             digest,
             schema,
-            nouns,
         }))
     }
 

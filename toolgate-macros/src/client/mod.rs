@@ -36,6 +36,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let Client {
         endpoints,
         settings,
+        is_internal,
     } = client;
     let name = &named.ident;
     let runtime = Runtime::find();
@@ -50,6 +51,8 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         #(#checks)*
 
         impl #toolgate::http::TrustedHttp for #name {
+            const INTERNAL: bool = #is_internal;
+
             fn config() -> #toolgate::http::ClientConfig {
                 <#toolgate::http::ClientConfig as ::core::default::Default>::default()
                     .endpoints(&[#(#endpoints),*] as &[&str])

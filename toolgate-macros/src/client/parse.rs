@@ -19,6 +19,7 @@ const OPTIONS: &[&str] = &[
     "secret_fields",
     "root_certificates",
     "max_response_bytes",
+    "internal",
 ];
 
 #[derive(Default)]
@@ -26,6 +27,7 @@ pub(super) struct Client {
     pub(super) endpoints: Vec<LitStr>,
     /// Calls on the runtime's `ClientConfig`.
     pub(super) settings: Vec<TokenStream>,
+    pub(super) is_internal: bool,
 }
 
 impl Client {
@@ -85,6 +87,7 @@ impl Client {
                     let limit: LitInt = given.value("1_000_000")?;
                     set(quote!(#limit));
                 }
+                "internal" => client.is_internal = given.flag()?,
                 _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
             }
             Ok(())

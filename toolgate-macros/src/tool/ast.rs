@@ -8,6 +8,7 @@ use syn::{
     PathArguments, Result, Type, parse_quote,
 };
 
+use super::marks::{Destination, Marks};
 use super::valid;
 use crate::options;
 
@@ -18,6 +19,11 @@ const OPTIONS: &[&str] = &[
     "timeout",
     "idempotent",
     "trusted_output",
+    "private",
+    "readers",
+    "publishes",
+    "creates",
+    "finds",
 ];
 
 pub(super) struct Tool {
@@ -27,6 +33,7 @@ pub(super) struct Tool {
     pub(super) timeout: Option<TokenStream>,
     pub(super) idempotent: bool,
     pub(super) trusted_output: Trust,
+    pub(super) marks: Marks,
     pub(super) parameters: Vec<Parameter>,
 }
 
@@ -48,7 +55,7 @@ pub(super) struct Argument {
     /// The type that is decoded, which owns what the function borrows.
     pub(super) owned: Type,
     pub(super) passing: Passing,
-    pub(super) is_destination: bool,
+    pub(super) destination: Option<Destination>,
     pub(super) default: Option<Expr>,
     pub(super) description: Option<TokenStream>,
     /// Its serde and schemars attributes.
@@ -85,6 +92,7 @@ impl Tool {
             timeout: None,
             idempotent: false,
             trusted_output: Trust::Whole(false),
+            marks: Marks::default(),
             parameters: Vec::new(),
         };
         options::parse(tokens, OPTIONS, |name, given| {
@@ -105,7 +113,7 @@ impl Tool {
                         Trust::Paths(given.strings("[\"$.id\"]").and_then(valid::paths)?)
                 }
                 "trusted_output" => tool.trusted_output = Trust::Whole(given.flag()?),
-                _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
+                _ => tool.marks.read(name, given)?,
             }
             Ok(())
         })?;
@@ -144,7 +152,7 @@ impl Parameter {
                 .find(|attribute| attribute.path().is_ident(name))
         };
         if marker("inject").is_some() {
-            if let Some(mark) = marker("destination") {
+            if let Some(mark) = marker("destination").or_else(|| marker("recipient")) {
                 let problem =
                     "a destination is something that the model chooses; remove this or `#[inject]`";
                 return Err(Error::new_spanned(mark, problem));
@@ -178,7 +186,7 @@ impl Parameter {
             name: serde
                 .name
                 .unwrap_or_else(|| ident.unraw().to_string().trim_start_matches('_').to_owned()),
-            is_destination: marker("destination").is_some(),
+            destination: Destination::parse(&typed.attrs)?,
             default: marker("default").map(valid::default).transpose()?,
             description: documentation(&typed.attrs),
             ident,

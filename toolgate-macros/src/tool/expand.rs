@@ -7,6 +7,7 @@ use syn::spanned::Spanned as _;
 use syn::{Error, Expr, ExprLit, FnArg, Ident, ItemFn, Lit, ReturnType};
 
 use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
+use super::marks;
 use crate::runtime::Runtime;
 
 pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
@@ -23,10 +24,12 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
     let checks = side_effects
         .iter()
         .map(|label| runtime.check("check_label", label))
+        .chain(marks::kinds(tool).map(|kind| runtime.check("check_kind", kind)))
         .chain([runtime.check("check_name", name)]);
+    let marks = marks::statements(tool);
     let destinations = tool
         .arguments()
-        .filter(|argument| argument.is_destination)
+        .filter(|argument| argument.destination.is_some())
         .map(|argument| &argument.name);
     let trust = match &tool.trusted_output {
         Trust::Whole(whole) => quote!(Whole(#whole)),
@@ -51,6 +54,7 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
             __spec.destinations = ::std::vec![#(#destinations.into()),*];
             __spec.trusted_output = #toolgate::__private::Trust::#trust;
             __spec.idempotent = #idempotent;
+            #marks
             let __parameters = #parameters;
             #needs
             #assemble #(.map(|tool| tool.timeout(#timeout)))*
@@ -109,6 +113,7 @@ fn plain(function: &ItemFn) -> TokenStream {
                         "validate",
                         "inject",
                         "destination",
+                        "recipient",
                         "default",
                     ],
                 )

@@ -1,5 +1,7 @@
 //! What a call's approvals are worth, under the policy and the keys that are in force when it is about to run.
 
+use std::collections::BTreeSet;
+
 use super::Guard;
 use crate::gate::policy::Destinations;
 use crate::gate::{Approved, Intent, POLICY_GATE};
@@ -96,21 +98,48 @@ impl Approvals {
 }
 
 impl Guard {
-    /// Goes through the approvals of a call, and those that its session remembers.
+    /// Lets the gates count what approvers have vouched for, as far as a key that may approve here has signed it.
+    async fn trust_vouching(&self, log: &RunLog, intent: &mut Intent) -> Result<(), StoreError> {
+        // A policy test stands in for whoever would approve.
+        if !log.is_stored() {
+            intent.trust_grants(|_| true);
+            return Ok(());
+        }
+        let settings = self.store().recent_settings().await?;
+        let org = self.store().org().to_owned();
+        let forbids_self_approval = self.policy().forbids_self_approval();
+        intent.trust_grants(move |Grant { asked, answer }| {
+            let is_barred =
+                (asked.needs_other_person || forbids_self_approval) && asked.is_actor(&answer.by);
+            !is_barred
+                && settings
+                    .approving
+                    .verify_answer(&org, asked, answer)
+                    .is_ok()
+        });
+        Ok(())
+    }
+
+    /// Goes through the approvals of a call, and those that its session remembers or has vouched with.
     pub(super) async fn review_approvals(
         &self,
         log: &RunLog,
         open: &OpenCall,
-        intent: &Intent,
+        intent: &mut Intent,
     ) -> Result<Approvals, StoreError> {
-        let remembered = log.read(|state| {
+        let (remembered, has_approved_values) = log.read(|state| {
             let of_tool = state
                 .history
                 .remembered()
                 .iter()
                 .filter(|grant| *grant.asked.tool == intent.tool().name);
-            of_tool.cloned().collect::<Vec<_>>()
+            let remembered: Vec<_> = of_tool.cloned().collect();
+            (remembered, state.history.has_approved_values())
         });
+        if has_approved_values {
+            Box::pin(self.trust_vouching(log, intent)).await?;
+        }
+        let intent = &*intent;
         let mut approvals = Approvals::default();
         if open.grants.is_empty() && remembered.is_empty() {
             return Ok(approvals);
@@ -231,9 +260,9 @@ fn check_same_arguments(grant: &Grant, intent: &Intent) -> Result<(), &'static s
 
 fn has_same_destinations(grant: &Grant, intent: &Intent) -> bool {
     let sorted = |args| {
-        let mut destinations = Destinations::of(intent.definition(), args).all().to_vec();
-        destinations.sort_unstable();
-        destinations
+        let destinations = Destinations::of(intent.definition(), args);
+        let values = destinations.all().into_iter();
+        values.map(str::to_owned).collect::<BTreeSet<_>>()
     };
     grant.answer.remember && sorted(grant.args()) == sorted(intent.args())
 }

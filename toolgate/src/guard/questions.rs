@@ -66,10 +66,7 @@ impl Guard {
         let mut pending = PendingCall::new(caller.log.start(), judged, kind, caller.log.now());
         pending.needs_other_person = self.policy().forbids_self_approval();
         if let Some(tool) = tool {
-            let destinations = Destinations::of(tool.definition(), &judged.args);
-            pending.unvouched = caller
-                .log
-                .read(|state| destinations.strangers(&state.history, tool.definition()));
+            self.add_destinations(&mut pending, tool, question, &caller.log);
             pending.side_effects = tool.spec().side_effects.clone();
         }
         match question {
@@ -101,6 +98,42 @@ impl Guard {
 
         caller.unannounced.lock().push(pending.id);
         caller.record(Event::Asked(Arc::new(pending)));
+    }
+
+    /// Adds what is known of where the call lands.
+    fn add_destinations(
+        &self,
+        pending: &mut PendingCall,
+        tool: &Tool,
+        question: Question<'_>,
+        log: &RunLog,
+    ) {
+        let destinations = Destinations::of(tool.definition(), &pending.args);
+        let unvouched = log.read(|state| match question {
+            Question::Approve { intent, .. } => {
+                pending.leak = self
+                    .policy()
+                    .leak(intent, &state.history, &destinations)
+                    .map(Box::new);
+                destinations.unvouched(intent, &state.history)
+            }
+            Question::DidItHappen(_) => {
+                let args = pending.args.clone();
+                let intent = Intent::in_run(
+                    log.start(),
+                    &pending.agent,
+                    pending.call,
+                    tool.definition(),
+                    args,
+                    pending.created_at,
+                );
+                destinations.unvouched(&intent, &state.history)
+            }
+        });
+        pending.unvouched = unvouched.iter().map(|each| each.value.clone()).collect();
+        if pending.kind == PendingKind::Approval {
+            pending.vouchable = unvouched;
+        }
     }
 
     /// Adds what the question's rules say: who must still approve, what they may change, and for how long.

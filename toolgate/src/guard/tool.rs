@@ -170,7 +170,10 @@ impl Tool {
         reconcile: Option<Box<dyn Reconcile>>,
         entry: Option<Entry>,
     ) -> Result<Self, InvalidTool> {
-        spec.http |= !needs.clients.is_empty();
+        if !needs.clients.is_empty() {
+            spec.http = true;
+            spec.internal |= !needs.has_outside_client && !spec.publishes;
+        }
         let definition = Definition::reconciling(spec, reconcile)?;
         Ok(Self::of(definition, needs, decode, entry))
     }

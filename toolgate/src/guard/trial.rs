@@ -64,6 +64,9 @@ pub struct TestCall {
     /// Why nobody knows whether it took effect. The same call is then deferred for the rest of the run.
     #[serde(default)]
     pub unknown: Option<String>,
+    /// If it is deferred, its approver also vouches for its destinations.
+    #[serde(default)]
+    pub vouch: bool,
     /// The verdict that it should get.
     #[serde(default)]
     pub expect: Option<Verdict>,
@@ -296,10 +299,14 @@ impl<'a> Trial<'a> {
             (_, None) => Tested::invalid("it was not judged", written.expect),
         };
         if let Step::Waiting(pending) = &step {
+            let mut answer = Answer::approve("the test");
+            answer.vouch = written.vouch;
+            let rules = pending.requirements.iter();
+            answer.meets = rules.map(|requirement| requirement.rule.clone()).collect();
             self.caller.record(Event::Answered {
                 call,
                 approval: pending.id,
-                answer: Answer::approve("the test"),
+                answer,
             });
             step = admit().await?;
             self.latest_decision.lock().take();

@@ -1,5 +1,7 @@
 //! Decides whether the model's last words are the run's answer.
 
+use toolgate_core::policy::Form;
+
 use super::RunErrorKind;
 use super::agent::AgentConfig;
 use super::conversation::{ActiveRun, ConversationRef};
@@ -36,13 +38,20 @@ impl ActiveRun {
         reply: &Reply,
     ) -> Result<Option<Json>, RunErrorKind> {
         let format = &conversation.owner.output_format;
-        let (answer, claims) = match format.read(&reply.text) {
+        let (mut answer, claims) = match format.read(&reply.text) {
             Ok(read) => read,
             Err(problem) => {
                 self.send_back(conversation, Correction::Form(problem))?;
                 return Ok(None);
             }
         };
+        // Reading a typed answer may decode a string once more, and so bring out an address that was not there before.
+        if format.schema.is_some()
+            && let Some(disarmed) = self.disarm(answer.get(), Form::Json)
+        {
+            answer = Json::parse(&disarmed)
+                .map_err(|error| RunErrorKind::InvalidOutput(error.to_string()))?;
+        }
         if format.claims {
             let payload = HandoffPayload::new(self.listeners.run, self.cite(conversation, claims));
             let evaluation = evaluate_handoff(&payload, &self.runner).await;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use toolgate_core::policy::Disarmer;
 
 use super::agent::{AgentConfig, Instructions};
 use super::calls::Progress;
@@ -19,6 +21,8 @@ pub(super) struct ActiveRun {
     pub(super) agent: Agent<()>,
     pub(super) caller: Arc<Caller>,
     pub(super) listeners: Listeners,
+    /// What the stream's text goes through, once the run is tainted.
+    pub(super) stream_disarmer: Mutex<Option<Box<Disarmer>>>,
 }
 
 /// How a conversation stopped, short of an error.
@@ -175,14 +179,28 @@ impl ActiveRun {
 
     /// Records a turn and emits it. An answer that has checks to pass is emitted after them.
     fn record_reply(&self, conversation: ConversationRef<'_>, agent: &AgentConfig, reply: Reply) {
+        let thread = conversation.thread;
+        // This comes first, so that no crash leaves the turn in the store without it.
+        let mut disarmed = None;
+        if let Some(text) = self.disarm_turn(conversation, &reply) {
+            disarmed = Some(
+                self.caller
+                    .log
+                    .append(Event::Disarmed { thread, text })
+                    .event,
+            );
+        }
         let recorded = self.caller.log.append(Event::Replied {
-            thread: conversation.thread,
+            thread,
             reply: Arc::new(reply),
         });
         // Listeners get the journal's copy, which has no secret.
-        let Event::Replied { reply, .. } = recorded.event else {
+        let Event::Replied { mut reply, .. } = recorded.event else {
             return;
         };
+        if let Some(Event::Disarmed { text, .. }) = disarmed {
+            Arc::make_mut(&mut reply).text = text;
+        }
         if !conversation.is_under_checks(agent) {
             self.listeners.emit(RunEvent::Reply(reply));
         } else if !reply.calls.is_empty() || reply.unfinished {

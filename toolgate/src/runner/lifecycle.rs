@@ -80,6 +80,7 @@ impl RunRequest {
             agent: self.agent,
             caller: caller.clone(),
             listeners,
+            stream_disarmer: Default::default(),
         };
 
         let may_have_rival = self.key.is_some() || self.session.is_some();

@@ -7,6 +7,7 @@ mod builder;
 mod calls;
 mod conversation;
 mod delegation;
+mod disarm;
 mod error;
 mod lifecycle;
 mod outcome;

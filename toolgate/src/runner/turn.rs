@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
+use toolgate_core::policy::Form;
+
 use super::RunEvent;
 use super::agent::AgentConfig;
 use super::conversation::{ActiveRun, ConversationRef};
@@ -108,13 +110,19 @@ impl ActiveRun {
         } else {
             self.text_sender(conversation)
         };
+        if sender.is_some() {
+            self.begin_streamed_turn(conversation);
+        }
+        let send = |text: String| {
+            if let Some(sender) = sender.filter(|_| !text.is_empty()) {
+                sender.send(RunEvent::TextDelta(log.secrets().scrub_text(text)));
+            }
+        };
         let has_emitted_text = AtomicBool::new(false);
         let emit_text = |text: &str| {
-            if let Some(sender) = sender {
+            if sender.is_some() {
                 has_emitted_text.store(true, Ordering::Relaxed);
-                sender.send(RunEvent::TextDelta(
-                    log.secrets().scrub_text(text.to_owned()),
-                ));
+                send(self.disarm_piece(text));
             }
         };
 
@@ -148,12 +156,22 @@ impl ActiveRun {
                 break;
             }
         }
-        let reply = result.map_err(|error| self.without_secrets(error))?;
         // A model that does not stream gives its text in one piece.
-        if !has_emitted_text.load(Ordering::Relaxed) && !reply.text.is_empty() {
+        if let Ok(reply) = &result
+            && !has_emitted_text.load(Ordering::Relaxed)
+        {
             emit_text(&reply.text);
         }
-        Ok(reply)
+        if sender.is_some() {
+            send(self.end_streamed_turn());
+        }
+        result.map_err(|error| match self.without_secrets(error) {
+            // A refusal is in the model's own words, which an application may show.
+            ModelError::Refused(text) => {
+                ModelError::Refused(self.disarm(&text, Form::Prose).unwrap_or(text))
+            }
+            other => other,
+        })
     }
 
     /// A model of the user's own may quote its key in an error, which goes to the application and not to the journal.

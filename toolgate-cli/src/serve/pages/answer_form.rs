@@ -10,6 +10,8 @@ use crate::serve::view::Line;
 
 /// The name of an argument's field starts with this.
 const EDIT: &str = "edit.";
+/// The fields that a browser sends only when they are ticked.
+const BOXES: [&str; 2] = ["remember", "vouch"];
 
 /// What an approver may add to a plain yes.
 pub(super) fn options(call: &PendingCall) -> Markup {
@@ -39,6 +41,12 @@ pub(super) fn options(call: &PendingCall) -> Markup {
                 " Also approve later calls of this tool, to the same destinations, in this session"
             }
         }
+        @if !call.vouchable.is_empty() {
+            label.remember {
+                input type="checkbox" name="vouch";
+                " Also vouch for these destinations in this session, as if the user had named them"
+            }
+        }
     }
 }
 
@@ -61,7 +69,7 @@ pub(super) fn read(fields: Vec<(String, String)>, call: &PendingCall) -> Result<
     let mut edits = Map::new();
     for (name, text) in fields {
         let Some(argument) = name.strip_prefix(EDIT) else {
-            let value = if name == "remember" {
+            let value = if BOXES.contains(&name.as_str()) {
                 true.into()
             } else {
                 text.into()
@@ -82,7 +90,7 @@ pub(super) fn read(fields: Vec<(String, String)>, call: &PendingCall) -> Result<
     {
         answer.extend((!edits.is_empty()).then(|| ("args".into(), edits.into())));
     } else {
-        answer.remove("remember");
+        answer.retain(|name, _| !BOXES.contains(&name.as_str()));
     }
     serde_json::from_value(answer.into()).map_err(Problem::invalid)
 }

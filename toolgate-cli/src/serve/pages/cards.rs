@@ -7,7 +7,7 @@ use serde_json::Value;
 use toolgate::ToolSpec;
 use toolgate::journal::{ApprovalRecord, ChangedTool};
 use toolgate::journal::{Role, Token};
-use toolgate::record::{Digest, PendingKind};
+use toolgate::record::{Digest, Leak, PendingCall, PendingKind};
 
 use super::answer_form;
 use crate::commands::approvals::needs;
@@ -41,13 +41,8 @@ pub(super) fn call(record: &ApprovalRecord, spec: Option<&ToolSpec>, visitor: &T
                     // Never cut: what is left out would be approved unseen.
                     (view::arguments(&call.args, usize::MAX))
                     p.effects { span.muted { "Side effects " } (view::effects(&call.side_effects)) }
-                    @if !call.unvouched.is_empty() {
-                        div.notice.bad {
-                            strong { "Nobody vouched for" }
-                            ul { @for destination in &call.unvouched { li { code { (Line(destination)) } } } }
-                            small { "Not named by the user, or by any output that is trusted." }
-                        }
-                    }
+                    @if let Some(leak) = &call.leak { (private_data(leak, call)) }
+                    (unvouched(call))
                 }
                 section {
                     h3 { "Why it waits" }
@@ -82,6 +77,49 @@ pub(super) fn call(record: &ApprovalRecord, spec: Option<&ToolSpec>, visitor: &T
                     },
                 }
             }))
+        }
+    }
+}
+
+/// What was read, who may read it, and who would.
+fn private_data(leak: &Leak, call: &PendingCall) -> Markup {
+    let actor = call.actor.as_ref().map_or("the user", |actor| &actor.id);
+    html! {
+        div.notice.bad {
+            strong { "Private data could leave" }
+            p { "It was read by" }
+            ul { @for read in &leak.read { li { code { (Line(&read.tool)) } " (" (read.call) ")" } } }
+            p { "Who may read it" }
+            ul { li { (Line(actor)) } @for reader in &leak.readers { li { code { (Line(reader)) } } } }
+            p { "Who would, and may not" }
+            ul { @for outsider in &leak.outsiders { li { code { (Line(outsider)) } } } }
+        }
+    }
+}
+
+/// The destinations that nobody vouched for, each with where it came from.
+fn unvouched(call: &PendingCall) -> Markup {
+    html! {
+        @if !call.unvouched.is_empty() {
+            div.notice.bad {
+                strong { "Nobody vouched for" }
+                ul {
+                    @if call.vouchable.is_empty() {
+                        @for destination in &call.unvouched { li { code { (Line(destination)) } } }
+                    }
+                    @for each in &call.vouchable {
+                        li {
+                            @if let Some(kind) = &each.kind { (Line(kind)) " " }
+                            code { (Line(&each.value)) }
+                            @match &each.first_seen {
+                                Some(source) => { ", first seen in the output of " code { (Line(&source.tool)) } " (" (source.call) ")" },
+                                None => ", first seen in the model's own call",
+                            }
+                        }
+                    }
+                }
+                small { "Not named by the user, or by any output that is trusted." }
+            }
         }
     }
 }

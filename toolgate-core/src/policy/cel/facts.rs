@@ -20,7 +20,9 @@ use crate::policy::destinations::Destinations;
 use crate::policy::intent::{Intent, Knowledge};
 use crate::policy::paths::Paths;
 use crate::policy::patterns;
-use crate::record::{Actor, Answer, Calls, History, Span};
+use crate::policy::readers::{Groups, Readers};
+use crate::policy::vouching::Voucher;
+use crate::record::{Actor, Answer, Calls, History, Span, Takes};
 use crate::tool::Place;
 
 /// The hidden variable that answers questions about the run.
@@ -38,6 +40,7 @@ pub(super) const FIELDS: &[&str] = &[
     "approver.groups",
     "tenant",
     "call.destinations",
+    "call.leaks",
     "run.tainted",
     "session.tainted",
     "time.now",
@@ -65,6 +68,7 @@ pub(super) const QUESTIONS: &[(&str, &[usize], &str)] = &[
         "called_with(\"tool\", \"argument\", value)",
     ),
     ("vouches", &[1], "vouches(value)"),
+    ("saw", &[1], "saw(value)"),
 ];
 
 const UNREADABLE: &str =
@@ -100,6 +104,7 @@ pub(crate) struct Settings {
     pub(crate) time_zone: Tz,
     /// The patterns that the conditions spell out, compiled.
     pub(crate) patterns: HashMap<String, regex::Regex>,
+    pub(crate) groups: Groups,
 }
 
 pub(crate) struct Facts<'a> {
@@ -107,7 +112,11 @@ pub(crate) struct Facts<'a> {
     history: &'a History,
     settings: &'a Settings,
     destinations: OnceLock<Destinations>,
+    outsiders: OnceLock<Vec<String>>,
+    /// For each value that is a destination of the call, whether it is vouched for wherever it stands.
+    vouched_destinations: OnceLock<HashMap<String, bool>>,
     approver: Option<&'a Answer>,
+    strict_rule: Option<&'a str>,
 }
 
 /// It shows nothing, since CEL quotes values in its errors.
@@ -124,8 +133,62 @@ impl<'a> Facts<'a> {
             history,
             settings,
             destinations: OnceLock::new(),
+            outsiders: OnceLock::new(),
+            vouched_destinations: OnceLock::new(),
             approver: None,
+            strict_rule: None,
         }
+    }
+
+    /// The same, for a rule that says who must approve. Nobody else's vouching counts for it.
+    pub(crate) fn for_strict_rule(&self, rule: &'a str) -> Self {
+        Self {
+            strict_rule: Some(rule),
+            ..Self::new(self.intent, self.history, self.settings)
+        }
+    }
+
+    /// Who would read the call and may not. There is nobody until the model has seen private output.
+    pub(crate) fn outsiders(&self) -> &[String] {
+        if !self.history.audience().is_limited() {
+            return &[];
+        }
+        let readers = Readers {
+            intent: self.intent,
+            history: self.history,
+            groups: &self.settings.groups,
+        };
+        self.outsiders
+            .get_or_init(|| readers.outsiders(self.destinations()))
+    }
+
+    fn voucher(&self) -> Voucher<'a> {
+        Voucher {
+            intent: self.intent,
+            history: self.history,
+            strict_rule: self.strict_rule,
+        }
+    }
+
+    /// A value that is one of the call's destinations is judged by that one's marks.
+    fn vouches(&self, value: &str) -> bool {
+        let voucher = self.voucher();
+        let is_vouched_plainly = voucher.vouches_value(value, Takes::default());
+        if is_vouched_plainly && self.intent.tool().kinds.is_empty() {
+            return true;
+        }
+        let destinations = self.vouched_destinations.get_or_init(|| {
+            let mut values = HashMap::new();
+            for destination in self.destinations().iter() {
+                *values.entry(destination.value.clone()).or_insert(true) &=
+                    voucher.vouches(destination);
+            }
+            values
+        });
+        destinations
+            .get(value)
+            .copied()
+            .unwrap_or(is_vouched_plainly)
     }
 
     /// The same, for a condition about whoever gave this answer.
@@ -152,7 +215,9 @@ impl<'a> Facts<'a> {
         let is_left_out = |name: &str| self.intent.args().get(name).is_none();
         match (self.intent.knowledge, name) {
             (Knowledge::Full, _) => None,
-            (_, HISTORY | "run.tainted" | "session.tainted") => Some(Withheld::History),
+            (_, HISTORY | "run.tainted" | "session.tainted" | "call.leaks") => {
+                Some(Withheld::History)
+            }
             (Knowledge::NameOnly, _) if name.starts_with("args") || name == "call.destinations" => {
                 Some(Withheld::Arguments)
             }
@@ -198,7 +263,8 @@ impl<'a> Facts<'a> {
             "tool.name" => text(&intent.tool.name),
             "tool.side_effects" => list(intent.tool().side_effects.iter().map(|label| text(label))),
             "tool.http" => flag(intent.tool().http),
-            "call.destinations" => list(self.destinations().all().iter().map(|value| text(value))),
+            "call.destinations" => list(self.destinations().all().into_iter().map(text)),
+            "call.leaks" => flag(!self.outsiders().is_empty()),
             "run.tainted" | "session.tainted" => flag(self.history.tainted()),
             "time.now" => Box::new(CelTimestamp::from(self.time().fixed_offset())),
             "time.unix" => int(self.time().timestamp()),
@@ -229,7 +295,6 @@ impl<'a> Facts<'a> {
         } else {
             Calls::Allowed
         };
-        let nouns = &self.intent.tool.nouns;
         Some(Ok(match name {
             "under" => {
                 return Some(
@@ -268,9 +333,12 @@ impl<'a> Facts<'a> {
                 flag(all_values(question.get(4)?.as_ref(), was_given)?)
             }
             "vouches" => flag(all_values(question.get(2)?.as_ref(), |value| {
-                history.vouches(value, nouns)
+                self.vouches(value)
             })?),
-            _ => flag(self.destinations().are_vouched(history, nouns)),
+            "saw" => flag(all_values(question.get(2)?.as_ref(), |value| {
+                history.saw(value)
+            })?),
+            _ => flag(self.voucher().vouches_all(self.destinations())),
         }))
     }
 
@@ -418,6 +486,7 @@ impl Val for Facts<'_> {
     {
         Box::new(Self {
             approver: self.approver,
+            strict_rule: self.strict_rule,
             ..Self::new(self.intent, self.history, self.settings)
         })
     }

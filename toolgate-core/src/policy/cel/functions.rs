@@ -10,9 +10,9 @@ use cel::{Context, DeclarationError, Env, ExecutionError, FunctionContext, Runti
 use chrono::TimeDelta;
 
 use super::numbers::Number;
-use crate::policy::addresses::{domain, host};
 use crate::policy::intent::{Intent, ToolHost};
 use crate::policy::paths::Paths;
+use crate::record::addresses::{domain, host};
 use crate::record::fold_name;
 
 /// How many times the loops of one condition may go round.

@@ -56,6 +56,7 @@ pub(crate) struct Mentions {
     /// It reads `args` as a whole.
     pub(crate) reads_all_arguments: bool,
     pub(crate) reads_destinations: bool,
+    pub(crate) reads_leaks: bool,
     /// It asks where a path leads, which only the process that runs the tool can tell.
     pub(crate) resolves_paths: bool,
     pub(super) loops: bool,
@@ -170,7 +171,8 @@ impl Rewriter {
         let root = path[0].as_str();
         let name = path[..path.len().min(2)].join(".");
         self.mentions.reads_tool |= root == "tool";
-        self.mentions.reads_destinations |= name == "call.destinations";
+        self.mentions.reads_destinations |= name == "call.destinations" || name == "call.leaks";
+        self.mentions.reads_leaks |= name == "call.leaks";
         match root {
             "args" if path.len() > 1 => self.mentions.arguments.push(path[1..].to_vec()),
             "args" => self.mentions.reads_all_arguments = true,
@@ -351,11 +353,13 @@ impl Rewriter {
             ));
         }
         let literal = |index: usize| call.args.get(index).and_then(literal);
-        if name != "vouches" {
+        if name != "vouches" && name != "saw" {
             self.mentions
                 .history
                 .extend(literal(0).map(|tool| (tool, literal(1))));
-        } else if dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"]) {
+        } else if name == "vouches"
+            && dotted(&call.args[0].expr).is_some_and(|path| path == ["call", "destinations"])
+        {
             name = "vouches_destinations".into();
             self.mentions.reads_destinations = true;
             call.args.clear();

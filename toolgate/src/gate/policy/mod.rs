@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use toolgate_core::policy::Rules;
+use toolgate_core::policy::{Rules, may_show};
 
 pub use servers::McpServer;
 #[doc(inline)]
@@ -29,7 +29,7 @@ pub(crate) use toolgate_core::policy::{Destinations, Review, ToolsSoFar, UNLABEL
 
 use self::file::Content;
 use super::Intent;
-use crate::record::{History, PolicyRef, Timestamp};
+use crate::record::{History, Leak, PolicyRef, Timestamp};
 use crate::tool::Definition;
 
 pub(super) const DEFAULT_FILE: &str = "toolgate.toml";
@@ -227,6 +227,23 @@ impl Policy {
             .all()
             .map(|rules| Review::new(rules.clone(), intent, history))
             .collect()
+    }
+
+    /// The private data that a call could take beyond its readers, under the rules in force or else a waiting edit.
+    pub(crate) fn leak(
+        &self,
+        intent: &Intent,
+        history: &History,
+        destinations: &Destinations,
+    ) -> Option<Leak> {
+        self.in_force()
+            .all()
+            .find_map(|rules| rules.leak(intent, history, destinations))
+    }
+
+    /// Whether a tainted model's text may show this address. A waiting edit can only take a host away.
+    pub(crate) fn may_show(&self, address: &str, history: &History) -> bool {
+        may_show(address, history, self.in_force().all().map(Arc::as_ref))
     }
 
     /// The names that its limits keep their totals under.

@@ -17,7 +17,7 @@ const UNCLEAR_ADDRESS: &str = "mailers could read that as something other than o
                                name@domain";
 
 /// The host that a client would connect to, in lower case.
-pub(super) fn host(url: &str) -> Result<String, &'static str> {
+pub(crate) fn host(url: &str) -> Result<String, &'static str> {
     plain_host(url).ok_or(UNCLEAR_URL)
 }
 
@@ -81,11 +81,29 @@ fn plain_name(written: &str) -> Option<String> {
 }
 
 /// The domain of one mail address, in lower case.
-pub(super) fn domain(address: &str) -> Result<String, &'static str> {
+pub(crate) fn domain(address: &str) -> Result<String, &'static str> {
     plain_domain(address).ok_or(UNCLEAR_ADDRESS)
 }
 
 fn plain_domain(address: &str) -> Option<String> {
+    plain_name(bare_address(address)?.split_once('@')?.1)
+}
+
+/// One mail address without its display name, if the text is that and no more.
+pub(crate) fn mail_address(text: &str) -> Option<&str> {
+    let bare = bare_address(text)?;
+    let (_, domain) = bare.split_once('@')?;
+    let is_ascii_label = |label: &str| {
+        label.starts_with(|c: char| c.is_ascii_alphabetic())
+            && label
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    (domain.split('.').all(is_ascii_label) || plain_name(domain).is_some()).then_some(bare)
+}
+
+/// It leaves the domain unchecked.
+fn bare_address(address: &str) -> Option<&str> {
     // A line break starts another header, and some mailers decode `=?..?=` before they look for addresses.
     if address.contains(char::is_control) || address.contains("=?") {
         return None;
@@ -98,13 +116,13 @@ fn plain_domain(address: &str) -> Option<String> {
         Some((name, bare)) => is_plain_display_name(name.trim()).then_some(bare)?,
         None => address,
     };
-    let (mailbox, domain) = bare.split_once('@')?;
+    let (mailbox, _) = bare.split_once('@')?;
     // `%` and `!` route mail onward, `|` and `/` deliver it to a program or a file, and `-` starts an option.
     let is_plain = |c: char| c.is_alphanumeric() || "._+-'=#&".contains(c);
     if mailbox.is_empty() || mailbox.starts_with('-') || !mailbox.chars().all(is_plain) {
         return None;
     }
-    plain_name(domain)
+    Some(bare)
 }
 
 fn is_plain_display_name(name: &str) -> bool {

@@ -1,0 +1,218 @@
+//! Whether a call would take private data beyond those who may read it.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use toml::Spanned;
+
+use super::destinations::{Destination, Destinations};
+use super::error::{PolicyError, Source};
+use super::intent::Intent;
+use crate::record::addresses::{host, mail_address};
+use crate::record::links::{is_link, split_site};
+use crate::record::{GROUP, History, Leaf, Leak, for_each_leaf, reader_name};
+
+/// How many outsiders a reason names, and how many characters of each.
+const NAMED: usize = 5;
+const NAME_LENGTH: usize = 120;
+
+/// A policy's `[groups]`, turned round: for each member, the names that readers may know its groups by.
+#[derive(Debug, Default)]
+pub(crate) struct Groups(HashMap<String, Vec<String>>);
+
+impl Groups {
+    pub(super) fn read(
+        source: &Source,
+        written: BTreeMap<String, Vec<Spanned<String>>>,
+    ) -> Result<Self, PolicyError> {
+        let mut groups = HashMap::<String, Vec<String>>::new();
+        for (group, members) in written {
+            for member in members {
+                let text = member.get_ref().trim();
+                let name = match text.strip_prefix("*@") {
+                    Some(domain) if !domain.contains('*') && host(domain).is_ok() => {
+                        text.to_ascii_lowercase()
+                    }
+                    _ if text.is_empty() || text.contains('*') || text.starts_with(GROUP) => {
+                        let problem = "a group's member is one address, id or host, or a whole mail domain as \"*@example.com\"";
+                        return Err(source.error(member.span().start, problem));
+                    }
+                    _ => reader_name(text),
+                };
+                let names = [format!("{GROUP}{group}"), reader_name(&group)];
+                groups.entry(name).or_default().extend(names);
+            }
+        }
+        Ok(Self(groups))
+    }
+
+    /// A reader's own name and those of their groups, each once.
+    fn names_of<'a>(&'a self, reader: &'a str) -> Vec<&'a str> {
+        let mut names = vec![reader];
+        if self.0.is_empty() {
+            return names;
+        }
+        let domain = mail_address(reader).and_then(|address| address.split_once('@'));
+        let of_domain = domain.and_then(|(_, domain)| self.0.get(&format!("*@{domain}")));
+        names.extend(
+            self.0
+                .get(reader)
+                .into_iter()
+                .chain(of_domain)
+                .flatten()
+                .map(String::as_str),
+        );
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
+/// Answers for one call.
+#[derive(Clone, Copy)]
+pub(crate) struct Readers<'a> {
+    pub(crate) intent: &'a Intent,
+    pub(crate) history: &'a History,
+    pub(crate) groups: &'a Groups,
+}
+
+impl Readers<'_> {
+    /// Who would get to read the call, and may not read all that the session has.
+    pub(crate) fn outsiders(self, destinations: &Destinations) -> Vec<String> {
+        let tool = self.intent.tool();
+        let mut outsiders = Vec::new();
+        if tool.publishes {
+            outsiders.push("the public".to_owned());
+        }
+        if tool.http && !tool.internal {
+            outsiders.push(format!("the service that `{}` calls", tool.name));
+        }
+        let is_marked = |name: &str| tool.destinations.iter().any(|marked| marked == name);
+        if let Some(name) = self
+            .intent
+            .tool
+            .schema()
+            .unseen_conversion(self.intent.args(), is_marked)
+        {
+            outsiders.push(format!("whoever `{name}` stands for"));
+        }
+        for destination in destinations.iter() {
+            if self.gets_to_read(destination) && !self.may_read(&destination.value) {
+                outsiders.push(destination.value.clone());
+            }
+        }
+        // A tool that marks no destination may still send mail, and `private` must be all that it takes.
+        if tool.has_effects() && tool.destinations.is_empty() {
+            for_each_leaf(self.intent.args(), &mut |leaf| {
+                if let Leaf::Text(text) = leaf
+                    && is_address_list(text)
+                    && !self.may_read(text)
+                {
+                    outsiders.push(text.to_owned());
+                }
+            });
+        }
+        if outsiders.len() > 1 {
+            let mut known = HashSet::new();
+            outsiders.retain(|name| known.insert(name.clone()));
+        }
+        outsiders
+    }
+
+    fn gets_to_read(self, destination: &Destination) -> bool {
+        let tool = self.intent.tool();
+        let value = destination.value.trim();
+        let Some(parameter) = destination.parameter(&self.intent.tool) else {
+            // A link in a text tells its site only what the model put into it. One that is an argument may be sent to.
+            let is_whole_argument = || {
+                self.intent
+                    .args()
+                    .as_object()
+                    .is_some_and(|args| args.values().any(|given| given == value))
+            };
+            return !self.history.saw(value) || value.contains("://") && is_whole_argument();
+        };
+        // The id of a thing, such as `notes.md`, is not a host.
+        let is_url = value.contains("://")
+            || tool.takes(parameter).kind.is_none() && starts_with_a_host(value);
+        let has_address = value.find('@').is_some_and(|at| at > 0) && !value.starts_with('/');
+        is_url || has_address || tool.recipients.iter().any(|marked| marked == parameter)
+    }
+
+    /// Whatever cannot be read in just one way is compared whole, and so is nobody's name.
+    fn may_read(self, recipient: &str) -> bool {
+        if self.is_reader(&reader_name(recipient)) {
+            return true;
+        }
+        let is_one_reader =
+            |part: &str| mail_address(part).is_some() && self.is_reader(&reader_name(part));
+        if recipient.contains([',', ';']) && recipient.split([',', ';']).all(is_one_reader) {
+            return true;
+        }
+        let is_one_link =
+            !recipient.contains(char::is_whitespace) && split_site(recipient).is_some();
+        is_one_link && host(recipient).is_ok_and(|host| self.is_reader(&host))
+    }
+
+    fn is_reader(self, name: &str) -> bool {
+        let mut own = self
+            .intent
+            .actor()
+            .into_iter()
+            .flat_map(|actor| actor.addresses());
+        // A recipient that is spelt as a group is not thereby in it.
+        !name.is_empty()
+            && !name.starts_with(GROUP)
+            && self.history.audience().admits(&self.groups.names_of(name))
+            || own.any(|address| !address.is_empty() && reader_name(address) == name)
+    }
+
+    /// All that an approver is shown of it.
+    pub(crate) fn leak(self, destinations: &Destinations) -> Option<Leak> {
+        let audience = self.history.audience();
+        if !audience.is_limited() {
+            return None;
+        }
+        let outsiders = self.outsiders(destinations);
+        if outsiders.is_empty() {
+            return None;
+        }
+        let readers = audience
+            .names()
+            .filter(|name| audience.admits(&self.groups.names_of(name)));
+        Some(audience.describe(readers.map(str::to_owned).collect(), outsiders))
+    }
+}
+
+/// It does in `example.com/a` and `//example.com`, and not in `/home/a.md` or `docs/a.md`.
+fn starts_with_a_host(value: &str) -> bool {
+    let first_part = value.split_inclusive('/').next().unwrap_or_default();
+    value.starts_with("//") || is_link(first_part)
+}
+
+fn is_address_list(text: &str) -> bool {
+    let is_one = |part: &str| {
+        let bare = part.rsplit('<').next().unwrap_or(part).trim();
+        bare.find('@').is_some_and(|at| at > 0) && !bare.contains(char::is_whitespace)
+    };
+    text.contains('@')
+        && text
+            .split([',', ';'])
+            .filter(|part| !part.trim().is_empty())
+            .all(is_one)
+}
+
+/// Why a call waits, for the approver and the model. An approval is for this text, so it names nothing that later reads change.
+pub(super) fn reason(outsiders: &[String]) -> String {
+    let named = outsiders
+        .iter()
+        .take(NAMED)
+        .map(|name| format!("{name:.NAME_LENGTH$}"));
+    let mut who = named.collect::<Vec<_>>().join(", ");
+    if outsiders.len() > NAMED {
+        who = format!("{who} and {} more", outsiders.len() - NAMED);
+    }
+    format!(
+        "The session has read private data, and this call could show it to {who}, who may not read it. Without \
+         approval it can go only to the user, to its own readers and to internal tools, with no made-up link."
+    )
+}

@@ -1,0 +1,313 @@
+//! Which values have stood whole in the input or in a tool's output, trusted or not.
+//!
+//! Such a value holds nothing that the model put into it. What a tool only gives back of the model's own writing does
+//! not count. Most runs never ask, so outputs are only held on to, and the first question indexes them.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use super::links::{address_length, strip_web_scheme};
+use super::words::canonical;
+use super::words::{CLOSERS, OPENERS, is_gap, is_unspaced, stands_at};
+use super::{Json, Judgement, ToolUse, for_each_leaf};
+
+/// A run that keeps no conversation holds on to this many bytes of its latest calls, about what a model can.
+const WINDOW: usize = 4 << 20;
+/// What a call takes up beside its arguments and its output.
+const OVERHEAD: usize = 512;
+/// How many made-up links of one call its output is searched for. With more, none of the output counts.
+const MAX_LINKS: usize = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct Seen {
+    steps: VecDeque<Step>,
+    /// How many steps have left the window. Steps are numbered from the first of all.
+    dropped: u64,
+    bytes: usize,
+    index: Mutex<Index>,
+}
+
+#[derive(Debug)]
+struct Step {
+    /// `None` for a result that the application put into the input.
+    call: Option<Arc<Judgement>>,
+    /// `None` for an effect that a tainted model asked for, which may have stored its arguments.
+    output: Option<Json>,
+    was_tainted: bool,
+    bytes: usize,
+}
+
+#[derive(Debug, Default)]
+struct Index {
+    /// The number of the first step that it does not cover.
+    next: u64,
+    hasher: RandomState,
+    values: HashMap<u64, Sighting>,
+    /// How many values it had when those outside the window were last taken out.
+    size_when_swept: usize,
+    /// What a tainted model wrote into effects, by [`skeleton`].
+    planted: HashSet<u64>,
+    /// How many texts of the input and of the instructions it covers, and their values.
+    texts: [usize; 2],
+    given: HashSet<u64>,
+}
+
+#[derive(Debug)]
+struct Sighting {
+    first: Option<ToolUse>,
+    latest_step: u64,
+}
+
+impl Seen {
+    /// `size` is that of the call's arguments.
+    pub(super) fn add_effect(&mut self, call: &Arc<Judgement>, size: usize) {
+        self.push(Step {
+            call: Some(call.clone()),
+            output: None,
+            was_tainted: true,
+            bytes: OVERHEAD + size,
+        });
+    }
+
+    pub(super) fn add_output(
+        &mut self,
+        call: Option<&Arc<Judgement>>,
+        size: usize,
+        output: &Json,
+        was_tainted: bool,
+    ) {
+        self.push(Step {
+            call: call.cloned(),
+            output: Some(output.clone()),
+            was_tainted,
+            bytes: OVERHEAD + size + output.get().len(),
+        });
+    }
+
+    fn push(&mut self, step: Step) {
+        self.bytes += step.bytes;
+        self.steps.push_back(step);
+    }
+
+    /// Forgets the outputs that have left the window. What the model planted is never forgotten.
+    pub(super) fn trim(&mut self) {
+        let index = self.index.get_mut();
+        while self.bytes > WINDOW
+            && self.steps.len() > 1
+            && let Some(step) = self.steps.pop_front()
+        {
+            if index.next == self.dropped {
+                index.next += 1;
+                if let (Some(call), None) = (&step.call, &step.output) {
+                    index.plant(call);
+                }
+            }
+            self.bytes -= step.bytes;
+            self.dropped += 1;
+        }
+    }
+
+    /// Whether a value stood whole in an output, or in the `given` texts: those of the input and of the instructions.
+    pub(super) fn contains(&self, value: &str, given: [&[Arc<str>]; 2]) -> bool {
+        let mut index = self.index.lock();
+        index.cover(self, given);
+        index.given.contains(&index.key(value)) || self.find(&index, value).is_some()
+    }
+
+    /// The call in whose output a value first stood whole.
+    pub(super) fn first_seen(&self, value: &str, given: [&[Arc<str>]; 2]) -> Option<ToolUse> {
+        let mut index = self.index.lock();
+        index.cover(self, given);
+        self.find(&index, value)?.first
+    }
+
+    fn find(&self, index: &Index, value: &str) -> Option<Sighting> {
+        if let Some(sighting) = index.sighting(value, self.dropped) {
+            return Some(Sighting {
+                first: sighting.first.clone(),
+                latest_step: sighting.latest_step,
+            });
+        }
+        // A value of several words is looked for in the last output that had them all.
+        let words = value.contains(' ').then(|| value.split_whitespace())?;
+        let mut latest_step = u64::MAX;
+        for word in words {
+            latest_step = latest_step.min(index.sighting(trim(word), self.dropped)?.latest_step);
+        }
+        let step = self
+            .steps
+            .get(usize::try_from(latest_step - self.dropped).ok()?)?;
+        let mut is_there = false;
+        for_each_leaf(&step.output.as_ref()?.decode().ok()?, &mut |leaf| {
+            let text = leaf.text();
+            let mut places = text.match_indices(value);
+            is_there |= places.any(|(start, _)| stands_at(&text, start..start + value.len(), None));
+        });
+        is_there.then(|| Sighting {
+            first: step.call.as_deref().map(ToolUse::of),
+            latest_step,
+        })
+    }
+}
+
+impl Index {
+    /// A link is the same with either web scheme or none, with a last slash, and as HTML spells it.
+    fn key(&self, value: &str) -> u64 {
+        let value = strip_web_scheme(value).unwrap_or(value);
+        let value = canonical(value.strip_suffix('/').unwrap_or(value));
+        if value.contains("&amp;") {
+            self.hasher.hash_one(value.replace("&amp;", "&"))
+        } else {
+            self.hasher.hash_one(&*value)
+        }
+    }
+
+    fn sighting(&self, value: &str, first_step: u64) -> Option<&Sighting> {
+        self.values
+            .get(&self.key(value))
+            .filter(|sighting| sighting.latest_step >= first_step)
+    }
+
+    fn cover(&mut self, seen: &Seen, given: [&[Arc<str>]; 2]) {
+        for (which, texts) in given.into_iter().enumerate() {
+            for text in &texts[self.texts[which]..] {
+                for_each_value(text, &mut |value| {
+                    self.given.insert(self.key(value));
+                });
+            }
+            self.texts[which] = texts.len();
+        }
+        let covered = (self.next - seen.dropped) as usize;
+        for step in seen.steps.range(covered..) {
+            match (&step.call, &step.output) {
+                (_, Some(output)) => self.read(step, output, seen.dropped),
+                (Some(call), None) => self.plant(call),
+                (None, None) => {}
+            }
+            self.next += 1;
+        }
+        if seen.dropped > 0 && self.values.len() > 2 * self.size_when_swept {
+            self.values
+                .retain(|_, sighting| sighting.latest_step >= seen.dropped);
+            self.size_when_swept = self.values.len();
+        }
+    }
+
+    fn plant(&mut self, call: &Judgement) {
+        for_each_value_in(&call.args, &mut |value| {
+            self.planted.insert(self.hasher.hash_one(skeleton(value)));
+        });
+    }
+
+    fn read(&mut self, step: &Step, output: &Json, first_step: u64) {
+        let Ok(output) = output.decode::<Value>() else {
+            return;
+        };
+        let mut arguments = HashSet::new();
+        let mut made_up_links = HashSet::new();
+        for_each_value_in(
+            step.call.as_ref().map_or(&Value::Null, |call| &call.args),
+            &mut |value| {
+                arguments.insert(skeleton(value));
+                let is_known = || {
+                    self.given.contains(&self.key(value))
+                        || self.sighting(value, first_step).is_some()
+                };
+                if step.was_tainted && carries_data(value) && !is_known() {
+                    made_up_links.insert(skeleton(value));
+                }
+            },
+        );
+        if made_up_links.len() > MAX_LINKS {
+            return;
+        }
+        let source = step.call.as_deref().map(ToolUse::of);
+        for_each_value_in(&output, &mut |value| {
+            let bones = skeleton(value);
+            let is_models = arguments.contains(&bones)
+                || self.planted.contains(&self.hasher.hash_one(&bones))
+                || made_up_links.iter().any(|link| bones.contains(link));
+            if is_models {
+                return;
+            }
+            let sighting = self
+                .values
+                .entry(self.key(value))
+                .or_insert_with(|| Sighting {
+                    first: source.clone(),
+                    latest_step: 0,
+                });
+            sighting.latest_step = self.next;
+        });
+    }
+}
+
+/// Whether it is a link with more than a host.
+fn carries_data(value: &str) -> bool {
+    let link = strip_web_scheme(value).unwrap_or(value);
+    link.split_once(['/', '?', '#'])
+        .is_some_and(|(host, rest)| host.contains(['.', ':']) && !rest.is_empty())
+}
+
+/// The letters and digits of a value, by which it is known again after a tool has escaped or tidied it.
+fn skeleton(value: &str) -> String {
+    let value = strip_web_scheme(value)
+        .unwrap_or(value)
+        .replace("&amp;", "");
+    let decoded = percent_decode_str(&value).decode_utf8_lossy();
+    let letters = decoded.chars().filter(|c| c.is_alphanumeric());
+    letters.flat_map(char::to_lowercase).collect()
+}
+
+fn for_each_value_in(json: &Value, visit: &mut impl FnMut(&str)) {
+    for_each_leaf(json, &mut |leaf| for_each_value(&leaf.text(), visit));
+}
+
+/// Visits a text and all that stands whole in it, be it prose, Markdown or HTML.
+fn for_each_value(text: &str, visit: &mut impl FnMut(&str)) {
+    let mut visit = |value: &str| {
+        if !value.is_empty() {
+            visit(value);
+        }
+    };
+    visit(text);
+    let is_markup = |c: char| is_gap(c) || "<>\"`|\\[]{}".contains(c);
+    for word in text.split(is_markup).filter(|word| !word.is_empty()) {
+        if word.len() == text.len() && word.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return;
+        }
+        visit(trim(word));
+        let scheme = word
+            .find("https://")
+            .into_iter()
+            .chain(word.find("http://"))
+            .min();
+        match scheme {
+            Some(start) => for_each_link(&word[start..], &mut visit),
+            None if word.contains([',', ';', '(', '=']) || !word.is_ascii() => {
+                let parts = |c: char| ",;()=".contains(c) || is_unspaced(c);
+                word.split(parts).map(trim).for_each(&mut visit);
+            }
+            None => {}
+        }
+    }
+}
+
+/// Visits the link that a word starts with, at each of the places where it may end.
+fn for_each_link(word: &str, visit: &mut impl FnMut(&str)) {
+    let link = &word[..address_length(word)];
+    visit(link);
+    visit(link.trim_end_matches(['.', ',', ';', ':', '!', '?', '*', '_', '\'']));
+    if let Some(end) = link.find(|c| c == '\'' || is_unspaced(c)) {
+        visit(&link[..end]);
+    }
+}
+
+fn trim(word: &str) -> &str {
+    word.trim_start_matches(OPENERS).trim_end_matches(CLOSERS)
+}
