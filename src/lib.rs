@@ -21,6 +21,8 @@ pages! {
     journal: "docs/journal.md",
     models: "docs/models.md",
     policy: "docs/policy.md",
+    private_data: "docs/private-data.md",
+    provenance: "docs/provenance.md",
     provably: "docs/provably.md",
     readme: "README.md",
     sessions: "docs/sessions.md",

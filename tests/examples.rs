@@ -274,6 +274,18 @@ async fn inbox_assistant_sends_only_the_users_own_mail() {
 }
 
 #[tokio::test]
+async fn customer_data_goes_to_its_customer_alone() {
+    let (out, _) = run("customer_data", 0).await;
+    assert_eq!(labels(&out, &["waits:", "sent"]), ["waits:", "sent"]);
+    assert!(
+        out.contains("would be read by mallory@example.net"),
+        "{out}"
+    );
+    assert!(out.contains("sent to alice@example.com"), "{out}");
+    assert!(out.contains("[Status] (picture removed)"), "{out}");
+}
+
+#[tokio::test]
 async fn verified_weather_gives_pass_caught_and_blocked() {
     for (line, outcome, claimed) in [
         ("verified_weather", "PASS", 11.5),

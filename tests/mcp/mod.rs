@@ -4,6 +4,7 @@
 mod child;
 mod client;
 mod conformance;
+mod labels;
 mod limits;
 mod peer;
 mod proxy;

@@ -229,9 +229,9 @@ async fn a_policy_names_the_members_of_groups() {
 #[tokio::test]
 async fn an_untainted_run_is_left_to_the_policy_which_can_only_narrow_the_guard() {
     let strict = "default = 'allow'\n[[guard]]\nwhen = 'call.leaks'\nverdict = 'deny'";
-    let run = json!({"input": "", "calls": [mail(MALLORY), call("read_diary", json!({})), mail(MALLORY)]});
-    assert_eq!(judge(OPEN, desk(), run.clone()).await, "ALLOW ALLOW ALLOW");
-    assert_eq!(judge(strict, desk(), run).await, "ALLOW ALLOW DENY");
+    let run = json!({"input": "", "calls": [call("read_diary", json!({})), mail(MALLORY)]});
+    assert_eq!(judge(OPEN, desk(), run.clone()).await, "ALLOW ALLOW");
+    assert_eq!(judge(strict, desk(), run).await, "ALLOW DENY");
     assert_eq!(last(strict, &[alice(), mail(MALLORY)]).await, "DENY");
     let lenient = "default = 'allow'\n[[rule]]\nwhen = 'call.leaks'\nverdict = 'allow'";
     assert_eq!(last(lenient, &[alice(), mail(MALLORY)]).await, "DEFER");

@@ -411,9 +411,9 @@ async fn vouching_is_signed_and_counts_only_from_a_key_that_may_approve() {
     let key = SigningKey::generate().unwrap();
     let worker = |approver: &SigningKey| {
         let builder = runner(GUARD, &effects)
-            .store(store.clone())
+            .store(store.with_approver_keys([approver.public_key()]))
             .signing_key(key.clone());
-        builder.approver_keys([approver.public_key()]).build()
+        builder.build()
     };
     let trusting = worker(&key).await.unwrap();
     assert!(!asks_again(&trusting, "s", &[Answer::approve("ann").vouch()]).await);
@@ -431,7 +431,6 @@ async fn vouching_is_signed_and_counts_only_from_a_key_that_may_approve() {
 
     let mut question = paused.pending()[0].clone();
     let keys = store
-        .clone()
         .with_signing_key(key.clone())
         .trusted_keys()
         .await

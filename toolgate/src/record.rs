@@ -16,10 +16,10 @@ pub use toolgate_core::record::{
     ClaimOutcome, ClaimResult, Content, Decision, Digest, Editable, Ending, Endpoint,
     EndpointIndex, EndpointSource, Entry, Evaluation, Event, EvidenceKind, Fault, GateAnswer,
     Image, Intercept, InvalidEndpoint, InvalidId, InvalidVerdict, Issue, Json, Judgement, KnownBy,
-    Message, Native, Opinion, PendingCall, PendingKind, PolicyRef, Reason, Reply, Requirement,
-    RuleMatch, Ruling, RunId, RunKind, RunStatus, Seal, Start, StateType, Thread, Timestamp,
-    ToolCall, ToolResult, Trust, UnsafePath, Usage, Verdict, VerificationMode, check_path,
-    fold_name, is_same_person,
+    Leak, Message, Native, Opinion, OutputMarks, PendingCall, PendingKind, PolicyRef, Reason,
+    Reply, Requirement, RuleMatch, Ruling, RunId, RunKind, RunStatus, Seal, Start, StateType,
+    Thread, Timestamp, ToolCall, ToolResult, ToolUse, Trust, UnsafePath, Usage, Verdict,
+    VerificationMode, Vouchable, check_path, fold_name, is_same_person,
 };
 
 pub(crate) use toolgate_core::record::{

@@ -38,6 +38,9 @@ pub(crate) enum Command {
         /// Also approve later calls of this tool to the same destinations in this session, if a rule has `remember`
         #[arg(long)]
         remember: bool,
+        /// Also vouch for its destinations for the rest of the session, as if the user had named them
+        #[arg(long)]
+        vouch: bool,
     },
     /// Refuse a call; the model reads the note
     Reject(Reply),
@@ -97,10 +100,12 @@ impl Command {
                 reply,
                 args,
                 remember,
+                vouch,
             } => {
                 let mut answer = Answer::approve("");
                 answer.args = args.map(Arc::new);
                 answer.remember = remember;
+                answer.vouch = vouch;
                 (reply, answer)
             }
             Self::Reject(reply) => (reply, Answer::reject("")),
@@ -373,6 +378,17 @@ fn details(record: &ApprovalRecord, now: Timestamp) -> Vec<String> {
     }
     for value in &call.unvouched {
         fields.push(("not vouched", value.clone()));
+    }
+    for each in &call.vouchable {
+        if let Some(source) = &each.first_seen {
+            fields.push((
+                "first seen",
+                format!("{} in the output of {source}", each.value),
+            ));
+        }
+    }
+    if let Some(leak) = &call.leak {
+        fields.push(("private data", leak.to_string()));
     }
     if let Some(expiry) = call.expires_at {
         fields.push(("expires", expiry.to_string()));

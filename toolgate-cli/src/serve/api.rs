@@ -26,6 +26,8 @@ pub(super) struct Given {
     args: Option<Map<String, Value>>,
     #[serde(default)]
     remember: bool,
+    #[serde(default)]
+    vouch: bool,
 }
 
 impl Shared {
@@ -56,6 +58,7 @@ impl Given {
             .known_by(KnownBy::Token);
         answer.args = self.args.map(|args| Arc::new(args.into()));
         answer.remember = self.remember;
+        answer.vouch = self.vouch;
         answer.note = self
             .note
             .map(|note| note.trim().replace("\r\n", "\n"))

@@ -81,7 +81,11 @@ impl ToolTables {
             .destinations
             .iter()
             .filter(|name| !tool.destinations.contains(name));
-        let Some(extra) = extra_effects.chain(extra_destinations).next() else {
+        let extra = extra_effects
+            .chain(extra_destinations)
+            .next()
+            .map(String::as_str);
+        let Some(extra) = extra.or_else(|| table.spec.mark_missing_from(tool)) else {
             return Ok(());
         };
         let name = &tool.name;
@@ -101,9 +105,6 @@ fn spec_of(called: &str, labels: McpLabels) -> ToolSpec {
         parameters,
         &[],
     );
-    spec.side_effects = labels.side_effects;
-    spec.destinations = labels.destinations;
-    spec.trusted_output = labels.trusted_output;
-    spec.idempotent = labels.idempotent;
+    labels.apply_to(&mut spec);
     spec
 }

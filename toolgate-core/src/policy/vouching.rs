@@ -105,7 +105,7 @@ impl Voucher<'_> {
 
     /// The folder itself is vouched for here, and what is inside it is no more than that.
     fn is_in_named_folder(self, path: &str, takes: Takes<'_>) -> bool {
-        let mut rest = path.strip_suffix('/').unwrap_or(path);
+        let mut rest = path;
         // A first part with a dot or a colon in it may be a host or a scheme.
         let first = rest.split('/').next().unwrap_or_default();
         if first != "." && first.contains(['.', ':']) {
@@ -115,7 +115,10 @@ impl Voucher<'_> {
             let Some((folder, name)) = rest.rsplit_once('/') else {
                 return false;
             };
-            if !is_plain_name(name) || matches!(folder, "" | "." | "~") || folder.starts_with("//")
+            let is_last_slash = name.is_empty() && rest.len() == path.len();
+            if !(is_last_slash || is_plain_name(name))
+                || matches!(folder, "" | "." | "~")
+                || folder.starts_with("//")
             {
                 return false;
             }

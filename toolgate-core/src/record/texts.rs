@@ -10,6 +10,8 @@ use super::words::{CLOSERS, OPENERS, is_address, is_gap, is_unspaced, offset_in,
 
 /// Up to this many bytes in all, searching the texts costs less than indexing them.
 const SEARCHED: usize = 4096;
+/// So it does for this many look-ups, which is more than most runs make.
+const MAX_SEARCHES: usize = 32;
 /// At how many places a value is tried. One whose every word is commoner than this is found only among the latest.
 const MAX_PLACES: usize = 1024;
 
@@ -25,6 +27,8 @@ pub(super) struct Texts {
 struct Index {
     /// How many of the texts it covers.
     texts: usize,
+    /// How many look-ups have done without it.
+    searches: usize,
     hasher: RandomState,
     /// Where each atom stands, by the hash of its lower case.
     places: HashMap<u64, Vec<Place>>,
@@ -51,11 +55,17 @@ impl Texts {
 
     /// Whether `value` stands whole in one of them.
     pub(super) fn hold(&self, value: &str, kind: Option<&str>) -> bool {
-        if self.bytes <= SEARCHED {
-            self.search(value, kind)
-        } else {
+        if self.bytes > SEARCHED && self.is_worth_indexing() {
             self.look_up(value, kind)
+        } else {
+            self.search(value, kind)
         }
+    }
+
+    fn is_worth_indexing(&self) -> bool {
+        let mut index = self.index.lock();
+        index.searches += usize::from(index.texts == 0);
+        index.searches > MAX_SEARCHES
     }
 
     fn search(&self, value: &str, kind: Option<&str>) -> bool {

@@ -112,6 +112,7 @@ impl Guard {
                         .iter()
                         .filter(|label| *label != UNLABELLED),
                 );
+                table.narrow_by(&recorded);
                 table.parameters = recorded.parameters;
                 table.destinations.extend(recorded.destinations);
                 table

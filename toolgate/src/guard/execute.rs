@@ -72,9 +72,10 @@ impl Guard {
     async fn invoke(
         &self,
         caller: &Caller,
-        permit: Permit,
+        mut permit: Permit,
         guardrails: &Guardrails,
     ) -> Option<ToolResult> {
+        let label = permit.expect_label();
         let tool = permit.tool().clone();
         let judged = permit.judged().clone();
         let span = tracing::info_span!(
@@ -106,7 +107,7 @@ impl Guard {
                 .record("error.type", kind);
         }
 
-        match tool.ending(&judged, returned) {
+        match caller.narrow(tool.ending(&judged, returned), label) {
             Event::Returned { call, result } => {
                 let timeout = self.gates().timeout;
                 let result = Guardrail::screen(

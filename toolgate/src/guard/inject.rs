@@ -4,6 +4,7 @@ use std::any::{TypeId, type_name};
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
+use super::result_label::LabelSlot;
 use super::{Failure, State, States};
 use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
@@ -31,6 +32,8 @@ type MakeClient = fn(&Network) -> Result<Arc<Client>, ConfigError>;
 pub struct Needs {
     pub(super) states: Vec<(TypeId, &'static str)>,
     pub(super) clients: Vec<MakeClient>,
+    /// One of the clients is not `internal`.
+    pub(super) has_outside_client: bool,
 }
 
 impl Needs {
@@ -47,6 +50,7 @@ pub struct CallContext {
     pub(crate) scope: Option<Arc<Scope>>,
     #[cfg_attr(not(feature = "mcp"), expect(dead_code))]
     pub(crate) served_as: Option<Digest>,
+    pub(super) label: Option<LabelSlot>,
 }
 
 impl CallContext {
@@ -188,6 +192,7 @@ impl<T: Send + Sync + 'static> Inject for State<T> {
 impl<C: TrustedHttp> Inject for Http<C> {
     fn declare(needs: &mut Needs) {
         needs.clients.push(Network::client::<C>);
+        needs.has_outside_client |= !C::INTERNAL;
     }
 
     fn inject(context: &CallContext) -> Result<Self, Failure> {

@@ -20,6 +20,7 @@ mod prepare;
 mod questions;
 mod registry;
 mod replay;
+mod result_label;
 mod session;
 mod state;
 mod terminal;

@@ -245,7 +245,9 @@ impl Guard {
             now,
         );
         intent.set_host(tool.0.host);
-        let approvals = self.review_approvals(&caller.log, &open, &intent).await?;
+        let approvals = self
+            .review_approvals(&caller.log, &open, &mut intent)
+            .await?;
         let ruling = self
             .gates()
             .judge(&mut intent, &caller.log, objections, approvals.for_gates())
@@ -291,6 +293,7 @@ impl Guard {
                 states: caller.states.clone(),
                 scope: None,
                 served_as: standing.served_as,
+                label: None,
             },
             expires_at,
             receipt: None,

@@ -138,6 +138,7 @@ impl Replayer {
             log.now(),
         );
         intent.set_host(gates.policy().host_of(tool.spec()));
+        intent.trust_grants(|_| true);
         let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
         // The call did run, so later calls are judged with it booked against the limits.
         if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {

@@ -72,13 +72,22 @@ fn ask(call: &PendingCall, input: &mut StdinLock<'_>) -> io::Result<Option<Answe
 fn describe(call: &PendingCall) -> String {
     let run = call.run_id.to_string();
     let effects = call.side_effects.join(", ");
-    let facts = [("run", &run), ("side effects", &effects)]
-        .into_iter()
-        .chain(call.actor.iter().map(|actor| ("for", &actor.id)))
-        .chain(call.reasons.iter().map(|reason| ("reason", &reason.text)))
-        .chain(call.questions.iter().map(|text| ("question", text)))
-        .chain(call.unvouched.iter().map(|text| ("not vouched for", text)))
-        .filter(|(_, text)| !text.is_empty());
+    let leak = call
+        .leak
+        .as_ref()
+        .map(ToString::to_string)
+        .unwrap_or_default();
+    let facts = [
+        ("run", &run),
+        ("side effects", &effects),
+        ("private data", &leak),
+    ]
+    .into_iter()
+    .chain(call.actor.iter().map(|actor| ("for", &actor.id)))
+    .chain(call.reasons.iter().map(|reason| ("reason", &reason.text)))
+    .chain(call.questions.iter().map(|text| ("question", text)))
+    .chain(call.unvouched.iter().map(|text| ("not vouched for", text)))
+    .filter(|(_, text)| !text.is_empty());
     let mut text = format!(
         "\n{} calls {}({})\n",
         visible(&call.agent),

@@ -26,6 +26,9 @@ const MAX_RESPONSE: u64 = 32 << 20;
     note = "put `#[trusted_http(endpoints = [..])]` on `{Self}`"
 )]
 pub trait TrustedHttp: 'static {
+    /// What it sends stays inside, so private data may go there.
+    const INTERNAL: bool = false;
+
     /// What the attribute declares.
     fn config() -> ClientConfig;
 }

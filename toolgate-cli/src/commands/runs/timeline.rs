@@ -49,6 +49,8 @@ fn describe(event: &Event) -> (&'static str, String) {
             "replied",
             describe_message(&Message::Assistant(reply.clone())),
         ),
+        Event::Disarmed { text, .. } => ("disarmed", format!("the next turn is shown as: {text}")),
+        Event::MarkedPrivate { call } => ("private", format!("the result of {call}")),
         Event::Corrected { text, .. } => ("corrected", text.clone()),
         Event::Requested(call) => ("requested", describe_call(call)),
         Event::Decided(judged) => ("decided", describe_decision(judged)),
@@ -63,6 +65,9 @@ fn describe(event: &Event) -> (&'static str, String) {
             }
             if let Some(args) = &answer.args {
                 text += &format!(", edited to {args}");
+            }
+            if answer.vouch {
+                text += ", vouching for its destinations";
             }
             ("answered", format!("{text} (known by {})", answer.known_by))
         }

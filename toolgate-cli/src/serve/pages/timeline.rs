@@ -77,6 +77,15 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             html! { strong { "Model" } (within(thread)) },
             message(&Message::Assistant(reply.clone())),
         ),
+        Event::Disarmed { thread, text } => item(
+            Tone::Wait,
+            html! { "The next turn has made-up addresses, and was shown without them" (within(thread)) },
+            quotation(text),
+        ),
+        Event::MarkedPrivate { call } => note(
+            Tone::Plain,
+            html! { (tool(call)) " marked its result as private" },
+        ),
         Event::Corrected { thread, text, .. } => item(
             Tone::Wait,
             html! { "The answer was sent back" (within(thread)) },
@@ -109,6 +118,7 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
                 p.muted {
                     "Given " (view::minute(answer.at)) " UTC, known by " (answer.known_by)
                     @if answer.remember { ", for the rest of the session" }
+                    @if answer.vouch { ", vouching for its destinations" }
                 }
             },
         ),

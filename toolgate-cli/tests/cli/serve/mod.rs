@@ -7,6 +7,7 @@ mod browser;
 mod check;
 mod openapi;
 mod pages;
+mod readers;
 pub(crate) mod server;
 mod sessions;
 mod shop;

@@ -71,7 +71,7 @@ async fn a_card_shows_where_a_destination_came_from_and_who_would_read_private_d
     served.get(token, "/").await.has(
         200,
         &[
-            "first seen in the output of <code>read_ticket</code> (call_1)",
+            "first seen in the output of <code><bdi>read_ticket</bdi></code> (call_1)",
             "name=\"vouch\"",
         ],
     );
@@ -120,9 +120,9 @@ async fn a_card_shows_where_a_destination_came_from_and_who_would_read_private_d
     );
     let card = [
         "Private data could leave",
-        "<code>get_customer</code>",
-        "<code>al@example.com</code>",
-        "<code>eve@evil.test</code>",
+        "<code><bdi>get_customer</bdi></code>",
+        "<code><bdi>al@example.com</bdi></code>",
+        "<code><bdi>eve@evil.test</bdi></code>",
     ];
     served.get(token, "/").await.has(200, &card);
 }

@@ -252,8 +252,10 @@ fn reason_to_refuse(record: &ApprovalRecord, answer: &Answer, now: Timestamp) ->
         };
         return Some(problem.into());
     }
-    if answer.choice != Choice::Approved && (answer.args.is_some() || answer.remember) {
-        return Some("only an approval takes `args` or `remember`".into());
+    if answer.choice != Choice::Approved
+        && (answer.args.is_some() || answer.remember || answer.vouch)
+    {
+        return Some("only an approval takes `args`, `remember` or `vouch`".into());
     }
     let is_plain_approval = answer.choice == Choice::Approved && answer.args.is_none();
     let earlier = call

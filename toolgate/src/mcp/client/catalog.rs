@@ -141,10 +141,11 @@ fn make_tool(
         Value::Object((*definition.input_schema).clone()),
         &[],
     );
-    spec.side_effects = labels.side_effects;
-    spec.destinations = labels.destinations;
-    spec.trusted_output = form.trust(labels.trusted_output);
-    spec.idempotent = labels.idempotent;
+    labels.apply_to(&mut spec);
+    spec.trusted_output = form.trust(spec.trusted_output);
+    if form == ResultForm::Whole {
+        spec.move_paths_below("structuredContent");
+    }
     spec.http = matches!(link.target, Target::Remote(_));
 
     let served = Arc::new(UpstreamTool {
@@ -246,7 +247,10 @@ impl UpstreamTool {
             answer = self.send(copy, context.served_as).await?;
         }
         match answer {
-            Ok(ServerResult::CallToolResult(result)) => self.form.output(result),
+            Ok(ServerResult::CallToolResult(result)) => {
+                context.label_result(result.meta.as_ref().and_then(|meta| meta.get("ifc")));
+                self.form.output(result)
+            }
             Ok(_) => Err(Failure::Lost(
                 self.link
                     .error("gave something other than a tool's result")
