@@ -8,6 +8,7 @@ mod check;
 mod evaluations;
 mod openapi;
 mod pages;
+mod readers;
 pub(crate) mod server;
 mod sessions;
 mod shop;

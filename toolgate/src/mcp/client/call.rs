@@ -120,7 +120,12 @@ impl UpstreamTool {
             answer = Box::pin(self.send(copy, &context)).await?;
         }
         match answer {
-            Ok(reply) => self.form.output(reply, &self.link),
+            Ok(reply) => {
+                let result = reply.as_ref().ok().and_then(|result| Object::of(result).ok());
+                let label = result.and_then(|result| result.object("_meta").read("ifc"));
+                context.label_result(label.as_ref());
+                self.form.output(reply, &self.link)
+            }
             Err(lost @ Failed::Lost(_)) => Err(Failure::Lost(self.link.error(lost).to_string())),
             Err(refused) => Err(Failure::Error(self.link.error(refused).to_string())),
         }

@@ -262,10 +262,11 @@ fn make_tool(
         None if unlabelled == Labelled::ByHint => (McpLabels::default(), unlabelled),
         None => (McpLabels::unlabelled(), unlabelled),
     };
-    spec.side_effects = labels.side_effects;
-    spec.destinations = labels.destinations;
-    spec.trusted_output = form.trust(labels.trusted_output);
-    spec.idempotent = labels.idempotent;
+    labels.apply_to(&mut spec);
+    spec.trusted_output = form.trust(spec.trusted_output);
+    if form == ResultForm::Whole {
+        spec.move_paths_below("structuredContent");
+    }
     spec.http = link.is_remote();
 
     let served = Arc::new(UpstreamTool {
