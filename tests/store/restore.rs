@@ -151,7 +151,7 @@ async fn without_the_replaced_store_tokens_are_revoked_and_a_session_is_tainted(
 
 #[tokio::test]
 async fn a_sessions_lost_call_is_not_permitted_again_and_still_counts_against_its_limit() {
-    let policy = "default = 'allow'\n[[guard]]\nlimit = { sum = 'args.amount', max = 100, per = '24h' }\nverdict = 'deny'";
+    let policy = "default = 'allow'\n[[guard]]\nname = 'cap'\nlimit = { sum = 'args.amount', max = 100, per = '24h' }\nverdict = 'deny'";
     let mut site = Site::sqlite().await;
     let open = async |site: &Site| {
         let runner = site.runner_with(policy).await;

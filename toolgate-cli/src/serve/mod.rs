@@ -235,17 +235,18 @@ async fn greet(app: &App, address: SocketAddr, output: Output) -> anyhow::Result
 }
 
 /// A token for an administrator, if people would otherwise have no way in.
-async fn first_token(app: &App) -> Result<Option<String>, StoreError> {
+async fn first_token(app: &App) -> anyhow::Result<Option<String>> {
+    let has_old_tokens = crate::commands::tokens::note_unadopted(&app.store).await?;
     let tokens = app.store.tokens().await?;
     let is_for_pages = |token: &Token| token.role != Role::Check || token.name == FIRST_TOKEN;
-    if app.access.single_sign_on.is_some() || tokens.iter().any(is_for_pages) {
+    if has_old_tokens || app.access.single_sign_on.is_some() || tokens.iter().any(is_for_pages) {
         return Ok(None);
     }
     match app.store.add_token(FIRST_TOKEN, Role::Admin).await {
         Ok(token) => Ok(Some(token)),
         // This server's key may not make tokens, or another server was first.
         Err(StoreError::Forbidden(_) | StoreError::Refused(_)) => Ok(None),
-        Err(error) => Err(error),
+        Err(error) => Err(error.into()),
     }
 }
 

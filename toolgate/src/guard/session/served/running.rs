@@ -145,6 +145,10 @@ impl ServedSession {
     ) -> Result<Option<ToolResult>, GuardError> {
         let mut events = buffer.log.take_buffered();
         let ending = events.pop();
+        let is_private = judged.marks.as_ref().is_some_and(|marks| marks.private)
+            || events
+                .iter()
+                .any(|event| matches!(event, Event::MarkedPrivate { .. }));
         for event in events {
             caller.record(event);
         }
@@ -168,6 +172,9 @@ impl ServedSession {
             // The call was closed meanwhile, or its session has ended. What the client reads still taints this one.
             (Some(Event::Returned { result, .. }), None) => {
                 let call = caller.propose(ToolCall::new("", &*judged.tool, &judged.args));
+                if is_private {
+                    caller.record(Event::MarkedPrivate { call });
+                }
                 Ok(caller.record(Event::Returned { call, result }))
             }
             (Some(lost), Some(Stage::Running)) => {

@@ -45,6 +45,13 @@ pub(super) fn erase(store: &Store, subject: &Subject, runs: u64) -> Result<Vec<u
                 sql.execute(own, params![store.org(), &tenant, &key])
             })?;
         }
+        // A pruned run no longer has its requests. A count names one of the runs that it is of.
+        sql.execute(
+            "DELETE FROM toolgate_counts WHERE org = ?1 AND kind = 'blocked' AND EXISTS (
+                 SELECT 1 FROM toolgate_runs r
+                 WHERE r.org = ?1 AND r.id = toolgate_counts.run_id AND r.tombstone IS NOT NULL AND r.agent = '')",
+            params![store.org()],
+        )?;
         erase_tenants(sql, store, subject)?;
         if !matches!(subject.which, Erase::Actor(_)) {
             erase_by_name(sql, store, subject, "toolgate_counts", "name")?;
