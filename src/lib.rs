@@ -25,6 +25,7 @@ pages! {
     provenance: "docs/provenance.md",
     provably: "docs/provably.md",
     readme: "README.md",
+    sandbox: "docs/sandbox.md",
     sessions: "docs/sessions.md",
     streaming: "docs/streaming.md",
     teams: "docs/teams.md",

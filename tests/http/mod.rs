@@ -38,8 +38,9 @@ async fn client(settings: impl FnOnce(ClientConfig) -> ClientConfig) -> (Runner,
     (runner, http)
 }
 
+/// All of the server counts as a query, so that the reads in these tests may post to it.
 async fn client_for(server: &Server) -> (Runner, Http<Api>) {
-    client(|config| config.base_url(&server.url).endpoints([all_of(server)])).await
+    client(|config| config.base_url(&server.url).queries([all_of(server)])).await
 }
 
 async fn intercepts(runner: &Runner, run: RunId) -> Vec<Intercept> {

@@ -80,7 +80,7 @@ async fn a_value_that_a_server_or_the_model_chose_erases_nothing_from_tool_outpu
     let runner = testing::runner().client::<Api>(|config| {
         config
             .base_url(&server.url)
-            .endpoints([all_of(&server)])
+            .queries([all_of(&server)])
             .secret_fields(["pin"])
     });
     let runner = runner.build().await.unwrap();

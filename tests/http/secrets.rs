@@ -116,7 +116,7 @@ async fn a_marker_secret_reaches_neither_the_database_nor_traces_nor_errors() {
     let runner = runner.secret("MARKER-application").client::<Api>(|config| {
         let config = config
             .base_url(&api.url)
-            .endpoints([all_of(&api)])
+            .queries([all_of(&api)])
             .key("x-client", "MARKER-client")
             .secret_fields(["pin"]);
         write!(shown, "{config:?}").unwrap();

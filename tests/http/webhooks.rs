@@ -68,7 +68,7 @@ async fn a_webhooks_path_is_sent_and_not_kept() {
             let runner = testing::runner()
                 .state(Hook(url.clone()))
                 .client::<Api>(|config| {
-                    let config = config.base_url(&url).endpoints([entry]);
+                    let config = config.base_url(&url).queries([entry]);
                     assert!(!format!("{config:?}").contains(TOKEN));
                     config
                 });
@@ -93,7 +93,7 @@ async fn any_other_path_is_kept_out_once_the_runner_is_told_of_it() {
     for secret in [TOKEN, &url] {
         let runner = testing::runner().secret(secret).state(Hook(url.clone()));
         let runner = runner
-            .client::<Api>(|config| config.endpoints([&url]))
+            .client::<Api>(|config| config.queries([&url]))
             .build()
             .await
             .unwrap();

@@ -3,6 +3,7 @@
 mod client;
 mod options;
 mod runtime;
+mod sandbox;
 mod tool;
 mod tool_type;
 
@@ -40,6 +41,7 @@ use proc_macro::TokenStream;
 /// | `side_effects = [..]` | Labels for what it changes. Required; `[]` for a tool that only reads |
 /// | `name = ".."` | The name that the model calls. By default the function's |
 /// | `description = ".."` | By default the doc comment |
+/// | `endpoints = [..]` | All that it may reach, of what its clients and commands may |
 /// | `timeout = "30s"` | By default ten minutes. A number is seconds |
 /// | `idempotent` | It may be retried unasked when its outcome is unknown |
 /// | `trusted_output` | No third party can write its output. `trusted_output = ["$.id"]` trusts only those paths |
@@ -59,7 +61,7 @@ use proc_macro::TokenStream;
 /// | `#[destination(kind = "file")]` | It takes a thing of this kind. One that the run made is vouched |
 /// | `#[destination(kind = "file", found)]` | So is one that the run found. Not for a tool that destroys |
 /// | `#[recipient]` | A destination that gets to read the call. A mail address or a URL does so unmarked |
-/// | `#[inject]` | It comes from the runner: `Http<C>`, `State<T>` or `CallInfo` |
+/// | `#[inject]` | It comes from the runner: `Http<C>`, `Dir<D>`, `Command<C>`, `State<T>` or `CallInfo` |
 /// | `#[serde(..)]`, `#[schemars(..)]` | As on a struct's field |
 ///
 /// For a struct or an enum of your own, see [`macro@tool_type`].
@@ -107,6 +109,7 @@ pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | Option | Meaning |
 /// |---|---|
 /// | `endpoints = [..]` | All that it may reach. Without any, whatever the endpoint index holds |
+/// | `queries = [..]` | More endpoints, which read by `POST`. A tool with no side effects may use them |
 /// | `base_url = ".."` | What goes before a URL that has no scheme |
 /// | `timeout = "30s"`, `connect_timeout = "5s"` | By default two minutes and five seconds |
 /// | `headers = [("Accept", "text/csv")]` | Default headers |
@@ -129,6 +132,83 @@ pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_attribute]
 pub fn trusted_http(options: TokenStream, item: TokenStream) -> TokenStream {
     client::expand(options.into(), item.into()).into()
+}
+
+/// Makes a unit struct the name of a folder, for use as `#[inject] files: Dir<Name>`.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// #[trusted_dir(path = "workspace")]
+/// struct Workspace;
+///
+/// /// Write a file.
+/// #[function_tool(side_effects = ["filesystem_modification"])]
+/// fn write(#[inject] files: Dir<Workspace>, path: String, content: String) -> std::io::Result<()> {
+///     files.write(path, content)
+/// }
+/// ```
+///
+/// # Options
+///
+/// | Option | Meaning |
+/// |---|---|
+/// | `path = ".."` | The folder, from the current one. Leave it out to give it at run time, with `RunnerBuilder::dir` |
+/// | `per_tenant` | Each tenant has a subfolder of its own, and sees no other |
+///
+/// # Errors
+///
+/// It does not compile if the item is not a unit struct, or an option is unknown or given twice.
+///
+/// It is a `ConfigError` when a runner first needs the folder if that does not exist, is reached through a symbolic
+/// link, or holds toolgate's own policy, settings or store.
+#[proc_macro_attribute]
+pub fn trusted_dir(options: TokenStream, item: TokenStream) -> TokenStream {
+    sandbox::dir::expand(options.into(), item.into()).into()
+}
+
+/// Makes a unit struct the name of a confined program, for use as `#[inject] git: Command<Name>`.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// #[trusted_dir(path = "workspace")]
+/// struct Workspace;
+///
+/// #[trusted_command(program = "git", dir = Workspace, endpoints = ["https://github.com/{*rest}"])]
+/// struct Git;
+///
+/// /// Fetch new commits.
+/// #[function_tool(side_effects = ["filesystem_modification"])]
+/// async fn fetch(#[inject] git: Command<Git>) -> Result<String, CommandError> {
+///     Ok(git.arg("fetch").output().await?.text())
+/// }
+/// ```
+///
+/// # Options
+///
+/// | Option | Meaning |
+/// |---|---|
+/// | `program = ".."` | Required. A name on the sandbox's `PATH`, or a path that the sandbox can see |
+/// | `dir = Workspace` | Required. The `#[trusted_dir]` that it starts in, and the only place that it may change |
+/// | `read = [..]` | More that it may read, such as a toolchain |
+/// | `env = [("CI", "true")]` | Variables to set |
+/// | `secret_env = ["TOKEN"]` | Variables to hand on, whose values are kept out of the journal |
+/// | `endpoints = [..]` | What it may reach through toolgate's proxy. HTTPS is checked by host and port alone |
+/// | `queries = [..]` | More endpoints, which a tool with no side effects may use too |
+/// | `timeout = "30s"` | By default two minutes |
+/// | `max_memory_bytes`, `max_output_bytes` | By default 2 GiB and 8 MiB |
+///
+/// # Errors
+///
+/// It does not compile if the item is not a unit struct, `program` or `dir` is missing, an option is unknown or given
+/// twice, or an endpoint is not well formed.
+///
+/// It is a `ConfigError` when a runner first needs the command if this machine cannot confine it, a path cannot be used,
+/// a variable of `secret_env` is not set, or an `https` endpoint names a method or a path other than `/{*rest}`.
+#[proc_macro_attribute]
+pub fn trusted_command(options: TokenStream, item: TokenStream) -> TokenStream {
+    sandbox::command::expand(options.into(), item.into()).into()
 }
 
 /// Derives `Serialize`, `Deserialize` and `JsonSchema`, with no need to depend on serde or schemars.

@@ -135,6 +135,11 @@ pub async fn blocking(
     }
 }
 
+/// A tool's own endpoints. Their form was checked at compile time, and to drop one only narrows the tool further.
+pub fn endpoints(entries: &[&str]) -> Vec<crate::Endpoint> {
+    entries.iter().flat_map(|entry| entry.parse()).collect()
+}
+
 pub const fn check_name(name: &str) -> Result<(), &'static str> {
     crate::tool::check_name(name)
 }

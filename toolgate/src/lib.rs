@@ -23,7 +23,7 @@
 //!
 //! Start with [`function_tool`], [`Agent`] and [`Runner`], or with [`Guard`] if you have an agent loop already.
 //! [`gate`] decides what may run, [`http`] what may be
-//! reached, [`journal`] keeps the record, and [`claims`] checks answers against it.
+//! reached, [`sandbox`] which files and programs a tool has, [`journal`] keeps the record, and [`claims`] checks answers against it.
 //!
 //! # Features
 //!
@@ -51,6 +51,7 @@ pub mod model;
 mod plumbing;
 pub mod record;
 mod runner;
+pub mod sandbox;
 pub mod testing;
 mod tls;
 
@@ -76,9 +77,10 @@ pub use runner::{
     Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError,
     RunErrorKind, RunEvent, RunStream, Runner, RunnerBuilder, Worker,
 };
+pub use sandbox::{Command, CommandError, Dir};
 #[doc(inline)]
 pub use toolgate_core::tool::{Definition, InvalidArguments, InvalidTool, Schema, ToolSpec};
-pub use toolgate_macros::{function_tool, tool_type, trusted_http};
+pub use toolgate_macros::{function_tool, tool_type, trusted_command, trusted_dir, trusted_http};
 pub use {schemars, serde, serde_json};
 
 use config::required_env;
@@ -90,13 +92,14 @@ pub mod prelude {
     pub use serde_json::{Value, json};
 
     pub use crate::claims::ClaimOutcome;
+    pub use crate::sandbox::{Command, CommandError, Dir};
     pub use crate::{
         Actor, Admission, Agent, Answer, Anthropic, ApprovalId, Approver, CallInfo,
         ChatCompletions, Decision, Fault, Gate, Guard, GuardBuilder, HandoffClaim, HandoffPayload,
         Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses, RunError,
         RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State, Store,
         TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, tool_type, tools,
-        trusted_http,
+        trusted_command, trusted_dir, trusted_http,
     };
 }
 

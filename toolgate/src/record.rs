@@ -22,6 +22,9 @@ pub use toolgate_core::record::{
     VerificationMode, Vouchable, check_path, fold_name, is_same_person,
 };
 
+#[doc(inline)]
+pub use toolgate_core::record::{Exit, ExitStatus, FileAccess, FileOperation, Fingerprint, Spawn};
+
 pub(crate) use toolgate_core::record::{
     FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, Redact, RunState, SERVED_AGENT,
     Secrets, Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, is_same_value,

@@ -4,6 +4,7 @@ mod index;
 mod masking;
 mod path;
 mod syntax;
+mod tunnel;
 
 use std::fmt;
 use std::str::FromStr;

@@ -160,6 +160,12 @@ pub enum Event {
     },
     /// An HTTP request was made or blocked.
     Exchanged(Box<Intercept>),
+    /// A tool used a trusted folder, or was refused.
+    Accessed(Box<super::FileAccess>),
+    /// A program is about to start in a sandbox.
+    Spawned(Box<super::Spawn>),
+    /// A tool's command ended.
+    Exited(Box<super::Exit>),
     /// An answer's claims were checked.
     Checked(Evaluation),
     /// The store was put back from a backup, and what the run did after that backup is lost.

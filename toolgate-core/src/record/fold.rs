@@ -218,7 +218,7 @@ impl RunState {
             Event::Retried { call } => self.reopen(*call),
             Event::Returned { call, result } => return self.finish_call(*call, result),
             Event::MarkedPrivate { call } => self.open.get_mut(call)?.is_marked_private = true,
-            Event::Exchanged(_) => {}
+            Event::Exchanged(_) | Event::Accessed(_) | Event::Spawned(_) | Event::Exited(_) => {}
             Event::Checked(evaluation) => self.evaluation = Some(evaluation.clone()),
             Event::Restored { at } => self.restore(*at),
             Event::Paused => self.status = RunStatus::Paused,

@@ -23,6 +23,7 @@ mod names;
 mod object;
 mod open_call;
 mod redaction;
+mod sandbox;
 mod secrets;
 mod seen;
 mod texts;
@@ -51,6 +52,7 @@ pub use json::Json;
 pub use marks::OutputMarks;
 pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use names::{fold_name, is_same_person};
+pub use sandbox::{Exit, ExitStatus, FileAccess, FileOperation, Fingerprint, Spawn};
 pub use time::Timestamp;
 
 pub use amount::{amount_of_float, float_of_amount, parse_amount};

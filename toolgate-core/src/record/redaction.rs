@@ -221,6 +221,9 @@ impl Redact for Event {
             }
             Self::Returned { result, .. } => result.redact(secrets),
             Self::Exchanged(intercept) => intercept.redact(secrets),
+            Self::Accessed(access) => access.redact(secrets),
+            Self::Spawned(spawn) => spawn.redact(secrets),
+            Self::Exited(exit) => exit.redact(secrets),
             Self::Checked(evaluation) => evaluation.redact(secrets),
             Self::Finished { output } => output.redact(secrets),
             Self::Corrected { text, .. }

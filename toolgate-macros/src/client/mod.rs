@@ -35,6 +35,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     };
     let Client {
         endpoints,
+        queries,
         settings,
         is_internal,
     } = client;
@@ -43,6 +44,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let toolgate = runtime.path();
     let checks = endpoints
         .iter()
+        .chain(&queries)
         .map(|endpoint| runtime.check("check_endpoint", endpoint));
     quote! {
         #error
@@ -56,6 +58,7 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
             fn config() -> #toolgate::http::ClientConfig {
                 <#toolgate::http::ClientConfig as ::core::default::Default>::default()
                     .endpoints(&[#(#endpoints),*] as &[&str])
+                    .queries(&[#(#queries),*] as &[&str])
                     #(#settings)*
             }
         }

@@ -9,6 +9,7 @@ use crate::options;
 
 const OPTIONS: &[&str] = &[
     "endpoints",
+    "queries",
     "base_url",
     "timeout",
     "connect_timeout",
@@ -25,6 +26,7 @@ const OPTIONS: &[&str] = &[
 #[derive(Default)]
 pub(super) struct Client {
     pub(super) endpoints: Vec<LitStr>,
+    pub(super) queries: Vec<LitStr>,
     /// Calls on the runtime's `ClientConfig`.
     pub(super) settings: Vec<TokenStream>,
     pub(super) is_internal: bool,
@@ -48,6 +50,9 @@ impl Client {
                                        list some, or leave the option out to mean that";
                         return Err(given.error(problem));
                     }
+                }
+                "queries" => {
+                    client.queries = given.strings("[\"POST https://api.example.com/search\"]")?
                 }
                 "base_url" => {
                     let url: LitStr = given.value("\"https://api.example.com\"")?;

@@ -16,6 +16,7 @@ const OPTIONS: &[&str] = &[
     "side_effects",
     "name",
     "description",
+    "endpoints",
     "timeout",
     "idempotent",
     "trusted_output",
@@ -30,6 +31,7 @@ pub(super) struct Tool {
     pub(super) name: LitStr,
     pub(super) description: Option<TokenStream>,
     pub(super) side_effects: Vec<LitStr>,
+    pub(super) endpoints: Option<Vec<LitStr>>,
     pub(super) timeout: Option<TokenStream>,
     pub(super) idempotent: bool,
     pub(super) trusted_output: Trust,
@@ -89,6 +91,7 @@ impl Tool {
             name: LitStr::new(&ident.unraw().to_string(), ident.span()),
             description: documentation(&function.attrs),
             side_effects: Vec::new(),
+            endpoints: None,
             timeout: None,
             idempotent: false,
             trusted_output: Trust::Whole(false),
@@ -105,6 +108,9 @@ impl Tool {
                             .value::<LitStr>("\"Delete a file.\"")?
                             .to_token_stream(),
                     )
+                }
+                "endpoints" => {
+                    tool.endpoints = Some(given.strings("[\"GET https://api.example.com/items\"]")?)
                 }
                 "timeout" => tool.timeout = Some(given.duration()?),
                 "idempotent" => tool.idempotent = given.flag()?,

@@ -39,6 +39,10 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
         .as_ref()
         .map_or_else(|| quote!(""), |text| quote!(#text.trim()));
     let timeout = tool.timeout.iter();
+    let endpoints = tool.endpoints.as_ref().map(|entries| {
+        let checks = entries.iter().map(|entry| runtime.check("check_endpoint", entry));
+        quote!(.map(|tool| { #(#checks)* tool.endpoints(#toolgate::__private::endpoints(&[#(#entries),*])) }))
+    });
     let group = group(&runtime, tool);
     let parameters = parameters(&runtime, tool);
     let (needs, entry) = entry(&runtime, tool, function);
@@ -57,7 +61,7 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
             #marks
             let __parameters = #parameters;
             #needs
-            #assemble #(.map(|tool| tool.timeout(#timeout)))*
+            #assemble #(.map(|tool| tool.timeout(#timeout)))* #endpoints
         })
     };
     let item = item(&runtime, function, &body);

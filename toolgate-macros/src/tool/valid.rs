@@ -52,7 +52,10 @@ pub(super) fn injected(ty: &Type) -> Result<()> {
 pub(super) fn argument(typed: &PatType) -> Result<&Ident> {
     let comes_from_runner = |last: &&syn::PathSegment| {
         last.ident == "CallInfo"
-            || ((last.ident == "Http" || last.ident == "State") && !last.arguments.is_empty())
+            || (["Http", "Dir", "Command", "State"]
+                .iter()
+                .any(|name| last.ident == name)
+                && !last.arguments.is_empty())
     };
     if let Some(last) = last_segment(&typed.ty).filter(comes_from_runner) {
         return Err(Error::new_spanned(

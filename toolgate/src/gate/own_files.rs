@@ -15,6 +15,7 @@ use super::paths::{resolve, tidy};
 use crate::journal::store::{DEFAULT_FOLDER, FileId};
 use crate::journal::{Location, Store};
 use crate::record::Decision;
+use crate::sandbox::OwnPaths;
 use toolgate_core::policy::Readings;
 
 const SETTINGS_FILE: &str = ".env";
@@ -98,6 +99,13 @@ impl OwnFiles {
             settings,
             store: stored,
         }
+    }
+
+    /// The same, for keeping them out of the folders that tools are handed. `written` has them by the paths that they
+    /// are opened by, since a link on such a path could be replaced.
+    pub(super) fn paths(&self, mut written: Vec<PathBuf>) -> OwnPaths {
+        written.extend(self.settings.files.iter().chain(&self.store.files).cloned());
+        OwnPaths::new(&written, &self.store.folders)
     }
 
     /// The denial of a call that is aimed at one of them.

@@ -121,6 +121,14 @@ impl GateSet {
         }
     }
 
+    pub(crate) fn own_paths(&self) -> crate::sandbox::OwnPaths {
+        let mut written = self.policy.store().files();
+        for followed in [&self.policy].into_iter().chain(&self.shadow) {
+            written.extend(followed.policy.path().map(ToOwned::to_owned));
+        }
+        self.own_files.paths(written)
+    }
+
     pub(crate) fn policy(&self) -> &Policy {
         &self.policy.policy
     }

@@ -78,6 +78,7 @@ pub struct Builder<For> {
     approval_ttl: Option<Duration>,
     on_pending: Option<OnPending>,
     network: NetworkOptions,
+    pub(super) sandbox: crate::sandbox::Declared,
     in_memory: bool,
     /// What only a runner has.
     pub(crate) own: For,
@@ -439,13 +440,14 @@ impl<For> Builder<For> {
         let public_key = key.public_key();
         let lease = self.lease.unwrap_or(LEASE).max(MIN_LEASE);
         let journal = Journal::new(store, network.secrets.clone(), lease)?;
+        let gate_timeout = self.gate_timeout.unwrap_or(GATE_TIMEOUT);
+        let gates = GateSet::new(policy, shadow, self.gates, gate_timeout);
         Ok(Guard(Arc::new(Shared {
-            gates: GateSet::new(
-                policy,
-                shadow,
-                self.gates,
-                self.gate_timeout.unwrap_or(GATE_TIMEOUT),
-            ),
+            sandbox: Arc::new(crate::sandbox::Settings {
+                declared: self.sandbox,
+                own: gates.own_paths(),
+            }),
+            gates,
             outside_checks: OutsideChecks::new(journal.clone(), network.secrets.clone()),
             journal,
             network,

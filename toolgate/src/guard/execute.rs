@@ -12,6 +12,7 @@ use super::{Caller, Failure, Guard, Guardrail, Output, Permit, ToolReturn};
 use crate::http::{Scope, ScopeGuard};
 use crate::journal::StoreError;
 use crate::record::{CallResult, Event, ToolResult};
+use crate::sandbox::CallGuard;
 
 type Guardrails = Arc<[Guardrail<ToolReturn>]>;
 
@@ -124,7 +125,7 @@ impl Guard {
         }
     }
 
-    /// Hands the permit to the tool, whose HTTP clients work until this returns or is dropped.
+    /// Hands the permit to the tool, whose clients, folders and commands work until this returns or is dropped.
     async fn enter(&self, caller: &Caller, mut permit: Permit) -> Result<Output, Failure> {
         let tool = permit.tool().clone();
         let judged = permit.judged().clone();
@@ -145,6 +146,7 @@ impl Guard {
             ))
         });
         permit.context_mut().scope = scope.as_ref().map(|scope| scope.0.clone());
+        let sandbox = self.hand_over(&caller.log, &mut permit);
         let unknown = permit.context_mut().info.unknown.clone();
         let running = AssertUnwindSafe(async { entry(permit).await }).catch_unwind();
         match tokio::time::timeout(tool.0.timeout, running).await {
@@ -152,6 +154,16 @@ impl Guard {
                 Some(ScopeGuard(scope)) => Err(Failure::Lost(scope.redact_error(cause))),
                 None => Err(Failure::Lost(cause)),
             },
+            // The command may have done a part of its work.
+            Ok(Ok(Err(Failure::Error(error))))
+                if let Some(phrase) = sandbox.as_ref().and_then(CallGuard::interrupted) =>
+            {
+                let cause = format!("{phrase}, and the tool failed: {error}");
+                Err(Failure::Lost(match &scope {
+                    Some(ScopeGuard(scope)) => scope.redact_error(cause),
+                    None => cause,
+                }))
+            }
             Ok(Ok(Ok(output))) if let Some(scope) = &scope => Ok(Output {
                 value: scope.0.redact(output.value),
                 ..output

@@ -10,10 +10,11 @@ use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
 use crate::record::{Actor, Answer, CallId, Digest, PolicyRef, RunId, RunKind, Start};
 
-/// A type that an `#[inject]` parameter can have: [`Http<C>`], [`State<T>`] or [`CallInfo`].
+/// A type that an `#[inject]` parameter can have: [`Http<C>`], [`Dir<D>`](crate::Dir),
+/// [`Command<C>`](crate::Command), [`State<T>`] or [`CallInfo`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be injected",
-    note = "an `#[inject]` parameter is `Http<C>`, `State<T>` or `CallInfo`; for a value of your own, write `State<{Self}>`"
+    note = "an `#[inject]` parameter is `Http<C>`, `Dir<D>`, `Command<C>`, `State<T>` or `CallInfo`; for a value of your own, write `State<{Self}>`"
 )]
 pub trait Inject: Sized + Send + 'static {
     /// Says what the runner must have before a run starts.
@@ -30,6 +31,7 @@ type MakeClient = fn(&Network) -> Result<Arc<Client>, ConfigError>;
 /// What a tool's injected parameters need of the runner.
 #[derive(Clone, Default)]
 pub struct Needs {
+    pub(super) sandbox: super::handed::SandboxNeeds,
     pub(super) states: Vec<(TypeId, &'static str)>,
     pub(super) clients: Vec<MakeClient>,
     /// One of the clients is not `internal`.
@@ -47,6 +49,7 @@ impl Needs {
 pub struct CallContext {
     pub(super) info: CallInfo,
     pub(super) states: States,
+    pub(super) sandbox: Option<Arc<crate::sandbox::Call>>,
     pub(crate) scope: Option<Arc<Scope>>,
     #[cfg_attr(not(feature = "mcp"), expect(dead_code))]
     pub(crate) served_as: Option<Digest>,

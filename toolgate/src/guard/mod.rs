@@ -13,6 +13,7 @@ mod check;
 mod execute;
 mod guardrail;
 mod halt;
+mod handed;
 mod inject;
 mod parameters;
 mod permit;
@@ -143,6 +144,7 @@ struct Shared {
     gates: GateSet,
     journal: Arc<Journal>,
     network: Arc<Network>,
+    sandbox: Arc<crate::sandbox::Settings>,
     public_key: PublicKey,
     states: States,
     approver: Option<Box<dyn AnyApprover>>,

@@ -291,6 +291,7 @@ impl Guard {
             context: CallContext {
                 info,
                 states: caller.states.clone(),
+                sandbox: None,
                 scope: None,
                 served_as: standing.served_as,
                 label: None,

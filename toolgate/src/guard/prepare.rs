@@ -30,6 +30,7 @@ impl Guard {
         for make in tools.all().iter().flat_map(|tool| &tool.0.needs.clients) {
             clients.push(make(self.network())?);
         }
+        self.check_sandboxes(tools).await?;
         self.network().declare(&clients).await?;
         self.record_tools(tools).await
     }

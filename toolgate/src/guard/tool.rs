@@ -44,6 +44,8 @@ pub struct Tool(pub(super) Arc<Parts>);
 pub(super) struct Parts {
     pub(super) definition: Arc<Definition>,
     pub(super) timeout: Duration,
+    /// All that its clients may reach, if it narrows them.
+    pub(super) endpoints: Option<Arc<crate::record::EndpointIndex>>,
     pub(super) location: &'static Location<'static>,
     pub(super) needs: Needs,
     pub(super) decode: Decode,
@@ -189,6 +191,7 @@ impl Tool {
         Self(Arc::new(Parts {
             definition,
             timeout: TIMEOUT,
+            endpoints: None,
             location: Location::caller(),
             needs,
             decode,

@@ -34,6 +34,8 @@ use crate::record::RunId;
 ///
 /// 1. Its URL must match an endpoint that the client declares and an active entry of the index, and no revoked one.
 ///    No name is looked up before that. Each redirect is checked in the same way.
+///    A tool with no side effects may send only `GET`, `HEAD` and `OPTIONS`, but to the client's `queries`. A tool that
+///    lists `endpoints` of its own may reach only those.
 /// 2. The client's credential is added, if the request goes to the origin that the credential is for.
 /// 3. The request and its response go into the run's journal, without their secrets. So does a blocked request.
 ///

@@ -39,6 +39,7 @@ pub trait TrustedHttp: 'static {
 #[must_use]
 pub struct ClientConfig {
     endpoints: Vec<String>,
+    queries: Vec<String>,
     base_url: Option<String>,
     timeout: Option<Duration>,
     connect_timeout: Option<Duration>,
@@ -83,6 +84,15 @@ impl ClientConfig {
                 .into_iter()
                 .map(|endpoint| endpoint.to_string())
                 .collect(),
+            ..self
+        }
+    }
+
+    /// More endpoints, which only read although their method is not `GET`, such as a search. A tool with no side
+    /// effects may use them. An entry that names no method stands for `POST` there.
+    pub fn queries(self, queries: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self {
+            queries: queries.into_iter().map(|query| query.to_string()).collect(),
             ..self
         }
     }
@@ -183,6 +193,8 @@ pub(crate) struct Client {
     pub(super) endpoints: Vec<Endpoint>,
     /// The same endpoints, if there are any.
     pub(super) declared: Option<EndpointIndex>,
+    /// Those of them that a read may use with any method.
+    pub(super) queries: EndpointIndex,
     pub(super) base_url: Option<Url>,
     pub(super) timeout: Duration,
     pub(super) headers: HeaderMap,
@@ -200,7 +212,7 @@ impl Client {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
         let mut endpoints = Vec::new();
-        for text in &config.endpoints {
+        for text in config.endpoints.iter().chain(&config.queries) {
             endpoints.push(
                 text.parse::<Endpoint>()
                     .map_err(|error| ConfigError::new(error.to_string()))?,
@@ -224,7 +236,8 @@ impl Client {
             None
         };
 
-        for url in config.endpoints.iter().chain(&config.base_url) {
+        let listed = config.endpoints.iter().chain(&config.queries);
+        for url in listed.chain(&config.base_url) {
             network.secrets.learn_webhook(url, |_| true);
         }
         // The index is stored, and shown to every operator.
@@ -252,6 +265,10 @@ impl Client {
             credential_origin,
             is_mcp: config.is_mcp,
             declared: (!endpoints.is_empty()).then(|| endpoints.iter().cloned().collect()),
+            queries: endpoints[config.endpoints.len()..]
+                .iter()
+                .cloned()
+                .collect(),
             endpoints,
             base_url,
             timeout: config.timeout.unwrap_or(TIMEOUT),
@@ -260,6 +277,10 @@ impl Client {
             max_response: config.max_response_bytes.unwrap_or(MAX_RESPONSE),
             pools,
         })
+    }
+
+    pub(crate) fn endpoints(&self) -> &[Endpoint] {
+        &self.endpoints
     }
 
     /// Adds the default headers that a request has not set itself. A credential goes only to its own origin.

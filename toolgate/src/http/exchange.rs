@@ -1,7 +1,7 @@
 //! Records each exchange once, however it ends: read to the end, dropped, or outlived by its call.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use ::http::Method;
@@ -14,7 +14,7 @@ use sha2::Digest as _;
 use super::error::BlockedBy;
 use super::outcome::{PossibleEffects, is_refusal};
 use super::redact::{Author, BodyKind, CallTraffic, Redactor};
-use super::{Client, HttpError, Network};
+use super::{CallLimits, Client, HttpError, Network};
 use crate::journal::RunLog;
 use crate::record::{
     Body, CallId, Content, Digest, Ending, Event, Hasher, Intercept, Json, MAX_SECRET, Secrets,
@@ -30,6 +30,8 @@ pub(crate) struct Scope {
     agent: Arc<str>,
     action: Arc<str>,
     call: Option<(CallId, CallTraffic)>,
+    /// Set for a tool that is handed clients, before it starts.
+    pub(super) limits: OnceLock<CallLimits>,
     /// `None` once the scope has ended. No request starts after that.
     open: Mutex<Option<Open>>,
 }
@@ -77,8 +79,18 @@ impl Scope {
             agent: agent.clone(),
             action: action.clone(),
             call: call.map(|(id, args)| (id, CallTraffic::new(args))),
+            limits: OnceLock::new(),
             open,
         })
+    }
+
+    /// Holds every request from now on to a tool's declaration.
+    pub(crate) fn limit_to(&self, limits: CallLimits) {
+        self.limits.get_or_init(|| limits);
+    }
+
+    pub(crate) fn run_id(&self) -> Result<crate::record::RunId, HttpError> {
+        Ok(self.log()?.id())
     }
 
     /// Removes from a tool's output the secret fields of the bodies that it hands on.

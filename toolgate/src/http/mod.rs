@@ -7,6 +7,7 @@ mod credential;
 mod error;
 mod exchange;
 mod index;
+mod limits;
 mod network;
 mod outcome;
 mod path;
@@ -15,6 +16,7 @@ mod redact;
 mod redirect;
 mod request;
 mod response;
+mod tunnel;
 
 pub use client::Http;
 pub use config::{ClientConfig, TrustedHttp};
@@ -29,6 +31,8 @@ pub use crate::record::{Admission, EndpointIndex};
 
 pub(crate) use config::Client;
 pub(crate) use exchange::{Scope, ScopeGuard};
+pub(crate) use limits::CallLimits;
 pub(crate) use network::{Canned, Network, NetworkOptions};
 #[cfg(feature = "mcp")]
 pub(crate) use outcome::is_refusal;
+pub(crate) use tunnel::Tunnel;

@@ -10,6 +10,7 @@ use url::{Host, Url};
 
 use super::address::{ForbiddenAddress, Lookup, Reach};
 use super::index::IndexCache;
+use super::limits::look_up;
 use super::pools::{CONNECT_TIMEOUT, Pools, Route};
 use super::{Admission, Client, ClientConfig, TrustedHttp};
 use crate::ConfigError;
@@ -128,11 +129,11 @@ impl Network {
         url: &Url,
     ) -> Result<Route, Refusal> {
         let index = self.index.current().await.map_err(Refusal::Store)?;
-        let listed = index.check(method, url);
+        let listed = look_up(&index, method, url);
         let declared = client
             .declared
             .as_ref()
-            .map(|declared| declared.check(method, url));
+            .map(|declared| look_up(declared, method, url));
         let entries = match (listed, declared) {
             (Admission::Revoked(revoked), _) => {
                 let fix = format!(
@@ -181,7 +182,10 @@ impl Network {
     }
 
     /// The entry that would allow a request, for a message.
-    fn suggested_entry(&self, method: &str, url: &Url) -> String {
+    pub(super) fn suggested_entry(&self, method: &str, url: &Url) -> String {
+        if method == "CONNECT" {
+            return format!("{}/{{*rest}}", url.origin().ascii_serialization());
+        }
         match Endpoint::exact(method, url) {
             Ok(entry) => entry.masked(&self.secrets).to_string(),
             Err(_) => "METHOD https://host/path".into(),

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::exchange::Exchange;
 use super::network::Refusal;
 use super::path::Target;
+use super::pools::Route;
 use super::redact::Author;
 use super::response::Reading;
 use super::{Client, HttpError, Response, Scope, credential, redirect};
@@ -241,6 +242,12 @@ impl RequestBuilder {
                 "a Host header would reach another site than the one that was checked; put the host in the URL",
             ));
         }
+        // The index reads that method as a tunnel's, and would not look at the path.
+        if request.method() == ::http::Method::CONNECT {
+            return Err(invalid(
+                "CONNECT asks a proxy for a tunnel, and cannot be sent as a request",
+            ));
+        }
         // It is refused only once its exchange has begun, so that the refusal is on record.
         let mut unsafe_target = None;
         if let Some(target) = target {
@@ -299,22 +306,26 @@ impl RequestBuilder {
     }
 }
 
-/// The one place from which a request leaves. The URL that is checked is the very one that is sent.
-async fn send_once(
+/// Every check that a request or a tunnel must pass before a connection is made. A refusal is recorded.
+pub(super) async fn admit(
     exchange: &Exchange,
     client: &Client,
-    request: Request,
-) -> Result<reqwest::Response, HttpError> {
+    request: &Request,
+) -> Result<Route, HttpError> {
     let network = &exchange.scope.network;
-    let route = match network
-        .admit(client, request.method().as_str(), request.url())
-        .await
-    {
+    let method = request.method().as_str();
+    let route = match network.admit(client, method, request.url()).await {
         Ok(route) => route,
         Err(Refusal::Blocked(detail)) => return Err(exchange.blocked(detail)),
         Err(Refusal::Store(error)) => return Err(exchange.fail(error.into())),
     };
-    if credential::would_travel_in_the_clear(&request, client, &exchange.scope.secrets) {
+    let entry = || network.suggested_entry(method, request.url());
+    if let Some(limits) = exchange.scope.limits.get()
+        && let Some(objection) = limits.objection(client, request, entry)
+    {
+        return Err(exchange.unsafe_to_send(&exchange.scrub(objection)));
+    }
+    if credential::would_travel_in_the_clear(request, client, &exchange.scope.secrets) {
         return Err(exchange.unsafe_to_send(
             "It would take a credential over plain HTTP to another machine. Use https, or a tunnel on loopback.",
         ));
@@ -326,6 +337,17 @@ async fn send_once(
         .ready()
         .await
         .map_err(|error| exchange.fail(error.into()))?;
+    Ok(route)
+}
+
+/// The one place from which a request leaves. The URL that is checked is the very one that is sent.
+async fn send_once(
+    exchange: &Exchange,
+    client: &Client,
+    request: Request,
+) -> Result<reqwest::Response, HttpError> {
+    let network = &exchange.scope.network;
+    let route = admit(exchange, client, &request).await?;
     match &network.canned {
         Some(canned) => {
             exchange.sending(request.method());

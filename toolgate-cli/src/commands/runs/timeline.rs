@@ -93,6 +93,9 @@ fn describe(event: &Event) -> (&'static str, String) {
             CallResult::Invalid(problem) => ("invalid", format!("{call} {problem}")),
         },
         Event::Exchanged(intercept) => ("http", describe_exchange(intercept)),
+        Event::Accessed(access) => ("file", access.to_string()),
+        Event::Spawned(spawn) => ("spawned", spawn.to_string()),
+        Event::Exited(exit) => ("exited", exit.to_string()),
         Event::Checked(evaluation) => match evaluation.run_id {
             Some(run) => (
                 "checked",

@@ -153,6 +153,11 @@ fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
             ),
         },
         Event::Exchanged(intercept) => exchange(intercept),
+        Event::Accessed(access) => {
+            note(Tone::Plain, html! { "File: " (Line(&access.to_string())) })
+        }
+        Event::Spawned(spawn) => note(Tone::Plain, html! { "Started " (Line(&spawn.to_string())) }),
+        Event::Exited(exit) => note(Tone::Plain, html! { "The " (Line(&exit.to_string())) }),
         Event::Checked(evaluation) => claims(evaluation),
         Event::Resumed { policy, .. } => note(
             Tone::Plain,

@@ -7,6 +7,7 @@ use std::ops::Deref;
 use percent_encoding::percent_decode;
 use url::{Host, Url};
 
+use super::tunnel::Tunnels;
 use super::{Endpoint, HostPattern, Segment, path};
 
 /// The longest name that DNS has.
@@ -27,6 +28,7 @@ const MAX_HOST: usize = 253;
 pub struct EndpointIndex {
     active: Matcher,
     revoked: Matcher,
+    tunnels: Tunnels,
 }
 
 /// Where an index is kept. toolgate's `Store` is one.
@@ -77,6 +79,7 @@ impl EndpointIndex {
 
     /// Adds an active entry to this snapshot. No store changes.
     pub fn add(&mut self, endpoint: Endpoint) {
+        self.tunnels.add(&endpoint);
         self.active.insert(endpoint.segments.clone(), endpoint);
     }
 
@@ -91,7 +94,16 @@ impl EndpointIndex {
                 wildcard => segments.push(wildcard.clone()),
             }
         }
+        self.tunnels.revoke(&endpoint);
         self.revoked.insert(segments, endpoint);
+    }
+
+    /// Looks up an encrypted connection to a host and port, through which any request could go.
+    ///
+    /// Only an `https` entry with no method and the path `/{*rest}` allows it. Any revoked entry for that host and port
+    /// blocks it.
+    pub fn check_tunnel(&self, origin: &Url) -> Admission<'_> {
+        self.tunnels.check(origin)
     }
 
     /// Looks a request up.
@@ -135,6 +147,7 @@ impl Default for EndpointIndex {
         Self {
             active: Matcher::new(Matching::Strict),
             revoked: Matcher::new(Matching::Loose),
+            tunnels: Tunnels::default(),
         }
     }
 }

@@ -1,0 +1,132 @@
+//! Holds what a tool is handed to what the tool declares: its clients, its folders and its commands.
+
+use std::sync::Arc;
+
+use super::builder::Builder;
+use super::{CallContext, Failure, Guard, Inject, Needs, Permit, Tool, Toolbox};
+use crate::ConfigError;
+use crate::http::{CallLimits, Http};
+use crate::journal::RunLog;
+use crate::record::Endpoint;
+use crate::sandbox::{
+    self, Call, CallGuard, Command, CommandConfig, Dir, DirConfig, ProxyOf, Settings,
+    TrustedCommand, TrustedDir,
+};
+
+type Check = fn(&Settings) -> Result<(), ConfigError>;
+
+/// What a tool's folders and commands need of the runner.
+#[derive(Clone, Default)]
+pub(super) struct SandboxNeeds {
+    /// One for each folder and each command.
+    checks: Vec<Check>,
+    has_commands: bool,
+}
+
+#[diagnostic::do_not_recommend]
+impl<D: TrustedDir> Inject for Dir<D> {
+    fn declare(needs: &mut Needs) {
+        needs.sandbox.checks.push(Settings::check_dir::<D>);
+    }
+
+    fn inject(context: &CallContext) -> Result<Self, Failure> {
+        Self::open(sandbox_of(context)?).map_err(|error| Failure::Error(error.to_string()))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<C: TrustedCommand> Inject for Command<C> {
+    fn declare(needs: &mut Needs) {
+        needs.sandbox.checks.push(Settings::check_command::<C>);
+        needs.sandbox.has_commands = true;
+        // To the gates, a command that has endpoints is a client.
+        if C::config().has_network() {
+            Http::<ProxyOf<C>>::declare(needs);
+        }
+    }
+
+    fn inject(context: &CallContext) -> Result<Self, Failure> {
+        Self::new(sandbox_of(context)?, context.scope.as_ref())
+            .map_err(|error| Failure::Error(error.to_string()))
+    }
+}
+
+fn sandbox_of(context: &CallContext) -> Result<&Arc<Call>, Failure> {
+    let undeclared = || Failure::Error("the tool did not declare its folder or command".into());
+    context.sandbox.as_ref().ok_or_else(undeclared)
+}
+
+impl Guard {
+    /// Fails if a folder cannot be handed out, or a command cannot be confined.
+    pub(super) async fn check_sandboxes(&self, tools: &Toolbox) -> Result<(), ConfigError> {
+        for tool in tools.all() {
+            let needs = &tool.0.needs.sandbox;
+            for check in &needs.checks {
+                check(&self.0.sandbox)?;
+            }
+            if needs.has_commands {
+                sandbox::check().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Limits a call that is about to start. Its folders and commands work until the guard is dropped.
+    pub(super) fn hand_over(&self, log: &RunLog, permit: &mut Permit) -> Option<CallGuard> {
+        let tool = &permit.tool().0;
+        let needs_sandbox = !tool.needs.sandbox.checks.is_empty();
+        let judged = permit.judged();
+        let sandbox =
+            needs_sandbox.then(|| CallGuard::new(&self.0.sandbox, log, judged.call, judged.effect));
+        // A remote MCP tool has a scope and no client. Its calls are all POSTs, to the one address of its server.
+        let limits = (!tool.needs.clients.is_empty()).then(|| CallLimits {
+            is_read: !judged.effect,
+            endpoints: tool.endpoints.clone(),
+        });
+
+        let context = permit.context_mut();
+        context.sandbox = sandbox.as_ref().map(|sandbox| sandbox.0.clone());
+        if let Some((scope, limits)) = context.scope.as_ref().zip(limits) {
+            scope.limit_to(limits);
+        }
+        sandbox
+    }
+}
+
+impl Tool {
+    /// Narrows what its clients and commands may reach to these endpoints. It can add nothing to theirs.
+    #[must_use]
+    pub fn endpoints(mut self, endpoints: impl IntoIterator<Item = Endpoint>) -> Self {
+        Arc::make_mut(&mut self.0).endpoints = Some(Arc::new(endpoints.into_iter().collect()));
+        self
+    }
+}
+
+impl<For> Builder<For> {
+    /// Changes a folder's settings, such as for a path that is known only at run time.
+    ///
+    /// ```
+    /// use toolgate::prelude::*;
+    ///
+    /// #[trusted_dir(per_tenant)]
+    /// struct Uploads;
+    ///
+    /// let builder = Runner::builder().dir::<Uploads>(|config| config.path("/srv/uploads"));
+    /// ```
+    pub fn dir<D: TrustedDir>(mut self, change: impl FnOnce(DirConfig) -> DirConfig) -> Self {
+        let config = change(self.sandbox.dir::<D>());
+        self.sandbox.set_dir::<D>(config);
+        self
+    }
+
+    /// Changes a command's settings.
+    pub fn command<C: TrustedCommand>(
+        mut self,
+        change: impl FnOnce(CommandConfig) -> CommandConfig,
+    ) -> Self {
+        let config = change(self.sandbox.command::<C>());
+        let client = config.client();
+        self.sandbox.set_command::<C>(config);
+        self.client::<ProxyOf<C>>(|_| client)
+    }
+}
