@@ -1,56 +1,81 @@
-//! What confining adds to a command: `true` run plainly and in a sandbox, by turns, from its start to its end.
+//! What confining adds to a command. `date` is run plainly and in a sandbox, by turns. The time that it prints says when
+//! it started, and the whole includes taking the sandbox down.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use toolgate::prelude::*;
 use toolgate::testing::{self, ScriptedModel};
 
 const ROUNDS: usize = 200;
+const NANOSECONDS: &str = "+%s%N";
 
 #[trusted_dir]
 struct Scratch;
 
-#[trusted_command(program = "true", dir = Scratch)]
+#[trusted_command(program = "date", dir = Scratch)]
 struct Offline;
 
-#[trusted_command(program = "true", dir = Scratch, endpoints = ["https://unused.test/{*rest}"])]
+#[trusted_command(program = "date", dir = Scratch, endpoints = ["https://unused.test/{*rest}"])]
 struct Online;
 
-/// Time each way of running `true`.
+#[derive(Default)]
+struct Times {
+    start: Vec<Duration>,
+    whole: Vec<Duration>,
+}
+
+impl Times {
+    async fn add(
+        &mut self,
+        date: impl Future<Output = anyhow::Result<Vec<u8>>>,
+    ) -> anyhow::Result<()> {
+        let asked = SystemTime::now();
+        let printed = String::from_utf8(date.await?)?;
+        self.whole.push(asked.elapsed()?);
+        let started = UNIX_EPOCH + Duration::from_nanos(printed.trim().parse()?);
+        self.start.push(started.duration_since(asked)?);
+        Ok(())
+    }
+
+    fn line(mut self, name: &str) -> String {
+        self.start.sort();
+        self.whole.sort();
+        format!(
+            "{name:24} start: least {:.2?}, median {:.2?}; whole: least {:.2?}, median {:.2?}",
+            self.start[0],
+            self.start[ROUNDS / 2],
+            self.whole[0],
+            self.whole[ROUNDS / 2]
+        )
+    }
+}
+
+/// Time each way of running `date`.
 #[function_tool(side_effects = [])]
 async fn measure(
     #[inject] offline: Command<Offline>,
     #[inject] online: Command<Online>,
 ) -> anyhow::Result<String> {
-    let mut times: [Vec<Duration>; 3] = Default::default();
+    let mut plain = Times::default();
+    let mut confined = Times::default();
+    let mut proxied = Times::default();
     for _ in 0..ROUNDS {
-        let started = Instant::now();
-        tokio::process::Command::new("/usr/bin/true")
-            .output()
+        let mut date = tokio::process::Command::new("/usr/bin/date");
+        plain
+            .add(async { Ok(date.arg(NANOSECONDS).output().await?.stdout) })
             .await?;
-        times[0].push(started.elapsed());
-
-        let started = Instant::now();
-        offline.output().await?.error_for_status()?;
-        times[1].push(started.elapsed());
-
-        let started = Instant::now();
-        online.output().await?.error_for_status()?;
-        times[2].push(started.elapsed());
+        confined
+            .add(async { Ok(offline.arg(NANOSECONDS).output().await?.stdout) })
+            .await?;
+        proxied
+            .add(async { Ok(online.arg(NANOSECONDS).output().await?.stdout) })
+            .await?;
     }
-    let mut lines = Vec::new();
-    for (name, mut times) in ["unconfined", "confined", "confined, with a proxy"]
-        .into_iter()
-        .zip(times)
-    {
-        times.sort();
-        lines.push(format!(
-            "{name:24} least {:.2?}, median {:.2?}, 90th percentile {:.2?}",
-            times[0],
-            times[ROUNDS / 2],
-            times[ROUNDS * 9 / 10]
-        ));
-    }
+    let lines = [
+        plain.line("unconfined"),
+        confined.line("confined"),
+        proxied.line("confined, with a proxy"),
+    ];
     Ok(lines.join("\n"))
 }
 

@@ -10,6 +10,8 @@ mod files;
 #[cfg(target_os = "linux")]
 mod proxy;
 mod reads;
+#[cfg(target_os = "linux")]
+mod servers;
 
 use std::path::{Path, PathBuf};
 

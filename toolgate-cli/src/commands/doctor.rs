@@ -67,6 +67,7 @@ pub(crate) async fn run(
         ("settings", check_settings()),
         ("stage0", check_stage0().await),
         ("provably", check_provably().await),
+        ("sandbox", check_sandbox().await),
     ];
     if let Some(dotenv) = dotenv {
         checks.push((".env", check_dotenv(dotenv)));
@@ -110,6 +111,33 @@ pub(crate) async fn run(
         .count();
     ensure!(failed == 0, "checks that failed: {failed}");
     Ok(())
+}
+
+/// Only the policy shows whether a sandbox is needed, since the program's own commands are not known here.
+async fn check_sandbox() -> Checked {
+    let servers = Policy::from_env()
+        .map(|policy| policy.mcp_servers())
+        .unwrap_or_default();
+    let is_needed = servers.values().any(|server| server.sandbox.is_some());
+    let enforced_by = match toolgate::sandbox::check().await {
+        Ok(enforced_by) => enforced_by,
+        Err(problem) if is_needed => return Err(problem.into()),
+        Err(problem) => return Ok((Status::Skipped, problem.to_string())),
+    };
+    let mut lines = vec![format!("programs are confined by {enforced_by}")];
+    for (name, server) in &servers {
+        if !server.command.is_empty() && server.sandbox.is_none() {
+            lines.push(format!(
+                "[mcp.{name}] has no `sandbox`; `toolgate mcp scan --server {name}` drafts one"
+            ));
+        }
+    }
+    let status = if lines.len() == 1 {
+        Status::Ok
+    } else {
+        Status::Warning
+    };
+    Ok((status, lines.join("\n")))
 }
 
 async fn check_store(store: &Result<Store, StoreError>) -> Checked {

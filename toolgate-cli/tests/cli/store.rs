@@ -82,8 +82,10 @@ async fn doctor_names_each_fault_and_creates_nothing() {
         .iter()
         .map(|finding| &finding["status"])
         .collect();
+    // What it says of the sandbox depends on the machine.
+    assert_eq!(findings[6]["check"], "sandbox");
     assert_eq!(
-        statuses,
+        statuses[..6],
         ["ok", "ok", "ok", "ok", "skipped", "skipped"],
         "{findings}"
     );

@@ -57,6 +57,11 @@ fn sandbox_of(context: &CallContext) -> Result<&Arc<Call>, Failure> {
 }
 
 impl Guard {
+    #[cfg(feature = "mcp")]
+    pub(crate) fn sandbox(&self) -> &Settings {
+        &self.0.sandbox
+    }
+
     /// Fails if a folder cannot be handed out, or a command cannot be confined.
     pub(super) async fn check_sandboxes(&self, tools: &Toolbox) -> Result<(), ConfigError> {
         for tool in tools.all() {

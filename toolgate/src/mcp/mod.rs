@@ -10,7 +10,7 @@ mod protocol;
 mod server;
 mod sessions;
 
-pub use crate::gate::policy::{McpLabels, McpOAuth, McpServer};
+pub use crate::gate::policy::{McpLabels, McpOAuth, McpSandbox, McpServer};
 pub use crate::guard::served::SessionSummary;
 pub use client::{Client, ScannedTool, login, logout, scan};
 pub use server::{Listener, Server};

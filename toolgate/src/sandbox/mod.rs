@@ -6,6 +6,8 @@
 // Only Linux starts a process, so elsewhere nothing reads its plan.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
+#[cfg(feature = "mcp")]
+mod advice;
 mod call;
 mod command;
 mod command_config;
@@ -18,6 +20,8 @@ mod place;
 mod plan;
 mod process;
 mod proxy;
+#[cfg(feature = "mcp")]
+mod server;
 mod settings;
 
 pub use command::{Command, CommandBuilder, CommandError};
@@ -30,4 +34,6 @@ pub use process::check;
 pub(crate) use call::{Call, CallGuard};
 pub(crate) use command_config::ProxyOf;
 pub(crate) use place::OwnPaths;
+#[cfg(feature = "mcp")]
+pub(crate) use server::{ConfinedServer, RunningServer, ServerCommand};
 pub(crate) use settings::{Declared, Settings};

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use crate::journal::store::FileId;
 
 /// toolgate's own policies, settings, store and keys, whether they exist yet or not.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct OwnPaths {
     files: Vec<PathBuf>,
     /// Folders that hold nothing but toolgate's files.
@@ -24,6 +24,13 @@ impl OwnPaths {
             files: absolute(files),
             folders: absolute(folders),
         }
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(super) fn with_file(&self, file: PathBuf) -> Self {
+        let mut own = self.clone();
+        own.files.push(file);
+        own
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &PathBuf> {

@@ -1,7 +1,9 @@
 //! `toolgate mcp scan`: a draft of a server's tables for the policy file.
 
+use std::path::Path;
+
 use anyhow::{Context, ensure};
-use toolgate::mcp::ScannedTool;
+use toolgate::mcp::{McpSandbox, McpServer, ScannedTool};
 use toolgate::{GuardBuilder, Policy};
 
 use super::table_text::{key, list, table};
@@ -38,6 +40,7 @@ pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow
         .store(store)
         .build()
         .await?;
+    let sandbox = sandbox_draft(&name, &server);
     let tools = toolgate::mcp::scan(&guard, &name, server).await?;
     guard.flush().await?;
     output.show(&tools, || {
@@ -47,10 +50,31 @@ pub(super) async fn run(target: Target, place: &Place, output: Output) -> anyhow
         if let Some(draft) = &draft {
             lines.extend(table(&name, draft));
         }
+        lines.extend(sandbox);
         lines.push(format!("[mcp.{name}.tools]"));
         lines.extend(tools.iter().flat_map(labels));
         lines
     })
+}
+
+/// It is a comment, since what a server must write and reach cannot be guessed.
+fn sandbox_draft(name: &str, server: &McpServer) -> Vec<String> {
+    if server.command.is_empty() || server.sandbox.is_some() {
+        return Vec::new();
+    }
+    let folder = server.folder.as_deref().unwrap_or(Path::new("."));
+    let read = McpSandbox::draft(&server.command, folder).read;
+    let read: Vec<_> = read.iter().map(|path| path.display().to_string()).collect();
+    vec![
+        format!(
+            "# To confine it, put this in [mcp.{name}], and move what it must change to `write`."
+        ),
+        format!(
+            "# sandbox = {{ read = {}, write = [], endpoints = [] }}",
+            list(&read)
+        ),
+        String::new(),
+    ]
 }
 
 fn labels(tool: &ScannedTool) -> Vec<String> {

@@ -89,6 +89,11 @@ impl Target {
             known.unwrap_or_else(|| (name_for(&self.command), McpServer::default()));
         let mut left_out = Vec::new();
         if is_command {
+            // A typed command starts in this folder and with these variables, and a confined one does neither.
+            ensure!(
+                server.sandbox.is_none(),
+                "[mcp.{name}] confines this command; give --server {name} in its place"
+            );
             // The policy may have come with the folder, and a variable such as NODE_OPTIONS changes what a command runs.
             left_out.extend(take(&mut server.env).into_keys());
             left_out.extend(take(&mut server.secret_env));

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use toolgate_core::policy::{Rules, may_show};
 
-pub use servers::{McpOAuth, McpServer};
+pub use servers::{McpOAuth, McpSandbox, McpServer};
 #[doc(inline)]
 pub use toolgate_core::policy::{McpLabels, PolicyError, RuleSummary, ToolCoverage};
 

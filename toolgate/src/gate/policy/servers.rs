@@ -26,6 +26,8 @@ pub struct McpServer {
     pub env: BTreeMap<String, String>,
     /// Variables to hand on to the program. Their values are kept out of the journal.
     pub secret_env: Vec<String>,
+    /// All that the program may reach. Without one, it can do whatever this process can.
+    pub sandbox: Option<McpSandbox>,
     /// The address of a server that speaks streamable HTTP.
     pub url: Option<String>,
     /// The variable that holds the bearer token for `url`.
@@ -46,6 +48,21 @@ pub struct McpServer {
     pub trust_read_only_hints: bool,
     /// The labels of its tools, by the names that the server gives them.
     pub tools: BTreeMap<String, McpLabels>,
+}
+
+/// The `sandbox` table of a server that is a program. Its paths are relative to the policy file.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct McpSandbox {
+    /// What the server may read, beside the system's programs. Its own code must be here.
+    pub read: Vec<PathBuf>,
+    /// What it may read and change.
+    pub write: Vec<PathBuf>,
+    /// What it may reach through toolgate's proxy. With none it has no network.
+    pub endpoints: Vec<String>,
+    /// How much memory it and its descendants may use together. The default is 2 GiB.
+    pub max_memory_bytes: Option<u64>,
 }
 
 /// The `oauth` table of a remote server. With none, toolgate registers itself and asks for the scopes that the server
@@ -119,6 +136,9 @@ impl McpServer {
             }
             (true, Some(_)) if !self.env.is_empty() || !self.secret_env.is_empty() => {
                 Err("`env` and `secret_env` are for a `command`; use `bearer_env`")
+            }
+            (true, Some(_)) if self.sandbox.is_some() => {
+                Err("`sandbox` is for a `command`; toolgate cannot confine a remote server")
             }
             _ => Ok(()),
         }?;

@@ -121,7 +121,10 @@ impl UpstreamTool {
         }
         match answer {
             Ok(reply) => {
-                let result = reply.as_ref().ok().and_then(|result| Object::of(result).ok());
+                let result = reply
+                    .as_ref()
+                    .ok()
+                    .and_then(|result| Object::of(result).ok());
                 let label = result.and_then(|result| result.object("_meta").read("ifc"));
                 context.label_result(label.as_ref());
                 self.form.output(reply, &self.link)

@@ -12,8 +12,9 @@ use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 
 use crate::gate::policy::McpServer;
-use crate::record::Secrets;
-use crate::{ConfigError, visible};
+use crate::record::{RunKind, RunState, Secrets, Start};
+use crate::sandbox::{ConfinedServer, RunningServer, ServerCommand};
+use crate::{ConfigError, Guard, visible};
 
 /// All that a child gets of this process's environment unasked.
 const INHERITED_VARIABLES: &[&str] = &[
@@ -49,6 +50,13 @@ pub(super) struct Program {
     folder: Option<PathBuf>,
     env: Vec<(OsString, OsString)>,
     secrets: Arc<Secrets>,
+    /// With one, the program is started in no other way.
+    sandbox: Option<Box<Sandbox>>,
+}
+
+struct Sandbox {
+    server: ConfinedServer,
+    guard: Guard,
 }
 
 /// A program that has been started.
@@ -59,12 +67,26 @@ pub(super) struct Started {
     pub(super) stderr: StderrTail,
 }
 
-/// A child and its descendants, which are killed when this is dropped.
-pub(super) struct Process(Option<Box<dyn ChildWrapper>>);
+pub(super) enum Process {
+    Unconfined(ProcessGroup),
+    Confined(RunningServer),
+}
 
 impl Process {
     /// Waits for a child whose input has been closed, and ends it if it stays.
-    pub(super) async fn stop(mut self) {
+    pub(super) async fn stop(self) {
+        match self {
+            Self::Unconfined(group) => group.stop().await,
+            Self::Confined(server) => server.stop(EXIT_TIMEOUT).await,
+        }
+    }
+}
+
+/// A child and its descendants, which are killed when this is dropped.
+pub(super) struct ProcessGroup(Option<Box<dyn ChildWrapper>>);
+
+impl ProcessGroup {
+    async fn stop(mut self) {
         let Some(child) = &mut self.0 else { return };
         let has_exited = tokio::time::timeout(EXIT_TIMEOUT, child.wait())
             .await
@@ -81,7 +103,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         if let Some(child) = &mut self.0 {
             // Tokio reaps a child that is dropped.
@@ -98,12 +120,14 @@ impl Program {
         program: &str,
         args: &[String],
         table: &McpServer,
-        secrets: &Arc<Secrets>,
+        guard: &Guard,
     ) -> Result<Self, ConfigError> {
-        let mut env: Vec<_> = INHERITED_VARIABLES
-            .iter()
-            .filter_map(|name| Some((name.into(), std::env::var_os(name)?)))
-            .collect();
+        let secrets = &guard.network().secrets;
+        let mut env: Vec<(OsString, OsString)> = Vec::new();
+        if table.sandbox.is_none() {
+            let inherited = |name: &&str| Some((name.into(), std::env::var_os(name)?));
+            env.extend(INHERITED_VARIABLES.iter().filter_map(inherited));
+        }
         env.extend(
             table
                 .env
@@ -119,7 +143,22 @@ impl Program {
             Some(folder) if Path::new(program).components().count() > 1 => folder.join(program),
             _ => program.into(),
         };
+        let mut sandbox = None;
+        if let Some(declared) = &table.sandbox {
+            let command = ServerCommand {
+                program: Path::new(program),
+                args,
+                folder: table.folder.as_deref(),
+                env: env.clone(),
+            };
+            let server = ConfinedServer::new(declared, command, guard.sandbox(), guard.network());
+            sandbox = Some(Box::new(Sandbox {
+                server: server.map_err(ConfigError::new)?,
+                guard: guard.clone(),
+            }));
+        }
         Ok(Self {
+            sandbox,
             path,
             args: args.to_vec(),
             folder: table.folder.clone(),
@@ -128,7 +167,39 @@ impl Program {
         })
     }
 
-    pub(super) fn start(&self, server: &str) -> Result<Started, String> {
+    pub(super) async fn start(&self, server: &str) -> Result<Started, String> {
+        match &self.sandbox {
+            Some(sandbox) => self.start_confined(sandbox, server).await,
+            None => self.start_unconfined(server),
+        }
+    }
+
+    /// Its sandbox and its connections belong to no call, and are recorded in a run of their own.
+    async fn start_confined(&self, sandbox: &Sandbox, server: &str) -> Result<Started, String> {
+        let agent = crate::mcp::agent_name(server);
+        let start = Start::new(RunKind::Direct, agent, sandbox.guard.policy().reference());
+        let log = sandbox.guard.journal().begin(start, RunState::default());
+        let started = sandbox.server.start(&log).await;
+        let (running, input, output, stderr) =
+            started.map_err(|problem| format!("cannot be started in its sandbox: {problem}"))?;
+        let (kept, stderr_tail) = watch::channel(Vec::new());
+        let advise = sandbox.server.adviser();
+        tokio::spawn(read_stderr(
+            server.to_owned(),
+            stderr,
+            self.secrets.clone(),
+            kept,
+            advise,
+        ));
+        Ok(Started {
+            process: Process::Confined(running),
+            input,
+            output,
+            stderr: StderrTail(stderr_tail),
+        })
+    }
+
+    fn start_unconfined(&self, server: &str) -> Result<Started, String> {
         let mut command = Command::new(&self.path);
         command
             .args(&self.args)
@@ -159,12 +230,13 @@ impl Program {
                 stderr,
                 self.secrets.clone(),
                 kept,
+                |_| None,
             ));
         }
         let pipes = child.stdin().take().zip(child.stdout().take());
         let (input, output) = pipes.ok_or("was started without its pipes")?;
         Ok(Started {
-            process: Process(Some(child)),
+            process: Process::Unconfined(ProcessGroup(Some(child))),
             input,
             output,
             stderr: StderrTail(stderr_tail),
@@ -184,16 +256,18 @@ impl StderrTail {
     }
 }
 
-/// Logs each line of a child's standard error, and keeps the last few.
+/// Logs each line of a child's standard error, and keeps the last few. What `advise` says of a line is kept after them.
 async fn read_stderr(
     server: String,
     stderr: ChildStderr,
     secrets: Arc<Secrets>,
     kept: watch::Sender<Vec<String>>,
+    advise: impl Fn(&str) -> Option<String>,
 ) {
     let mut stderr = BufReader::new(stderr);
     let mut bytes = Vec::new();
     let mut previous_was_cut = false;
+    let mut last_advice = None;
     while let Ok(read @ 1..) = (&mut stderr)
         .take(MAX_LINE)
         .read_until(b'\n', &mut bytes)
@@ -204,6 +278,10 @@ async fn read_stderr(
         if is_whole_line && !bytes.trim_ascii().is_empty() {
             let line = visible(&String::from_utf8_lossy(secrets.scrub(&bytes).trim_ascii()));
             tracing::info!(server, "{line}");
+            if let Some(advice) = advise(&line) {
+                tracing::warn!(server, "the server is confined; {advice}");
+                last_advice = Some(advice);
+            }
             kept.send_modify(|lines| {
                 if lines.len() == LINES_KEPT {
                     lines.remove(0);
@@ -213,5 +291,8 @@ async fn read_stderr(
         }
         previous_was_cut = is_cut;
         bytes.clear();
+    }
+    if let Some(advice) = last_advice {
+        kept.send_modify(|lines| lines.push(format!("it is confined; {advice}")));
     }
 }

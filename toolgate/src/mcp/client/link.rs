@@ -79,9 +79,7 @@ impl Link {
         };
         let secrets = guard.network().secrets.clone();
         let target = match table.command.split_first() {
-            Some((program, args)) => {
-                Program::new(program, args, &table, &secrets).map(Target::Child)
-            }
+            Some((program, args)) => Program::new(program, args, &table, guard).map(Target::Child),
             None => Remote::new(guard, name, &table, silence).map(Target::Remote),
         };
         Ok(Arc::new(Self {
@@ -248,7 +246,7 @@ impl Link {
                 None,
             ),
             Target::Child(program) => {
-                let started = Peer::of_child(program, &self.name, inbox);
+                let started = Peer::of_child(program, &self.name, inbox).await;
                 let (peer, stderr) = started.map_err(|problem| self.error(problem))?;
                 (peer, Some(stderr))
             }

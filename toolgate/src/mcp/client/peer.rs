@@ -78,12 +78,12 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn of_child(
+    pub(super) async fn of_child(
         program: &Program,
         server: &str,
         inbox: Arc<Inbox>,
     ) -> Result<(Self, StderrTail), String> {
-        let started = program.start(server)?;
+        let started = program.start(server).await?;
         let (input, unwritten) = mpsc::channel(MAX_UNWRITTEN);
         let tasks = [
             tokio::spawn(write_lines(started.input, unwritten)),
