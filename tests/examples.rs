@@ -472,3 +472,49 @@ async fn support_server_needs_two_finance_managers_above_a_thousand() {
     assert!(desk.answer_of("alice", &run).await.contains("1500"));
     assert_eq!(desk.refunded("alice", "A-2").await, 1500);
 }
+
+#[tokio::test]
+async fn a_long_chat_outgrows_its_window_and_stops_at_its_cap() {
+    let (out, _) = run("long_chat", 0).await;
+    for words in [
+        "found: ERROR disk full",
+        "with a summary",
+        "have cost their 1 for 1day",
+    ] {
+        assert!(out.contains(words), "{out}");
+    }
+}
+
+#[tokio::test]
+async fn openapi_tools_read_at_once_show_a_picture_and_wait_for_what_has_no_label() {
+    let (out, _) = run("openapi", 0).await;
+    assert_eq!(labels(&out, VERDICTS), ["ALLOW", "ALLOW", "DEFER"]);
+    assert!(out.contains("1 picture"), "{out}");
+}
+
+#[tokio::test]
+async fn replay_passes_as_recorded_and_names_the_call_that_a_new_policy_changes() {
+    let (out, _) = run("replay", 0).await;
+    assert!(
+        out.contains("as recorded") && out.contains("was ALLOW, and is now DENY"),
+        "{out}"
+    );
+}
+
+/// Runs one of the scripts in `tests/ag_ui` against a server.
+pub(crate) async fn node(script: &str, url: &str) {
+    let peers = std::env::var("TOOLGATE_TEST_CHAT").expect("run this with `.ci/services chat`");
+    let mut command = Command::new("node");
+    command
+        .arg(format!("tests/ag_ui/{script}"))
+        .arg(url)
+        .env("NODE_PATH", format!("{peers}/node_modules"));
+    exits(&mut command, 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a browser; run .ci/services chat"]
+async fn support_servers_chat_page_outlasts_a_reload_and_an_approval() {
+    let desk = Desk::open().await;
+    node("page.cjs", &desk.url).await;
+}

@@ -1,5 +1,6 @@
 //! The integration tests, linked as one binary with a module for each area.
 
+mod ag_ui;
 mod agents;
 mod claims;
 mod defaults;

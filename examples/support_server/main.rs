@@ -1,8 +1,9 @@
-//! A support desk as a web service: one shared runner, an actor for each request, and approval over HTTP.
+//! A support desk as a web service: one shared runner, an actor for each request, a chat page, and approval over HTTP.
 //!
 //! `cargo run --example support_server` needs no key and no network, and prints requests to try.
 
 mod routes;
+mod script;
 mod shop;
 #[path = "../stand_ins/mod.rs"]
 mod stand_ins;
@@ -12,8 +13,8 @@ use clap::Parser;
 use toolgate::RunnerBuilder;
 use toolgate::prelude::*;
 
-use self::shop::{Shop, get_order, refund};
-use self::stand_ins::model::{self, Turn};
+use self::script::Script;
+use self::shop::Shop;
 use self::stand_ins::settings;
 
 /// Serves a support agent on loopback. Refunds above 100 a day wait for a finance manager, and above 1,000 for two.
@@ -38,14 +39,14 @@ async fn main() -> anyhow::Result<()> {
             "The model is a scripted stand-in. It knows \"Show ORDER\" and \"Refund AMOUNT on ORDER\"."
         );
         (
-            model::scripted(script).await?,
+            Box::new(Script) as Box<dyn toolgate::Model>,
             settings::offline_runner().await?,
         )
     };
     let agent = Agent::builder("support")
         .instructions("Help the customer with their orders.")
         .model(model)
-        .tools(tools![get_order, refund])
+        .tools(tools![Shop])
         .build()?;
     let runner = builder
         .policy(Policy::parse(include_str!("policy.toml"))?)
@@ -73,6 +74,8 @@ async fn main() -> anyhow::Result<()> {
     println!(
         r#"Listening on {url}
 
+Open that to chat as a customer, or try:
+
   curl {url}/runs -H 'Authorization: Bearer alice-token' --json '{{"message": "Refund 250 on A-1"}}'
   curl {url}/approvals -H 'Authorization: Bearer morgan-token'
   curl {url}/approvals/APPROVAL_ID -H 'Authorization: Bearer morgan-token' --json '{{"approve": true}}'
@@ -85,16 +88,4 @@ A refund above 1,000, as on A-2, also needs noor-token. sam-token is a manager's
         .with_graceful_shutdown(interrupted)
         .await?;
     Ok(runner.shutdown().await?)
-}
-
-fn script(prompt: &str, results: &[&str]) -> Turn {
-    let prompt = prompt.to_uppercase();
-    match (&prompt.split_whitespace().collect::<Vec<_>>()[..], results) {
-        (_, [.., result]) => Turn::Say((*result).into()),
-        (["SHOW", order], _) => Turn::Call("get_order", json!({"order": order})),
-        (["REFUND", amount, "ON", order], _) if let Ok(amount) = amount.parse::<u32>() => {
-            Turn::Call("refund", json!({"order": order, "amount": amount}))
-        }
-        _ => Turn::Say("Try \"Show A-1\" or \"Refund 250 on A-1\".".into()),
-    }
 }

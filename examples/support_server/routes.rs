@@ -1,13 +1,14 @@
 //! The HTTP interface. Who asks is settled here, by the request's token.
 
-use axum::extract::{FromRequestParts, Path, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::{StatusCode, request};
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use toolgate::ag_ui::Chat;
 use toolgate::journal::{ApprovalRecord, StoreError};
 use toolgate::record::RunStatus;
 use toolgate::{Actor, Agent, Answer, ApprovalId, Outcome, PendingCall, RunError, RunId, Runner};
@@ -29,11 +30,20 @@ struct Desk {
 
 pub(crate) fn router(runner: Runner, agent: Agent) -> Router {
     Router::new()
+        .route("/", get(Html(include_str!("chat.html"))))
+        .route("/chat", post(chat))
         .route("/runs", post(start))
         .route("/runs/{id}", get(status))
         .route("/approvals", get(pending))
         .route("/approvals/{id}", post(answer))
         .with_state(Desk { runner, agent })
+}
+
+/// Speaks AG-UI. A customer may not approve, so a large refund shows in the chat as waiting for a manager.
+async fn chat(desk: State<Desk>, Person { actor, .. }: Person, request: Request) -> Response {
+    Chat::new(&desk.runner, &desk.agent, actor)
+        .respond(request)
+        .await
 }
 
 #[derive(Deserialize)]

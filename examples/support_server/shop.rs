@@ -52,28 +52,27 @@ fn own<'a>(
         .context("the customer has no such order")
 }
 
-/// Look up one of the customer's orders.
-#[function_tool(side_effects = [])]
-pub(crate) async fn get_order(
-    #[inject] shop: State<Shop>,
-    #[inject] call: CallInfo,
-    order: &str,
-) -> anyhow::Result<Order> {
-    own(&mut *shop.0.lock().await, &call, order).cloned()
-}
+#[function_tools]
+impl Shop {
+    /// Look up one of the customer's orders.
+    #[function_tool(side_effects = [])]
+    async fn get_order(&self, #[inject] call: CallInfo, order: &str) -> anyhow::Result<Order> {
+        own(&mut *self.0.lock().await, &call, order).cloned()
+    }
 
-/// Refund some or all of one of the customer's orders.
-#[function_tool(side_effects = ["payment"])]
-pub(crate) async fn refund(
-    #[inject] shop: State<Shop>,
-    #[inject] call: CallInfo,
-    #[destination] order: &str,
-    #[schemars(range(min = 1))] amount: u32,
-) -> anyhow::Result<Order> {
-    let mut orders = shop.0.lock().await;
-    let order = own(&mut orders, &call, order)?;
-    let left = order.total - order.refunded;
-    ensure!(amount <= left, "only {left} is left to refund");
-    order.refunded += amount;
-    Ok(order.clone())
+    /// Refund some or all of one of the customer's orders.
+    #[function_tool(side_effects = ["payment"])]
+    async fn refund(
+        &self,
+        #[inject] call: CallInfo,
+        #[destination] order: &str,
+        #[schemars(range(min = 1))] amount: u32,
+    ) -> anyhow::Result<Order> {
+        let mut orders = self.0.lock().await;
+        let order = own(&mut orders, &call, order)?;
+        let left = order.total - order.refunded;
+        ensure!(amount <= left, "only {left} is left to refund");
+        order.refunded += amount;
+        Ok(order.clone())
+    }
 }

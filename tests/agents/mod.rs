@@ -1,9 +1,14 @@
 //! What an agent can do beyond the plain loop, and that none of it opens a way round the gate.
 
+pub(crate) mod attach;
 mod budgets;
+mod compaction;
+mod cost;
 mod doubles;
 mod guardrails;
+mod interjections;
 mod made_up_addresses;
+mod replay;
 mod sessions;
 mod streaming;
 mod teams;

@@ -158,7 +158,7 @@ async fn a_script_keeps_its_place_when_history_is_trimmed() {
 }
 
 #[tokio::test]
-async fn a_paused_run_holds_its_session_until_it_is_resumed_or_cancelled() {
+async fn a_paused_run_holds_its_session_against_another_agent_until_it_is_resumed_or_cancelled() {
     for cancel in [false, true] {
         let (runner, effects) = runner().await;
         let model = script()
@@ -173,7 +173,8 @@ async fn a_paused_run_holds_its_session_until_it_is_resumed_or_cancelled() {
             .unwrap()
             .paused()
             .unwrap();
-        let error = runner.run(&agent, "hurry").session("s").await.unwrap_err();
+        let other = named("other", &model).build().unwrap();
+        let error = runner.run(&other, "hurry").session("s").await.unwrap_err();
         assert!(
             matches!(error.kind(), RunErrorKind::SessionBusy(id) if *id == paused.id()),
             "{error}"

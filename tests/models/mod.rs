@@ -7,6 +7,7 @@ mod behaviour;
 mod content;
 mod first_program;
 mod keys;
+mod overflow;
 mod quirks;
 mod real;
 mod refusals;

@@ -2,7 +2,7 @@
 
 use toolgate::model::ModelError;
 use toolgate::prelude::*;
-use toolgate::record::ToolCall;
+use toolgate::record::{Entry, Event, ToolCall};
 use toolgate::testing;
 
 use super::stage::{Case, cases, model_error};
@@ -122,5 +122,35 @@ async fn a_call_that_the_cap_cuts_off_does_not_run() {
             ModelError::Truncated(_)
         ));
         assert!(effects.is_empty(), "{effects:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs llama.cpp; run scripts/real-model/run"]
+async fn a_session_goes_on_past_the_models_window() {
+    let url =
+        std::env::var("TOOLGATE_TEST_LLAMA_URL").expect("run this through scripts/real-model/run");
+    for api in Api::ALL {
+        let agent = builder!(api, &url, |model| model.temperature(0.0).max_tokens(200));
+        let agent = agent.instructions("Answer in one word.").build().unwrap();
+        let runner = testing::runner().build().await.unwrap();
+        let mut compactions = 0;
+        // The server's window has 4,096 tokens, and each message about 1,100.
+        for number in 0..6 {
+            let notes = format!("Note {number} says that the shop opens at nine. ").repeat(100);
+            let prompt = format!("{notes}\nWhat is the capital of France?");
+            let run = runner
+                .run(&agent, prompt)
+                .session("s")
+                .await
+                .unwrap()
+                .finished()
+                .unwrap();
+            assert!(run.output().contains("Paris"), "{api:?}: {}", run.output());
+            let record = runner.store().read_run(run.id()).await.unwrap();
+            let is_compaction = |entry: &&Entry| matches!(entry.event, Event::Compacted { .. });
+            compactions += record.entries().iter().filter(is_compaction).count();
+        }
+        assert!(compactions > 0, "{api:?}");
     }
 }

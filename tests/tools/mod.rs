@@ -3,6 +3,8 @@
 mod arguments;
 mod clients;
 mod functions;
+mod methods;
+mod openapi;
 mod outsider;
 mod wire;
 

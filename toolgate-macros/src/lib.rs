@@ -32,7 +32,8 @@ use proc_macro::TokenStream;
 ///
 /// The model reads the doc comments, and writes the arguments. The gate sees each call before the function runs, and
 /// decides by the `side_effects` labels and the arguments. A function that is not `async` runs on a thread that may
-/// block. It returns a value that is `Serialize`, or a `Result` of one whose error is `Display`.
+/// block. It returns a value that is `Serialize`, or a `Result` of one whose error is `Display`. An `Image`
+/// within that value reaches the model as a picture.
 ///
 /// # Options
 ///
@@ -71,7 +72,8 @@ use proc_macro::TokenStream;
 /// It does not compile, and the error names the fix, if:
 ///
 /// - `side_effects` is missing, or an option is unknown or given twice;
-/// - the function is generic or `unsafe`, takes `self`, or has a future that is not `Send`;
+/// - the function is generic or `unsafe`, or has a future that is not `Send`;
+/// - it is a method, and its block lacks [`macro@function_tools`];
 /// - a parameter is a pattern, borrows other than as `&T` or `Option<&T>`, or has a serde `alias`.
 ///
 /// A schema that cannot be used is an `InvalidTool` when the agent is built. At run time, arguments that do not fit the
@@ -79,6 +81,46 @@ use proc_macro::TokenStream;
 #[proc_macro_attribute]
 pub fn function_tool(options: TokenStream, item: TokenStream) -> TokenStream {
     tool::expand(options.into(), item.into()).into()
+}
+
+/// Makes tools of the methods of an `impl` block that have [`macro@function_tool`]. They stay callable as they are.
+///
+/// ```
+/// use toolgate::prelude::*;
+///
+/// struct Billing {
+///     currency: String,
+/// }
+///
+/// #[function_tools]
+/// impl Billing {
+///     /// Refund an order.
+///     #[function_tool(side_effects = ["payment"])]
+///     async fn refund(&self, order: &str, amount: u32) -> String {
+///         format!("refunded {amount} {} on {order}", self.currency)
+///     }
+/// }
+///
+/// let one = tools![Billing::refund];
+/// let all = tools![Billing];
+/// // `&self` is the runner's `State<Billing>`.
+/// let builder = Runner::builder().state(Billing { currency: "EUR".into() });
+/// ```
+///
+/// # Errors
+///
+/// It does not compile if the block is generic, implements a trait or has no tool, or if a tool takes `self` other than
+/// as `&self`.
+#[proc_macro_attribute]
+pub fn function_tools(options: TokenStream, item: TokenStream) -> TokenStream {
+    tool::methods::expand_block(options.into(), item.into()).into()
+}
+
+/// What `tools!` expands to.
+#[doc(hidden)]
+#[proc_macro]
+pub fn list_tools(input: TokenStream) -> TokenStream {
+    tool::list::expand(input.into()).into()
 }
 
 /// Makes a unit struct the name of an HTTP client, for use as `#[inject] http: Http<Name>`.

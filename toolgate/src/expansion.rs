@@ -7,9 +7,10 @@ use std::sync::OnceLock;
 
 use futures_util::future::BoxFuture;
 pub use inventory;
+pub use toolgate_macros::list_tools;
 
 pub use crate::guard::for_macros::{
-    Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn,
+    Arguments, Failure, Needs, Output, Parameter, Registration, ToolFn, ToolMethod,
 };
 pub use crate::record::Trust;
 use crate::tool::Serializer;

@@ -31,12 +31,16 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `ag-ui` | The module `ag_ui`: an agent behind an axum handler, for a chat in a browser |
 //! | `mcp` | The module `mcp`: a client, a server and a proxy for the Model Context Protocol. Also `listen`, the HTTP server under them |
+//! | `openapi` | `Tools::from_openapi`, and the module `openapi` |
 //! | `postgres` | `postgres://` stores, for workers on several machines |
 //! | `provably` | The module `claims::provably`: proofs from the Provably backend. It turns `postgres` on |
 
 extern crate self as toolgate;
 
+#[cfg(feature = "ag-ui")]
+pub mod ag_ui;
 pub mod claims;
 mod config;
 pub mod gate;
@@ -48,6 +52,8 @@ pub mod listen;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod model;
+#[cfg(feature = "openapi")]
+pub mod openapi;
 mod plumbing;
 pub mod record;
 mod runner;
@@ -71,16 +77,20 @@ pub use http::{Http, HttpError};
 pub use journal::Store;
 pub use model::{Anthropic, ChatCompletions, Model, Responses};
 pub use record::{
-    Actor, Answer, ApprovalId, Decision, Endpoint, Fault, Message, PendingCall, RunId, Verdict,
+    Actor, Answer, ApprovalId, Cost, Decision, Endpoint, Fault, Image, Message, PendingCall, Price,
+    RunId, Verdict,
 };
 pub use runner::{
-    Agent, AgentBuilder, FinishedRun, ForRunner, Input, Outcome, PausedRun, Run, RunError,
-    RunErrorKind, RunEvent, RunStream, Runner, RunnerBuilder, Worker,
+    Agent, AgentBuilder, Attached, CostLimit, CostScope, Cursor, FinishedRun, ForRunner, Input,
+    Outcome, PausedRun, Run, RunError, RunErrorKind, RunEvent, RunStream, Runner, RunnerBuilder,
+    SessionMessages, Worker,
 };
 pub use sandbox::{Command, CommandError, Dir};
 #[doc(inline)]
 pub use toolgate_core::tool::{Definition, InvalidArguments, InvalidTool, Schema, ToolSpec};
-pub use toolgate_macros::{function_tool, tool_type, trusted_command, trusted_dir, trusted_http};
+pub use toolgate_macros::{
+    function_tool, function_tools, tool_type, trusted_command, trusted_dir, trusted_http,
+};
 pub use {schemars, serde, serde_json};
 
 use config::required_env;
@@ -98,8 +108,8 @@ pub mod prelude {
         ChatCompletions, Decision, Fault, Gate, Guard, GuardBuilder, HandoffClaim, HandoffPayload,
         Http, HttpError, Intent, Message, Outcome, PendingCall, Policy, Responses, RunError,
         RunErrorKind, RunEvent, RunId, Runner, RunnerBuilder, Stage0, State, Store,
-        TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, tool_type, tools,
-        trusted_command, trusted_dir, trusted_http,
+        TerminalApprover, Tools, Verdict, evaluate_handoff, function_tool, function_tools,
+        tool_type, tools, trusted_command, trusted_dir, trusted_http,
     };
 }
 

@@ -13,19 +13,21 @@
 #[doc(inline)]
 pub use toolgate_core::record::{
     Actor, Admission, Answer, AnswerSignature, ApprovalId, Body, CallId, CallResult, Choice,
-    ClaimOutcome, ClaimResult, Content, Decision, Digest, Editable, Ending, Endpoint,
-    EndpointIndex, EndpointSource, Entry, Evaluation, Event, EvidenceKind, Fault, GateAnswer,
-    Image, Intercept, InvalidEndpoint, InvalidId, InvalidVerdict, Issue, Json, Judgement, KnownBy,
-    Leak, Message, Native, Opinion, OutputMarks, PendingCall, PendingKind, PolicyRef, Reason,
-    Reply, Requirement, RuleMatch, Ruling, RunId, RunKind, RunStatus, Seal, Start, StateType,
-    Thread, Timestamp, ToolCall, ToolResult, ToolUse, Trust, UnsafePath, Usage, Verdict,
-    VerificationMode, Vouchable, check_path, fold_name, is_same_person,
+    ClaimOutcome, ClaimResult, Compaction, Content, Cost, Decision, Digest, Editable, Ending,
+    Endpoint, EndpointIndex, EndpointSource, Entry, Evaluation, Event, EvidenceKind, Fault,
+    GateAnswer, Image, Intercept, InvalidEndpoint, InvalidId, InvalidVerdict, Issue, Json,
+    Judgement, KnownBy, Leak, Message, Native, Opinion, OutputMarks, PendingCall, PendingKind,
+    PolicyRef, Price, Reason, Reply, Requirement, RuleMatch, Ruling, RunId, RunKind, RunStatus,
+    Seal, Start, StateType, Summary, Thread, Timestamp, ToolCall, ToolResult, ToolUse, Trust,
+    UnsafePath, Usage, Verdict, VerificationMode, Vouchable, Window, check_path, fold_name,
+    is_same_person,
 };
 
 #[doc(inline)]
 pub use toolgate_core::record::{Exit, ExitStatus, FileAccess, FileOperation, Fingerprint, Spawn};
 
 pub(crate) use toolgate_core::record::{
-    FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, Redact, RunState, SERVED_AGENT,
-    Secrets, Stage, amount_of_float, check_endpoint, float_of_amount, for_each_leaf, is_same_value,
+    Conversation, FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, READ_OUTPUT,
+    Redact, RunState, SERVED_AGENT, Secrets, Size, Stage, amount_of_float, check_endpoint,
+    float_of_amount, for_each_leaf, is_same_value, tokens_in,
 };

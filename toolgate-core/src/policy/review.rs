@@ -9,7 +9,7 @@ use super::cel::{Facts, Unjudged};
 use super::intent::Intent;
 use super::readers;
 use super::rules::{Limit, Plan, RuleKind, Rules};
-use crate::record::{Decision, Fault, History, READERS_GUARD, Reason, RuleMatch, Verdict};
+use crate::record::{Cost, Decision, Fault, History, READERS_GUARD, Reason, RuleMatch, Verdict};
 
 /// What one call adds to one rule's total.
 #[derive(Debug, Clone)]
@@ -28,6 +28,21 @@ pub struct Charge {
     pub waived: bool,
     /// The total is only looked up, since another version of the rule keeps it.
     pub is_look_up: bool,
+}
+
+impl Charge {
+    /// What a model's turn adds to a total of costs.
+    pub fn of_cost(rule: String, key: String, cost: Cost, max: Cost, window: Duration) -> Self {
+        Self {
+            rule,
+            key,
+            amount: cost.0,
+            max: max.0,
+            window,
+            waived: false,
+            is_look_up: false,
+        }
+    }
 }
 
 /// Which rules match a call.

@@ -4,7 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::open_call::CallEnding;
-use super::{CallId, Message, Reply, ToolCall, ToolResult};
+use super::{CallId, Compaction, Context, Cost, Message, Reply, ToolCall, ToolResult};
+
+/// What stands in the conversation for an answer that did not pass its checks.
+pub(super) const WITHHELD: &str = "(This answer was withheld.)";
+const STILL_WAITING: &str = "This call has not run. It waits for a person's approval, and you will get its result \
+                             later. Do not make it again. You cannot withdraw it.";
+const NO_LONGER_WAITING: &str =
+    "(The call that waited for approval has been settled. Its result follows.)";
 
 /// One agent's side of a run.
 #[derive(Debug, Default)]
@@ -23,8 +30,16 @@ pub struct Conversation {
     pub calls: u32,
     /// As in [`Counts::tokens`](super::Counts::tokens).
     pub tokens: u64,
-    /// The size of the text in `messages`.
-    pub(super) bytes: usize,
+    /// What its turns in this run cost, as far as they had a price.
+    pub cost: Cost,
+    /// How it is shortened for the model.
+    pub context: Context,
+    /// Where the user's latest message stands.
+    pub(super) request: usize,
+    /// The model has answered, and has nothing to do until a call that was set aside has its result.
+    pub is_idle: bool,
+    /// The results of calls that were set aside, held back until the last turn has all of its own.
+    late: Vec<(ToolCall, ToolResult)>,
     /// How many of its answers were sent back.
     pub corrections: u32,
     /// The model's last turn, if it asked for nothing and so is its answer.
@@ -59,11 +74,110 @@ pub struct FailedCall {
 }
 
 impl Conversation {
+    /// What the model is sent.
+    pub fn shown(&self) -> &Arc<Vec<Message>> {
+        self.context.of(&self.messages)
+    }
+
+    /// Where this run's messages start in [`Conversation::shown`].
+    pub fn shown_own_from(&self) -> usize {
+        match self.own_from.checked_sub(self.context.from) {
+            Some(earlier) => self.context.head.len() + earlier,
+            None => 0,
+        }
+    }
+
+    /// A part of the output that a note in the context gave this number: from `offset`, or from the first place after
+    /// it that has `find`.
+    pub fn read_output(&self, output: usize, offset: usize, find: Option<&str>) -> Option<String> {
+        match self.messages.get(output)? {
+            Message::Tool(result) => Some(self.context.read(result, output, offset, find)),
+            _ => None,
+        }
+    }
+
+    /// What the session's next run starts from.
+    pub(super) fn for_next_run(&self) -> Self {
+        Self {
+            own_from: self.messages.len(),
+            messages: self.messages.clone(),
+            context: self.context.clone(),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn push(&mut self, message: Message) {
         self.answer = None;
         self.form_only = false;
-        self.bytes += message.size();
+        self.is_idle = false;
+        self.context.push(&self.messages, &message);
         Arc::make_mut(&mut self.messages).push(message);
+    }
+
+    pub(super) fn push_input(&mut self, messages: &[Message]) {
+        for message in messages {
+            if matches!(message, Message::User { .. }) {
+                self.request = self.messages.len();
+            }
+            self.push(message.clone());
+        }
+    }
+
+    pub(super) fn compact(&mut self, compaction: &Compaction) {
+        self.context
+            .compact(compaction, &self.messages, self.request);
+        self.context
+            .release_old_output(&mut self.messages, self.own_from);
+    }
+
+    /// Takes out an answer that has not passed its checks.
+    pub(super) fn withhold_answer(&mut self) {
+        if self.answer.take().is_some()
+            && let Some(answer) = Arc::make_mut(&mut self.messages).last_mut()
+        {
+            *answer = Message::assistant(WITHHELD);
+            self.context.replace_last(answer);
+        }
+    }
+
+    /// Tells the model that a call of its last turn still waits, so that the conversation can go on.
+    pub(super) fn set_aside(&mut self, call: CallId, request: &ToolCall) {
+        let result = ToolResult {
+            id: request.id.clone(),
+            call: None,
+            content: STILL_WAITING.into(),
+            images: Vec::new(),
+            failed: false,
+        };
+        self.receive(call, &result, CallEnding::Failed);
+    }
+
+    /// Takes the result of a call that was set aside.
+    pub(super) fn receive_late(&mut self, call: CallId, request: ToolCall, result: &ToolResult) {
+        self.late.push((request, self.as_shown(call, result)));
+        if self.awaited.is_empty() {
+            self.push_late();
+        }
+    }
+
+    /// A late result comes after a copy of its call, so that a tool's words never stand in the user's role.
+    fn push_late(&mut self) {
+        for (mut request, mut result) in std::mem::take(&mut self.late) {
+            request.id = format!("late_{}", self.messages.len());
+            result.id.clone_from(&request.id);
+            self.push(Message::user(NO_LONGER_WAITING));
+            self.push(Message::calls([request]));
+            self.push(Message::Tool(result));
+        }
+    }
+
+    fn as_shown(&self, call: CallId, result: &ToolResult) -> ToolResult {
+        let mut shown = result.clone();
+        if self.cites_calls {
+            let cited = format!("[{call}] {}", result.content.to_text());
+            shown.content = cited.as_str().into();
+        }
+        shown
     }
 
     /// A call from outside any conversation belongs to no turn.
@@ -74,15 +188,10 @@ impl Conversation {
     }
 
     pub(super) fn receive(&mut self, call: CallId, result: &ToolResult, ending: CallEnding) {
-        let Some(place) = self.awaited.get_mut(&call) else {
+        if !self.awaited.contains_key(&call) {
             return;
-        };
-        let shown = place.insert(result.clone());
-        if self.cites_calls {
-            shown.content = format!("[{call}] {}", result.content.to_text())
-                .as_str()
-                .into();
         }
+        self.awaited.insert(call, Some(self.as_shown(call, result)));
         self.any_valid |= ending != CallEnding::Invalid;
         if self.awaited.values().all(Option::is_some) {
             self.invalid_turns = if std::mem::take(&mut self.any_valid) {
@@ -93,6 +202,7 @@ impl Conversation {
             for result in std::mem::take(&mut self.awaited).into_values().flatten() {
                 self.push(Message::Tool(result));
             }
+            self.push_late();
         }
     }
 }

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Answer, ApprovalId, CallId, Digest, Evaluation, Image, Intercept, Json, Message, OutputMarks,
-    PendingCall, Reply, Ruling, RunId, Timestamp, ToolCall, ToolResult,
+    Answer, ApprovalId, CallId, Compaction, Cost, Digest, Evaluation, Image, Intercept, Json,
+    Message, OutputMarks, PendingCall, Reply, Ruling, RunId, Timestamp, ToolCall, ToolResult,
 };
 
 /// An event and its time: one link of a run's hash chain.
@@ -55,6 +55,42 @@ pub enum Event {
         thread: Thread,
         /// The messages.
         messages: Vec<Message>,
+    },
+    /// The user wrote while calls waited for a person. Those go on waiting, and the conversation goes on without them.
+    Interjected {
+        /// The messages.
+        messages: Vec<Message>,
+        /// The id that a run of their own would have had, if they came with a key.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        key: Option<RunId>,
+    },
+    /// The answer to such messages passed its checks. The run does not end with it, since calls still wait.
+    Responded {
+        /// The answer.
+        output: Json,
+    },
+    /// What the model is sent of a conversation was made smaller.
+    Compacted {
+        /// The conversation.
+        thread: Thread,
+        /// How.
+        compaction: Box<Compaction>,
+    },
+    /// The model read more of an output that it had been given. No tool ran, so no gate was asked.
+    ReadOn {
+        /// The call with which it asked.
+        call: CallId,
+        /// What it read.
+        text: String,
+    },
+    /// A request to a model cost this. Only a runner that was given prices records it.
+    Spent {
+        /// The conversation.
+        thread: Thread,
+        /// The model's name.
+        model: String,
+        /// `None` if that model has no price.
+        cost: Option<Cost>,
     },
     /// The turn that comes next has made-up pictures or links, so the conversation and the answer get this text instead.
     Disarmed {
@@ -120,7 +156,8 @@ pub enum Event {
         /// The new id.
         id: String,
     },
-    /// A call with side effects was not run, since one that was asked for with it had failed or been refused.
+    /// A call with side effects was not run, since one that was asked for with it had failed or been refused, or still
+    /// waited when the user wrote again.
     Skipped {
         /// The call.
         call: CallId,
@@ -197,6 +234,21 @@ pub enum Event {
         /// By whom.
         by: String,
     },
+}
+
+impl Event {
+    /// The call that this event may give its result.
+    #[doc(hidden)]
+    pub fn call(&self) -> Option<CallId> {
+        match self {
+            Self::Decided(judgement) => Some(judgement.call),
+            Self::Answered { call, .. }
+            | Self::Returned { call, .. }
+            | Self::ReadOn { call, .. }
+            | Self::Skipped { call, .. } => Some(*call),
+            _ => None,
+        }
+    }
 }
 
 /// A type of state that a run had for itself.

@@ -13,12 +13,12 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::conversation::{Conversation, FailedCall};
+use super::conversation::{Conversation, FailedCall, WITHHELD};
 use super::open_call::{CallEnding, Grant, OpenCall, Stage};
 use super::{
-    Answer, ApprovalId, CallId, CallResult, Choice, Entry, Evaluation, Event, History, Image, Json,
-    Judgement, Message, PendingCall, PendingKind, Reply, RunKind, RunStatus, Start, StateType,
-    Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
+    Answer, ApprovalId, CallId, CallResult, Choice, Cost, Entry, Evaluation, Event, History, Image,
+    Json, Judgement, Message, PendingCall, PendingKind, Reply, RunId, RunKind, RunStatus, Start,
+    StateType, Thread, Timestamp, ToolCall, ToolResult, Usage, Verdict,
 };
 
 /// For how long after a restore a session's caller may still be repeating a call that was lost.
@@ -26,12 +26,12 @@ const RETRIES_END_AFTER: std::time::Duration = std::time::Duration::from_secs(24
 /// How long a result that no client has had is kept for a repeat of its call.
 const UNDELIVERED_FOR: std::time::Duration = std::time::Duration::from_secs(600);
 const BYTES_PER_TOKEN: usize = 4;
-/// What stands in the conversation for an answer that did not pass its checks.
-const WITHHELD: &str = "(This answer was withheld.)";
 const EDITED: &str =
     "A person changed the arguments of this call. The result is for these, and not for yours.";
 const SKIPPED: &str = "Error: this call was not run, because an earlier call that was sent with it did not \
                        succeed. If it should run all the same, ask for it again.";
+const HELD_BACK: &str = "Error: this call was not run, because an earlier call that was sent with it waits for a \
+                         person. If it should run all the same, ask for it again.";
 
 /// All that a run's events add up to.
 #[derive(Debug, Default)]
@@ -52,8 +52,14 @@ pub struct RunState {
     pub usage: Usage,
     /// Its answer, once it has finished.
     pub output: Option<Json>,
+    /// Its answer to what the user last wrote while calls waited.
+    pub interim_output: Option<Json>,
+    /// For each key that came with messages which joined a run of the session, that run.
+    pub joined: HashMap<RunId, RunId>,
     /// The error or the canceller, once the run has ended that way.
     pub ending: Option<String>,
+    /// A copy of what the history has, which stays when that is split off.
+    cost: Option<Cost>,
     /// The latest check of its claims.
     pub evaluation: Option<Evaluation>,
     /// A policy file has governed the run, so the built-in rules may not.
@@ -100,6 +106,7 @@ impl RunState {
     pub fn apply(&mut self, entry: &Entry) -> Option<ToolResult> {
         self.latest_at = entry.at;
         let result = self.apply_event(entry);
+        self.cost = self.history.spending.known();
         if self.is_session() && !self.status.is_final() {
             self.status = self.session_status();
         }
@@ -151,9 +158,29 @@ impl RunState {
                         .iter()
                         .for_each(|message| self.history.read_input(message));
                 }
-                messages
-                    .iter()
-                    .for_each(|message| self.conversation_mut(*thread).push(message.clone()));
+                self.conversation_mut(*thread).push_input(messages);
+            }
+            Event::Interjected { messages, key } => self.interject(messages, *key),
+            Event::Responded { output } => {
+                self.interim_output = Some(output.clone());
+                self.root.answer = None;
+                self.root.is_idle = true;
+            }
+            Event::Compacted { thread, compaction } => {
+                self.history.forget_old_outputs();
+                self.conversation_mut(*thread).compact(compaction);
+                if let Some(summary) = &compaction.summary {
+                    self.usage += summary.usage;
+                    self.count_tokens(*thread, summary.usage.total_tokens());
+                }
+            }
+            Event::ReadOn { call, text } => {
+                let text = text.as_str().into();
+                return self.close(*call, text, Vec::new(), CallEnding::Succeeded);
+            }
+            Event::Spent { thread, cost, .. } => {
+                self.history.spending.add_charge(*cost);
+                self.conversation_mut(*thread).cost += cost.unwrap_or_default();
             }
             Event::Disarmed { thread, text } => {
                 self.conversation_mut(*thread).disarmed = Some(text.clone());
@@ -210,7 +237,7 @@ impl RunState {
                 self.reopen(*call);
                 self.open.get_mut(call)?.is_halted = true;
             }
-            Event::Skipped { call, .. } => return self.skip(*call),
+            Event::Skipped { call, after } => return self.skip(*call, *after),
             Event::Lost { call, cause } => {
                 self.stage(*call, Stage::Lost(cause.clone()));
                 self.count(*call, true);
@@ -254,6 +281,16 @@ impl RunState {
             *answer = Message::assistant(WITHHELD);
         }
         messages
+    }
+
+    /// What its models cost, if each had a price.
+    pub fn cost(&self) -> Option<Cost> {
+        self.cost
+    }
+
+    /// What those that had a price cost.
+    pub fn priced_cost(&self) -> Cost {
+        self.history.spending.priced()
     }
 
     /// The messages that the run was started with, once they are recorded.
@@ -380,11 +417,8 @@ impl RunState {
             status: self.status,
             next_call: self.next_call,
             history: std::mem::take(&mut self.history),
-            root: Conversation {
-                messages: self.messages(),
-                bytes: self.root.bytes,
-                ..Conversation::default()
-            },
+            joined: std::mem::take(&mut self.joined),
+            root: self.root.for_next_run(),
             ..Self::default()
         }
     }
@@ -401,20 +435,17 @@ impl RunState {
     fn begin(&mut self, start: &Arc<Start>, at: Timestamp) {
         let mut history = std::mem::take(&mut self.history);
         history.start_run();
-        let messages = self.messages();
-        let bytes = self.root.bytes;
+        if self.status != RunStatus::Finished {
+            self.root.withhold_answer();
+        }
         *self = Self {
             start: Some(start.clone()),
             started_at: at,
             latest_at: at,
             had_policy_file: !start.policy.is_builtin(),
             next_call: Some(start.first_call),
-            root: Conversation {
-                own_from: messages.len(),
-                messages,
-                bytes,
-                ..Conversation::default()
-            },
+            joined: std::mem::take(&mut self.joined),
+            root: self.root.for_next_run(),
             history,
             ..Self::default()
         };
@@ -427,8 +458,34 @@ impl RunState {
         }
     }
 
+    /// Sets the open calls aside, and gives the model the user's new messages.
+    fn interject(&mut self, messages: &[Message], key: Option<RunId>) {
+        for (call, open) in &mut self.open {
+            if open.thread.is_none() && open.set_aside_by.is_none() {
+                open.set_aside_by = Some(self.root.agent.clone());
+                self.root.set_aside(*call, &open.request);
+            }
+        }
+        for message in messages {
+            self.history.read_input(message);
+        }
+        self.root.push_input(messages);
+        self.root.turns = 0;
+        self.root.corrections = 0;
+        self.interim_output = None;
+        self.joined
+            .extend(key.zip(self.start.as_ref().map(|start| start.run)));
+    }
+
+    fn count_tokens(&mut self, thread: Thread, tokens: u64) {
+        let conversation = self.conversation_mut(thread);
+        conversation.tokens = conversation.tokens.saturating_add(tokens);
+        self.counts.tokens = self.counts.tokens.saturating_add(tokens);
+    }
+
     fn reply(&mut self, thread: Thread, reply: &Arc<Reply>) {
         self.history.show_results();
+        self.history.spending.add_turn();
         self.usage += reply.usage;
         self.counts.turns += 1;
         for request in &reply.calls {
@@ -450,12 +507,11 @@ impl RunState {
         conversation.answer = (reply.calls.is_empty() && !reply.unfinished).then(|| reply.clone());
         conversation.calls += reply.calls.len() as u32;
         let tokens = match reply.usage.total_tokens() {
-            0 => (conversation.instructions.len() + conversation.bytes).div_ceil(BYTES_PER_TOKEN)
-                as u64,
+            0 => (conversation.instructions.len() + conversation.context.bytes)
+                .div_ceil(BYTES_PER_TOKEN) as u64,
             reported => reported,
         };
-        conversation.tokens = conversation.tokens.saturating_add(tokens);
-        self.counts.tokens = self.counts.tokens.saturating_add(tokens);
+        self.count_tokens(thread, tokens);
     }
 
     fn propose(&mut self, thread: Thread, request: &ToolCall) -> CallId {
@@ -472,6 +528,7 @@ impl RunState {
             is_halted: false,
             allowed: None,
             attempts: 0,
+            set_aside_by: None,
             counted: false,
             is_marked_private: false,
         };
@@ -644,10 +701,11 @@ impl RunState {
     }
 
     /// A call that was skipped is no part of the history, and no failure that stops others.
-    fn skip(&mut self, call: CallId) -> Option<ToolResult> {
+    fn skip(&mut self, call: CallId, after: CallId) -> Option<ToolResult> {
         let thread = self.open.get(&call)?.thread;
         self.count(call, false);
-        let result = self.refuse(call, SKIPPED);
+        let still_waits = self.open.contains_key(&after);
+        let result = self.refuse(call, if still_waits { HELD_BACK } else { SKIPPED });
         self.conversation_mut(thread)
             .failed_calls
             .pop_if(|failed| failed.call == call);
@@ -677,21 +735,24 @@ impl RunState {
                 matches!(&open.stage, Stage::Waiting(asked) if asked.kind == PendingKind::Approval);
             self.conversation_mut(open.thread).note_failure(FailedCall {
                 call,
-                tool: open.request.name,
+                tool: open.request.name.clone(),
                 was_rejected,
             });
         } else if let Some(allowed) = &open.allowed {
             self.history.count_success(allowed);
         }
         let result = ToolResult {
-            id: open.request.id,
+            id: open.request.id.clone(),
             call: Some(call),
             content,
             images,
             failed,
         };
-        self.conversation_mut(open.thread)
-            .receive(call, &result, ending);
+        let conversation = self.conversation_mut(open.thread);
+        match open.set_aside_by {
+            Some(_) => conversation.receive_late(call, open.request, &result),
+            None => conversation.receive(call, &result, ending),
+        }
         Some(result)
     }
 
@@ -726,6 +787,7 @@ impl RunState {
     fn abandon(&mut self, status: RunStatus, why: &str) {
         self.status = status;
         self.ending = Some(why.to_owned());
+        self.root.withhold_answer();
         while let Some((&call, open)) = self.open.last_key_value() {
             self.refuse(
                 call,

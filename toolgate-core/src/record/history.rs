@@ -9,11 +9,12 @@ use serde_json::Value;
 
 use super::approved::Approved;
 use super::audience::Audience;
+use super::cost::Spending;
 use super::seen::Seen;
 use super::vouch::{Takes, Vouched};
 use super::{
-    CallId, CallResult, Grant, Judgement, Leaf, Message, OpenCall, RunId, ToolUse, for_each_leaf,
-    parse_amount,
+    CallId, CallResult, Cost, Grant, Judgement, Leaf, Message, OpenCall, RunId, ToolUse,
+    for_each_leaf, parse_amount,
 };
 
 /// How many tool names [`History::recent_tools`] keeps.
@@ -52,6 +53,9 @@ pub struct History {
     audience: Audience,
     /// The approvals that their givers extended to the rest of the session.
     remembered: Vec<Grant>,
+    /// What the models cost in this run, and in the session's earlier ones.
+    pub(super) spending: Spending,
+    earlier_spending: Spending,
 }
 
 /// The allowed calls of one tool.
@@ -157,6 +161,14 @@ impl History {
         self.audience.will_be_limited()
     }
 
+    /// What the models have cost, if each had a price.
+    pub(crate) fn cost(&self, span: Span) -> Option<Cost> {
+        match span {
+            Span::Run => self.spending.known(),
+            Span::Session => self.earlier_spending.plus(self.spending).known(),
+        }
+    }
+
     pub(crate) fn recent_tools(&self) -> Vec<Arc<str>> {
         self.recent.iter().cloned().collect()
     }
@@ -216,6 +228,9 @@ impl History {
     }
 
     pub(super) fn start_run(&mut self) {
+        self.earlier_spending = self
+            .earlier_spending
+            .plus(std::mem::take(&mut self.spending));
         for (tool, tally) in self.run.drain() {
             let earlier = self.earlier_runs.entry(tool).or_default();
             earlier.calls.add(tally.calls);
@@ -328,7 +343,7 @@ impl History {
         }
     }
 
-    /// For a run that keeps no conversation, and so must not keep every output.
+    /// For a run that keeps no conversation or has compacted it, and so must not keep every output.
     pub(super) fn forget_old_outputs(&mut self) {
         self.seen.trim();
     }

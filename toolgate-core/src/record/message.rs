@@ -67,14 +67,7 @@ impl Message {
     pub fn size(&self) -> usize {
         match self {
             Self::User { text, .. } => text.len(),
-            Self::Assistant(reply) => {
-                reply.text.len()
-                    + reply
-                        .calls
-                        .iter()
-                        .map(|call| call.arguments.len())
-                        .sum::<usize>()
-            }
+            Self::Assistant(reply) => reply.size(),
             Self::Tool(result) => result.content.get().len(),
         }
     }
@@ -113,6 +106,12 @@ impl Reply {
             text: text.into(),
             ..Self::default()
         }
+    }
+
+    /// How many bytes of text and arguments it holds.
+    pub fn size(&self) -> usize {
+        let arguments = self.calls.iter().map(|call| call.arguments.len());
+        self.text.len() + arguments.sum::<usize>()
     }
 
     /// A turn that only calls tools.
@@ -171,7 +170,14 @@ pub struct ToolResult {
     pub failed: bool,
 }
 
-/// A picture for the model to look at.
+impl ToolResult {
+    /// How many bytes it holds, its pictures included.
+    pub(super) fn size(&self) -> usize {
+        self.content.get().len() + self.images.iter().map(Image::size).sum::<usize>()
+    }
+}
+
+/// A picture for the model to look at. A tool may return one that has its bytes, alone or within any other value.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Image {
@@ -192,6 +198,14 @@ impl Image {
         Self::Data {
             media_type: media_type.into(),
             base64: base64::prelude::BASE64_STANDARD.encode(bytes).into(),
+        }
+    }
+
+    /// How many bytes it takes up in a request.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Url(url) => url.len(),
+            Self::Data { base64, .. } => base64.len(),
         }
     }
 

@@ -30,6 +30,8 @@ pub struct OpenCall {
     pub allowed: Option<Arc<Judgement>>,
     /// How many times its effect was started.
     pub attempts: u32,
+    /// The agent that made it, if the conversation has gone on without its result.
+    pub set_aside_by: Option<Arc<str>>,
     pub(super) counted: bool,
     /// Its result said that it is private, whatever its tool declares.
     pub(super) is_marked_private: bool,

@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::{
     Actor, Answer, Body, CallResult, ClaimResult, Content, Decision, Ending, Evaluation, Event,
     GateAnswer, Image, Intercept, Issue, Json, Judgement, Leak, Message, Native, Opinion,
-    PendingCall, Reason, Reply, RuleMatch, Secrets, Start, ToolCall, ToolResult, Vouchable,
+    PendingCall, Reason, Reply, RuleMatch, Secrets, Start, Summary, ToolCall, ToolResult,
+    Vouchable,
 };
 
 /// Something that may hold text from a user, a model, a tool or a gate.
@@ -111,6 +112,7 @@ redact_fields! {
     Reply { text, calls, native }
     RuleMatch { reason }
     Start { actor }
+    Summary { text }
     ToolCall { id, name, arguments }
     ToolResult { id, content, images }
     Vouchable { value }
@@ -211,7 +213,10 @@ impl Redact for Event {
         match self {
             Self::Started(start) => start.redact(secrets),
             Self::Briefed { instructions, .. } => instructions.redact(secrets),
-            Self::Prompted { messages, .. } => messages.redact(secrets),
+            Self::Prompted { messages, .. } | Self::Interjected { messages, .. } => {
+                messages.redact(secrets)
+            }
+            Self::Compacted { compaction, .. } => compaction.summary.redact(secrets),
             Self::Replied { reply, .. } => reply.redact(secrets),
             Self::Requested(call) => call.redact(secrets),
             Self::Decided(judged) => judged.redact(secrets),
@@ -225,9 +230,10 @@ impl Redact for Event {
             Self::Spawned(spawn) => spawn.redact(secrets),
             Self::Exited(exit) => exit.redact(secrets),
             Self::Checked(evaluation) => evaluation.redact(secrets),
-            Self::Finished { output } => output.redact(secrets),
+            Self::Finished { output } | Self::Responded { output } => output.redact(secrets),
             Self::Corrected { text, .. }
             | Self::Disarmed { text, .. }
+            | Self::ReadOn { text, .. }
             | Self::Lost { cause: text, .. }
             | Self::Failed { error: text, .. }
             | Self::Cancelled { by: text } => text.redact(secrets),
@@ -235,6 +241,7 @@ impl Redact for Event {
             Self::Undelivered { result, .. } => result.redact(secrets),
             Self::StateGiven { .. }
             | Self::Began { .. }
+            | Self::Spent { .. }
             | Self::MarkedPrivate { .. }
             | Self::Skipped { .. }
             | Self::Retried { .. }

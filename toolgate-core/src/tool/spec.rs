@@ -125,6 +125,16 @@ pub struct InvalidTool {
     problem: String,
 }
 
+impl InvalidTool {
+    #[doc(hidden)]
+    pub fn new(tool: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self {
+            tool: tool.into(),
+            problem: problem.into(),
+        }
+    }
+}
+
 /// A [`ToolSpec`] that has been checked, with its schema compiled.
 #[derive(Debug)]
 pub struct Definition {
@@ -248,14 +258,53 @@ pub const fn check_label(label: &str) -> Result<(), &'static str> {
     }
 }
 
-/// The end of an error message that offers the valid name nearest to a wrong one.
+/// How many valid names an error lists when none is near the wrong one.
+const NAMES_LISTED: usize = 20;
+
+/// The end of an error message about a wrong name. It offers the valid name that was likely meant, or else a list.
 pub fn nearest(wrong: &str, valid: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let wrong: String = wrong.to_lowercase().chars().take(128).collect();
+    let mut valid: Vec<String> = valid.into_iter().map(|name| name.as_ref().into()).collect();
+    valid.sort_unstable();
+    valid.dedup();
     let distance = |name: &str| strsim::damerau_levenshtein(&wrong, &name.to_lowercase());
-    let best = valid
-        .into_iter()
-        .min_by_key(|name| (distance(name.as_ref()), name.as_ref().to_owned()));
-    best.map_or_else(String::new, |name| {
-        format!("; did you mean `{}`?", name.as_ref())
-    })
+    let is_likely = |name: &&String| {
+        let name = name.to_lowercase();
+        let is_part =
+            wrong.len().min(name.len()) >= 3 && (name.contains(&wrong) || wrong.contains(&name));
+        is_part || distance(&name) <= (wrong.len().max(name.len()) / 3).max(1)
+    };
+    match valid
+        .iter()
+        .filter(is_likely)
+        .min_by_key(|name| distance(name))
+    {
+        Some(name) => format!("; did you mean `{name}`?"),
+        None if (1..=NAMES_LISTED).contains(&valid.len()) => {
+            format!("; the choices are `{}`", valid.join("`, `"))
+        }
+        None => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::nearest;
+
+    #[test]
+    fn only_a_likely_name_is_suggested() {
+        let keys = ["tools", "verdict", "side_effects"];
+        for (wrong, meant) in [
+            ("tool", "tools"),
+            ("Verdcit", "verdict"),
+            ("effects", "side_effects"),
+        ] {
+            assert_eq!(nearest(wrong, keys), format!("; did you mean `{meant}`?"));
+        }
+        assert_eq!(
+            nearest("quorum", keys),
+            "; the choices are `side_effects`, `tools`, `verdict`"
+        );
+        assert_eq!(nearest("quorum", (0..50).map(|n| format!("tool_{n}"))), "");
+    }
 }

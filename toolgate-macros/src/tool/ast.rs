@@ -45,6 +45,8 @@ pub(super) enum Trust {
 }
 
 pub(super) enum Parameter {
+    /// `&self`, which is the runner's `State<Self>`.
+    Receiver,
     Injected(Box<Type>),
     Argument(Box<Argument>),
 }
@@ -141,7 +143,7 @@ impl Tool {
             .iter()
             .filter_map(|parameter| match parameter {
                 Parameter::Argument(argument) => Some(&**argument),
-                Parameter::Injected(_) => None,
+                Parameter::Receiver | Parameter::Injected(_) => None,
             })
     }
 }
@@ -149,7 +151,7 @@ impl Tool {
 impl Parameter {
     fn parse(input: &FnArg) -> Result<Self> {
         let FnArg::Typed(typed) = input else {
-            return Err(valid::receiver(input));
+            return valid::receiver(input).map(|()| Self::Receiver);
         };
         let marker = |name: &str| {
             typed

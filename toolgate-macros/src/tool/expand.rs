@@ -4,14 +4,48 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens as _, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt as _;
 use syn::spanned::Spanned as _;
-use syn::{Error, Expr, ExprLit, FnArg, Ident, ItemFn, Lit, ReturnType};
+use syn::{Error, Expr, ExprLit, FnArg, Ident, ItemFn, Lit, ReturnType, Signature, Type};
 
 use super::ast::{Argument, Parameter, Passing, Tool, Trust, is_one_of};
+use super::list::method_key;
 use super::marks;
 use crate::runtime::Runtime;
 
 pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
     let runtime = Runtime::find();
+    let toolgate = runtime.path();
+    let ident = &function.sig.ident;
+    let (body, checks) = builder(&runtime, tool, function, None);
+    let item = item(&runtime, function, &body);
+    quote! {
+        #item
+        #checks
+        #toolgate::__private::inventory::submit!(#toolgate::__private::Registration::new::<#ident>(<#ident as #toolgate::__private::ToolFn>::tool));
+    }
+}
+
+/// The same for a method of `owner`, which stays in its block.
+pub(super) fn method(tool: &Tool, function: &ItemFn, owner: &Type) -> TokenStream {
+    let runtime = Runtime::find();
+    let toolgate = runtime.path();
+    let ident = &function.sig.ident;
+    let key = method_key(ident);
+    let (body, checks) = builder(&runtime, tool, function, Some(owner));
+    let item = method_item(&runtime, ident, owner, &body);
+    quote! {
+        #item
+        #checks
+        #toolgate::__private::inventory::submit!(#toolgate::__private::Registration::new::<#owner>(<#owner as #toolgate::__private::ToolMethod<#key>>::tool));
+    }
+}
+
+/// The body of the function that builds the tool, and the items that check its literals.
+fn builder(
+    runtime: &Runtime,
+    tool: &Tool,
+    function: &ItemFn,
+    owner: Option<&Type>,
+) -> (TokenStream, TokenStream) {
     let ident = &function.sig.ident;
     let toolgate = runtime.path();
     let Tool {
@@ -43,9 +77,9 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
         let checks = entries.iter().map(|entry| runtime.check("check_endpoint", entry));
         quote!(.map(|tool| { #(#checks)* tool.endpoints(#toolgate::__private::endpoints(&[#(#entries),*])) }))
     });
-    let group = group(&runtime, tool);
-    let parameters = parameters(&runtime, tool);
-    let (needs, entry) = entry(&runtime, tool, function);
+    let group = group(runtime, tool);
+    let parameters = parameters(runtime, tool);
+    let (needs, entry) = entry(runtime, tool, function, owner);
     // The call is spanned so that the location which it records is the function's.
     let at_function = runtime.at(ident.span());
     let parts = quote!(__spec, __parameters, __needs, #entry);
@@ -64,21 +98,44 @@ pub(super) fn tool(tool: &Tool, function: &ItemFn) -> TokenStream {
             #assemble #(.map(|tool| tool.timeout(#timeout)))* #endpoints
         })
     };
-    let item = item(&runtime, function, &body);
-    quote! {
-        #item
-        #(#checks)*
-        #toolgate::__private::inventory::submit!(#toolgate::__private::Registration(<#ident as #toolgate::__private::ToolFn>::tool));
-    }
+    (body, quote!(#(#checks)*))
 }
 
 /// After an error the function and its struct are still there, so that their uses add no errors of their own.
 pub(super) fn fallback(error: Error, function: &ItemFn) -> TokenStream {
-    let item = match function.sig.receiver() {
-        Some(_) => plain(function),
-        None => item(&Runtime::find(), function, &quote!(::core::unreachable!())),
-    };
+    let item = item(&Runtime::find(), function, &quote!(::core::unreachable!()));
     [error.into_compile_error(), item].into_iter().collect()
+}
+
+pub(super) fn method_fallback(error: Error, name: &Ident, owner: &Type) -> TokenStream {
+    let item = method_item(
+        &Runtime::find(),
+        name,
+        owner,
+        &quote!(::core::unreachable!()),
+    );
+    [error.into_compile_error(), item].into_iter().collect()
+}
+
+/// Within an `impl` block nothing but the function can stand.
+pub(super) fn misplaced(error: Error, function: &ItemFn) -> TokenStream {
+    [error.into_compile_error(), plain(function)]
+        .into_iter()
+        .collect()
+}
+
+fn method_item(runtime: &Runtime, name: &Ident, owner: &Type, body: &TokenStream) -> TokenStream {
+    let toolgate = runtime.path();
+    let key = method_key(name);
+    quote! {
+        #[automatically_derived]
+        #[diagnostic::do_not_recommend]
+        impl #toolgate::__private::ToolMethod<#key> for #owner {
+            fn tool() -> ::core::result::Result<#toolgate::Tool, #toolgate::InvalidTool> {
+                #body
+            }
+        }
+    }
 }
 
 fn item(runtime: &Runtime, function: &ItemFn, body: &TokenStream) -> TokenStream {
@@ -102,10 +159,15 @@ fn item(runtime: &Runtime, function: &ItemFn, body: &TokenStream) -> TokenStream
     }
 }
 
-/// The function without the attributes that Rust does not allow on parameters.
 fn plain(function: &ItemFn) -> TokenStream {
     let mut function = function.clone();
-    for input in &mut function.sig.inputs {
+    strip_parameter_attributes(&mut function.sig);
+    quote!(#function)
+}
+
+/// Takes out the attributes that Rust does not allow on parameters.
+pub(super) fn strip_parameter_attributes(signature: &mut Signature) {
+    for input in &mut signature.inputs {
         if let FnArg::Typed(typed) = input {
             typed.attrs.retain(|attribute| {
                 !is_one_of(
@@ -124,7 +186,6 @@ fn plain(function: &ItemFn) -> TokenStream {
             });
         }
     }
-    quote!(#function)
 }
 
 /// The struct of the parameters that need derives, if any does. The others share the runtime's code for their type.
@@ -258,7 +319,12 @@ fn parameters(runtime: &Runtime, tool: &Tool) -> TokenStream {
 }
 
 /// Statements that gather what the tool injects, and the closure that spends a permit on the function.
-fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, TokenStream) {
+fn entry(
+    runtime: &Runtime,
+    tool: &Tool,
+    function: &ItemFn,
+    owner: Option<&Type>,
+) -> (TokenStream, TokenStream) {
     let toolgate = runtime.path();
     let ident = &function.sig.ident;
     let mut declared = Vec::new();
@@ -266,6 +332,12 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
     let mut passed = Vec::new();
     for (index, parameter) in tool.parameters.iter().enumerate() {
         let value = match parameter {
+            Parameter::Receiver => {
+                let state = quote!(#toolgate::State<#owner>);
+                declared.push(quote!(__needs.add::<#state>();));
+                injected.push(quote!(let __this = __context.take::<#state>()?;));
+                quote!(&*__this)
+            }
             Parameter::Injected(ty) => {
                 let local = format_ident!("__injected{index}");
                 declared.push(quote!(__needs.add::<#ty>();));
@@ -305,10 +377,14 @@ fn entry(runtime: &Runtime, tool: &Tool, function: &ItemFn) -> (TokenStream, Tok
         let __kind = (&#returned).toolgate_kind();
         #at_return::__private::Returned::output(#returned, __kind)
     };
+    let callee = match owner {
+        Some(owner) => quote!(<#owner>::#ident),
+        None => quote!(#ident),
+    };
     let run = match function.sig.asyncness {
-        Some(_) => quote!(let #returned = #ident(#(#passed),*).await; #output),
+        Some(_) => quote!(let #returned = #callee(#(#passed),*).await; #output),
         None => {
-            quote!(#toolgate::__private::blocking(move || { let #returned = #ident(#(#passed),*); #output }).await)
+            quote!(#toolgate::__private::blocking(move || { let #returned = #callee(#(#passed),*); #output }).await)
         }
     };
     let taken = decoded(tool).into_iter().map(|value| {

@@ -2,7 +2,9 @@
 
 mod ast;
 mod expand;
+pub(crate) mod list;
 mod marks;
+pub(crate) mod methods;
 mod valid;
 
 use proc_macro2::TokenStream;
@@ -18,6 +20,9 @@ pub(crate) fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         );
         return [error.into_compile_error(), item].into_iter().collect();
     };
+    if let Err(error) = valid::free_function(&function.sig) {
+        return expand::misplaced(error, &function);
+    }
     match valid::signature(&function.sig).and_then(|()| Tool::parse(options, &function)) {
         Ok(tool) => expand::tool(&tool, &function),
         Err(error) => expand::fallback(error, &function),

@@ -12,10 +12,26 @@ use syn::{
 
 use super::ast::{Tool, last_segment};
 
-pub(super) fn signature(signature: &Signature) -> Result<()> {
-    if let Some(first @ FnArg::Receiver(_)) = signature.inputs.first() {
-        return Err(receiver(first));
+/// A function that has `self` or `Self` is in an `impl` block, where it cannot make itself a tool.
+pub(super) fn free_function(signature: &Signature) -> Result<()> {
+    fn find_self(tokens: TokenStream) -> Option<Ident> {
+        tokens.into_iter().find_map(|token| match token {
+            TokenTree::Group(group) => find_self(group.stream()),
+            TokenTree::Ident(word) if word == "Self" => Some(word),
+            _ => None,
+        })
     }
+    let problem = "for a tool in an `impl` block, also put `#[function_tools]` on the block";
+    if let Some(receiver) = signature.receiver() {
+        return Err(Error::new_spanned(receiver, problem));
+    }
+    match find_self(signature.to_token_stream()) {
+        Some(word) => Err(Error::new(word.span(), problem)),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn signature(signature: &Signature) -> Result<()> {
     if let Some(generic) = signature.generics.params.first() {
         return Err(Error::new_spanned(
             generic,
@@ -31,11 +47,19 @@ pub(super) fn signature(signature: &Signature) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn receiver(input: &FnArg) -> Error {
-    Error::new_spanned(
+pub(super) fn receiver(input: &FnArg) -> Result<()> {
+    let tokens: Vec<_> = input
+        .to_token_stream()
+        .into_iter()
+        .map(|token| token.to_string())
+        .collect();
+    if tokens == ["&", "self"] {
+        return Ok(());
+    }
+    Err(Error::new_spanned(
         input,
-        "a tool is a free function, so it cannot take `self`; take `#[inject] this: State<YourType>` instead",
-    )
+        "calls share one value and may run at once, so a tool takes `&self`; keep what it changes in a `Mutex`",
+    ))
 }
 
 pub(super) fn injected(ty: &Type) -> Result<()> {

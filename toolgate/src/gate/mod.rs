@@ -14,7 +14,7 @@ pub use stage0::Stage0;
 #[doc(inline)]
 pub use toolgate_core::policy::{Intent, Progress};
 
-pub(crate) use set::{Approved, GateSet, NamedGate, POLICY_GATE, TOOL, objection};
+pub(crate) use set::{Approved, GateSet, NamedGate, POLICY_GATE, TOOL, TOOLGATE, objection};
 pub(crate) use toolgate_core::policy::{Knowledge, ToolHost};
 
 use crate::record::{Decision, Fault};

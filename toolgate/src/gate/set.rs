@@ -29,7 +29,7 @@ static POLICY: LazyLock<Arc<str>> = LazyLock::new(|| POLICY_GATE.into());
 /// The name under which a tool's own objections are recorded.
 pub(crate) const TOOL: &str = "tool";
 /// The name for those that toolgate has under any policy.
-const TOOLGATE: &str = "toolgate";
+pub(crate) const TOOLGATE: &str = "toolgate";
 /// [`REDACTED`] as it stands in a URL.
 const REDACTED_IN_URL: &str = "%5BREDACTED%5D";
 

@@ -342,6 +342,10 @@ impl<For> Builder<For> {
         self
     }
 
+    pub(crate) fn with_states(self, states: States) -> Self {
+        Self { states, ..self }
+    }
+
     pub(crate) fn canned(mut self, canned: Canned) -> Self {
         self.network.canned = Some(canned);
         self
@@ -500,7 +504,7 @@ impl GuardBuilder {
 
 impl Guard {
     /// A guard that has only this policy, as it now is, and whose store is in memory.
-    pub(super) fn for_trials(policy: &Policy) -> Result<Self, StoreError> {
+    pub(crate) fn for_trials(policy: &Policy) -> Result<Self, StoreError> {
         let store = Store::memory()?;
         let policy = Followed::fixed(policy, &store);
         GuardBuilder::default().assemble(Opened {

@@ -42,13 +42,7 @@ impl Caller {
         let Some(observer) = &self.observer else {
             return self.log.append(event).result;
         };
-        let call = match &event {
-            Event::Decided(judgement) => Some(judgement.call),
-            Event::Answered { call, .. }
-            | Event::Returned { call, .. }
-            | Event::Skipped { call, .. } => Some(*call),
-            _ => None,
-        };
+        let call = event.call();
         let tool = self
             .log
             .read(|state| Some(state.open.get(&call?)?.request.name.clone()));

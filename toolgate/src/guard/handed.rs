@@ -86,7 +86,11 @@ impl Guard {
         // A remote MCP tool has a scope and no client. Its calls are all POSTs, to the one address of its server.
         let limits = (!tool.needs.clients.is_empty()).then(|| CallLimits {
             is_read: !judged.effect,
-            endpoints: tool.endpoints.clone(),
+            endpoints: match &tool.needs.route {
+                // One that cannot be made leaves the tool nothing to reach.
+                Some(route) => Some(Arc::new(route(self.network()).into_iter().collect())),
+                None => tool.endpoints.clone(),
+            },
         });
 
         let context = permit.context_mut();
@@ -99,6 +103,17 @@ impl Guard {
 }
 
 impl Tool {
+    /// Gives it one endpoint, which it declares and is held to.
+    #[cfg(feature = "openapi")]
+    pub(crate) fn routed(mut self, route: super::inject::Route) -> Self {
+        Arc::make_mut(&mut self.0).needs.route = Some(route);
+        self
+    }
+
+    pub(crate) fn has_sandbox(&self) -> bool {
+        !self.0.needs.sandbox.checks.is_empty()
+    }
+
     /// Narrows what its clients and commands may reach to these endpoints. It can add nothing to theirs.
     #[must_use]
     pub fn endpoints(mut self, endpoints: impl IntoIterator<Item = Endpoint>) -> Self {

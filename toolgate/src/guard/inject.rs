@@ -8,7 +8,7 @@ use super::result_label::LabelSlot;
 use super::{Failure, State, States};
 use crate::ConfigError;
 use crate::http::{Client, Http, Network, Scope, TrustedHttp};
-use crate::record::{Actor, Answer, CallId, Digest, PolicyRef, RunId, RunKind, Start};
+use crate::record::{Actor, Answer, CallId, Digest, Endpoint, PolicyRef, RunId, RunKind, Start};
 
 /// A type that an `#[inject]` parameter can have: [`Http<C>`], [`Dir<D>`](crate::Dir),
 /// [`Command<C>`](crate::Command), [`State<T>`] or [`CallInfo`].
@@ -28,12 +28,16 @@ pub trait Inject: Sized + Send + 'static {
 
 type MakeClient = fn(&Network) -> Result<Arc<Client>, ConfigError>;
 
+/// The one endpoint of a tool, which depends on its client's settings.
+pub(crate) type Route = Arc<dyn Fn(&Network) -> Result<Endpoint, ConfigError> + Send + Sync>;
+
 /// What a tool's injected parameters need of the runner.
 #[derive(Clone, Default)]
 pub struct Needs {
     pub(super) sandbox: super::handed::SandboxNeeds,
     pub(super) states: Vec<(TypeId, &'static str)>,
     pub(super) clients: Vec<MakeClient>,
+    pub(super) route: Option<Route>,
     /// One of the clients is not `internal`.
     pub(super) has_outside_client: bool,
 }

@@ -17,6 +17,7 @@ mod handed;
 mod inject;
 mod parameters;
 mod permit;
+mod playback;
 mod prepare;
 mod questions;
 mod registry;
@@ -56,7 +57,7 @@ pub use trial::{PolicyTest, TestCall, TestError, TestRun, Tested};
 pub(crate) mod for_macros {
     pub use super::inject::Needs;
     pub use super::parameters::{Arguments, Parameter};
-    pub use super::registry::{Registration, ToolFn};
+    pub use super::registry::{Registration, ToolFn, ToolMethod};
     pub use super::tool::{Failure, Output};
 }
 
@@ -66,7 +67,8 @@ pub(crate) use guardrail::Guardrail;
 pub(crate) use inject::CallContext;
 pub(crate) use inject::Needs;
 pub(crate) use parameters::Parameter;
-pub(crate) use permit::Step;
+pub(crate) use permit::{Step, check_arguments};
+pub(crate) use playback::Today;
 pub(crate) use registry::Toolbox;
 #[cfg(feature = "mcp")]
 pub(crate) use session::served;

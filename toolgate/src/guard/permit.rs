@@ -302,6 +302,11 @@ impl Guard {
     }
 }
 
+/// The arguments that the gates would see, or what the model would be told instead.
+pub(crate) fn check_arguments(tools: &Toolbox, request: &ToolCall) -> Result<Arc<Value>, String> {
+    read_arguments(tools, request).map(|(_, arguments)| arguments.judged)
+}
+
 /// Parses and validates a call's arguments, once. The error is written for the model.
 fn read_arguments<'a>(
     tools: &'a Toolbox,

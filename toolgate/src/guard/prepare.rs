@@ -30,7 +30,12 @@ impl Guard {
         for make in tools.all().iter().flat_map(|tool| &tool.0.needs.clients) {
             clients.push(make(self.network())?);
         }
+        let routes = tools.all().iter().flat_map(|tool| &tool.0.needs.route);
+        let routes: Vec<_> = routes
+            .map(|route| route(self.network()))
+            .collect::<Result<_, _>>()?;
         self.check_sandboxes(tools).await?;
+        self.network().declare_endpoints(&routes).await?;
         self.network().declare(&clients).await?;
         self.record_tools(tools).await
     }

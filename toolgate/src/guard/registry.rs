@@ -1,5 +1,6 @@
 //! Sets of tools, and the list of all that were linked into the program.
 
+use std::any::TypeId;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -17,8 +18,33 @@ pub trait ToolFn {
     fn tool() -> Result<Tool, InvalidTool>;
 }
 
+/// What `#[function_tools]` implements for each tool of a type. `NAME` is a hash of the method's name.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` has no tool of this name",
+    label = "not a tool",
+    note = "put `#[function_tool(side_effects = [..])]` on the method, and `#[function_tools]` on its `impl` block"
+)]
+pub trait ToolMethod<const NAME: u64> {
+    /// The tool, built on first use.
+    fn tool() -> Result<Tool, InvalidTool>;
+}
+
 /// A tool that is found at link time.
-pub struct Registration(pub fn() -> Result<Tool, InvalidTool>);
+pub struct Registration {
+    /// The type whose method it is, or the struct that shares its function's name.
+    owner: fn() -> TypeId,
+    tool: fn() -> Result<Tool, InvalidTool>,
+}
+
+impl Registration {
+    /// A tool of `Owner`.
+    pub const fn new<Owner: 'static>(tool: fn() -> Result<Tool, InvalidTool>) -> Self {
+        Self {
+            owner: TypeId::of::<Owner>,
+            tool,
+        }
+    }
+}
 
 inventory::collect!(Registration);
 
@@ -31,8 +57,13 @@ impl Tools {
     ///
     /// The linker leaves out a crate that nothing refers to, so write `use that_crate as _;` for one that only has tools.
     pub fn registered() -> Self {
+        Self::registered_where(|_| true)
+    }
+
+    fn registered_where(wanted: impl Fn(&Registration) -> bool) -> Self {
         let mut tools: Vec<_> = inventory::iter::<Registration>()
-            .map(|registration| registration.0())
+            .filter(|registration| wanted(registration))
+            .map(|registration| (registration.tool)())
             .collect();
         tools.sort_by_cached_key(|tool| tool.as_ref().ok().map(|tool| tool.spec().name.clone()));
         Self(tools)
@@ -43,6 +74,30 @@ impl Tools {
     pub fn with<T: ToolFn>(mut self) -> Self {
         self.0.push(T::tool());
         self
+    }
+
+    /// What `tools![Type::method]` expands to.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_method<T: ToolMethod<NAME>, const NAME: u64>(mut self) -> Self {
+        self.0.push(T::tool());
+        self
+    }
+
+    /// What `tools![Type]` expands to.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_all_of<T: 'static>(self) -> Self {
+        let mut tools =
+            Self::registered_where(|registration| (registration.owner)() == TypeId::of::<T>());
+        if tools.0.is_empty() {
+            let problem = "this type has no tools; put `#[function_tools]` on its `impl` block";
+            tools.0.push(Err(InvalidTool::new(
+                crate::short_type_name::<T>(),
+                problem,
+            )));
+        }
+        self.and(tools)
     }
 
     /// Adds more tools.
@@ -127,11 +182,11 @@ impl<const N: usize> From<[ToolSpec; N]> for ToolList {
     }
 }
 
-/// Lists `#[function_tool]` functions by their names or paths.
+/// Lists tools: functions as `refund`, methods as `Billing::refund`, and all of a type's methods as `Billing`.
 #[macro_export]
 macro_rules! tools {
     ($($tool:path),* $(,)?) => {
-        <$crate::Tools as ::core::default::Default>::default()$(.with::<$tool>())*
+        $crate::__private::list_tools!($crate $($tool),*)
     };
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Guard, TestError};
-use crate::gate::{Approved, Intent, Policy};
+use crate::gate::{Approved, Intent, Policy, ToolHost};
 use crate::journal::{RunLog, RunRecord, Store};
 use crate::record::{
     Answer, ApprovalId, CallId, Digest, Event, Judgement, Opinion, Ruling, RunId, RunState, Verdict,
@@ -128,31 +128,9 @@ impl Replayer {
     /// `None` if the store lacks the tool.
     async fn judge_again(&self, log: &RunLog, then: &Judgement) -> Option<Ruling> {
         let tool = self.tools.get(&then.definition)?;
-        let gates = self.guard.gates();
-        let mut intent = Intent::in_run(
-            log.start(),
-            &then.agent,
-            then.call,
-            tool,
-            then.args.clone(),
-            log.now(),
-        );
-        intent.set_host(gates.policy().host_of(tool.spec()));
-        intent.trust_grants(|_| true);
-        let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
-        // The call did run, so later calls are judged with it booked against the limits.
-        if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {
-            let answers = &[Answer::approve("the record")];
-            let approved = Approved {
-                id: ApprovalId::random(),
-                answers,
-                reasons: &ruling.reasons_to_defer(),
-            };
-            gates
-                .judge(&mut intent, log, Vec::new(), Some(approved))
-                .await;
-        }
-        Some(ruling)
+        let host = self.guard.policy().host_of(tool.spec());
+        let now = self.guard.judge_again(log, then, tool, host).await;
+        Some(Arc::unwrap_or_clone(now).ruling)
     }
 
     fn compare(&mut self, run_id: RunId, then: &Judgement, now: Option<Ruling>) {
@@ -174,5 +152,42 @@ impl Replayer {
                 now: now.clone(),
             });
         }
+    }
+}
+
+impl Guard {
+    /// Judges a recorded call as one of this tool, at the point that `log` has come to.
+    pub(super) async fn judge_again(
+        &self,
+        log: &RunLog,
+        then: &Judgement,
+        tool: &Arc<Definition>,
+        host: ToolHost,
+    ) -> Arc<Judgement> {
+        let gates = self.gates();
+        let mut intent = Intent::in_run(
+            log.start(),
+            &then.agent,
+            then.call,
+            tool,
+            then.args.clone(),
+            log.now(),
+        );
+        intent.set_host(host);
+        intent.trust_grants(|_| true);
+        let ruling = gates.judge(&mut intent, log, Vec::new(), None).await;
+        // The call did run, so later calls are judged with it booked against the limits.
+        if ruling.verdict == Verdict::Defer && then.ruling.verdict == Verdict::Allow {
+            let answers = &[Answer::approve("the record")];
+            let approved = Approved {
+                id: ApprovalId::random(),
+                answers,
+                reasons: &ruling.reasons_to_defer(),
+            };
+            gates
+                .judge(&mut intent, log, Vec::new(), Some(approved))
+                .await;
+        }
+        intent.judged(ruling)
     }
 }

@@ -72,10 +72,12 @@ impl Output {
         let value = Json::encode(&value).map_err(|error| {
             Failure::Error(format!("the tool ran, but its output is not JSON: {error}"))
         })?;
-        Ok(Self {
-            value,
-            images: Vec::new(),
-        })
+        let (value, images) = value.without_pictures();
+        Ok(Self { value, images })
+    }
+
+    fn size(&self) -> usize {
+        self.value.get().len() + self.images.iter().map(Image::size).sum::<usize>()
     }
 }
 
@@ -237,9 +239,9 @@ impl Tool {
             Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
                 CallResult::Error(error)
             }
-            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => CallResult::Output {
-                value,
-                images,
+            Ok(output) if output.size() <= MAX_OUTPUT => CallResult::Output {
+                value: output.value,
+                images: output.images,
                 trust: self.spec().trusted_output.clone(),
             },
             _ => CallResult::Error(format!(

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer};
 
-use super::{Caller, Failure, Guard, Observer, Output, Permit, Step, Tool, Toolbox};
+use super::{Caller, Failure, Guard, Observer, Output, Permit, Step, Today, Tool, Toolbox};
 use crate::gate::Policy;
 use crate::gate::policy::PolicyError;
 use crate::journal::{RunLog, StoreError};
 use crate::record::{
-    Actor, Answer, Event, Json, Judgement, Message, PendingCall, PendingKind, Ruling, RunKind,
-    RunState, Stage, Start, Timestamp, ToolCall, Verdict,
+    Actor, Answer, Cost, Event, Json, Judgement, Message, PendingCall, PendingKind, Ruling,
+    RunKind, RunState, Stage, Start, Timestamp, ToolCall, Verdict,
 };
 use crate::tool::{Definition, nearest};
 
@@ -34,6 +34,9 @@ pub struct TestRun {
     /// When it happens; now if unset.
     #[serde(default)]
     pub time: Option<Timestamp>,
+    /// What its models have cost, for a rule that reads `run.cost`.
+    #[serde(default)]
+    pub cost: Cost,
     /// The calls, each a turn of its own.
     pub calls: Vec<TestCall>,
 }
@@ -152,6 +155,10 @@ impl PolicyTest {
         })
     }
 
+    pub(super) fn guard(&self) -> &Guard {
+        &self.guard
+    }
+
     /// Reads one line of a runs file. A blank line holds no run.
     ///
     /// # Errors
@@ -227,6 +234,12 @@ impl PolicyTest {
     }
 }
 
+impl Today for PolicyTest {
+    fn tool(&self, _agent: &str, name: &str) -> Option<&Tool> {
+        self.tools.get(name)
+    }
+}
+
 /// One run under way.
 struct Trial<'a> {
     guard: &'a Guard,
@@ -251,6 +264,11 @@ impl<'a> Trial<'a> {
         log.append(Event::Prompted {
             thread: None,
             messages: vec![Message::user(&run.input)],
+        });
+        log.append(Event::Spent {
+            thread: None,
+            model: String::new(),
+            cost: Some(run.cost),
         });
 
         let latest_decision = Arc::<Mutex<_>>::default();

@@ -103,6 +103,12 @@ impl<C> Http<C> {
         self.run
     }
 
+    /// Whether the client sends this header by itself.
+    #[cfg(feature = "openapi")]
+    pub(crate) fn sets_header(&self, name: &str) -> bool {
+        self.client.headers.contains_key(name)
+    }
+
     pub(crate) fn secrets(&self) -> &crate::record::Secrets {
         &self.scope.secrets
     }

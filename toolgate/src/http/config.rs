@@ -77,6 +77,13 @@ enum Source {
 }
 
 impl ClientConfig {
+    #[cfg(feature = "openapi")]
+    pub(crate) fn sets_header(&self, name: &str) -> bool {
+        self.headers
+            .iter()
+            .any(|(own, _)| own.eq_ignore_ascii_case(name))
+    }
+
     /// The only endpoints that the client may reach. With none, it may reach whatever the index holds.
     pub fn endpoints(self, endpoints: impl IntoIterator<Item = impl ToString>) -> Self {
         Self {
@@ -208,6 +215,11 @@ pub(crate) struct Client {
 }
 
 impl Client {
+    #[cfg(feature = "openapi")]
+    pub(crate) fn base_url(&self) -> Option<&Url> {
+        self.base_url.as_ref()
+    }
+
     pub(super) fn new(config: ClientConfig, network: &Network) -> Result<Self, ConfigError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 

@@ -105,11 +105,18 @@ impl Network {
 
     /// Adds the clients' endpoints to the index, unless an operator keeps it.
     pub(crate) async fn declare(&self, clients: &[Arc<Client>]) -> Result<(), StoreError> {
+        let endpoints = clients
+            .iter()
+            .flat_map(|client| client.endpoints.iter().cloned());
+        self.declare_endpoints(&endpoints.collect::<Vec<_>>()).await
+    }
+
+    pub(crate) async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
         if self.managed {
             return Ok(());
         }
-        let endpoints = clients.iter().flat_map(|client| &client.endpoints);
         let new: Vec<_> = endpoints
+            .iter()
             .filter(|endpoint| !self.declared.lock().contains(*endpoint))
             .cloned()
             .collect();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::seal::Chain;
 use super::store::{Access, RunPages, Sql, for_each_line};
 use super::{FORMAT_VERSION, Period, Store, StoreError, TrustedKeys};
-use crate::record::{Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
+use crate::record::{Cost, Entry, Event, Message, RunId, RunState, Seal, Start, Usage};
 
 /// How many runs are read in one trip to another thread.
 const BATCH: usize = 32;
@@ -151,6 +151,38 @@ impl RunRecord {
         Self::new(header, lines.map(|line| line.as_bytes().to_vec()).collect())
     }
 
+    /// Whether this text starts as an exported run does.
+    pub fn is_export(text: &str) -> bool {
+        let first = text
+            .trim_start_matches('\u{feff}')
+            .trim_start()
+            .lines()
+            .next();
+        first.is_some_and(is_header)
+    }
+
+    /// Reads any number of exports, one after the other.
+    pub fn import_all(text: &str) -> Result<Vec<Self>, StoreError> {
+        let mut starts = vec![0];
+        let mut offset = 0;
+        for line in text.split_inclusive('\n') {
+            if is_header(line)
+                && !text[..offset]
+                    .trim_start_matches('\u{feff}')
+                    .trim_start()
+                    .is_empty()
+            {
+                starts.push(offset);
+            }
+            offset += line.len();
+        }
+        starts.push(text.len());
+        starts
+            .windows(2)
+            .map(|range| Self::import(&text[range[0]..range[1]]))
+            .collect()
+    }
+
     /// Writes it as JSON Lines: a header with the seal, then each event exactly as it was hashed.
     pub fn export(&self, mut to: impl Write) -> io::Result<()> {
         serde_json::to_writer(&mut to, &self.header)?;
@@ -215,6 +247,11 @@ impl RunRecord {
         self.fold().usage
     }
 
+    /// What its models cost, if each had a price.
+    pub fn cost(&self) -> Option<Cost> {
+        self.fold().cost()
+    }
+
     fn fold(&self) -> RunState {
         let mut state = RunState::default();
         for entry in &self.entries {
@@ -222,4 +259,9 @@ impl RunRecord {
         }
         state
     }
+}
+
+fn is_header(line: &str) -> bool {
+    let line = line.trim_start_matches('\u{feff}').trim_start();
+    line.starts_with("{\"format\":")
 }

@@ -64,11 +64,6 @@ impl Loaded {
         self.row.summary.tenant.as_deref()
     }
 
-    pub(crate) fn is_session(&self) -> bool {
-        let start = self.state.start.as_ref();
-        start.is_some_and(|start| start.kind == RunKind::Session)
-    }
-
     pub(crate) fn cancelled_by(&self) -> Option<&str> {
         self.row.cancelled_by.as_deref()
     }
@@ -195,22 +190,35 @@ impl Journal {
         Ok(loaded)
     }
 
-    /// The state that this worker kept of a run, with what others have added since.
+    /// The state that this worker kept of a session, with what others have added since, up to this run's end.
     ///
-    /// `None` if it kept none, or if anything is amiss. Reading the run from its start then says what.
+    /// `None` if it kept none, or if anything is amiss. Reading the session from its start then says what.
     fn catch_up(&self, sql: &mut dyn Sql, settings: &Settings, row: &RunRow) -> Option<RunState> {
+        let org = self.store.org();
         let Snapshot {
             run,
             events,
             head,
             mut state,
-        } = self.sessions.take(row.summary.id)?;
-        if head != row.seal.head {
-            let chain = Chain::resume(self.store.org(), run, events, head);
+        } = self.sessions.take(&row.summary)?;
+        let position = state.start.as_ref()?.position;
+        let between = match position == row.position {
+            true => Vec::new(),
+            false => row.earlier_in_session_from(sql, org, position).ok()?,
+        };
+        let mut rows = between.iter().chain([row]);
+        let known = rows.next().filter(|known| known.summary.id == run)?;
+        if head != known.seal.head {
+            let chain = Chain::resume(org, run, events, head);
             let chain = chain
-                .read_rest(sql, row, |chain, body| apply(&mut state, chain, body))
+                .read_rest(sql, known, |chain, body| apply(&mut state, chain, body))
                 .ok()?;
-            chain.verify(&row.seal, &settings.trusted).ok()?;
+            chain.verify(&known.seal, &settings.trusted).ok()?;
+        }
+        for later in rows {
+            later
+                .fold_onto(&mut state, sql, org, &settings.trusted)
+                .ok()?;
         }
         // The row was found by columns that no seal covers.
         let start = state.start.as_ref()?;
@@ -279,7 +287,7 @@ impl Journal {
 
     /// Leaves the state of a session that was only read where the next load finds it.
     pub(crate) fn put_back(&self, run: Loaded) {
-        if run.is_session() {
+        if run.row.summary.session.is_some() {
             self.sessions.keep(Snapshot {
                 run: run.id(),
                 events: run.row.seal.events,

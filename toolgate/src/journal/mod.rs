@@ -11,6 +11,7 @@ mod export;
 mod key_file;
 mod keys;
 mod log;
+mod news;
 mod read_chain;
 mod run_log;
 #[cfg(feature = "mcp")]
@@ -43,6 +44,7 @@ use toolgate_core::seal;
 
 pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
+pub(crate) use news::Position;
 pub(crate) use run_log::{Recorded, RunLog};
 #[cfg(feature = "mcp")]
 pub(crate) use served::{SessionKey, generation_key};

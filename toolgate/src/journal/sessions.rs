@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::StoreError;
-use super::store::{Access, Store};
+use super::store::{Access, RunSummary, Store};
 use crate::journal::sql::params;
 use crate::record::{Digest, Entry, Event, RunId, RunKind, RunState, Start, Timestamp};
 
@@ -38,11 +38,15 @@ impl RecentSessions {
         recent.push_back((Instant::now(), snapshot));
     }
 
-    pub(super) fn take(&self, run: RunId) -> Option<Snapshot> {
+    /// The latest snapshot of this run's session.
+    pub(super) fn take(&self, run: &RunSummary) -> Option<Snapshot> {
+        let is_of_session = |start: &Arc<Start>| {
+            start.session == run.session && start.tenant.as_deref() == run.tenant.as_deref()
+        };
         let mut recent = self.0.lock();
         let at = recent
             .iter()
-            .rposition(|(_, snapshot)| snapshot.run == run)?;
+            .rposition(|(_, snapshot)| snapshot.state.start.as_ref().is_some_and(is_of_session))?;
         recent.remove(at).map(|(_, snapshot)| snapshot)
     }
 }

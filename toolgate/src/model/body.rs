@@ -134,17 +134,21 @@ fn is_own<P: Protocol>(plan: &Plan<'_, P>, request: &ModelRequest<'_>, native: &
         || (native.origin.starts_with(plan.origin) && native.origin == *bound_origin(plan, request))
 }
 
-/// After a handoff, new instructions or trimming this differs, and bound turns go back without their reasoning.
+/// After a handoff, new instructions, trimming or a compaction this differs, and bound turns go back without their reasoning.
 pub(super) fn bound_origin<'a, P: Protocol>(
     plan: &Plan<'_, P>,
     request: &'a ModelRequest<'_>,
 ) -> &'a Arc<str> {
     request.encoded.bound_origin.get_or_init(|| {
-        let context = json!([
-            plan.instructions(request),
-            tools(plan, request),
-            request.trimmed
-        ]);
+        let mut context = vec![
+            json!(plan.instructions(request)),
+            json!(tools(plan, request)),
+            json!(request.trimmed),
+        ];
+        if request.compactions > 0 {
+            context.push(json!(request.compactions));
+        }
+        let context = Value::Array(context);
         format!(
             "{} {}",
             plan.origin,

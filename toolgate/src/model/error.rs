@@ -100,6 +100,14 @@ impl ModelError {
         }
     }
 
+    /// Whether the model worked on the request, which is then paid for.
+    pub(crate) fn was_answered(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused(_) | Self::Truncated(_) | Self::Unusable(_)
+        )
+    }
+
     /// Whether the account is out of money, which no waiting mends.
     pub(super) fn is_out_of_credit(&self) -> bool {
         let Self::Api { code, message, .. } = self else {

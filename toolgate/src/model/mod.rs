@@ -8,6 +8,7 @@ mod arguments;
 mod calls;
 mod content;
 mod error;
+mod overflow;
 mod provider;
 mod retry;
 mod settings;
@@ -56,5 +57,7 @@ pub use settings::ToolChoice;
 
 pub(crate) use configured::ConfiguredModel;
 pub(crate) use encoded::Encoded;
+pub(crate) use overflow::Overflow;
+pub(crate) use request::Purpose;
 pub(crate) use schemas::{OfferedTools, OutputSchema};
 pub(crate) use trace::{trace_error, trace_usage, traced};

@@ -10,13 +10,22 @@ use crate::tool::{Schema, ToolSpec};
 #[derive(Debug)]
 pub enum ModelClient {}
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Turn,
+    Summary,
+}
+
 /// What a model is asked.
 pub struct ModelRequest<'a> {
     pub(crate) agent: &'a str,
+    pub(crate) purpose: Purpose,
     pub(crate) instructions: &'a str,
     pub(crate) messages: &'a [Message],
     /// How many of the session's messages were left out ahead of them.
     pub(crate) trimmed: usize,
+    /// How many times the conversation has been compacted.
+    pub(crate) compactions: u32,
     /// Where the messages start that the model has not been sent before.
     pub(crate) new_from: usize,
     pub(crate) first_turn: bool,
@@ -39,7 +48,12 @@ impl<'a> ModelRequest<'a> {
         self.instructions
     }
 
-    /// The conversation so far.
+    /// The runner wants a summary of old turns, which the one message holds, and no turn of the conversation.
+    pub fn is_for_summary(&self) -> bool {
+        self.purpose == Purpose::Summary
+    }
+
+    /// The conversation so far. It only grows at its end, until it is compacted.
     pub fn messages(&self) -> &'a [Message] {
         self.messages
     }

@@ -13,6 +13,7 @@ use crate::tool::Schema;
 pub(crate) struct OfferedTools {
     toolbox: Toolbox,
     schemas: OnceLock<HashMap<String, WireSchema>>,
+    size: OnceLock<usize>,
     chat: RenderedLists,
     responses: RenderedLists,
     messages: RenderedLists,
@@ -38,6 +39,7 @@ impl OfferedTools {
         Self {
             toolbox,
             schemas: OnceLock::new(),
+            size: OnceLock::new(),
             chat: RenderedLists::default(),
             responses: RenderedLists::default(),
             messages: RenderedLists::default(),
@@ -50,6 +52,15 @@ impl OfferedTools {
 
     pub(crate) fn all(&self) -> &[Tool] {
         self.toolbox.all()
+    }
+
+    /// About how many bytes they take in a request.
+    pub(crate) fn size(&self) -> usize {
+        let size = |tool: &Tool| {
+            let spec = tool.spec();
+            spec.name.len() + spec.description.len() + spec.parameters.to_string().len()
+        };
+        *self.size.get_or_init(|| self.all().iter().map(size).sum())
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&Tool> {

@@ -11,11 +11,13 @@ use secrecy::ExposeSecret as _;
 
 use super::AgentBuilder;
 use super::output::OutputFormat;
+use super::summary::Summariser;
 use crate::ConfigError;
 use crate::gate::policy::ToolsSoFar;
 use crate::guard::{Guard, GuardIdentity, Guardrail, RunContext, States, ToolReturn};
 use crate::http::{Client, ClientConfig};
 use crate::model::{ConfiguredModel, OfferedTools};
+use crate::record::Cost;
 use crate::tool::Definition;
 
 /// A long stream is mostly framing, and is not held in memory.
@@ -79,7 +81,7 @@ impl<O> Agent<O> {
         &self.config.name
     }
 
-    pub(super) fn cast<T>(&self) -> Agent<T> {
+    pub(crate) fn cast<T>(&self) -> Agent<T> {
         Agent {
             config: self.config.clone(),
             team: self.team.clone(),
@@ -101,7 +103,7 @@ impl<O> Agent<O> {
         })
     }
 
-    fn members(&self) -> impl Iterator<Item = &Arc<AgentConfig>> {
+    pub(super) fn members(&self) -> impl Iterator<Item = &Arc<AgentConfig>> {
         [&self.config].into_iter().chain(self.team.values())
     }
 
@@ -148,6 +150,21 @@ pub(super) enum Instructions {
     Computed(Box<dyn Fn(&RunContext<'_>) -> String + Send + Sync>),
 }
 
+impl Instructions {
+    /// What the model is told in a run whose answer has this format.
+    pub(super) fn text(&self, run: &RunContext<'_>, format: &OutputFormat) -> Arc<str> {
+        let own = match self {
+            Self::Fixed(text) => text.clone(),
+            Self::Computed(compute) => compute(run).into(),
+        };
+        if format.hint.is_empty() {
+            own
+        } else {
+            format!("{own}\n\n{}", format.hint).trim().into()
+        }
+    }
+}
+
 /// The agent behind one of another agent's tools.
 pub(super) struct Delegate {
     pub(super) agent: Arc<str>,
@@ -166,6 +183,8 @@ pub(super) struct Limits {
     pub(super) turns: u32,
     pub(super) tool_calls: Option<u32>,
     pub(super) tokens: Option<u64>,
+    pub(super) cost: Option<Cost>,
+    pub(super) context: Option<u64>,
     pub(super) duration: Option<Duration>,
     pub(super) denials: u32,
     pub(super) end_on_denial: bool,
@@ -179,6 +198,8 @@ impl Default for Limits {
             turns: 20,
             tool_calls: None,
             tokens: None,
+            cost: None,
+            context: None,
             duration: None,
             denials: 10,
             end_on_denial: false,
@@ -202,6 +223,9 @@ pub(super) struct AgentConfig {
     /// The model, then its fallbacks.
     pub(super) models: Vec<ConfiguredModel>,
     pub(super) tools: OfferedTools,
+    /// The same with the tool that reads on in a long output, unless a model takes no more tools.
+    pub(super) tools_with_reader: Option<OfferedTools>,
+    pub(super) summariser: Option<Summariser>,
     pub(super) delegates: HashMap<String, Delegate>,
     pub(super) output_format: OutputFormat,
     pub(super) limits: Limits,

@@ -10,11 +10,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::agent::{AgentConfig, Delegate, DelegateKind, Guardrails, Instructions, Limits};
+use super::compact::MIN_WINDOW;
 use super::output::{OutputFormat, OutputOptions};
+use super::read_output::READER;
+use super::summary::Summariser;
 use super::{Agent, RunContext};
 use crate::ConfigError;
 use crate::guard::{Guardrail, Needs, Tool, ToolReturn, Toolbox, Tools};
-use crate::model::{ConfiguredModel, Model, OfferedTools};
+use crate::model::{ConfiguredModel, Model, ModelError, OfferedTools};
+use crate::record::Message;
 use crate::tool::ToolSpec;
 
 /// Builds an [`Agent`]. Start with [`Agent::builder`]. Only the model must be given.
@@ -73,6 +77,8 @@ struct Parts {
     team: Vec<Arc<AgentConfig>>,
     output: OutputOptions,
     limits: Limits,
+    max_cost: Option<f64>,
+    summariser: Option<Summariser>,
     guardrails: Guardrails,
 }
 
@@ -88,6 +94,8 @@ impl AgentBuilder {
             team: Vec::new(),
             output: OutputOptions::default(),
             limits: Limits::default(),
+            max_cost: None,
+            summariser: None,
             guardrails: Guardrails::default(),
         };
         Self {
@@ -232,6 +240,15 @@ impl<O> AgentBuilder<O> {
         self
     }
 
+    /// What a run's models may cost before it takes no more turns, those of sub-agents included.
+    ///
+    /// It is in the currency of the runner's [prices](crate::RunnerBuilder::price). A run does not start if a model
+    /// that it can reach has none.
+    pub fn max_cost(mut self, max: f64) -> Self {
+        self.parts.max_cost = Some(max);
+        self
+    }
+
     /// How long a run may go on without pausing. An effect that is under way still finishes.
     pub fn max_duration(mut self, duration: Duration) -> Self {
         self.parts.limits.duration = Some(duration);
@@ -262,6 +279,34 @@ impl<O> AgentBuilder<O> {
     /// The journal, totals and taint keep all of them.
     pub fn max_history(mut self, messages: usize) -> Self {
         self.parts.limits.history = Some(messages);
+        self
+    }
+
+    /// Compacts the context before it has this many tokens.
+    ///
+    /// Without it, the model's window is learnt from its first refusal. Set it to spend less on each turn, or for a
+    /// server that cuts a long request without a word.
+    pub fn max_context_tokens(mut self, tokens: u64) -> Self {
+        self.parts.limits.context = Some(tokens);
+        self
+    }
+
+    /// Writes the summary of old turns when the context is compacted, in place of the agent's model.
+    ///
+    /// It gets the messages that are to go, which start with the last summary if there was one. An `Err` stops the
+    /// run, which can be resumed.
+    pub fn summary_with<F, E>(
+        mut self,
+        summarise: impl Fn(Vec<Message>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        self.parts.summariser = Some(Box::new(move |messages| {
+            let summary = summarise(messages);
+            Box::pin(async move { summary.await.map_err(ModelError::other) })
+        }));
         self
     }
 
@@ -308,6 +353,7 @@ impl<O> AgentBuilder<O> {
     /// - The name is blank, or is not on one line.
     /// - There is no model, or a model cannot work as it is set up or with so many tools.
     /// - A tool's declaration or the output type's schema is not valid.
+    /// - `max_cost` is below zero, or `max_context_tokens` below 1,000.
     /// - Two tools, or two of the agents that it reaches, have the same name.
     #[track_caller]
     pub fn build(self) -> Result<Agent<O>, ConfigError>
@@ -337,14 +383,27 @@ impl<O> AgentBuilder<O> {
             tools = tools.and(Tool::untyped(spec, Needs::default(), None)?);
         }
         let team = team_by_name(&name, parts.team)?;
+        let tools_with_reader = Toolbox::new(tools.clone().and(READER.clone()))?;
         let tools = Toolbox::new(tools)?;
+        let validate = |tools: &Toolbox| {
+            let specs: Vec<_> = tools.all().iter().map(Tool::spec).collect();
+            models
+                .iter()
+                .try_for_each(|configured| configured.model.validate(&specs))
+        };
+        validate(&tools).map_err(|error| ConfigError::new(format!("agent `{name}`: {error}")))?;
+        let tools_with_reader = validate(&tools_with_reader)
+            .is_ok()
+            .then(|| OfferedTools::new(tools_with_reader));
 
-        let specs: Vec<_> = tools.all().iter().map(Tool::spec).collect();
-        for configured in &models {
-            configured
-                .model
-                .validate(&specs)
-                .map_err(|error| ConfigError::new(format!("agent `{name}`: {error}")))?;
+        let mut limits = parts.limits;
+        if let Some(max) = parts.max_cost {
+            limits.cost = Some(super::cost::cap("max_cost", max)?);
+        }
+        if limits.context.is_some_and(|tokens| tokens < MIN_WINDOW) {
+            return Err(ConfigError::new(format!(
+                "agent `{name}`: `max_context_tokens` is too small to work in; give {MIN_WINDOW} or more"
+            )));
         }
         let output_format = OutputFormat::new::<O>(parts.output).map_err(|problem| {
             ConfigError::new(format!("the output type of `{name}`: {problem}"))
@@ -354,9 +413,11 @@ impl<O> AgentBuilder<O> {
             instructions: parts.instructions,
             models,
             tools: OfferedTools::new(tools),
+            tools_with_reader,
+            summariser: parts.summariser,
             delegates,
             output_format,
-            limits: parts.limits,
+            limits,
             guardrails: parts.guardrails,
             prepared: Default::default(),
         };

@@ -1,13 +1,16 @@
 //! Sets up a runner: a guard's settings, and the hooks on its runs.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::cost::{CostScope, Pricing};
 use super::stream::{Hook, Listeners};
 use super::{Agent, RunEvent, Runner};
 use crate::ConfigError;
 use crate::guard::Builder;
-use crate::record::RunId;
+use crate::record::{Price, RunId};
 
 /// Builds a [`Runner`]. By default it has the built-in rules and the store `.toolgate/toolgate.db`.
 ///
@@ -30,12 +33,34 @@ pub type RunnerBuilder = Builder<ForRunner>;
 #[derive(Default)]
 pub struct ForRunner {
     hooks: Vec<Hook>,
+    prices: HashMap<String, Price>,
+    caps: Vec<(f64, CostScope)>,
 }
 
 impl RunnerBuilder {
     /// Is shown what happens in every run, text deltas and the outcome aside. It only observes, and must not block.
     pub fn on_event(mut self, hook: impl Fn(RunId, &RunEvent) + Send + Sync + 'static) -> Self {
         self.own.hooks.push(Arc::new(hook));
+        self
+    }
+
+    /// What the model with this name charges. Runs then record their cost, in the price's currency.
+    pub fn price(mut self, model: impl Into<String>, price: Price) -> Self {
+        self.own.prices.insert(model.into(), price);
+        self
+    }
+
+    /// Takes no more turns for an actor whose runs have cost `max` within the last `window`, on any worker of the store.
+    ///
+    /// Runs with no actor share one total. Each tenant's actors are counted apart.
+    pub fn max_cost_per_actor(mut self, max: f64, window: Duration) -> Self {
+        self.own.caps.push((max, CostScope::Actor(window)));
+        self
+    }
+
+    /// The same for all of a tenant's runs. Runs with no tenant share one total.
+    pub fn max_cost_per_tenant(mut self, max: f64, window: Duration) -> Self {
+        self.own.caps.push((max, CostScope::Tenant(window)));
         self
     }
 
@@ -50,7 +75,13 @@ impl RunnerBuilder {
     ///
     /// See [`Builder`].
     pub async fn build(mut self) -> Result<Runner, ConfigError> {
-        let hooks: Arc<[Hook]> = std::mem::take(&mut self.own.hooks).into();
+        let ForRunner {
+            hooks,
+            prices,
+            caps,
+        } = std::mem::take(&mut self.own);
+        let pricing = Arc::new(Pricing::new(prices, caps)?);
+        let hooks: Arc<[Hook]> = hooks.into();
         let shared_hooks = hooks.clone();
         let observe = move |run| {
             Listeners {
@@ -63,6 +94,8 @@ impl RunnerBuilder {
         Ok(Runner {
             guard: self.build_guard(Some(Box::new(observe))).await?,
             hooks,
+            pricing,
+            background: Arc::default(),
         })
     }
 }

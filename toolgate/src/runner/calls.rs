@@ -11,7 +11,7 @@ use super::conversation::{ActiveRun, ConversationRef};
 use super::{Denial, RunErrorKind};
 use crate::guard::{Guardrail, Permit, Step, ToolReturn};
 use crate::journal::StoreError;
-use crate::record::{CallId, FailedCall, Judgement};
+use crate::record::{CallId, FailedCall, Judgement, READ_OUTPUT};
 
 const CONCURRENT_READS: usize = 64;
 
@@ -33,6 +33,8 @@ enum CallKind {
     /// A tool with side effects, a sub-agent, which may have some, or a name that may be a slip for either.
     Effect,
     Handoff,
+    /// The runner's own tool for reading on in a long output.
+    ReadOutput,
 }
 
 /// What, earlier in a turn, stops an effect that nobody has approved.
@@ -48,6 +50,7 @@ impl CallKind {
     fn of(agent: &AgentConfig, tool: &str) -> Self {
         match agent.delegates.get(tool) {
             Some(delegate) if delegate.kind == DelegateKind::Handoff => Self::Handoff,
+            None if tool == READ_OUTPUT => Self::ReadOutput,
             None if agent
                 .tools
                 .get(tool)
@@ -86,6 +89,13 @@ impl ActiveRun {
                 .log
                 .read(|state| Some(CallKind::of(agent, &state.open.get(&call)?.request.name)));
             let Some(kind) = kind else { continue };
+            if kind == CallKind::ReadOutput {
+                self.read_output(conversation, call);
+                continue;
+            }
+            if self.refuse_repeat(call) {
+                continue;
+            }
             if kind == CallKind::Effect {
                 self.read_together(std::mem::take(&mut reads), &guardrails)
                     .await?;

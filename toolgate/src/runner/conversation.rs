@@ -6,11 +6,12 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use toolgate_core::policy::Disarmer;
 
-use super::agent::{AgentConfig, Instructions};
+use super::agent::AgentConfig;
 use super::calls::Progress;
+use super::interject::has_calls_set_aside;
 use super::stream::{EventSender, Listeners};
 use super::turn::ModelContext;
-use super::{Agent, Denial, RunContext, RunErrorKind, RunEvent, Runner};
+use super::{Agent, CostLimit, CostScope, Denial, RunContext, RunErrorKind, RunEvent, Runner};
 use crate::ConfigError;
 use crate::guard::Caller;
 use crate::record::{CallId, Event, Json, Message, Reply, RunState, Thread};
@@ -84,6 +85,8 @@ enum NextStep {
     RunCalls(Vec<CallId>),
     CheckAnswer(Arc<Reply>),
     RequestTurn,
+    /// The user has had an answer, and only calls that were set aside are left.
+    AwaitApprovals,
 }
 
 impl ActiveRun {
@@ -111,23 +114,15 @@ impl ActiveRun {
         conversation: ConversationRef<'_>,
         agent: &AgentConfig,
     ) {
-        let own = match &agent.instructions {
-            Instructions::Fixed(text) => text.to_string(),
-            Instructions::Computed(compute) => compute(&RunContext {
-                start: self.caller.log.start(),
-                states: &self.caller.states,
-            }),
+        let run = RunContext {
+            start: self.caller.log.start(),
+            states: &self.caller.states,
         };
         let format = &conversation.owner.output_format;
-        let text = if format.hint.is_empty() {
-            own
-        } else {
-            format!("{own}\n\n{}", format.hint).trim().to_owned()
-        };
         self.caller.record(Event::Briefed {
             thread: conversation.thread,
             agent: agent.name.clone(),
-            instructions: text.into(),
+            instructions: agent.instructions.text(&run, format),
             cites_calls: format.claims,
         });
     }
@@ -149,6 +144,18 @@ impl ActiveRun {
                 match step {
                     NextStep::RunCalls(calls) => {
                         if self.run_calls(conversation, agent, calls).await? == Progress::Waiting {
+                            if conversation.thread.is_none() {
+                                Box::pin(self.run_calls_set_aside()).await?;
+                            }
+                            return Ok(Stop::Paused);
+                        }
+                    }
+                    NextStep::AwaitApprovals => {
+                        Box::pin(self.run_calls_set_aside()).await?;
+                        let is_idle = |state: &RunState| {
+                            state.conversation(None).is_some_and(|root| root.is_idle)
+                        };
+                        if self.caller.log.read(is_idle) {
                             return Ok(Stop::Paused);
                         }
                     }
@@ -159,9 +166,13 @@ impl ActiveRun {
                             let passed = checked.as_ref().ok().and_then(Option::as_ref);
                             self.emit_checked(conversation, reply, passed);
                         }
-                        if let Some(answer) = checked? {
-                            return Ok(Stop::Answered(answer));
+                        let Some(output) = checked? else { continue };
+                        if conversation.thread.is_some()
+                            || !self.caller.log.read(has_calls_set_aside)
+                        {
+                            return Ok(Stop::Answered(output));
                         }
+                        self.caller.record(Event::Responded { output });
                     }
                     NextStep::RequestTurn => {
                         let context = match &mut context {
@@ -280,13 +291,16 @@ impl ActiveRun {
         let open = state
             .open
             .iter()
-            .filter(|(_, call)| call.thread == conversation.thread);
+            .filter(|(_, call)| call.thread == conversation.thread && call.set_aside_by.is_none());
         let open: Vec<_> = open.map(|(id, _)| *id).collect();
         if !open.is_empty() {
             return Ok((agent, NextStep::RunCalls(open)));
         }
         if let Some(reply) = &recorded.answer {
             return Ok((agent, NextStep::CheckAnswer(reply.clone())));
+        }
+        if recorded.is_idle {
+            return Ok((agent, NextStep::AwaitApprovals));
         }
 
         // The other limits only stop the model from taking another turn.
@@ -320,6 +334,14 @@ impl ActiveRun {
             && recorded.tokens >= limit
         {
             return Err(RunErrorKind::MaxTokens(limit));
+        }
+        let run_cap = run_limits.cost.filter(|max| state.priced_cost() >= *max);
+        let own_cap = own_limits
+            .cost
+            .filter(|max| is_sub_agent && recorded.cost >= *max);
+        if let Some(max) = run_cap.or(own_cap) {
+            let scope = CostScope::Run;
+            return Err(RunErrorKind::MaxCost(CostLimit { max, scope }));
         }
         Ok((agent, NextStep::RequestTurn))
     }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Denial;
+use super::{CostLimit, Denial};
 use crate::ConfigError;
 use crate::journal::{Halt, StoreError};
 use crate::model::ModelError;
-use crate::record::{ClaimOutcome, Evaluation, Message, RunId, Usage};
+use crate::record::{ClaimOutcome, Cost, Evaluation, Message, RunId, Usage};
 
 /// A run stopped without an answer. All that it did so far is in the journal, and its conversation is here.
 pub struct RunError(pub(super) Box<Details>);
@@ -18,6 +18,7 @@ pub(super) struct Details {
     pub(super) run: Option<RunId>,
     pub(super) messages: Arc<Vec<Message>>,
     pub(super) usage: Usage,
+    pub(super) cost: Option<Cost>,
 }
 
 impl RunError {
@@ -41,6 +42,11 @@ impl RunError {
         self.0.usage
     }
 
+    /// What they cost, if each model has a price.
+    pub fn cost(&self) -> Option<Cost> {
+        self.0.cost
+    }
+
     /// Whether [`Runner::resume`](crate::Runner::resume) can go on with the run once the cause is gone.
     pub fn is_resumable(&self) -> bool {
         self.0.run.is_some() && self.0.kind.is_resumable()
@@ -54,6 +60,7 @@ impl<K: Into<RunErrorKind>> From<K> for RunError {
             run: None,
             messages: Arc::default(),
             usage: Usage::default(),
+            cost: None,
         }))
     }
 }
@@ -105,6 +112,9 @@ pub enum RunErrorKind {
     /// The run used all its tokens.
     #[error("the run used its {0} tokens; raise `max_total_tokens` and resume it")]
     MaxTokens(u64),
+    /// The run, its actor or its tenant has cost all that it may.
+    #[error("{0}")]
+    MaxCost(CostLimit),
     /// The run used all its time.
     #[error("the run took longer than {}; resume it to go on", humantime::format_duration(*.0))]
     MaxDuration(Duration),
@@ -138,7 +148,7 @@ pub enum RunErrorKind {
     /// The run cannot start or resume as it is set up.
     #[error(transparent)]
     Config(#[from] ConfigError),
-    /// The session has a run that is paused or under way.
+    /// The session has a run that is under way, or that waits to be told whether an effect happened.
     #[error(
         "the session's run {0} has not ended; resume it, or end it with `toolgate runs cancel {0}`"
     )]
@@ -149,6 +159,9 @@ pub enum RunErrorKind {
     /// The run had failed for good before it was resumed.
     #[error("the run has failed: {0}")]
     Ended(String),
+    /// A run that was only read has stopped for this cause, and can be resumed.
+    #[error("the run has stopped: {0}")]
+    Stopped(String),
     /// The runner is shutting down.
     #[error("the runner is shutting down; resume the run elsewhere")]
     ShuttingDown,

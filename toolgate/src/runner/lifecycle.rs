@@ -20,13 +20,19 @@ use crate::record::{Event, Message, Redact as _, RunId, RunKind, RunState, RunSt
 type Stopped = (RunId, RunState);
 
 enum Opened {
-    /// This worker holds its lease. A new run comes with its input.
-    Held {
-        log: RunLog,
-        input: Option<Vec<Message>>,
-    },
+    /// This worker holds its lease.
+    Held { log: RunLog, input: NewInput },
     /// It has ended, or still waits, and this is how it stands.
     NothingToDo(RunId, Box<RunState>),
+}
+
+/// What is to be recorded before a run goes on.
+enum NewInput {
+    None,
+    /// A new run's.
+    First(Vec<Message>),
+    /// What joins a run that waits for approval.
+    Interjection(Vec<Message>),
 }
 
 impl RunRequest {
@@ -57,6 +63,7 @@ impl RunRequest {
         if guard.stopping().is_cancelled() {
             return Err(RunErrorKind::ShuttingDown.into());
         }
+        self.runner.pricing.check_prices(&self.agent)?;
         self.agent.prepare(&guard, &self.states).await?;
         let (log, input) = match Box::pin(self.open()).await? {
             Opened::Held { log, input } => (log, input),
@@ -69,6 +76,7 @@ impl RunRequest {
         if log.read(|state| state.own_state != types) {
             log.append(Event::StateGiven { types });
         }
+        let key = self.keyed_id();
         let listeners = Listeners {
             run: id,
             hooks: self.runner.hooks.clone(),
@@ -85,12 +93,29 @@ impl RunRequest {
 
         let may_have_rival = self.key.is_some() || self.session.is_some();
         let work = async {
-            if let Some(messages) = input {
-                active.record_input(active.root(), messages);
-                // A key or a place in a session is made this run's in the store before anything is done under it.
-                if may_have_rival {
-                    log.flush().await?;
+            let mut must_be_stored = false;
+            let mut has_joined = false;
+            match input {
+                NewInput::None => {}
+                NewInput::First(messages) => {
+                    active.record_input(active.root(), messages);
+                    // A key or a place in a session is made this run's in the store before anything is done under it.
+                    must_be_stored = may_have_rival;
                 }
+                NewInput::Interjection(messages) => {
+                    Box::pin(active.interject(messages, key)).await?;
+                    has_joined = true;
+                }
+            }
+            if let Some(EventSender::Broadcast(broadcast)) = &active.listeners.sender {
+                log.flush().await?;
+                broadcast.begin(id);
+            } else if must_be_stored {
+                log.flush().await?;
+            }
+            // The model must not be told that a call waits which has been answered.
+            if has_joined {
+                Box::pin(active.run_calls_set_aside()).await?;
             }
             active.run_conversation(active.root()).await
         };
@@ -154,10 +179,10 @@ impl RunRequest {
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(self.begin(input).await?)
+        self.begin(input).await
     }
 
-    async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunErrorKind> {
+    async fn begin(&self, input: Vec<Message>) -> Result<Opened, RunError> {
         self.check_input(&input)?;
         self.runner.store().check_own_key().await?;
         let guardrails = &self.agent.config.guardrails.input;
@@ -172,7 +197,23 @@ impl RunRequest {
             self.runner.policy().reference(),
         );
         start.run = self.keyed_id().unwrap_or(start.run);
-        let earlier = self.earlier_runs().await?;
+        let last = self.last_of_session().await?;
+        let earlier = match last {
+            None => RunState::default(),
+            Some(last) if let Some(&joined) = last.state.joined.get(&start.run) => {
+                let journal = self.runner.guard.journal();
+                journal.put_back(last);
+                return self.resume(journal.load(joined).await?).await;
+            }
+            Some(last) if self.can_join(&last, &input) => {
+                let secrets = &self.runner.guard.network().secrets;
+                verdict.map_err(|objection| {
+                    RunErrorKind::InputGuardrail(secrets.scrub_text(objection))
+                })?;
+                return self.join(last, input).await;
+            }
+            Some(last) => self.end_last_run(last).await?,
+        };
         start.position = earlier.start.as_ref().map_or(0, |last| last.position + 1);
         start.actor = self.actor.clone().map(Arc::new);
         start.tenant = self.tenant.clone();
@@ -190,12 +231,31 @@ impl RunRequest {
                 resumable: false,
             });
             log.close().await?;
-            return Err(kind);
+            return Err(kind.into());
         }
         Ok(Opened::Held {
             log,
-            input: Some(input),
+            input: NewInput::First(input),
         })
+    }
+
+    async fn join(&self, last: Loaded, input: Vec<Message>) -> Result<Opened, RunError> {
+        let id = last.id();
+        self.check_policy_file(&last)?;
+        self.check_state(&last)?;
+        let guard = &self.runner.guard;
+        match guard
+            .journal()
+            .resume(last, guard.policy().reference())
+            .await
+        {
+            Ok(log) => Ok(Opened::Held {
+                log,
+                input: NewInput::Interjection(input),
+            }),
+            Err(StoreError::Busy(_)) => Err(RunErrorKind::SessionBusy(id).into()),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn check_input(&self, input: &[Message]) -> Result<(), ConfigError> {
@@ -219,20 +279,13 @@ impl RunRequest {
         Ok(())
     }
 
-    /// The state that the session's runs have left. A run that stopped half-way is ended first, since resuming it
-    /// later would judge its calls without those that came after.
-    async fn earlier_runs(&self) -> Result<RunState, RunErrorKind> {
+    async fn last_of_session(&self) -> Result<Option<Loaded>, RunErrorKind> {
         let Some(session) = &self.session else {
-            return Ok(RunState::default());
+            return Ok(None);
         };
-        let Some(last) = self
-            .runner
-            .guard
-            .journal()
-            .load_session(self.tenant.as_ref(), session)
-            .await?
-        else {
-            return Ok(RunState::default());
+        let journal = self.runner.guard.journal();
+        let Some(last) = journal.load_session(self.tenant.as_ref(), session).await? else {
+            return Ok(None);
         };
         self.check_actor(&last, "session")?;
         if last
@@ -246,6 +299,12 @@ impl RunRequest {
             )
             .into());
         }
+        Ok(Some(last))
+    }
+
+    /// The state that the session's runs have left. A run that stopped half-way is ended first, since resuming it
+    /// later would judge its calls without those that came after.
+    async fn end_last_run(&self, last: Loaded) -> Result<RunState, RunErrorKind> {
         let id = last.id();
         let now = self.runner.store().now();
         let may_have_acted = last
@@ -323,6 +382,16 @@ impl RunRequest {
         Ok(())
     }
 
+    fn check_policy_file(&self, run: &Loaded) -> Result<(), ConfigError> {
+        if run.state.had_policy_file && self.runner.policy().reference().is_builtin() {
+            return Err(ConfigError::new(format!(
+                "run {} began under a policy file, and this runner has only the built-in rules; set TOOLGATE_POLICY",
+                run.id()
+            )));
+        }
+        Ok(())
+    }
+
     async fn resume(&self, run: Loaded) -> Result<Opened, RunError> {
         let guard = &self.runner.guard;
         let id = run.id();
@@ -345,12 +414,7 @@ impl RunRequest {
             let state = self.runner.write_cancellation(run, "").await?;
             return Ok(Opened::NothingToDo(id, Box::new(state)));
         }
-        if run.state.had_policy_file && policy.is_builtin() {
-            let problem = format!(
-                "run {id} began under a policy file, and this runner has only the built-in rules; set TOOLGATE_POLICY"
-            );
-            return Err(ConfigError::new(problem).into());
-        }
+        self.check_policy_file(&run)?;
         // A run that would only pause again is left as it is, so that polling it writes nothing.
         if run.state.status == RunStatus::Paused
             && !guard.has_approver()
@@ -372,7 +436,10 @@ impl RunRequest {
                 _ => Err(StoreError::Busy(id).into()),
             },
             Err(error) => Err(error.into()),
-            Ok(log) => Ok(Opened::Held { log, input: None }),
+            Ok(log) => Ok(Opened::Held {
+                log,
+                input: NewInput::None,
+            }),
         }
     }
 
@@ -425,7 +492,7 @@ fn record_stop(caller: &Caller, stop: Result<Stop, RunErrorKind>) -> Result<(), 
 }
 
 /// All that the user wrote in some messages.
-fn user_text(messages: &[Message]) -> String {
+pub(super) fn user_text(messages: &[Message]) -> String {
     let mut texts = Vec::new();
     for message in messages {
         if let Message::User { text, .. } = message {

@@ -3,17 +3,26 @@
 mod agent;
 mod agent_builder;
 mod answer;
+mod attach;
+mod background;
 mod builder;
 mod calls;
+mod compact;
 mod conversation;
+mod cost;
 mod delegation;
 mod disarm;
 mod error;
+mod follow;
+mod interject;
 mod lifecycle;
 mod outcome;
 mod output;
+mod read_output;
+mod replay;
 mod run;
 mod stream;
+mod summary;
 mod trace;
 mod turn;
 mod worker;
@@ -23,13 +32,20 @@ use std::sync::Arc;
 
 pub use agent::Agent;
 pub use agent_builder::AgentBuilder;
+pub use attach::{Attached, Cursor, SessionMessages};
 pub use builder::{ForRunner, RunnerBuilder};
+pub use cost::{CostLimit, CostScope};
 pub use error::{RunError, RunErrorKind};
 pub use outcome::{FinishedRun, Outcome, PausedRun};
 pub use run::{Input, Run};
 pub use stream::{RunEvent, RunStream};
 pub use worker::Worker;
 
+#[cfg(feature = "ag-ui")]
+pub(crate) use follow::{Followed, Follower, Owner};
+
+use self::background::BackgroundRuns;
+use self::cost::Pricing;
 use self::stream::Hook;
 use crate::ConfigError;
 use crate::claims::{Evaluation, Evidence, EvidenceSource, NoEvidence, Stored};
@@ -75,6 +91,8 @@ use crate::record::{Answer, ApprovalId, Event, PendingCall, RunId, RunKind, RunS
 pub struct Runner {
     guard: Guard,
     hooks: Arc<[Hook]>,
+    pricing: Arc<Pricing>,
+    background: Arc<BackgroundRuns>,
 }
 
 impl Runner {
@@ -92,7 +110,8 @@ impl Runner {
         RunnerBuilder::default()
     }
 
-    /// Starts a run from a prompt or from earlier messages. Await it, or read it with [`Run::stream`].
+    /// Starts a run from a prompt or from earlier messages. Await it, read it with [`Run::stream`], or leave it to
+    /// itself with [`Run::spawn`].
     pub fn run<O>(&self, agent: &Agent<O>, input: impl Into<Input>) -> Run<O> {
         Run::new(self, agent, run::Origin::Input(input.into().0))
     }

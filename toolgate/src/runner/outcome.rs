@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use serde::{Serialize, Serializer};
 
 use super::error::Details;
 use super::{RunError, RunErrorKind};
 use crate::claims::{HandoffClaim, HandoffPayload};
-use crate::record::{Evaluation, Json, Message, PendingCall, RunId, RunState, RunStatus, Usage};
+use crate::record::{
+    Cost, Evaluation, Json, Message, PendingCall, RunId, RunState, RunStatus, Usage,
+};
 
 /// How a run stopped, short of an error.
 #[derive(Debug, Clone)]
@@ -73,9 +76,50 @@ impl<O: DeserializeOwned> Outcome<O> {
             json,
             messages: state.messages(),
             usage: state.usage,
+            cost: state.cost(),
             turns: state.counts.turns,
             evaluation: state.evaluation.map(Box::new),
         }))
+    }
+}
+
+/// An object with its `status`, `run_id`, `usage` and `cost`, and its `output` or else its `pending` calls and `reply`.
+impl<O> Serialize for Outcome<O> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        #[serde(tag = "status", rename_all = "snake_case")]
+        enum Written<'a> {
+            Finished {
+                run_id: RunId,
+                usage: Usage,
+                cost: Option<Cost>,
+                output: &'a Json,
+            },
+            Paused {
+                run_id: RunId,
+                usage: Usage,
+                cost: Option<Cost>,
+                pending: &'a [PendingCall],
+                reply: Option<&'a str>,
+            },
+        }
+        let run_id = self.id();
+        let written = match self {
+            Self::Finished(run) => Written::Finished {
+                run_id,
+                usage: run.usage,
+                cost: run.cost,
+                output: &run.json,
+            },
+            Self::Paused(run) => Written::Paused {
+                run_id,
+                usage: run.usage,
+                cost: run.cost,
+                pending: &run.pending,
+                reply: run.reply(),
+            },
+        };
+        written.serialize(serializer)
     }
 }
 
@@ -86,6 +130,7 @@ impl RunError {
             run: Some(id),
             messages: state.messages(),
             usage: state.usage,
+            cost: state.cost(),
         }))
     }
 }
@@ -99,6 +144,7 @@ pub struct FinishedRun<O = String> {
     json: Json,
     messages: Arc<Vec<Message>>,
     usage: Usage,
+    cost: Option<Cost>,
     turns: u32,
     evaluation: Option<Box<Evaluation>>,
 }
@@ -132,6 +178,11 @@ impl<O> FinishedRun<O> {
     /// The tokens that it used, those of sub-agents included.
     pub fn usage(&self) -> Usage {
         self.usage
+    }
+
+    /// What those cost, if each model has a price.
+    pub fn cost(&self) -> Option<Cost> {
+        self.cost
     }
 
     /// How many turns its models took.
@@ -171,7 +222,9 @@ impl<O> FinishedRun<O> {
 pub struct PausedRun {
     id: RunId,
     pending: Vec<PendingCall>,
+    reply: Option<String>,
     usage: Usage,
+    cost: Option<Cost>,
 }
 
 impl PausedRun {
@@ -179,7 +232,12 @@ impl PausedRun {
         Self {
             id,
             pending: state.pending().map(|pending| (**pending).clone()).collect(),
+            reply: state
+                .interim_output
+                .as_ref()
+                .map(|reply| reply.to_text().into_owned()),
             usage: state.usage,
+            cost: state.cost(),
         }
     }
 
@@ -193,8 +251,18 @@ impl PausedRun {
         &self.pending
     }
 
+    /// The agent's answer, as text or JSON, to what the user last wrote while those calls waited.
+    pub fn reply(&self) -> Option<&str> {
+        self.reply.as_deref()
+    }
+
     /// The tokens used so far.
     pub fn usage(&self) -> Usage {
         self.usage
+    }
+
+    /// What they cost, if each model has a price.
+    pub fn cost(&self) -> Option<Cost> {
+        self.cost
     }
 }

@@ -85,7 +85,7 @@ impl RunRequest {
     }
 }
 
-/// A run to await, or to read with [`Run::stream`].
+/// A run to await, to read with [`Run::stream`], or to start in the background with [`Run::spawn`].
 ///
 /// # Errors
 ///
@@ -130,6 +130,9 @@ impl<O> Run<O> {
     }
 
     /// Continues a conversation, with its history and taint. A session belongs to the actor who began it.
+    ///
+    /// If its last run waits for approval, the input joins that run, and the answer is
+    /// [`PausedRun::reply`](crate::PausedRun::reply).
     pub fn session(mut self, id: impl Into<String>) -> Self {
         self.request.session = Some(id.into());
         self
@@ -150,6 +153,16 @@ impl<O> Run<O> {
     pub fn id(mut self, key: impl ToString) -> Self {
         self.request.key = Some(key.to_string());
         self
+    }
+
+    /// Starts the run as a task of its own, and gives its id once the store has its input. It goes on whether or not
+    /// anyone reads it with [`Runner::attach`].
+    ///
+    /// # Errors
+    ///
+    /// The run could not begin. Any later error goes to its readers.
+    pub async fn spawn(self) -> Result<RunId, RunError> {
+        self.request.spawn().await
     }
 }
 

@@ -7,34 +7,54 @@ use std::task::{Context, Poll};
 
 use futures_util::Stream;
 use futures_util::future::BoxFuture;
+use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 
+use super::background::Broadcast;
 use super::{Outcome, RunError};
 use crate::guard::Observer;
-use crate::record::{Event, Judgement, PendingCall, Reply, RunId, ToolResult};
+use crate::record::{Event, Judgement, Message, PendingCall, Reply, RunId, ToolResult};
 
 pub(super) type Hook = Arc<dyn Fn(RunId, &RunEvent) + Send + Sync>;
 
-/// The queue to a stream's reader. It needs no bound: the run is not polled while an event waits in it.
+/// Where a run's events go, beside the hooks.
 #[derive(Clone)]
-pub(super) struct EventSender(mpsc::UnboundedSender<RunEvent>);
+pub(super) enum EventSender {
+    /// The queue to a stream's reader. It needs no bound: the run is not polled while an event waits in it.
+    Queue(mpsc::UnboundedSender<RunEvent>),
+    /// The readers of a run in the background.
+    Broadcast(Arc<Broadcast>),
+}
 
 impl EventSender {
     pub(super) fn send(&self, event: RunEvent) {
-        // This fails only once the reader has dropped the stream, and then nobody wants the event.
-        let _ = self.0.send(event);
+        match self {
+            // This fails only once the reader has dropped the stream, and then nobody wants the event.
+            Self::Queue(queue) => drop(queue.send(event)),
+            Self::Broadcast(broadcast) => broadcast.send(&event),
+        }
+    }
+
+    /// The text that follows is of the turn after this many.
+    pub(super) fn begin_turn(&self, after_turns: u32) {
+        if let Self::Broadcast(broadcast) = self {
+            broadcast.begin_turn(after_turns);
+        }
     }
 }
 
-/// Something that happened in a run.
-#[derive(Debug, Clone)]
+/// Something that happened in a run. Its JSON is `{"type": "text_delta", "data": ..}`.
+#[derive(Debug, Clone, Serialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case", bound = "")]
 #[non_exhaustive]
 pub enum RunEvent<O = String> {
+    /// The run was given these messages. Only a reader that has [attached](crate::Runner::attach) is told.
+    Input(Vec<Message>),
     /// A piece of the model's text. With an output guardrail or checked claims, it is the answer, once that has passed.
     TextDelta(String),
     /// A model, perhaps a sub-agent's, finished a turn. With an output guardrail or checked claims, it has text only if
     /// it is an answer that has passed.
-    Reply(Arc<Reply>),
+    Reply(#[serde(serialize_with = "without_native")] Arc<Reply>),
     /// The gates judged a call.
     Decision(Arc<Judgement>),
     /// A call has its result, from its tool or as a refusal.
@@ -59,10 +79,20 @@ pub enum RunEvent<O = String> {
     Outcome(Outcome<O>),
 }
 
+/// The provider's own form of a turn has its reasoning, and its text as it was before any check.
+fn without_native<S: Serializer>(reply: &Arc<Reply>, serializer: S) -> Result<S::Ok, S::Error> {
+    let reply = Reply {
+        native: None,
+        ..Reply::clone(reply)
+    };
+    reply.serialize(serializer)
+}
+
 impl RunEvent {
     /// The same event for a stream of any output type. Only an outcome has that type, and none goes through the queue.
-    fn with_output_type<O>(self) -> RunEvent<O> {
+    pub(super) fn with_output_type<O>(self) -> RunEvent<O> {
         match self {
+            RunEvent::Input(messages) => RunEvent::Input(messages),
             RunEvent::TextDelta(text) => RunEvent::TextDelta(text),
             RunEvent::Reply(reply) => RunEvent::Reply(reply),
             RunEvent::Decision(judged) => RunEvent::Decision(judged),
@@ -146,7 +176,7 @@ impl<O> RunStream<O> {
         let (sender, events) = mpsc::unbounded_channel();
         Self {
             events,
-            run: Some(start(EventSender(sender))),
+            run: Some(start(EventSender::Queue(sender))),
             last: None,
         }
     }

@@ -4,12 +4,15 @@ mod canned;
 mod clock;
 mod decisions;
 mod fixed;
+mod replay;
+mod rerun;
 mod scripted;
 
 pub use canned::{CannedHttp, CannedRequest};
 pub use clock::ManualClock;
 pub use decisions::{Decisions, decisions};
 pub use fixed::FixedGate;
+pub use replay::{Replay, replay};
 pub use scripted::ScriptedModel;
 
 pub use crate::guard::{PolicyTest, TestCall, TestError, TestRun, Tested};

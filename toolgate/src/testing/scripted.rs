@@ -84,6 +84,9 @@ impl Model for ScriptedModel {
     }
 
     async fn respond(&self, request: ModelRequest<'_>) -> Result<Reply, ModelError> {
+        if request.is_for_summary() {
+            return Ok(Reply::text("A scripted summary."));
+        }
         let messages = request.messages();
         let mut asked = self.asked.lock();
         asked.requests += 1;

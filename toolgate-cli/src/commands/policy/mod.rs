@@ -29,9 +29,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         tools: ToolsFile,
     },
-    /// Judge written-out runs; exits with 1 on an unmet `expect`
+    /// Judge written-out or exported runs; exits with 1 on an unmet `expect` or a changed verdict
     Test {
-        /// JSON Lines of {input, actor?, calls: [{tool, args, output?, expect?}]}; `-` for standard input
+        /// JSON Lines of {input, actor?, calls: [{tool, args, output?, expect?}]}, or what `audit export RUN` wrote; `-` for standard input
         runs: PathBuf,
         #[command(flatten)]
         policy: PolicyFile,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use serde_json::json;
 use toolgate::gate::policy::PolicyTest;
+use toolgate::journal::RunRecord;
 use toolgate::{Definition, Policy};
 
 use crate::input;
@@ -18,9 +19,21 @@ pub(super) async fn run(
     output: Output,
 ) -> anyhow::Result<()> {
     let test = PolicyTest::new(policy, tools)?;
+    let text = input::text(file)?;
+    if RunRecord::is_export(&text) {
+        let runs = RunRecord::import_all(&text).with_context(|| file.display().to_string())?;
+        let calls = test.replay(&runs).await?;
+        return output.show(&json!({"runs": runs.len(), "calls": calls}), || {
+            [format!(
+                "{} in {} went as recorded.",
+                count(calls, "call"),
+                count(runs.len(), "run")
+            )]
+        });
+    }
     let mut progress = Progress::new("runs judged");
     let mut judged = Vec::new();
-    for (line, number) in input::text(file)?.lines().zip(1u64..) {
+    for (line, number) in text.lines().zip(1u64..) {
         let at = || format!("{}:{number}", file.display());
         let Some(run) = PolicyTest::parse_line(line).with_context(at)? else {
             continue;

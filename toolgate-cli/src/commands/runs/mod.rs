@@ -5,7 +5,7 @@ mod timeline;
 use anyhow::bail;
 use serde::Serialize;
 use toolgate::journal::{RecordedEvaluation, RunFilter, RunSummary, StoreError};
-use toolgate::record::{Choice, Entry, PendingKind, RunStatus, Usage};
+use toolgate::record::{Choice, Cost, Entry, PendingKind, RunStatus, Usage};
 use toolgate::{Answer, ApprovalId, Store};
 
 pub(super) use self::timeline::grounds;
@@ -160,6 +160,7 @@ struct Shown<'a> {
     /// Why it does not verify.
     problem: Option<String>,
     usage: Usage,
+    cost: Option<Cost>,
     entries: &'a [Entry],
     evaluations: Vec<RecordedEvaluation>,
 }
@@ -181,6 +182,7 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
         verified,
         problem,
         usage: record.usage(),
+        cost: record.cost(),
         entries: record.entries(),
         evaluations: store.evaluations(id).await?,
     };
@@ -210,6 +212,9 @@ async fn show(store: &Store, id: &str, output: Output) -> anyhow::Result<()> {
                 shown.usage.input_tokens, shown.usage.output_tokens
             ),
         ));
+        if let Some(cost) = shown.cost {
+            fields.push(("cost", cost.to_string()));
+        }
         for recorded in &shown.evaluations {
             fields.push(("claims", super::claims::describe(recorded)));
         }

@@ -45,6 +45,23 @@ fn describe(event: &Event) -> (&'static str, String) {
                 .collect::<Vec<_>>()
                 .join(" | "),
         ),
+        Event::Interjected { messages, .. } => {
+            let messages: Vec<_> = messages.iter().map(describe_message).collect();
+            ("interjected", messages.join(" | "))
+        }
+        Event::Responded { output } => ("responded", output.to_text().into_owned()),
+        Event::Compacted { compaction, .. } => {
+            let mut text = format!("to fit {} tokens", compaction.window.tokens);
+            if let Some(summary) = &compaction.summary {
+                text += &format!(", with the summary: {}", summary.text);
+            }
+            ("compacted", text)
+        }
+        Event::ReadOn { call, text } => ("read on", format!("{call} {text}")),
+        Event::Spent { model, cost, .. } => match cost {
+            Some(cost) => ("spent", format!("{cost} on {model}")),
+            None => ("spent", format!("{model} has no price")),
+        },
         Event::Replied { reply, .. } => (
             "replied",
             describe_message(&Message::Assistant(reply.clone())),
@@ -79,10 +96,9 @@ fn describe(event: &Event) -> (&'static str, String) {
         Event::Began { call } => ("began", call.to_string()),
         Event::Repeated { call, id } => ("repeated", format!("{call} as {id}")),
         Event::Undelivered { call, .. } => ("undelivered", format!("{call} is kept for a repeat")),
-        Event::Skipped { call, after } => (
-            "skipped",
-            format!("{call} after {after} failed or was refused"),
-        ),
+        Event::Skipped { call, after } => {
+            ("skipped", format!("{call} since {after} had not succeeded"))
+        }
         Event::Lost { call, cause } => ("lost", format!("{call} {cause}")),
         Event::Retried { call } => ("retried", call.to_string()),
         Event::Returned { call, result } => match result {

@@ -22,7 +22,7 @@ use crate::policy::paths::Paths;
 use crate::policy::patterns;
 use crate::policy::readers::{Groups, Readers};
 use crate::policy::vouching::Voucher;
-use crate::record::{Actor, Answer, Calls, History, Span, Takes};
+use crate::record::{Actor, Answer, Calls, Cost, History, Span, Takes};
 use crate::tool::Place;
 
 /// The hidden variable that answers questions about the run.
@@ -41,7 +41,9 @@ pub(super) const FIELDS: &[&str] = &[
     "tenant",
     "call.destinations",
     "call.leaks",
+    "run.cost",
     "run.tainted",
+    "session.cost",
     "session.tainted",
     "time.now",
     "time.unix",
@@ -85,6 +87,7 @@ pub(super) enum Withheld {
     Arguments,
     OneArgument,
     Spec,
+    Cost,
 }
 
 impl Withheld {
@@ -94,6 +97,9 @@ impl Withheld {
             Self::Arguments => "arguments that the caller did not send",
             Self::OneArgument => "an argument that the caller did not send",
             Self::Spec => "the tool's spec, which the store lacks",
+            Self::Cost => {
+                "a price for each model that has taken a turn; give it to the runner with `.price(..)`"
+            }
         }
     }
 }
@@ -214,10 +220,15 @@ impl<'a> Facts<'a> {
     pub(super) fn withheld(&self, name: &str) -> Option<Withheld> {
         let is_left_out = |name: &str| self.intent.args().get(name).is_none();
         match (self.intent.knowledge, name) {
-            (Knowledge::Full, _) => None,
-            (_, HISTORY | "run.tainted" | "session.tainted" | "call.leaks") => {
-                Some(Withheld::History)
+            (Knowledge::Full, "run.cost" | "session.cost") if self.cost(name).is_none() => {
+                Some(Withheld::Cost)
             }
+            (Knowledge::Full, _) => None,
+            (
+                _,
+                HISTORY | "run.tainted" | "session.tainted" | "run.cost" | "session.cost"
+                | "call.leaks",
+            ) => Some(Withheld::History),
             (Knowledge::NameOnly, _) if name.starts_with("args") || name == "call.destinations" => {
                 Some(Withheld::Arguments)
             }
@@ -229,6 +240,15 @@ impl<'a> Facts<'a> {
             }
             _ => None,
         }
+    }
+
+    fn cost(&self, name: &str) -> Option<Cost> {
+        let span = if name == "run.cost" {
+            Span::Run
+        } else {
+            Span::Session
+        };
+        self.history.cost(span)
     }
 
     fn fact(&self, name: &str) -> Option<Fact<'_>> {
@@ -266,6 +286,7 @@ impl<'a> Facts<'a> {
             "call.destinations" => list(self.destinations().all().into_iter().map(text)),
             "call.leaks" => flag(!self.outsiders().is_empty()),
             "run.tainted" | "session.tainted" => flag(self.history.tainted()),
+            "run.cost" | "session.cost" => Number::amount(self.cost(name)?.0).into_val(),
             "time.now" => Box::new(CelTimestamp::from(self.time().fixed_offset())),
             "time.unix" => int(self.time().timestamp()),
             "time.date" => Box::new(CelString::from(self.time().date_naive().to_string())),

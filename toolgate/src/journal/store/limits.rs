@@ -11,10 +11,12 @@ use toolgate_core::policy::{Charge, Intent};
 use super::Store;
 use super::sql::{Access, Param, Row, Sql, params};
 use crate::journal::StoreError;
-use crate::record::{CallId, Digest, RunId, Timestamp, amount_of_float, float_of_amount};
+use crate::record::{CallId, Digest, RunId, Start, Timestamp, amount_of_float, float_of_amount};
 
 /// How long a charge outlives its window, so that a policy edit that widens the window still finds it.
 const KEPT_AFTER: Duration = Duration::from_secs(31 * 24 * 3600);
+/// Into how many rows the costs of one window are gathered.
+const ROWS_PER_WINDOW: u128 = 100;
 const MAX_KEY: usize = 512;
 /// A sum of floats is off by far less than this share of itself.
 const ROUNDING: f64 = 1e-6;
@@ -65,6 +67,53 @@ impl Store {
         .await
     }
 
+    /// Says which totals of cost these charges would take past their limits.
+    pub(crate) async fn would_overspend(
+        &self,
+        run: &Start,
+        charges: Vec<Charge>,
+        at: Timestamp,
+    ) -> Result<Vec<bool>, StoreError> {
+        let spender = ChargedCall::spender(self, run, at);
+        let charges: Vec<_> = charges.into_iter().map(with_storable_key).collect();
+        self.run_on(Access::Read, move |sql, store| {
+            let own_charges: Vec<_> = charges.iter().map(with_hashed_key).collect();
+            let here = store
+                .marks
+                .transact(Access::Read, |own| spender.look_up(own, &own_charges))?;
+            // A store that keeps no marks has nothing to add.
+            let mut exceeded = spender.look_up(sql, &charges)?;
+            for (exceeded, here) in exceeded.iter_mut().zip(here) {
+                *exceeded |= here;
+            }
+            Ok(exceeded)
+        })
+        .await
+    }
+
+    /// Adds what a model has cost to these totals, whatever their limits.
+    pub(crate) async fn spend(
+        &self,
+        run: &Start,
+        charges: Vec<Charge>,
+        at: Timestamp,
+    ) -> Result<(), StoreError> {
+        let spender = ChargedCall::spender(self, run, at);
+        let charges: Vec<_> = charges.into_iter().map(with_storable_key).collect();
+        self.run_on(Access::WriteAhead, move |sql, store| {
+            sql.lock(&format!("costs {} {}", spender.org, spender.tenant))?;
+            for charge in &charges {
+                let own_charge = with_hashed_key(charge);
+                store
+                    .marks
+                    .transact(Access::Write, |own| spender.add_cost(own, &own_charge))?;
+                spender.add_cost(sql, charge)?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
     /// Takes back what a call was booked for under these rules.
     pub(crate) async fn release_charges(
         &self,
@@ -97,6 +146,39 @@ struct ChargedCall {
 }
 
 impl ChargedCall {
+    /// Stands for a run's requests to models, which have no ids.
+    fn spender(store: &Store, run: &Start, at: Timestamp) -> Self {
+        Self {
+            org: store.org.clone(),
+            tenant: run.tenant.as_deref().unwrap_or_default().to_owned(),
+            id: String::new(),
+            at,
+        }
+    }
+
+    /// Adds to the row for this part of the window, so that a total is as quick to read after a million turns as after
+    /// a hundred. The whole row then counts from its latest turn.
+    fn add_cost(&self, sql: &mut dyn Sql, charge: &Charge) -> Result<(), StoreError> {
+        let span = (charge.window.as_millis() / ROWS_PER_WINDOW).max(1);
+        let part = u128::from(self.at.millis().unsigned_abs()) / span;
+        let whose = Digest::of(self.tenant.as_bytes()).then(charge.key.as_bytes());
+        let row = Self {
+            org: self.org.clone(),
+            tenant: self.tenant.clone(),
+            id: format!("{whose}/{part}"),
+            at: self.at,
+        };
+        let statement =
+            "SELECT exact FROM toolgate_charges WHERE org = ?1 AND rule = ?2 AND call = ?3";
+        let mut charge = charge.clone();
+        if let Some(mut booked) =
+            sql.first(statement, params![&*self.org, &charge.rule, &row.id])?
+        {
+            charge.amount = charge.amount.saturating_add(booked.parsed()?);
+        }
+        row.book(sql, &[charge])
+    }
+
     /// For each charge, whether it would pass its limit.
     fn look_up(&self, sql: &mut dyn Sql, charges: &[Charge]) -> Result<Vec<bool>, StoreError> {
         let mut exceeded = Vec::new();

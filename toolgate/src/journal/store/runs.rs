@@ -237,15 +237,24 @@ impl RunRow {
         sql: &mut dyn Sql,
         org: &str,
     ) -> Result<Vec<Self>, StoreError> {
+        self.earlier_in_session_from(sql, org, 0)
+    }
+
+    /// The same, from the run at this position on.
+    pub(crate) fn earlier_in_session_from(
+        &self,
+        sql: &mut dyn Sql,
+        org: &str,
+        first: u32,
+    ) -> Result<Vec<Self>, StoreError> {
         let Some(session) = &self.summary.session else {
             return Ok(Vec::new());
         };
-        let condition =
-            "org = ?1 AND tenant = ?2 AND session = ?3 AND position < ?4 ORDER BY position";
+        let condition = "org = ?1 AND tenant = ?2 AND session = ?3 AND position < ?4 AND position >= ?5 ORDER BY position";
         Self::select(
             sql,
             condition,
-            params![org, self.stored_tenant(), session, self.position],
+            params![org, self.stored_tenant(), session, self.position, first],
         )
     }
 

@@ -123,27 +123,39 @@ impl RunRow {
         org: &str,
         keys: &TrustedKeys,
     ) -> Result<RunState, StoreError> {
-        let earlier = self.earlier_in_session(sql, org)?;
         let mut state = RunState::default();
-        for (position, row) in earlier.iter().chain([self]).enumerate() {
-            // A run begins only after the one before it has ended.
-            let follows_an_end = position == 0 || state.status.is_final();
-            let chain = Chain::read(sql, org, row, |chain, body| {
-                state.apply(&chain.parse(body)?);
-                Ok(())
-            })?;
-            chain.verify(&row.seal, keys)?;
-            let is_in_place = state
-                .start
-                .as_ref()
-                .is_some_and(|start| start.position as usize == position);
-            if !is_in_place || !follows_an_end {
-                return Err(StoreError::tampered(
-                    row.summary.id,
-                    "an earlier run of its session is missing or cut",
-                ));
-            }
+        for row in self.earlier_in_session(sql, org)?.iter().chain([self]) {
+            row.fold_onto(&mut state, sql, org, keys)?;
         }
         Ok(state)
+    }
+
+    /// Verifies this run, and adds it to the state that the earlier runs of its session left.
+    pub(crate) fn fold_onto(
+        &self,
+        state: &mut RunState,
+        sql: &mut dyn Sql,
+        org: &str,
+        keys: &TrustedKeys,
+    ) -> Result<(), StoreError> {
+        // A run begins only after the one before it has ended.
+        let follows_an_end = state.start.is_none() || state.status.is_final();
+        let position = state.start.as_ref().map_or(0, |last| last.position + 1);
+        let chain = Chain::read(sql, org, self, |chain, body| {
+            state.apply(&chain.parse(body)?);
+            Ok(())
+        })?;
+        chain.verify(&self.seal, keys)?;
+        let is_in_place = state
+            .start
+            .as_ref()
+            .is_some_and(|start| start.run == self.summary.id && start.position == position);
+        if !is_in_place || !follows_an_end {
+            return Err(StoreError::tampered(
+                self.summary.id,
+                "an earlier run of its session is missing or cut",
+            ));
+        }
+        Ok(())
     }
 }
