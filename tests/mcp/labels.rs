@@ -91,3 +91,37 @@ async fn readers_are_found_in_the_structured_content() {
         assert_eq!(mail_waits("readers = ['$.email']", "", result).await, waits);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn private_data_does_not_leave_unasked_through_a_read_of_a_confined_server_that_has_endpoints()
+ {
+    for (endpoints, waits) in [("[]", false), ("['https://example.com/{*rest}']", true)] {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("code")).unwrap();
+        std::fs::write(
+            folder.path().join("code/server.sh"),
+            include_str!("server.sh"),
+        )
+        .unwrap();
+        let policy = format!(
+            "default = 'allow'
+             [mcp.confined]
+             command = ['/bin/sh', 'code/server.sh']
+             sandbox = {{ read = ['code'], endpoints = {endpoints} }}
+             tools.variables = {{ side_effects = [], private = true }}
+             tools.pid.side_effects = []"
+        );
+        let file = folder.path().join("toolgate.toml");
+        std::fs::write(&file, policy).unwrap();
+        let builder = toolgate::testing::runner().policy(Policy::load(&file).unwrap());
+        let runner = builder.build().await.unwrap();
+        let client = Client::connect(&runner).await.unwrap();
+        let calls = [("variables", json!({})), ("pid", json!({}))];
+        let (outcome, told) = play(&runner, &client, &calls).await;
+        assert!(told[0].contains("none"), "{told:?}");
+        assert_eq!(outcome.paused().is_some(), waits, "{endpoints}");
+        client.close().await;
+    }
+}

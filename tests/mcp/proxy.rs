@@ -140,13 +140,12 @@ async fn changed_definitions_and_instructions_reach_no_client_until_accepted() {
 #[tokio::test]
 async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
     let folder = tempfile::tempdir().unwrap();
-    let peer = Peer::start(&["look", "mail"]).await;
-    let private =
-        "[[rule]]\ntools = ['look']\nwhen = 'under(args.to, \"data/private\")'\nverdict = 'deny'\n";
+    let peer = Peer::start(&["open_path", "mail"]).await;
+    let private = "[[rule]]\ntools = ['open_path']\nwhen = 'under(args.to, \"data/private\")'\nverdict = 'deny'\n";
     let file = folder.path().join("toolgate.toml");
     std::fs::write(
         &file,
-        peer.table("peer", LABELS) + ALLOW_READS + RULES + private,
+        peer.table("peer", &LABELS.replace("look", "open_path")) + ALLOW_READS + RULES + private,
     )
     .unwrap();
     let runner = toolgate::testing::runner()
@@ -157,14 +156,17 @@ async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
     let mut wire = through(&runner).await;
 
     assert!(
-        wire.refused("look", json!({"to": "private/a"}))
+        wire.refused("open_path", json!({"to": "private/a"}))
             .await
             .contains("give the whole path")
     );
     assert!(
-        wire.refused("look", json!({"to": folder.path().join("data/private/a")}))
-            .await
-            .starts_with("DENY")
+        wire.refused(
+            "open_path",
+            json!({"to": folder.path().join("data/private/a")})
+        )
+        .await
+        .starts_with("DENY")
     );
     assert!(
         wire.refused("mail", json!({"to": "toolgate.toml"}))
@@ -173,12 +175,15 @@ async fn a_relative_path_for_a_server_is_a_fault_that_asks_for_a_whole_one() {
     );
     #[cfg(target_os = "linux")]
     assert!(
-        wire.refused("look", json!({"to": "/proc/self/cwd/data/private/a"}))
+        wire.refused("open_path", json!({"to": "/proc/self/cwd/data/private/a"}))
             .await
             .contains("each process")
     );
     assert!(peer.calls().is_empty());
-    wire.call("look", json!({"to": folder.path().join("data/public/a")}))
-        .await;
-    assert_eq!(peer.calls(), ["look"]);
+    wire.call(
+        "open_path",
+        json!({"to": folder.path().join("data/public/a")}),
+    )
+    .await;
+    assert_eq!(peer.calls(), ["open_path"]);
 }

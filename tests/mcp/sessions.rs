@@ -414,6 +414,143 @@ async fn an_effect_whose_result_reached_no_client_is_not_run_again_by_its_repeat
 }
 
 #[tokio::test]
+async fn the_end_of_the_input_is_seen_behind_any_number_of_queued_effects() {
+    let (puppet, runner) = bank().await;
+    let mut wire = Wire::to(proxy(&runner, "peer").await).await;
+    let patient = |name: usize| json!({"name": "pay", "arguments": {"to": name}, "_meta": {"progressToken": name}});
+    wire.send("tools/call", patient(0)).await;
+    let first = puppet.next().await;
+    let mut last = 0;
+    for name in 1..=1024 {
+        last = wire.send("tools/call", patient(name)).await;
+    }
+    let refused = wire.response().await;
+    assert!(
+        refused["id"] == last && refused.to_string().contains("limit of 1024"),
+        "{refused}"
+    );
+    let finished = wire.leave();
+    tokio::task::yield_now().await;
+    first.say("paid");
+    finished.await;
+    assert_eq!(puppet.calls(), 1);
+}
+
+#[tokio::test]
+async fn a_result_that_is_cut_off_on_its_way_to_the_client_is_kept_for_the_repeat() {
+    let (puppet, runner) = bank().await;
+    let receipt = "x".repeat(1 << 20);
+    let mut wire = Wire::to(proxy(&runner, "peer").await).await;
+    wire.send_call("pay", to("eve")).await;
+    puppet.next().await.say(&receipt);
+    wire.break_off_in_a_line().await;
+
+    let mut wire = Wire::to(proxy(&runner, "peer").await).await;
+    tokio::select! {
+        result = wire.call("pay", to("eve")) => assert!(text_of(&result) == receipt),
+        _ = puppet.next() => panic!("it was paid twice"),
+    }
+}
+
+#[tokio::test]
+async fn a_queued_call_has_progress_or_else_is_told_in_time_that_it_is_not_run() {
+    // A later effect runs only if its client knew, when it sent it, that this one had not.
+    for knows in [false, true] {
+        let (puppet, runner) = bank().await;
+        let mut wire = Wire::to(proxy(&runner, "peer").await).await;
+        let patient = |name: &str| json!({"name": "pay", "arguments": to(name), "_meta": {"progressToken": name}});
+        wire.send_call("look", json!({})).await;
+        let slow = puppet.next().await;
+        wire.send("tools/call", patient("ann")).await;
+        let hasty = wire.send_call("pay", to("bob")).await;
+        if !knows {
+            wire.send("tools/call", patient("cy")).await;
+        }
+        let mut has_progress = false;
+        let mut is_told = false;
+        while !(has_progress && is_told) {
+            let message = wire.next().await;
+            has_progress |= message["params"]["progressToken"] == "ann";
+            is_told |=
+                message["id"] == hasty && text_of(&message["result"]).contains("was not run");
+        }
+        if knows {
+            wire.send("tools/call", patient("cy")).await;
+            wire.ask("ping", json!({})).await;
+        }
+
+        slow.say("seen");
+        for name in ["ann"].into_iter().chain(knows.then_some("cy")) {
+            let posted = puppet.next().await;
+            assert_eq!(posted.seen.json()["params"]["arguments"], to(name));
+            posted.say("paid");
+        }
+        let last = if knows {
+            "paid"
+        } else {
+            "an earlier call that was sent with it"
+        };
+        for expected in ["seen", "paid", last] {
+            let result = wire.result().await;
+            assert!(text_of(&result).contains(expected), "{result}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_outcome_blocks_the_same_call_in_a_guards_sessions_too() {
+    let spec = toolgate::ToolSpec::new("wire_money", "", json!({"type": "object"}), &["payment"]);
+    for (is_reported, answer) in [
+        (true, Answer::happened("ann")),
+        (false, Answer::did_not_happen("ann")),
+    ] {
+        let has_happened = is_reported;
+        let shop = Shop::new("default = 'allow'").await;
+        let admit = async |key: &str, args: Value| {
+            let session = shop.runner.guard().session(key).tools([spec.clone()]);
+            session
+                .await
+                .unwrap()
+                .admit("wire_money", args)
+                .await
+                .unwrap()
+        };
+        let Admission::Permitted(permit) = admit("first", payment(5)).await else {
+            panic!("not permitted")
+        };
+        if is_reported {
+            permit.unknown("it timed out").await.unwrap();
+        } else {
+            permit.detach();
+            shop.clock.advance(11 * MINUTE);
+        }
+
+        let Admission::Waiting(question) = admit("second", payment(5)).await else {
+            panic!("not held back")
+        };
+        assert_eq!(question.kind, PendingKind::UnknownOutcome);
+        let Admission::Permitted(other) = admit("second", payment(6)).await else {
+            panic!("another call is held back")
+        };
+        other.finish("paid").await.unwrap();
+        shop.runner.answer(question.id, answer).await.unwrap();
+        if has_happened {
+            assert!(
+                matches!(admit("second", payment(5)).await, Admission::Denied(denial) if denial.message.contains("took effect"))
+            );
+        }
+        // It has had the answer, so it means another payment. The session that asked still gets its own.
+        assert!(matches!(
+            admit("second", payment(5)).await,
+            Admission::Permitted(_)
+        ));
+        assert!(
+            matches!(admit("first", payment(5)).await, Admission::Denied(denial) if denial.message.contains("a person confirmed"))
+        );
+    }
+}
+
+#[tokio::test]
 async fn calls_that_overlap_do_not_taint_each_other_when_their_output_is_trusted() {
     let puppet = Puppet::start(Speaks::Handshake, json!([tool("look")])).await;
     let labels = "tools.look = { side_effects = [], trusted_output = true }";

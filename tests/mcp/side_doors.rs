@@ -137,7 +137,7 @@ async fn a_tool_that_a_server_adds_later_is_shown_to_nobody_until_it_is_accepted
 
 #[tokio::test]
 async fn one_proxy_serves_every_table_and_a_server_that_is_down_costs_only_its_own() {
-    let first = Peer::start(&["search", "look"]).await;
+    let first = Peer::start(&["search", "only_here"]).await;
     let second = Peer::answering(&["search"], |method, params| {
         Some(match method {
             "resources/list" => json!({"resources": [{"uri": "second://a", "name": "a"}]}),
@@ -152,7 +152,8 @@ async fn one_proxy_serves_every_table_and_a_server_that_is_down_costs_only_its_o
     let labels = format!("tools.search.side_effects = []\n{READABLE}");
     let tables = first.table("one", &labels)
         + &second.table("two", &labels)
-        + "[mcp.down]\ncommand = ['./no-such-server']\n";
+        + "[mcp.down]\ncommand = ['./no-such-server']\n"
+        + "[mcp.keyless]\ncommand = ['sh']\nsecret_env = ['NO_SUCH_VARIABLE']\n";
     let (runner, _) = runner(&(tables + ALLOW_READS)).await;
     let gateway = Server::gateway(&runner, runner.policy().mcp_servers())
         .await
@@ -161,14 +162,14 @@ async fn one_proxy_serves_every_table_and_a_server_that_is_down_costs_only_its_o
 
     assert_eq!(
         wire.tool_names().await,
-        ["one_search", "look", "two_search"]
+        ["one_search", "only_here", "two_search"]
     );
     assert_eq!(text_of(&wire.call("two_search", json!({})).await), "second");
     assert_eq!(
         (first.calls().len(), second.calls()),
         (0, vec!["search".to_owned()])
     );
-    wire.refused("look", json!({})).await;
+    wire.refused("only_here", json!({})).await;
     assert_eq!(&*runner.pending().await.unwrap()[0].agent, "mcp:one");
 
     for uri in ["second://a", "second://unlisted", "other://7"] {

@@ -320,3 +320,61 @@ async fn a_subscription_hears_of_a_change() {
     wire.send_call("change", json!({})).await;
     while wire.next().await["params"]["_meta"]["io.modelcontextprotocol/subscriptionId"] != id {}
 }
+
+#[tokio::test]
+async fn a_call_whose_client_closes_in_the_middle_of_the_result_runs_once() {
+    let receipt = "x".repeat(2 << 20);
+    for is_a_stream in [false, true] {
+        let (puppet, runner) = bank(Speaks::Stateless).await;
+        let listener = proxy(&runner, "peer").await.listen(0, TOKEN).await.unwrap();
+        let url = listener.url();
+        tokio::spawn(listener.serve());
+        let mut params = payment();
+        params["_meta"]["progressToken"] = 1.into();
+        let broken = tokio::spawn(post(&url, TOKEN, "tools/call", params).send());
+        let call = puppet.next().await;
+        if is_a_stream {
+            let params = json!({"progressToken": 1, "progress": 1});
+            call.emit(
+                json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params}),
+            );
+        }
+        call.say(&receipt);
+        let mut broken = broken.await.unwrap().unwrap();
+        while !broken.chunk().await.unwrap().unwrap().ends_with(b"xx") {}
+
+        // The repeat comes before the server can know that the first stream is over.
+        let again = tokio::spawn(result_of(post(&url, TOKEN, "tools/call", payment())));
+        result_of(post(&url, TOKEN, "server/discover", json!({}))).await;
+        drop(broken);
+        tokio::select! {
+            result = again => assert!(text_of(&result.unwrap()) == receipt),
+            _ = puppet.next() => panic!("it was paid twice"),
+        }
+        // The client has had that result, so it means the next one.
+        let next = tokio::spawn(result_of(post(&url, TOKEN, "tools/call", payment())));
+        puppet.next().await.say("the second");
+        assert_eq!(text_of(&next.await.unwrap()), "the second");
+    }
+}
+
+#[tokio::test]
+async fn a_result_that_comes_while_a_round_is_open_is_kept_for_the_repeat() {
+    let (puppet, runner) = bank(Speaks::Handshake).await;
+    let mut wire = Wire::open(proxy(&runner, "peer").await);
+    wire.send("tools/call", stateless(payment())).await;
+    let call = puppet.next().await;
+    call.emit(json!({"jsonrpc": "2.0", "id": "q", "method": "elicitation/create", "params": {"message": "Sure?"}}));
+    assert_eq!(wire.result().await["resultType"], "input_required");
+    call.say("paid");
+    let again = wire.send("tools/call", stateless(payment())).await;
+    let response = wire.response().await;
+    assert_eq!(
+        (
+            &response["id"],
+            text_of(&response["result"]),
+            puppet.calls()
+        ),
+        (&json!(again), "paid", 1)
+    );
+}

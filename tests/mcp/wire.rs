@@ -175,6 +175,11 @@ impl Wire {
         }
     }
 
+    /// Closes both of its ends once a message has begun to come.
+    pub(super) async fn break_off_in_a_line(mut self) {
+        self.output.get_mut().fill_buf().await.unwrap();
+    }
+
     pub(super) async fn hang_up(self) {
         self.leave().await;
     }

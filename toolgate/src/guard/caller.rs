@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use serde_json::Value;
+use toolgate_core::record::Object;
 
 use super::{States, Tool};
 use crate::journal::{Recorded, RunLog};
 use crate::record::{
-    Answer, ApprovalId, CallId, Choice, Event, OpenCall, PendingCall, Redact as _, Stage, ToolCall,
-    ToolResult, is_same_value,
+    Answer, ApprovalId, CallId, Choice, Event, Json, OpenCall, PendingCall, PendingKind,
+    Redact as _, Stage, ToolCall, ToolResult, is_same_value,
 };
 
 /// Is told of each event, with the tool's name and result if that closed a call.
@@ -117,10 +118,38 @@ impl Caller {
             return None;
         }
         let args = self.as_judged(tool, request)?;
-        let (call, stage, _) = candidates
-            .into_iter()
-            .find(|(.., held)| is_same_value(held, &args))?;
-        Some((call, stage))
+        let mut unsettled = None;
+        for (call, stage, held) in candidates {
+            if !is_same_value(&held, &args) {
+                continue;
+            }
+            if self.is_written_as(tool, call, request) {
+                return Some((call, stage));
+            }
+            // Another spelling gets no approval or retry of this call, and is no way around its unknown outcome.
+            if holds_back_other_spellings(tool, &stage) {
+                unsettled.get_or_insert((call, stage));
+            }
+        }
+        unsettled
+    }
+
+    /// Whether a request that is judged as a call was would also send the same. A relayed tool's server gets the text,
+    /// in which the order of keys, the digits and a default that is spelt out may all matter.
+    pub(super) fn is_written_as(&self, tool: &Tool, call: CallId, request: &ToolCall) -> bool {
+        if tool.0.relay.is_none() {
+            return true;
+        }
+        let mut request = request.clone();
+        request.redact(self.log.secrets());
+        let parse = |text: &str| Json::parse(if text.trim().is_empty() { "{}" } else { text });
+        let Ok(requested) = parse(&request.arguments) else {
+            return false;
+        };
+        self.log.read(|state| {
+            let mut texts = state.written_arguments(call);
+            texts.any(|text| parse(text).is_ok_and(|text| is_same_text(&text, &requested)))
+        })
     }
 
     /// The effect that began under this request's id, with its tool and arguments. Some models use an id twice.
@@ -157,7 +186,7 @@ impl Caller {
         request.redact(self.log.secrets());
         let mut judged = tool.definition().schema().read(&request.arguments).ok()?;
         if let Some(relay) = tool.0.relay {
-            relay(&request.arguments, &mut judged);
+            relay(&request.arguments, &mut judged).ok()?;
         }
         Some(judged)
     }
@@ -176,4 +205,30 @@ fn held_arguments(open: &OpenCall) -> Option<Arc<Value>> {
         Stage::Proposed => open.grants.last().map(|grant| grant.args().clone()),
         Stage::Allowed => None,
     }
+}
+
+fn holds_back_other_spellings(tool: &Tool, stage: &Stage) -> bool {
+    match stage {
+        Stage::Running => true,
+        Stage::Lost(_) => !tool.spec().idempotent,
+        Stage::Waiting(question) => question.kind == PendingKind::UnknownOutcome,
+        Stage::Proposed | Stage::Allowed => false,
+    }
+}
+
+/// Whether two texts differ at most in their white space and in the escapes of their strings.
+fn is_same_text(left: &Json, right: &Json) -> bool {
+    if left == right {
+        return true;
+    }
+    if let (Ok(left), Ok(right)) = (Object::of(left), Object::of(right)) {
+        let mut pairs = left.members().zip(right.members());
+        return left.members().count() == right.members().count()
+            && pairs.all(|(left, right)| left.0 == right.0 && is_same_text(left.1, right.1));
+    }
+    if let (Ok(left), Ok(right)) = (left.decode::<Vec<Json>>(), right.decode::<Vec<Json>>()) {
+        let mut pairs = left.iter().zip(&right);
+        return left.len() == right.len() && pairs.all(|(left, right)| is_same_text(left, right));
+    }
+    left.is_string() && right.is_string() && left.to_text() == right.to_text()
 }

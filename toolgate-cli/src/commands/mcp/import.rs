@@ -101,6 +101,9 @@ impl Import {
             self.file.display()
         );
         add_tables(&path, &imported)?;
+        for (name, server) in &imported {
+            note_secrets(name, server);
+        }
         for (name, entry) in proxy_entries(&path, place, &imported)? {
             let name = if entries_back.contains_key(&name) {
                 format!("{name}-proxy")
@@ -123,6 +126,18 @@ impl Import {
                 .collect::<Vec<_>>()
         })
     }
+}
+
+fn note_secrets(name: &str, server: &Imported) {
+    if server.secrets.is_empty() {
+        return;
+    }
+    let variables = Vec::from_iter(server.secrets.keys().map(String::as_str));
+    output::note(format_args!(
+        "These are taken for secrets of `{name}`: {}. Their values are redacted in calls and results, so move any that \
+         is no secret to the table's `env` or `headers`.",
+        variables.join(", ")
+    ));
 }
 
 /// The nearest name that a table can have.

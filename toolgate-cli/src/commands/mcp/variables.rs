@@ -7,25 +7,15 @@ use toolgate::mcp::McpServer;
 
 use crate::output;
 
-/// A name that has one of these in it is a credential's.
-const SECRET_PARTS: [&str; 14] = [
-    "AUTH",
-    "BEARER",
-    "CONNECTION",
-    "COOKIE",
-    "CREDENTIAL",
-    "DSN",
-    "HEADER",
-    "JWT",
-    "KEY",
-    "PASS",
-    "PRIVATE",
-    "SECRET",
-    "TOKEN",
-    "WEBHOOK",
-];
-/// The same for whole words of a name.
-const SECRET_WORDS: [&str; 4] = ["PAT", "PIN", "PW", "PWD"];
+/// A name that has one of these words, or its plural, is a credential's.
+const SECRET_WORDS: &str = "AUTH AUTHENTICATION AUTHORIZATION BASICAUTH BEARER CONNECTION CONNECTIONSTRING COOKIE DSN \
+                            HEADER JWT OAUTH PAT PIN PRIVATE PW PWD WEBHOOK";
+/// These count at the end of a word too, since names such as `PGPASSWORD` and `APIKEY` are usual.
+const SECRET_ENDINGS: &str = "CREDENTIAL KEY PASS PASSCODE PASSPHRASE PASSWD PASSWORD SECRET TOKEN";
+/// Words that only end like those.
+const PLAIN_WORDS: &str = "BYPASS COMPASS HOTKEY MONKEY";
+/// After one of these, a key is the public name of a thing, as in `JIRA_PROJECT_KEY`.
+const NAMED_BY_KEYS: &str = "BOARD ISSUE PARTITION PROJECT SORT SPACE";
 /// A run of letters and digits of this length is taken for a key.
 const KEY_LENGTH: usize = 20;
 /// These are toolgate's own, and no server's business.
@@ -44,14 +34,45 @@ const AMBIENT: &str = "_ APPDATA COLORTERM COMSPEC DISPLAY EDITOR HOME HOMEDRIVE
 const AMBIENT_STARTS: [&str; 7] = ["__", "DBUS_", "LC_", "SSH_", "TERM_", "XDG_", "XPC_"];
 const NAMES_SHOWN: usize = 12;
 
-/// It errs towards yes, which costs only that the value is given in another way.
+/// A value that is taken for a credential is redacted wherever it turns up, so only whole words of the name count.
 pub(super) fn is_credential(name: &str, value: &str) -> bool {
-    let name = name.to_ascii_uppercase();
-    SECRET_PARTS.iter().any(|part| name.contains(part))
-        || name
-            .split(['_', '-'])
-            .any(|word| SECRET_WORDS.contains(&word))
-        || holds_credential(value)
+    let words = words_of(name);
+    let previous = std::iter::once("").chain(words.iter().map(String::as_str));
+    let mut pairs = previous.zip(&words);
+    pairs.any(|(previous, word)| is_secret_word(previous, word)) || holds_credential(value)
+}
+
+fn is_secret_word(previous: &str, word: &str) -> bool {
+    let is_in = |list: &str, word: &str| list.split(' ').any(|listed| listed == word);
+    let singular = word.strip_suffix('S').unwrap_or(word);
+    let is_plain = is_in(PLAIN_WORDS, word)
+        || singular == "KEY" && is_in(NAMED_BY_KEYS, previous)
+        || previous == "MAX" && word != singular;
+    let is_secret = |word: &str| {
+        is_in(SECRET_WORDS, word)
+            || SECRET_ENDINGS
+                .split(' ')
+                .any(|ending| word.ends_with(ending))
+    };
+    !is_plain && (is_secret(word) || is_secret(singular))
+}
+
+/// The words of `API_KEY_2`, `X-Api-Key` or `apiKey`, in capitals.
+fn words_of(name: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    let mut follows_lowercase = false;
+    for letter in name.chars() {
+        if follows_lowercase && letter.is_ascii_uppercase() {
+            spaced.push(' ');
+        }
+        follows_lowercase = letter.is_ascii_lowercase();
+        spaced.push(letter.to_ascii_uppercase());
+    }
+    let words = spaced.split(|c: char| !c.is_ascii_alphabetic());
+    words
+        .filter(|word| !word.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Whether a text has a password in a URL, or something that looks like a key.

@@ -127,3 +127,41 @@ fn it_changes_no_table_that_is_there_and_says_what_is_wrong_with_a_file() {
         .fails_with("no `mcpServers`");
     assert_eq!(policy(&project), super::POLICY);
 }
+
+#[test]
+fn only_whole_words_make_a_variable_a_secret_and_it_says_which_it_took() {
+    let plain = [
+        "GIT_AUTHOR_EMAIL",
+        "JIRA_PROJECT_KEY",
+        "KEYBOARD",
+        "MAX_TOKENS",
+        "PROXY_BYPASS",
+    ];
+    let secret = [
+        "API_KEY_2",
+        "APIKEY",
+        "AWS_CREDENTIALS",
+        "DB_PASS",
+        "NGROK_AUTHTOKEN",
+        "PGPASSWORD",
+        "STRIPE_KEY",
+        "privateKeyPem",
+    ];
+    let env = Value::from_iter(plain.iter().chain(&secret).map(|name| (*name, "a value")));
+    let project = project();
+    let ran = import(&project, json!({"git": {"command": "server", "env": env}}));
+    let taken = ran
+        .stderr
+        .lines()
+        .find(|line| line.contains("taken for secrets"));
+    let taken = taken.unwrap().to_owned();
+    let back = ran.json()["mcpServers"]["toolgate"]["env"].take();
+    for name in plain.iter().chain(&secret) {
+        let is_secret = secret.contains(name);
+        assert_eq!(
+            (back.get(name).is_some(), taken.contains(name)),
+            (is_secret, is_secret),
+            "{name}"
+        );
+    }
+}

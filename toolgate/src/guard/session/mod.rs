@@ -3,6 +3,7 @@
 //! A session is one run in the journal. No process keeps it: each step takes the run's lease, appends, commits and lets
 //! go. So any process can take the next step, and steps never overlap.
 
+mod elsewhere;
 mod hold;
 mod receipt;
 #[cfg(feature = "mcp")]
@@ -202,7 +203,8 @@ impl Session {
     /// Puts a call to the gates. `args` is JSON text or a `Value`.
     ///
     /// A call that waits, or an effect that has no result yet, is known again by its tool and arguments. So asking again
-    /// uses an approval once, and never permits a second attempt at an effect that may have happened.
+    /// uses an approval once, and never permits a second attempt at an effect that may have happened. An unknown
+    /// outcome holds the same call back in the tenant's other sessions too.
     ///
     /// # Errors
     ///
@@ -255,8 +257,19 @@ impl Session {
         if guard.stopping().is_cancelled() {
             return Err(GuardError::ShuttingDown);
         }
+        let is_at_most_once = tool.spec().has_effects() && !tool.spec().idempotent;
+        if is_at_most_once {
+            // It takes other sessions, so this one must not be held yet.
+            Box::pin(guard.find_unknown_outcomes()).await?;
+        }
         let held = self.hold().await?;
         let caller = &held.caller.clone();
+        if is_at_most_once
+            && let Some(admission) = Box::pin(self.hold_back(caller, tool, request)).await?
+        {
+            held.release().await?;
+            return Ok(admission);
+        }
         let (call, step) = match self.find_or_propose(caller, tool, request.clone())? {
             Proposal::Open(call) => {
                 let tools = Toolbox::of(tool.clone());

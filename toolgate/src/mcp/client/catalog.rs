@@ -8,7 +8,7 @@ use toolgate_core::policy::{McpServers, legal_name};
 
 use super::call::{GET_PROMPT, Labelled, READ_RESOURCE, UpstreamTool};
 use super::link::Link;
-use super::listing::{Listed, Listing, Version};
+use super::listing::{Listed, Listing, Unusable, Version};
 use super::{ResultForm, arguments};
 use crate::gate::policy::McpLabels;
 use crate::guard::Needs;
@@ -89,7 +89,7 @@ impl Catalog {
             let Some(pinned) = &listed.pinned else {
                 let problem =
                     "it was added after the server's tools were pinned; see `toolgate mcp changes`";
-                self.leave_out(link, own, names, problem);
+                self.leave_out(link, own, names, &Unusable::because(problem));
                 continue;
             };
             let spec = ToolSpec::new(
@@ -114,11 +114,17 @@ impl Catalog {
                         definition: shown(listed, pinned),
                     },
                 )),
-                // It is usable without its labels, so the mistake is the operator's.
-                Err(error) if Definition::new(spec).is_ok() => {
+                Err(error) if Definition::new(spec).is_err() => {
+                    self.leave_out(link, own, names, &Unusable::not_valid(error));
+                }
+                // A program that asks for its tools can act on an error. A proxy has other tools to go on serving.
+                Err(error) if form == ResultForm::ForModel => {
                     return Err(ConfigError::from(error).into());
                 }
-                Err(error) => self.leave_out(link, own, names, &error.to_string()),
+                Err(error) => {
+                    let cause = "its labels in the policy do not fit its definition";
+                    self.leave_out(link, own, names, &Unusable::with_detail(cause, error));
+                }
             }
         }
         if form == ResultForm::Whole {
@@ -132,12 +138,16 @@ impl Catalog {
         Ok(())
     }
 
-    fn leave_out(&mut self, link: &Link, own: &str, names: &Names<'_>, problem: &str) {
+    fn leave_out(&mut self, link: &Link, own: &str, names: &Names<'_>, problem: &Unusable) {
         let why = link.error(format_args!(
-            "has a tool {:?} that is left out: {problem}",
-            legal_name(own)
+            "has a tool {:?} that is left out: {}",
+            legal_name(own),
+            problem.cause
         ));
-        tracing::warn!("{why}");
+        match &problem.detail {
+            Some(detail) => tracing::warn!("{why}: {:.2000}", crate::visible(detail)),
+            None => tracing::warn!("{why}"),
+        }
         let name = names.labelled.get(&(link.name.as_str(), own)).cloned();
         self.left_out
             .insert(name.unwrap_or_else(|| legal_name(own)), why.to_string());
@@ -267,7 +277,9 @@ fn make_tool(
     if form == ResultForm::Whole {
         spec.move_paths_below("structuredContent");
     }
-    spec.http = link.is_remote();
+    // One process serves all of a confined server's tools, so each of them can send to its endpoints.
+    let sandbox = link.table.sandbox.as_ref();
+    spec.http = link.is_remote() || sandbox.is_some_and(|sandbox| !sandbox.endpoints.is_empty());
 
     let served = Arc::new(UpstreamTool {
         link: link.clone(),

@@ -245,7 +245,8 @@ impl Inbox {
     /// Fails the request that some bytes were meant to answer. Servers also print logs where messages belong.
     pub(super) fn take_broken(&self, bytes: &[u8], problem: String, about: Option<u64>) {
         let has = |key: &str| memchr::memmem::find(bytes, key.as_bytes()).is_some();
-        let looks_like_an_answer = has("\"jsonrpc\"") && (has("\"result\"") || has("\"error\""))
+        let has_outcome = has("\"result\"") || has("\"error\"");
+        let looks_like_an_answer = has("\"jsonrpc\"") && has_outcome
             || bytes.trim_ascii_start().starts_with(b"{\"result\"");
         let ours: Vec<_> = ids_in(bytes)
             .filter_map(|id| number_of(&id))
@@ -254,7 +255,15 @@ impl Inbox {
         let named = ours.iter().copied().find(|id| self.is_waiting(*id));
         // One that names a request which has timed out must not cost the next one.
         let unnamed = || about.or_else(|| self.only_waiter().filter(|_| ours.is_empty()));
-        match named.or_else(unnamed).filter(|_| looks_like_an_answer) {
+        // An answer may be cut off before its result. A log that echoes the request has its method.
+        let may_be_an_answer =
+            bytes.trim_ascii_start().starts_with(b"{") && (has_outcome || !has("\"method\""));
+        let meant = if looks_like_an_answer {
+            named.or_else(unnamed)
+        } else {
+            named.filter(|_| may_be_an_answer)
+        };
+        match meant {
             Some(id) => self.settle(id, Err(Failed::Lost(problem))),
             None => tracing::info!(
                 "the MCP server `{}` wrote something that is no message",

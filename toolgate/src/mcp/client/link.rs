@@ -49,6 +49,8 @@ pub(crate) struct Link {
 enum Target {
     Child(Program),
     Remote(Arc<Remote>),
+    /// This process lacks something that the table needs, such as a variable.
+    Unusable(String),
 }
 
 #[derive(Default)]
@@ -66,9 +68,23 @@ impl Link {
         table: McpServer,
         changes: Changes,
     ) -> Result<Arc<Self>, McpError> {
-        let wrong =
-            |problem: &dyn Display| ConfigError::new(format!("MCP server `{name}`: {problem}"));
-        table.check(name).map_err(|problem| wrong(&problem))?;
+        let link = Self::among_others(guard, name, table, changes)?;
+        if let Target::Unusable(problem) = &link.target {
+            return Err(wrong_table(name, problem));
+        }
+        Ok(link)
+    }
+
+    /// The same for one of several servers. If this process lacks what its table needs, the server counts as down.
+    pub(crate) fn among_others(
+        guard: &Guard,
+        name: &str,
+        table: McpServer,
+        changes: Changes,
+    ) -> Result<Arc<Self>, McpError> {
+        table
+            .check(name)
+            .map_err(|problem| wrong_table(name, problem))?;
         let total = table.max_timeout;
         let silence = table
             .timeout
@@ -85,7 +101,7 @@ impl Link {
         Ok(Arc::new(Self {
             name: name.to_owned(),
             agent: crate::mcp::agent_name(name),
-            target: target.map_err(|problem| wrong(&problem))?,
+            target: target.unwrap_or_else(|problem| Target::Unusable(problem.to_string())),
             table,
             timeouts,
             store: guard.store().clone(),
@@ -245,6 +261,9 @@ impl Link {
                 Peer::of_remote(remote.open(inbox.clone()).await?, inbox),
                 None,
             ),
+            Target::Unusable(problem) => {
+                return Err(self.error(format_args!("cannot be used: {problem}")));
+            }
             Target::Child(program) => {
                 let started = Peer::of_child(program, &self.name, inbox).await;
                 let (peer, stderr) = started.map_err(|problem| self.error(problem))?;
@@ -326,6 +345,10 @@ impl Link {
     }
 }
 
+fn wrong_table(name: &str, problem: impl Display) -> McpError {
+    ConfigError::new(format!("MCP server `{name}`: {problem}")).into()
+}
+
 /// Repeats a stateless request with what the server asks for, until it has a result. The rounds are one call.
 async fn in_rounds(peer: &Peer, first: Outgoing<'_>) -> Result<Reply, Failed> {
     let started = tokio::time::Instant::now();
@@ -355,7 +378,10 @@ async fn in_rounds(peer: &Peer, first: Outgoing<'_>) -> Result<Reply, Failed> {
             }
         }
         outgoing = first.clone();
-        let answers = answer_all(&result.object("inputRequests"), first.requester).await?;
+        let requests = result.object("inputRequests");
+        let left = first.timeouts.total.saturating_sub(started.elapsed());
+        let answers = tokio::time::timeout(left, answer_all(&requests, first.requester)).await;
+        let answers = answers.map_err(|_| first.timeouts.ran_out())??;
         if answers.is_empty() {
             tokio::time::sleep(ROUND_PAUSE * (round + 1)).await;
         } else {

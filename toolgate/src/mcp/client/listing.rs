@@ -1,6 +1,7 @@
 //! What a server lists, beside what is pinned.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
 
 use rmcp::model;
 use serde_json::{Value, json};
@@ -36,12 +37,40 @@ pub(super) enum NewTools {
 pub(crate) struct Listing {
     pub(super) tools: Vec<Listed>,
     /// The tools that cannot be used, and why.
-    pub(super) unusable: BTreeMap<String, String>,
+    pub(super) unusable: BTreeMap<String, Unusable>,
     pub(crate) capabilities: Object,
     /// The pinned ones.
     pub(crate) instructions: Option<String>,
     /// Nothing of the server was pinned before this listing.
     pub(super) is_first_sight: bool,
+}
+
+/// Why a tool is left out.
+pub(super) struct Unusable {
+    /// In toolgate's own words, so that a model may read it.
+    pub(super) cause: String,
+    /// For the log alone, since it may quote what the server wrote and nobody has accepted.
+    pub(super) detail: Option<String>,
+}
+
+impl Unusable {
+    pub(super) fn because(cause: impl Into<String>) -> Self {
+        Self {
+            cause: cause.into(),
+            detail: None,
+        }
+    }
+
+    pub(super) fn with_detail(cause: &str, detail: impl Display) -> Self {
+        Self {
+            cause: cause.into(),
+            detail: Some(detail.to_string()),
+        }
+    }
+
+    pub(super) fn not_valid(detail: impl Display) -> Self {
+        Self::with_detail("its definition is not valid", detail)
+    }
 }
 
 pub(super) struct Listed {
@@ -111,7 +140,7 @@ impl Listing {
             .extract_if(.., |other| other.current.tool.name == name)
             .count();
         let listed = if listed_before > 0 || self.unusable.contains_key(&name) {
-            Err("the server lists it twice".into())
+            Err(Unusable::because("the server lists it twice"))
         } else {
             Listed::read(written)
         };
@@ -203,12 +232,12 @@ async fn read_pages(link: &Link, peer: &Peer) -> Result<Vec<Json>, McpError> {
 }
 
 impl Listed {
-    fn read(written: &Json) -> Result<Self, String> {
+    fn read(written: &Json) -> Result<Self, Unusable> {
         // A key that is there twice would let a client read another description than the one that is pinned.
-        let whole = parse_strictly(written.get())?;
-        let invalid = |error: serde_json::Error| format!("its definition is not valid: {error}");
+        let whole = parse_strictly(written.get()).map_err(Unusable::not_valid)?;
+        let invalid = |error: serde_json::Error| Unusable::not_valid(error);
         let mut tool: model::Tool = serde::Deserialize::deserialize(&whole).map_err(invalid)?;
-        check_name(&tool.name)?;
+        check_name(&tool.name).map_err(Unusable::because)?;
         tool.meta = None;
         let mut pinned = json!(tool);
         for (key, value) in whole.as_object().into_iter().flatten() {

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use tokio::process::ChildStdout;
 use tokio::sync::mpsc;
@@ -29,6 +30,15 @@ pub(super) struct Timeouts {
     /// For an answer or progress.
     pub(super) silence: Duration,
     pub(super) total: Duration,
+}
+
+impl Timeouts {
+    pub(super) fn ran_out(self) -> Failed {
+        let total = humantime::format_duration(self.total);
+        Failed::Lost(format!(
+            "did not finish within its `max_timeout` of {total}"
+        ))
+    }
 }
 
 /// A request to a server.
@@ -214,32 +224,41 @@ impl Peer {
     ) -> Result<Reply, Failed> {
         let mut sending = pin!(sending);
         let mut is_sent = false;
+        let mut asking: Option<BoxFuture<'_, ()>> = None;
         let started = Instant::now();
         loop {
             let left = timeouts.total.saturating_sub(started.elapsed());
+            let is_asking = asking.is_some();
+            // A server that waits for the user is not silent.
+            let is_last_wait = is_asking || left < timeouts.silence;
             let interim = tokio::select! {
                 biased;
                 () = &mut sending, if !is_sent => {
                     is_sent = true;
                     continue;
                 }
-                Some(interim) = expected.interim.recv(), if !left.is_zero() => interim,
+                Some(interim) = expected.interim.recv(), if !left.is_zero() && !is_asking => interim,
                 answer = &mut expected.answer => return answer.unwrap_or_else(|_| Err(has_ended())),
-                () = tokio::time::sleep(timeouts.silence.min(left)) => {
-                    return Err(Failed::Lost(if left < timeouts.silence {
-                        format!("did not finish within its `max_timeout` of {}", humantime::format_duration(timeouts.total))
+                Some(()) = OptionFuture::from(asking.as_mut()) => {
+                    asking = None;
+                    continue;
+                }
+                () = tokio::time::sleep(if is_last_wait { left } else { timeouts.silence }) => {
+                    return Err(if is_last_wait {
+                        timeouts.ran_out()
                     } else {
-                        format!("gave no answer in {}", humantime::format_duration(timeouts.silence))
-                    }));
+                        Failed::Lost(format!("gave no answer in {}", humantime::format_duration(timeouts.silence)))
+                    });
                 }
             };
             match (interim, requester) {
                 (Interim::Progress(params), Some(requester)) => requester.progress(params),
                 (Interim::Question { id, params }, Some(requester)) => {
-                    let answer = protocol::response(&id, &requester.ask(params).await);
-                    // If the server is gone, the request fails by itself.
-                    let _ =
-                        tokio::time::timeout(timeouts.silence, Box::pin(self.send(answer))).await;
+                    asking = Some(Box::pin(async move {
+                        let answer = protocol::response(&id, &requester.ask(params).await);
+                        // If the server is gone, the request fails by itself.
+                        let _ = tokio::time::timeout(timeouts.silence, self.send(answer)).await;
+                    }));
                 }
                 (_, None) => {}
             }

@@ -26,6 +26,6 @@ pub(crate) trait Requester: Send + Sync {
     /// Passes on the parameters of a progress notification.
     fn progress(&self, params: Object);
 
-    /// Puts a server's question to its user.
+    /// Puts a server's question to its user. Dropping the future withdraws the question.
     fn ask(&self, params: Json) -> BoxFuture<'_, Reply>;
 }

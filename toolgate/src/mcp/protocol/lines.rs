@@ -1,7 +1,7 @@
 //! Messages on a stream, one to a line.
 
 use tokio::io::{AsyncBufReadExt as _, AsyncRead, AsyncWrite, AsyncWriteExt as _, BufReader};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 /// The longest line, with its line break.
 pub(crate) const MAX_LINE: usize = 16 << 20;
@@ -60,15 +60,35 @@ impl<R: AsyncRead + Unpin> Lines<R> {
     }
 }
 
+/// A message that is to be written.
+pub(crate) struct Unwritten {
+    pub(crate) text: String,
+    /// It is told once the message has been written to its end, and is dropped otherwise.
+    pub(crate) receipt: Option<oneshot::Sender<()>>,
+}
+
+impl From<String> for Unwritten {
+    fn from(text: String) -> Self {
+        Self {
+            text,
+            receipt: None,
+        }
+    }
+}
+
 /// Writes each message as a line, until there are no more or the stream breaks.
 pub(crate) async fn write_lines(
     mut writer: impl AsyncWrite + Unpin,
-    mut messages: mpsc::Receiver<impl Into<String>>,
+    mut messages: mpsc::Receiver<impl Into<Unwritten>>,
 ) {
     while let Some(message) = messages.recv().await {
-        let line = message.into() + "\n";
+        let Unwritten { text, receipt } = message.into();
+        let line = text + "\n";
         if writer.write_all(line.as_bytes()).await.is_err() || writer.flush().await.is_err() {
             return;
+        }
+        if let Some(receipt) = receipt {
+            let _ = receipt.send(());
         }
     }
 }

@@ -11,7 +11,7 @@ pub(super) use headers::{
     METHOD_HEADER, NAME_HEADER, SESSION_HEADER, VERSION_HEADER, header_text, name_of,
     parameter_headers,
 };
-pub(super) use lines::{Line, Lines, MAX_LINE, write_lines};
+pub(super) use lines::{Line, Lines, MAX_LINE, Unwritten, write_lines};
 pub(super) use message::{
     Malformed, Message, Reply, answered_with, code, error, ids_in, notification, request, response,
 };

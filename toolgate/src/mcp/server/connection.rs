@@ -14,19 +14,35 @@ use super::order::CallOrder;
 use super::request::{Request, Round};
 use crate::ConfigError;
 use crate::guard::served::ServedSession;
-use crate::mcp::protocol::{self, List, Message, Object, PROGRESS_TOKEN, Reply};
+use crate::mcp::protocol::{self, List, Message, Object, PROGRESS_TOKEN, Reply, Unwritten};
 use crate::record::Json;
 
 /// A message on its way to a client.
 pub(super) struct Outgoing {
-    pub(super) text: String,
+    pub(super) message: Unwritten,
     /// It is a request's response, so a stream that is only for that request ends with it.
     pub(super) is_last: bool,
 }
 
-impl From<Outgoing> for String {
+impl Outgoing {
+    pub(super) fn interim(text: String) -> Self {
+        Self {
+            message: text.into(),
+            is_last: false,
+        }
+    }
+
+    pub(super) fn response(message: impl Into<Unwritten>) -> Self {
+        Self {
+            message: message.into(),
+            is_last: true,
+        }
+    }
+}
+
+impl From<Outgoing> for Unwritten {
     fn from(outgoing: Outgoing) -> Self {
-        outgoing.text
+        outgoing.message
     }
 }
 
@@ -67,6 +83,23 @@ impl Drop for Cancellable {
             .is_some_and(|(number, _)| *number == self.number)
         {
             cancellable.remove(&self.id);
+        }
+    }
+}
+
+/// Withdraws a question that has no answer when this is dropped, so that the client stops asking its user.
+struct OpenQuestion<'a> {
+    connection: &'a Connection,
+    outlet: &'a Outlet,
+    id: u64,
+}
+
+impl Drop for OpenQuestion<'_> {
+    fn drop(&mut self) {
+        if self.connection.questions.lock().remove(&self.id).is_some() {
+            let params = Object::default().with("requestId", &serde_json::Value::from(self.id));
+            let text = protocol::notification("notifications/cancelled", params);
+            let _ = self.outlet.try_send(Outgoing::interim(text));
         }
     }
 }
@@ -172,23 +205,20 @@ impl Connection {
         let id = self.next_number.fetch_add(1, Ordering::Relaxed);
         let (waiter, answer) = oneshot::channel();
         self.questions.lock().insert(id, waiter);
+        let _withdraws = OpenQuestion {
+            connection: self,
+            outlet,
+            id,
+        };
         let asked = async {
             let text = protocol::request(id, method, params);
-            outlet
-                .send(Outgoing {
-                    text,
-                    is_last: false,
-                })
-                .await
-                .ok()?;
+            outlet.send(Outgoing::interim(text)).await.ok()?;
             answer.await.ok()
         };
-        let reply = tokio::select! {
+        tokio::select! {
             reply = asked => reply,
             () = given_up => None,
-        };
-        self.questions.lock().remove(&id);
-        reply
+        }
     }
 
     /// Tells the client of each change to these lists, until it leaves. `params` goes into each notification.
@@ -210,12 +240,7 @@ impl Connection {
                 };
                 for list in changed.into_iter().filter(|list| lists.contains(list)) {
                     let text = protocol::notification(&list.changed(), params.clone());
-                    let _ = outlet
-                        .send(Outgoing {
-                            text,
-                            is_last: false,
-                        })
-                        .await;
+                    let _ = outlet.send(Outgoing::interim(text)).await;
                 }
             }
         };

@@ -1,26 +1,28 @@
 //! A request that the gates must see, from its place in the order to its result.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::methods::internal;
-use super::order::{Arrival, Place};
+use super::order::{Arrival, Moment, Place};
 use super::request::Request;
 use super::served_tools::{ServedTools, text_result};
-use super::waiting::explain;
+use super::waiting::{QUEUED_HEARTBEAT, explain};
 use crate::GuardError;
 use crate::guard::Toolbox;
-use crate::guard::served::{CallRef, Proposal, Started, Turn};
+use crate::guard::served::{CallRef, Proposal, Ran, Started, Turn};
 use crate::mcp::client::{REQUESTER, Requester};
 use crate::mcp::protocol::{Reply, code, error};
-use crate::record::{Json, PendingCall, ToolCall, ToolResult};
+use crate::record::{Json, PendingCall, ToolCall};
 
 /// How long a call waits for the same one to end, here or in another session.
 const UNDER_WAY_TIMEOUT: Duration = Duration::from_secs(600);
 const UNDER_WAY_POLL: Duration = Duration::from_millis(50);
 const MAX_TOOL_NAME: usize = 256;
+const TURNED_AWAY: &str = "Error: the call was not run, because an earlier call is still running. Make it again once that one has its result.";
 
 /// A request as the gates are asked about it.
 struct Gated {
@@ -53,19 +55,17 @@ impl Gated {
         }
     }
 
-    fn reply(&self, result: &ToolResult) -> Reply {
-        match self.tools.reply(result) {
+    fn reply(&self, ran: &Ran) -> Reply {
+        match self.tools.reply(ran) {
             Some(reply) => reply,
-            None => self.say(&result.content.to_text(), result.failed),
+            None => self.say(&ran.result.content.to_text(), ran.result.failed),
         }
     }
 }
 
 /// What a request ends with.
 enum Ending {
-    Result(ToolResult),
-    /// An effect's, which is kept for a repeat of the call if it does not reach the client.
-    Owed(CallRef, ToolResult),
+    Result(Ran),
     Waiting(Arc<PendingCall>),
     /// In words for the client's model.
     NoResult(&'static str),
@@ -91,25 +91,26 @@ impl Request {
             }
         };
         let reply = match &ending {
-            Ending::Result(result) | Ending::Owed(_, result) => gated.reply(result),
+            Ending::Result(ran) => gated.reply(ran),
             Ending::Waiting(question) => match self.next_round(question) {
                 Some(come_back) => Ok(come_back),
                 None => gated.say(&explain(question), true),
             },
             Ending::NoResult(text) => gated.say(text, true),
         };
-        let Ending::Owed(call, result) = ending else {
+        let Ending::Result(Ran {
+            result,
+            delivery: Some(delivery),
+            ..
+        }) = ending
+        else {
             drop(place);
             self.reply(reply).await;
             return;
         };
         // Its place is kept meanwhile, so that a repeat which is queued behind it finds the result.
-        if !self.reply(reply).await
-            && let Err(error) = self
-                .connection
-                .session
-                .keep_undelivered(call, &result)
-                .await
+        if !self.deliver(reply).await
+            && let Err(error) = delivery.fail(&result).await
         {
             tracing::warn!(
                 "the result of an effect reached no client, and cannot be kept for a repeat: {error}"
@@ -192,8 +193,9 @@ impl Request {
                 self.is_cancelled()
             }
         };
-        let known_unfinished = arrival.known_unfinished;
-        let mut place = order.take_place(arrival, is_effect).await;
+        let arrived_at = arrival.at;
+        let (mut place, mut turned_away_at) = self.queue(gated, arrival, received_at).await;
+        let mut last_heartbeat = received_at;
         let mut awaited = None;
         let mut questions = 0;
         loop {
@@ -210,7 +212,7 @@ impl Request {
                 tools: gated.toolbox(),
                 request: &gated.call,
                 awaited,
-                builds_on: order.unfinished_since(known_unfinished),
+                builds_on: order.unfinished_since(arrived_at),
                 may_be_resent: connection.is_one_request,
                 has_left: &has_left,
             };
@@ -219,15 +221,19 @@ impl Request {
                     let call = started.call;
                     let ran = self.run(gated, *started).await;
                     match ran.inspect_err(|_| order.note_unfinished(call.call, &place))? {
-                        Some(ending) => (call.call, ending),
+                        Some(ran) => (call.call, Ending::Result(ran)),
                         None => {
                             awaited = Some(call);
                             continue;
                         }
                     }
                 }
-                Turn::Closed(call, result) => (call, Ending::Result(result)),
-                Turn::Redelivered(call, result) => (call.call, Ending::Owed(call, result)),
+                Turn::Closed(call, result) => (call, Ending::Result(Ran::closed(result))),
+                Turn::Redelivered(call, ran) => (call, Ending::Result(ran)),
+                Turn::Abandoned(call) if let Some(told_at) = turned_away_at => {
+                    order.note_turned_away(call, &place, told_at);
+                    return Ok((Ending::NoResult(TURNED_AWAY), None));
+                }
                 Turn::Abandoned(call) => (
                     call,
                     Ending::NoResult("Error: the call was not run, because its client left."),
@@ -240,13 +246,19 @@ impl Request {
                     let text = "Error: the same call was sent twice. It is handled once, and the other request gets its result.";
                     return Ok((Ending::NoResult(text), None));
                 }
-                Turn::UnderWay(_) if received_at.elapsed() > UNDER_WAY_TIMEOUT => {
-                    let text =
-                        "Error: the call was not run, because the same call is still running.";
-                    return Ok((Ending::NoResult(text), None));
-                }
                 Turn::UnderWay(running) => {
                     awaited = running.or(awaited);
+                    // One that waits for the other's result starts nothing after its client has given up.
+                    let longest = self.longest_queueing().filter(|_| awaited.is_none());
+                    if received_at.elapsed() > longest.unwrap_or(UNDER_WAY_TIMEOUT) {
+                        let text =
+                            "Error: the call was not run, because the same call is still running.";
+                        return Ok((Ending::NoResult(text), None));
+                    }
+                    if last_heartbeat.elapsed() >= QUEUED_HEARTBEAT {
+                        last_heartbeat = Instant::now();
+                        self.heartbeat(Some("Waiting for the same call to end".into()));
+                    }
                     let _ = tokio::time::timeout(UNDER_WAY_POLL, self.left()).await;
                     continue;
                 }
@@ -262,16 +274,38 @@ impl Request {
                         run: question.run_id,
                         call: question.call,
                     });
-                    place = order.take_place(order.arrive(), is_effect).await;
+                    (place, turned_away_at) = self.queue(gated, order.arrive(), received_at).await;
                     continue;
                 }
             };
-            if !matches!(&ending, Ending::Result(result) | Ending::Owed(_, result) if !result.failed)
-            {
+            if !matches!(&ending, Ending::Result(ran) if !ran.result.failed) {
                 order.note_unfinished(call, &place);
             }
             return Ok((ending, Some(place)));
         }
+    }
+
+    /// Waits for the call's place. A client that may not wait for so long is told that the call is not run.
+    ///
+    /// Such a call is cancelled, and still takes its place, so that those after it keep their order. The moment is when
+    /// its client was told.
+    async fn queue(
+        &self,
+        gated: &Gated,
+        arrival: Arrival,
+        since: Instant,
+    ) -> (Place<'_>, Option<Moment>) {
+        let order = &self.connection.order;
+        let mut place = pin!(order.take_place(arrival, gated.is_effect()));
+        tokio::select! {
+            biased;
+            place = &mut place => return (place, None),
+            () = self.outwait_the_client(since) => {}
+        }
+        let told_at = order.now();
+        self.reply(gated.say(TURNED_AWAY, true)).await;
+        self.round().cancelled.cancel();
+        (place.await, Some(told_at))
     }
 
     /// `None` if the call is still open.
@@ -279,32 +313,23 @@ impl Request {
         self: &Arc<Self>,
         gated: &Gated,
         started: Started,
-    ) -> Result<Option<Ending>, GuardError> {
-        let call = started.call;
+    ) -> Result<Option<Ran>, GuardError> {
         let has_left = || self.has_left();
         let running = self
             .connection
             .session
             .run(started, self.cancelled(), &has_left);
-        let ran = if gated.tools.own_agent.is_none() {
-            REQUESTER
+        if gated.tools.own_agent.is_none() {
+            return REQUESTER
                 .scope(self.clone() as Arc<dyn Requester>, running)
-                .await?
-        } else {
-            // A program's own tools report no progress.
-            tokio::select! {
-                biased;
-                ran = running => ran?,
-                never = self.beat_forever() => match never {},
-            }
-        };
-        Ok(ran.map(|ran| {
-            if ran.must_arrive {
-                Ending::Owed(call, ran.result)
-            } else {
-                Ending::Result(ran.result)
-            }
-        }))
+                .await;
+        }
+        // A program's own tools report no progress.
+        tokio::select! {
+            biased;
+            ran = running => ran,
+            never = self.beat_forever() => match never {},
+        }
     }
 }
 

@@ -12,10 +12,12 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::{
-    ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, ORIGIN, WWW_AUTHENTICATE,
+    ALLOW, AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, HOST, ORIGIN,
+    WWW_AUTHENTICATE,
 };
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt as _;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::Instant;
@@ -23,12 +25,13 @@ use tokio_util::sync::DropGuard;
 use url::Url;
 
 use super::Server;
+use super::body::frames;
 use super::connection::{Connection, Outgoing};
 use super::listener::{Holder, Tokens};
 use super::methods::unsupported_version;
 use crate::mcp::protocol::{
     self, List, METHOD_HEADER, Message, NAME_HEADER, Object, SESSION_HEADER, STATELESS_VERSION,
-    VERSION_HEADER, code, header_text, meta, name_of,
+    Unwritten, VERSION_HEADER, code, header_text, meta, name_of,
 };
 use crate::record::Json;
 
@@ -75,7 +78,7 @@ fn refusal(status: StatusCode, problem: impl Display) -> Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let mut response = json_response(protocol::response(&self.id, &Err(self.error)));
+        let mut response = json_response(protocol::response(&self.id, &Err(self.error)).into());
         *response.status_mut() = self.status;
         if self.status == StatusCode::UNAUTHORIZED {
             response
@@ -86,12 +89,13 @@ impl IntoResponse for Refusal {
     }
 }
 
-fn json_response(text: String) -> Response {
-    (
-        [(CONTENT_TYPE, HeaderValue::from_static("application/json"))],
-        text,
-    )
-        .into_response()
+fn json_response(message: Unwritten) -> Response {
+    let headers = [
+        (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+        (CONTENT_LENGTH, message.text.len().into()),
+    ];
+    let body = frames(message).map(Ok::<_, Infallible>);
+    (headers, Body::from_stream(body)).into_response()
 }
 
 fn header(headers: &HeaderMap, name: impl axum::http::header::AsHeaderName) -> Option<&str> {
@@ -239,11 +243,11 @@ impl Endpoint {
             .flatten();
         let mut response = match first {
             Some(Outgoing {
-                text,
+                message,
                 is_last: true,
             }) => {
                 cancels.map(DropGuard::disarm);
-                json_response(text)
+                json_response(message)
             }
             first => Events {
                 unwritten,
@@ -371,22 +375,24 @@ struct Events {
 }
 
 impl Events {
-    async fn next(&mut self) -> Option<String> {
+    async fn next(&mut self) -> Option<Unwritten> {
         const COMMENT: &str = ":\n\n";
         let was_open = std::mem::replace(&mut self.is_open, true);
         let outgoing = match self.first.take() {
             Some(first) => first,
-            None if !was_open => return Some(COMMENT.into()),
+            None if !was_open => return Some(COMMENT.to_owned().into()),
             None => match tokio::time::timeout(KEEP_ALIVE, self.unwritten.recv()).await {
                 Ok(outgoing) => outgoing?,
-                Err(_) => return Some(COMMENT.into()),
+                Err(_) => return Some(COMMENT.to_owned().into()),
             },
         };
         if outgoing.is_last {
             self.cancels.take().map(DropGuard::disarm);
             self.unwritten.close();
         }
-        Some(format!("event: message\ndata: {}\n\n", outgoing.text))
+        let Unwritten { text, receipt } = outgoing.message;
+        let text = format!("event: message\ndata: {text}\n\n");
+        Some(Unwritten { text, receipt })
     }
 }
 
@@ -394,8 +400,9 @@ impl IntoResponse for Events {
     fn into_response(self) -> Response {
         let events = futures_util::stream::unfold(self, async |mut events| {
             let event = events.next().await?;
-            Some((Ok::<_, Infallible>(event), events))
+            Some((event, events))
         });
+        let events = events.flat_map(frames).map(Ok::<_, Infallible>);
         let headers = [
             (CONTENT_TYPE, "text/event-stream"),
             (CACHE_CONTROL, "no-cache"),

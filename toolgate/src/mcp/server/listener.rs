@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 
 use super::Server;
 use super::http::{Endpoint, PATH};
@@ -21,6 +21,9 @@ use crate::record::{Digest, Timestamp};
 use crate::{ConfigError, Store};
 
 const MIN_TOKEN: usize = 16;
+/// What the system has taken counts as written. By default it would take megabytes that the client has not read.
+const SEND_BUFFER: u32 = 128 << 10;
+const BACKLOG: u32 = 1024;
 /// How long the store's word on a token is used before it is read again.
 const TOKEN_FRESH: Duration = Duration::from_secs(1);
 
@@ -108,9 +111,7 @@ impl Server {
     }
 
     async fn bind(self, port: u16, tokens: Tokens) -> Result<Listener, McpError> {
-        let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, port))
-            .await
-            .map_err(McpError::Listen)?;
+        let socket = bind_loopback(port).map_err(McpError::Listen)?;
         let address = socket.local_addr().map_err(McpError::Listen)?;
         // A key that is not valid shows now, and not at the first request.
         self.session_of(None)?;
@@ -123,6 +124,15 @@ impl Server {
             limits: Limits::DEFAULT,
         })
     }
+}
+
+fn bind_loopback(port: u16) -> std::io::Result<TcpListener> {
+    let socket = TcpSocket::new_v4()?;
+    // On Windows it would let another program take the port.
+    socket.set_reuseaddr(cfg!(not(windows)))?;
+    socket.set_send_buffer_size(SEND_BUFFER)?;
+    socket.bind((Ipv4Addr::LOCALHOST, port).into())?;
+    socket.listen(BACKLOG)
 }
 
 impl Listener {

@@ -92,7 +92,15 @@ impl Request {
                 ),
             "ping" => Object::default(),
             "tools/list" => {
-                let tools = server.relist().await.map_err(internal)?;
+                let tools = match server.relist().await {
+                    Ok(tools) => tools,
+                    // It may quote the server.
+                    Err(failure) => {
+                        let nothing = Object::default().into();
+                        let recorded = self.record(&self.method, &nothing, Err(internal(failure)));
+                        return recorded.await.map_err(internal)?;
+                    }
+                };
                 Object::default().with("tools", Json::encode(&tools.listed).map_err(internal)?)
             }
             "subscriptions/listen" => self.listen().await,
@@ -122,13 +130,7 @@ impl Request {
             self.connection
                 .announce_changes(lists, subscription.clone(), round.outlet.clone());
         let text = protocol::notification("notifications/subscriptions/acknowledged", acknowledged);
-        let _ = round
-            .outlet
-            .send(Outgoing {
-                text,
-                is_last: false,
-            })
-            .await;
+        let _ = round.outlet.send(Outgoing::interim(text)).await;
         announcing.await;
         subscription
     }

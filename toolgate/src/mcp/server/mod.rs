@@ -3,6 +3,7 @@
 //! A transport ([`stdio`], [`http`]) hands each message to its client's [`connection`], which makes a [`request`] of
 //! it. [`methods`] answers that, by way of [`gated`] for all that the gates must see.
 
+mod body;
 mod connection;
 mod earlier_runs;
 mod gated;
@@ -131,8 +132,8 @@ impl Server {
 
     /// A server that stands in front of any number of others, such as all those of [`Policy::mcp_servers`].
     ///
-    /// They are started or reached when it is served, and are told what its client can do. One that is down costs only
-    /// its own tools.
+    /// They are started or reached when it is served, and are told what its client can do. One that is down, or whose
+    /// table names a variable that is not set, costs only its own tools.
     ///
     /// # Errors
     ///
@@ -146,8 +147,14 @@ impl Server {
         let guard = guard.as_ref();
         let changes = Changes::default();
         let mut links = Vec::new();
-        for (name, table) in std::collections::BTreeMap::from_iter(servers) {
-            let link = Link::new(guard, &name, table, changes.clone())?;
+        let servers = std::collections::BTreeMap::from_iter(servers);
+        let new_link = if servers.len() > 1 {
+            Link::among_others
+        } else {
+            Link::new
+        };
+        for (name, table) in servers {
+            let link = new_link(guard, &name, table, changes.clone())?;
             earlier_runs::close_orphaned_runs(guard, &link.agent).await?;
             links.push(link);
         }

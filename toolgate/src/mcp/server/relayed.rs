@@ -143,7 +143,7 @@ impl Request {
             [only] => only
                 .relay(kind.method, params.clone(), self)
                 .await
-                .map_err(internal)?,
+                .unwrap_or_else(|failure| Err(internal(failure))),
             several => {
                 let items = self.join_lists(&kind, several).await;
                 Ok(Object::default()
@@ -371,7 +371,7 @@ impl Request {
         let reply = link
             .relay(&self.method, params.clone(), self)
             .await
-            .map_err(internal)?;
+            .unwrap_or_else(|failure| Err(internal(failure)));
         self.record(&self.method, &params.into(), reply)
             .await
             .map_err(internal)?

@@ -18,7 +18,9 @@ use super::Server;
 use super::connection::{Cancellable, Connection, Outgoing, Outlet};
 use crate::guard::served::SessionIdentity;
 use crate::mcp::client::Requester;
-use crate::mcp::protocol::{self, ELICIT, Object, PROGRESS_TOKEN, Reply, dismissed, meta};
+use crate::mcp::protocol::{
+    self, ELICIT, Object, PROGRESS_TOKEN, Reply, Unwritten, dismissed, meta,
+};
 use crate::record::{CallResult, Json, ToolCall, Trust};
 
 /// How long a client's user has to answer a server's question.
@@ -68,6 +70,18 @@ impl Continuations {
         waiter
             .send((round, params.object("inputResponses")))
             .map_err(|(round, _)| round)
+    }
+}
+
+/// A `requestState`, which lapses when this is dropped.
+struct Continuation<'a> {
+    continuations: &'a Continuations,
+    key: (SessionIdentity, String),
+}
+
+impl Drop for Continuation<'_> {
+    fn drop(&mut self) {
+        self.continuations.0.lock().remove(&self.key);
     }
 }
 
@@ -146,18 +160,34 @@ impl Request {
             .await;
     }
 
-    /// Sends its response. Returns whether the client can have got it.
+    /// Queues its response. Returns whether the client can still get it.
     pub(super) async fn reply(&self, reply: Reply) -> bool {
+        self.send_response(reply, None).await
+    }
+
+    /// Sends its response, and returns whether that was written to its end.
+    pub(super) async fn deliver(&self, reply: Reply) -> bool {
+        let (receipt, written) = oneshot::channel();
+        if !self.send_response(reply, Some(receipt)).await {
+            return false;
+        }
+        tokio::select! {
+            biased;
+            written = written => written.is_ok(),
+            () = self.cancelled() => false,
+        }
+    }
+
+    async fn send_response(&self, reply: Reply, receipt: Option<oneshot::Sender<()>>) -> bool {
         let reply = reply.map(|result| self.in_its_version(result));
         let round = self.round();
         let text = protocol::response(&round.id, &reply);
         if round.cancelled.is_cancelled() {
             return false;
         }
-        let sent = round.outlet.send(Outgoing {
-            text,
-            is_last: true,
-        });
+        let sent = round
+            .outlet
+            .send(Outgoing::response(Unwritten { text, receipt }));
         round
             .cancelled
             .run_until_cancelled(sent)
@@ -192,10 +222,7 @@ impl Request {
                 "notifications/progress",
                 params.with(PROGRESS_TOKEN, token),
             );
-            let _ = round.outlet.try_send(Outgoing {
-                text,
-                is_last: false,
-            });
+            let _ = round.outlet.try_send(Outgoing::interim(text));
         }
     }
 
@@ -276,23 +303,22 @@ impl Request {
             .with("resultType", "input_required")
             .with("inputRequests", Object::default().with(QUESTION, request))
             .with("requestState", state.as_str());
-        let continuations = &self.server().continuations.0;
+        let continuations = &self.server().continuations;
         let key = (self.session(), state);
         let (waiter, next_round) = oneshot::channel();
-        continuations.lock().insert(key.clone(), waiter);
+        continuations.0.lock().insert(key.clone(), waiter);
+        let _lapses = Continuation { continuations, key };
         let asked = async {
             self.reply(Ok(result.into())).await.then_some(())?;
-            next_round.await.ok()
+            // This round has had its response, so without another nothing more can reach the client.
+            let ends_request = self.round().cancelled.clone().drop_guard();
+            let resumed = next_round.await.ok()?;
+            ends_request.disarm();
+            Some(resumed)
         };
-        let resumed = tokio::select! {
-            resumed = asked => resumed,
-            () = given_up => None,
-        };
-        continuations.lock().remove(&key);
-        let Some((round, responses)) = resumed else {
-            // The last round has had its response, so nothing more can reach the client.
-            self.round().cancelled.cancel();
-            return None;
+        let (round, responses) = tokio::select! {
+            resumed = asked => resumed?,
+            () = given_up => return None,
         };
         self.round.send_replace(Arc::new(round));
         responses.get(QUESTION).cloned().map(Ok)

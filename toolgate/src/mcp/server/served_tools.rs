@@ -6,11 +6,12 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::guard::Toolbox;
+use crate::guard::served::Ran;
 use crate::mcp::McpError;
 use crate::mcp::client::{Catalog, Link, Listing, ResultForm, offer, reply_in_failure};
 use crate::mcp::protocol::{Object, Reply};
 use crate::model::wire::WireSchema;
-use crate::record::{Json, ToolResult};
+use crate::record::Json;
 use crate::tool::{Ordered, Schema};
 use crate::{Definition, Guard, Tool, ToolSpec, Tools};
 
@@ -105,7 +106,8 @@ impl ServedTools {
     /// The client gets what the journal has, so that no secret reaches it and nothing reaches it unrecorded.
     ///
     /// `None` if the result is only a text: that of a program's own tool, or one of toolgate's.
-    pub(super) fn reply(&self, result: &ToolResult) -> Option<Reply> {
+    pub(super) fn reply(&self, ran: &Ran) -> Option<Reply> {
+        let result = &ran.result;
         let content = &result.content;
         if self.own_agent.is_some() {
             let is_structured = !result.failed && content.get().starts_with('{');
@@ -113,7 +115,7 @@ impl ServedTools {
                 || text_result(content.get(), false).with("structuredContent", content.clone());
             return is_structured.then(|| Ok(reply().into()));
         }
-        if !content.get().starts_with(r#"{"edit":"#) {
+        if !ran.is_edited {
             return relayed_reply(content, result.failed);
         }
         // A person edited the call. The model is told what ran, ahead of what the server said.

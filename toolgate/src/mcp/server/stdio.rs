@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Server;
@@ -18,8 +18,10 @@ use crate::mcp::protocol::{
 };
 use crate::record::Json;
 
-/// No more is read from a client while this many of its requests have no response on its way.
-const MAX_REQUESTS: usize = 128;
+/// How many requests may have no response on its way. Any more are refused.
+const MAX_REQUESTS: usize = 1024;
+/// A request counts once more for each time that its parameters have this many bytes.
+const BYTES_PER_SLOT: usize = 1 << 20;
 /// How many messages wait for a client that is slow to read.
 const MAX_UNWRITTEN: usize = 128;
 /// How long a proxy waits to hear what its client is, before it starts its servers all the same.
@@ -109,15 +111,35 @@ async fn read_messages(
                 connection.announce_changes(List::ALL.into(), Object::default(), outlet.clone());
             announcing.replace(AbortOnDropHandle::new(tokio::spawn(changes)));
         }
-        // Only a request waits, so that one more cancellation or answer can always be read.
-        let slot = match &message {
-            Message::Request { .. } => slots.clone().acquire_owned().await.ok(),
-            _ => None,
-        };
-        connection.accept(message, outlet, slot);
+        match take_slots(&slots, &message) {
+            Ok(slot) => drop(connection.accept(message, outlet, slot)),
+            Err(id) => {
+                let problem = format!(
+                    "the request was not run, because this server is at its limit of {MAX_REQUESTS} requests under way"
+                );
+                send_error(outlet, id, protocol::error(code::INVALID_REQUEST, problem)).await;
+            }
+        }
         next = read_message(&mut lines, outlet).await;
     }
     Ok(())
+}
+
+/// The error is the id of a request that there is no room for. To wait for room would leave a cancellation or the end of
+/// the input unread, and queued effects would start for a client that has gone.
+fn take_slots<'a>(
+    slots: &Arc<Semaphore>,
+    message: &'a Message,
+) -> Result<Option<OwnedSemaphorePermit>, &'a Json> {
+    let Message::Request { id, params, .. } = message else {
+        return Ok(None);
+    };
+    let sizes = params
+        .members()
+        .map(|(key, value)| key.len() + value.get().len());
+    let count = u32::try_from(1 + sizes.sum::<usize>() / BYTES_PER_SLOT).map_err(|_| id)?;
+    let taken = slots.clone().try_acquire_many_owned(count);
+    taken.map(Some).map_err(|_| id)
 }
 
 /// What a client says of itself in its first message.
@@ -174,10 +196,5 @@ fn id_at_an_end(ends: &[u8]) -> Option<Json> {
 
 async fn send_error(outlet: &Outlet, id: &Json, error: Json) {
     let text = protocol::response(id, &Err(error));
-    let _ = outlet
-        .send(Outgoing {
-            text,
-            is_last: true,
-        })
-        .await;
+    let _ = outlet.send(Outgoing::response(text)).await;
 }

@@ -30,14 +30,14 @@ impl Server {
                 async move { link.meet(client).await }
             })
             .await?;
-        let so_far = if are_all_up {
+        let tools = self.tools().await?;
+        // A rule may name a tool that is not there just now.
+        let so_far = if are_all_up && tools.left_out.is_empty() {
             ToolsSoFar::All
         } else {
             ToolsSoFar::Some
         };
-        Ok(self
-            .guard
-            .check_policy(&self.tools().await?.definitions(), so_far)?)
+        Ok(self.guard.check_policy(&tools.definitions(), so_far)?)
     }
 
     /// Has each server list its tools again.

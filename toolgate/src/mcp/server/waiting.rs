@@ -1,4 +1,4 @@
-//! How long a deferred call is held for each kind of client, and what that client is told.
+//! How long a queued or deferred call is held for each kind of client, and what that client is told.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +23,8 @@ const WAITING_STATE: &str = "waiting:";
 const POLL: Duration = Duration::from_millis(200);
 /// How often a client that asked for progress hears that its call is still under way.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+/// The same while it waits for other calls.
+pub(super) const QUEUED_HEARTBEAT: Duration = SHORT_WAIT;
 /// How many times in a row one call is put to an approver in this process.
 const MAX_QUESTIONS: u32 = 3;
 
@@ -31,6 +33,24 @@ impl Request {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             self.heartbeat(None);
+        }
+    }
+
+    /// How long it may wait for other calls. `None` if its client asks for progress, and so can be kept waiting.
+    pub(super) fn longest_queueing(&self) -> Option<Duration> {
+        let chosen = self.server().approval_wait.unwrap_or_default();
+        let has_no_progress = self.round().progress_token.is_none();
+        has_no_progress.then(|| chosen.max(SHORT_WAIT))
+    }
+
+    /// Tells its client that it is queued, and returns once that client may be about to give up.
+    pub(super) async fn outwait_the_client(&self, since: Instant) {
+        if let Some(longest) = self.longest_queueing() {
+            return tokio::time::sleep(longest.saturating_sub(since.elapsed())).await;
+        }
+        loop {
+            tokio::time::sleep(QUEUED_HEARTBEAT).await;
+            self.heartbeat(Some("Waiting for earlier calls to end".into()));
         }
     }
 

@@ -1,17 +1,20 @@
-//! Finds the same effect unsettled in another session, so that a fresh session is no way to run it again.
+//! Finds the same effect unsettled in another session. A client that has reconnected waits for one that is running, and
+//! takes over the answer about one that was lost.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::ServedSession;
 use super::lease::let_go;
-use super::{ServedSession, began_as};
 use crate::guard::session::Session;
-use crate::guard::{Caller, Guard, GuardError};
-use crate::journal::{Loaded, StoreError};
+use crate::guard::session::elsewhere::{
+    began_as, is_owed_the_answer, is_same_call_elsewhere, load,
+};
+use crate::guard::{Caller, GuardError};
+use crate::journal::StoreError;
 use crate::record::{
     Answer, CallId, Choice, OpenCall, PendingCall, PendingKind, RunId, RunKind, Stage, ToolResult,
-    is_same_value,
 };
 
 pub(super) enum Elsewhere {
@@ -35,19 +38,15 @@ impl ServedSession {
         let own = caller.log.start();
         let unsettled = guard.store().unsettled_effects(own.tenant.clone()).await?;
         for question in &unsettled.questions {
-            if question.run_id == own.run
-                || *question.tool != *tool
-                || !self.asks_about(question, args).await?
-            {
+            if !is_same_call_elsewhere(guard, caller, question, tool, args).await? {
                 continue;
             }
             let Some(answers) = guard.store().settled_answers(question).await? else {
                 return Ok(Some(Elsewhere::Unknown(question.clone())));
             };
-            // The answer is owed to whoever made the call, and says nothing of another's.
-            let is_same_actor = question.actor.as_ref().map(|actor| &actor.id)
-                == own.actor.as_ref().map(|actor| &actor.id);
-            if is_same_actor && let Some(found) = self.take_answer(question, answers).await? {
+            if is_owed_the_answer(caller, question)
+                && let Some(found) = self.take_answer(question, answers).await?
+            {
                 return Ok(Some(found));
             }
         }
@@ -86,23 +85,6 @@ impl ServedSession {
         Ok(None)
     }
 
-    /// Whether a question about this tool is about these arguments, or about what a person edited them into.
-    async fn asks_about(&self, question: &PendingCall, args: &Value) -> Result<bool, GuardError> {
-        if is_same_value(&question.args, args) {
-            return Ok(true);
-        }
-        let guard = self.guard();
-        let Some(key) = guard.store().run(question.run_id).await?.session else {
-            return Ok(false);
-        };
-        let Some(last) = load(guard, question.tenant.as_ref(), &key).await? else {
-            return Ok(false);
-        };
-        let is_same = began_as(&last.state, question.call, &question.tool, args);
-        guard.journal().put_back(last);
-        Ok(is_same)
-    }
-
     /// Moves an answer into the session that asked, so that it is told once.
     async fn take_answer(
         &self,
@@ -131,18 +113,5 @@ impl ServedSession {
         let_go(guard, &caller).await?;
         let result = result.filter(|_| has_happened);
         Ok(result.map(|result| Elsewhere::Happened(question.run_id, result)))
-    }
-}
-
-/// A guard's session. One that is damaged must not stop the effects of all others, and the audit reports it.
-async fn load(
-    guard: &Guard,
-    tenant: Option<&Arc<str>>,
-    key: &str,
-) -> Result<Option<Loaded>, StoreError> {
-    match guard.journal().load_session(tenant, key).await {
-        Ok(last) => Ok(last.filter(Loaded::is_session)),
-        Err(StoreError::Tampered { .. } | StoreError::Damaged(_)) => Ok(None),
-        Err(error) => Err(error),
     }
 }

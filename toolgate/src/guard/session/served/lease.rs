@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::delivery::record_undelivered;
 use super::liveness::Effect;
-use super::running::record_undelivered;
 use super::{CallRef, ServedSession};
 use crate::guard::session::Session;
 use crate::guard::{Caller, Guard, GuardError, States};

@@ -1,14 +1,16 @@
 //! A session whose tools this process runs itself, for a client: what the MCP server and proxy are built on.
 //!
-//! It is stored as any other session is, and differs in four ways:
+//! It is stored as any other session is, and differs in five ways:
 //!
 //! - [`lease`]: the lease is kept for a moment after each step, so that a burst of reads costs no commit each.
 //! - [`generations`]: it ends when it has been idle or a person says so, and a fresh one takes over its name.
 //! - [`liveness`]: an effect's outcome is unknown as soon as the process that ran it is gone.
+//! - [`delivery`]: an effect's result that reaches no client is kept for a repeat of its call.
 //! - [`elsewhere`]: an effect does not start while the same call is unsettled in any other session.
 //!
 //! The futures here must be run to their end. One that is dropped may leave the lease taken until it lapses.
 
+mod delivery;
 mod elsewhere;
 mod generations;
 mod lease;
@@ -17,26 +19,25 @@ mod running;
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
 pub use self::generations::SessionSummary;
 pub(crate) use self::generations::{Expiry, withdraw_approval};
-pub(crate) use self::running::Started;
+pub(crate) use self::running::{Ran, Started};
 
 use self::elsewhere::Elsewhere;
 use self::lease::Lease;
+use super::elsewhere::{is_unknown_in, refuse, took_effect_in};
 use super::{MAX_OPEN_CALLS, Parts, Session};
 use crate::ConfigError;
 use crate::guard::{Caller, Guard, GuardError, MAX_NAME, Permit, Step, Toolbox, check_tenant};
 use crate::journal::StoreError;
 use crate::record::{
-    Actor, CallId, CallResult, Event, PendingCall, PendingKind, RunId, RunState, Stage, ToolCall,
-    ToolResult, is_same_value,
+    Actor, CallId, CallResult, Event, PendingCall, PendingKind, RunId, Stage, ToolCall, ToolResult,
 };
 
 /// Room in a key for the number of its generation.
 const GENERATION_DIGITS: usize = 12;
-const LEFT: &str = "its client cancelled it or left before it began, so it was not run";
+const LEFT: &str =
+    "its client cancelled it, left or could not wait before it began, so it was not run";
 
 /// One process's access to a session that is known by its name. It is cheap to clone.
 #[derive(Clone)]
@@ -50,6 +51,8 @@ struct Shared {
     expiry: Expiry,
     /// Held for each step, so that a call is judged with all those before it in the totals.
     lease: tokio::sync::Mutex<Lease>,
+    /// The effects whose results are being written to their clients.
+    delivering: parking_lot::Mutex<Vec<CallRef>>,
 }
 
 /// What all the generations of a session have in common.
@@ -119,7 +122,7 @@ pub(crate) enum Turn {
     /// It has its result without running now.
     Closed(CallId, ToolResult),
     /// The same effect has run, and no client had its result.
-    Redelivered(CallRef, ToolResult),
+    Redelivered(CallId, Ran),
     /// The question may be another session's.
     Waiting(Arc<PendingCall>),
     /// The same effect is running. Ask again, and wait for the call that is named, if one is.
@@ -145,6 +148,7 @@ impl ServedSession {
         }
         Ok(Self(Arc::new(Shared {
             lease: Lease::new(&owner.guard).into(),
+            delivering: Default::default(),
             owner,
             expiry,
         })))
@@ -207,6 +211,11 @@ impl ServedSession {
             open = None;
         }
         if let Some((call, Stage::Running)) = open {
+            let is_another_spelling =
+                tool.is_some_and(|tool| !caller.is_written_as(tool, call, &request));
+            if is_another_spelling && awaited.is_none() {
+                return Ok(Turn::UnderWay(None));
+            }
             let running = CallRef { run, call };
             if proposal.may_be_resent {
                 lease.note_resent(running);
@@ -218,8 +227,8 @@ impl ServedSession {
         let effect = tool.filter(|tool| tool.spec().has_effects());
         let args = effect.and_then(|tool| caller.as_judged(tool, &request));
         if open.is_none() {
-            if let Some(args) = &args
-                && let Some(turn) = redeliver(caller, &request.name, args).await?
+            if let Some((tool, args)) = effect.zip(args.as_ref())
+                && let Some(turn) = self.redeliver(caller, tool, &request, args).await?
             {
                 return Ok(turn);
             }
@@ -367,58 +376,15 @@ impl ServedSession {
     }
 }
 
-/// Whether an effect that has begun is this call. Whoever repeats a call does not know that a person has edited it.
-fn began_as(state: &RunState, call: CallId, tool: &str, args: &Value) -> bool {
-    let Some(begun) = state.begun(call).filter(|begun| *begun.tool == *tool) else {
-        return false;
-    };
-    let spellings = [Some(&begun.args), state.first_arguments(call)];
-    spellings
-        .into_iter()
-        .flatten()
-        .any(|spelling| is_same_value(spelling, args))
-}
-
-/// Hands out the result of the same effect, if no client has had it.
-async fn redeliver(caller: &Caller, tool: &str, args: &Value) -> Result<Option<Turn>, GuardError> {
-    let now = caller.log.now();
-    let found = caller.log.read(|state| {
-        let (call, result) = state
-            .undelivered(now)
-            .find(|(call, _)| began_as(state, *call, tool, args))?;
-        Some((call, result.clone()))
-    });
-    let Some((call, result)) = found else {
-        return Ok(None);
-    };
-    let id = "a request that was sent again".into();
-    caller.record(Event::Repeated { call, id });
-    caller.log.flush().await?;
-    let run = caller.log.id();
-    Ok(Some(Turn::Redelivered(CallRef { run, call }, result)))
-}
-
-/// Records a request that gets no further, and why.
-fn refuse(caller: &Caller, request: ToolCall, problem: String) -> CallId {
-    let call = caller.propose(request);
-    let result = CallResult::Invalid(problem);
-    caller.record(Event::Returned { call, result });
-    call
-}
-
 fn hold_back(caller: &Caller, request: ToolCall, found: Elsewhere) -> Turn {
     match found {
         Elsewhere::UnderWay => Turn::UnderWay(None),
         Elsewhere::Unknown(question) => {
-            let run = question.run_id;
-            let problem =
-                format!("the same call has an unknown outcome in run {run}, so it was not run");
-            refuse(caller, request, problem);
+            refuse(caller, request, is_unknown_in(question.run_id));
             Turn::Waiting(question)
         }
         Elsewhere::Happened(run, result) => {
-            let problem = format!("the same call took effect in run {run}, so it was not run");
-            Turn::Closed(refuse(caller, request, problem), result)
+            Turn::Closed(refuse(caller, request, took_effect_in(run)), result)
         }
     }
 }

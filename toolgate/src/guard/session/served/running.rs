@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::delivery::{Delivery, record_undelivered};
 use super::lease::Lease;
 use super::{CallRef, ServedSession};
 use crate::guard::{CallOutcome, Caller, GuardError, Permit};
@@ -37,8 +38,34 @@ impl Started {
 /// A call's result.
 pub(crate) struct Ran {
     pub(crate) result: ToolResult,
-    /// It is an effect's, and must be [kept](ServedSession::keep_undelivered) if it does not reach the client.
-    pub(crate) must_arrive: bool,
+    /// A person edited the call, so the result's content is wrapped with their edit.
+    pub(crate) is_edited: bool,
+    /// It is an effect's, and must be [kept](Delivery::fail) if it does not reach the client.
+    pub(crate) delivery: Option<Delivery>,
+}
+
+impl Ran {
+    pub(super) fn of(caller: &Caller, result: ToolResult, delivery: Option<Delivery>) -> Self {
+        let was_edited = |call| {
+            caller
+                .log
+                .read(|state| state.first_arguments(call).is_some())
+        };
+        Self {
+            is_edited: result.call.is_some_and(was_edited),
+            result,
+            delivery,
+        }
+    }
+
+    /// The result of a call that did not run now. It is a text of toolgate's own, unless an edit is wrapped around it.
+    pub(crate) fn closed(result: ToolResult) -> Self {
+        Self {
+            is_edited: !result.content.is_string(),
+            result,
+            delivery: None,
+        }
+    }
 }
 
 impl ServedSession {
@@ -108,11 +135,8 @@ impl ServedSession {
         } else if judged.effect {
             caller.log.hurry();
         }
-        let must_arrive = judged.effect && !is_owed;
-        Ok(Some(Ran {
-            result,
-            must_arrive,
-        }))
+        let delivery = (judged.effect && !is_owed).then(|| Delivery::begin(self, call));
+        Ok(Some(Ran::of(&caller, result, delivery)))
     }
 
     async fn record_requests(&self, buffer: &Caller, has_ended: &CancellationToken) {
@@ -188,33 +212,5 @@ impl ServedSession {
             }
             _ => Ok(None),
         }
-    }
-
-    /// Keeps the result of an effect that did not reach its client, for when the same call comes again.
-    pub(crate) async fn keep_undelivered(
-        &self,
-        call: CallRef,
-        result: &ToolResult,
-    ) -> Result<(), GuardError> {
-        let mut lease = self.0.lease.lock().await;
-        let kept = async {
-            let caller = lease.hold(self).await?;
-            record_undelivered(&caller, call, result);
-            Ok(caller.log.flush().await?)
-        };
-        let kept = kept.await;
-        if kept.is_err() {
-            lease.note_unrecorded(call, result.clone());
-        }
-        kept
-    }
-}
-
-pub(super) fn record_undelivered(caller: &Caller, call: CallRef, result: &ToolResult) {
-    if caller.log.id() == call.run {
-        caller.record(Event::Undelivered {
-            call: call.call,
-            result: result.clone(),
-        });
     }
 }
