@@ -72,6 +72,8 @@ pub struct RunState {
     begun: HashMap<CallId, Arc<Judgement>>,
     /// For each call that a person edited, the arguments that it was first asked about with.
     first_arguments: HashMap<CallId, Arc<Value>>,
+    /// The text of a call's arguments before each edit, and in a guard's session as its effect began.
+    written: HashMap<CallId, Vec<String>>,
     /// In a guard's session, the results of effects that no client has had, and since when.
     undelivered: BTreeMap<CallId, (Timestamp, ToolResult)>,
     latest_at: Timestamp,
@@ -204,6 +206,8 @@ impl RunState {
                 open.attempts += 1;
                 if is_session {
                     self.begun.insert(*call, open.allowed.clone()?);
+                    let written = self.written.entry(*call).or_default();
+                    written.push(open.request.arguments.clone());
                 }
             }
             Event::Halted { call } => {
@@ -274,6 +278,13 @@ impl RunState {
     /// The arguments that a call had before a person edited it.
     pub fn first_arguments(&self, call: CallId) -> Option<&Arc<Value>> {
         self.first_arguments.get(&call)
+    }
+
+    /// Each text that the arguments of an open call, or of a session's effect, have had.
+    pub fn written_arguments(&self, call: CallId) -> impl Iterator<Item = &str> {
+        let earlier = self.written.get(&call).into_iter().flatten();
+        let current = self.open.get(&call).map(|open| &open.request.arguments);
+        earlier.chain(current).map(String::as_str)
     }
 
     /// If this event would end an approved call that never began: its last approval, and why it does not run.
@@ -552,6 +563,8 @@ impl RunState {
             self.first_arguments
                 .entry(call)
                 .or_insert_with(|| asked.args.clone());
+            let written = self.written.entry(call).or_default();
+            written.push(open.request.arguments.clone());
             open.request.arguments =
                 super::object::with_changes(&open.request.arguments, &asked.args, edited);
             open.is_edited = true;

@@ -332,7 +332,9 @@ fn read_arguments<'a>(
         .read(&request.arguments)
         .map_err(|problem| invalid(&problem))?;
     let decoded = match tool.0.relay {
-        Some(relay) => Box::new(relay(&request.arguments, &mut judged)),
+        Some(relay) => {
+            Box::new(relay(&request.arguments, &mut judged).map_err(|problem| invalid(&problem))?)
+        }
         None => (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?,
     };
     Ok((

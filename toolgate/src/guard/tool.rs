@@ -25,8 +25,8 @@ pub(crate) type Entry =
 pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Standing> + Send + Sync>;
 
 /// From a call's arguments as written and as read, makes the text that another program is sent. It may change what
-/// the gates see to match.
-pub(crate) type Relay = fn(&str, &mut Value) -> String;
+/// the gates see to match, and refuses arguments that it cannot make match.
+pub(crate) type Relay = fn(&str, &mut Value) -> Result<String, String>;
 
 /// How a tool that is served from elsewhere stands when a call is judged.
 #[derive(Default)]

@@ -13,7 +13,7 @@ mod keys;
 mod log;
 mod read_chain;
 mod run_log;
-#[cfg(feature = "mcp")]
+#[cfg_attr(not(feature = "mcp"), expect(dead_code))]
 mod served;
 mod sessions;
 pub(crate) mod store;

@@ -319,3 +319,21 @@ async fn an_edit_that_waits_changes_no_table() {
         .unwrap();
     assert!(matches!(admitted, Admission::Denied(_)), "{admitted:?}");
 }
+
+#[tokio::test]
+async fn an_unknown_outcome_holds_the_same_call_back_in_another_session() {
+    let project = project();
+    let served = Served::start(&project);
+    let token = served.admin();
+    let first = served.post(token, CALLS, &refund(1, 5)).await.json();
+    let result = format!("{CALLS}/{}/result", first["call"].as_str().unwrap());
+    served
+        .post(token, &result, &json!({"unknown": "it timed out"}))
+        .await;
+
+    let other = "/api/sessions/other/calls";
+    let same = served.post(token, other, &refund(1, 5)).await;
+    same.has(200, &["DEFER", "it timed out"]);
+    let another = served.post(token, other, &refund(2, 5)).await;
+    another.has(200, &["ALLOW"]);
+}
