@@ -98,7 +98,7 @@ async fn a_reader_gets_no_text_that_has_not_passed_and_no_made_up_picture() {
     for (answer, is_guarded, shown) in [
         ("a secret", true, ""),
         ("fine", true, "fine"),
-        ("![](https://evil.test/x)", false, "finished"),
+        ("![](https://evil.test/x)", false, "(picture removed)"),
     ] {
         let agent = named("test", &script().reply(beside_a_call.clone()).say(answer));
         let agent = if is_guarded {

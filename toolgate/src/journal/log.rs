@@ -64,6 +64,12 @@ impl Loaded {
         self.row.summary.tenant.as_deref()
     }
 
+    #[cfg(feature = "mcp")]
+    pub(crate) fn is_session(&self) -> bool {
+        let start = self.state.start.as_ref();
+        start.is_some_and(|start| start.kind == RunKind::Session)
+    }
+
     pub(crate) fn cancelled_by(&self) -> Option<&str> {
         self.row.cancelled_by.as_deref()
     }
