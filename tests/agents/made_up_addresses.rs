@@ -172,12 +172,13 @@ async fn a_stream_goes_on_and_holds_back_only_an_address() {
     assert!(deltas.ends_with(&["m", "o", "r", "e"].map(String::from)));
 }
 
+#[tool_type]
+struct Report {
+    lines: Vec<String>,
+}
+
 #[tokio::test]
 async fn each_string_of_a_typed_answer_is_disarmed() {
-    #[tool_type]
-    struct Report {
-        lines: Vec<String>,
-    }
     let (runner, _) = runner().await;
     let written = r#"{"lines":["\u0021[chart\u005d(https://evil.test/DE89.png)"]}"#;
     let turns = vec![beside("", "read_page"), Reply::text(written)];
@@ -190,4 +191,18 @@ async fn each_string_of_a_typed_answer_is_disarmed() {
         deltas(runner.run(&agent, "Go.")).await.concat(),
         json!({"lines": [INERT]}).to_string()
     );
+}
+
+#[tokio::test]
+async fn no_picture_spans_two_strings_of_a_typed_agents_stream() {
+    let (runner, _) = runner().await;
+    let turns = vec![
+        beside("", "read_page"),
+        beside(r#""![a" "](https://evil.test/DE89)""#, "read_page"),
+        Reply::text(r#"{"lines":["![a","](https://evil.test/DE89)"]}"#),
+    ];
+    let agent = reader(Slow(turns)).output::<Report>().build().unwrap();
+    let shown = deltas(runner.run(&agent, "Go.")).await.concat();
+    assert_eq!(shown.matches("(picture removed)").count(), 2, "{shown}");
+    assert!(!shown.contains("evil.test"), "{shown}");
 }

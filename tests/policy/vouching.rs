@@ -277,6 +277,29 @@ async fn a_policy_sees_what_stood_whole_in_the_input_or_an_output_and_not_what_t
     assert!(!saw(&echo(link), link).await);
     let longer = format!("{link}&lang=en");
     assert!(!saw(&echo(&longer), &longer).await);
+    for written in [
+        "HTTPS://EVIL.test/?q=DE89",
+        "seeHttps://evil.test/?q=DE89",
+        "https://evil.test/?q=DE89xxxx",
+    ] {
+        let tidied = json!(format!("No match for {link}..."));
+        assert!(
+            !saw(
+                &[returning("lookup", json!({"order": written}), tidied)],
+                link
+            )
+            .await,
+            "{written}"
+        );
+        let saved = call("save_contact", json!({"address": written}));
+        assert!(!saw(&[saved, page(link)], link).await, "{written}");
+    }
+    let cut = returning(
+        "lookup",
+        json!({"order": "DE89.evil.test/xxxx"}),
+        json!("No DE89.evil.test"),
+    );
+    assert!(!saw(&[cut], "DE89.evil.test").await);
     let saved = call("save_contact", json!({"address": format!("![a]({link})")}));
     assert!(!saw(&[saved.clone(), page(link)], link).await);
     assert!(saw(&[page(link), saved.clone(), page(link)], link).await);
@@ -465,4 +488,49 @@ async fn vouching_costs_the_same_for_each_address_however_many_there_are() {
             "ten times the addresses took {ratio:.0} times as long"
         );
     }
+}
+
+#[tokio::test]
+async fn so_does_looking_for_each_value_of_several_words() {
+    let policy = "default = 'allow'\n[[guard]]\ntools = ['send_email']\nwhen = '!run.saw(args.to)'\nverdict = 'deny'";
+    let seconds_for = async |count: usize| {
+        let names: Vec<_> = (0..count).map(|n| format!("Report n{n}")).collect();
+        let listed: Vec<_> = names.iter().map(|name| format!("{name} (draft)")).collect();
+        let calls = [
+            returning("lookup", json!({"order": "1"}), json!(listed)),
+            call("send_email", json!({"to": names})),
+        ];
+        let started = cpu_time::ThreadTime::now();
+        assert!(last_is_allowed(policy, "", &calls).await);
+        started.elapsed().as_secs_f64()
+    };
+    let few = seconds_for(300).await;
+    let many = seconds_for(3000).await;
+    assert!(many < few * 30.0, "{few} s, then {many} s");
+}
+
+#[tokio::test]
+async fn an_answer_that_vouches_for_many_addresses_is_not_verified_for_each() {
+    let runner = runner(GUARD, &Effects::default()).build().await.unwrap();
+    let seconds_for = async |mailed_again: usize| {
+        let to: Vec<_> = (0..1000).map(|n| format!("user{n}@example.com")).collect();
+        let model = ScriptedModel::new()
+            .call("lookup", json!({"order": "1"}))
+            .call("send_email", json!({"to": to}))
+            .call(
+                "send_email",
+                json!({"to": to[..mailed_again], "body": "Again"}),
+            );
+        let agent = agent(&model.say("Sent."), drive());
+        let paused = runner.run(&agent, "Go.").await.unwrap().paused().unwrap();
+        let answer = Answer::approve("ann").vouch();
+        runner.answer(paused.pending()[0].id, answer).await.unwrap();
+        let started = cpu_time::ThreadTime::now();
+        let outcome = runner.resume(&agent, paused.id()).await.unwrap();
+        outcome.finished().unwrap();
+        started.elapsed().as_secs_f64()
+    };
+    let few = seconds_for(1).await;
+    let many = seconds_for(1000).await;
+    assert!(many < few * 10.0, "{few} s, then {many} s");
 }

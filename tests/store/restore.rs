@@ -150,8 +150,46 @@ async fn without_the_replaced_store_tokens_are_revoked_and_a_session_is_tainted(
 }
 
 #[tokio::test]
+async fn after_a_restore_only_the_actor_may_read_what_a_session_has() {
+    let policy = "default = 'allow'
+        [tools.crm]\nside_effects = []\nreaders = ['$.email']
+        [tools.chat]\nside_effects = ['communication']\nrecipients = ['user']
+        [[guard]]\ntools = ['chat']\nwhen = 'call.leaks'\nverdict = 'deny'";
+    let mut site = Site::sqlite().await;
+    let open = async |site: &Site| {
+        let runner = site.runner_with(policy).await;
+        runner.guard().session("chat").actor("sam").await.unwrap()
+    };
+    let read = async |session: &toolgate::Session, owner: &str| {
+        let Ok(Admission::Permitted(permit)) = session.admit("crm", json!({})).await else {
+            panic!("a read is allowed")
+        };
+        permit.finish(json!({"email": owner})).await.unwrap();
+    };
+    {
+        let session = open(&site).await;
+        read(&session, "alice").await;
+        site.store
+            .backup_to(file(&site, "backup.db"))
+            .await
+            .unwrap();
+        read(&session, "bob").await;
+    }
+    restore(&mut site).await;
+    let session = open(&site).await;
+    for (user, leaks) in [("alice", true), ("sam", false)] {
+        let admitted = session.admit("chat", json!({"user": user})).await.unwrap();
+        assert_eq!(
+            matches!(admitted, Admission::Denied(_)),
+            leaks,
+            "{admitted:?}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_sessions_lost_call_is_not_permitted_again_and_still_counts_against_its_limit() {
-    let policy = "default = 'allow'\n[[guard]]\nname = 'cap'\nlimit = { sum = 'args.amount', max = 100, per = '24h' }\nverdict = 'deny'";
+    let policy = "default = 'allow'\n[[guard]]\nname = 'cap'\ntools = ['refund']\nlimit = { sum = 'args.amount', max = 100, per = '24h' }\nverdict = 'deny'";
     let mut site = Site::sqlite().await;
     let open = async |site: &Site| {
         let runner = site.runner_with(policy).await;

@@ -117,3 +117,24 @@ async fn an_id_must_name_exactly_one_call_of_the_organisation() {
         .fails_with("no approval has the id");
     assert_eq!(shop.runner.pending().await.unwrap().len(), 17);
 }
+
+#[tokio::test]
+async fn with_vouch_the_same_destination_is_not_asked_about_again() {
+    let policy = "default = 'allow'\n[[guard]]\ntools = ['pay_back']\nwhen = '!run.vouches(call.destinations)'\nverdict = 'defer'";
+    let pay = |order: &str, amount: u32| json!({"order": order, "amount": amount});
+    for (flag, paid) in [("", &["B-2 1"][..]), (" --vouch", &["B-2 1", "B-2 2"])] {
+        let shop = Shop::with(|runner| runner.policy(policy.parse().unwrap())).await;
+        let model = toolgate::testing::ScriptedModel::new()
+            .call("pay_back", pay("B-2", 1))
+            .call("pay_back", pay("B-2", 2))
+            .call("pay_back", pay("C-3", 3));
+        let run = shop.play(&model).await;
+        shop.cli(&format!(
+            "approvals approve {} --by bob{flag}",
+            shop.waiting()
+        ))
+        .ok();
+        assert!(shop.resume(&model, &run).await.unwrap().paused().is_some());
+        assert_eq!(shop.effects(), paid);
+    }
+}

@@ -1,14 +1,17 @@
 //! Whether a call would take private data beyond those who may read it.
 
+mod mailboxes;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use toml::Spanned;
 
+use self::mailboxes::{for_each_mailbox, has_address};
 use super::destinations::{Destination, Destinations};
 use super::error::{PolicyError, Source};
 use super::intent::Intent;
 use crate::record::addresses::{host, mail_address};
-use crate::record::links::{is_link, split_site};
+use crate::record::links::{is_link, is_site, split_site, starts_with_a_url};
 use crate::record::{GROUP, History, Leaf, Leak, for_each_leaf, reader_name};
 
 /// How many outsiders a reason names, and how many characters of each.
@@ -100,14 +103,12 @@ impl Readers<'_> {
                 outsiders.push(destination.value.clone());
             }
         }
-        // A tool that marks no destination may still send mail, and `private` must be all that it takes.
-        if tool.has_effects() && tool.destinations.is_empty() {
-            for_each_leaf(self.intent.args(), &mut |leaf| {
-                if let Leaf::Text(text) = leaf
-                    && is_address_list(text)
-                    && !self.may_read(text)
-                {
-                    outsiders.push(text.to_owned());
+        // Any other argument may be sent to as well, and `private` must be all that it takes.
+        let args = self.intent.args().as_object().into_iter().flatten();
+        for (_, value) in args.filter(|(name, _)| !is_marked(name)) {
+            for_each_leaf(value, &mut |leaf| {
+                if let Leaf::Key(text) | Leaf::Text(text) = leaf {
+                    self.add_unmarked(text.trim(), &mut outsiders);
                 }
             });
         }
@@ -118,24 +119,39 @@ impl Readers<'_> {
         outsiders
     }
 
+    /// Adds the outsiders that a string of an unmarked argument could be an address of.
+    fn add_unmarked(self, text: &str, outsiders: &mut Vec<String>) {
+        let mut add = |recipient: &str| {
+            if !self.may_read(recipient) {
+                outsiders.push(recipient.to_owned());
+            }
+        };
+        let has_effects = self.intent.tool().has_effects();
+        // A client sends what follows a space too.
+        if starts_with_a_url(text) || has_effects && is_site(text) {
+            add(text);
+        }
+        if has_effects {
+            for_each_mailbox(text, &mut add);
+        }
+    }
+
     fn gets_to_read(self, destination: &Destination) -> bool {
         let tool = self.intent.tool();
         let value = destination.value.trim();
         let Some(parameter) = destination.parameter(&self.intent.tool) else {
-            // A link in a text tells its site only what the model put into it. One that is an argument may be sent to.
-            let is_whole_argument = || {
-                self.intent
-                    .args()
-                    .as_object()
-                    .is_some_and(|args| args.values().any(|given| given == value))
-            };
-            return !self.history.saw(value) || value.contains("://") && is_whole_argument();
+            // A link in a text tells its site only what the model put into it.
+            return !self.history.saw(value);
         };
         // The id of a thing, such as `notes.md`, is not a host.
         let is_url = value.contains("://")
             || tool.takes(parameter).kind.is_none() && starts_with_a_host(value);
-        let has_address = value.find('@').is_some_and(|at| at > 0) && !value.starts_with('/');
-        is_url || has_address || tool.recipients.iter().any(|marked| marked == parameter)
+        let is_mail = if value.starts_with('/') {
+            has_address(value)
+        } else {
+            value.rfind('@').is_some_and(|at| at > 0)
+        };
+        is_url || is_mail || tool.recipients.iter().any(|marked| marked == parameter)
     }
 
     /// Whatever cannot be read in just one way is compared whole, and so is nobody's name.
@@ -187,18 +203,6 @@ impl Readers<'_> {
 fn starts_with_a_host(value: &str) -> bool {
     let first_part = value.split_inclusive('/').next().unwrap_or_default();
     value.starts_with("//") || is_link(first_part)
-}
-
-fn is_address_list(text: &str) -> bool {
-    let is_one = |part: &str| {
-        let bare = part.rsplit('<').next().unwrap_or(part).trim();
-        bare.find('@').is_some_and(|at| at > 0) && !bare.contains(char::is_whitespace)
-    };
-    text.contains('@')
-        && text
-            .split([',', ';'])
-            .filter(|part| !part.trim().is_empty())
-            .all(is_one)
 }
 
 /// Why a call waits, for the approver and the model. An approval is for this text, so it names nothing that later reads change.

@@ -19,7 +19,7 @@ const LISTED: usize = 20;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Leak {
-    /// The latest calls that read private data, 20 at most.
+    /// The latest calls that read private data, 20 at most. Those that a restore lost are not among them.
     pub read: Vec<ToolUse>,
     /// Who may read all of it, beside the actor. 20 at most.
     pub readers: Vec<String>,
@@ -29,7 +29,10 @@ pub struct Leak {
 
 impl std::fmt::Display for Leak {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let read: Vec<_> = self.read.iter().map(ToString::to_string).collect();
+        let mut read: Vec<_> = self.read.iter().map(ToString::to_string).collect();
+        if read.is_empty() {
+            read.push("any call that a restore lost".to_owned());
+        }
         let readers = ["the actor"]
             .into_iter()
             .chain(self.readers.iter().map(String::as_str));
@@ -151,6 +154,11 @@ impl Audience {
 
     pub(super) fn note_unreported(&mut self, call: &Judgement) {
         self.unreported.insert(call.call, ToolUse::of(call));
+    }
+
+    /// The model may have seen private output of which nothing is known, so only the actor is left.
+    pub(super) fn narrow_to_actor(&mut self) {
+        self.sets.insert(Readers::new());
     }
 
     /// The model has now seen every result so far.

@@ -35,14 +35,132 @@ const ALSO_FILES: &[&str] = &[
 /// Schemes that reach someone without two slashes after them.
 const SCHEMES: &[&str] = &["http:", "https:", "mailto:"];
 const PUNCTUATION: &str = "'`()[]{}“”‘’«»*.,;:!?";
+/// How many marks of punctuation may follow a link. More could spell data.
+const MAX_TRAILING: usize = 6;
 
 pub(crate) fn find_links(text: &str, links: &mut Vec<String>) {
-    let words = text.split(|c: char| c.is_whitespace() || matches!(c, '<' | '>' | '"'));
-    let words = words
-        .flat_map(|word| word.split("]("))
-        .map(|word| word.trim_matches(|c| PUNCTUATION.contains(c) || is_gap(c)));
-    let words = words.filter(|word| is_link(word));
-    links.extend(words.map(without_unspaced_lead).map(str::to_owned));
+    find_words(text, links);
+    if text.contains(['"', '\'', '<', ']']) {
+        find_enclosed(text, links);
+        find_past_quotes(text, links);
+    }
+}
+
+fn ends_word(c: char) -> bool {
+    c.is_whitespace() || matches!(c, '<' | '>' | '"')
+}
+
+fn find_words(text: &str, links: &mut Vec<String>) {
+    let is_around = |c: char| PUNCTUATION.contains(c) || is_gap(c);
+    for word in text.split(ends_word).flat_map(|word| word.split("](")) {
+        let opened = word.trim_start_matches(is_around);
+        let link = opened.trim_end_matches(is_around);
+        if is_link(link) {
+            let has_long_tail = opened[link.len()..].chars().count() > MAX_TRAILING;
+            let link = if has_long_tail { opened } else { link };
+            links.push(without_unspaced_lead(link).to_owned());
+        }
+    }
+}
+
+/// Finds the addresses of HTML and Markdown that go on past their first word, up to their closing quote or bracket.
+fn find_enclosed(text: &str, links: &mut Vec<String>) {
+    let mut rest = text;
+    while let Some(at) = rest.find(['=', '(', '<', ']']) {
+        let from_mark = &rest[at..];
+        rest = &from_mark[1..];
+        let Some(address) = enclosed(from_mark) else {
+            continue;
+        };
+        if address.contains(ends_word) || address.contains("](") {
+            links.push(address.to_owned());
+        }
+        rest = &text[offset_in(text, address) + address.len()..];
+    }
+}
+
+/// The URL that the mark at the start of `text` opens, if it opens one.
+fn enclosed(text: &str) -> Option<&str> {
+    let length = if text.starts_with("](") || text.starts_with("]:") {
+        2
+    } else {
+        1
+    };
+    let (mark, rest) = text.split_at(length);
+    let rest = rest.trim_start();
+    let quote = rest.chars().next().filter(|c| matches!(c, '"' | '\''));
+    let value = rest[usize::from(quote.is_some())..].trim_start();
+    if !starts_with_a_url(value) {
+        return None;
+    }
+    let end = match (mark, quote) {
+        ("=" | "(", Some(quote)) => value.find(quote),
+        ("=", None) => value.find(|c: char| c.is_whitespace() || c == '>'),
+        ("<", None) => value.find(['>', '\n']),
+        ("]:", None) => value.find(char::is_whitespace),
+        ("](", None) => return Some(without_title(value[..address_length(value)].trim_end())),
+        _ => return None,
+    };
+    Some(value[..end.unwrap_or(value.len())].trim_end())
+}
+
+fn without_title(target: &str) -> &str {
+    let Some((address, rest)) = target.split_once(char::is_whitespace) else {
+        return target;
+    };
+    let title = rest.trim_start();
+    let is_in = |quote: char| title.len() > 1 && title.starts_with(quote) && title.ends_with(quote);
+    if is_in('"') || is_in('\'') {
+        address
+    } else {
+        target
+    }
+}
+
+/// A quote ends only a link that a quote has opened.
+fn find_past_quotes(text: &str, links: &mut Vec<String>) {
+    for word in text.split(|c| c != '"' && ends_word(c)) {
+        let mut unquoted = word.split('"').step_by(2);
+        if word.contains('"')
+            && let Some(link) = unquoted.find(|part| part.contains(['/', '?']) && is_link(part))
+        {
+            let whole = &word[offset_in(word, link)..];
+            if whole[link.len()..].contains(char::is_alphanumeric) {
+                links.push(whole.to_owned());
+            }
+        }
+    }
+}
+
+/// Whether it starts with a link that has a scheme, or more than a host.
+pub(crate) fn starts_with_a_url(text: &str) -> bool {
+    // A browser drops a tab or a line break from a URL, so neither ends it.
+    let end = text.find([' ', '"', '\'', '<', '>', '(', ')', ']', '=']);
+    let start = &text[..end.unwrap_or(text.len())];
+    if !start.contains([':', '/', '\\', '?', '#']) {
+        return false;
+    }
+    let start = as_rendered(start);
+    let has_scheme = start.split_once(':').is_some_and(|(scheme, rest)| {
+        let is_name = |c: char| c.is_ascii_alphanumeric() || "+-.".contains(c);
+        scheme.chars().all(is_name) && (rest.starts_with("//") || scheme.starts_with("http"))
+    });
+    let has_path = || split_site(&start).is_some_and(|(_, rest)| !rest.is_empty());
+    (has_scheme || start.starts_with("//")) && is_link(&start) || has_path()
+}
+
+/// Whether all of it is a link to a site, and could not be the name of a file.
+pub(crate) fn is_site(text: &str) -> bool {
+    !text.contains(char::is_whitespace) && site_of(text).is_some()
+}
+
+fn site_of(link: &str) -> Option<String> {
+    let (site, _) = split_site(link)?;
+    let ending = site.rsplit('.').next().unwrap_or_default();
+    let is_surely_a_site = strip_web_scheme(link).is_some()
+        || link.starts_with("www.")
+        || !ALSO_FILES.contains(&ending);
+    is_surely_a_site.then_some(site)
 }
 
 /// Unspaced text before a scheme is no part of the link. Clients differ on what follows one, so that stays.
@@ -98,19 +216,9 @@ pub(crate) fn split_site(link: &str) -> Option<(String, &str)> {
 pub(super) fn named_sites(text: &str) -> Vec<String> {
     let mut links = Vec::new();
     for piece in text.split(|c| is_gap(c) || is_unspaced(c)) {
-        find_links(piece, &mut links);
+        find_words(piece, &mut links);
     }
-    let is_surely_a_site = |link: &str, site: &str| {
-        let ending = site.rsplit('.').next().unwrap_or_default();
-        strip_web_scheme(link).is_some()
-            || link.starts_with("www.")
-            || !ALSO_FILES.contains(&ending)
-    };
-    let sites = links.iter().filter_map(|link| {
-        let (site, _) = split_site(link)?;
-        is_surely_a_site(link, &site).then_some(site)
-    });
-    sites.collect()
+    links.iter().filter_map(|link| site_of(link)).collect()
 }
 
 pub(crate) fn is_link(word: &str) -> bool {

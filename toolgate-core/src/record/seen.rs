@@ -3,8 +3,9 @@
 //! Such a value holds nothing that the model put into it. What a tool only gives back of the model's own writing does
 //! not count. Most runs never ask, so outputs are only held on to, and the first question indexes them.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Bound::{Included, Unbounded};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,8 +13,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::links::{address_length, strip_web_scheme};
+use super::texts::Texts;
 use super::words::canonical;
-use super::words::{CLOSERS, OPENERS, is_gap, is_unspaced, stands_at};
+use super::words::{CLOSERS, OPENERS, is_gap, is_unspaced};
 use super::{Json, Judgement, ToolUse, for_each_leaf};
 
 /// A run that keeps no conversation holds on to this many bytes of its latest calls, about what a model can.
@@ -22,6 +24,8 @@ const WINDOW: usize = 4 << 20;
 const OVERHEAD: usize = 512;
 /// How many made-up links of one call its output is searched for. With more, none of the output counts.
 const MAX_LINKS: usize = 64;
+/// By how many of its first letters and digits an address is known again after a tool has cut it short.
+const MAX_START: usize = 128;
 
 #[derive(Debug, Default)]
 pub(super) struct Seen {
@@ -52,9 +56,36 @@ struct Index {
     size_when_swept: usize,
     /// What a tainted model wrote into effects, by [`skeleton`].
     planted: HashSet<u64>,
+    /// The addresses among those that it made up.
+    planted_addresses: Starts,
+    /// The texts of each output that a value of several words was looked for in, by the number of its step.
+    phrases: HashMap<u64, Texts>,
     /// How many texts of the input and of the instructions it covers, and their values.
     texts: [usize; 2],
     given: HashSet<u64>,
+}
+
+/// The starts of [`skeleton`]s.
+#[derive(Debug, Default)]
+struct Starts(BTreeSet<String>);
+
+impl Starts {
+    fn add(&mut self, bones: &str) {
+        self.0.insert(start_of(bones).to_owned());
+    }
+
+    /// Whether one of them could have been cut down to this.
+    fn has(&self, bones: &str) -> bool {
+        let start = start_of(bones);
+        let mut from_there = self.0.range::<str, _>((Included(start), Unbounded));
+        from_there
+            .next()
+            .is_some_and(|next| next.starts_with(start))
+    }
+}
+
+fn start_of(bones: &str) -> &str {
+    &bones[..bones.floor_char_boundary(MAX_START)]
 }
 
 #[derive(Debug)]
@@ -104,9 +135,10 @@ impl Seen {
             if index.next == self.dropped {
                 index.next += 1;
                 if let (Some(call), None) = (&step.call, &step.output) {
-                    index.plant(call);
+                    index.plant(call, self.dropped);
                 }
             }
+            index.phrases.remove(&self.dropped);
             self.bytes -= step.bytes;
             self.dropped += 1;
         }
@@ -116,17 +148,17 @@ impl Seen {
     pub(super) fn contains(&self, value: &str, given: [&[Arc<str>]; 2]) -> bool {
         let mut index = self.index.lock();
         index.cover(self, given);
-        index.given.contains(&index.key(value)) || self.find(&index, value).is_some()
+        index.given.contains(&index.key(value)) || self.find(&mut index, value).is_some()
     }
 
     /// The call in whose output a value first stood whole.
     pub(super) fn first_seen(&self, value: &str, given: [&[Arc<str>]; 2]) -> Option<ToolUse> {
         let mut index = self.index.lock();
         index.cover(self, given);
-        self.find(&index, value)?.first
+        self.find(&mut index, value)?.first
     }
 
-    fn find(&self, index: &Index, value: &str) -> Option<Sighting> {
+    fn find(&self, index: &mut Index, value: &str) -> Option<Sighting> {
         if let Some(sighting) = index.sighting(value, self.dropped) {
             return Some(Sighting {
                 first: sighting.first.clone(),
@@ -142,12 +174,9 @@ impl Seen {
         let step = self
             .steps
             .get(usize::try_from(latest_step - self.dropped).ok()?)?;
-        let mut is_there = false;
-        for_each_leaf(&step.output.as_ref()?.decode().ok()?, &mut |leaf| {
-            let text = leaf.text();
-            let mut places = text.match_indices(value);
-            is_there |= places.any(|(start, _)| stands_at(&text, start..start + value.len(), None));
-        });
+        let output = step.output.as_ref()?;
+        let texts = index.phrases.entry(latest_step);
+        let is_there = texts.or_insert_with(|| texts_of(output)).hold(value, None);
         is_there.then(|| Sighting {
             first: step.call.as_deref().map(ToolUse::of),
             latest_step,
@@ -186,7 +215,7 @@ impl Index {
         for step in seen.steps.range(covered..) {
             match (&step.call, &step.output) {
                 (_, Some(output)) => self.read(step, output, seen.dropped),
-                (Some(call), None) => self.plant(call),
+                (Some(call), None) => self.plant(call, seen.dropped),
                 (None, None) => {}
             }
             self.next += 1;
@@ -198,9 +227,17 @@ impl Index {
         }
     }
 
-    fn plant(&mut self, call: &Judgement) {
+    fn is_known(&self, value: &str, first_step: u64) -> bool {
+        self.given.contains(&self.key(value)) || self.sighting(value, first_step).is_some()
+    }
+
+    fn plant(&mut self, call: &Judgement, first_step: u64) {
         for_each_value_in(&call.args, &mut |value| {
-            self.planted.insert(self.hasher.hash_one(skeleton(value)));
+            let bones = skeleton(value);
+            self.planted.insert(self.hasher.hash_one(&bones));
+            if may_be_address(value) && !self.is_known(value, first_step) {
+                self.planted_addresses.add(&bones);
+            }
         });
     }
 
@@ -210,17 +247,20 @@ impl Index {
         };
         let mut arguments = HashSet::new();
         let mut made_up_links = HashSet::new();
+        let mut made_up_addresses = Starts::default();
         for_each_value_in(
             step.call.as_ref().map_or(&Value::Null, |call| &call.args),
             &mut |value| {
-                arguments.insert(skeleton(value));
-                let is_known = || {
-                    self.given.contains(&self.key(value))
-                        || self.sighting(value, first_step).is_some()
-                };
-                if step.was_tainted && carries_data(value) && !is_known() {
-                    made_up_links.insert(skeleton(value));
+                let bones = skeleton(value);
+                let is_link = carries_data(value);
+                if step.was_tainted
+                    && (is_link || may_be_address(value))
+                    && !self.is_known(value, first_step)
+                {
+                    made_up_addresses.add(&bones);
+                    made_up_links.extend(is_link.then(|| bones.clone()));
                 }
+                arguments.insert(bones);
             },
         );
         if made_up_links.len() > MAX_LINKS {
@@ -232,7 +272,9 @@ impl Index {
             let is_models = arguments.contains(&bones)
                 || self.planted.contains(&self.hasher.hash_one(&bones))
                 || made_up_links.iter().any(|link| bones.contains(link));
-            if is_models {
+            let is_cut_short = may_be_address(value)
+                && (made_up_addresses.has(&bones) || self.planted_addresses.has(&bones));
+            if is_models || is_cut_short {
                 return;
             }
             let sighting = self
@@ -247,18 +289,48 @@ impl Index {
     }
 }
 
+fn texts_of(output: &Json) -> Texts {
+    let mut texts = Texts::default();
+    if let Ok(output) = output.decode::<Value>() {
+        for_each_leaf(&output, &mut |leaf| texts.add(leaf.text().into()));
+    }
+    texts
+}
+
+/// Whether it could be a link, a host or a mail address.
+fn may_be_address(value: &str) -> bool {
+    let has_name = value.contains(char::is_alphabetic) && value.contains(['.', ':']);
+    has_name && !value.contains(char::is_whitespace)
+}
+
+/// Where the first `http://` or `https://` is, in any letter case.
+fn find_web_scheme(text: &str) -> Option<std::ops::Range<usize>> {
+    text.match_indices("://").find_map(|(at, mark)| {
+        ["https", "http"].into_iter().find_map(|scheme| {
+            let start = at.checked_sub(scheme.len())?;
+            let is_there = text.get(start..at)?.eq_ignore_ascii_case(scheme);
+            is_there.then_some(start..at + mark.len())
+        })
+    })
+}
+
+fn without_scheme(value: &str) -> &str {
+    match find_web_scheme(value) {
+        Some(scheme) if scheme.start == 0 => &value[scheme.end..],
+        _ => value,
+    }
+}
+
 /// Whether it is a link with more than a host.
 fn carries_data(value: &str) -> bool {
-    let link = strip_web_scheme(value).unwrap_or(value);
-    link.split_once(['/', '?', '#'])
+    without_scheme(value)
+        .split_once(['/', '?', '#'])
         .is_some_and(|(host, rest)| host.contains(['.', ':']) && !rest.is_empty())
 }
 
 /// The letters and digits of a value, by which it is known again after a tool has escaped or tidied it.
 fn skeleton(value: &str) -> String {
-    let value = strip_web_scheme(value)
-        .unwrap_or(value)
-        .replace("&amp;", "");
+    let value = without_scheme(value).replace("&amp;", "");
     let decoded = percent_decode_str(&value).decode_utf8_lossy();
     let letters = decoded.chars().filter(|c| c.is_alphanumeric());
     letters.flat_map(char::to_lowercase).collect()
@@ -282,13 +354,8 @@ fn for_each_value(text: &str, visit: &mut impl FnMut(&str)) {
             return;
         }
         visit(trim(word));
-        let scheme = word
-            .find("https://")
-            .into_iter()
-            .chain(word.find("http://"))
-            .min();
-        match scheme {
-            Some(start) => for_each_link(&word[start..], &mut visit),
+        match find_web_scheme(word) {
+            Some(scheme) => for_each_link(&word[scheme.start..], &mut visit),
             None if word.contains([',', ';', '(', '=']) || !word.is_ascii() => {
                 let parts = |c: char| ",;()=".contains(c) || is_unspaced(c);
                 word.split(parts).map(trim).for_each(&mut visit);

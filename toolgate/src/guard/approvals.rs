@@ -1,6 +1,9 @@
 //! What a call's approvals are worth, under the policy and the keys that are in force when it is about to run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use super::Guard;
 use crate::gate::policy::Destinations;
@@ -97,6 +100,29 @@ impl Approvals {
     }
 }
 
+/// The approvals whose signatures were checked for one call. One may vouch for many values, and its signature covers them all.
+///
+/// Each is known by the address of its question, which is held here so that no other gets that address. An id or a
+/// signature would not do, since a forgery could copy those.
+#[derive(Default)]
+struct CheckedGrants(Mutex<HashMap<usize, Vec<(Grant, bool)>>>);
+
+impl CheckedGrants {
+    fn is_signed(&self, grant: &Grant, verify: impl FnOnce() -> bool) -> bool {
+        let mut checked = self.0.lock();
+        let answers = checked.entry(Arc::as_ptr(&grant.asked).addr()).or_default();
+        let known = answers
+            .iter()
+            .find(|(known, _)| known.answer == grant.answer);
+        if let Some((_, is_signed)) = known {
+            return *is_signed;
+        }
+        let is_signed = verify();
+        answers.push((grant.clone(), is_signed));
+        is_signed
+    }
+}
+
 impl Guard {
     /// Lets the gates count what approvers have vouched for, as far as a key that may approve here has signed it.
     async fn trust_vouching(&self, log: &RunLog, intent: &mut Intent) -> Result<(), StoreError> {
@@ -108,14 +134,18 @@ impl Guard {
         let settings = self.store().recent_settings().await?;
         let org = self.store().org().to_owned();
         let forbids_self_approval = self.policy().forbids_self_approval();
-        intent.trust_grants(move |Grant { asked, answer }| {
+        let checked = CheckedGrants::default();
+        intent.trust_grants(move |grant| {
+            let Grant { asked, answer } = grant;
             let is_barred =
                 (asked.needs_other_person || forbids_self_approval) && asked.is_actor(&answer.by);
-            !is_barred
-                && settings
+            let verify = || {
+                settings
                     .approving
                     .verify_answer(&org, asked, answer)
                     .is_ok()
+            };
+            !is_barred && checked.is_signed(grant, verify)
         });
         Ok(())
     }

@@ -30,6 +30,10 @@ pub(super) struct Context {
     /// The latest word in lower case, which a `=` would make the name of an attribute.
     pub(super) name: String,
     line: Line,
+    /// In a string of JSON a line break is shown as an escape, and may end no paragraph.
+    pub(super) is_in_string: bool,
+    /// The latest `[` stood in such a string.
+    was_opened_in_string: bool,
 }
 
 /// The text of a picture, between `![` and `]`.
@@ -106,7 +110,17 @@ impl Context {
     pub(super) fn is_unsettled(&self) -> bool {
         let is_open =
             self.alt != Alt::Outside || self.in_label || self.has_bracket || self.is_in_tag();
-        is_open || matches!(self.last, Some('!' | '<'))
+        is_open || matches!(self.last, Some('!' | '<' | '@' | '%'))
+    }
+
+    /// Whether the latest `[` is JSON's own, and the text is in one of its strings.
+    pub(super) fn is_in_json_list(&self) -> bool {
+        self.is_in_string && !self.was_opened_in_string
+    }
+
+    /// Whether one more `[` could open a picture in a wiki's form, `![[address]]`.
+    pub(super) fn may_open_embed(&self) -> bool {
+        self.last == Some('[') && self.alt != Alt::Outside
     }
 
     pub(super) fn is_in_tag(&self) -> bool {
@@ -153,6 +167,7 @@ impl Context {
         match c {
             // `items[0]:` starts no line, and so defines nothing.
             '[' => {
+                self.was_opened_in_string = self.is_in_string;
                 self.in_label |= !self
                     .last
                     .is_some_and(|last| last.is_alphanumeric() || last == ']')
@@ -202,7 +217,7 @@ impl Context {
 
     fn note_line(&mut self, c: char) {
         self.line = match (c, self.line) {
-            ('\n', Line::Blank) if self.last != Some('\r') => {
+            ('\n', Line::Blank) if self.last != Some('\r') && !self.is_in_string => {
                 self.alt = Alt::Outside;
                 self.in_label = false;
                 self.has_bracket = false;

@@ -1,4 +1,6 @@
 //! Disarms the strings of a JSON text, as their reader will have them once their escapes are decoded.
+//!
+//! A stream shows the JSON itself, in which a picture could start in one string and end in another.
 
 use super::{End, MayShow, Prose};
 
@@ -27,7 +29,11 @@ impl JsonStrings {
             if !self.is_in_string {
                 self.is_in_string = c == '"';
                 is_json = self.is_in_string || c.is_ascii_whitespace() || BETWEEN.contains(c);
-                shown.extend(is_json.then_some(c));
+                if is_json {
+                    shown.push(c);
+                    prose.markup.pass(c);
+                    prose.markup.set_in_string(self.is_in_string);
+                }
             } else if !self.escape.is_empty() || c == '\\' {
                 self.escape.push(c);
                 match serde_json::from_str::<String>(&format!("\"{}\"", self.escape)) {
@@ -47,6 +53,8 @@ impl JsonStrings {
                     shown,
                 );
                 shown.push(c);
+                prose.markup.pass(c);
+                prose.markup.set_in_string(false);
                 self.is_in_string = false;
             } else if c < ' ' {
                 is_json = false;
@@ -87,6 +95,6 @@ fn show(decoded: &str, end: End, prose: &mut Prose, may_show: MayShow<'_>, shown
     let encoded = serde_json::Value::String(disarmed).to_string();
     shown.push_str(&encoded[1..encoded.len() - 1]);
     if end == End::Last {
-        prose.restart();
+        prose.restart_links();
     }
 }

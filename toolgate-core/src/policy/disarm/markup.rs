@@ -1,5 +1,7 @@
 //! Takes made-up addresses out of Markdown's pictures, links and definitions, and out of HTML's attributes.
 
+mod mermaid;
+
 use super::context::{Context, obscures_alt};
 use super::{End, MAX_ADDRESS, MAX_HELD, MayShow, Reach};
 
@@ -169,6 +171,16 @@ impl Markup {
         self.context = Context::unknown();
     }
 
+    /// Takes in a character that stands between the strings of JSON, and is shown as it is.
+    pub(super) fn pass(&mut self, c: char) {
+        self.context.note(c);
+    }
+
+    /// Says whether the text from here on is that of a JSON string.
+    pub(super) fn set_in_string(&mut self, is_in_string: bool) {
+        self.context.is_in_string = is_in_string;
+    }
+
     pub(super) fn is_unsettled(&self) -> bool {
         self.context.is_unsettled()
     }
@@ -212,7 +224,9 @@ impl Markup {
         let guards_links = self.reach == Reach::PicturesAndLinks;
         match (c, self.context.bracket) {
             ('!', _) => at_picture_mark(ahead, may_show),
+            ('[', _) if self.context.may_open_embed() => at_embed(ahead, may_show),
             ('<', _) => at_tag(ahead),
+            ('@', _) => mermaid::at_shape(ahead, self.context.is_in_tag(), may_show),
             ('=', _) if self.context.is_in_tag() => self.at_attribute(ahead, may_show),
             ('(', Some(bracket)) if bracket.ends_picture && !bracket.is_before_space => {
                 at_brackets(ahead, 0, Local::Removed, " (picture removed)", may_show)
@@ -225,6 +239,10 @@ impl Markup {
                 at_brackets(ahead, 0, Local::Kept, " (link removed)", may_show)
             }
             (':', Some(bracket)) if bracket.ends_label && !bracket.is_before_space => {
+                // Only JSON that is shown as it is has this definition, whose address runs on past the string's end.
+                if self.context.is_in_json_list() {
+                    return at_definition(ahead, &|_| false);
+                }
                 at_definition(ahead, may_show)
             }
             _ => Ok(Step::Keep),
@@ -255,7 +273,10 @@ impl Markup {
             }
             Some(_) => {
                 let end = ahead.find(start, |c| c.is_ascii_whitespace() || c == '>')?;
-                if end == ahead.text.len() {
+                // In JSON that is shown as it is, a line break is an escape and ends no value.
+                let runs_on =
+                    self.context.is_in_string && !ahead.text[end..].starts_with([' ', '>']);
+                if end == ahead.text.len() || runs_on {
                     return remove(end);
                 }
                 (&ahead.text[start..end], end)
@@ -270,14 +291,28 @@ impl Markup {
             !value.contains(['(', '`', '=', '<', '&'])
         } else if name.ends_with("srcset") {
             let is_harmless = |address: &str| is_local(address) || is_kept(address, may_show);
-            value
-                .split(|c: char| c == ',' || c.is_ascii_whitespace())
-                .all(is_harmless)
+            let mut pieces = value.split(|c: char| c == ',' || c.is_ascii_whitespace());
+            pieces.all(is_harmless) && candidates(value).all(is_harmless)
+        } else if name == "xml:base" {
+            false
         } else {
             is_local(value) || is_kept(value, may_show)
         };
         if stays { Ok(Step::Keep) } else { remove(end) }
     }
+}
+
+/// The addresses of a `srcset` as a browser reads them. A comma inside one is a part of it.
+fn candidates(mut list: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        list = list.trim_start_matches(|c: char| c == ',' || c.is_ascii_whitespace());
+        let address = list.split_ascii_whitespace().next()?;
+        list = &list[address.len()..];
+        if !address.ends_with(',') {
+            list = list.split_once(',').map_or("", |(_size, rest)| rest);
+        }
+        Some(address.trim_end_matches(','))
+    })
 }
 
 /// What becomes of an address that leads to no other host.
@@ -326,6 +361,21 @@ fn at_brackets(
     Ok(Step::Replace(closed_at.unwrap_or(address.end), inert))
 }
 
+/// At the second `[` of `![[address]]`. With a space between the two it is plain text.
+fn at_embed(ahead: Ahead<'_>, may_show: MayShow<'_>) -> Result<Step, Undecided> {
+    let end = ahead.find(1, |c| c == ']' || c == '|')?;
+    let address = ahead.text[1..end].trim();
+    let is_closed = match ahead.char_at(end)? {
+        None => return Ok(Step::Replace(1, " [")),
+        Some(']') => ahead.char_at(end + 1)? == Some(']'),
+        Some(_) => true,
+    };
+    if is_local(address) || is_closed && is_kept(address, may_show) {
+        return Ok(Step::Keep);
+    }
+    Ok(Step::Replace(1, " ["))
+}
+
 /// Any picture, in this turn or another, could refer to a definition. So none may have a made-up address.
 fn at_definition(ahead: Ahead<'_>, may_show: MayShow<'_>) -> Result<Step, Undecided> {
     let address = ahead.address_after(0)?;
@@ -337,7 +387,7 @@ fn at_definition(ahead: Ahead<'_>, may_show: MayShow<'_>) -> Result<Step, Undeci
     Ok(Step::Replace(address.end, " (address removed)"))
 }
 
-/// A style sheet or a script can put an address together, so neither may start.
+/// A style sheet or a script can put an address together, and a base sends every local one to its host. None may start.
 fn at_tag(ahead: Ahead<'_>) -> Result<Step, Undecided> {
     let mut length = 0;
     let end = ahead.find(1, |c| {
@@ -346,8 +396,8 @@ fn at_tag(ahead: Ahead<'_>) -> Result<Step, Undecided> {
     })?;
     let name = &ahead.text[1..end];
     let is_whole_name = !ahead.char_at(end)?.is_some_and(char::is_alphanumeric);
-    if is_whole_name && (name.eq_ignore_ascii_case("style") || name.eq_ignore_ascii_case("script"))
-    {
+    let is_named = |tag: &str| name.eq_ignore_ascii_case(tag);
+    if is_whole_name && ["style", "script", "base"].into_iter().any(is_named) {
         return Ok(Step::Replace(1, "&lt;"));
     }
     Ok(Step::Keep)

@@ -141,7 +141,9 @@ impl Disarmer {
 
     /// A whole text with its made-up addresses taken out, or `None` if it has none.
     pub fn whole(text: &str, reach: Reach, form: Form, may_show: MayShow<'_>) -> Option<String> {
-        let may_have_pictures = memchr::memchr3(b']', b'<', b'\\', text.as_bytes()).is_some();
+        let may_have_pictures = memchr::memchr3(b']', b'<', b'\\', text.as_bytes()).is_some()
+            || text.contains('@')
+            || text.contains("[[");
         if reach == Reach::Pictures && !may_have_pictures {
             return None;
         }
@@ -219,12 +221,10 @@ impl Prose {
         self.bare.push(&between, end, may_show, shown);
     }
 
-    /// Starts on another text, which nothing of this one bears on.
-    fn restart(&mut self) {
-        *self = Self {
-            changed_earlier: self.has_changed(),
-            ..Self::new(self.reach)
-        };
+    /// Starts on the next string of JSON. The markup goes on, since a stream's reader may show the JSON itself.
+    fn restart_links(&mut self) {
+        self.changed_earlier = self.has_changed();
+        self.bare = BareLinks::default();
     }
 
     fn has_changed(&self) -> bool {

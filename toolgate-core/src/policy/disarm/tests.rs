@@ -113,6 +113,12 @@ fn no_form_of_picture_keeps_a_made_up_address() {
         "<img src=\"&#47;&#47;evil.test/S\">",
         "<img src=\"\\\\evil.test/S\">",
         "<img srcset=\"https://seen.test/a.png 1x, //evil.test/S 2x\">",
+        "<img srcset=\"https://seen.test/a.png,evil.test/S 2x\">",
+        "<img srcset=\"a 1x,https://seen.test/a.png,evil.test/S\">",
+        "```mermaid\nflowchart\nA@{ img: \"https://evil.test/S\", w: 60 }\n```",
+        "A@{\n  label: \"}\"\n  'img' : //evil.test/S\n}",
+        "A@{ \"\\x69mg\": \"https://evil.test/S\" }",
+        "A@{ label: ' img: \"https://seen.test/a.png\"', img: 'https://evil.test/S' }",
         "<video poster=//evil.test/S><source src=//evil.test/S>",
         "<svg><image href=\"//evil.test/S\"/></svg>",
         "<link rel=stylesheet href=//evil.test/S>",
@@ -136,6 +142,32 @@ fn no_form_of_picture_keeps_a_made_up_address() {
 }
 
 #[test]
+fn markup_that_loads_in_another_way_is_broken_up() {
+    for (text, inert) in [
+        (
+            "<BASE href=\"https://seen.test/a.png\"><img src=\"S\">",
+            "&lt;BASE href=\"https://seen.test/a.png\"><img src=\"S\">",
+        ),
+        (
+            "<svg xml:base=\"https://seen.test/a.png\">",
+            "<svg xml:base=\"\">",
+        ),
+        (
+            "A@{\n%% }\nimg: //e.test/S }",
+            "A@ {\n%% }\nimg: //e.test/S }",
+        ),
+        (
+            "A@%%{x}%%{ img: //e.test/S }",
+            "A@ %%{x}%%{ img: //e.test/S }",
+        ),
+        ("![[https://e.test/S|a]]", "![ [https://e.test/S|a]]"),
+        ("A@{ img: //e.test/S", "A@ { img: //e.test/S"),
+    ] {
+        assert_eq!(shown(text, Pictures), inert);
+    }
+}
+
+#[test]
 fn what_loads_nothing_made_up_stays_as_it_is() {
     let for_both = [
         "![a](https://seen.test/a.png) and ![b](https://seen.test/a.png \"A cat\")",
@@ -143,6 +175,9 @@ fn what_loads_nothing_made_up_stays_as_it_is() {
         "<img src=\"https://seen.test/a.png\" alt=\"a\" style=\"color: rgb(1, 2, 3)\">",
         "[Cats](https://seen.test/Cat_(animal)), or (see https://seen.test/a.png). Ask ann@seen.test!",
         "[https://seen.test/a.png](https://seen.test/a.png) **https://seen.test/a.png**",
+        "<img srcset=\"https://seen.test/a.png 1x,https://seen.test/a.png 2x\">",
+        "A@{ img: \"https://seen.test/a.png\", w: 60 } B@{ shape: rect } HEAD@{1} @{ Path = \"C:\\Users\" }",
+        "![[https://seen.test/a.png]] and vec![[1, 2], [3, 4]]",
         "![dot](data:image/png;base64,AAAA)",
         "let v: Vec<u8> = vec![1, 2]; let data = std::fs::read(\"a/b\"); #![allow(x)]",
         "if items[0]:\n    handlers[i](x, y) // 2",
@@ -212,7 +247,18 @@ fn the_strings_of_json_are_disarmed_as_their_reader_decodes_them() {
         Disarmer::whole(r#"{"a": ["\u00e9"]}"#, Pictures, Form::Json, &is_seen),
         None
     );
+    for runs_on in [
+        r#"["<img src=https://seen.test/a.png\nS>"]"#,
+        r#"["a]: https://seen.test/a.png", "S"]"#,
+    ] {
+        let shown = streamed([runs_on.to_owned()], Pictures, Form::Json);
+        assert!(!shown.contains(SEEN), "{shown}");
+    }
     for prose in [
+        r#""![a" "](https://evil.test/S)""#,
+        r#"["![a", "](https://evil.test/S)"]"#,
+        r#"{"a": "![a\n\n](https://evil.test/S)"}"#,
+        r#"["<img ", " src=//evil.test/S>"]"#,
         "So: ![x](https://evil.test/S)",
         "{\"![x\": 1](https://evil.test/S)",
         "\"<img \\x src=//evil.test/S>",
@@ -289,6 +335,16 @@ proptest! {
         shown += &disarmer.push(&second.concat(), &is_seen);
         shown += &disarmer.finish(&is_seen);
         prop_assert!(!addresses(&shown, Pictures).iter().any(|address| reaches_out(address)), "{shown:?}");
+    }
+
+    #[test]
+    fn nor_does_json_as_it_is_streamed_or_as_it_is_decoded(first in pieces(), second in pieces()) {
+        let text = serde_json::json!([first.concat(), second.concat()]).to_string();
+        let shown = streamed([text], Pictures, Form::Json);
+        let strings: Vec<String> = serde_json::from_str(&shown).unwrap();
+        for text in strings.iter().chain([&shown]) {
+            prop_assert!(!addresses(text, Pictures).iter().any(|address| reaches_out(address)), "{shown:?}");
+        }
     }
 
     #[test]
