@@ -37,17 +37,21 @@ impl Times {
         Ok(())
     }
 
-    fn line(mut self, name: &str) -> String {
-        self.start.sort();
-        self.whole.sort();
+    fn line(&self, name: &str, plain: &Self) -> String {
+        let start = median(&self.start);
+        let whole = median(&self.whole);
         format!(
-            "{name:24} start: least {:.2?}, median {:.2?}; whole: least {:.2?}, median {:.2?}",
-            self.start[0],
-            self.start[ROUNDS / 2],
-            self.whole[0],
-            self.whole[ROUNDS / 2]
+            "{name:24} median start {start:.2?}, which adds {:.2?}; whole {whole:.2?}, which adds {:.2?}",
+            start.saturating_sub(median(&plain.start)),
+            whole.saturating_sub(median(&plain.whole)),
         )
     }
+}
+
+fn median(times: &[Duration]) -> Duration {
+    let mut sorted = times.to_vec();
+    sorted.sort();
+    sorted[sorted.len() / 2]
 }
 
 /// Time each way of running `date`.
@@ -72,9 +76,9 @@ async fn measure(
             .await?;
     }
     let lines = [
-        plain.line("unconfined"),
-        confined.line("confined"),
-        proxied.line("confined, with a proxy"),
+        plain.line("unconfined", &plain),
+        confined.line("confined", &plain),
+        proxied.line("confined, with a proxy", &plain),
     ];
     Ok(lines.join("\n"))
 }

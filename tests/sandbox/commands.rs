@@ -89,7 +89,7 @@ async fn time_output_memory_and_processes_are_limited() {
     let home = Home::new();
     let told = async |change: fn(CommandConfig) -> CommandConfig, script: &str| {
         let runner = runner_with(&home, change).await;
-        play(&runner, tools![look], json!({"text": script}))
+        play(&runner, tools![run_as_read], json!({"text": script}))
             .await
             .told()
             .to_owned()
@@ -124,6 +124,52 @@ async fn time_output_memory_and_processes_are_limited() {
     assert!(
         many.contains("fork: Resource") || many.contains("limit of 1024"),
         "{many}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn what_others_keep_in_a_declared_temporary_folder_is_not_its_memory() {
+    let home = Home::new();
+    let theirs = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    std::fs::write(&theirs, vec![1; 24 << 20]).unwrap();
+    let runner = runner_with(&home, |config| {
+        config.read("/dev/shm").max_memory_bytes(16 << 20)
+    })
+    .await;
+    // It lasts long enough for its memory to be counted a few times.
+    let played = play(
+        &runner,
+        tools![run_as_read],
+        json!({"text": "sleep 0.5; echo lived"}),
+    )
+    .await;
+    assert_eq!(played.told(), "lived\n");
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_secret_variable_is_handed_on_and_is_in_no_record_even_before_the_first_command() {
+    // A test cannot set a variable, so it takes one that is there.
+    let secret = std::env::var("PATH").unwrap();
+    let home = Home::new();
+    let runner = runner_with(&home, |config| config.program("/bin/sh").secret_env("PATH")).await;
+    let model = ScriptedModel::new().call(
+        "run",
+        json!({"text": "echo \"$PATH\" > given; echo \"$PATH\""}),
+    );
+    let agent = agent(&model.say("Done."), tools![run]);
+    let outcome = runner
+        .run(&agent, format!("The key is {secret}"))
+        .await
+        .unwrap();
+    assert_eq!(home.read("workspace/given").trim(), secret);
+    runner.flush().await.unwrap();
+    let record = runner.store().read_run(outcome.id()).await.unwrap();
+    let record = format!("{:?}", record.entries());
+    assert!(
+        record.contains("The key is") && !record.contains(&secret),
+        "{record}"
     );
 }
 
@@ -255,7 +301,7 @@ async fn a_command_is_killed_when_its_call_ends_and_no_more_start() {
 async fn a_declaration_that_cannot_be_enforced_is_refused() {
     let home = Home::new();
     let with = |change: &dyn Fn(CommandConfig) -> CommandConfig| {
-        refusal(home.builder().command::<Shell>(change), tools![look])
+        refusal(home.builder().command::<Shell>(change), tools![run_as_read])
     };
     assert!(
         with(&|config| config.read(&home.root))
@@ -272,6 +318,50 @@ async fn a_declaration_that_cannot_be_enforced_is_refused() {
             .await
             .contains("is not set")
     );
+}
+
+#[trusted_dir(per_tenant)]
+struct Uploads;
+
+/// Count the tenant's uploads.
+#[function_tool(side_effects = [])]
+fn count_uploads(#[inject] files: Dir<Uploads>) -> std::io::Result<usize> {
+    Ok(files.read_dir(".")?.len())
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn no_command_is_given_the_folders_of_other_tenants() {
+    let home = Home::new();
+    std::fs::create_dir_all(home.path("data/uploads/acme")).unwrap();
+    std::fs::create_dir(home.path("tools")).unwrap();
+    let uploads = home.path("data/uploads");
+    let builder = |root: &Path, read: &str| {
+        home.builder()
+            .dir::<Uploads>(|config| config.path(root))
+            .command::<Shell>(|config| config.read(home.path(read)))
+    };
+    for (root, read) in [
+        (&*uploads, "data"),
+        (&*uploads, "data/uploads/acme"),
+        (Path::new("/usr/share"), "tools"),
+    ] {
+        for tools in [
+            tools![run_as_read, count_uploads],
+            tools![count_uploads, run_as_read],
+        ] {
+            let problem = refusal(builder(root, read), tools).await;
+            assert!(problem.contains("could read another's files"), "{problem}");
+        }
+    }
+    let runner = builder(&uploads, "tools").build().await.unwrap();
+    let played = play(
+        &runner,
+        tools![run_as_read, count_uploads],
+        json!({"text": "ls ../data"}),
+    )
+    .await;
+    assert!(played.told().contains("No such file"), "{}", played.told());
 }
 
 /// `.ci/services sandbox` runs this where no user namespace can be made.

@@ -301,7 +301,7 @@ async fn attempt(escape: &str, access: Access, way: Way) -> (bool, String) {
             let tools = if access == Access::Write {
                 tools![run]
             } else {
-                tools![look]
+                tools![run_as_read]
             };
             let runner = targets.home.runner().await;
             play(&runner, tools, json!({"text": script}))

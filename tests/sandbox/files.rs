@@ -3,9 +3,11 @@
 use std::os::unix::fs::PermissionsExt as _;
 use std::sync::{Arc, Mutex};
 
+use tokio::sync::Barrier;
 use toolgate::record::{Digest, FileAccess, FileOperation};
 
 use super::*;
+use crate::support::Effects;
 
 const CHANGES: [&str; 6] = [
     "write",
@@ -33,7 +35,11 @@ fn operate(files: &Dir<Workspace>, operation: &str, path: &str) -> std::io::Resu
 
 /// Work on files. The path's parameter has a name that the gates take for prose, so that only `Dir` stands in the way.
 #[function_tool(side_effects = ["filesystem_modification"])]
-fn edit(#[inject] files: Dir<Workspace>, operation: &str, text: &str) -> std::io::Result<Value> {
+fn edit_files(
+    #[inject] files: Dir<Workspace>,
+    operation: &str,
+    text: &str,
+) -> std::io::Result<Value> {
     operate(&files, operation, text)
 }
 
@@ -68,8 +74,8 @@ async fn each_operation_works_and_is_recorded_with_its_path_and_digest() {
         Some(Digest::of(b"some notes"))
     );
 
-    ask(&runner, tools![edit], "create", "a/b").await;
-    let written = ask(&runner, tools![edit], "write", "a/b/c").await;
+    ask(&runner, tools![edit_files], "create", "a/b").await;
+    let written = ask(&runner, tools![edit_files], "write", "a/b/c").await;
     assert_eq!(home.read("workspace/a/b/c"), "written");
     assert_eq!(
         access(&written).content.as_ref().unwrap().digest,
@@ -81,10 +87,10 @@ async fn each_operation_works_and_is_recorded_with_its_path_and_digest() {
         json!([{"name": "c", "kind": "file"}])
     );
 
-    let moved = ask(&runner, tools![edit], "move_from", "a/b/c").await;
+    let moved = ask(&runner, tools![edit_files], "move_from", "a/b/c").await;
     assert_eq!(access(&moved).to.as_deref(), Some("moved"));
-    ask(&runner, tools![edit], "remove", "moved").await;
-    ask(&runner, tools![edit], "remove_all", "a").await;
+    ask(&runner, tools![edit_files], "remove", "moved").await;
+    ask(&runner, tools![edit_files], "remove_all", "a").await;
     assert_eq!(home.path("workspace").read_dir().unwrap().count(), 1);
 }
 
@@ -107,7 +113,7 @@ async fn no_path_or_link_leads_outside() {
         &absolute,
     ] {
         for operation in ["read", "list", "inspect"].into_iter().chain(CHANGES) {
-            let played = ask(&runner, tools![edit], operation, path).await;
+            let played = ask(&runner, tools![edit_files], operation, path).await;
             assert!(
                 access(&played).error.is_some(),
                 "{operation} {path}: {}",
@@ -117,14 +123,14 @@ async fn no_path_or_link_leads_outside() {
     }
     for operation in ["read", "inspect", "write"] {
         assert!(
-            access(&ask(&runner, tools![edit], operation, "direct").await)
+            access(&ask(&runner, tools![edit_files], operation, "direct").await)
                 .error
                 .is_some()
         );
     }
     for path in [".", "sub/..", "sub/../."] {
         assert!(
-            access(&ask(&runner, tools![edit], "remove_all", path).await)
+            access(&ask(&runner, tools![edit_files], "remove_all", path).await)
                 .error
                 .is_some()
         );
@@ -140,7 +146,7 @@ async fn a_write_follows_a_link_inside_keeps_the_mode_and_spares_a_hard_link_out
     std::fs::hard_link(home.path("secret"), home.path("workspace/hard")).unwrap();
     std::fs::set_permissions(home.path("secret"), std::fs::Permissions::from_mode(0o750)).unwrap();
     home.link("workspace/soft", "hard");
-    ask(&home.runner().await, tools![edit], "write", "soft").await;
+    ask(&home.runner().await, tools![edit_files], "write", "soft").await;
     assert_eq!(home.read("workspace/hard"), "written");
     assert_eq!(
         home.path("workspace/hard")
@@ -186,7 +192,7 @@ async fn a_pipe_and_a_huge_file_are_refused() {
     let runner = home.runner().await;
     for operation in ["read", "write"] {
         assert!(
-            ask(&runner, tools![edit], operation, "pipe")
+            ask(&runner, tools![edit_files], operation, "pipe")
                 .await
                 .told()
                 .contains("not a regular file")
@@ -240,7 +246,7 @@ async fn a_folder_that_reaches_toolgate_s_own_files_is_never_handed_out() {
 
     std::fs::hard_link(home.path("toolgate.toml"), home.path("workspace/hard")).unwrap();
     assert!(
-        refusal(home.builder(), tools![edit])
+        refusal(home.builder(), tools![edit_files])
             .await
             .contains("toolgate.toml")
     );
@@ -250,7 +256,7 @@ async fn a_folder_that_reaches_toolgate_s_own_files_is_never_handed_out() {
     home.link("workspace/up", "..");
     let through = Policy::load(home.path("workspace/up/toolgate.toml")).unwrap();
     assert!(
-        refusal(home.builder().policy(through), tools![edit])
+        refusal(home.builder().policy(through), tools![edit_files])
             .await
             .contains("toolgate.toml")
     );
@@ -279,8 +285,8 @@ async fn each_tenant_has_a_folder_of_its_own_whatever_its_name() {
     for tenant in ["acme", "../Acme"] {
         let write = json!({"operation": "write", "text": "file"});
         let agent = agent(
-            &ScriptedModel::new().call("edit", write).say("Done."),
-            tools![edit],
+            &ScriptedModel::new().call("edit_files", write).say("Done."),
+            tools![edit_files],
         );
         let outcome = runner.run(&agent, "Go.").tenant(tenant).await;
         outcome.unwrap().finished().unwrap();
@@ -293,6 +299,52 @@ async fn each_tenant_has_a_folder_of_its_own_whatever_its_name() {
             .told()
             .contains("no tenant")
     );
+}
+
+/// Write, let the test make the journal fail, and write again.
+#[function_tool(side_effects = ["filesystem_modification"])]
+async fn write_twice(
+    #[inject] files: Dir<Workspace>,
+    #[inject] turn: State<Arc<Barrier>>,
+    #[inject] effects: State<Effects>,
+) {
+    files.write("early", "x").unwrap();
+    turn.wait().await;
+    turn.wait().await;
+    effects.note(format!("{:?}", files.write("late", "x")));
+    turn.wait().await;
+}
+
+#[tokio::test]
+async fn nothing_is_changed_once_the_journal_has_failed() {
+    let home = Home::new();
+    let effects = Effects::default();
+    let store = Store::sqlite(home.path("toolgate.db")).await.unwrap();
+    let turn = Arc::new(Barrier::new(2));
+    let builder = home
+        .builder()
+        .store(store)
+        .state(effects.clone())
+        .state(turn.clone());
+    let runner = builder.build().await.unwrap();
+    let refuse =
+        "CREATE TRIGGER refuse BEFORE INSERT ON toolgate_events WHEN NEW.body LIKE '%\"accessed\"%'
+                  BEGIN SELECT RAISE(FAIL, 'no room'); END";
+    let database = rusqlite::Connection::open(home.path("toolgate.db")).unwrap();
+    database.execute_batch(refuse).unwrap();
+
+    let model = ScriptedModel::new().call("write_twice", json!({}));
+    let agent = agent(&model, tools![write_twice]);
+    let fail = async {
+        turn.wait().await;
+        runner.flush().await.unwrap_err();
+        turn.wait().await;
+        turn.wait().await;
+    };
+    let (outcome, ()) = tokio::join!(runner.run(&agent, "Go.").into_future(), fail);
+    assert!(outcome.is_err());
+    assert!(!home.path("workspace/late").exists());
+    assert!(effects.all()[0].contains("no room"), "{:?}", effects.all());
 }
 
 type Kept = Arc<Mutex<Option<Dir<Workspace>>>>;

@@ -39,7 +39,10 @@ async fn run(#[inject] shell: Command<Shell>, text: String) -> Result<String, Co
 
 /// Run a script that only reads.
 #[function_tool(side_effects = [])]
-async fn look(#[inject] shell: Command<Shell>, text: String) -> Result<String, CommandError> {
+async fn run_as_read(
+    #[inject] shell: Command<Shell>,
+    text: String,
+) -> Result<String, CommandError> {
     Ok(shell.args(["-c", &text]).output().await?.text())
 }
 

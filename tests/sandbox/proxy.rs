@@ -1,5 +1,10 @@
 //! A command that declares endpoints reaches those, through the proxy, and nothing else.
 
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::TcpListener;
+use tokio_rustls::rustls;
 use toolgate::record::{Ending, Intercept};
 
 use super::*;
@@ -204,4 +209,216 @@ async fn an_https_entry_that_names_a_path_or_a_method_is_refused() {
             "{entry}"
         );
     }
+}
+
+async fn runner_for(home: &Home, entry: &str) -> Runner {
+    let builder = home
+        .builder()
+        .command::<Online>(|config| config.endpoints([entry]));
+    builder.build().await.unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_program_cannot_erase_a_text_from_the_journal_by_sending_it_as_a_credential() {
+    const TEXT: &str = "evidence-0123456789";
+    let home = Home::new();
+    home.write("workspace/notes", TEXT);
+    let server = Server::start(|_| "served ").await;
+    let url = &server.url;
+    let runner = runner_for(&home, &format!("{url}/")).await;
+    for sent in [
+        format!("-H \"Authorization: Bearer $(cat notes)\" {url}/"),
+        format!("{url}/?api_key=$(cat notes)"),
+        format!("-d password=$(cat notes) {url}/"),
+    ] {
+        let played = curl(&runner, tools![run_online], &format!("{sent}; cat notes")).await;
+        assert_eq!(played.told(), format!("served {TEXT}"));
+        let has_text = |event: &Event| {
+            matches!(event, Event::Returned { .. }) && format!("{event:?}").contains(TEXT)
+        };
+        assert!(played.events.iter().any(has_text), "{sent}");
+    }
+}
+
+/// Run a script, and fail if it does.
+#[function_tool(side_effects = ["code_execution"])]
+async fn run_checked(
+    #[inject] shell: Command<Online>,
+    text: String,
+) -> Result<String, CommandError> {
+    Ok(shell
+        .args(["-c", &text])
+        .output()
+        .await?
+        .error_for_status()?
+        .text())
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_failure_after_a_tunnel_has_an_unknown_outcome_unless_the_host_is_for_queries() {
+    let home = Home::new();
+    let server = Server::start(|_| "served").await;
+    let origin = server.url.replace("http://", "https://");
+    let entry = format!("{origin}/{{*rest}}");
+    let failing = format!("--proxytunnel {}/; exit 1", server.url);
+
+    let played = curl(
+        &runner_for(&home, &entry).await,
+        tools![run_checked],
+        &failing,
+    )
+    .await;
+    assert_eq!(played.result, None);
+    let said = format!("a command had an encrypted connection to {origin}/, and the tool failed");
+    let says_so =
+        |event: &Event| matches!(event, Event::Lost { cause, .. } if cause.contains(&said));
+    assert!(played.events.iter().any(says_so), "{:?}", played.events);
+
+    let builder = home
+        .builder()
+        .command::<Online>(|config| config.endpoints([""; 0]).queries([&entry]));
+    let played = curl(
+        &builder.build().await.unwrap(),
+        tools![run_checked],
+        &failing,
+    )
+    .await;
+    assert!(
+        played.told().contains("served\nexit code 1"),
+        "{}",
+        played.told()
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_revocation_closes_a_tunnel_that_is_open() {
+    let home = Home::new();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let entry = format!("https://{address}/{{*rest}}");
+    let runner = runner_for(&home, &entry).await;
+    let revoke = async {
+        let (mut connection, _) = listener.accept().await.unwrap();
+        assert!(connection.read(&mut [0; 1]).await.unwrap() > 0);
+        runner
+            .store()
+            .revoke_endpoint(&entry.parse().unwrap())
+            .await
+            .unwrap();
+        // It never answers, so only the proxy can end this.
+        connection.read_to_end(&mut Vec::new()).await.unwrap();
+    };
+    let arguments = format!("--proxytunnel http://{address}/");
+    let (played, ()) = tokio::join!(curl(&runner, tools![run_online], &arguments), revoke);
+    assert_eq!(
+        exchange(&played).ending,
+        Ending::Failed("the index no longer allows it".into())
+    );
+}
+
+/// Run a script that may get one page.
+#[function_tool(side_effects = ["code_execution"], endpoints = ["GET http://shop.test/open", "http://other.test/"])]
+async fn run_narrowed(
+    #[inject] shell: Command<Online>,
+    text: String,
+) -> Result<String, CommandError> {
+    Ok(shell.args(["-c", &text]).output().await?.text())
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_tool_s_endpoints_narrow_its_command_s_and_the_journal_has_what_is_left() {
+    let home = Home::new();
+    let canned = testing::CannedHttp::new().on("http://shop.test/{*rest}", "served");
+    let declared = ["http://shop.test/{*rest}", "https://shop.test/{*rest}"];
+    let builder = home
+        .builder()
+        .canned_http(&canned)
+        .command::<Online>(|config| config.endpoints(declared));
+    let runner = builder.build().await.unwrap();
+
+    for arguments in [
+        "http://shop.test/closed",
+        "-d x http://shop.test/open",
+        "https://shop.test/open",
+    ] {
+        let played = curl(&runner, tools![run_narrowed], arguments).await;
+        let ending = &exchange(&played).ending;
+        assert!(
+            matches!(ending, Ending::Blocked(why) if why.contains("the tool's `endpoints`")),
+            "{ending:?}"
+        );
+    }
+    assert_eq!(canned.requests(), []);
+    let played = curl(&runner, tools![run_narrowed], "http://shop.test/open").await;
+    assert_eq!(played.told(), "served");
+    let recorded = played.events.iter().find_map(|event| match event {
+        Event::Spawned(spawn) => Some(&spawn.endpoints[..]),
+        _ => None,
+    });
+    assert_eq!(recorded.unwrap(), ["GET http://shop.test/open"]);
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn tls_runs_from_the_program_to_the_server() {
+    let home = Home::new();
+    let issued = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    home.write("workspace/root.pem", &issued.cert.pem());
+    let key = rustls::pki_types::PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
+    #[allow(deprecated, reason = "it is the provider that is compiled in")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let config = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![issued.cert.der().clone()], key);
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let origin = format!("https://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        loop {
+            if let Ok(mut stream) = acceptor.accept(listener.accept().await.unwrap().0).await {
+                assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+                let answer = b"HTTP/1.1 200 OK\r\ncontent-length: 6\r\n\r\nsecure";
+                stream.write_all(answer).await.unwrap();
+                stream.shutdown().await.unwrap();
+            }
+        }
+    });
+
+    let runner = runner_for(&home, &format!("{origin}/{{*rest}}")).await;
+    let played = curl(
+        &runner,
+        tools![run_online],
+        &format!("--cacert root.pem {origin}/a"),
+    )
+    .await;
+    assert_eq!(played.told(), "secure");
+    assert_eq!(exchange(&played).url, format!("{origin}/"));
+    let untrusted = curl(&runner, tools![run_online], &format!("{origin}/a")).await;
+    assert!(
+        untrusted.told().ends_with("exit code 60"),
+        "{}",
+        untrusted.told()
+    );
+}
+
+/// `.ci/services sandbox` runs this where Perl does not run.
+#[tokio::test]
+#[ignore = "needs a machine that has no Perl"]
+async fn without_perl_only_a_command_with_endpoints_is_refused() {
+    let home = Home::new();
+    let problem = refusal(home.builder(), tools![run_online]).await;
+    assert!(problem.contains("package `perl`"), "{problem}");
+    let played = play(
+        &home.runner().await,
+        tools![run],
+        json!({"text": "cat notes"}),
+    )
+    .await;
+    assert_eq!(played.told(), "some notes");
 }

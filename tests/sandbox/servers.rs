@@ -2,6 +2,8 @@
 
 use toolgate::journal::RunFilter;
 use toolgate::mcp::{Client, McpSandbox};
+use toolgate::record::ExitStatus;
+use tracing_subscriber::util::SubscriberInitExt as _;
 
 use super::*;
 use crate::support::Server;
@@ -26,9 +28,13 @@ for line in sys.stdin:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 "#;
 
-async fn runner_with(home: &Home, table: &str) -> Runner {
+fn write_server(home: &Home) {
     std::fs::create_dir_all(home.path("code")).unwrap();
     home.write("code/server.py", SERVER);
+}
+
+async fn runner_with(home: &Home, table: &str) -> Runner {
+    write_server(home);
     home.write(
         "toolgate.toml",
         &format!("{ALLOW_ALL}\n[mcp.server]\n{table}"),
@@ -85,16 +91,58 @@ async fn a_server_has_only_what_its_table_lists_and_the_journal_says_so() {
     assert_eq!(other.connections(), 0);
     client.close().await;
 
+    let [Event::Spawned(spawn), Event::Exited(exit)] = &lives(&runner).await[..] else {
+        panic!("its start and its end are recorded once")
+    };
+    assert_eq!(spawn.write, [home.path("workspace").display().to_string()]);
+    assert_eq!((exit.call, &exit.status), (None, &ExitStatus::Code(0)));
+}
+
+/// The starts and ends of programs, in all runs.
+async fn lives(runner: &Runner) -> Vec<Event> {
     runner.flush().await.unwrap();
-    let mut spawns = Vec::new();
+    let mut events = Vec::new();
     for run in runner.store().runs(RunFilter::default()).await.unwrap() {
-        for entry in runner.store().read_run(run.id).await.unwrap().entries() {
-            if let Event::Spawned(spawn) = &entry.event {
-                spawns.push(spawn.write.clone());
-            }
-        }
+        let record = runner.store().read_run(run.id).await.unwrap();
+        events.extend(record.entries().iter().map(|entry| entry.event.clone()));
     }
-    assert_eq!(spawns, [[home.path("workspace").display().to_string()]]);
+    events.retain(|event| matches!(event, Event::Spawned(_) | Event::Exited(_)));
+    events
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_server_that_is_killed_at_its_limit_says_which_line_to_change() {
+    let home = Home::new();
+    let table = shell_table("{ read = ['code'], max_memory_bytes = 67108864 }");
+    let runner = runner_with(&home, &table.replace("'code_execution'", "")).await;
+    let client = Client::connect(&runner).await.unwrap();
+    let script = "head -c 100M /dev/zero > /tmp/big; tail -f /dev/null";
+    let told = call(&runner, &client, "shell", json!({"text": script})).await;
+    assert!(told.contains("raise `sandbox.max_memory_bytes`"), "{told}");
+    client.close().await;
+    let was_killed = |event: &Event| match event {
+        Event::Exited(exit) => exit.to_string().contains("was killed: it used more than"),
+        _ => false,
+    };
+    assert!(lives(&runner).await.iter().any(was_killed));
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_draft_leaves_out_what_holds_the_policy_and_the_rest_starts() {
+    let home = Home::new();
+    write_server(&home);
+    let command = ["/usr/bin/python3", "code/server.py", "--repository", "."].map(String::from);
+    let read = McpSandbox::draft(&command, &home.root).read;
+    assert_eq!(read, [Path::new("./code/server.py")]);
+    let table = format!(
+        "command = {}\nsandbox.read = {}",
+        json!(command),
+        json!(read)
+    );
+    let runner = runner_with(&home, &table).await;
+    Client::connect(&runner).await.unwrap().close().await;
 }
 
 #[tokio::test]
@@ -182,7 +230,17 @@ async fn the_reference_filesystem_server_works_confined() {
         .await
     };
     assert!(read("workspace/notes").await.contains("after"));
-    assert!(read("secret").await.contains("ENOENT"));
+
+    // The operator is told what to add. The model must not learn that the file exists.
+    let log = std::fs::File::create(home.path("log")).unwrap();
+    let _logging = tracing_subscriber::fmt().with_writer(log).set_default();
+    let told = read("secret").await;
+    assert!(
+        told.contains("ENOENT") && !told.contains("sandbox.read"),
+        "{told}"
+    );
+    let advice = format!("add {:?} to `sandbox.read`", home.path("secret"));
+    assert!(home.read("log").contains(&advice), "{}", home.read("log"));
     client.close().await;
 }
 

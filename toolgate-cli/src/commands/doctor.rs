@@ -125,6 +125,14 @@ async fn check_sandbox() -> Checked {
         Err(problem) => return Ok((Status::Skipped, problem.to_string())),
     };
     let mut lines = vec![format!("programs are confined by {enforced_by}")];
+    let mut sandboxes = servers.values().flat_map(|server| &server.sandbox);
+    match toolgate::sandbox::check_proxy().await {
+        Ok(()) => {}
+        Err(problem) if sandboxes.any(|sandbox| !sandbox.endpoints.is_empty()) => {
+            return Err(problem.into());
+        }
+        Err(problem) => lines.push(problem.to_string()),
+    }
     for (name, server) in &servers {
         if !server.command.is_empty() && server.sandbox.is_none() {
             lines.push(format!(

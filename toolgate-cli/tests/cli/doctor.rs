@@ -105,3 +105,31 @@ fn dotenv_sets_no_approver_key_marks_or_token() {
             .contains("goes unnoticed")
     );
 }
+
+/// `.ci/services sandbox` runs this.
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs bubblewrap"]
+fn a_missing_perl_is_a_warning_and_a_failure_once_a_sandbox_has_endpoints() {
+    let project = Project::new();
+    let doctor_without_perl = || {
+        let mut command = std::process::Command::new("/usr/bin/bwrap");
+        command.args([
+            "--dev-bind",
+            "/",
+            "/",
+            "--ro-bind",
+            "/dev/null",
+            "/usr/bin/perl",
+        ]);
+        command.args([env!("CARGO_BIN_EXE_toolgate"), "doctor"]);
+        Ran::of(command.current_dir(project.path("")).env_clear())
+    };
+    assert!(!project.run(&["doctor"]).ok().contains("perl"));
+    assert!(doctor_without_perl().ok().contains("package `perl`"));
+    project.write(
+        "toolgate.toml",
+        "[mcp.a]\ncommand = ['true']\nsandbox.endpoints = ['https://a.test/{*rest}']",
+    );
+    doctor_without_perl().fails_with("package `perl`");
+}

@@ -129,12 +129,12 @@ pub struct Spawn {
     pub max_memory: u64,
 }
 
-/// The end of a command.
+/// The end of a confined program.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Exit {
-    /// The call that started it.
-    pub call: CallId,
+    /// The call that started it. An MCP server has none.
+    pub call: Option<CallId>,
     /// The number that its [`Spawn`] has.
     pub number: u32,
     /// How it ended.
@@ -147,7 +147,7 @@ pub struct Exit {
 
 impl Exit {
     /// An end with no output.
-    pub fn new(call: CallId, number: u32, status: ExitStatus) -> Self {
+    pub fn new(call: Option<CallId>, number: u32, status: ExitStatus) -> Self {
         Self {
             call,
             number,
@@ -198,7 +198,10 @@ impl fmt::Display for Spawn {
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "command {} of {} ", self.number, self.call)?;
+        match self.call {
+            Some(call) => write!(f, "command {} of {call} ", self.number)?,
+            None => f.write_str("server ")?,
+        }
         match &self.status {
             ExitStatus::Code(code) => write!(f, "exited with {code}"),
             ExitStatus::Killed(reason) => write!(f, "was killed: {reason}"),

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use ::http::Method;
 use base64::Engine as _;
 use parking_lot::Mutex;
 
@@ -12,6 +11,7 @@ use serde_json::Value;
 use sha2::Digest as _;
 
 use super::error::BlockedBy;
+use super::limits::is_query;
 use super::outcome::{PossibleEffects, is_refusal};
 use super::redact::{Author, BodyKind, CallTraffic, Redactor};
 use super::{CallLimits, Client, HttpError, Network};
@@ -243,10 +243,11 @@ impl Exchange {
         }
     }
 
-    /// Notes that the request is about to leave. From here on it may have changed something.
-    pub(super) fn sending(&self, method: &Method) {
-        if self.scope.call.is_some() && !method.is_safe() {
-            self.update_effects(|requests| requests.add(self.id, format!("{method} {}", self.url)));
+    /// Notes that the request is about to leave. From here on it may have changed something, unless it is a query.
+    pub(super) fn sending(&self, request: &reqwest::Request) {
+        let method = request.method();
+        if self.scope.call.is_some() && !method.is_safe() && !is_query(&self.client, request) {
+            self.update_effects(|requests| requests.add(self.id, method, &self.url));
         }
     }
 

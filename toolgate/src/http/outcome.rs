@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ::http::StatusCode;
+use ::http::{Method, StatusCode};
 
 /// How many requests a person is told of. The journal has them all.
 const SHOWN: usize = 5;
@@ -24,17 +24,18 @@ pub(crate) fn is_refusal(status: StatusCode) -> bool {
 pub(super) struct PossibleEffects(BTreeMap<u64, Sent>);
 
 struct Sent {
-    /// Its method and URL.
-    request: String,
+    method: Method,
+    url: String,
     answer: Option<StatusCode>,
 }
 
 impl PossibleEffects {
-    pub(super) fn add(&mut self, id: u64, request: String) {
+    pub(super) fn add(&mut self, id: u64, method: &Method, url: &str) {
         self.0.insert(
             id,
             Sent {
-                request,
+                method: method.clone(),
+                url: url.to_owned(),
                 answer: None,
             },
         );
@@ -57,10 +58,18 @@ impl PossibleEffects {
         if earlier > 0 {
             phrases.push(format!("{earlier} more went before these"));
         }
-        for Sent { request, answer } in self.0.values().skip(earlier) {
+        for Sent {
+            method,
+            url,
+            answer,
+        } in self.0.values().skip(earlier)
+        {
             phrases.push(match answer {
-                Some(status) => format!("{request} got {}", status.as_u16()),
-                None => format!("{request} got no answer"),
+                Some(status) => format!("{method} {url} got {}", status.as_u16()),
+                None if method == Method::CONNECT => {
+                    format!("a command had an encrypted connection to {url}")
+                }
+                None => format!("{method} {url} got no answer"),
             });
         }
         (!phrases.is_empty()).then(|| phrases.join(", "))

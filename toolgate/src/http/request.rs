@@ -35,6 +35,7 @@ pub struct RequestBuilder {
     recorded: Option<Bytes>,
     timeout: Duration,
     reading: Reading,
+    author: Author,
 }
 
 fn invalid(problem: impl Display) -> HttpError {
@@ -56,6 +57,7 @@ impl RequestBuilder {
             body: None,
             recorded: None,
             reading: Reading::Ahead,
+            author: Author::Caller,
         }
     }
 
@@ -219,6 +221,14 @@ impl RequestBuilder {
         }
     }
 
+    /// Says that a confined program wrote it, so that nothing in it is taken for a secret of the application's.
+    pub(crate) fn forwarded(self) -> Self {
+        Self {
+            author: Author::Server,
+            ..self
+        }
+    }
+
     /// Checks the request against the endpoint index, sends it, and does the same for each redirect.
     ///
     /// # Errors
@@ -234,6 +244,7 @@ impl RequestBuilder {
             recorded,
             timeout,
             reading,
+            mut author,
         } = self;
         let mut request = request?;
         let started = Instant::now();
@@ -255,7 +266,6 @@ impl RequestBuilder {
             unsafe_target = target.check(request.method()).err();
         }
         client.add_headers(&mut request);
-        let mut author = Author::Caller;
         for _ in 0..=MAX_REDIRECTS {
             if request.url().as_str().len() > MAX_URL {
                 return Err(invalid(format_args!(
@@ -350,7 +360,7 @@ async fn send_once(
     let route = admit(exchange, client, &request).await?;
     match &network.canned {
         Some(canned) => {
-            exchange.sending(request.method());
+            exchange.sending(&request);
             let (mut parts, body) = canned(&request).into_parts();
             // reqwest keeps a response's URL in an extension that only a builder can set.
             let with_url = reqwest::ResponseBuilderExt::url(
@@ -362,7 +372,7 @@ async fn send_once(
         }
         None => {
             let pool = client.pools.client(route)?;
-            exchange.sending(request.method());
+            exchange.sending(&request);
             let answer = pool.execute(request).await;
             if answer
                 .as_ref()
@@ -381,7 +391,7 @@ impl fmt::Debug for RequestBuilder {
             (
                 request.method(),
                 self.scope
-                    .redactor(&self.client, Author::Caller)
+                    .redactor(&self.client, self.author)
                     .url(request.url()),
             )
         });

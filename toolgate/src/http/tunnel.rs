@@ -38,7 +38,7 @@ impl Tunnel {
         let origin = Url::parse(&format!("https://{host}:{port}/"))
             .map_err(|error| HttpError::Invalid(error.to_string()))?;
         let request = reqwest::Request::new(Method::CONNECT, origin.clone());
-        let exchange = Exchange::begin(scope, client, &request, &[], Author::Caller)?;
+        let exchange = Exchange::begin(scope, client, &request, &[], Author::Server)?;
         let reach = match admit(&exchange, client, &request).await? {
             Route::Direct(_) if scope.network.canned.is_some() => {
                 return Err(exchange.unsafe_to_send("Canned responses cannot answer a tunnel."));
@@ -56,7 +56,7 @@ impl Tunnel {
             return Err(exchange.fail(HttpError::Timeout { url }));
         };
         let server = server?;
-        exchange.sending(&Method::CONNECT);
+        exchange.sending(&request);
         Ok(Self {
             exchange,
             client: client.clone(),

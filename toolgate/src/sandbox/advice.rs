@@ -6,21 +6,22 @@ use std::path::{Path, PathBuf};
 
 use super::plan::{Plan, SYSTEM};
 
+pub(super) const MORE_MEMORY: &str = "if it needs more memory, raise `sandbox.max_memory_bytes`";
+
 /// The line to add to the table, for an error that a confined program printed.
 pub(super) fn for_error(plan: &Plan, line: &str) -> Option<String> {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| line.contains(phrase));
     let mut named = line
-        .split(|c: char| c.is_whitespace() || "'\"`:,()[]".contains(c))
+        .split(|c: char| c.is_whitespace() || "'\"`:,()[]\\".contains(c))
         .filter(|word| word.contains('/') && !word.starts_with("//"))
         .map(|word| plan.folder.join(word));
-    let is_seen = |path: &Path| {
-        let mut places = plan.read.iter().chain(&plan.write);
-        places.any(|place| path.starts_with(place.path()))
-    };
 
+    if says(&["MemoryError", "out of memory", "Cannot allocate memory"]) {
+        return Some(MORE_MEMORY.into());
+    }
     if says(&["Read-only file system", "EROFS"]) {
         return Some(match named.next().as_deref().and_then(Path::parent) {
-            Some(folder) => add(&[folder.to_owned()], "write"),
+            Some(folder) => add(plan, &[folder.to_owned()], "write"),
             None => "if it must write there, add the folder to `sandbox.write`".into(),
         });
     }
@@ -46,13 +47,18 @@ pub(super) fn for_error(plan: &Plan, line: &str) -> Option<String> {
     }
     let mut missing = installed_in(&plan.program, &plan.folder);
     missing.extend(named.filter_map(|path| to_declare(&path)));
-    missing.retain(|path| !is_seen(path));
+    missing.retain(|path| !plan.declares(path));
     missing.sort();
     missing.dedup_by(|inner, outer| inner.starts_with(outer));
-    (!missing.is_empty()).then(|| add(&missing, "read"))
+    (!missing.is_empty()).then(|| add(plan, &missing, "read"))
 }
 
-fn add(paths: &[PathBuf], key: &str) -> String {
+fn add(plan: &Plan, paths: &[PathBuf], key: &str) -> String {
+    if let Some(path) = paths.iter().find(|path| plan.folder.starts_with(path)) {
+        return format!(
+            "no sandbox may have {path:?}, which holds the policy; give it a subfolder, and add that to `sandbox.{key}`"
+        );
+    }
     let paths: Vec<_> = paths.iter().map(|path| format!("{path:?}")).collect();
     format!(
         "if it needs that, add {} to `sandbox.{key}`",

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::Settings;
 use super::process::{Killer, Reason};
 use crate::journal::RunLog;
-use crate::record::{CallId, Event, Exit, ExitStatus, Spawn};
+use crate::record::{CallId, Endpoint, Event, Exit, ExitStatus, Spawn};
 
 pub(crate) struct Call {
     pub(super) settings: Arc<Settings>,
@@ -16,6 +16,8 @@ pub(crate) struct Call {
     pub(super) tenant: Option<Arc<str>>,
     /// The tool declares side effects.
     pub(super) may_write: bool,
+    /// The tool's own endpoints, if it lists any.
+    pub(super) endpoints: Option<Arc<[Endpoint]>>,
     /// `None` once the call has ended.
     open: Mutex<Option<Open>>,
 }
@@ -33,12 +35,19 @@ struct Open {
 pub(crate) struct CallGuard(pub(crate) Arc<Call>);
 
 impl CallGuard {
-    pub(crate) fn new(settings: &Arc<Settings>, log: &RunLog, id: CallId, may_write: bool) -> Self {
+    pub(crate) fn new(
+        settings: &Arc<Settings>,
+        log: &RunLog,
+        id: CallId,
+        may_write: bool,
+        endpoints: Option<Arc<[Endpoint]>>,
+    ) -> Self {
         Self(Arc::new(Call {
             settings: settings.clone(),
             id,
             tenant: log.start().tenant.clone(),
             may_write,
+            endpoints,
             open: Mutex::new(Some(Open {
                 log: log.clone(),
                 running: BTreeMap::new(),
@@ -68,7 +77,7 @@ impl Drop for CallGuard {
         for (number, killer) in open.running {
             killer.kill(Reason::Abandoned);
             let status = ExitStatus::Killed(Reason::Abandoned.to_string());
-            let exit = Exit::new(self.0.id, number, status);
+            let exit = Exit::new(Some(self.0.id), number, status);
             open.log.append(Event::Exited(Box::new(exit)));
         }
     }

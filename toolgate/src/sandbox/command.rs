@@ -14,7 +14,7 @@ use super::{Call, CommandConfig, Output, ProxyOf, TrustedCommand};
 use crate::ConfigError;
 use crate::http::Scope;
 use crate::journal::{RunLog, StoreError};
-use crate::record::{Exit, ExitStatus, Fingerprint};
+use crate::record::{Exit, Fingerprint};
 
 const MAX_ARGUMENTS: usize = 128 << 10;
 
@@ -108,6 +108,7 @@ impl<C: TrustedCommand> Command<C> {
         }
         for name in &config.secret_env {
             let value = crate::required_env(name)?;
+            // It may have changed since the tool was prepared.
             call.while_open(|log| log.secrets().learn(&value));
             plan.env.insert(name.into(), value.into());
         }
@@ -199,7 +200,7 @@ impl CommandBuilder {
         drop(log);
         let killer = Killer::default();
         let number = call
-            .spawning(plan.record(), &killer)
+            .spawning(plan.record(call.endpoints.as_deref()), &killer)
             .ok_or(CommandError::CallEnded)?;
 
         let ran = match process::start(plan, killer).await {
@@ -211,12 +212,7 @@ impl CommandBuilder {
             stdout,
             stderr,
         } = ran;
-        let status = match &ended {
-            Ended::Code(code) => ExitStatus::Code(*code),
-            Ended::Killed(reason) => ExitStatus::Killed(reason.to_string()),
-            Ended::NotStarted(problem) => ExitStatus::NotStarted(problem.clone()),
-        };
-        let mut exit = Exit::new(call.id, number, status);
+        let mut exit = Exit::new(Some(call.id), number, ended.status());
         exit.stdout = Some(Fingerprint::of(&stdout, &secrets));
         exit.stderr = Some(Fingerprint::of(&stderr, &secrets));
         call.exited(exit);

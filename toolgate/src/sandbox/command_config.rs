@@ -8,7 +8,9 @@ use super::place::Place;
 use super::plan::MAX_MEMORY;
 use super::proxy::check_endpoints;
 use super::{OwnPaths, TrustedDir};
+use crate::ConfigError;
 use crate::http::{ClientConfig, TrustedHttp};
+use crate::record::Secrets;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_OUTPUT: u64 = 8 << 20;
@@ -134,7 +136,20 @@ impl CommandConfig {
         self.read.iter().map(place).collect()
     }
 
-    pub(super) fn check(&self, attribute: &Self, own: &OwnPaths) -> Result<(), String> {
+    /// Gets ready before a run: keeps its variables' values out of every record, and tries a sandbox.
+    pub(crate) async fn prepare(&self, secrets: &Secrets) -> Result<(), ConfigError> {
+        for name in &self.secret_env {
+            secrets.learn(&crate::required_env(name)?);
+        }
+        super::check().await?;
+        if self.has_network() {
+            super::check_proxy().await?;
+        }
+        Ok(())
+    }
+
+    /// Gives what it may read beside its folder.
+    pub(super) fn check(&self, attribute: &Self, own: &OwnPaths) -> Result<Vec<Place>, String> {
         // The gates go by the tool's definition, which says that it sends nothing.
         if self.has_network() && !attribute.has_network() {
             return Err(
@@ -145,7 +160,7 @@ impl CommandConfig {
         for name in &self.secret_env {
             crate::required_env(name).map_err(|error| error.to_string())?;
         }
-        self.readable(own).map(drop)
+        self.readable(own)
     }
 }
 

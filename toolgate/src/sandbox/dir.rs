@@ -45,6 +45,7 @@ const MAX_PATH: usize = 4096;
 ///   for a change, or if the call has ended.
 /// - [`FileTooLarge`](ErrorKind::FileTooLarge) for a file over 32 MiB, or a folder of over 100,000 entries.
 /// - [`InvalidInput`](ErrorKind::InvalidInput) for a pipe, a socket or a device.
+/// - [`Other`](ErrorKind::Other) if the journal can no longer be written.
 pub struct Dir<D> {
     opened: Arc<Opened>,
     name: PhantomData<fn() -> D>,
@@ -238,6 +239,8 @@ impl<D> Dir<D> {
             path: folder,
         } = &*self.opened;
         let outcome = call.while_open(|log| {
+            // What cannot be recorded is not done.
+            log.check_writable().map_err(io::Error::other)?;
             let mut record = Record {
                 access: FileAccess::new(call.id, folder.clone(), operation, shown(path)),
                 secrets: log.secrets(),

@@ -22,7 +22,7 @@ pub trait TrustedDir: 'static {
 #[must_use]
 pub struct DirConfig {
     path: Option<PathBuf>,
-    is_per_tenant: bool,
+    pub(super) is_per_tenant: bool,
 }
 
 impl DirConfig {

@@ -13,6 +13,8 @@ mod command;
 mod command_config;
 mod dir;
 mod dir_config;
+#[cfg(feature = "mcp")]
+mod draft;
 #[cfg(target_os = "linux")]
 mod linux;
 mod output;
@@ -23,17 +25,18 @@ mod proxy;
 #[cfg(feature = "mcp")]
 mod server;
 mod settings;
+mod tenants;
 
 pub use command::{Command, CommandBuilder, CommandError};
 pub use command_config::{CommandConfig, TrustedCommand};
 pub use dir::{Dir, DirEntry, FileKind, Metadata};
 pub use dir_config::{DirConfig, TrustedDir};
 pub use output::Output;
-pub use process::check;
+pub use process::{check, check_proxy};
 
 pub(crate) use call::{Call, CallGuard};
 pub(crate) use command_config::ProxyOf;
 pub(crate) use place::OwnPaths;
 #[cfg(feature = "mcp")]
-pub(crate) use server::{ConfinedServer, RunningServer, ServerCommand};
+pub(crate) use server::{ConfinedServer, RunningServer, ServerCommand, ServerEnd};
 pub(crate) use settings::{Declared, Settings};

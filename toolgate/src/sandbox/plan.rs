@@ -7,13 +7,15 @@ use std::path::{Path, PathBuf};
 use super::OwnPaths;
 use super::place::Place;
 use super::proxy::Proxy;
-use crate::record::Spawn;
+use crate::record::{Endpoint, Spawn};
 
 pub(super) const MAX_MEMORY: u64 = 2 << 30;
 pub(super) const ENFORCED_BY: &str =
     "bubblewrap (user, mount, pid, network, ipc and uts namespaces) and seccomp";
 /// The proxy's port. The sandbox has a loopback of its own, so it is always free.
 pub(super) const PROXY_PORT: u16 = 3128;
+/// It opens the proxy's port inside the sandbox.
+pub(super) const PERL: &str = "/usr/bin/perl";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// The system's programs and libraries. Most systems make all but the first a link into it.
@@ -103,8 +105,14 @@ impl Plan {
         SYSTEM_SETTINGS.iter().chain(certificates).copied()
     }
 
-    /// What the journal says of it.
-    pub(super) fn record(&self) -> Spawn {
+    /// Whether a path is inside one that was declared.
+    pub(super) fn declares(&self, path: &Path) -> bool {
+        let mut places = self.read.iter().chain(&self.write);
+        places.any(|place| path.starts_with(place.path()))
+    }
+
+    /// What the journal says of it. `of_tool` are the endpoints that its tool narrows it to.
+    pub(super) fn record(&self, of_tool: Option<&[Endpoint]>) -> Spawn {
         let shown = |places: &[Place]| {
             let paths = places
                 .iter()
@@ -124,11 +132,20 @@ impl Plan {
         spawn.endpoints = self
             .proxy
             .as_ref()
-            .map(Proxy::endpoints)
+            .map(|proxy| proxy.endpoints(of_tool))
             .unwrap_or_default();
         spawn.max_memory = self.max_memory;
         spawn
     }
+}
+
+/// Whether every confined program sees this path among the system's.
+pub(super) fn is_in_every_sandbox(path: &Path, own: &OwnPaths) -> bool {
+    let mut visible = SYSTEM.iter().chain(SYSTEM_SETTINGS).chain(CERTIFICATES);
+    visible.any(|system| path.starts_with(system))
+        && !hidden_folders(own)
+            .iter()
+            .any(|hidden| path.starts_with(hidden))
 }
 
 /// The whole folder is hidden, since a cover on one file would be lost when the file is replaced.

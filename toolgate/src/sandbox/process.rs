@@ -13,8 +13,9 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::OwnPaths;
-use super::plan::{ENFORCED_BY, Plan};
+use super::plan::{ENFORCED_BY, PERL, Plan};
 use crate::ConfigError;
+use crate::record::ExitStatus;
 
 /// Why toolgate killed a program.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -51,6 +52,16 @@ pub(super) enum Ended {
     Code(i32),
     Killed(Reason),
     NotStarted(String),
+}
+
+impl Ended {
+    pub(super) fn status(&self) -> ExitStatus {
+        match self {
+            Self::Code(code) => ExitStatus::Code(*code),
+            Self::Killed(reason) => ExitStatus::Killed(reason.to_string()),
+            Self::NotStarted(problem) => ExitStatus::NotStarted(problem.clone()),
+        }
+    }
 }
 
 /// Kills a program and all its descendants. If the program has not started yet, it never will.
@@ -106,7 +117,7 @@ pub(super) struct Started {
 /// A program and its descendants, which are killed when this is dropped.
 pub(super) struct Process {
     killer: Killer,
-    ended: watch::Receiver<Option<Ended>>,
+    pub(super) end: End,
     proxy: Option<AbortOnDropHandle<()>>,
 }
 
@@ -117,7 +128,17 @@ impl Process {
 
     /// Waits until nothing is left in the sandbox.
     pub(super) async fn wait(&mut self) -> Ended {
-        let ended = self.ended.wait_for(Option::is_some).await;
+        self.end.wait().await
+    }
+}
+
+/// Learns how a program ended, and does not keep it alive.
+#[derive(Clone)]
+pub(super) struct End(watch::Receiver<Option<Ended>>);
+
+impl End {
+    pub(super) async fn wait(&mut self) -> Ended {
+        let ended = self.0.wait_for(Option::is_some).await;
         let ended = ended.ok().and_then(|ended| ended.clone());
         ended.unwrap_or(Ended::Killed(Reason::Abandoned))
     }
@@ -135,7 +156,7 @@ pub(super) async fn start(plan: Plan, killer: Killer) -> Result<Started, String>
     let (give_end, ended) = watch::channel(None);
     let mut process = Process {
         killer: killer.clone(),
-        ended,
+        end: End(ended),
         proxy: None,
     };
     let proxy = plan.proxy.clone();
@@ -190,7 +211,7 @@ fn supervise(_plan: &Plan, _killer: &Killer, _started: impl FnOnce(Pipes)) -> En
 pub async fn check() -> Result<&'static str, ConfigError> {
     static HAS_WORKED: AtomicBool = AtomicBool::new(false);
     if !HAS_WORKED.load(Ordering::Relaxed) {
-        try_sandbox().await.map_err(|problem| {
+        try_sandbox("true", NEEDS).await.map_err(|problem| {
             ConfigError::new(format!(
                 "this machine cannot confine a program, so none is run: {problem}"
             ))
@@ -200,9 +221,27 @@ pub async fn check() -> Result<&'static str, ConfigError> {
     Ok(ENFORCED_BY)
 }
 
-async fn try_sandbox() -> Result<(), String> {
+/// Tries what a sandbox with `endpoints` needs beside that.
+///
+/// # Errors
+///
+/// Perl does not run in a sandbox.
+pub async fn check_proxy() -> Result<(), ConfigError> {
+    static HAS_WORKED: AtomicBool = AtomicBool::new(false);
+    if !HAS_WORKED.load(Ordering::Relaxed) {
+        let cure = "install the system's package `perl`";
+        try_sandbox(PERL, cure).await.map_err(|problem| {
+            ConfigError::new(format!("a sandbox with endpoints needs {PERL}: {problem}"))
+        })?;
+        HAS_WORKED.store(true, Ordering::Relaxed);
+    }
+    Ok(())
+}
+
+/// Runs a program with no arguments and no input. `cure` is what to do if it fails.
+async fn try_sandbox(program: &str, cure: &str) -> Result<(), String> {
     let own = OwnPaths::default();
-    let mut plan = Plan::new(Path::new("true"), Path::new("/"), &own);
+    let mut plan = Plan::new(Path::new(program), Path::new("/"), &own);
     // An old bubblewrap lacks the option that a declared path needs.
     plan.read.extend(super::place::Place::new(
         Path::new("/"),
@@ -210,12 +249,13 @@ async fn try_sandbox() -> Result<(), String> {
         &own,
     ));
     let mut started = start(plan, Killer::default()).await?;
+    drop(started.stdin);
     if started.process.wait().await == Ended::Code(0) {
         return Ok(());
     }
     let mut said = String::new();
     let _ = started.stderr.read_to_string(&mut said).await;
-    Err(format!("{}; {NEEDS}", said.trim()))
+    Err(format!("{}; {cure}", said.trim()))
 }
 
 /// What to do about a sandbox that bubblewrap could not make.

@@ -70,12 +70,16 @@ impl Proxy {
         Self { scope, client }
     }
 
-    pub(super) fn endpoints(&self) -> Vec<String> {
-        self.client
-            .endpoints()
-            .iter()
-            .map(ToString::to_string)
-            .collect()
+    /// What it lets through, for a tool whose own endpoints are these.
+    pub(super) fn endpoints(&self, of_tool: Option<&[Endpoint]>) -> Vec<String> {
+        let mut entries = Vec::new();
+        for declared in self.client.endpoints() {
+            match of_tool {
+                Some(own) => entries.extend(own.iter().filter_map(|own| declared.overlap(own))),
+                None => entries.push(declared.clone()),
+            }
+        }
+        entries.iter().map(ToString::to_string).collect()
     }
 
     /// Serves until it is dropped, which closes every connection.
@@ -148,6 +152,7 @@ impl Proxy {
         );
         let mut outgoing = http
             .request(head.method, head.uri.to_string())
+            .forwarded()
             .headers(end_to_end(head.headers));
         if !body.is_empty() {
             outgoing = outgoing.body(body);

@@ -5,46 +5,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 
 use super::place::Place;
 use super::plan::Plan;
-use super::process::{self, Killer, Process, Reason};
+use super::process::{self, End, Ended, Killer, Process, Reason};
 use super::proxy::{Proxy, check_endpoints};
 use super::{Settings, advice};
 use crate::gate::policy::McpSandbox;
 use crate::http::{Client, ClientConfig, Network, Scope, ScopeGuard};
 use crate::journal::RunLog;
-use crate::record::Event;
-
-impl McpSandbox {
-    /// A guess at what a command needs: to read its own code, and the paths among its arguments.
-    ///
-    /// `folder` is the one that it starts in. Nothing is guessed to be written to, and no endpoint is.
-    pub fn draft(command: &[String], folder: &Path) -> Self {
-        let mut read = Vec::new();
-        if let Some((program, args)) = command.split_first() {
-            read = advice::installed_in(Path::new(program), folder);
-            let paths = args
-                .iter()
-                .filter(|arg| !arg.is_empty())
-                .map(|arg| folder.join(arg));
-            read.extend(paths.filter_map(|path| advice::to_declare(&path)));
-        }
-        read.sort();
-        read.dedup_by(|inner, outer| inner.starts_with(outer));
-        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
-        for path in &mut read {
-            if let Ok(relative) = path.strip_prefix(&folder) {
-                *path = Path::new(".").join(relative).components().collect();
-            }
-        }
-        Self {
-            read,
-            ..Self::default()
-        }
-    }
-}
+use crate::record::{Event, Exit, ExitStatus};
 
 /// What a server's table says of its program.
 pub(crate) struct ServerCommand<'a> {
@@ -66,7 +38,44 @@ pub(crate) struct ConfinedServer {
 /// A server that is running. It is killed when this is dropped.
 pub(crate) struct RunningServer {
     process: Process,
+    record: Arc<ExitRecord>,
     _scope: ScopeGuard,
+}
+
+/// The run in which a server's end has yet to be recorded. Whoever takes it out records that.
+struct ExitRecord(Mutex<Option<RunLog>>);
+
+impl ExitRecord {
+    fn write(&self, ended: &Ended) {
+        let status = match ended {
+            Ended::Killed(Reason::Abandoned) => {
+                ExitStatus::Killed("its connection was closed".into())
+            }
+            ended => ended.status(),
+        };
+        if let Some(log) = self.0.lock().take() {
+            log.append(Event::Exited(Box::new(Exit::new(None, 1, status))));
+        }
+    }
+}
+
+/// Tells why a server has ended.
+#[derive(Clone)]
+pub(crate) struct ServerEnd(End);
+
+impl ServerEnd {
+    /// Waits for that. It names the line of the table to change, if there is one.
+    pub(crate) async fn describe(mut self) -> String {
+        match self.0.wait().await {
+            Ended::Code(code) => format!("it exited with {code}"),
+            Ended::Killed(Reason::Abandoned) => "it was closed".into(),
+            Ended::Killed(reason @ Reason::Memory(_)) => {
+                format!("it was killed because {reason}; {}", advice::MORE_MEMORY)
+            }
+            Ended::Killed(reason) => format!("it was killed because {reason}"),
+            Ended::NotStarted(problem) => format!("{problem}, in `sandbox.read`"),
+        }
+    }
 }
 
 impl ConfinedServer {
@@ -94,6 +103,8 @@ impl ConfinedServer {
         plan.args = command.args.iter().map(Into::into).collect();
         plan.read = places("read", &sandbox.read)?;
         plan.write = places("write", &sandbox.write)?;
+        let given = [&plan.read[..], &plan.write].concat();
+        settings.declared.tenants.add_program(given, &own)?;
         plan.max_memory = sandbox.max_memory_bytes.unwrap_or(plan.max_memory);
         plan.add_programs_from_path();
         plan.env.extend(command.env);
@@ -115,7 +126,7 @@ impl ConfinedServer {
         })
     }
 
-    /// Starts it. What confines it, and each of its connections, are recorded in `log`.
+    /// Starts it. What confines it, each of its connections and its end are recorded in `log`.
     pub(crate) async fn start(
         &self,
         log: &RunLog,
@@ -132,22 +143,37 @@ impl ConfinedServer {
         ));
         let mut plan = self.plan.clone();
         if let Some(client) = &self.client {
+            process::check_proxy()
+                .await
+                .map_err(|error| error.to_string())?;
             let declared = self.network.declare(std::slice::from_ref(client)).await;
             declared.map_err(|error| error.to_string())?;
             plan.set_proxy(Proxy::new(scope.0.clone(), client.clone()));
         }
-        let mut spawn = plan.record();
+        let mut spawn = plan.record(None);
         spawn.args.clear();
         spawn.number = 1;
         log.append(Event::Spawned(Box::new(spawn)));
         log.flush().await.map_err(|error| error.to_string())?;
 
-        let started = process::start(plan, Killer::default()).await?;
+        let record = Arc::new(ExitRecord(Mutex::new(Some(log.clone()))));
+        let started = process::start(plan, Killer::default()).await;
+        let started =
+            started.inspect_err(|problem| record.write(&Ended::NotStarted(problem.clone())))?;
+        let mut end = started.process.end.clone();
+        let on_end = record.clone();
+        tokio::spawn(async move { on_end.write(&end.wait().await) });
         let running = RunningServer {
             process: started.process,
+            record,
             _scope: scope,
         };
         Ok((running, started.stdin, started.stdout, started.stderr))
+    }
+
+    /// Which line of the table would cure an error that the server answered with.
+    pub(crate) fn advise(&self, error: &str) -> Option<String> {
+        advice::for_error(&self.plan, error)
     }
 
     /// Makes a function that says which line of the table would cure an error that the server prints.
@@ -157,7 +183,19 @@ impl ConfinedServer {
     }
 }
 
+impl Drop for RunningServer {
+    fn drop(&mut self) {
+        let reason = self.process.killer().reason();
+        self.record
+            .write(&Ended::Killed(reason.unwrap_or(Reason::Abandoned)));
+    }
+}
+
 impl RunningServer {
+    pub(crate) fn end(&self) -> ServerEnd {
+        ServerEnd(self.process.end.clone())
+    }
+
     /// Waits for a server whose input has been closed, and kills it if it stays.
     pub(crate) async fn stop(mut self, timeout: Duration) {
         if tokio::time::timeout(timeout, self.process.wait())
@@ -165,7 +203,7 @@ impl RunningServer {
             .is_err()
         {
             self.process.killer().kill(Reason::Abandoned);
-            self.process.wait().await;
         }
+        self.record.write(&self.process.wait().await);
     }
 }

@@ -4,14 +4,16 @@ use std::any::TypeId;
 use std::collections::HashMap;
 
 use super::place::Place;
+use super::tenants::TenantFolders;
 use super::{CommandConfig, DirConfig, OwnPaths, TrustedCommand, TrustedDir};
 use crate::{ConfigError, short_type_name};
 
-/// The settings that differ from what the attributes say.
+/// The settings that differ from what the attributes say, and what has been handed out under them.
 #[derive(Default)]
 pub(crate) struct Declared {
     dirs: HashMap<TypeId, DirConfig>,
     commands: HashMap<TypeId, CommandConfig>,
+    pub(super) tenants: TenantFolders,
 }
 
 impl Declared {
@@ -42,8 +44,13 @@ pub(crate) struct Settings {
 impl Settings {
     /// Fails before a run starts if `D` could not be handed to a tool.
     pub(crate) fn check_dir<D: TrustedDir>(&self) -> Result<(), ConfigError> {
-        let root = self.declared.dir::<D>().root(&self.own);
-        root.map(drop).map_err(about_dir::<D>)
+        let config = self.declared.dir::<D>();
+        let root = config.root(&self.own).map_err(about_dir::<D>)?;
+        if config.is_per_tenant {
+            let added = self.declared.tenants.add_root(root, &self.own);
+            added.map_err(about_dir::<D>)?;
+        }
+        Ok(())
     }
 
     /// The same for a command.
@@ -53,6 +60,7 @@ impl Settings {
         self.declared
             .command::<C>()
             .check(&C::config(), &self.own)
+            .and_then(|read| self.declared.tenants.add_program(read, &self.own))
             .map_err(|problem| ConfigError::new(format!("command `{name}`: {problem}")))
     }
 

@@ -65,7 +65,7 @@ fn sandbox_draft(name: &str, server: &McpServer) -> Vec<String> {
     let folder = server.folder.as_deref().unwrap_or(Path::new("."));
     let read = McpSandbox::draft(&server.command, folder).read;
     let read: Vec<_> = read.iter().map(|path| path.display().to_string()).collect();
-    vec![
+    let mut lines = vec![
         format!(
             "# To confine it, put this in [mcp.{name}], and move what it must change to `write`."
         ),
@@ -73,8 +73,14 @@ fn sandbox_draft(name: &str, server: &McpServer) -> Vec<String> {
             "# sandbox = {{ read = {}, write = [], endpoints = [] }}",
             list(&read)
         ),
-        String::new(),
-    ]
+    ];
+    for path in McpSandbox::left_out_of_draft(&server.command, folder) {
+        lines.push(format!(
+            "# {path:?} is left out, since it holds toolgate's own files. Give the server a folder that does not."
+        ));
+    }
+    lines.push(String::new());
+    lines
 }
 
 fn labels(tool: &ScannedTool) -> Vec<String> {

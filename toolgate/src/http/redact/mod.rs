@@ -29,7 +29,7 @@ const MIN_TOKEN: usize = 16;
 pub(super) enum Author {
     /// The code that made the request. It may be passing on what it got from others.
     Caller,
-    /// A response, or a request that follows a redirect.
+    /// A response, a request that follows a redirect, or a confined program's request.
     Server,
 }
 

@@ -6,14 +6,17 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use process_wrap::tokio::{ChildWrapper, CommandWrap, KillOnDrop};
 use tokio::io::{AsyncBufReadExt as _, AsyncReadExt as _, BufReader};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 
+use super::inbox::Failed;
 use crate::gate::policy::McpServer;
+use crate::mcp::protocol::{Object, Reply};
 use crate::record::{RunKind, RunState, Secrets, Start};
-use crate::sandbox::{ConfinedServer, RunningServer, ServerCommand};
+use crate::sandbox::{ConfinedServer, RunningServer, ServerCommand, ServerEnd};
 use crate::{ConfigError, Guard, visible};
 
 /// All that a child gets of this process's environment unasked.
@@ -43,6 +46,8 @@ const MAX_LINE: u64 = 4096;
 const LINES_KEPT: usize = 5;
 /// How long a child is given to exit, after its input is closed and again after it is asked to.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a child that has just failed is given to finish its lines, and to be gone.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub(super) struct Program {
     path: PathBuf,
@@ -57,6 +62,8 @@ pub(super) struct Program {
 struct Sandbox {
     server: ConfinedServer,
     guard: Guard,
+    /// That of the latest process.
+    end: Mutex<Option<ServerEnd>>,
 }
 
 /// A program that has been started.
@@ -155,6 +162,7 @@ impl Program {
             sandbox = Some(Box::new(Sandbox {
                 server: server.map_err(ConfigError::new)?,
                 guard: guard.clone(),
+                end: Mutex::default(),
             }));
         }
         Ok(Self {
@@ -184,19 +192,56 @@ impl Program {
             started.map_err(|problem| format!("cannot be started in its sandbox: {problem}"))?;
         let (kept, stderr_tail) = watch::channel(Vec::new());
         let advise = sandbox.server.adviser();
-        tokio::spawn(read_stderr(
+        let reading = read_stderr(
             server.to_owned(),
             stderr,
             self.secrets.clone(),
-            kept,
+            kept.clone(),
             advise,
-        ));
+        );
+        let end = running.end();
+        *sandbox.end.lock() = Some(end.clone());
+        tokio::spawn(async move {
+            reading.await;
+            let why = end.describe().await;
+            kept.send_modify(|lines| lines.push(why));
+        });
         Ok(Started {
             process: Process::Confined(running),
             input,
             output,
             stderr: StderrTail(stderr_tail),
         })
+    }
+
+    /// Says what a confined server's sandbox had to do with a request that failed.
+    ///
+    /// Advice on a path goes to the log alone, since it would tell the model what exists outside the sandbox.
+    pub(super) async fn explain(
+        &self,
+        server: &str,
+        answer: &mut Result<Reply, Failed>,
+        has_ended: bool,
+    ) {
+        let Some(sandbox) = &self.sandbox else { return };
+        match answer {
+            Ok(reply) => {
+                if let Some(advice) = error_in(reply).and_then(|error| sandbox.server.advise(error))
+                {
+                    let advice = visible(&self.secrets.scrub_text(advice));
+                    tracing::warn!(server, "the server is confined; {advice}");
+                }
+            }
+            Err(Failed::Lost(problem) | Failed::NotSent(problem)) if has_ended => {
+                let Some(end) = sandbox.end.lock().clone() else {
+                    return;
+                };
+                if let Ok(why) = tokio::time::timeout(LAST_WORDS, end.describe()).await {
+                    *problem = format!("{problem}: {why}");
+                }
+            }
+            Err(_) => {}
+        }
     }
 
     fn start_unconfined(&self, server: &str) -> Result<Started, String> {
@@ -244,11 +289,20 @@ impl Program {
     }
 }
 
+/// The start of a reply that is an error, or the result of a tool that failed.
+fn error_in(reply: &Reply) -> Option<&str> {
+    let text = match reply {
+        Ok(result) if Object::of(result).ok()?.get("isError")?.get() != "true" => return None,
+        Ok(failure) | Err(failure) => failure.get(),
+    };
+    Some(&text[..text.floor_char_boundary(MAX_LINE as usize)])
+}
+
 impl StderrTail {
     /// The end of an error message. A child that has just failed is given a moment to finish its lines.
     pub(super) async fn describe(mut self) -> String {
         // No value will do, so this waits until standard error is closed.
-        let _ = tokio::time::timeout(Duration::from_secs(1), self.0.wait_for(|_| false)).await;
+        let _ = tokio::time::timeout(LAST_WORDS, self.0.wait_for(|_| false)).await;
         match self.0.borrow().join(" | ") {
             lines if lines.is_empty() => lines,
             lines => format!("; its last output was: {lines}"),

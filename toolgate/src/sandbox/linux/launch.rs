@@ -80,7 +80,7 @@ pub(super) fn launch(plan: &Plan) -> io::Result<Launched> {
     let mut listener_channel = None;
     if plan.proxy.is_some() {
         let (ours, theirs) = UnixStream::pair()?;
-        command.args(listener::wrapper(&options.hand_over(theirs.into()))?);
+        command.args(listener::wrapper(&options.hand_over(theirs.into())));
         listener_channel = Some(ours);
     }
     command.arg(&plan.program).args(&plan.args);

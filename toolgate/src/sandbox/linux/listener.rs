@@ -7,13 +7,10 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
-use crate::sandbox::plan::PROXY_PORT;
-
-const PERL: &str = "/usr/bin/perl";
+use crate::sandbox::plan::{PERL, PROXY_PORT};
 
 /// It loads no module, since many systems have only the interpreter. The layouts are those of 64-bit Linux.
 const SCRIPT: &str = r#"
@@ -35,17 +32,12 @@ exit 127;
 "#;
 
 /// The words that go before the program's own. `channel` is the number of the socket to send on.
-pub(super) fn wrapper(channel: &str) -> io::Result<Vec<String>> {
-    if !Path::new(PERL).is_file() {
-        return Err(io::Error::other(format!(
-            "a sandbox with endpoints needs {PERL}; install the system's package `perl`"
-        )));
-    }
+pub(super) fn wrapper(channel: &str) -> Vec<String> {
     let port = PROXY_PORT.to_string();
     let sendmsg = libc::SYS_sendmsg.to_string();
-    Ok([PERL, "-e", SCRIPT, "--", channel, &port, &sendmsg]
+    [PERL, "-e", SCRIPT, "--", channel, &port, &sendmsg]
         .map(String::from)
-        .into())
+        .into()
 }
 
 /// Takes the socket that the script has sent. It does not wait.

@@ -113,7 +113,7 @@ fn watch(
 
     // From here on the program may have run, so an error must not be reported as a failure to start.
     while !is_ready(&[&bubblewrap], WATCH_EVERY).unwrap_or(true) {
-        if let Some(reason) = usage::excess(pid, plan.max_memory) {
+        if let Some(reason) = usage::excess(pid, plan) {
             killer.kill(reason);
         }
     }

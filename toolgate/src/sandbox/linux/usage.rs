@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 use crate::journal::store::FileId;
+use crate::sandbox::plan::Plan;
 use crate::sandbox::process::Reason;
 
 /// Processes and threads together.
@@ -37,14 +38,21 @@ pub(super) fn limit(first: Pid, max_memory: u64) -> io::Result<()> {
 }
 
 /// The limit that the sandbox as a whole is over, if any.
-pub(super) fn excess(first: Pid, max_memory: u64) -> Option<Reason> {
+pub(super) fn excess(first: Pid, plan: &Plan) -> Option<Reason> {
+    let max_memory = plan.max_memory;
     let root = PathBuf::from(format!("/proc/{}/root", first.as_raw_nonzero()));
     let processes = root.join("proc");
     // Until bubblewrap has changed the root, this is the whole machine's list.
     if FileId::of(&processes)? == FileId::of(Path::new("/proc"))? {
         return None;
     }
-    let mut memory = used_space(&root.join("tmp")) + used_space(&root.join("dev/shm"));
+    let mut memory = 0;
+    for folder in ["tmp", "dev/shm"] {
+        // One that is declared is the machine's own, with all that others keep there.
+        if !plan.declares(&Path::new("/").join(folder)) {
+            memory += used_space(&root.join(folder));
+        }
+    }
     let mut tasks = 0;
     for process in processes.read_dir().ok()?.flatten() {
         if process
