@@ -15,6 +15,7 @@ mod models;
 mod policy;
 mod provably;
 mod runner;
+#[cfg(unix)]
 mod sandbox;
 mod stage0;
 mod store;

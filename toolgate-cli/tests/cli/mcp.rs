@@ -409,6 +409,18 @@ fn a_scan_drafts_tables_that_load() {
 }
 
 #[test]
+fn a_scan_drafts_no_sandbox_that_would_be_refused() {
+    let project = project();
+    let args = ["mcp", "scan", "--", "sh", "server.sh", "--repository", "."];
+    let draft = Ran::of(&mut with_path(project.command(&args))).ok();
+    assert!(
+        draft.contains("sandbox = { read = [\"./server.sh\"],"),
+        "{draft}"
+    );
+    assert!(draft.contains("\".\" is left out"), "{draft}");
+}
+
+#[test]
 fn the_proxy_reads_no_dotenv() {
     let project = project();
     project.write(".env", "TOOLGATE_ORG=other\nTOOLGATE_STORE=other.db\n");

@@ -2,6 +2,7 @@
 
 mod index;
 mod masking;
+mod overlap;
 mod path;
 mod syntax;
 mod tunnel;

@@ -329,7 +329,7 @@ impl RunState {
         self.first_call_since_restore = Some(self.next_call());
         // A session's model still has whatever it read in the part that is lost.
         if self.is_session() {
-            self.history.read_unseen_result();
+            self.history.read_lost_results();
         }
     }
 

@@ -320,6 +320,12 @@ impl History {
         self.taint_ahead = true;
     }
 
+    /// A restore has lost calls whose output, which may be private, the model still has.
+    pub(super) fn read_lost_results(&mut self) {
+        self.read_unseen_result();
+        self.audience.narrow_to_actor();
+    }
+
     /// A session's caller may have shown its model this call's output, and has not reported it.
     pub(super) fn read_unreported(&mut self, open: &OpenCall) {
         self.read_unseen_result();

@@ -9,8 +9,8 @@ use crate::http::{CallLimits, Http};
 use crate::journal::RunLog;
 use crate::record::Endpoint;
 use crate::sandbox::{
-    self, Call, CallGuard, Command, CommandConfig, Dir, DirConfig, ProxyOf, Settings,
-    TrustedCommand, TrustedDir,
+    Call, CallGuard, Command, CommandConfig, Dir, DirConfig, ProxyOf, Settings, TrustedCommand,
+    TrustedDir,
 };
 
 type Check = fn(&Settings) -> Result<(), ConfigError>;
@@ -20,7 +20,10 @@ type Check = fn(&Settings) -> Result<(), ConfigError>;
 pub(super) struct SandboxNeeds {
     /// One for each folder and each command.
     checks: Vec<Check>,
-    has_commands: bool,
+    /// Each gives a command's settings.
+    commands: Vec<fn(&Settings) -> CommandConfig>,
+    /// The tool's own endpoints, for the record of its commands.
+    endpoints: Option<Arc<[Endpoint]>>,
 }
 
 #[diagnostic::do_not_recommend]
@@ -38,7 +41,10 @@ impl<D: TrustedDir> Inject for Dir<D> {
 impl<C: TrustedCommand> Inject for Command<C> {
     fn declare(needs: &mut Needs) {
         needs.sandbox.checks.push(Settings::check_command::<C>);
-        needs.sandbox.has_commands = true;
+        needs
+            .sandbox
+            .commands
+            .push(|settings| settings.declared.command::<C>());
         // To the gates, a command that has endpoints is a client.
         if C::config().has_network() {
             Http::<ProxyOf<C>>::declare(needs);
@@ -69,8 +75,9 @@ impl Guard {
             for check in &needs.checks {
                 check(&self.0.sandbox)?;
             }
-            if needs.has_commands {
-                sandbox::check().await?;
+            for config in &needs.commands {
+                let config = config(&self.0.sandbox);
+                config.prepare(&self.network().secrets).await?;
             }
         }
         Ok(())
@@ -81,8 +88,10 @@ impl Guard {
         let tool = &permit.tool().0;
         let needs_sandbox = !tool.needs.sandbox.checks.is_empty();
         let judged = permit.judged();
-        let sandbox =
-            needs_sandbox.then(|| CallGuard::new(&self.0.sandbox, log, judged.call, judged.effect));
+        let sandbox = needs_sandbox.then(|| {
+            let endpoints = tool.needs.sandbox.endpoints.clone();
+            CallGuard::new(&self.0.sandbox, log, judged.call, judged.effect, endpoints)
+        });
         // A remote MCP tool has a scope and no client. Its calls are all POSTs, to the one address of its server.
         let limits = (!tool.needs.clients.is_empty()).then(|| CallLimits {
             is_read: !judged.effect,
@@ -102,7 +111,10 @@ impl Tool {
     /// Narrows what its clients and commands may reach to these endpoints. It can add nothing to theirs.
     #[must_use]
     pub fn endpoints(mut self, endpoints: impl IntoIterator<Item = Endpoint>) -> Self {
-        Arc::make_mut(&mut self.0).endpoints = Some(Arc::new(endpoints.into_iter().collect()));
+        let listed: Arc<[Endpoint]> = endpoints.into_iter().collect();
+        let tool = Arc::make_mut(&mut self.0);
+        tool.endpoints = Some(Arc::new(listed.iter().cloned().collect()));
+        tool.needs.sandbox.endpoints = Some(listed);
         self
     }
 }

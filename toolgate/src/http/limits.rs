@@ -71,7 +71,7 @@ pub(super) fn look_up<'a>(index: &'a EndpointIndex, method: &str, url: &url::Url
     }
 }
 
-fn is_query(client: &Client, request: &Request) -> bool {
+pub(super) fn is_query(client: &Client, request: &Request) -> bool {
     let method = request.method();
     match look_up(&client.queries, method.as_str(), request.url()) {
         // An entry that names no method must not let a read send DELETE.

@@ -225,6 +225,14 @@ impl RunLog {
         }
     }
 
+    /// Fails if this worker can no longer write the run. It never waits.
+    pub(crate) fn check_writable(&self) -> Result<(), StoreError> {
+        match self.in_store() {
+            Some(stored) => stored.is_behind().map(drop),
+            None => Ok(()),
+        }
+    }
+
     /// Who has asked to cancel the run, as of its last commit.
     pub(crate) fn cancelled_by(&self) -> Option<String> {
         self.in_store()?.slot.tail.lock().cancelled_by.clone()

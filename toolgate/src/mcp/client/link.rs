@@ -287,7 +287,7 @@ impl Link {
             outgoing.meta = requester.meta().clone();
         }
         outgoing.meta.remove(meta::LOG_LEVEL);
-        let answer = match peer.greeting.get() {
+        let mut answer = match peer.greeting.get() {
             Some(greeting) if greeting.is_stateless() => {
                 let mut client = greeting.client.clone();
                 if let Some(requester) = outgoing.requester {
@@ -305,6 +305,11 @@ impl Link {
         };
         if answer.is_err() {
             self.needs_ping.store(true, Ordering::SeqCst);
+        }
+        if let Target::Child(program) = &self.target {
+            program
+                .explain(&self.name, &mut answer, peer.is_closed())
+                .await;
         }
         answer
     }
