@@ -2,23 +2,24 @@
 
 use toolgate::prelude::*;
 
-/// Delete a file.
-#[function_tool(side_effects = ["data_deletion"])]
-fn delete_file(#[destination] path: String) -> std::io::Result<()> {
-    std::fs::remove_file(path)
+#[trusted_dir(path = "src")]
+struct Source;
+
+/// Read a file of the program's source, such as `main.rs`.
+#[function_tool(side_effects = [])]
+fn read_file(#[inject] source: Dir<Source>, path: String) -> std::io::Result<String> {
+    source.read_to_string(path)
 }
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let model = toolgate::model::from_env()?; // OpenAI's Responses API with OPENAI_API_KEY, or TOOLGATE_MODEL
-    let agent = Agent::builder("assistant")
+    let model = toolgate::model::from_env()?; // OPENAI_API_KEY, ANTHROPIC_API_KEY or TOOLGATE_MODEL
+    let agent = Agent::builder("guide")
         .model(model)
-        .tools(tools![delete_file])
+        .tools(tools![read_file])
         .build()?;
     let runner = Runner::from_env().await?;
-    match runner.run(&agent, "Delete notes.txt.").await? {
-        Outcome::Finished(run) => println!("{}", run.output()),
-        Outcome::Paused(run) => println!("run {} waits for approval", run.id()),
-    }
+    let run = runner.run(&agent, "What does this program do?").await?;
+    println!("{}", run.finished()?.output());
     Ok(())
 }

@@ -11,6 +11,7 @@ mod gates;
 mod guard;
 mod http;
 mod limits;
+mod manual;
 mod mcp;
 mod models;
 mod policy;

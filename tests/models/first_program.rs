@@ -26,32 +26,32 @@ fn the_example_is_the_readmes_program() {
     );
 }
 
-/// Runs it with these variables, in which `URL` stands for the double's. The deletion that the model asks for is denied.
+/// Runs it with these variables, in which `URL` stands for the double's. The model reads one file, and cannot read another.
 async fn run(api: Api, variables: &[(&str, &str)]) -> Stage {
-    let deletion = Turn {
-        text: "Deleting it.".into(),
-        ..call("a", "delete_file", json!({"path": "notes.txt"}))
+    let reads = Turn {
+        text: "Reading it.".into(),
+        ..call("a", "read_file", json!({"path": "main.rs"}))
     };
+    let reads = reads.and("b", "read_file", json!({"path": "../notes.txt"}));
     let stage = Case {
         api,
         streamed: false,
     }
-    .enforce(&[deletion.reasoned("c2ln"), say("I may not.")])
+    .enforce(&[reads.reasoned("c2ln"), say("It does nothing.")])
     .await;
     let folder = TempDir::new().unwrap();
-    std::fs::write(folder.path().join("notes.txt"), "keep").unwrap();
+    std::fs::create_dir(folder.path().join("src")).unwrap();
+    std::fs::write(folder.path().join("src/main.rs"), "fn main() {}").unwrap();
+    std::fs::write(folder.path().join("notes.txt"), "private").unwrap();
     let variables = variables
         .iter()
         .map(|(name, value)| (name, value.replace("URL", &stage.server.url)));
 
     let (printed, _) = exits(example(folder.path(), "first_program").envs(variables), 0).await;
-    assert_eq!(printed, "I may not.\n");
-    assert!(folder.path().join("notes.txt").exists());
-    assert!(
-        stage.results(stage.server.requests().len() - 1)[0]
-            .1
-            .starts_with("DENY")
-    );
+    assert_eq!(printed, "It does nothing.\n");
+    let results = stage.results(stage.server.requests().len() - 1);
+    assert_eq!(results[0].1, "fn main() {}");
+    assert!(results[1].1.starts_with("Error"), "{results:?}");
     stage
 }
 

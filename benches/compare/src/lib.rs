@@ -31,6 +31,15 @@ pub struct Job {
     pub runs: usize,
     pub on_disk: bool,
     pub effects: bool,
+    pub runtime: Runtime,
+}
+
+/// Tokio's two schedulers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Runtime {
+    CurrentThread,
+    #[default]
+    MultiThread,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -40,22 +49,26 @@ pub struct Cost {
     pub peak_mib: f64,
 }
 
-/// What every tool does.
+/// What every tool does. It returns 1 KiB of text, with quotes and line breaks to escape.
 pub fn work(path: &str, limit: u32, weight: f64, archived: bool) -> String {
     CALLS.fetch_add(
         usize::from((path, limit, weight, archived) == ("/orders/2027", 25, 0.5, false)),
         Ordering::Relaxed,
     );
-    "0123456789abcde ".repeat(64)
+    "{\"order\": \"A-1\", \"paid\": true}\n".repeat(33)
 }
 
 impl Job {
-    pub fn from_args() -> Result<Self> {
-        Ok(serde_json::from_str(
-            &std::env::args()
-                .nth(1)
-                .context("start this through benches/compare/run")?,
-        )?)
+    /// A contender's `main`: reads the job, and starts it on the runtime that it names.
+    pub fn main(start: impl AsyncFnOnce(Self) -> Result<()>) -> Result<()> {
+        let job = std::env::args().nth(1);
+        let job: Self =
+            serde_json::from_str(&job.context("start this through benches/compare/run")?)?;
+        let mut runtime = match job.runtime {
+            Runtime::CurrentThread => tokio::runtime::Builder::new_current_thread(),
+            Runtime::MultiThread => tokio::runtime::Builder::new_multi_thread(),
+        };
+        runtime.enable_all().build()?.block_on(start(job))
     }
 
     pub fn base_url(&self) -> String {

@@ -1,15 +1,18 @@
 //! Serves the scripted model, runs each contender in a process of its own, and prints the tables.
 
 use anyhow::{Result, ensure};
-use compare::{Cost, Job};
+use compare::{Cost, Job, Runtime};
 use tokio::process::Command;
 
-const REPEATS: usize = 7;
+const REPEATS: usize = 3;
+/// How many of the contenders are peers.
+const PEERS: usize = 2;
 
 /// The chart for the README.
 const CHART: &str = "target/cpu-per-call.svg";
-/// A name, its program, whether the store is on disk, and whether every call has side effects. The yardstick is first.
-const CONTENDERS: [(&str, &str, bool, bool); 6] = [
+/// A name, its program, whether the store is on disk, and whether every call has side effects. The peers are first.
+const CONTENDERS: [(&str, &str, bool, bool); 7] = [
+    ("adk-rust 2.3.0, no gate", "with_adk", false, false),
     ("Rig 0.44.0, no gate", "with_rig", false, false),
     (
         "toolgate, SQLite, every call an effect",
@@ -55,8 +58,9 @@ fn sibling(name: &str) -> Result<Command> {
     Ok(Command::new(std::env::current_exe()?.with_file_name(name)))
 }
 
-async fn calls(origin: &str) -> Result<()> {
+async fn calls(origin: &str, runtime: Runtime) -> Result<()> {
     let job = |turns, runs, concurrency, delay_ms| Job {
+        runtime,
         origin: origin.into(),
         turns,
         runs,
@@ -65,7 +69,7 @@ async fn calls(origin: &str) -> Result<()> {
         ..Job::default()
     };
     let mut rows = CONTENDERS.map(|(name, ..)| name.to_owned());
-    for job in [job(8, 200, 1, 0), job(200, 3, 1, 0), job(8, 1, 1000, 50)] {
+    for job in [job(8, 100, 1, 0), job(200, 2, 1, 0), job(8, 1, 1000, 50)] {
         let entries = CONTENDERS.map(|(_, program, on_disk, effects)| {
             (
                 program,
@@ -77,6 +81,10 @@ async fn calls(origin: &str) -> Result<()> {
             )
         });
         let costs = costs(&entries).await?;
+        let peer = costs[..PEERS]
+            .iter()
+            .map(|cost| cost.micros)
+            .fold(f64::INFINITY, f64::min);
         for (row, cost) in rows.iter_mut().zip(&costs) {
             let memory = if job.concurrency > 1 {
                 format!(", {:.0} MiB", cost.peak_mib)
@@ -86,10 +94,10 @@ async fn calls(origin: &str) -> Result<()> {
             row.push_str(&format!(
                 " | {:.0} ({:.1}×){memory}",
                 cost.micros,
-                costs[0].micros / cost.micros
+                peer / cost.micros
             ));
         }
-        if (job.turns, job.concurrency) == (8, 1) {
+        if (job.turns, job.concurrency, runtime) == (8, 1, Runtime::CurrentThread) {
             let bars: Vec<_> = CONTENDERS
                 .iter()
                 .zip(&costs)
@@ -105,7 +113,7 @@ async fn calls(origin: &str) -> Result<()> {
         }
     }
     println!(
-        "\n| µs of CPU a call (times less than Rig) | 8 turns | 200 turns | 1,000 runs at once |\n|---|---|---|---|"
+        "\n| {runtime:?}: µs of CPU a call (times less than the faster peer) | 8 turns | 200 turns | 1,000 runs at once |\n|---|---|---|---|"
     );
     rows.iter().for_each(|row| println!("| {row} |"));
     Ok(())
@@ -141,7 +149,8 @@ async fn main() -> Result<()> {
     }
     let wanted = |part: &str| only.as_ref().is_none_or(|only| only == part);
     if wanted("calls") {
-        calls(&origin).await?;
+        calls(&origin, Runtime::CurrentThread).await?;
+        calls(&origin, Runtime::MultiThread).await?;
     }
     if wanted("stream") {
         stream(&origin).await?;

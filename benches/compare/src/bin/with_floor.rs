@@ -104,9 +104,11 @@ async fn run(
     }
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let job = Job::from_args()?;
+fn main() -> Result<()> {
+    Job::main(start)
+}
+
+async fn start(job: Job) -> Result<()> {
     let tool = |n| json!({"type": "function", "function": {"name": format!("tool_{n}"), "description": DESCRIPTION, "parameters": schemars::schema_for!(Arguments)}});
     let (tools, system, user) = (
         json!((0..TOOLS).map(tool).collect::<Vec<_>>()),

@@ -55,9 +55,11 @@ async fn run(agent: std::sync::Arc<Agent>, streamed: bool) -> Result<String> {
     Ok(answer)
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let job = Job::from_args()?;
+fn main() -> Result<()> {
+    Job::main(start)
+}
+
+async fn start(job: Job) -> Result<()> {
     let model = OpenAIConfig::new("benchmark-key")
         .with_base_url(job.base_url())
         .client()

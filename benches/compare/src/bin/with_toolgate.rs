@@ -35,9 +35,12 @@ async fn run(runner: Runner, agent: Agent, streamed: bool) -> Result<String> {
     Ok(answer)
 }
 
-#[tokio::main]
-async fn main() -> Result<()> {
-    let (job, folder) = (Job::from_args()?, tempfile::tempdir_in(".")?);
+fn main() -> Result<()> {
+    Job::main(start)
+}
+
+async fn start(job: Job) -> Result<()> {
+    let folder = tempfile::tempdir_in(".")?;
     let store = if job.on_disk {
         Store::sqlite(folder.path().join("toolgate.db")).await?
     } else {
