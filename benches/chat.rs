@@ -67,7 +67,7 @@ async fn main() -> anyhow::Result<()> {
         let folder = tempfile::tempdir()?;
         let mut runners = Vec::new();
         for _ in 0..workers {
-            let store = Store::open(folder.path().join("chat.db")).await?;
+            let store = Store::sqlite(folder.path().join("chat.db")).await?;
             runners.push(
                 Runner::builder()
                     .policy(Policy::builtin())

@@ -150,3 +150,27 @@ async fn a_policy_sees_the_cost_and_fails_closed_without_a_price() {
     );
     assert!(effects.all().is_empty());
 }
+
+#[tokio::test]
+async fn a_turn_that_its_reader_walks_away_from_is_paid_for() {
+    let price = Price::per_million_tokens(0.0, 1_000_000.0);
+    let (runner, _) = runner_with(|builder| builder.price("halting", price)).await;
+    let model = super::attach::Halting(tokio::sync::Semaphore::new(0).into());
+    let agent = Agent::builder("test").model(model).build().unwrap();
+    let mut events = runner
+        .run(&agent, [Message::assistant("Hello.")])
+        .id("key")
+        .stream();
+    assert!(matches!(
+        events.next().await,
+        Some(Ok(RunEvent::TextDelta(_)))
+    ));
+    drop(events);
+    runner.flush().await.unwrap();
+    let record = runner
+        .store()
+        .read_run(RunId::from_key("key"))
+        .await
+        .unwrap();
+    assert_eq!(record.cost(), Cost::new(3.0));
+}

@@ -159,3 +159,48 @@ async fn a_message_with_a_key_joins_once_and_guardrails_and_owners_still_hold() 
     let again = finish(runner.run(&agent, "Hello?").id("m2").session("s")).await;
     assert_eq!((again.id(), model.requests()), (paused.id(), 3));
 }
+
+#[tokio::test]
+async fn an_approval_is_acted_on_though_the_model_may_take_no_more_turns() {
+    let (runner, effects) = runner().await;
+    let model = script().call("refund", pay("HELD-1", 1));
+    let agent = named("test", &model).max_total_tokens(1).build().unwrap();
+    let paused = pause(runner.run(&agent, "HELD-1")).await;
+    runner
+        .run(&agent, "Any news?")
+        .session("s")
+        .await
+        .unwrap_err();
+    runner.approve(paused.pending()[0].id, "ann").await.unwrap();
+    runner.resume(&agent, paused.id()).await.unwrap_err();
+    assert_eq!(effects.all(), ["refund HELD-1 1"]);
+}
+
+#[tokio::test]
+async fn a_call_that_waits_inside_a_sub_agent_cannot_be_made_again() {
+    let (runner, effects) = runner().await;
+    let billing = named(
+        "billing",
+        &script().call("refund", pay("HELD-1", 5)).say("Refunded."),
+    )
+    .build()
+    .unwrap();
+    let model = script()
+        .call("billing", ask("Refund it."))
+        .call("refund", pay("HELD-1", 5))
+        .say("It waits.")
+        .say("Done.");
+    let agent = named("test", &model)
+        .agent_tool(&billing, "Billing.")
+        .build()
+        .unwrap();
+    pause(runner.run(&agent, "HELD-1")).await;
+    let paused = pause(runner.run(&agent, "Please refund it.")).await;
+    assert_eq!(
+        (paused.pending().len(), paused.reply()),
+        (1, Some("It waits."))
+    );
+    runner.approve(paused.pending()[0].id, "ann").await.unwrap();
+    finish(runner.resume(&agent, paused.id())).await;
+    assert_eq!(effects.all(), ["refund HELD-1 5"]);
+}

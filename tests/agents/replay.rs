@@ -200,3 +200,30 @@ async fn a_tool_is_run_again_against_its_recorded_responses() {
     );
     assert_eq!(bank.requests().len(), 1);
 }
+
+#[tokio::test]
+async fn a_call_is_compared_each_time_that_it_was_judged() {
+    let (runner, _) = runner().await;
+    let model = script()
+        .call("refund", pay("HELD-1", 5))
+        .call("lookup", find("A"))
+        .say("It waits.")
+        .say("Done.");
+    let agent = named("test", &model).build().unwrap();
+    drop(runner.run(&agent, "HELD-1").session("s").await.unwrap());
+    let paused = runner
+        .run(&agent, "And A?")
+        .session("s")
+        .await
+        .unwrap()
+        .paused()
+        .unwrap();
+    runner.approve(paused.pending()[0].id, "ann").await.unwrap();
+    finish(runner.resume(&agent, paused.id())).await;
+    let export = export(&runner, paused.id()).await;
+
+    testing::replay(&export, &agent, policy()).await.unwrap();
+    let stricter = POLICY.replace("run.tainted && !run.vouches(args.order)", "run.tainted");
+    let found = difference(testing::replay(&export, &agent, stricter.parse().unwrap())).await;
+    assert!(found.contains("was DEFER, and is now DENY"), "{found}");
+}

@@ -149,3 +149,21 @@ async fn a_picture_reaches_the_model_as_one_wherever_it_stands_in_the_output() {
         (rest, 2)
     );
 }
+
+/// Fetch what claims to be a picture.
+#[function_tool(side_effects = [])]
+fn bad_picture() -> Image {
+    Image::from_bytes("image/png", b"<html>")
+}
+
+#[tokio::test]
+async fn a_picture_that_a_provider_would_refuse_stays_out_of_the_conversation() {
+    let model = ScriptedModel::new().call("bad_picture", "{}").say("ok");
+    let runner = testing::runner().build().await.unwrap();
+    let run = runner.run(&agent(&model, tools![bad_picture]), "go").await;
+    run.unwrap().finished().unwrap();
+    let [.., Message::Tool(result)] = &model.last_messages()[..] else {
+        panic!()
+    };
+    assert!(result.images.is_empty() && result.content.get().contains("cannot be shown"));
+}

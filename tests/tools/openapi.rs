@@ -96,16 +96,17 @@ async fn a_tool_reaches_only_its_own_endpoint() {
         ("deleteOrder", order("../refunds")),
         ("deleteOrder", order("")),
         ("orders_get", json!({"order.id": "1", "limit": 0})),
+        ("orders_get", order("7.csv")),
         ("orders_get", order("moved")),
         ("orders_get", order("none")),
     ];
     let (told, seen) = play(tools, &calls).await;
     assert!(
-        told.iter().all(|told| told.starts_with("Error")) && told.len() == 7,
+        told.iter().all(|told| told.starts_with("Error")) && told.len() == 8,
         "{told:?}"
     );
     assert!(
-        told[0].contains("another operation") && told[6].contains("404 Not Found: no such order"),
+        told[0].contains("another operation") && told[7].contains("404 Not Found: no such order"),
         "{told:?}"
     );
     let paths: Vec<_> = seen.iter().map(|seen| seen.uri.path()).collect();

@@ -5,6 +5,8 @@ servers:
 paths:
   /orders/all:
     delete: {operationId: deleteAll}
+  /orders/{id}.{format}:
+    get: {operationId: exportOrder}
   /orders/{order.id}:
     parameters:
       - $ref: "#/components/parameters/Order"

@@ -27,7 +27,7 @@ pub use toolgate_core::record::{
 pub use toolgate_core::record::{Exit, ExitStatus, FileAccess, FileOperation, Fingerprint, Spawn};
 
 pub(crate) use toolgate_core::record::{
-    Conversation, FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, READ_OUTPUT,
-    Redact, RunState, SERVED_AGENT, Secrets, Size, Stage, amount_of_float, check_endpoint,
-    float_of_amount, for_each_leaf, is_same_value, tokens_in,
+    Conversation, FailedCall, Grant, Hasher, History, Leaf, MAX_SECRET, OpenCall, PICTURE_TYPES,
+    READ_OUTPUT, Redact, RunState, SERVED_AGENT, Secrets, Size, Stage, amount_of_float,
+    check_endpoint, float_of_amount, for_each_leaf, is_same_value, tokens_in,
 };

@@ -48,7 +48,7 @@ pub struct Window {
     pub model: String,
     /// Its size.
     pub tokens: u64,
-    /// The model's refusal showed it, so it holds for the session's later runs. Else the application gave it.
+    /// The model's refusal showed it, so it holds for the session's later runs.
     pub is_learnt: bool,
 }
 
@@ -82,7 +82,7 @@ pub struct Context {
     pub(super) measured_from: usize,
     /// The [`weight`] of what is shown.
     pub(super) bytes: usize,
-    /// The window of the last compaction.
+    /// The model's window, once a refusal has shown it.
     pub window: Option<Window>,
     /// How many compactions there have been.
     pub compactions: u32,
@@ -145,7 +145,9 @@ impl Context {
         let end = messages.len();
         self.compactions += 1;
         self.measured_from = end;
-        self.window = Some(compaction.window.clone());
+        if compaction.window.is_learnt {
+            self.window = Some(compaction.window.clone());
+        }
         self.output_limit = compaction.output_limit;
         if let Some(summary) = &compaction.summary {
             self.from = end.saturating_sub(summary.messages_kept);

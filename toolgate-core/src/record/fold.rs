@@ -471,6 +471,7 @@ impl RunState {
 
     /// Sets the open calls aside, and gives the model the user's new messages.
     fn interject(&mut self, messages: &[Message], key: Option<RunId>) {
+        self.root.withhold_answer();
         for (call, open) in &mut self.open {
             if open.thread.is_none() && open.set_aside_by.is_none() {
                 open.set_aside_by = Some(self.root.agent.clone());

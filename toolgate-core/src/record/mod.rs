@@ -76,6 +76,7 @@ pub use json::{Leaf, for_each_leaf, is_same_value};
 pub(crate) use marks::GROUP;
 pub use object::Object;
 pub use open_call::{Grant, OpenCall, SERVED_AGENT, Stage};
+pub use pictures::PICTURE_TYPES;
 pub use redaction::Redact;
 pub use secrets::{MAX_SECRET, Secrets};
 pub(crate) use vouch::Takes;

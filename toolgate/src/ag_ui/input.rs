@@ -123,10 +123,19 @@ impl Input {
                 Part::Text { text } => texts.push(text),
                 Part::Image {
                     source: Source::Data { value, mime_type },
-                } => images.push(Image::Data {
-                    media_type: mime_type,
-                    base64: value.into(),
-                }),
+                } => {
+                    let refuse = |problem| {
+                        Refusal::new(
+                            StatusCode::BAD_REQUEST,
+                            format!("a picture cannot be taken: {problem}"),
+                        )
+                    };
+                    Image::check_data(&value).map_err(refuse)?;
+                    images.push(Image::Data {
+                        media_type: mime_type,
+                        base64: value.into(),
+                    });
+                }
             }
         }
         Ok(Some((

@@ -107,7 +107,12 @@ impl Chat {
             .runner
             .last_run_of(&input.thread_id, &self.owner())
             .await?;
+        let run = message.map(|(id, message)| self.run(&input.thread_id, id, message));
+        let key = run.as_ref().and_then(Run::keyed_id);
+        let mut is_repeat = false;
         let last = last.map(|last| {
+            is_repeat =
+                key.is_some_and(|key| key == last.id() || last.state.joined.contains_key(&key));
             let found = (last.id(), last.state.status.is_final());
             self.runner.guard().journal().put_back(last);
             found
@@ -118,7 +123,11 @@ impl Chat {
             .iter()
             .filter(|entry| entry.is_answer())
             .collect();
-        if message.is_none() && answers.is_empty() {
+        if answers.is_empty() && (run.is_none() || is_repeat) {
+            // Nobody knows how much of the answer a client has that sends its message again.
+            if let Some(run) = run {
+                run.spawn().await?;
+            }
             return self.connect(input).await;
         }
 
@@ -133,9 +142,9 @@ impl Chat {
         for entry in &answers {
             self.answer(open.as_ref(), entry).await?;
         }
-        let has_message = message.is_some();
-        let id = match (message, &open) {
-            (Some((id, message)), _) => self.run(&input.thread_id, id, message).spawn().await?,
+        let has_message = run.is_some() && !is_repeat;
+        let id = match (run, &open) {
+            (Some(run), _) => run.spawn().await?,
             (None, Some(open)) => self.runner.resume(&self.agent, open.id).spawn().await?,
             (None, None) => return self.connect(input).await,
         };

@@ -129,6 +129,10 @@ struct Arguments {
 }
 
 /// What happened to a call in one round of [`Guard::admit`].
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost every call an allocation"
+)]
 enum Round {
     Ended(Step),
     /// It was put to a person.

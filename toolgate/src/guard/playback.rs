@@ -148,33 +148,32 @@ impl Playback<'_> {
             .guard
             .judge_again(self.log, then, tool.definition(), tool.0.host)
             .await;
-        // A call that was approved is judged twice, and the second time says nothing new.
-        if self.judged.insert(then.call) {
-            let is_asked_again =
-                |opinion: &&Opinion| [POLICY_GATE, TOOL, TOOLGATE].contains(&&*opinion.gate);
-            let was = Ruling::of(
-                then.ruling
-                    .opinions
-                    .iter()
-                    .filter(is_asked_again)
-                    .cloned()
-                    .collect(),
-            );
-            let word = |ruling: &Ruling| {
-                if ruling.is_fault() {
-                    "a fault"
-                } else {
-                    ruling.verdict.as_str()
-                }
-            };
-            if word(&was) != word(&now.ruling) {
-                return Err(format!(
-                    "{call} was {}, and is now {}. {}",
-                    word(&was),
-                    word(&now.ruling),
-                    now.ruling.reason()
-                ));
+        self.judged.insert(then.call);
+        // The opinions are compared, and not the ruling, which an approval may have lifted.
+        let is_asked_again =
+            |opinion: &&Opinion| [POLICY_GATE, TOOL, TOOLGATE].contains(&&*opinion.gate);
+        let was = Ruling::of(
+            then.ruling
+                .opinions
+                .iter()
+                .filter(is_asked_again)
+                .cloned()
+                .collect(),
+        );
+        let word = |ruling: &Ruling| {
+            if ruling.is_fault() {
+                "a fault"
+            } else {
+                ruling.verdict.as_str()
             }
+        };
+        if word(&was) != word(&now.ruling) {
+            return Err(format!(
+                "{call} was {}, and is now {}. {}",
+                word(&was),
+                word(&now.ruling),
+                now.ruling.reason()
+            ));
         }
         let mut judged = Arc::unwrap_or_clone(now);
         judged.ruling = then.ruling.clone();

@@ -64,7 +64,6 @@ impl Loaded {
         self.row.summary.tenant.as_deref()
     }
 
-    #[cfg(feature = "mcp")]
     pub(crate) fn is_session(&self) -> bool {
         let start = self.state.start.as_ref();
         start.is_some_and(|start| start.kind == RunKind::Session)

@@ -1,17 +1,9 @@
 //! Text and pictures in the form that providers take. One part that they refuse would fail every later request.
 
-use crate::record::Image;
+use crate::record::{Image, PICTURE_TYPES};
 
 /// What is sent for a message with nothing in it.
 pub(super) const BLANK: &str = "(empty)";
-
-/// The types of picture that every provider takes, with how each starts in base64.
-const PICTURES: [(&str, &str); 4] = [
-    ("image/png", "iVBORw0KGg"),
-    ("image/jpeg", "/9j/"),
-    ("image/gif", "R0lGOD"),
-    ("image/webp", "UklGR"),
-];
 
 pub(super) enum Part {
     Text(String),
@@ -57,9 +49,11 @@ fn picture(image: &Image, also: &[&str]) -> Part {
         .to_ascii_lowercase()
         .replace("/jpg", "/jpeg");
     // Anthropic refuses a picture whose bytes are of another type than it is said to be.
-    let actual = PICTURES.iter().find(|(_, start)| base64.starts_with(start));
+    let actual = PICTURE_TYPES
+        .iter()
+        .find(|(_, start)| base64.starts_with(start));
     let media_type = actual.map_or(declared, |(media_type, _)| (*media_type).to_owned());
-    let is_taken = PICTURES.iter().any(|(known, _)| *known == media_type)
+    let is_taken = PICTURE_TYPES.iter().any(|(known, _)| *known == media_type)
         || also.contains(&media_type.as_str());
     if is_taken && !base64.is_empty() {
         Part::Image(Image::Data { media_type, base64 })

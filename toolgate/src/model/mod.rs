@@ -58,6 +58,6 @@ pub use settings::ToolChoice;
 pub(crate) use configured::ConfiguredModel;
 pub(crate) use encoded::Encoded;
 pub(crate) use overflow::Overflow;
-pub(crate) use request::Purpose;
+pub(crate) use request::{Effort, Purpose};
 pub(crate) use schemas::{OfferedTools, OutputSchema};
 pub(crate) use trace::{trace_error, trace_usage, traced};

@@ -14,7 +14,6 @@ const PHRASES: &[&str] = &[
     "prompt is too long",
     "input is too long",
     "exceed context limit",
-    "request_too_large",
     "model_context_window_exceeded",
     // Gemini.
     "exceeds the maximum number of tokens",
@@ -45,6 +44,8 @@ const BEFORE_SIZE: &[&str] = &[
 pub(crate) struct Overflow {
     /// The window's size in tokens, if the provider says.
     pub(crate) window: Option<u64>,
+    /// It had too many bytes, as pictures may, which says nothing of the window.
+    pub(crate) is_of_bytes: bool,
 }
 
 impl ModelError {
@@ -86,6 +87,7 @@ impl ModelError {
         };
         Some(Overflow {
             window: BEFORE_SIZE.iter().find_map(number_after),
+            is_of_bytes: is_too_large,
         })
     }
 }
@@ -145,11 +147,21 @@ mod tests {
                 Some(4096),
             ),
         ] {
-            assert_eq!(read(400, message), Some(Overflow { window }), "{message}");
+            assert_eq!(
+                read(400, message),
+                Some(Overflow {
+                    window,
+                    is_of_bytes: false
+                }),
+                "{message}"
+            );
         }
         assert_eq!(
             read(413, "<h1>Too large</h1>"),
-            Some(Overflow { window: None })
+            Some(Overflow {
+                window: None,
+                is_of_bytes: true
+            })
         );
     }
 

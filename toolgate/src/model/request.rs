@@ -1,5 +1,7 @@
 //! What a model is given for one turn.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::encoded::Encoded;
 use super::schemas::{OfferedTools, OutputSchema};
 use crate::http::Http;
@@ -14,6 +16,16 @@ pub enum ModelClient {}
 pub(crate) enum Purpose {
     Turn,
     Summary,
+}
+
+/// What is known of a model's work on a request apart from its reply. It is paid for even if no reply comes.
+#[derive(Default)]
+pub(crate) struct Effort {
+    /// Attempts that the model answered, and that gave no turn.
+    pub(crate) failed_attempts: AtomicU64,
+    /// The tokens of a turn that was cut off.
+    pub(crate) cut_off_tokens: AtomicU64,
+    pub(crate) streamed_bytes: AtomicU64,
 }
 
 /// What a model is asked.
@@ -35,6 +47,7 @@ pub struct ModelRequest<'a> {
     pub(crate) http: &'a Http<ModelClient>,
     pub(crate) deltas: Option<&'a (dyn Fn(&str) + Sync)>,
     pub(crate) encoded: &'a mut Encoded,
+    pub(crate) effort: &'a Effort,
 }
 
 impl<'a> ModelRequest<'a> {
@@ -93,6 +106,9 @@ impl<'a> ModelRequest<'a> {
         if let Some(emit) = self.deltas
             && !text.is_empty()
         {
+            self.effort
+                .streamed_bytes
+                .fetch_add(text.len() as u64, Ordering::Relaxed);
             emit(text);
         }
     }

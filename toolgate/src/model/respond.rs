@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::mem::take;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::arguments;
 use super::body;
@@ -19,6 +20,9 @@ use super::wire::Dialect;
 use super::workarounds::Workarounds;
 use crate::record::{Endpoint, Json, Native, Reply};
 use crate::{ConfigError, ToolSpec};
+
+/// What a turn that was cut off is taken to have written, if no cap was set.
+const USUAL_CAP: u32 = 16_000;
 
 impl<P: Protocol> Model for Hosted<P> {
     fn name(&self) -> &str {
@@ -44,10 +48,21 @@ impl<P: Protocol> Model for Hosted<P> {
             }
             let error = match turn.and_then(|turn| self.finish(&plan, &request, turn)) {
                 Ok(reply) => return Ok(reply),
-                // Once text has reached the reader, starting over would repeat it.
-                Err(error) if attempt.has_emitted_text => return Err(error),
                 Err(error) => error,
             };
+            let effort = request.effort;
+            effort
+                .failed_attempts
+                .fetch_add(error.was_answered().into(), Ordering::Relaxed);
+            if matches!(error, ModelError::Truncated(_)) && error.overflow().is_none() {
+                effort
+                    .cut_off_tokens
+                    .store(plan.cap().unwrap_or(USUAL_CAP).into(), Ordering::Relaxed);
+            }
+            // Once text has reached the reader, starting over would repeat it.
+            if attempt.has_emitted_text {
+                return Err(error);
+            }
 
             if let Some(more) = body::work_around(&plan, &request, &error) {
                 workarounds = Arc::new(more);

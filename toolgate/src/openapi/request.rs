@@ -72,6 +72,34 @@ fn is_template(segment: &str) -> bool {
     segment.contains('{')
 }
 
+/// The texts of a segment around its placeholders.
+fn literals(segment: &str) -> Vec<&str> {
+    segment.split(['{', '}']).step_by(2).collect()
+}
+
+/// Whether a server would take `text` for this segment of a path.
+fn fits(segment: &str, text: &str) -> bool {
+    let segment = segment.to_lowercase();
+    let text = text.to_lowercase();
+    match literals(&segment).as_slice() {
+        [first, between @ .., last] => {
+            let middle = text
+                .strip_prefix(first)
+                .and_then(|rest| rest.strip_suffix(last));
+            let find = |rest: &str, literal: &&str| {
+                rest.split_once(literal).map(|(_, after)| after.to_owned())
+            };
+            middle.is_some_and(|middle| {
+                between
+                    .iter()
+                    .try_fold(middle.to_owned(), |rest, literal| find(&rest, literal))
+                    .is_some()
+            })
+        }
+        _ => segment == text,
+    }
+}
+
 impl Request {
     pub(super) fn new<'a>(
         method: Method,
@@ -87,10 +115,14 @@ impl Request {
         }
         let is_rival = |other: &&str| {
             let mut pairs = path.split('/').zip(other.split('/'));
-            let first_difference =
-                pairs.find(|(ours, theirs)| is_template(ours) != is_template(theirs));
+            let literal_bytes = |segment| literals(segment).concat().len();
+            let first_difference = pairs.find(|(ours, theirs)| literals(ours) != literals(theirs));
+            let is_narrower = |(ours, theirs)| {
+                is_template(ours)
+                    && (!is_template(theirs) || literal_bytes(theirs) > literal_bytes(ours))
+            };
             other.split('/').count() == path.split('/').count()
-                && first_difference.is_some_and(|(ours, _)| is_template(ours))
+                && first_difference.is_some_and(is_narrower)
         };
         let request = Self {
             method,
@@ -197,7 +229,7 @@ impl Request {
         })?;
         let is_spelt = |rival: &&String| {
             let mut pairs = rival.split('/').zip(spelt.split('/'));
-            pairs.all(|(theirs, ours)| is_template(theirs) || theirs.eq_ignore_ascii_case(ours))
+            pairs.all(|(theirs, ours)| fits(theirs, ours))
         };
         if let Some(rival) = self.rivals.iter().find(is_spelt) {
             return Err(format!(

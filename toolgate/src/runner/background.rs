@@ -1,7 +1,7 @@
 //! Runs that go on as tasks of their own, and what their readers in this process see beside the journal.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
@@ -34,12 +34,14 @@ impl BackgroundRuns {
 pub(super) struct Broadcast {
     draft: watch::Sender<Draft>,
     runs: Arc<BackgroundRuns>,
+    run: OnceLock<RunId>,
     begun: Mutex<Option<oneshot::Sender<RunId>>>,
 }
 
 impl Broadcast {
     /// The store has the run and its input, so any process can attach.
     pub(super) fn begin(&self, run: RunId) {
+        self.run.get_or_init(|| run);
         self.runs.0.lock().insert(run, self.draft.subscribe());
         if let Some(begun) = self.begun.lock().take() {
             let _ = begun.send(run);
@@ -59,15 +61,18 @@ impl Broadcast {
             _ => *draft = Draft::default(),
         });
     }
+}
 
+impl Drop for Broadcast {
     /// A later resume of the run may have taken its place already.
-    fn end(&self, run: RunId) {
+    fn drop(&mut self) {
+        let Some(run) = self.run.get() else { return };
         let mut runs = self.runs.0.lock();
         if runs
-            .get(&run)
+            .get(run)
             .is_some_and(|draft| draft.same_channel(&self.draft.subscribe()))
         {
-            runs.remove(&run);
+            runs.remove(run);
         }
     }
 }
@@ -79,19 +84,14 @@ impl RunRequest {
         let broadcast = Arc::new(Broadcast {
             draft: watch::Sender::default(),
             runs: self.runner.background.clone(),
+            run: OnceLock::new(),
             begun: Mutex::new(Some(begun)),
         });
         let run = self.execute(Some(EventSender::Broadcast(broadcast.clone())));
         let task = tokio::spawn(async move {
             let stopped = run.await.map(|(id, _)| id);
-            if let Some(id) = stopped
-                .as_ref()
-                .map_or_else(RunError::run_id, |id| Some(*id))
-            {
-                broadcast.end(id);
-            }
             if let Err(error) = &stopped
-                && broadcast.begun.lock().is_none()
+                && broadcast.run.get().is_some()
             {
                 tracing::warn!("a run in the background stopped: {error:?}");
             }

@@ -93,7 +93,7 @@ impl ActiveRun {
                 self.read_output(conversation, call);
                 continue;
             }
-            if self.refuse_repeat(call) {
+            if self.refuse_repeat(agent, call) {
                 continue;
             }
             if kind == CallKind::Effect {

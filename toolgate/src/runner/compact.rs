@@ -74,7 +74,7 @@ impl ActiveRun {
         let model = &agent.models.first()?.name;
         let learnt = self.read_conversation(conversation, |recorded| {
             let window = recorded.context.window.as_ref()?;
-            (window.is_learnt && window.model == *model).then_some(window.tokens)
+            (window.model == *model).then_some(window.tokens)
         });
         let given = agent.limits.context;
         let tokens = learnt.into_iter().chain(given).min()?;
@@ -108,7 +108,7 @@ impl ActiveRun {
             window: Window {
                 model: model.name.clone(),
                 tokens: tokens.max(MIN_WINDOW),
-                is_learnt: true,
+                is_learnt: !overflow.is_of_bytes,
             },
             size,
             was_refused: true,

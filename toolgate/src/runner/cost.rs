@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use toolgate_core::policy::Charge;
 
-use super::agent::AgentConfig;
-use super::conversation::{ActiveRun, ConversationRef};
+use super::conversation::ActiveRun;
 use super::{Agent, RunErrorKind};
 use crate::ConfigError;
 use crate::journal::{RunLog, StoreError};
-use crate::model::{ConfiguredModel, ModelError};
-use crate::record::{Cost, Event, Price, Reply, Start, Usage, tokens_in};
+use crate::model::{ConfiguredModel, Effort, ModelError};
+use crate::record::{Cost, Event, Price, Reply, Start, Thread, Usage, tokens_in};
 
 /// A cap on what models may cost.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -116,7 +117,7 @@ impl Pricing {
         Ok(Self { prices, limits })
     }
 
-    pub(super) fn has_prices(&self) -> bool {
+    fn has_prices(&self) -> bool {
         !self.prices.is_empty()
     }
 
@@ -165,56 +166,115 @@ impl Pricing {
     }
 }
 
+/// Records what one request to a model costs, also if the run is dropped or cancelled in the middle of it.
+pub(super) struct Meter<'a> {
+    /// `None` once that is recorded, and for a runner that has no prices.
+    run: Option<&'a ActiveRun>,
+    thread: Thread,
+    model: &'a str,
+    /// An estimate, for where the provider gives no count.
+    input_tokens: u64,
+    pub(super) effort: Effort,
+}
+
 impl ActiveRun {
-    pub(super) async fn record_turns_cost(
-        &self,
-        conversation: ConversationRef<'_>,
-        agent: &AgentConfig,
-        model: &ConfiguredModel,
+    pub(super) fn meter<'a>(
+        &'a self,
+        thread: Thread,
+        model: &'a ConfiguredModel,
+        input_tokens: impl FnOnce() -> u64,
+    ) -> Meter<'a> {
+        let has_prices = self.runner.pricing.has_prices();
+        Meter {
+            run: has_prices.then_some(self),
+            thread,
+            model: &model.name,
+            input_tokens: if has_prices { input_tokens() } else { 0 },
+            effort: Effort::default(),
+        }
+    }
+}
+
+impl Meter<'_> {
+    pub(super) async fn finish(
+        mut self,
         result: &Result<Reply, ModelError>,
     ) -> Result<(), StoreError> {
-        let input_tokens = self.request_size(conversation, agent).tokens;
-        self.record_cost(conversation, model, input_tokens, result)
-            .await
+        let Some(run) = self.run.take() else {
+            return Ok(());
+        };
+        let failed_attempts = self.effort.failed_attempts.load(Ordering::Relaxed);
+        let usage = match result {
+            Ok(reply) => {
+                let mut usage = reply.usage;
+                if usage.total_tokens() == 0 {
+                    usage.input_tokens = self.input_tokens;
+                    usage.output_tokens = tokens_in(reply.size());
+                }
+                usage.input_tokens = usage
+                    .input_tokens
+                    .saturating_add(self.input_tokens.saturating_mul(failed_attempts));
+                usage
+            }
+            Err(error) => {
+                let has_streamed = self.effort.streamed_bytes.load(Ordering::Relaxed) > 0;
+                if failed_attempts == 0 && !has_streamed && !error.was_answered() {
+                    return Ok(());
+                }
+                self.usage_without_a_reply()
+            }
+        };
+        match self.record(run, usage) {
+            Some(booking) => booking.await,
+            None => Ok(()),
+        }
     }
 
-    /// Records what a request cost. Where the provider gave no count, it goes by the estimate `input_tokens`.
-    pub(super) async fn record_cost(
-        &self,
-        conversation: ConversationRef<'_>,
-        model: &ConfiguredModel,
-        input_tokens: u64,
-        result: &Result<Reply, ModelError>,
-    ) -> Result<(), StoreError> {
-        let pricing = &self.runner.pricing;
-        let estimate = |written: usize| Usage {
-            input_tokens,
-            output_tokens: tokens_in(written),
+    fn usage_without_a_reply(&self) -> Usage {
+        let count = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+        let streamed = tokens_in(count(&self.effort.streamed_bytes) as usize);
+        Usage {
+            input_tokens: self
+                .input_tokens
+                .saturating_mul(count(&self.effort.failed_attempts).max(1)),
+            output_tokens: streamed.max(count(&self.effort.cut_off_tokens)),
             ..Usage::default()
-        };
-        let usage = match result {
-            _ if !pricing.has_prices() => return Ok(()),
-            Ok(reply) if reply.usage.total_tokens() > 0 => reply.usage,
-            Ok(reply) => estimate(reply.size()),
-            Err(error) if error.was_answered() => estimate(0),
-            Err(_) => return Ok(()),
-        };
+        }
+    }
+
+    /// Returns what is left to do, if there are caps over time to book it against.
+    fn record(
+        &self,
+        run: &ActiveRun,
+        usage: Usage,
+    ) -> Option<BoxFuture<'static, Result<(), StoreError>>> {
+        let pricing = &run.runner.pricing;
         let cost = pricing
             .prices
-            .get(&model.name)
+            .get(self.model)
             .and_then(|price| price.of(usage));
-        self.caller.record(Event::Spent {
-            thread: conversation.thread,
-            model: model.name.clone(),
+        run.caller.record(Event::Spent {
+            thread: self.thread,
+            model: self.model.to_owned(),
             cost,
         });
-        let log = &self.caller.log;
-        match cost {
-            Some(cost) if pricing.has_limits() => {
-                let charges = pricing.charges(log.start(), cost);
-                log.store().spend(log.start(), charges, log.now()).await
-            }
-            _ => Ok(()),
+        let log = &run.caller.log;
+        let charges = pricing.charges(log.start(), cost.filter(|_| pricing.has_limits())?);
+        let store = log.store().clone();
+        let start = log.start().clone();
+        Some(Box::pin(async move {
+            store.spend(&start, charges, store.now()).await
+        }))
+    }
+}
+
+impl Drop for Meter<'_> {
+    fn drop(&mut self) {
+        if let Some(run) = self.run
+            && let Some(booking) = self.record(run, self.usage_without_a_reply())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(booking);
         }
     }
 }

@@ -3,14 +3,15 @@
 //! It is no run of its own, since the waiting calls must be judged and run with all that came after them in view.
 
 use super::RunErrorKind;
-use super::agent::DelegateKind;
+use super::agent::{AgentConfig, DelegateKind};
 use super::calls::Progress;
 use super::conversation::ActiveRun;
 use super::run::RunRequest;
+use crate::guard::check_arguments;
 use crate::journal::Loaded;
 use crate::record::{
-    CallId, CallResult, Event, Message, OpenCall, PendingKind, RunId, RunState, RunStatus,
-    is_same_value,
+    CallId, CallResult, Conversation, Event, Message, OpenCall, PendingKind, RunId, RunState,
+    RunStatus, is_same_value,
 };
 
 pub(super) const WAITS_ALREADY: &str =
@@ -92,11 +93,11 @@ impl ActiveRun {
     }
 
     /// Closes a call that repeats one which was set aside, and says whether it did. Two approvals would run it twice.
-    pub(super) fn refuse_repeat(&self, call: CallId) -> bool {
+    pub(super) fn refuse_repeat(&self, agent: &AgentConfig, call: CallId) -> bool {
         let is_repeat = self
             .caller
             .log
-            .read(|state| repeats_one_set_aside(state, call));
+            .read(|state| repeats_one_set_aside(state, agent, call));
         if is_repeat {
             self.caller.record(Event::Returned {
                 call,
@@ -116,23 +117,39 @@ pub(super) fn has_calls_set_aside(state: &RunState) -> bool {
         .is_some_and(|oldest| oldest.set_aside_by.is_some())
 }
 
-fn repeats_one_set_aside(state: &RunState, call: CallId) -> bool {
+/// Whether calls are set aside, and the model may be asked for a turn before the loop comes to them.
+pub(super) fn sets_aside_ahead_of_a_turn(state: &RunState) -> bool {
+    let is_busy = |root: &Conversation| !root.is_idle && root.answer.is_none();
+    has_calls_set_aside(state) && state.conversation(None).is_some_and(is_busy)
+}
+
+/// Whether a call was set aside, or is one of a sub-agent that was.
+fn is_set_aside(state: &RunState, open: &OpenCall) -> bool {
+    let calls = std::iter::successors(Some(open), |open| state.open.get(&open.thread?));
+    // The bound keeps a damaged journal from making this go round in a circle.
+    calls
+        .take(state.open.len())
+        .any(|open| open.set_aside_by.is_some())
+}
+
+fn repeats_one_set_aside(state: &RunState, agent: &AgentConfig, call: CallId) -> bool {
     if !has_calls_set_aside(state) {
         return false;
     }
     let Some(new) = state
         .open
         .get(&call)
-        .filter(|new| new.set_aside_by.is_none() && new.is_untouched())
+        .filter(|new| new.is_untouched() && !is_set_aside(state, new))
     else {
         return false;
     };
-    let arguments = |open: &OpenCall| serde_json::from_str(&open.request.arguments).ok();
+    let as_judged = |open: &OpenCall| check_arguments(agent.tools.toolbox(), &open.request).ok();
+    let Some(arguments) = as_judged(new) else {
+        return false;
+    };
     state.open.values().any(|old| {
-        old.set_aside_by.is_some()
-            && old.request.name == new.request.name
-            && arguments(old)
-                .zip(arguments(new))
-                .is_some_and(|(old, new)| is_same_value(&old, &new))
+        old.request.name == new.request.name
+            && is_set_aside(state, old)
+            && as_judged(old).is_some_and(|old| is_same_value(&old, &arguments))
     })
 }

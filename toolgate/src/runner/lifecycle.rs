@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use tracing::Instrument as _;
 
 use super::conversation::{ActiveRun, Stop};
+use super::interject::sets_aside_ahead_of_a_turn;
 use super::run::{Origin, RunRequest};
 use super::stream::{EventSender, Listeners};
 use super::{RunError, RunErrorKind, trace};
@@ -94,7 +95,6 @@ impl RunRequest {
         let may_have_rival = self.key.is_some() || self.session.is_some();
         let work = async {
             let mut must_be_stored = false;
-            let mut has_joined = false;
             match input {
                 NewInput::None => {}
                 NewInput::First(messages) => {
@@ -104,7 +104,6 @@ impl RunRequest {
                 }
                 NewInput::Interjection(messages) => {
                     Box::pin(active.interject(messages, key)).await?;
-                    has_joined = true;
                 }
             }
             if let Some(EventSender::Broadcast(broadcast)) = &active.listeners.sender {
@@ -113,8 +112,9 @@ impl RunRequest {
             } else if must_be_stored {
                 log.flush().await?;
             }
-            // The model must not be told that a call waits which has been answered.
-            if has_joined {
+            // The model must not be told that a call waits which has been answered, and no limit on its turns may keep
+            // an answer from being acted on.
+            if log.read(sets_aside_ahead_of_a_turn) {
                 Box::pin(active.run_calls_set_aside()).await?;
             }
             active.run_conversation(active.root()).await

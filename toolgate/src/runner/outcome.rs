@@ -222,7 +222,7 @@ impl<O> FinishedRun<O> {
 pub struct PausedRun {
     id: RunId,
     pending: Vec<PendingCall>,
-    reply: Option<String>,
+    reply: Option<Box<str>>,
     usage: Usage,
     cost: Option<Cost>,
 }
@@ -235,7 +235,7 @@ impl PausedRun {
             reply: state
                 .interim_output
                 .as_ref()
-                .map(|reply| reply.to_text().into_owned()),
+                .map(|reply| reply.to_text().into()),
             usage: state.usage,
             cost: state.cost(),
         }

@@ -155,6 +155,12 @@ impl<O> Run<O> {
         self
     }
 
+    /// The id that its key stands for.
+    #[cfg(feature = "ag-ui")]
+    pub(crate) fn keyed_id(&self) -> Option<RunId> {
+        self.request.keyed_id()
+    }
+
     /// Starts the run as a task of its own, and gives its id once the store has its input. It goes on whether or not
     /// anyone reads it with [`Runner::attach`].
     ///

@@ -50,6 +50,9 @@ impl ActiveRun {
         let messages = [Message::user(transcript(&old, room))];
         let mut failure = ModelError::Incomplete;
         for model in &agent.models {
+            let meter = self.meter(conversation.thread, model, || {
+                tokens_in(instructions.len() + messages[0].size())
+            });
             let request = ModelRequest {
                 agent: &agent.name,
                 purpose: Purpose::Summary,
@@ -65,22 +68,31 @@ impl ActiveRun {
                 http: &context.http,
                 deltas: None,
                 encoded: &mut Encoded::default(),
+                effort: &meter.effort,
             };
             let result = traced(model, request, self.caller.log.start().session.as_deref()).await;
-            let input_tokens = tokens_in(instructions.len() + messages[0].size());
-            self.record_cost(conversation, model, input_tokens, &result)
-                .await?;
+            meter.finish(&result).await?;
             match result {
                 Ok(reply) if !reply.text.trim().is_empty() => return Ok((reply.text, reply.usage)),
-                Err(error) if !error.was_answered() && error.overflow().is_none() => {
-                    failure = error
-                }
+                Err(error) if may_pass(&error) => failure = error,
                 // Asking again would go the same way, and the conversation could never go on.
                 _ => return Ok((transcript(&old, limit), Usage::default())),
             }
         }
         Err(self.for_the_application(failure).into())
     }
+}
+
+/// Whether the cause is not in the request itself, so that the same one may work later.
+fn may_pass(error: &ModelError) -> bool {
+    let is_rejected = matches!(
+        error,
+        ModelError::Api {
+            status: Some(400 | 422),
+            ..
+        }
+    );
+    !is_rejected && !error.was_answered() && error.overflow().is_none()
 }
 
 /// The messages as one text of about `room` bytes at most. The longest are cut first.

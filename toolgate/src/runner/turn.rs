@@ -10,7 +10,7 @@ use super::conversation::{ActiveRun, ConversationRef};
 use super::{RunErrorKind, RunEvent};
 use crate::ConfigError;
 use crate::http::{Http, Scope, ScopeGuard};
-use crate::model::{Encoded, ModelClient, ModelError, ModelRequest, Purpose, traced};
+use crate::model::{Effort, Encoded, ModelClient, ModelError, ModelRequest, Purpose, traced};
 use crate::record::{Conversation, Message, Reply};
 
 /// The action name that a model's requests are recorded under.
@@ -154,10 +154,13 @@ impl ActiveRun {
         let mut overflows = 0;
         let result = loop {
             let model = &agent.models[index];
-            let result = self.ask(conversation, context, index, deltas).await;
-            if self.runner.pricing.has_prices() {
-                Box::pin(self.record_turns_cost(conversation, agent, model, &result)).await?;
-            }
+            let meter = self.meter(conversation.thread, model, || {
+                self.request_size(conversation, agent).tokens
+            });
+            let result = self
+                .ask(conversation, context, index, deltas, &meter.effort)
+                .await;
+            meter.finish(&result).await?;
             // Once text has reached the reader, another attempt's would repeat it.
             let error = match &result {
                 Err(error) if !has_emitted_text.load(Ordering::Relaxed) => error,
@@ -196,6 +199,7 @@ impl ActiveRun {
         context: &mut ModelContext<'_>,
         index: usize,
         deltas: Option<&(dyn Fn(&str) + Sync)>,
+        effort: &Effort,
     ) -> Result<Reply, ModelError> {
         let log = &self.caller.log;
         let agent = context.agent;
@@ -229,6 +233,7 @@ impl ActiveRun {
             http: &context.http,
             deltas,
             encoded: &mut context.encoded[index],
+            effort,
         };
         traced(
             &agent.models[index],

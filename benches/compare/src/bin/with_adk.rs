@@ -43,7 +43,8 @@ impl Llm for Plain {
 
 fn tool(number: usize) -> FunctionTool {
     let call = |_, args: Value| async move {
-        let args: Arguments = serde_json::from_value(args)?;
+        let args: Arguments =
+            serde_json::from_value(args).map_err(|error| AdkError::tool(error.to_string()))?;
         Ok(compare::work(&args.path, args.limit, args.weight, args.archived).into())
     };
     FunctionTool::new(format!("tool_{number}"), DESCRIPTION, call)
