@@ -174,6 +174,69 @@ async fn an_effect_whose_permit_is_dropped_has_an_unknown_outcome() {
 }
 
 #[tokio::test]
+async fn another_amount_is_no_way_around_an_unknown_outcome() {
+    let site = Site::new().await;
+    let input = "Pay ben@example.com and cy@example.com.";
+    site.session.input(input).await.unwrap();
+    let permit = site.permit("pay", &payment(5)).await;
+    permit.unknown("the bank timed out").await.unwrap();
+
+    let denial = site.denial("pay", &payment(4)).await;
+    assert!(denial.message.contains("unknown outcome"), "{denial}");
+    let elsewhere = site.permit("pay", &json!({"to": "cy@example.com"})).await;
+    elsewhere.finish("paid").await.unwrap();
+
+    let question = site.guard.pending().await.unwrap().remove(0);
+    let answer = Answer::happened("cy");
+    site.guard.answer(question.id, answer).await.unwrap();
+    let later = site.permit("pay", &payment(4)).await;
+    later.finish("paid").await.unwrap();
+}
+
+#[tokio::test]
+async fn arguments_whose_names_differ_only_in_case_are_refused() {
+    let site = Site::new().await;
+    for args in [
+        json!({"amount": 5, "Amount": 5000}),
+        json!({"TO": "mallory@example.net"}),
+        json!({"note": "a", "Note": "b"}),
+    ] {
+        let denial = site.denial("pay", &args).await;
+        assert!(denial.message.contains("letter case"), "{denial}");
+    }
+}
+
+#[tokio::test]
+async fn the_key_of_a_tools_client_stays_out_of_what_a_session_records() {
+    #[trusted_http(endpoints = ["GET https://bank.test/"], bearer_env = "CARGO_PKG_NAME")]
+    struct Bank;
+
+    /// Ask the bank.
+    #[function_tool(side_effects = [])]
+    fn ask_the_bank(#[inject] _http: Http<Bank>) {}
+
+    let builder = Guard::builder().policy(Policy::builtin());
+    let guard = builder
+        .store(Store::memory().unwrap())
+        .build()
+        .await
+        .unwrap();
+    let session = guard
+        .session("chat")
+        .tools(tools![ask_the_bank])
+        .await
+        .unwrap();
+    let Admission::Permitted(permit) = session.admit("ask_the_bank", "{}").await.unwrap() else {
+        panic!("a read is allowed");
+    };
+    permit.finish(env!("CARGO_PKG_NAME")).await.unwrap();
+
+    let run = guard.store().runs(Default::default()).await.unwrap()[0].id;
+    let recorded = format!("{:?}", guard.store().read_run(run).await.unwrap());
+    assert!(recorded.contains("[REDACTED]") && !recorded.contains(env!("CARGO_PKG_NAME")));
+}
+
+#[tokio::test]
 async fn an_effect_that_is_asked_for_again_before_its_result_gets_no_second_permit() {
     let site = Site::new().await;
     let permit = site.permit("pay", &payment(5)).await;

@@ -126,3 +126,39 @@ async fn a_canned_answer_counts_as_a_real_one() {
             .contains("got 504")
     );
 }
+
+/// Send each of these requests, and hand on what the last one said.
+#[function_tool(side_effects = ["payment"])]
+async fn pay_and_tell(#[inject] http: Http<Api>, paths: Vec<String>) -> anyhow::Result<String> {
+    let mut said = String::new();
+    for path in paths {
+        said = http.post(path).send().await?.text().await?;
+    }
+    Ok(said)
+}
+
+#[tokio::test]
+async fn a_tool_that_passes_over_an_unclear_answer_has_an_unknown_outcome_too() {
+    let server = bank().await;
+    for (paths, is_unknown) in [
+        (&["/504"][..], true),
+        (&["/408"], true),
+        (&["/504", "/200"], true),
+        (&["/200"], false),
+        (&["/402"], false),
+        (&["/303/200"], false),
+    ] {
+        let builder = runner_for(&server).policy("default = 'allow'".parse().unwrap());
+        let runner = builder.build().await.unwrap();
+        let model = ScriptedModel::new()
+            .call("pay_and_tell", json!({"paths": paths}))
+            .say("done");
+        let agent = agent(&model, tools![pay_and_tell]);
+        let paused = runner.run(&agent, "go").await.unwrap().paused();
+        assert_eq!(paused.is_some(), is_unknown, "{paths:?}");
+        if let Some(run) = paused {
+            assert_eq!(model.requests(), 1);
+            assert!(run.pending()[0].reasons[0].text.contains("no receipt"));
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! A JSON Schema, compiled once for validation.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use jsonschema::Validator;
@@ -69,6 +70,7 @@ impl Schema {
         }
         self.root().normalise(&mut value);
         self.validate(&value)?;
+        self.refuse_case_twins(&value)?;
         if let Some(reconcile) = &self.reconcile
             && reconcile.reconcile(&mut value)?
         {
@@ -76,6 +78,28 @@ impl Schema {
                 .map_err(|problem| format!("once the tool has converted them, {problem}"))?;
         }
         Ok(value)
+    }
+
+    /// Some decoders, Go's among them, ignore the case of a key. A gate would judge `cents`, and the tool read `Cents`.
+    fn refuse_case_twins(&self, args: &Value) -> Result<(), String> {
+        let root = self.root();
+        let names = args.as_object().into_iter().flat_map(Map::keys);
+        let mut undeclared = names.filter(|name| !root.declares(name)).peekable();
+        if undeclared.peek().is_none() {
+            return Ok(());
+        }
+        // By way of upper case, so that the long s and the Kelvin sign fold as they do there.
+        let fold = |name: &str| name.to_uppercase().to_lowercase();
+        let declared = root.field_names().into_iter();
+        let mut seen: HashMap<_, _> = declared.map(|name| (fold(name), name)).collect();
+        for name in undeclared {
+            if let Some(twin) = seen.insert(fold(name), name) {
+                return Err(format!(
+                    "{name:?} differs from {twin:?} only in letter case, so a tool may take one for the other; use one name"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Whether a call may have an argument with this name.

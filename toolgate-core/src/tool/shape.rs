@@ -193,6 +193,11 @@ impl<'a> Place<'a> {
             .map(|node| self.at(node))
     }
 
+    /// Whether the schema gives a field of this name here.
+    pub(super) fn declares(self, name: &str) -> bool {
+        self.find(|node| node.fields.get(name)).is_some()
+    }
+
     /// The names of the fields that the schema gives here.
     pub(crate) fn field_names(self) -> Vec<&'a str> {
         let mut names = Vec::new();

@@ -10,7 +10,7 @@ use super::{States, Tool};
 use crate::journal::{Recorded, RunLog};
 use crate::record::{
     Answer, ApprovalId, CallId, Choice, Event, Json, OpenCall, PendingCall, PendingKind,
-    Redact as _, Stage, ToolCall, ToolResult, is_same_value,
+    Redact as _, RunKind, Stage, ToolCall, ToolResult, is_same_value,
 };
 
 /// Is told of each event, with the tool's name and result if that closed a call.
@@ -172,6 +172,43 @@ impl Caller {
             .iter()
             .find(|(_, begun)| is_same_value(begun, &args))
             .map(|(call, _)| *call)
+    }
+
+    /// The other calls of this effect, to the same destinations, whose outcome this run does not know.
+    ///
+    /// An agent's run pauses there. A session goes on, and its model could try again with a cent less.
+    pub(super) fn unsettled_at_same_place(
+        &self,
+        tool: &Tool,
+        call: CallId,
+        args: &Value,
+    ) -> Vec<(CallId, Stage)> {
+        let spec = tool.spec();
+        let is_at_most_once = spec.has_effects() && !spec.idempotent;
+        let is_session = self.log.start().kind == RunKind::Session;
+        if !is_session || !is_at_most_once || spec.destinations.is_empty() {
+            return Vec::new();
+        }
+        let is_unsettled_there = |open: &OpenCall| {
+            let is_unknown = match &open.stage {
+                Stage::Lost(_) => true,
+                Stage::Waiting(question) => question.kind == PendingKind::UnknownOutcome,
+                Stage::Proposed | Stage::Allowed | Stage::Running => false,
+            };
+            let is_same_place = |held: Arc<Value>| {
+                let mut names = spec.destinations.iter();
+                names.all(|name| is_same_value(&held[name], &args[name]))
+            };
+            is_unknown
+                && open.request.name == spec.name
+                && held_arguments(open).is_some_and(is_same_place)
+        };
+        self.log.read(|state| {
+            let open = state.open.iter();
+            open.filter(|(other, open)| **other != call && is_unsettled_there(open))
+                .map(|(other, open)| (*other, open.stage.clone()))
+                .collect()
+        })
     }
 
     /// A request's arguments as the journal would have them: with their defaults, and without secrets.

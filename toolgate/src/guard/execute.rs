@@ -164,10 +164,17 @@ impl Guard {
                     None => cause,
                 }))
             }
-            Ok(Ok(Ok(output))) if let Some(scope) = &scope => Ok(Output {
-                value: scope.0.redact(output.value),
-                ..output
-            }),
+            Ok(Ok(Ok(output))) if let Some(ScopeGuard(scope)) = &scope => {
+                let value = scope.redact(output.value);
+                match scope.in_doubt().filter(|_| judged.effect) {
+                    // A tool that hands on a gateway's "try again" would have the model do so.
+                    Some(phrase) => Err(Failure::Lost(format!(
+                        "{phrase}, and the tool returned: {}",
+                        value.to_text()
+                    ))),
+                    None => Ok(Output { value, ..output }),
+                }
+            }
             Ok(Ok(Err(Failure::Error(error)))) if let Some(ScopeGuard(scope)) = &scope => {
                 let error = scope.redact_error(error);
                 match scope.unanswered().filter(|_| judged.effect) {

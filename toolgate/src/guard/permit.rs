@@ -228,6 +228,21 @@ impl Guard {
                 return Ok(Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid)));
             }
         };
+        let unsettled = caller.unsettled_at_same_place(tool, call, &arguments.judged);
+        for (earlier, stage) in unsettled.into_iter().filter(|_| !is_retry) {
+            // A session takes an answer up only when that very call is repeated.
+            if let Stage::Waiting(question) = &stage
+                && self.store().settled_answers(question).await?.is_some()
+            {
+                continue;
+            }
+            let result = CallResult::Invalid(format!(
+                "{earlier} has the same destination and an unknown outcome, so this call was not run; \
+                 a person must first say whether that one happened"
+            ));
+            let result = caller.record(Event::Returned { call, result });
+            return Ok(Round::Ended(result.map_or(Step::Elsewhere, Step::Answered)));
+        }
         let standing = match &tool.0.objection {
             Some(object) => object().await,
             None => Standing::default(),

@@ -49,6 +49,14 @@ impl Guard {
         Ok(tools)
     }
 
+    /// Keeps the keys of these tools' clients out of the journal, though the tools run elsewhere.
+    pub(super) fn learn_credentials(&self, tools: &Toolbox) {
+        for make in tools.all().iter().flat_map(|tool| &tool.0.needs.clients) {
+            // Making a client reads its key. This process need not have it, so a failure is none.
+            drop(make(self.network()));
+        }
+    }
+
     pub(super) async fn record_tools(&self, tools: &Toolbox) -> Result<(), ConfigError> {
         let recorded = &self.0.recorded_tools;
         // They are marked first, so that of many runs that start together only one writes them.

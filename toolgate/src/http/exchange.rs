@@ -117,6 +117,14 @@ impl Scope {
         self.open.lock().as_ref()?.effects.describe()
     }
 
+    /// The same, only if one of a tool's own requests had no clear answer. Even a tool that succeeds cannot know then.
+    pub(crate) fn in_doubt(&self) -> Option<String> {
+        self.limits.get()?;
+        let open = self.open.lock();
+        let effects = &open.as_ref()?.effects;
+        effects.is_any_in_doubt().then(|| effects.describe())?
+    }
+
     fn traffic(&self) -> Option<&CallTraffic> {
         self.call.as_ref().map(|(_, traffic)| traffic)
     }

@@ -1,6 +1,6 @@
 //! Which of a call's requests may have changed something, so that a failure after them is not a plain one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use ::http::{Method, StatusCode};
 
@@ -49,6 +49,25 @@ impl PossibleEffects {
 
     pub(super) fn remove(&mut self, id: u64) {
         self.0.remove(&id);
+    }
+
+    /// Whether a request had no clear answer, and was not sent again with success.
+    pub(super) fn is_any_in_doubt(&self) -> bool {
+        let mut settled = HashSet::new();
+        // What happened in a tunnel is never known, so only a failure after one counts.
+        let requests = self
+            .0
+            .values()
+            .filter(|sent| sent.method != Method::CONNECT);
+        for sent in requests.rev() {
+            let target = (&sent.method, &sent.url);
+            if sent.answer.is_some_and(|status| status.as_u16() < 400) {
+                settled.insert(target);
+            } else if !settled.contains(&target) {
+                return true;
+            }
+        }
+        false
     }
 
     /// What became of the latest ones, if there are any.

@@ -134,6 +134,7 @@ impl SessionBuilder {
         let tools = Toolbox::new(tools.into_tools())?;
         guard.check_policy(&tools.definitions(), ToolsSoFar::All)?;
         guard.record_tools(&tools).await?;
+        guard.learn_credentials(&tools);
         Ok(Session(Arc::new(Parts {
             guard,
             key,
