@@ -4,6 +4,7 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 use toolgate::http::{Admission, EndpointIndex, Method, Url};
 use toolgate::journal::EndpointEntry;
+use toolgate::record::Overlap;
 use toolgate::{Endpoint, Store};
 
 use crate::output::{self, Output, Table};
@@ -17,6 +18,8 @@ pub(crate) enum Command {
     List,
     /// Block what entries match; running agents obey within a second
     Revoke(Entries),
+    /// Take entries out, so that they neither allow nor block anything
+    Remove(Entries),
     /// Say whether the index lets a request out, without sending it
     Check {
         /// `[METHOD] URL`; the method is GET if left out
@@ -56,7 +59,29 @@ impl Command {
                         ));
                     }
                 }
+                note_overlaps(&known, &endpoints, "also blocks");
                 list(&store, |entry| endpoints.contains(&entry.endpoint), output).await
+            }
+            Self::Remove(entries) => {
+                let endpoints = entries.parse()?;
+                let store = place.open_existing().await?;
+                let known = store.endpoints().await?;
+                for endpoint in &endpoints {
+                    store.remove_endpoint(endpoint).await?;
+                }
+                let mut revoked = endpoints.clone();
+                revoked.retain(|endpoint| {
+                    known
+                        .iter()
+                        .any(|entry| entry.endpoint == *endpoint && entry.revoked_at.is_some())
+                });
+                note_overlaps(&known, &revoked, "no longer blocks");
+                output.show(&json!({"removed": endpoints}), || {
+                    endpoints
+                        .iter()
+                        .map(|endpoint| format!("Removed {endpoint}"))
+                        .collect::<Vec<_>>()
+                })
             }
             Self::Check { request } => {
                 check(&place.open_existing().await?, &request.join(" "), output).await
@@ -73,23 +98,101 @@ impl Entries {
     }
 }
 
+/// What an entry does, with the revoked ones beside it.
+#[derive(Clone, Copy)]
+pub(crate) enum Standing<'a> {
+    Active,
+    PartlyBlocked(&'a Endpoint),
+    Blocked(&'a Endpoint),
+    Revoked,
+}
+
+impl<'a> Standing<'a> {
+    pub(crate) fn of(entry: &EndpointEntry, all: &'a [EndpointEntry]) -> Self {
+        if entry.revoked_at.is_some() {
+            return Self::Revoked;
+        }
+        match entry.blockers(all).first() {
+            Some(&(Overlap::Whole, blocker)) => Self::Blocked(blocker),
+            Some(&(_, blocker)) => Self::PartlyBlocked(blocker),
+            None => Self::Active,
+        }
+    }
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Active => "active",
+            Self::PartlyBlocked(_) => "partly blocked",
+            Self::Blocked(_) => "blocked",
+            Self::Revoked => "revoked",
+        }
+    }
+
+    pub(crate) fn blocker(self) -> Option<&'a Endpoint> {
+        match self {
+            Self::PartlyBlocked(blocker) | Self::Blocked(blocker) => Some(blocker),
+            Self::Active | Self::Revoked => None,
+        }
+    }
+}
+
+/// Names the other active entries that revoking `endpoints` reaches.
+fn note_overlaps(known: &[EndpointEntry], endpoints: &[Endpoint], verb: &str) {
+    let is_other =
+        |entry: &&EndpointEntry| entry.revoked_at.is_none() && !endpoints.contains(&entry.endpoint);
+    for other in known.iter().filter(is_other).map(|entry| &entry.endpoint) {
+        for endpoint in endpoints {
+            let share = match other.blocked_by(endpoint) {
+                Overlap::None => continue,
+                Overlap::Part => "part of ",
+                Overlap::Whole => "",
+            };
+            output::note(format_args!("warning: {endpoint} {verb} {share}{other}"));
+        }
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Listed<'a> {
+    #[serde(flatten)]
+    entry: &'a EndpointEntry,
+    status: &'static str,
+    blocked_by: Option<&'a Endpoint>,
+}
+
 async fn list(
     store: &Store,
     shown: impl Fn(&EndpointEntry) -> bool,
     output: Output,
 ) -> anyhow::Result<()> {
-    let mut entries = store.endpoints().await?;
-    entries.retain(shown);
-    output.show(&entries, || {
+    let entries = store.endpoints().await?;
+    let mut listed = Vec::new();
+    for entry in entries.iter().filter(|entry| shown(entry)) {
+        let standing = Standing::of(entry, &entries);
+        listed.push(Listed {
+            entry,
+            status: standing.as_str(),
+            blocked_by: standing.blocker(),
+        });
+    }
+    output.show(&listed, || {
         let mut table = Table::new(
             ["STATUS", "SINCE", "ENDPOINT"],
             "The index is empty, so every request is blocked.",
         );
-        for entry in &entries {
-            let (status, since) = entry
-                .revoked_at
-                .map_or(("active", entry.added_at), |at| ("revoked", at));
-            table.row([&status, &since, &entry.endpoint]);
+        for Listed {
+            entry,
+            status,
+            blocked_by,
+        } in &listed
+        {
+            let since = entry.revoked_at.unwrap_or(entry.added_at);
+            let blocker = blocked_by.map(|blocker| format!(" (by {blocker})"));
+            table.row([
+                status,
+                &since,
+                &format!("{}{}", entry.endpoint, blocker.unwrap_or_default()),
+            ]);
         }
         table
     })

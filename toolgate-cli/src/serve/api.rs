@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use toolgate::journal::ApprovalRecord;
 use toolgate::record::Choice;
-use toolgate::{Answer, ApprovalId, PendingCall};
+use toolgate::{ApprovalId, PendingCall};
 
 use super::App;
 use super::access::Visitor;
@@ -42,13 +42,15 @@ impl Given {
                 "the choice is `approved`, `rejected`, `happened` or `did_not_happen`",
             ));
         }
-        if self.choice == Choice::Approved && visitor.has_aliases() {
-            let record = app.store_for(visitor).approval(parse_id(id)?).await?;
+        let store = app.store_for(visitor);
+        let id = parse_id(id)?;
+        let record = store.approval(id).await?;
+        // The question may be from a cache, and its run changed since.
+        store.verify_run(record.call.run_id).await?;
+        if self.choice == Choice::Approved {
             visitor.check_not_own(&record.call)?;
         }
-        let mut answer = Answer::new(self.choice, &visitor.name)
-            .groups(&visitor.groups)
-            .known_by(visitor.known_by);
+        let mut answer = visitor.answer(self.choice);
         answer.args = self.args.map(|args| Arc::new(args.into()));
         answer.remember = self.remember;
         answer.vouch = self.vouch;
@@ -56,11 +58,7 @@ impl Given {
             .note
             .map(|note| note.trim().replace("\r\n", "\n"))
             .filter(|note| !note.is_empty());
-        Ok(app
-            .store_for(visitor)
-            .answer(parse_id(id)?, answer)
-            .await?
-            .id)
+        Ok(store.answer(id, answer).await?.id)
     }
 }
 

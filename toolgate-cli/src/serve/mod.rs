@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod budget;
 mod check;
 mod metrics;
 mod outbound;
@@ -15,6 +16,7 @@ mod webhooks;
 use std::io::IsTerminal as _;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -28,6 +30,7 @@ use toolgate::{Guard, GuardBuilder, Policy, Store};
 use url::Url;
 
 use self::access::{Access, oidc};
+use self::budget::Budget;
 use self::metrics::Counters;
 use crate::output::{self, Output};
 use crate::place::Place;
@@ -53,11 +56,11 @@ pub(crate) struct Options {
     public_url: Option<Url>,
     /// The policy file [default: toolgate.toml, else the built-in rules]
     #[arg(long, value_name = "FILE")]
-    policy: Option<std::path::PathBuf>,
-    /// How many connections are served at once; one past that gets 503
+    policy: Option<PathBuf>,
+    /// How many connections are served at once; one past that replaces an idle one, or gets 503
     #[arg(long, value_name = "COUNT", default_value_t = Limits::DEFAULT.connections)]
     max_connections: NonZeroU16,
-    /// How long a connection may stay idle, or take over a request's headers [default: 30s]
+    /// How long a connection may stay idle, take over a request's headers, or leave an answer unread [default: 30s]
     #[arg(long, value_name = "SPAN", value_parser = header_timeout)]
     header_timeout: Option<Duration>,
     #[command(flatten)]
@@ -79,6 +82,9 @@ struct Shared {
     guard: Guard,
     access: Access,
     counters: Counters,
+    budget: Budget,
+    /// The file that the policy is read from, or would be if it were there.
+    policy_file: PathBuf,
     indexing: tokio::sync::Mutex<()>,
     /// Whether the store answered when it was last asked, which is about once a second.
     store_answers: AtomicBool,
@@ -100,6 +106,8 @@ impl Shared {
 }
 
 pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyhow::Result<()> {
+    let policy_file = options.policy.clone().or_else(Policy::path_from_env);
+    let policy_file = std::path::absolute(policy_file.unwrap_or_else(|| "toolgate.toml".into()))?;
     let policy = options.policy.map_or_else(Policy::from_env, Policy::load)?;
     let settings = GuardBuilder::settings_from_env()?;
     let listener = TcpListener::bind(&options.listen).await.with_context(|| {
@@ -138,6 +146,8 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
         guard,
         access,
         counters: Counters::default(),
+        budget: Budget::default(),
+        policy_file,
         indexing: Default::default(),
         store_answers: true.into(),
     });
@@ -171,9 +181,15 @@ pub(crate) async fn run(options: Options, place: &Place, output: Output) -> anyh
 
 /// Callers of `/check` bring tools that no runner has recorded, so a name that the store lacks may be no mistake.
 async fn warn_of_unknown_names(policy: &Policy, store: &Store) -> anyhow::Result<()> {
-    let tools = store
-        .tools()
-        .await?
+    let tools = match store.tools().await {
+        // The pages must still come up, to show what is wrong.
+        Err(error @ StoreError::Damaged(_)) => {
+            output::note(format_args!("warning: {error}"));
+            return Ok(());
+        }
+        tools => tools?,
+    };
+    let tools = tools
         .into_iter()
         .filter_map(|spec| toolgate::Definition::new(spec).ok());
     if let Err(error) = policy.check(&tools.collect::<Vec<_>>()) {

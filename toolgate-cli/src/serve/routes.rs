@@ -13,9 +13,11 @@ use toolgate::journal::Role;
 use toolgate::listen::Peer;
 
 use super::access::oidc;
-use super::pages::{endpoints, inbox, overview, question, run, runs, sign_in, tools};
+use super::pages::{
+    changed_tools, endpoints, failure, halts, inbox, overview, question, run, runs, sign_in, tools,
+};
 use super::problem::Problem;
-use super::{App, api, check, metrics, session_api, view};
+use super::{App, api, budget, check, metrics, session_api, view};
 
 /// A form or an answer: room for the longest note, percent-encoded.
 const MAX_BODY: usize = 64 << 10;
@@ -33,35 +35,62 @@ pub(super) fn all(app: App) -> Router {
         route.route_layer(from_fn_with_state((app.clone(), role), admit))
     };
     let page = |role, route| {
-        program(role, route).route_layer(from_fn_with_state(app.clone(), sign_in::explain_problems))
+        program(role, route).route_layer(from_fn_with_state(app.clone(), failure::explain))
     };
+    let budgeted = |route: MethodRouter<App>| {
+        route.route_layer(from_fn_with_state(app.clone(), budget::within))
+    };
+    let view = |route| page(Role::Viewer, budgeted(route));
     let check = program(Role::Check, post(check::judge)).layer(DefaultBodyLimit::max(MAX_CHECK));
     let session =
         |route| program(Role::Check, route).layer(DefaultBodyLimit::max(MAX_SESSION_BODY));
     Router::new()
         .route("/healthz", get(health))
-        .route("/login", get(sign_in::by_link).post(sign_in::by_token))
+        .route("/login", get(sign_in::show).post(sign_in::submit))
         .route(oidc::START, get(sign_in::to_provider))
         .route(oidc::CALLBACK, get(sign_in::from_provider))
         .route("/logout", page(Role::Viewer, post(sign_in::out)))
-        .route("/", page(Role::Viewer, get(inbox::show)))
-        .route("/approvals/{id}", page(Role::Viewer, get(question::show)))
-        .route("/approvals/{id}", page(Role::Approver, post(inbox::answer)))
-        .route("/runs", page(Role::Viewer, get(runs::show)))
-        .route("/runs/{id}", page(Role::Viewer, get(run::show)))
-        .route("/overview", page(Role::Viewer, get(overview::show)))
-        .route("/endpoints", page(Role::Viewer, get(endpoints::show)))
+        .route("/", view(get(inbox::show)))
+        .route("/approvals/{id}", view(get(question::show)))
+        .route(
+            "/approvals/{id}",
+            page(Role::Approver, post(question::answer)),
+        )
+        .route("/runs", view(get(runs::show)))
+        .route("/runs/{id}", view(get(run::show)))
+        .route("/overview", view(get(overview::show)))
+        .route("/endpoints", view(get(endpoints::show)))
         .route("/endpoints/add", page(Role::Admin, post(endpoints::add)))
         .route(
             "/endpoints/revoke",
-            page(Role::Admin, post(endpoints::revoke)),
+            page(
+                Role::Admin,
+                get(endpoints::confirm_revoke).post(endpoints::revoke),
+            ),
         )
-        .route("/tools", page(Role::Viewer, get(tools::show)))
-        .route("/tools/accept", page(Role::Approver, post(inbox::accept)))
-        .route("/api/approvals", program(Role::Viewer, get(api::pending)))
+        .route(
+            "/endpoints/remove",
+            page(
+                Role::Admin,
+                get(endpoints::confirm_remove).post(endpoints::remove),
+            ),
+        )
+        .route("/tools", view(get(tools::show)))
+        .route("/tools/pin", view(get(changed_tools::show_pin)))
+        .route(
+            "/tools/accept",
+            page(Role::Approver, post(changed_tools::accept)),
+        )
+        .route("/halt", view(get(halts::show)))
+        .route("/halt", page(Role::Admin, post(halts::halt)))
+        .route("/halt/lift", page(Role::Admin, post(halts::lift)))
+        .route(
+            "/api/approvals",
+            program(Role::Viewer, budgeted(get(api::pending))),
+        )
         .route(
             "/api/approvals/{id}",
-            program(Role::Viewer, get(api::approval)),
+            program(Role::Viewer, budgeted(get(api::approval))),
         )
         .route(
             "/api/approvals/{id}",
@@ -147,10 +176,14 @@ async fn within_limits(request: Request, next: Next) -> Result<Response, Problem
 
 /// Refuses what another site has made a browser send, and tells browsers to trust nothing in the answer.
 async fn screen(State(app): State<App>, request: Request, next: Next) -> Response {
+    let is_from_browser = failure::wants_page(request.headers());
     let mut response = match app.access.check_source(request.method(), request.headers()) {
         Ok(()) => within_limits(request, next).await.into_response(),
         Err(problem) => problem.into_response(),
     };
+    if is_from_browser {
+        response = failure::as_page(response, &[]);
+    }
     let headers = response.headers_mut();
     headers.insert(
         header::CONTENT_SECURITY_POLICY,

@@ -122,11 +122,11 @@ impl Store {
         })
         .await?;
         while !auditor.pages.is_done() {
-            let check_page = move |sql: &mut dyn Sql, org: &str| {
-                auditor.check_page(sql, org)?;
+            let check_page = move |sql: &mut dyn Sql, store: &Self| {
+                auditor.check_page(sql, store)?;
                 Ok(auditor)
             };
-            auditor = self.run_in(Access::Read, check_page).await?;
+            auditor = self.run_on(Access::Read, check_page).await?;
             progress(&auditor.audit);
         }
         let missing = |run| AuditFailure {
@@ -154,20 +154,54 @@ impl Store {
     ///
     /// The run does not verify, is behind its high-water mark, or the store cannot be read.
     pub async fn check_run(&self, record: &RunRecord) -> Result<(), StoreError> {
+        let keys = self.check_stored(record.id()).await?;
+        // The rows may have been put right since the record was read.
+        record.verify(&keys)
+    }
+
+    /// Checks a run as the store has it now. If it does not verify, the [inbox](Self::inbox) says so from then on.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Store::check_run`].
+    pub async fn verify_run(&self, id: RunId) -> Result<(), StoreError> {
+        self.check_stored(id).await.map(drop)
+    }
+
+    /// Returns the keys that it went by.
+    async fn check_stored(&self, id: RunId) -> Result<TrustedKeys, StoreError> {
         let store = self.clone();
-        let id = record.id();
-        let keys = blocking(move || {
+        blocking(move || {
             let settings = store.read_settings()?;
             let mark = store.run_mark(&settings, id)?;
-            store.transact(Access::Read, |sql, org| {
+            store.transact(Access::Read, |sql, _| {
                 let row = store.run_row(sql, id)?;
-                Chain::read(sql, org, &row, |_, _| Ok(()))?.verify(&row.seal, &settings.trusted)?;
+                store.check_row(sql, &row, &settings.trusted, |_| {})?;
                 check_run_mark(id, Some(&row), mark.as_ref())
             })?;
             Ok(settings.trusted.clone())
+        })
+        .await
+    }
+
+    /// The one check of a run's row, events and seal. `visit` gets the chain as of each event that follows from those
+    /// before it.
+    pub(super) fn check_row(
+        &self,
+        sql: &mut dyn Sql,
+        row: &RunRow,
+        keys: &TrustedKeys,
+        mut visit: impl FnMut(&Chain<'_>),
+    ) -> Result<(), StoreError> {
+        let read = Chain::read(sql, self.org(), row, |chain, _| {
+            visit(chain);
+            Ok(())
         });
-        // The rows may have been put right since the record was read.
-        record.verify(&keys.await?)
+        let checked = read.and_then(|chain| Ok(chain.verify(&row.seal, keys)?));
+        if checked.is_err() {
+            self.forget_questions(row.summary.id);
+        }
+        checked
     }
 
     /// Notes how far every run has come.
@@ -282,11 +316,11 @@ impl Auditor {
         }
     }
 
-    fn check_page(&mut self, sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
-        for row in self.pages.read_next(sql, org)? {
+    fn check_page(&mut self, sql: &mut dyn Sql, store: &Store) -> Result<(), StoreError> {
+        for row in self.pages.read_next(sql, store.org())? {
             self.audit.runs += 1;
             let checked = match row {
-                Ok(row) => self.check_run(sql, org, &row),
+                Ok(row) => self.check_run(sql, store, &row),
                 Err(error) => Err(error),
             };
             match checked {
@@ -300,17 +334,22 @@ impl Auditor {
         Ok(())
     }
 
-    fn check_run(&mut self, sql: &mut dyn Sql, org: &str, row: &RunRow) -> Result<(), StoreError> {
+    fn check_run(
+        &mut self,
+        sql: &mut dyn Sql,
+        store: &Store,
+        row: &RunRow,
+    ) -> Result<(), StoreError> {
         let expected = self.expected.remove(&row.summary.id);
         let mut had_expected_head = false;
         if let Some(tombstone) = &row.tombstone {
-            tombstone.verify(row.sealed(org), &self.keys)?;
+            tombstone.verify(row.sealed(store.org()), &self.keys)?;
             self.audit.pruned += 1;
             had_expected_head = expected
                 .as_ref()
                 .is_some_and(|run| tombstone.had_head(run.events, run.head));
         } else {
-            let chain = Chain::read(sql, org, row, |chain, _| {
+            store.check_row(sql, row, &self.keys, |chain| {
                 self.audit.events += 1;
                 if expected
                     .as_ref()
@@ -318,9 +357,7 @@ impl Auditor {
                 {
                     had_expected_head = true;
                 }
-                Ok(())
             })?;
-            chain.verify(&row.seal, &self.keys)?;
         }
         if expected.is_some() && !had_expected_head {
             let problem = "it no longer starts with the events that the checkpoint saw";

@@ -3,9 +3,9 @@
 use std::ops::Deref;
 
 use axum::http::StatusCode;
-use toolgate::journal::{Bearer, SignIn, Token};
-use toolgate::record::KnownBy;
-use toolgate::{PendingCall, Store};
+use toolgate::journal::{Bearer, Role, SignIn, Token};
+use toolgate::record::{Choice, KnownBy};
+use toolgate::{Answer, PendingCall, Store};
 
 use crate::serve::Shared;
 use crate::serve::problem::Problem;
@@ -25,8 +25,16 @@ impl Identity {
         self.aliases.first().unwrap_or(&self.name)
     }
 
-    pub(in crate::serve) fn has_aliases(&self) -> bool {
-        !self.aliases.is_empty()
+    /// A plain answer of theirs.
+    pub(in crate::serve) fn answer(&self, choice: Choice) -> Answer {
+        Answer::new(choice, &self.name)
+            .groups(&self.groups)
+            .known_by(self.known_by)
+    }
+
+    /// Whether they may change what holds for every tenant.
+    pub(in crate::serve) fn is_operator(&self) -> bool {
+        self.role.includes(Role::Admin) && self.tenant.is_none()
     }
 
     /// Fails if they may not approve a call because it is their own, under another of their names.

@@ -13,8 +13,14 @@ const EDIT: &str = "edit.";
 /// The fields that a browser sends only when they are ticked.
 const BOXES: [&str; 2] = ["remember", "vouch"];
 
-/// What an approver may add to a plain yes.
-pub(super) fn options(call: &PendingCall) -> Markup {
+/// The value that a field was last sent with.
+pub(super) fn sent<'a>(fields: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    let found = fields.iter().find(|(field, _)| field == name);
+    found.map(|(_, text)| text.as_str())
+}
+
+/// What an approver may add to a plain yes, filled in as in `fields`.
+pub(super) fn options(call: &PendingCall, fields: &[(String, String)]) -> Markup {
     let mut names: Vec<_> = call
         .editable
         .iter()
@@ -24,26 +30,29 @@ pub(super) fn options(call: &PendingCall) -> Markup {
     names.dedup();
     html! {
         @if !names.is_empty() {
-            details.edits {
+            details.edits open[!fields.is_empty()] {
                 summary { "Edit before you approve" }
                 @for name in names {
                     label {
                         code { (Line(name)) }
                         // A browser drops the first line break of a text area.
-                        textarea name={ (EDIT) (name) } rows="1" spellcheck="false" { "\n" (as_typed(&call.args[name])) }
+                        textarea name={ (EDIT) (name) } rows="1" spellcheck="false" {
+                            "\n"
+                            @if let Some(text) = sent(fields, &format!("{EDIT}{name}")) { (text) } @else { (as_typed(&call.args[name])) }
+                        }
                     }
                 }
             }
         }
         @if !call.rememberable.is_empty() {
             label.remember {
-                input type="checkbox" name="remember";
+                input type="checkbox" name="remember" checked[sent(fields, "remember").is_some()];
                 " Also approve later calls of this tool, to the same destinations, in this session"
             }
         }
         @if !call.vouchable.is_empty() {
             label.remember {
-                input type="checkbox" name="vouch";
+                input type="checkbox" name="vouch" checked[sent(fields, "vouch").is_some()];
                 " Also vouch for these destinations in this session, as if the user had named them"
             }
         }

@@ -1,127 +1,240 @@
 //! One question of the inbox, with all that is needed to answer it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use maud::{Markup, html};
-use serde_json::Value;
-use toolgate::ToolSpec;
-use toolgate::journal::{ApprovalRecord, ChangedTool};
-use toolgate::journal::{Role, Token};
-use toolgate::record::{Digest, Leak, PendingCall, PendingKind};
+use toolgate::journal::{ApprovalRecord, Role, StoreError};
+use toolgate::record::{Choice, Digest, PendingKind, RunKind, Timestamp};
+use toolgate::{Store, ToolSpec};
 
-use super::answer_form;
+use super::{answer_form, failure, receipt, warnings};
 use crate::commands::approvals::needs;
+use crate::serve::App;
+use crate::serve::access::Visitor;
+use crate::serve::problem::Problem;
 use crate::serve::view::{self, Line, Lines, Tone};
 
-const MAX_PROSE: usize = 600;
+const MAX_PROMPT: usize = 600;
+pub(super) const NEEDS_ROLE: &str = "answering needs the role `approver`";
 
-pub(super) fn call(record: &ApprovalRecord, spec: Option<&ToolSpec>, visitor: &Token) -> Markup {
-    let call = &record.call;
-    let (tone, kind) = match call.kind {
-        PendingKind::Approval => (Tone::Wait, "Needs approval"),
-        PendingKind::UnknownOutcome => (Tone::Bad, "Outcome unknown"),
-    };
-    let about = spec
-        .and_then(|spec| spec.description.lines().next())
-        .filter(|about| !about.is_empty());
-    html! {
-        article.card.question id={ "q-" (call.id) } {
-            header {
-                h2 { code { (Line(&call.tool)) } }
-                (view::badge(tone, kind))
-                span.when id={ "t-" (call.id) } data-live="swap" {
-                    (view::relative(call.created_at))
-                    @if let Some(expiry) = call.expires_at { " · lapses " (view::relative(expiry)) }
-                }
+/// Every definition that a tool has had, by its digest.
+pub(super) struct Specs(HashMap<Digest, ToolSpec>);
+
+impl Specs {
+    pub(super) async fn load(store: &Store) -> Result<Self, StoreError> {
+        Ok(Self(store.tool_versions().await?.into_iter().collect()))
+    }
+
+    /// The arguments that say where a call of this definition lands.
+    pub(super) fn destinations(&self, definition: Digest) -> &[String] {
+        self.0
+            .get(&definition)
+            .map_or(&[], |spec| &spec.destinations)
+    }
+}
+
+/// Which answers a visitor may give, and why no others.
+enum Rights {
+    All,
+    OnlyReject(String),
+    Nothing(String),
+}
+
+impl Rights {
+    async fn of(
+        store: &Store,
+        visitor: &Visitor,
+        record: &ApprovalRecord,
+    ) -> Result<Self, Problem> {
+        let call = &record.call;
+        if !visitor.role.includes(Role::Approver) {
+            return Ok(Self::Nothing(NEEDS_ROLE.into()));
+        }
+        let refusal = async |choice| match store.check_answer(call.id, visitor.answer(choice)).await
+        {
+            Ok(()) => Ok(None),
+            Err(error @ StoreError::Database { .. }) => Err(error),
+            Err(error) => Ok(Some(
+                error
+                    .to_string()
+                    .replace(&format!("cannot answer {}: ", call.id), ""),
+            )),
+        };
+        if call.kind == PendingKind::UnknownOutcome {
+            return Ok(refusal(Choice::Happened)
+                .await?
+                .map_or(Self::All, Self::Nothing));
+        }
+        let why_not = match visitor.check_not_own(call) {
+            Ok(()) => refusal(Choice::Approved).await?,
+            Err(problem) => Some(problem.detail),
+        };
+        Ok(match why_not {
+            None => Self::All,
+            Some(why_not) if refusal(Choice::Rejected).await?.is_none() => {
+                Self::OnlyReject(why_not)
+            }
+            Some(why_not) => Self::Nothing(why_not),
+        })
+    }
+}
+
+/// A question as one visitor sees it.
+pub(super) struct Card<'a> {
+    record: &'a ApprovalRecord,
+    specs: &'a Specs,
+    now: Timestamp,
+    /// `None` once it no longer waits.
+    rights: Option<Rights>,
+    limits: Markup,
+}
+
+impl<'a> Card<'a> {
+    pub(super) async fn load(
+        app: &App,
+        visitor: &Visitor,
+        record: &'a ApprovalRecord,
+        specs: &'a Specs,
+    ) -> Result<Self, Problem> {
+        let store = app.store_for(visitor);
+        let mut card = Self {
+            record,
+            specs,
+            now: store.now(),
+            rights: None,
+            limits: html! {},
+        };
+        if !record.open || record.answer.is_some() || record.call.is_expired(card.now) {
+            return Ok(card);
+        }
+        card.rights = Some(Rights::of(&store, visitor, record).await?);
+        let policy = app.guard.current_policy().await;
+        card.limits = match policy.limit_totals(&store, &record.call).await {
+            Ok(totals) => warnings::limits(
+                &totals,
+                record.policy_version.as_deref() != Some(&policy.version()),
+            ),
+            Err(error) => {
+                html! { p.notice.bad { "The total behind its limit is not known: " (Line(&error.to_string())) } }
+            }
+        };
+        Ok(card)
+    }
+
+    pub(super) fn waits(&self) -> bool {
+        self.rights.is_some()
+    }
+
+    /// All of it, with its form filled in as in `fields`.
+    pub(super) fn whole(&self, fields: &[(String, String)]) -> Markup {
+        let record = self.record;
+        let call = &record.call;
+        let destinations = self.specs.destinations(call.definition);
+        let spec = self.specs.0.get(&call.definition);
+        self.article(html! {
+            div.warnings {
+                (warnings::of(call, destinations))
+                div.stack id={ "l-" (call.id) } data-live=[self.waits().then_some("swap")] { (self.limits) }
             }
             div.halves {
                 section {
-                    h3 { @if call.kind == PendingKind::Approval { "What will happen" } @else { "What may have happened" } }
-                    @if let Some(about) = about { p { (view::clipped(about, MAX_PROSE)) } }
+                    h3 { @if call.kind == PendingKind::Approval { "The call" } @else { "What may have happened" } }
                     // Never cut: what is left out would be approved unseen.
-                    (view::arguments(&call.args, usize::MAX))
-                    p.effects { span.muted { "Side effects " } (view::effects(&call.side_effects)) }
-                    @if let Some(leak) = &call.leak { (private_data(leak, call)) }
-                    (unvouched(call))
+                    (view::arguments(&call.args, destinations, usize::MAX))
                 }
                 section {
-                    h3 { "Why it waits" }
-                    @for reason in &call.reasons {
-                        p {
-                            (Lines(&reason.text))
-                            small { (Line(&reason.gate)) @if let Some(rule) = &reason.rule { " · rule " code { (Line(rule)) } } }
-                        }
-                    }
-                    @if !call.questions.is_empty() { ul { @for question in &call.questions { li { (Lines(question)) } } } }
-                    div id={ "a-" (call.id) } data-live="swap" { (approvers(record)) }
+                    h3 { "What the tool does" }
+                    @if let Some(spec) = spec.filter(|spec| !spec.description.is_empty()) { p { (Lines(&spec.description)) } }
+                    p.effects { span.muted { "Side effects " } (view::effects(&call.side_effects)) }
+                    @if !call.requirements.is_empty() { div id={ "a-" (call.id) } data-live="swap" { (approvers(record)) } }
                     h3 { "Who asked" }
                     p {
                         (view::actor(call.actor.as_deref()))
-                        small { @if let Some(tenant) = &call.tenant { "tenant " (Line(tenant)) " · " } "agent " (Line(&call.agent)) " · run " (view::run_link(call.run_id)) }
+                        small { @if let Some(tenant) = &call.tenant { "tenant " (Line(tenant)) " · " } "agent " (Line(&call.agent)) " · run " (view::run_link(call.run_id)) " · " (call.call) }
                     }
-                    @if let Some(prompt) = &record.prompt { blockquote { (view::clipped(prompt, MAX_PROSE)) } }
+                    @if let Some(prompt) = &record.prompt { blockquote { (view::clipped(prompt, MAX_PROMPT)) } }
                 }
             }
-            (actions(visitor, &format!("/approvals/{}", call.id), html! {
-                (answer_form::options(call))
+            footer {
+                @if !self.waits() || !record.approvals.is_empty() { (receipt::of(record, destinations, self.now)) }
+                (self.actions(fields))
+            }
+        })
+    }
+
+    /// For a call that is too long for a list. It has no form, since it does not show all that would be approved.
+    pub(super) fn stub(&self) -> Markup {
+        let call = &self.record.call;
+        self.article(html! {
+            div.halves.whole { p { (view::gist(&call.args, self.specs.destinations(call.definition))) } }
+            footer { p { "This call is too long for the list. " a href={ "/approvals/" (call.id) } { "Open it" } " to read all of it and answer." } }
+        })
+    }
+
+    fn article(&self, content: Markup) -> Markup {
+        let call = &self.record.call;
+        let address = format!("/approvals/{}", call.id);
+        html! {
+            article.card.question.done[!self.waits()] id={ "q-" (call.id) } data-href=(address) tabindex="-1" {
+                header {
+                    h2 { a.address href=(address) title="This call's own page" { code { (Line(&call.tool)) } } }
+                    @if self.waits() { (kind_badge(call.kind)) } @else { (view::badge(Tone::Plain, "No longer waiting")) }
+                    span.when id={ "t-" (call.id) } data-live="swap" {
+                        (view::relative(call.created_at))
+                        @if let Some(expiry) = call.expires_at.filter(|_| self.waits()) { " · lapses " (view::relative(expiry)) }
+                    }
+                }
+                (content)
+            }
+        }
+    }
+
+    fn actions(&self, fields: &[(String, String)]) -> Markup {
+        let call = &self.record.call;
+        let why_not = match &self.rights {
+            None => return failure::written(fields),
+            Some(Rights::Nothing(why_not)) => {
+                return html! { (refusal(why_not)) (failure::written(fields)) };
+            }
+            Some(Rights::OnlyReject(why_not)) => Some(why_not),
+            Some(Rights::All) => None,
+        };
+        let may_approve = why_not.is_none();
+        html! {
+            @if let Some(why_not) = why_not { (refusal(why_not)) }
+            @if may_approve && call.kind == PendingKind::Approval && self.record.run_kind == RunKind::Session {
+                p.muted { "An approval does not run this call. Its client must send it again, unless it is still waiting." }
+            }
+            form.actions method="post" action={ "/approvals/" (call.id) } data-guard {
+                @if may_approve { (answer_form::options(call, fields)) }
                 // In a one-line field, Enter would press the first button.
-                textarea name="note" rows="1" maxlength="4000" aria-label="Note" placeholder="Add a note (optional)" {}
+                textarea name="note" rows="1" aria-label="Note" placeholder="Add a note (optional)" {
+                    @if let Some(note) = answer_form::sent(fields, "note") { "\n" (note) }
+                }
                 @match call.kind {
                     PendingKind::Approval => {
                         button name="choice" value="rejected" { "Reject" }
-                        button.primary name="choice" value="approved" { "Approve" }
+                        @if may_approve { button.primary name="choice" value="approved" { "Approve" } }
                     },
                     PendingKind::UnknownOutcome => {
                         button name="choice" value="did_not_happen" { "It did not happen" }
                         button name="choice" value="happened" { "It happened" }
                     },
                 }
-            }))
-        }
-    }
-}
-
-/// What was read, who may read it, and who would.
-fn private_data(leak: &Leak, call: &PendingCall) -> Markup {
-    let actor = call.actor.as_ref().map_or("the user", |actor| &actor.id);
-    html! {
-        div.notice.bad {
-            strong { "Private data could leave" }
-            p { "It was read by" }
-            ul { @for read in &leak.read { li { code { (Line(&read.tool)) } " (" (read.call) ")" } } }
-            p { "Who may read it" }
-            ul { li { (Line(actor)) } @for reader in &leak.readers { li { code { (Line(reader)) } } } }
-            p { "Who would, and may not" }
-            ul { @for outsider in &leak.outsiders { li { code { (Line(outsider)) } } } }
-        }
-    }
-}
-
-/// The destinations that nobody vouched for, each with where it came from.
-fn unvouched(call: &PendingCall) -> Markup {
-    html! {
-        @if !call.unvouched.is_empty() {
-            div.notice.bad {
-                strong { "Nobody vouched for" }
-                ul {
-                    @if call.vouchable.is_empty() {
-                        @for destination in &call.unvouched { li { code { (Line(destination)) } } }
-                    }
-                    @for each in &call.vouchable {
-                        li {
-                            @if let Some(kind) = &each.kind { (Line(kind)) " " }
-                            code { (Line(&each.value)) }
-                            @match &each.first_seen {
-                                Some(source) => { ", first seen in the output of " code { (Line(&source.tool)) } " (" (source.call) ")" },
-                                None => ", first seen in the model's own call",
-                            }
-                        }
-                    }
-                }
-                small { "Not named by the user, or by any output that is trusted." }
             }
         }
     }
+}
+
+pub(super) fn kind_badge(kind: PendingKind) -> Markup {
+    match kind {
+        PendingKind::Approval => view::badge(Tone::Wait, "Needs approval"),
+        PendingKind::UnknownOutcome => view::badge(Tone::Bad, "Outcome unknown"),
+    }
+}
+
+pub(super) fn refusal(why_not: &str) -> Markup {
+    html! { p.muted.refusal { "Not yours to approve: " (Line(why_not)) "." } }
 }
 
 /// Who has approved, and who still must.
@@ -139,53 +252,6 @@ fn approvers(record: &ApprovalRecord) -> Markup {
             h3 { "Who must approve" }
             @for need in needs(record) { p { (Line(&need)) } }
             @for name in names { p { (view::badge(Tone::Good, "approved")) " " (Line(name)) } }
-        }
-    }
-}
-
-pub(super) fn changed_tool(change: &ChangedTool, visitor: &Token) -> Markup {
-    let fields = [&change.old, &change.new]
-        .into_iter()
-        .filter_map(Value::as_object)
-        .flat_map(|fields| fields.keys());
-    let differing: BTreeSet<_> = fields
-        .filter(|name| change.old.get(name) != change.new.get(name))
-        .collect();
-    let part = |definition: &Value| {
-        differing
-            .iter()
-            .map(|name| (*name, definition[name].clone()))
-            .collect::<Value>()
-    };
-    let id = Digest::of(format!("{:?}", (&change.server, &change.tool, change.digest)).as_bytes());
-    html! {
-        article.card.question id={ "q-" (id) } {
-            header {
-                h2 { code { (Line(&change.tool)) } }
-                (view::badge(Tone::Info, "Definition changed"))
-                span.when { "MCP server " (Line(&change.server)) " · " (view::relative(change.changed_at)) }
-            }
-            div.halves.even {
-                section { h3 { "Pinned" } (view::arguments(&part(&change.old), usize::MAX)) }
-                section { h3 { "Now" } (view::arguments(&part(&change.new), usize::MAX)) }
-            }
-            (actions(visitor, "/tools/accept", html! {
-                p.muted { "Until the change is accepted, each call of this tool waits for approval." }
-                input type="hidden" name="server" value=(change.server);
-                input type="hidden" name="tool" value=(change.tool);
-                input type="hidden" name="digest" value=(change.digest);
-                button.primary { "Accept the change" }
-            }))
-        }
-    }
-}
-
-fn actions(visitor: &Token, path: &str, controls: Markup) -> Markup {
-    html! {
-        @if visitor.role.includes(Role::Approver) {
-            form.actions method="post" action=(path) { (controls) }
-        } @else {
-            div.actions { p.muted { "Answering needs a token with the role " code { "approver" } "." } }
         }
     }
 }

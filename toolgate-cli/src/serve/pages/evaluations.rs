@@ -11,7 +11,7 @@ pub(super) fn list(evaluations: &[RecordedEvaluation]) -> Markup {
     html! {
         ol.timeline #evaluations {
             @for recorded in evaluations {
-                @let link = html! { a href={ "/runs/" (recorded.id) } { (view::minute(recorded.at)) " UTC" } };
+                @let link = html! { a.at href={ "/runs/" (recorded.id) } { (view::minute(recorded.at)) " UTC" } };
                 @if let Some(Item { tone, title, body }) = recorded.evaluation.as_ref().and_then(timeline::claims) {
                     li.(tone) { header { div { (title) } (link) } (body) }
                 }

@@ -1,65 +1,65 @@
 //! The inbox: all that waits for a person, oldest first.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
+use std::ops::Range;
+use std::time::Duration;
 
-use axum::Form;
-use axum::extract::{Path, Query, State};
-use axum::response::Redirect;
+use axum::extract::{Query, State};
 use maud::{Markup, html};
-use serde::Deserialize;
-use toolgate::ApprovalId;
-use toolgate::journal::{ApprovalRecord, Inbox};
-use toolgate::record::{Digest, Timestamp};
+use toolgate::journal::{ApprovalRecord, ChangedTool, Inbox};
+use toolgate::{RunId, Store};
 
-use super::{Page, answer_form, cards};
+use super::cards::{self, Card, Specs};
+use super::inbox_search::{COMPACT, Search};
+use super::{Page, changed_tools, warnings};
 use crate::serve::App;
 use crate::serve::access::Visitor;
-use crate::serve::api::parse_id;
 use crate::serve::problem::Problem;
-use crate::serve::view::{self, Line, Section};
+use crate::serve::view::{self, Line, Section, Tone};
 
-const PAGE: usize = 25;
+const CARDS: usize = 25;
+const ROWS: usize = 100;
+/// A card that takes more bytes than this is shown whole only on its own page.
+const MAX_CARD: usize = 128 << 10;
 const MAX_CAUSE: usize = 300;
-
-#[derive(Deserialize)]
-pub(in crate::serve) struct Position {
-    /// Only calls that began to wait after this. Unlike an offset, it stays put as older ones are answered.
-    after: Option<Timestamp>,
-    /// The question that the visitor has just answered.
-    answered: Option<ApprovalId>,
-}
-
-#[derive(Deserialize)]
-pub(in crate::serve) struct Change {
-    server: String,
-    tool: String,
-    digest: Digest,
-}
+const SHORTCUTS: [(&str, &str); 8] = [
+    ("j", "Go to the next call"),
+    ("k", "Go to the previous call"),
+    ("o", "Open the call's own page"),
+    ("n", "Write a note, which Escape leaves"),
+    ("a", "Go to Approve, which Enter presses"),
+    ("r", "Go to Reject, which Enter presses"),
+    ("/", "Search"),
+    ("?", "Show or hide this list"),
+];
 
 pub(in crate::serve) async fn show(
     State(app): State<App>,
     visitor: Visitor,
-    Query(at): Query<Position>,
+    Query(search): Query<Search>,
 ) -> Page {
     let store = app.store_for(&visitor);
-    let (inbox, changed) = tokio::try_join!(store.inbox(), store.changed_tools())?;
-    let pending = &inbox.waiting;
-    let rest =
-        &pending[pending.partition_point(|record| Some(record.call.created_at) <= at.after)..];
-    // A page takes all the calls of its last millisecond, since the next page starts after that.
-    let last = rest
-        .iter()
-        .take(PAGE)
-        .next_back()
-        .map(|record| record.call.created_at);
-    let (calls, later) =
-        rest.split_at(rest.partition_point(|record| Some(record.call.created_at) <= last));
-    let specs: HashMap<_, _> = store.tool_versions().await?.into_iter().collect();
-    let answered = match at.answered {
-        Some(id) => Some(store.approval(id).await?),
-        None => None,
+    let inbox = checked_inbox(&store, &search).await?;
+    let mut changed = store.changed_tools().await?;
+    let waiting = inbox.waiting.len() + changed.len();
+    let (calls, page) = find(&inbox, &search)?;
+    changed.retain(|change| search.has_change(change));
+    let found = calls.len() + changed.len();
+    // Changed tools come before the oldest call.
+    changed.truncate(if page.start == 0 { CARDS } else { 0 });
+
+    let specs = Specs::load(&store).await?;
+    let shown = &calls[page.clone()];
+    let list = if search.is_compact() {
+        rows(&changed, shown, &specs)
+    } else {
+        cards(&app, &visitor, &changed, shown, &specs).await?
     };
-    let waiting = pending.len() + changed.len();
+    let has_tenants = store.tenant().is_none()
+        && inbox
+            .waiting
+            .iter()
+            .any(|record| record.call.tenant.is_some());
 
     let content = html! {
         header.title data-poll {
@@ -70,87 +70,164 @@ pub(in crate::serve) async fn show(
                     1 => "One question waits for an answer.",
                     _ => { (view::number(waiting as u64)) " questions wait for an answer, oldest first." },
                 }
+                @if search.narrows() { " The search finds " (view::number(found as u64)) "." }
+            }
+            nav.switch aria-label="View" {
+                @for (view, name) in [("", "Cards"), (COMPACT, "List")] {
+                    @let other = search.with_view(view);
+                    a href=(other.href(&[])) aria-current=[(other.is_compact() == search.is_compact()).then_some("true")] { (name) }
+                }
             }
         }
-        @if let Some(record) = &answered { (receipt(record)) }
-        div #troubles data-live="swap" { (troubles(&inbox)) }
-        div.stack #questions data-live="merge" {
-            @for change in changed.iter().take(PAGE) { (cards::changed_tool(change, &visitor)) }
-            @for record in calls { (cards::call(record, specs.get(&record.call.definition), &visitor)) }
+        (search.form(has_tenants))
+        div.card #shortcuts popover {
+            h2 { "Shortcuts" }
+            dl { @for (key, meaning) in SHORTCUTS { dt { kbd { (key) } } dd { (meaning) } } }
         }
+        div.notices #troubles data-live="swap" { (troubles(&inbox, &specs)) }
+        (list)
         div #rest data-live="swap" {
             @if waiting == 0 && inbox.unverified.is_empty() {
                 (view::empty("All clear", html! {
                     "A call shows up here as soon as a rule with " code { "verdict = \"defer\"" } " pauses it. "
                     "See " a href="/tools" { "which rules reach each tool" } "."
                 }))
+            } @else if found == 0 && search.narrows() {
+                (view::empty("Nothing matches", html! { "Each word must be somewhere in a call, and a filter must match exactly." }))
             }
-            nav.pages aria-label="Pages" {
-                @if at.after.is_some() { a.button href="/" { "Oldest" } }
-                @if !later.is_empty() {
-                    @if let Some(last) = last {
-                        a.button href={ "/?after=" (last) } { (view::number(later.len() as u64)) " newer" }
-                    }
-                }
-            }
+            (paging(&search, &calls, page))
         }
     };
     view::framed(&app, &visitor, Section::Inbox, Some(waiting), content).await
 }
 
-/// What people must hear of, though there is nothing to answer.
-fn troubles(inbox: &Inbox) -> Markup {
+/// The calls that a search finds, and which of them are on its page.
+fn find<'a>(
+    inbox: &'a Inbox,
+    search: &Search,
+) -> Result<(Vec<&'a ApprovalRecord>, Range<usize>), Problem> {
+    let calls: Vec<_> = inbox
+        .waiting
+        .iter()
+        .filter(|record| search.has_call(record))
+        .collect();
+    let page = search.page(&calls, if search.is_compact() { ROWS } else { CARDS })?;
+    Ok((calls, page))
+}
+
+/// The store keeps the questions of a run that has verified once. So the runs on the page are checked again.
+async fn checked_inbox(store: &Store, search: &Search) -> Result<Inbox, Problem> {
+    let inbox = store.inbox().await?;
+    let (calls, page) = find(&inbox, search)?;
+    let runs: HashSet<RunId> = calls[page]
+        .iter()
+        .map(|record| record.call.run_id)
+        .collect();
+    let mut all_verify = true;
+    for run in runs {
+        all_verify &= store.verify_run(run).await.is_ok();
+    }
+    if all_verify {
+        return Ok(inbox);
+    }
+    Ok(store.inbox().await?)
+}
+
+async fn cards(
+    app: &App,
+    visitor: &Visitor,
+    changed: &[ChangedTool],
+    calls: &[&ApprovalRecord],
+    specs: &Specs,
+) -> Result<Markup, Problem> {
+    let mut cards: Vec<_> = changed
+        .iter()
+        .map(|change| changed_tools::card(change, visitor))
+        .collect();
+    for record in calls {
+        let card = Card::load(app, visitor, record, specs).await?;
+        let whole = card.whole(&[]);
+        cards.push(if whole.0.len() <= MAX_CARD {
+            whole
+        } else {
+            card.stub()
+        });
+    }
+    Ok(html! { div.stack #questions data-live="merge" { @for card in cards { (card) } } })
+}
+
+/// A row has no buttons, since it does not show all that would be approved.
+fn rows(changed: &[ChangedTool], calls: &[&ApprovalRecord], specs: &Specs) -> Markup {
     html! {
-        @for failure in inbox.unverified.iter().take(PAGE) {
+        div.card { table.calls {
+            thead { tr { th { "Call" } th { "Kind" } th { "Actor" } th { "Since" } } }
+            tbody #questions data-live="merge" {
+                @for change in changed {
+                    tr id={ "q-" (changed_tools::element_id(change)) } tabindex="-1" {
+                        td.lead { a.address href=(changed_tools::address(&change.server, &change.tool)) { code { strong { (Line(&change.tool)) } } " of " (Line(&change.server)) } }
+                        td { (view::badge(Tone::Info, "Definition changed")) }
+                        td {}
+                        td.muted { (view::relative(change.changed_at)) }
+                    }
+                }
+                @for ApprovalRecord { call, .. } in calls {
+                    @let destinations = specs.destinations(call.definition);
+                    tr id={ "q-" (call.id) } tabindex="-1" {
+                        td.lead {
+                            a.address href={ "/approvals/" (call.id) } { code { strong { (Line(&call.tool)) } } " " (view::gist(&call.args, destinations)) }
+                            @if call.leak.is_some() { " " (view::badge(Tone::Bad, "private data")) }
+                            @if !call.unvouched.is_empty() { " " (view::badge(Tone::Bad, "not vouched for")) }
+                            @if warnings::has_look_alike(call, destinations) { " " (view::badge(Tone::Bad, "look-alike")) }
+                        }
+                        td { (cards::kind_badge(call.kind)) }
+                        td { (Line(call.actor.as_ref().map_or("", |actor| &actor.id))) }
+                        td.muted { (view::relative(call.created_at)) }
+                    }
+                }
+            }
+        } }
+    }
+}
+
+fn paging(search: &Search, calls: &[&ApprovalRecord], page: Range<usize>) -> Markup {
+    const TICK: Duration = Duration::from_millis(1);
+    let older = calls[..page.start]
+        .last()
+        .map(|record| record.call.created_at.plus(TICK).to_string());
+    let newer = calls
+        .get(page.end)
+        .map(|record| record.call.created_at.minus(TICK).to_string());
+    html! {
+        nav.pages aria-label="Pages" {
+            @if let Some(before) = older {
+                a.button href=(search.href(&[])) { "Oldest" }
+                a.button rel="prev" href=(search.href(&[("before", &before)])) { (view::number(page.start as u64)) " older" }
+            }
+            @if let Some(after) = newer {
+                a.button rel="next" href=(search.href(&[("after", &after)])) { (view::number((calls.len() - page.end) as u64)) " newer" }
+            }
+        }
+    }
+}
+
+/// What people must hear of, though there is nothing to answer.
+fn troubles(inbox: &Inbox, specs: &Specs) -> Markup {
+    html! {
+        @for failure in inbox.unverified.iter().take(CARDS) {
             p.notice.bad {
                 strong { "A run does not verify, so its questions are not shown. " }
                 (view::run_link(failure.run)) ": " (Line(&failure.problem))
             }
         }
-        @for ApprovalRecord { call, not_run, .. } in inbox.not_run.iter().rev().take(PAGE) {
+        @if inbox.unverified.len() > CARDS {
+            p.notice.bad { (inbox.unverified.len() - CARDS) " more do not verify. " code { "toolgate audit verify" } " lists them." }
+        }
+        @for ApprovalRecord { call, not_run, .. } in inbox.not_run.iter().rev().take(CARDS) {
             p.notice.wait {
-                code { (Line(&call.tool)) } " was approved and could not run, in run " (view::run_link(call.run_id)) ": "
+                code { (Line(&call.tool)) } " (" (view::gist(&call.args, specs.destinations(call.definition)))
+                ") was approved and could not run, in run " (view::run_link(call.run_id)) ": "
                 (view::clipped(not_run.as_deref().unwrap_or_default(), MAX_CAUSE))
             }
         }
     }
-}
-
-fn receipt(ApprovalRecord { call, answer, .. }: &ApprovalRecord) -> Markup {
-    html! {
-        p.notice.info #receipt role="status" {
-            code { (Line(&call.tool)) }
-            @match answer {
-                Some(answer) => {
-                    " was " @if answer.args.is_some() { "edited and " } (answer.choice) " by " (Line(&answer.by)) ". "
-                },
-                None => " still waits for more approvals. ",
-            }
-            a href={ "/runs/" (call.run_id) } { "Follow the run" }
-        }
-    }
-}
-
-pub(in crate::serve) async fn answer(
-    State(app): State<App>,
-    visitor: Visitor,
-    Path(id): Path<String>,
-    Form(fields): Form<Vec<(String, String)>>,
-) -> Result<Redirect, Problem> {
-    let record = app.store_for(&visitor).approval(parse_id(&id)?).await?;
-    let id = answer_form::read(fields, &record.call)?
-        .record(&app, &id, &visitor)
-        .await?;
-    Ok(Redirect::to(&format!("/?answered={id}")))
-}
-
-pub(in crate::serve) async fn accept(
-    State(app): State<App>,
-    visitor: Visitor,
-    Form(change): Form<Change>,
-) -> Result<Redirect, Problem> {
-    app.store_for(&visitor)
-        .accept_tool(&change.server, &change.tool, change.digest, &visitor.name)
-        .await?;
-    Ok(Redirect::to("/"))
 }

@@ -8,15 +8,14 @@ use serde::Deserialize;
 use toolgate::journal::{Ranked, VerdictCounts};
 use toolgate::record::Timestamp;
 
-use super::Page;
+use super::{Page, given};
 use crate::serve::App;
 use crate::serve::access::Visitor;
+use crate::serve::problem::Problem;
 use crate::serve::view::{self, Line, Section, Tone, VERDICTS};
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, PartialEq)]
 enum Span {
-    #[default]
     Day,
     Week,
     Month,
@@ -63,7 +62,7 @@ impl Span {
 #[derive(Deserialize)]
 pub(in crate::serve) struct Choice {
     #[serde(default)]
-    span: Span,
+    span: String,
 }
 
 pub(in crate::serve) async fn show(
@@ -72,8 +71,14 @@ pub(in crate::serve) async fn show(
     Query(choice): Query<Choice>,
 ) -> Page {
     let store = app.store_for(&visitor);
-    let period = choice.span.period();
-    let columns = choice.span.columns();
+    let key = given(&choice.span).unwrap_or(Span::Day.key());
+    let Some(chosen) = Span::ALL.into_iter().find(|span| span.key() == key) else {
+        return Err(Problem::invalid(format_args!(
+            "{key:?} is not a span; choose day, week or month"
+        )));
+    };
+    let period = chosen.period();
+    let columns = chosen.columns();
     let now = store.now().millis();
     let last_column = Timestamp::from_millis(now - now % period.as_millis() as i64);
     let since = last_column.minus(period * (columns - 1));
@@ -90,6 +95,9 @@ pub(in crate::serve) async fn show(
         .map(|index| column(since.plus(period * index)))
         .collect();
     let totals = activity.verdicts();
+    let from = view::utc(since, "%Y-%m-%dT%H:%M");
+    let runs =
+        |filters: &[(&str, &str)]| view::href("/runs", &[filters, &[("since", &*from)]].concat());
 
     let content = html! {
         header.title {
@@ -97,7 +105,7 @@ pub(in crate::serve) async fn show(
             p { "Every decision since " (view::minute(since)) " UTC." }
             nav.switch aria-label="Span" {
                 @for span in Span::ALL {
-                    a href={ "/overview?span=" (span.key()) } aria-current=[(span == choice.span).then_some("true")] { (span.label()) }
+                    a href={ "/overview?span=" (span.key()) } aria-current=[(span == chosen).then_some("true")] { (span.label()) }
                 }
             }
         }
@@ -105,9 +113,9 @@ pub(in crate::serve) async fn show(
         div.stack {
             div.totals {
                 @for (verdict, name) in VERDICTS.into_iter().zip(["Allowed", "Deferred", "Denied"]) {
-                    a.card.(Tone::from(verdict)) href={ "/runs?verdict=" (verdict) } { span { (name) } strong { (view::number(totals.of(verdict))) } }
+                    a.card.(Tone::from(verdict)) href=(runs(&[("verdict", verdict.as_str())])) { span { (name) } strong { (view::number(totals.of(verdict))) } }
                 }
-                a.card.plain href="/endpoints" { span { "Requests blocked" } strong { (view::number(activity.blocked_total)) } }
+                a.card.plain href=(runs(&[("trouble", "blocked")])) { span { "Requests blocked" } strong { (view::number(activity.blocked_total)) } }
             }
             @if totals.total() == 0 {
                 (view::empty("No decisions in this span", html! { "Choose a longer span, or run an agent that calls a tool." }))
@@ -116,10 +124,10 @@ pub(in crate::serve) async fn show(
             }
             div.panels {
                 (ranking("Most denied tools", Tone::Bad, &activity.denied, html! { "No call was denied." }, |denied| html! {
-                    a href={ "/runs?verdict=DENY&tool=" (denied.what) } { code { (Line(&denied.what)) } }
+                    a href=(runs(&[("verdict", "DENY"), ("tool", &denied.what)])) { code { (Line(&denied.what)) } }
                 }))
                 (ranking("Blocked endpoints", Tone::Plain, &activity.blocked, html! { "No request was blocked." }, |blocked| html! {
-                    a href={ "/runs/" (blocked.example) } { code { (Line(&blocked.what)) } }
+                    a href=(runs(&[("request", &blocked.what)])) { code { (Line(&blocked.what)) } }
                 }))
             }
             (ranking("Where the shadow policy disagrees", Tone::Info, &activity.disagreements, html! {
@@ -138,7 +146,7 @@ fn ranking<T>(
     tone: Tone,
     rows: &[Ranked<T>],
     if_empty: Markup,
-    name: fn(&Ranked<T>) -> Markup,
+    name: impl Fn(&Ranked<T>) -> Markup,
 ) -> Markup {
     html! {
         section.card.panel {

@@ -1,30 +1,78 @@
-//! The address of one question, for a link in a message.
+//! One question at an address of its own, and the answer to it.
 
-use std::time::Duration;
-
+use axum::Form;
 use axum::extract::{Path, State};
-use axum::response::Redirect;
+use axum::response::{IntoResponse as _, Redirect, Response};
+use maud::html;
+use toolgate::journal::ApprovalRecord;
 
+use super::cards::{Card, Specs};
+use super::{Page, answer_form, refused};
 use crate::serve::App;
 use crate::serve::access::Visitor;
-use crate::serve::api::parse_id;
 use crate::serve::problem::Problem;
+use crate::serve::view::{self, Section};
 
-/// Leads to the inbox from that call on while it waits, and to its run afterwards.
 pub(in crate::serve) async fn show(
     State(app): State<App>,
     visitor: Visitor,
     Path(id): Path<String>,
-) -> Result<Redirect, Problem> {
-    let store = app.store_for(&visitor);
-    let record = store.approval(parse_id(&id)?).await?;
-    let call = &record.call;
-    if !record.open || record.answer.is_some() || call.is_expired(store.now()) {
-        return Ok(Redirect::to(&format!("/runs/{}", call.run_id)));
+) -> Page {
+    let record = find(&app, &visitor, &id).await?;
+    page(&app, &visitor, &record, None, &[]).await
+}
+
+/// Leads to the question's own page, where a second press can land on no other call.
+pub(in crate::serve) async fn answer(
+    State(app): State<App>,
+    visitor: Visitor,
+    Path(id): Path<String>,
+    Form(fields): Form<Vec<(String, String)>>,
+) -> Result<Response, Problem> {
+    let record = find(&app, &visitor, &id).await?;
+    let recorded = async {
+        let given = answer_form::read(fields.clone(), &record.call)?;
+        given.record(&app, &id, &visitor).await
+    };
+    match recorded.await {
+        Ok(id) => Ok(Redirect::to(&format!("/approvals/{id}")).into_response()),
+        Err(problem) => {
+            // Someone else may have answered meanwhile.
+            let record = find(&app, &visitor, &id).await?;
+            refused(
+                &problem,
+                page(&app, &visitor, &record, Some(&problem), &fields).await,
+            )
+        }
     }
-    let just_before = call.created_at.minus(Duration::from_millis(1));
-    Ok(Redirect::to(&format!(
-        "/?after={just_before}#q-{}",
-        call.id
-    )))
+}
+
+/// The question, if its run verifies as it is now.
+async fn find(app: &App, visitor: &Visitor, id: &str) -> Result<ApprovalRecord, Problem> {
+    let store = app.store_for(visitor);
+    let record = store.approval(store.find_approval(id).await?).await?;
+    store.verify_run(record.call.run_id).await?;
+    Ok(record)
+}
+
+async fn page(
+    app: &App,
+    visitor: &Visitor,
+    record: &ApprovalRecord,
+    problem: Option<&Problem>,
+    fields: &[(String, String)],
+) -> Page {
+    let specs = Specs::load(&app.store_for(visitor)).await?;
+    let card = Card::load(app, visitor, record, &specs).await?;
+    let content = html! {
+        div data-live="swap" #heading {
+            header.title data-poll[card.waits()] {
+                h1 { "Call " span.id { (format!("{:.8}", record.call.id)) } }
+                p { a href="/" { "Back to the inbox" } }
+            }
+        }
+        @if let Some(problem) = problem { (view::problem(&problem.detail)) }
+        div.stack #questions { (card.whole(fields)) }
+    };
+    view::framed(app, visitor, Section::Inbox, None, content).await
 }

@@ -1,13 +1,12 @@
-//! Signing in and out, and the pages that say why a request failed.
+//! Signing in and out.
 
 use std::net::SocketAddr;
 
 use axum::Form;
-use axum::extract::{Extension, Query, Request, State};
+use axum::extract::{Extension, Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{AppendHeaders, IntoResponse, Redirect, Response};
-use maud::html;
+use maud::{Markup, html};
 use serde::Deserialize;
 use toolgate::journal::{Bearer, Role, Token};
 use toolgate::listen::Peer;
@@ -17,7 +16,7 @@ use crate::serve::App;
 use crate::serve::access::is_https;
 use crate::serve::access::oidc::{Callback, SingleSignOn};
 use crate::serve::problem::Problem;
-use crate::serve::view::{Line, bare};
+use crate::serve::view::{self, bare};
 
 #[derive(Deserialize)]
 pub(in crate::serve) struct Link {
@@ -26,7 +25,10 @@ pub(in crate::serve) struct Link {
 
 #[derive(Deserialize)]
 pub(in crate::serve) struct Credentials {
+    #[serde(default)]
     token: String,
+    /// That of a sign-in link, in place of a token.
+    code: Option<String>,
     #[serde(default)]
     next: String,
 }
@@ -37,33 +39,33 @@ pub(in crate::serve) struct Destination {
     next: String,
 }
 
-pub(in crate::serve) async fn by_link(
-    State(app): State<App>,
-    Extension(Peer(peer)): Extension<Peer>,
-    headers: HeaderMap,
-    Query(link): Query<Link>,
-) -> Response {
+/// A chat program fetches a link to preview it, so only the press of a button spends one.
+pub(in crate::serve) async fn show(State(app): State<App>, Query(link): Query<Link>) -> Response {
     let Some(code) = link.code else {
         return form(&app, StatusCode::UNAUTHORIZED, None, "/");
     };
-    match app.access.sessions.redeem(&code) {
-        Some(token) => begin(&app, token, peer, &headers, "/").await,
-        None => form(
-            &app,
-            StatusCode::UNAUTHORIZED,
-            Some("that link has been used, or has lapsed"),
-            "/",
-        ),
-    }
+    let content = html! {
+        p { "This link signs you in once." }
+        form method="post" action="/login" { button.primary name="code" value=(code) autofocus { "Sign in" } }
+    };
+    bare("Sign in", content).into_response()
 }
 
-pub(in crate::serve) async fn by_token(
+pub(in crate::serve) async fn submit(
     State(app): State<App>,
     Extension(Peer(peer)): Extension<Peer>,
     headers: HeaderMap,
-    Form(Credentials { token, next }): Form<Credentials>,
+    Form(Credentials { token, code, next }): Form<Credentials>,
 ) -> Response {
-    begin(&app, Token::digest(&token), peer, &headers, own_page(&next)).await
+    let token = match code {
+        Some(code) => app.access.sessions.redeem(&code),
+        None => Some(Token::digest(&token)),
+    };
+    let Some(token) = token else {
+        let problem = "that link has been used, or has lapsed";
+        return form(&app, StatusCode::UNAUTHORIZED, Some(problem), "/");
+    };
+    begin(&app, token, peer, &headers, own_page(&next)).await
 }
 
 /// Sends a visitor to the identity provider.
@@ -171,41 +173,16 @@ pub(in crate::serve) async fn out(
     Ok(([(header::SET_COOKIE, cookie)], Redirect::to("/")))
 }
 
-/// Turns a page's [`Problem`] into the sign-in form, or into words for a person.
-pub(in crate::serve) async fn explain_problems(
-    State(app): State<App>,
-    request: Request,
-    next: Next,
-) -> Response {
-    // After signing in, a visitor goes back only to a page that can be fetched again.
-    let wanted = if request.method().is_safe() {
-        request.uri().path_and_query().cloned()
-    } else {
-        None
-    };
-    let mut response = next.run(request).await;
-    match response.extensions_mut().remove() {
-        None => response,
-        Some(Problem {
-            status: status @ StatusCode::UNAUTHORIZED,
-            ..
-        }) => form(
-            &app,
-            status,
-            None,
-            wanted.as_ref().map_or("/", |wanted| wanted.as_str()),
-        ),
-        Some(Problem { status, detail }) => {
-            let content = html! { p.sentence role="alert" { (Line(&detail)) } a.button href="/" { "Go to the inbox" } };
-            (status, bare("That did not work", content)).into_response()
-        }
-    }
+fn form(app: &App, status: StatusCode, problem: Option<&str>, next: &str) -> Response {
+    let notice = html! { @if let Some(problem) = problem { (view::problem(problem)) } };
+    form_after(app, status, notice, next)
 }
 
-fn form(app: &App, status: StatusCode, problem: Option<&str>, next: &str) -> Response {
+/// The sign-in form, below a notice.
+pub(super) fn form_after(app: &App, status: StatusCode, notice: Markup, next: &str) -> Response {
     let provider = app.access.single_sign_on.as_ref();
     let content = html! {
-        @if let Some(problem) = problem { p.notice.bad.sentence role="alert" { (Line(problem)) } }
+        (notice)
         // It is a link, since the content security policy lets no form lead to another site.
         @if let Some(provider) = provider {
             a.button #single-sign-on href=(provider.start_url(next)) { "Continue with single sign-on" }

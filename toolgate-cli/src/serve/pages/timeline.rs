@@ -4,16 +4,24 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use maud::{Markup, html};
+use serde_json::Value;
 use toolgate::Message;
+use toolgate::journal::{Inspection, Trouble};
 use toolgate::record::{
-    Body, CallId, CallResult, Choice, ClaimOutcome, Content, Ending, Entry, Evaluation, Event,
-    Intercept, Judgement, Opinion, PendingKind, Thread,
+    Answer, Body, CallId, CallResult, Choice, ClaimOutcome, Content, Ending, Entry, Evaluation,
+    Event, ExitStatus, Intercept, Json, Judgement, Opinion, PendingKind, Reply, Thread, Timestamp,
 };
 
-use crate::serve::view::{self, Line, Lines, Tone};
+use super::cards::Specs;
+use crate::serve::view::{self, Address, Line, Lines, Tone};
 
 /// How much of one value is shown. `toolgate audit export` gives all of it.
 const MAX_TEXT: usize = 8000;
+/// A page ends after the event that takes it past this many bytes.
+const MAX_PAGE: usize = 2 << 20;
+/// How many levels of sub-agents are set further in.
+const MAX_INDENT: usize = 3;
+const MAX_NAME: usize = 100;
 
 pub(super) struct Item {
     pub(super) tone: Tone,
@@ -29,176 +37,371 @@ fn note(tone: Tone, title: Markup) -> Option<Item> {
     item(tone, title, html! {})
 }
 
-pub(super) fn items(entries: &[Entry], shown: Range<usize>) -> Markup {
-    let judged = entries.iter().filter_map(|entry| match &entry.event {
-        Event::Decided(judged) => Some((judged.call, &*judged.tool)),
-        _ => None,
-    });
-    let tools: HashMap<_, _> = judged.collect();
-    html! {
-        @for (index, entry) in shown.clone().zip(&entries[shown]) {
-            @if let Some(Item { tone, title, body }) = describe(&entry.event, &tools) {
-                li.(tone) id={ "e" (index) } {
-                    header { div { (title) } time datetime=(entry.at) title=(entry.at) { (view::utc(entry.at, "%H:%M:%S")) } }
-                    (body)
+pub(super) struct Timeline<'a> {
+    run: &'a Inspection,
+    specs: &'a Specs,
+    /// For each call, every decision on it with its position.
+    decisions: HashMap<CallId, Vec<(usize, &'a Judgement)>>,
+    /// For each event, the calls that it asks for.
+    requests: HashMap<usize, Vec<CallId>>,
+    is_clean: bool,
+}
+
+impl<'a> Timeline<'a> {
+    pub(super) fn new(run: &'a Inspection, specs: &'a Specs) -> Self {
+        let mut timeline = Self {
+            run,
+            specs,
+            decisions: HashMap::new(),
+            requests: HashMap::new(),
+            is_clean: run.problem.is_none(),
+        };
+        for (index, entry) in run.entries.iter().enumerate() {
+            let Some(Entry { event, .. }) = entry else {
+                continue;
+            };
+            timeline.is_clean &= Trouble::of(event).is_none();
+            if let Event::Decided(judged) = event {
+                timeline
+                    .decisions
+                    .entry(judged.call)
+                    .or_default()
+                    .push((index, judged));
+            }
+        }
+        for (id, call) in &run.calls {
+            timeline.requests.entry(call.event).or_default().push(*id);
+        }
+        timeline
+    }
+
+    /// As many of the `wanted` events as fit a page, and the position of the first that is not among them.
+    pub(super) fn items(&self, wanted: Range<usize>) -> (Markup, usize) {
+        let mut items = html! {};
+        for index in wanted.clone() {
+            if items.0.len() > MAX_PAGE {
+                return (items, index);
+            }
+            items.0 += &self.entry(index).0;
+        }
+        (items, wanted.end)
+    }
+
+    fn entry(&self, index: usize) -> Markup {
+        let entry = self.run.entries[index].as_ref();
+        let is_changed = self.run.changed_event == Some(index);
+        let described = match entry {
+            None => note(Tone::Bad, html! { strong { "This event does not read" } }),
+            Some(entry) => self.describe(index, entry),
+        };
+        let described = described.or_else(|| {
+            note(Tone::Bad, html! { "The run began or paused" }).filter(|_| is_changed)
+        });
+        let Some(Item { tone, title, body }) = described else {
+            return html! {};
+        };
+        let thread = entry.and_then(|entry| self.thread_of(&entry.event));
+        let parents = std::iter::successors(thread, |call| self.run.calls.get(call)?.thread);
+        let indent = match parents.take(MAX_INDENT).count() {
+            0 => String::new(),
+            depth => format!("nested nested-{depth}"),
+        };
+        html! {
+            li.(if is_changed { Tone::Bad } else { tone }).(indent) id={ "e" (index) } {
+                header {
+                    div { (title) }
+                    a.at href={ "?from=" (index) "#e" (index) } { "#" (index) @if let Some(entry) = entry { " · " (view::second(happened_at(entry))) } }
                 }
+                @if let Some(parent) = thread { small { "In the sub-agent of " (self.name(parent, index)) } }
+                @if is_changed { p.notice.bad { strong { "The record stops verifying at this event." } } }
+                (body)
             }
         }
     }
-}
 
-fn describe(event: &Event, tools: &HashMap<CallId, &str>) -> Option<Item> {
-    let tool = |call: &CallId| html! { code { @if let Some(name) = tools.get(call) { (Line(name)) } @else { (call) } } };
-    let within = |thread: &Thread| html! { @if let Some(call) = thread { span.muted { " in the sub-agent of " (tool(call)) } } };
-    match event {
-        // The page's heading tells of the start, and a question of the pause.
-        Event::Started(_) | Event::Paused => None,
-        Event::StateGiven { types } => note(
-            Tone::Plain,
-            html! { "It has its own " @for kind in types { code { (Line(&kind.name)) } " " } },
-        ),
-        Event::Briefed {
-            thread,
-            agent,
-            instructions,
-            ..
-        } => item(
-            Tone::Plain,
-            html! { "Agent " strong { (Line(agent)) } " took over" (within(thread)) },
-            html! { @if !instructions.is_empty() { (folded("Instructions", instructions)) } },
-        ),
-        Event::Prompted { thread, messages } => item(
-            Tone::Info,
-            html! { strong { "Prompt" } (within(thread)) },
-            html! { @for each in messages { (message(each)) } },
-        ),
-        Event::Replied { thread, reply } => item(
-            Tone::Plain,
-            html! { strong { "Model" } (within(thread)) },
-            message(&Message::Assistant(reply.clone())),
-        ),
-        Event::Disarmed { thread, text } => item(
-            Tone::Wait,
-            html! { "The next turn has made-up addresses, and was shown without them" (within(thread)) },
-            quotation(text),
-        ),
-        Event::MarkedPrivate { call } => note(
-            Tone::Plain,
-            html! { (tool(call)) " marked its result as private" },
-        ),
-        Event::Corrected { thread, text, .. } => item(
-            Tone::Wait,
-            html! { "The answer was sent back" (within(thread)) },
-            quotation(text),
-        ),
-        Event::Requested(call) => item(
-            Tone::Plain,
-            html! { "A client asked for " code { (Line(&call.name)) } },
-            folded("Arguments", &call.arguments),
-        ),
-        Event::Decided(judged) => decision(judged),
-        Event::Asked(call) => item(
-            Tone::Wait,
-            html! {
-                @if call.kind == PendingKind::Approval { "A person was asked to approve " } @else { "A person was asked what became of " }
-                (tool(&call.call))
+    /// The conversation that an event belongs to.
+    fn thread_of(&self, event: &Event) -> Thread {
+        let call = match event {
+            Event::Briefed { thread, .. }
+            | Event::Prompted { thread, .. }
+            | Event::Replied { thread, .. }
+            | Event::Disarmed { thread, .. }
+            | Event::Corrected { thread, .. } => return *thread,
+            Event::Decided(judged) => judged.call,
+            Event::Asked(pending) => pending.call,
+            Event::Exchanged(exchange) => exchange.call?,
+            Event::Accessed(access) => access.call,
+            Event::Spawned(spawn) => spawn.call?,
+            Event::Exited(exit) => exit.call,
+            Event::PartlyApproved { call, .. }
+            | Event::Answered { call, .. }
+            | Event::Began { call }
+            | Event::Halted { call }
+            | Event::Repeated { call, .. }
+            | Event::Skipped { call, .. }
+            | Event::Lost { call, .. }
+            | Event::Retried { call }
+            | Event::MarkedPrivate { call }
+            | Event::Undelivered { call, .. }
+            | Event::Returned { call, .. } => *call,
+            _ => return None,
+        };
+        self.run.calls.get(&call)?.thread
+    }
+
+    /// The latest decision on a call as of an event. An edit changes its arguments.
+    fn decision_on(&self, call: CallId, index: usize) -> Option<&'a Judgement> {
+        let mut decisions = self.decisions.get(&call)?.iter().rev();
+        Some(decisions.find(|(at, _)| *at <= index)?.1)
+    }
+
+    /// A call's tool and id.
+    fn name(&self, call: CallId, index: usize) -> Markup {
+        let requested = self.run.calls.get(&call).map(|call| &*call.request.name);
+        let tool = self
+            .decision_on(call, index)
+            .map(|judged| &*judged.tool)
+            .or(requested);
+        html! {
+            @if let Some(tool) = tool { code { (Line(view::split(tool, MAX_NAME).0)) } " " }
+            span.muted { (call) }
+        }
+    }
+
+    /// The same with its main arguments, which tell it from another call of that tool.
+    fn call(&self, call: CallId, index: usize) -> Markup {
+        let judged = self.decision_on(call, index);
+        let judged =
+            judged.filter(|judged| judged.args.as_object().is_some_and(|args| !args.is_empty()));
+        html! {
+            (self.name(call, index))
+            @if let Some(judged) = judged { " (" (view::gist(&judged.args, self.specs.destinations(judged.definition))) ")" }
+        }
+    }
+
+    /// An answer to a question about `call`, as of an event.
+    pub(super) fn answer(&self, call: CallId, answer: &Answer, index: usize, then: Markup) -> Item {
+        let judged = self.decision_on(call, index);
+        let destinations =
+            judged.map_or(&[][..], |judged| self.specs.destinations(judged.definition));
+        let is_yes = matches!(answer.choice, Choice::Approved | Choice::Happened);
+        Item {
+            tone: if is_yes { Tone::Good } else { Tone::Bad },
+            title: html! {
+                (self.call(call, index)) " was "
+                strong { @if answer.args.is_some() { "edited and " } (answer.choice) } " by " strong { (Line(&answer.by)) }
             },
-            html! { @for value in &call.unvouched { p.muted { "Nobody vouched for " code { (Line(value)) } } } },
-        ),
-        Event::Answered { call, answer, .. } | Event::PartlyApproved { call, answer, .. } => item(
-            if matches!(answer.choice, Choice::Approved | Choice::Happened) {
-                Tone::Good
-            } else {
-                Tone::Bad
-            },
-            html! { (tool(call)) " was " strong { (answer.choice) } " by " strong { (Line(&answer.by)) } },
-            html! {
-                @if let Some(note) = &answer.note { (quotation(note)) }
-                @if let Some(args) = &answer.args { p { "With these arguments instead" } (view::arguments(args, usize::MAX)) }
+            body: html! {
+                @if let Some(note) = &answer.note { blockquote { (Lines(note)) } }
+                @if let Some(args) = &answer.args { p { "With these arguments instead" } (view::arguments(args, destinations, usize::MAX)) }
                 p.muted {
-                    "Given " (view::minute(answer.at)) " UTC, known by " (answer.known_by)
+                    "Known by " (answer.known_by)
+                    @if !answer.meets.is_empty() { ", as an approver for " (Line(&answer.meets.join(", "))) }
                     @if answer.remember { ", for the rest of the session" }
                     @if answer.vouch { ", vouching for its destinations" }
+                    ". " (then)
                 }
             },
-        ),
-        Event::Restored { at } => note(
-            Tone::Bad,
-            html! { "The store was put back from a backup on " (view::minute(*at)) " UTC, and what the run did after that backup is lost" },
-        ),
-        Event::Halted { call } => note(Tone::Wait, html! { (tool(call)) " was stopped by a halt" }),
-        Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
-        Event::Skipped { call, after } => note(
-            Tone::Bad,
-            html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" },
-        ),
-        Event::Lost { call, cause } => note(
-            Tone::Bad,
-            html! { (tool(call)) " left no result: " (Line(cause)) },
-        ),
-        Event::Retried { call } => note(Tone::Wait, html! { (tool(call)) " is tried again" }),
-        Event::Returned { call, result } => match result {
-            CallResult::Output { value, .. } | CallResult::Delegated(value) => item(
-                Tone::Plain,
-                html! { (tool(call)) " returned" },
-                block(&view::pretty(value)),
-            ),
-            CallResult::Error(error) => {
-                item(Tone::Bad, html! { (tool(call)) " failed" }, block(error))
+        }
+    }
+
+    fn reply(&self, reply: &Reply, ids: &[CallId]) -> Markup {
+        html! {
+            @if reply.text.starts_with('{') { (json_text(&reply.text)) }
+            @else if !reply.text.is_empty() { (quotation(&reply.text)) }
+            @for (at, call) in reply.calls.iter().enumerate() {
+                @let summary = html! { "Asks for " (view::clipped(&call.name, MAX_NAME)) @if let Some(id) = ids.get(at) { " " (id) } };
+                (folded(summary, json_text(&call.arguments)))
             }
-            CallResult::Invalid(problem) => item(
-                Tone::Bad,
-                html! { (tool(call)) " was not a valid call" },
-                block(problem),
+        }
+    }
+
+    fn message(&self, message: &Message) -> Markup {
+        html! {
+            @match message {
+                Message::User { text, images } => {
+                    (quotation(text))
+                    @if !images.is_empty() { p.muted { "Pictures: " (images.len()) } }
+                },
+                Message::Assistant(reply) => (self.reply(reply, &[])),
+                Message::Tool(result) => (folded("An earlier tool result", view::json(&result.content, MAX_TEXT))),
+            }
+        }
+    }
+
+    fn describe(&self, index: usize, Entry { at, event }: &Entry) -> Option<Item> {
+        let tool = |call: &CallId| self.call(*call, index);
+        let requested = self.requests.get(&index).map_or(&[][..], Vec::as_slice);
+        match event {
+            // The page's heading tells of the start, and a question of the pause.
+            Event::Started(_) | Event::Paused => None,
+            Event::StateGiven { types } => note(
+                Tone::Plain,
+                html! { "It has its own " @for kind in types { code { (Line(&kind.name)) } " " } },
             ),
-        },
-        Event::Exchanged(intercept) => exchange(intercept),
-        Event::Accessed(access) => {
-            note(Tone::Plain, html! { "File: " (Line(&access.to_string())) })
+            Event::Briefed {
+                agent,
+                instructions,
+                ..
+            } => item(
+                Tone::Plain,
+                html! { "Agent " strong { (Line(agent)) } " took over" },
+                html! { @if !instructions.is_empty() { (folded("Instructions", block(instructions))) } },
+            ),
+            Event::Prompted { messages, .. } => item(
+                Tone::Info,
+                html! { strong { "Prompt" } },
+                html! { @for each in messages { (self.message(each)) } },
+            ),
+            Event::Replied { reply, .. } => item(
+                Tone::Plain,
+                html! { strong { "Model" } },
+                self.reply(reply, requested),
+            ),
+            Event::Disarmed { text, .. } => item(
+                Tone::Wait,
+                html! { "The next turn has made-up addresses, and was shown without them" },
+                quotation(text),
+            ),
+            Event::MarkedPrivate { call } => note(
+                Tone::Plain,
+                html! { (tool(call)) " marked its result as private" },
+            ),
+            Event::Corrected { text, .. } => item(
+                Tone::Wait,
+                html! { "The answer was sent back" },
+                quotation(text),
+            ),
+            Event::Requested(call) => item(
+                Tone::Plain,
+                html! { "A client asked for " code { (view::clipped(&call.name, MAX_NAME)) } @for id in requested { " " span.muted { (id) } } },
+                folded("Arguments", json_text(&call.arguments)),
+            ),
+            Event::Repeated { call, .. } => note(
+                Tone::Plain,
+                html! { "A client asked again for " (tool(call)) },
+            ),
+            Event::Undelivered { call, .. } => note(
+                Tone::Wait,
+                html! { "The result of " (tool(call)) " did not reach its client" },
+            ),
+            Event::Decided(judged) => decision(judged, self.specs.destinations(judged.definition)),
+            Event::Asked(call) => item(
+                Tone::Wait,
+                html! {
+                    @if call.kind == PendingKind::Approval { "A person was asked to approve " } @else { "A person was asked what became of " }
+                    (tool(&call.call)) " " a href={ "/approvals/" (call.id) } { "Open the question" }
+                },
+                html! { @for value in &call.unvouched { p.muted { "Nobody vouched for " code { (Address(value)) } } } },
+            ),
+            Event::Answered { call, answer, .. } | Event::PartlyApproved { call, answer, .. } => {
+                let then = html! { "The run took it up at " (view::second(*at)) "." };
+                Some(self.answer(*call, answer, index, then))
+            }
+            Event::Restored { at } => note(
+                Tone::Bad,
+                html! { "The store was put back from a backup on " (view::minute(*at)) " UTC, and what the run did after that backup is lost" },
+            ),
+            Event::Halted { call } => {
+                note(Tone::Wait, html! { (tool(call)) " was stopped by a halt" })
+            }
+            Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
+            Event::Skipped { call, after } => note(
+                Tone::Bad,
+                html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" },
+            ),
+            Event::Lost { call, cause } => note(
+                Tone::Bad,
+                html! { (tool(call)) " left no result: " (Line(cause)) },
+            ),
+            Event::Retried { call } => note(Tone::Wait, html! { (tool(call)) " is tried again" }),
+            Event::Returned { call, result } => match result {
+                CallResult::Output { value, .. } | CallResult::Delegated(value) => item(
+                    Tone::Plain,
+                    html! { (tool(call)) " returned" },
+                    view::json(value, MAX_TEXT),
+                ),
+                CallResult::Error(error) => {
+                    item(Tone::Bad, html! { (tool(call)) " failed" }, block(error))
+                }
+                CallResult::Invalid(problem) => item(
+                    Tone::Bad,
+                    html! { (tool(call)) " was not a valid call" },
+                    block(problem),
+                ),
+            },
+            Event::Exchanged(intercept) => {
+                let by = intercept.call.map_or_else(
+                    || html! { (Line(&intercept.action_name)) },
+                    |call| self.name(call, index),
+                );
+                exchange(intercept, by)
+            }
+            Event::Accessed(access) => note(
+                if access.error.is_some() {
+                    Tone::Wait
+                } else {
+                    Tone::Plain
+                },
+                html! { (self.name(access.call, index)) " used a file: " (Line(&access.to_string())) },
+            ),
+            Event::Spawned(spawn) => note(
+                Tone::Plain,
+                html! { @if let Some(call) = spawn.call { (self.name(call, index)) " started " } @else { "Started " } (Line(&spawn.to_string())) },
+            ),
+            Event::Exited(exit) => note(
+                if exit.status == ExitStatus::Code(0) {
+                    Tone::Plain
+                } else {
+                    Tone::Wait
+                },
+                html! { (self.name(exit.call, index)) ": the " (Line(&exit.to_string())) },
+            ),
+            Event::Checked(evaluation) => claims(evaluation),
+            Event::Resumed { policy, .. } => note(
+                Tone::Plain,
+                html! { "Resumed under policy " span.id { (Line(&policy.version)) } },
+            ),
+            Event::Finished { output } => item(
+                if self.is_clean {
+                    Tone::Good
+                } else {
+                    Tone::Plain
+                },
+                html! { strong { "Finished" } },
+                answer(output),
+            ),
+            Event::Failed { error, resumable } => item(
+                Tone::Bad,
+                html! { strong { @if *resumable { "Stopped" } @else { "Failed" } } },
+                block(error),
+            ),
+            Event::Cancelled { by } => note(
+                Tone::Bad,
+                html! { strong { "Cancelled" } " by " (Line(by)) },
+            ),
+            other => item(Tone::Plain, html! { "Event" }, block(&format!("{other:?}"))),
         }
-        Event::Spawned(spawn) => note(Tone::Plain, html! { "Started " (Line(&spawn.to_string())) }),
-        Event::Exited(exit) => note(Tone::Plain, html! { "The " (Line(&exit.to_string())) }),
-        Event::Checked(evaluation) => claims(evaluation),
-        Event::Resumed { policy, .. } => note(
-            Tone::Plain,
-            html! { "Resumed under policy " span.id { (Line(&policy.version)) } },
-        ),
-        Event::Finished { output } => item(
-            Tone::Good,
-            html! { strong { "Finished" } },
-            html! { @if output.get() != "null" { (quotation(&view::pretty(output))) } },
-        ),
-        Event::Failed { error, resumable } => item(
-            Tone::Bad,
-            html! { strong { @if *resumable { "Stopped" } @else { "Failed" } } },
-            block(error),
-        ),
-        Event::Cancelled { by } => note(
-            Tone::Bad,
-            html! { strong { "Cancelled" } " by " (Line(by)) },
-        ),
-        other => item(Tone::Plain, html! { "Event" }, block(&format!("{other:?}"))),
     }
 }
 
-fn message(message: &Message) -> Markup {
-    html! {
-        @match message {
-            Message::User { text, images } => {
-                (quotation(text))
-                @if !images.is_empty() { p.muted { "Pictures: " (images.len()) } }
-            },
-            Message::Assistant(reply) => {
-                @if reply.text.starts_with('{') { (block(&reply.text)) }
-                @else if !reply.text.is_empty() { (quotation(&reply.text)) }
-                @for call in &reply.calls { (folded(html! { "Asks for " (view::clipped(&call.name, 100)) }, &call.arguments)) }
-            },
-            Message::Tool(result) => (folded("An earlier tool result", &view::pretty(&result.content))),
-        }
+/// An answer is recorded in its run only when a worker takes it up, which may be hours after it was given.
+fn happened_at(entry: &Entry) -> Timestamp {
+    match &entry.event {
+        Event::Answered { answer, .. } | Event::PartlyApproved { answer, .. } => answer.at,
+        _ => entry.at,
     }
 }
 
-fn decision(judged: &Judgement) -> Option<Item> {
+fn answer(output: &Json) -> Markup {
+    match output.decode() {
+        Ok(Value::Null) => html! {},
+        Ok(Value::String(text)) => quotation(&text),
+        _ => view::json(output, MAX_TEXT),
+    }
+}
+
+fn decision(judged: &Judgement, destinations: &[String]) -> Option<Item> {
     let ruling = &judged.ruling;
     let enforced = ruling.opinions.first().map(Opinion::verdict);
     let title = html! {
@@ -206,7 +409,7 @@ fn decision(judged: &Judgement) -> Option<Item> {
         span.muted { (judged.call) " by " (Line(&judged.agent)) @if ruling.approval.is_some() { ", on a person's approval" } }
     };
     let body = html! {
-        (view::arguments(&judged.args, MAX_TEXT))
+        (view::arguments(&judged.args, destinations, MAX_TEXT))
         @for each in &ruling.opinions { (opinion(&each.gate, each)) }
         @if let Some(shadow) = ruling.shadow.as_ref().filter(|shadow| Some(shadow.verdict()) != enforced) {
             (opinion("shadow policy", shadow))
@@ -227,7 +430,7 @@ fn opinion(gate: &str, opinion: &Opinion) -> Markup {
     }
 }
 
-fn exchange(intercept: &Intercept) -> Option<Item> {
+fn exchange(intercept: &Intercept, by: Markup) -> Option<Item> {
     let (tone, outcome, cause) = match (&intercept.ending, intercept.status) {
         (Ending::Blocked(cause), _) => (Tone::Bad, "blocked".to_owned(), Some(cause)),
         (Ending::Failed(cause), _) => (Tone::Bad, "failed".to_owned(), Some(cause)),
@@ -240,7 +443,7 @@ fn exchange(intercept: &Intercept) -> Option<Item> {
     };
     let title = html! {
         (view::badge(tone, outcome)) " " code { (Line(&intercept.method)) " " (view::clipped(&intercept.url, 500)) } " "
-        span.muted { "by " (Line(&intercept.action_name)) " · " (intercept.duration_us / 1000) " ms" }
+        span.muted { "by " (by) " · " (intercept.duration_us / 1000) " ms" }
     };
     let body = html! {
         @if let Some(cause) = cause { p.muted { (Lines(cause)) } }
@@ -252,14 +455,14 @@ fn exchange(intercept: &Intercept) -> Option<Item> {
 
 fn http_body(label: &str, body: &Body) -> Markup {
     let unit = if body.size == 1 { "byte" } else { "bytes" };
-    let text = match &body.content {
-        Some(Content::Json(json)) => view::pretty(json),
-        Some(Content::Text(text) | Content::Base64(text)) => text.clone(),
-        None => "The body was not kept.".to_owned(),
+    let content = match &body.content {
+        Some(Content::Json(json)) => view::json(json, MAX_TEXT),
+        Some(Content::Text(text) | Content::Base64(text)) => block(text),
+        None => html! { p.muted { "The body was not kept." } },
     };
     folded(
         format!("{label}, {} {unit}", view::number(body.size)),
-        &text,
+        content,
     )
 }
 
@@ -272,10 +475,10 @@ pub(super) fn claims(evaluation: &Evaluation) -> Option<Item> {
     let body = html! {
         @for claim in &evaluation.per_claim {
             div.claim {
-                p { (view::badge(tone(claim.result), claim.result.to_string())) " " code { (Line(&claim.action_name)) " " (Line(&claim.json_path)) } }
+                p { (view::badge(tone(claim.result), claim.result.to_string())) " " code { (Line(&claim.action_name)) " " (Line(&claim.json_path)) } @if let Some(call) = claim.call { " " span.muted { (call) } } }
                 @for (label, value) in [("Claimed", &claim.claimed), ("Recorded", &claim.recorded)] {
                     // As JSON, so that "5" and 5 differ.
-                    div { h3 { (label) } (block(value.as_ref().map_or("nothing", |value| value.get()))) }
+                    div { small { (label) } (block(value.as_ref().map_or("nothing", |value| value.get()))) }
                 }
                 @if let Some(detail) = &claim.detail { p.muted { (Lines(detail)) } }
             }
@@ -295,9 +498,14 @@ fn quotation(text: &str) -> Markup {
 }
 
 fn block(text: &str) -> Markup {
-    html! { pre { (view::clipped(text, MAX_TEXT)) } }
+    view::block(text, MAX_TEXT)
 }
 
-fn folded(summary: impl maud::Render, text: &str) -> Markup {
-    html! { details { summary { (summary) } (block(text)) } }
+/// Text that is meant to be JSON, and may not be.
+fn json_text(text: &str) -> Markup {
+    Json::parse(text).map_or_else(|_| block(text), |json| view::json(&json, MAX_TEXT))
+}
+
+fn folded(summary: impl maud::Render, content: Markup) -> Markup {
+    html! { details { summary { (summary) } (content) } }
 }

@@ -8,7 +8,7 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest as _, Sha256};
 
-use super::Line;
+use super::{Line, Lines};
 use crate::serve::App;
 use crate::serve::access::Visitor;
 use crate::serve::problem::Problem;
@@ -17,7 +17,13 @@ const STYLE: &str = concat!(
     include_str!("../assets/base.css"),
     include_str!("../assets/pages.css")
 );
-const SCRIPT: &str = include_str!("../assets/live.js");
+const SCRIPT: &str = concat!(
+    "\"use strict\";\n",
+    include_str!("../assets/presses.js"),
+    include_str!("../assets/answers.js"),
+    include_str!("../assets/live.js"),
+    include_str!("../assets/keys.js")
+);
 const GATE: &str = "M5 20V5M19 20V5M3 8h18M9 13.5l2.2 2.2L15.2 11.6";
 
 pub(in crate::serve) static CONTENT_POLICY: LazyLock<HeaderValue> = LazyLock::new(|| {
@@ -39,15 +45,17 @@ pub(in crate::serve) enum Section {
     Overview,
     Endpoints,
     Tools,
+    Halt,
 }
 
 impl Section {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Inbox,
         Self::Runs,
         Self::Overview,
         Self::Endpoints,
         Self::Tools,
+        Self::Halt,
     ];
 
     fn name(self) -> &'static str {
@@ -57,6 +65,7 @@ impl Section {
             Self::Overview => "Overview",
             Self::Endpoints => "Endpoints",
             Self::Tools => "Tools",
+            Self::Halt => "Halt",
         }
     }
 
@@ -67,6 +76,7 @@ impl Section {
             Self::Overview => "/overview",
             Self::Endpoints => "/endpoints",
             Self::Tools => "/tools",
+            Self::Halt => "/halt",
         }
     }
 
@@ -78,6 +88,7 @@ impl Section {
             Self::Overview => "M5 20v-7M12 20V4M19 20V9",
             Self::Endpoints => "M10 5H4v15h15v-6M14 4h6v6M20 4l-9 9",
             Self::Tools => "M3 8h18v12H3zM8 8V4h8v4M3 13h18M12 12v3",
+            Self::Halt => "M8.5 3h7L21 8.5v7L15.5 21h-7L3 15.5v-7zM8.5 12h7",
         }
     }
 }
@@ -92,9 +103,12 @@ pub(in crate::serve) async fn framed(
 ) -> Result<Html<String>, Problem> {
     let store = app.store_for(visitor);
     let halts = store.halts().await?;
+    let policy = app.guard.current_policy().await;
+    // The notice quotes the operator's file.
+    let policy_notice = policy.edit_notice().filter(|_| store.tenant().is_none());
     let waiting = match waiting {
         Some(waiting) => waiting,
-        None => store.pending().await?.len() + store.changed_tools().await?.len(),
+        None => store.inbox().await?.waiting.len() + store.changed_tools().await?.len(),
     };
     let name = section.name();
     let title = if section == Section::Inbox && waiting > 0 {
@@ -120,8 +134,9 @@ pub(in crate::serve) async fn framed(
             }
         }
         main #content {
-            p.notice.bad #offline role="alert" hidden { "This page has stopped updating. Reload it to sign in again or to reconnect." }
-            div #halts data-live="swap" {
+            p.notice.bad #offline role="alert" hidden {  }
+            div.notices #alerts data-live="swap" {
+                @if let Some(notice) = &policy_notice { p.notice.bad #policy-edit role="status" { (Lines(notice)) } }
                 @for halt in &halts {
                     p.notice.bad role="status" {
                         strong { "Halted. " }
@@ -132,7 +147,6 @@ pub(in crate::serve) async fn framed(
             }
             (content)
         }
-        script { (PreEscaped(SCRIPT)) }
     };
     Ok(document(&title, body))
 }
@@ -159,6 +173,8 @@ fn document(title: &str, body: Markup) -> Html<String> {
                 title { (title) " · toolgate" }
                 link rel="icon" href=(favicon);
                 style { (PreEscaped(STYLE)) }
+                // It comes before any button, so that none can be pressed unguarded.
+                script { (PreEscaped(SCRIPT)) }
             }
             body { (body) }
         }

@@ -1,16 +1,21 @@
 //! What the pages are made of.
 
 mod chart;
+mod diff;
 mod frame;
 mod text;
+mod values;
 
 use maud::{Markup, html};
+use toolgate::journal::Trouble;
 use toolgate::record::{RunStatus, Timestamp};
 use toolgate::{Actor, RunId, Verdict};
 
 pub(super) use self::chart::{bar, chart};
+pub(super) use self::diff::diff;
 pub(super) use self::frame::{CONTENT_POLICY, Section, bare, framed};
-pub(super) use self::text::{Line, Lines, arguments, clipped, pretty};
+pub(super) use self::text::{Address, Line, Lines, clipped, split};
+pub(super) use self::values::{arguments, block, gist, json, strings};
 
 pub(super) const VERDICTS: [Verdict; 3] = [Verdict::Allow, Verdict::Defer, Verdict::Deny];
 
@@ -55,15 +60,64 @@ pub(super) fn verdict(verdict: Verdict) -> Markup {
     badge(verdict.into(), verdict.as_str())
 }
 
-pub(super) fn status(status: RunStatus) -> Markup {
-    let tone = match status {
-        RunStatus::Finished => Tone::Good,
-        RunStatus::Paused | RunStatus::Stopped => Tone::Wait,
-        RunStatus::Failed => Tone::Bad,
-        RunStatus::Running => Tone::Info,
-        _ => Tone::Plain,
-    };
-    badge(tone, status.as_str())
+/// Where a run stands, and what went wrong in it.
+pub(super) struct Standing<'a> {
+    pub(super) status: RunStatus,
+    pub(super) is_interrupted: bool,
+    pub(super) is_unverified: bool,
+    pub(super) cancelled_by: Option<&'a str>,
+    pub(super) troubles: &'a [Trouble],
+}
+
+impl maud::Render for Standing<'_> {
+    fn render(&self) -> Markup {
+        let (tone, status) = match self.status {
+            _ if self.is_interrupted => (Tone::Wait, "interrupted"),
+            RunStatus::Finished if self.troubles.is_empty() && !self.is_unverified => {
+                (Tone::Good, "finished")
+            }
+            status @ (RunStatus::Paused | RunStatus::Stopped) => (Tone::Wait, status.as_str()),
+            RunStatus::Failed => (Tone::Bad, "failed"),
+            RunStatus::Running => (Tone::Info, "running"),
+            status => (Tone::Plain, status.as_str()),
+        };
+        let canceller = self
+            .cancelled_by
+            .filter(|_| self.status == RunStatus::Cancelled);
+        html! {
+            span.badges {
+                (badge(tone, html! { (status) @if let Some(by) = canceller { " by " (Line(by)) } }))
+                @if self.is_unverified { " " (badge(Tone::Bad, "does not verify")) }
+                @for trouble in self.troubles { " " (badge(Tone::Bad, trouble_name(*trouble))) }
+            }
+        }
+    }
+}
+
+pub(super) fn trouble_name(trouble: Trouble) -> &'static str {
+    match trouble {
+        Trouble::Caught => "claim caught",
+        Trouble::Unchecked => "claim unchecked",
+        Trouble::Denied => "denial",
+        Trouble::Blocked => "request blocked",
+        Trouble::FailedCall => "call failed",
+        other => other.as_str(),
+    }
+}
+
+/// A path with those of the fields that are not blank as its query.
+pub(super) fn href(path: &str, fields: &[(&str, &str)]) -> String {
+    let given = fields.iter().filter(|(_, value)| !value.is_empty());
+    let mut query = url::form_urlencoded::Serializer::new(String::new());
+    match query.extend_pairs(given).finish() {
+        query if query.is_empty() => path.to_owned(),
+        query => format!("{path}?{query}"),
+    }
+}
+
+/// Why what was just sent did not work.
+pub(super) fn problem(detail: &str) -> Markup {
+    html! { p.notice.bad.sentence #problem role="alert" { (Lines(detail)) } }
 }
 
 pub(super) fn effects(labels: &[String]) -> Markup {
@@ -103,6 +157,11 @@ pub(super) fn behind() -> Markup {
 /// `2026-03-01 14:05`, in UTC.
 pub(super) fn minute(at: Timestamp) -> String {
     utc(at, "%Y-%m-%d %H:%M")
+}
+
+/// `2026-03-01 14:05:09`, in UTC.
+pub(super) fn second(at: Timestamp) -> Markup {
+    html! { time datetime=(at) { (utc(at, "%Y-%m-%d %H:%M:%S")) } }
 }
 
 /// A moment in UTC, in a `strftime` format.

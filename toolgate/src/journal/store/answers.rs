@@ -32,14 +32,33 @@ impl Store {
         blocking(move || store.write_answer(id, answer)).await
     }
 
-    fn write_answer(&self, id: ApprovalId, mut answer: Answer) -> Result<PendingCall, StoreError> {
-        let settings = self.read_settings()?;
+    /// Says whether [`Store::answer`] would take this answer now, and records nothing.
+    ///
+    /// # Errors
+    ///
+    /// Those that it would give.
+    pub async fn check_answer(&self, id: ApprovalId, mut answer: Answer) -> Result<(), StoreError> {
+        let store = self.clone();
+        blocking(move || {
+            let settings = store.read_settings()?;
+            store.prepare_answer(&settings, id, &mut answer).map(drop)
+        })
+        .await
+    }
+
+    /// Checks an answer and fills it in. Returns the key to sign it with.
+    fn prepare_answer(
+        &self,
+        settings: &Settings,
+        id: ApprovalId,
+        answer: &mut Answer,
+    ) -> Result<SigningKey, StoreError> {
         // Verifying the run is the slow part, and takes no lock.
         self.transact(Access::Read, |sql, _| {
             let row = self.run_of_approval(sql, id)?;
-            let record = self.record(sql, &settings, &row, id)?;
-            check_open(&record, &answer, sql.now()?)?;
-            eligibility::complete(sql, self, &settings, &row, &record.call, &mut answer)
+            let record = self.record(sql, settings, &row, id)?;
+            check_open(&record, answer, sql.now()?)?;
+            eligibility::complete(sql, self, settings, &row, &record.call, answer)
         })?;
         let key = self.signing_key()?;
         if answer.choice == Choice::Approved && !settings.approving.contains(key.public_key()) {
@@ -48,6 +67,12 @@ impl Store {
                 key.public_key()
             )));
         }
+        Ok(key)
+    }
+
+    fn write_answer(&self, id: ApprovalId, mut answer: Answer) -> Result<PendingCall, StoreError> {
+        let settings = self.read_settings()?;
+        let key = self.prepare_answer(&settings, id, &mut answer)?;
         let call = self.transact(Access::Write, |sql, _| {
             sql.lock(&id.to_string())?;
             let run = self.run_of_approval(sql, id)?.summary.id;

@@ -9,7 +9,7 @@ use super::sql::Sql;
 use super::tools::read_spec;
 use super::{RunRow, Settings, Store};
 use crate::journal::StoreError;
-use crate::record::{Answer, Choice, PendingCall, is_same_value};
+use crate::record::{Answer, Choice, PendingCall, RunState, is_same_value};
 use crate::tool::{Definition, ToolSpec};
 
 /// Checks an answer against what the question's rules ask, and fills in the rules that it meets and its whole arguments.
@@ -48,19 +48,7 @@ pub(super) fn complete(
 
     let tool = definition(sql, store, call)?;
     if !call.requirements.is_empty() {
-        let state = row.fold(sql, store.org(), &settings.trusted)?;
-        let start = state
-            .start
-            .as_ref()
-            .ok_or_else(|| StoreError::damaged("a run has no start"))?;
-        let intent = Intent::in_run(
-            start,
-            &call.agent,
-            call.call,
-            &tool,
-            call.args.clone(),
-            sql.now()?,
-        );
+        let (intent, state) = as_judged(sql, store, settings, row, call, &tool)?;
         let mut refusals = Vec::new();
         for requirement in &call.requirements {
             match requirement.admits(answer, &intent, &state.history) {
@@ -111,8 +99,27 @@ pub(super) fn complete(
     Ok(())
 }
 
+/// A waiting call as a condition sees it now, with the state of its session.
+pub(super) fn as_judged(
+    sql: &mut dyn Sql,
+    store: &Store,
+    settings: &Settings,
+    row: &RunRow,
+    call: &PendingCall,
+    tool: &Arc<Definition>,
+) -> Result<(Intent, RunState), StoreError> {
+    let state = row.fold(sql, store.org(), &settings.trusted)?;
+    let start = state
+        .start
+        .as_ref()
+        .ok_or_else(|| StoreError::damaged("a run has no start"))?;
+    let args = call.args.clone();
+    let intent = Intent::in_run(start, &call.agent, call.call, tool, args, sql.now()?);
+    Ok((intent, state))
+}
+
 /// The tool as the question names it. Another program's may have only labels, and so takes any arguments.
-fn definition(
+pub(super) fn definition(
     sql: &mut dyn Sql,
     store: &Store,
     call: &PendingCall,

@@ -1,10 +1,10 @@
-//! The stored endpoint index. Entries are revoked, never deleted.
+//! The stored endpoint index. Every change to it stays in the log of changes.
 
 use serde::Serialize;
 
 use super::{Change, Store};
 use crate::journal::StoreError;
-use crate::record::{Digest, Endpoint, Timestamp};
+use crate::record::{Digest, Endpoint, Overlap, Timestamp};
 
 /// An entry of the endpoint index, with its history.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -16,6 +16,21 @@ pub struct EndpointEntry {
     pub added_at: Timestamp,
     /// When it was revoked, if it is. It then blocks what it matches, whatever other entries say.
     pub revoked_at: Option<Timestamp>,
+}
+
+impl EndpointEntry {
+    /// The other entries among `all` that are revoked and block requests of this one, those that block the most first.
+    pub fn blockers<'a>(&self, all: &'a [Self]) -> Vec<(Overlap, &'a Endpoint)> {
+        let mut blockers = Vec::new();
+        for other in all.iter().filter(|other| other.revoked_at.is_some()) {
+            let overlap = self.endpoint.blocked_by(&other.endpoint);
+            if overlap != Overlap::None && other.endpoint != self.endpoint {
+                blockers.push((overlap, &other.endpoint));
+            }
+        }
+        blockers.sort_by_key(|(overlap, _)| std::cmp::Reverse(*overlap));
+        blockers
+    }
 }
 
 impl Store {
@@ -48,7 +63,35 @@ impl Store {
             .await
     }
 
-    /// Adds the entries that the index has never had, as a runner does for those that its clients declare. One that
+    /// Takes an entry out of the index, so that it neither allows nor blocks anything. A client that declares it adds
+    /// it again when it next starts.
+    ///
+    /// # Errors
+    ///
+    /// The index has no such entry, there is no key to sign with, or the store cannot be written.
+    pub async fn remove_endpoint(&self, endpoint: &Endpoint) -> Result<(), StoreError> {
+        self.check_unconfined("a change to the endpoint index")?;
+        let endpoint = endpoint.clone();
+        self.change(move |_, settings| {
+            let id = endpoint.to_string();
+            let Some(entry) = settings.endpoints.get(&id) else {
+                return Err(StoreError::NotFound {
+                    what: "endpoint",
+                    id,
+                });
+            };
+            let mut changes = Vec::new();
+            // A worker that does not trust this key passes over the removal, and must not go on allowing the entry.
+            if entry.revoked_at.is_none() {
+                changes.push(Change::EndpointRevoked(endpoint.clone()));
+            }
+            changes.push(Change::EndpointRemoved(endpoint));
+            Ok((changes, ()))
+        })
+        .await
+    }
+
+    /// Adds the entries that the index does not have, as a runner does for those that its clients declare. One that
     /// was revoked stays revoked.
     ///
     /// # Errors

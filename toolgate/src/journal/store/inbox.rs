@@ -14,8 +14,8 @@ use crate::journal::read_chain::ReadChain as _;
 use crate::journal::seal::Chain;
 use crate::journal::{AuditFailure, StoreError};
 use crate::record::{
-    Answer, ApprovalId, Digest, Event, Message, PendingCall, PendingKind, RunId, RunKind, RunState,
-    RunStatus, Timestamp,
+    Answer, ApprovalId, Digest, Event, Message, Opinion, PendingCall, PendingKind, RunId, RunKind,
+    RunState, RunStatus, Timestamp,
 };
 
 /// How long the inbox tells of an approved call that could not run.
@@ -43,6 +43,12 @@ pub struct ApprovalRecord {
     /// What the user had last said.
     #[serde(skip)]
     pub prompt: Option<Arc<str>>,
+    /// What drives its run. A session's call goes on only when its client asks for it again.
+    #[serde(skip)]
+    pub run_kind: RunKind,
+    /// The version of the policy that last judged a call of the run before the question was put.
+    #[serde(skip)]
+    pub policy_version: Option<String>,
 }
 
 /// All that people should look at.
@@ -59,7 +65,6 @@ pub struct Inbox {
 
 /// The questions of one run, as its sealed events have them.
 struct RunQuestions {
-    kind: RunKind,
     records: HashMap<ApprovalId, ApprovalRecord>,
 }
 
@@ -76,17 +81,11 @@ impl RunQuestions {
     ) -> Result<Self, StoreError> {
         let mut state = RunState::default();
         let mut records = HashMap::new();
-        let mut prompt = None;
+        let mut context = Context::default();
         let chain = Chain::read(sql, org, row, |chain, body| {
             let entry = chain.parse(body)?;
-            if let Event::Prompted {
-                thread: None,
-                messages,
-            } = &entry.event
-            {
-                prompt = last_user_text(messages);
-            }
-            note_event(&mut records, &state, &entry.event, prompt.as_ref());
+            context.take_in(&entry.event);
+            note_event(&mut records, &state, &entry.event, &context);
             state.apply(&entry);
             Ok(())
         })?;
@@ -96,8 +95,30 @@ impl RunQuestions {
                 record.open = true;
             }
         }
-        let kind = state.start.map_or(RunKind::Agent, |start| start.kind);
-        Ok(Self { kind, records })
+        Ok(Self { records })
+    }
+}
+
+/// What earlier events say about a question.
+#[derive(Default)]
+struct Context {
+    prompt: Option<Arc<str>>,
+    policy_version: Option<String>,
+}
+
+impl Context {
+    fn take_in(&mut self, event: &Event) {
+        match event {
+            Event::Prompted {
+                thread: None,
+                messages,
+            } => self.prompt = last_user_text(messages),
+            Event::Decided(judged) => {
+                let decision = judged.ruling.opinions.first().and_then(Opinion::decision);
+                self.policy_version = decision.map(|decision| decision.policy_version.clone());
+            }
+            _ => {}
+        }
     }
 }
 
@@ -106,7 +127,7 @@ fn note_event(
     records: &mut HashMap<ApprovalId, ApprovalRecord>,
     state: &RunState,
     event: &Event,
-    prompt: Option<&Arc<str>>,
+    context: &Context,
 ) {
     if let Some((id, cause)) = state.approval_left_unused(event)
         && let Some(record) = records.get_mut(&id)
@@ -121,7 +142,12 @@ fn note_event(
                 approvals: Vec::new(),
                 open: false,
                 not_run: None,
-                prompt: prompt.cloned(),
+                prompt: context.prompt.clone(),
+                run_kind: state
+                    .start
+                    .as_ref()
+                    .map_or(RunKind::Agent, |start| start.kind),
+                policy_version: context.policy_version.clone(),
             };
             records.insert(call.id, record);
         }
@@ -287,7 +313,7 @@ impl Store {
             match record {
                 Ok(record) => records.push(record),
                 Err(StoreError::Tampered { run, problem }) => {
-                    if unverified.last().is_none_or(|known| known.run != run) {
+                    if unverified.iter().all(|known| known.run != run) {
                         unverified.push(AuditFailure { run, problem });
                     }
                 }
@@ -327,7 +353,7 @@ impl Store {
         let is_cancelled =
             row.cancelled_by.is_some() || settings.cancelled.contains_key(&row.summary.id);
         // No worker resumes a direct run, so a call that is approved after its process has died would never run.
-        let would_never_run = questions.kind == RunKind::Direct
+        let would_never_run = record.run_kind == RunKind::Direct
             && record.call.kind == PendingKind::Approval
             && row.seal.status == RunStatus::Running
             && !row.is_held(sql.now()?);
@@ -360,6 +386,11 @@ impl Store {
         }
         untaken.sort_by_key(|(_, answer)| answer.at);
         Ok(untaken)
+    }
+
+    /// Has a run verified again before its questions are next shown.
+    pub(in crate::journal) fn forget_questions(&self, run: RunId) {
+        self.cache.questions.0.lock().remove(&run);
     }
 
     fn questions(

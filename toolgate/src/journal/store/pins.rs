@@ -73,6 +73,23 @@ impl Store {
         listed.into_iter().map(pin_of).collect()
     }
 
+    /// The definition that a server's tool is held to, if it has one. A tenant sees none.
+    ///
+    /// # Errors
+    ///
+    /// The store cannot be read.
+    pub async fn pinned_tool(
+        &self,
+        server: &str,
+        tool: &str,
+    ) -> Result<Option<PinnedTool>, StoreError> {
+        let settings = self.settings().await?;
+        let pin = settings.pins.get(&(server.to_owned(), tool.to_owned()));
+        Ok(pin
+            .filter(|_| self.tenant.is_none())
+            .map(|pin| pin.pinned.clone()))
+    }
+
     /// The tools whose definitions differ from their pins, oldest change first. A tenant has none to accept.
     ///
     /// # Errors

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::activity::tag;
+use super::activity::{MINUTE, Trouble, blocked_tag, tag, trouble_tag};
 use super::commit::close_approvals;
 use super::sql::{Access, Param, Row, Sql, params};
 use super::{Change, Store};
 use crate::journal::seal::{SealedRun, Tombstone};
 use crate::journal::{PublicKey, StoreError};
-use crate::record::{RunId, RunStatus, Seal, Timestamp, Verdict};
+use crate::record::{RunId, RunKind, RunStatus, Seal, Timestamp, Verdict};
 
 const COLUMNS: &str = "no, id, agent, actor, tenant, session, position, started_at, updated_at, status, events, head, seal_key, seal, lease_until, cancelled_by, tombstone, moved_to";
 /// A run's status as its summary gives it.
@@ -63,6 +63,17 @@ pub struct RunFilter {
     pub tool: Option<String>,
     /// A verdict that a call got, as far as that has come: a call of `tool`, if that is set.
     pub verdict: Option<Verdict>,
+    /// They had some trouble, as far as that has come.
+    pub any_trouble: bool,
+    /// They had this trouble.
+    pub trouble: Option<Trouble>,
+    /// This request was blocked in them, named as in [`Activity::blocked`](crate::journal::Activity::blocked).
+    pub blocked: Option<String>,
+    /// What the five fields above ask for happened in this minute or later. Without any of them, the run was last
+    /// written no earlier than this.
+    pub active_since: Option<Timestamp>,
+    /// It happened before this minute. Without any of them, the run began before this.
+    pub active_until: Option<Timestamp>,
     /// The earliest start.
     pub since: Option<Timestamp>,
     /// The moment before which they began.
@@ -71,6 +82,29 @@ pub struct RunFilter {
     pub before: Option<RunId>,
     /// How many at most; 50 if unset.
     pub limit: Option<u32>,
+}
+
+impl RunFilter {
+    /// The marks that a run must have, the rarest first.
+    fn tags(&self) -> Vec<String> {
+        let mut tags = Vec::from_iter(self.blocked.as_deref().map(blocked_tag));
+        if self.any_trouble || self.trouble.is_some() {
+            tags.push(trouble_tag(self.trouble));
+        }
+        if self.tool.is_some() || self.verdict.is_some() {
+            tags.push(tag(self.tool.as_deref(), self.verdict));
+        }
+        tags
+    }
+
+    /// The condition that the tag `alias` is within the span.
+    fn in_span(&self, alias: &str) -> String {
+        let from = self.active_since.map_or(0, |since| since.millis() / MINUTE);
+        let until = self
+            .active_until
+            .map_or(i64::MAX, |until| (until.millis() + MINUTE - 1) / MINUTE);
+        format!("{alias}.minute >= {from} AND {alias}.minute < {until}")
+    }
 }
 
 /// A row of `toolgate_runs`. Nothing in it is to be believed until the run's chain has verified against `seal`.
@@ -94,11 +128,11 @@ impl RunRow {
     fn read(mut row: Row) -> Result<Self, StoreError> {
         let no = row.int()?;
         let id = row.parsed()?;
-        let agent = row.text()?;
-        Self::read_rest(no, id, agent, row).map_err(|error| StoreError::tampered(id, error))
+        Self::read_rest(no, id, row).map_err(|error| StoreError::tampered(id, error))
     }
 
-    fn read_rest(no: i64, id: RunId, agent: String, mut row: Row) -> Result<Self, StoreError> {
+    fn read_rest(no: i64, id: RunId, mut row: Row) -> Result<Self, StoreError> {
+        let agent = row.text()?;
         let actor = row.optional(Row::text)?;
         let tenant = Some(row.text()?).filter(|tenant| !tenant.is_empty());
         let session = row.optional(Row::text)?;
@@ -154,6 +188,13 @@ impl RunRow {
         self.lease_until > now && !is_of_a_wrong_clock
     }
 
+    /// Whether it says that it is running, though the process that ran it is gone.
+    pub(crate) fn is_interrupted(&self, kind: Option<RunKind>, now: Timestamp) -> bool {
+        // A session's caller runs its effects without the lease, which is then given up and set to zero.
+        let needs_no_worker = kind == Some(RunKind::Session) && self.lease_until.millis() == 0;
+        self.summary.status == RunStatus::Running && !self.is_held(now) && !needs_no_worker
+    }
+
     /// What its tombstone is bound to.
     pub(crate) fn sealed<'a>(&'a self, org: &'a str) -> SealedRun<'a> {
         SealedRun {
@@ -164,21 +205,14 @@ impl RunRow {
         }
     }
 
+    /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
     fn select(
         sql: &mut dyn Sql,
         condition: &str,
         params: &[Param<'_>],
     ) -> Result<Vec<Self>, StoreError> {
-        Self::select_from(sql, &format!("toolgate_runs WHERE {condition}"), params)
-    }
-
-    /// Fails if one of them has been pruned, so that nothing takes such a run for one that never was.
-    fn select_from(
-        sql: &mut dyn Sql,
-        clauses: &str,
-        params: &[Param<'_>],
-    ) -> Result<Vec<Self>, StoreError> {
-        let rows = sql.query(&format!("SELECT {COLUMNS} FROM {clauses}"), params)?;
+        let statement = format!("SELECT {COLUMNS} FROM toolgate_runs WHERE {condition}");
+        let rows = sql.query(&statement, params)?;
         rows.into_iter()
             .map(|row| Self::read(row)?.unless_pruned())
             .collect()
@@ -425,62 +459,86 @@ impl Store {
     /// Lists runs, the newest first.
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>, StoreError> {
         self.run_on(Access::Read, move |sql, store| {
-            let org = store.org();
-            let RunFilter {
-                agent,
-                actor,
-                session,
-                status,
-                tool,
-                verdict,
-                since,
-                until,
-                before,
-                limit,
-            } = &filter;
-            let before = before
-                .map(|id| store.run_row(sql, id))
-                .transpose()?
-                .map(|row| row.no);
-            let tag = (tool.is_some() || verdict.is_some()).then(|| tag(tool.as_deref(), *verdict));
-            // The rows come in the order of an index, so that the first page needs no sort.
-            let (source, number) = match (&tag, session) {
-                (Some(_), _) => (
-                    "toolgate_run_tags t CROSS JOIN toolgate_runs WHERE no = run AND t.org = ?1",
-                    "run",
-                ),
-                (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
-                (None, None) if store.tenant().is_some() => {
-                    ("toolgate_runs WHERE org = ?1 AND tenant <> ''", "no")
-                }
-                (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
-            };
-            let mut clauses = source.to_owned();
-            let mut values = params![org, limit.unwrap_or(DEFAULT_LIMIT)].to_vec();
-            for (column, operator, value) in [
-                ("tag", "=", Param::from(tag.as_ref())),
-                ("tenant", "=", store.tenant().into()),
-                ("agent", "=", agent.as_ref().into()),
-                ("actor", "=", actor.as_ref().into()),
-                ("session", "=", session.as_ref().into()),
-                (STATUS, "=", status.map(RunStatus::as_str).into()),
-                ("started_at", ">=", (*since).into()),
-                ("started_at", "<", (*until).into()),
-                (number, "<", before.into()),
-            ] {
-                if !matches!(value, Param::Null) {
-                    values.push(value);
-                    clauses += &format!(" AND {column} {operator} ?{}", values.len());
-                }
-            }
-            let rows = RunRow::select_from(
-                sql,
-                &format!("{clauses} AND tombstone IS NULL ORDER BY {number} DESC LIMIT ?2"),
-                &values,
-            )?;
-            Ok(rows.into_iter().map(|row| row.summary).collect())
+            let rows = store.search_runs(sql, &filter)?;
+            rows.into_iter().map(|row| Ok(row?.summary)).collect()
         })
         .await
+    }
+
+    /// The rows of the runs that match, the newest first. One that does not read is an error of its own.
+    pub(super) fn search_runs(
+        &self,
+        sql: &mut dyn Sql,
+        filter: &RunFilter,
+    ) -> Result<Vec<Result<RunRow, StoreError>>, StoreError> {
+        let before = filter
+            .before
+            .map(|id| self.number_of(sql, id))
+            .transpose()?;
+        let tags = filter.tags();
+        // The rows come in the order of an index, so that the first page needs no sort.
+        let (source, number) = match (tags.first(), &filter.session) {
+            (Some(_), _) => (
+                "toolgate_run_tags t CROSS JOIN toolgate_runs WHERE no = t.run AND t.org = ?1",
+                "t.run",
+            ),
+            (None, Some(_)) => ("toolgate_runs WHERE org = ?1", "no"),
+            (None, None) if self.tenant().is_some() => {
+                ("toolgate_runs WHERE org = ?1 AND tenant <> ''", "no")
+            }
+            (None, None) => ("toolgate_runs WHERE org || '' = ?1", "no"),
+        };
+        let mut clauses = source.to_owned();
+        let mut values = params![self.org(), filter.limit.unwrap_or(DEFAULT_LIMIT)].to_vec();
+        let without_tags = |time: Option<Timestamp>| time.filter(|_| tags.is_empty());
+        for (column, operator, value) in [
+            ("t.tag", "=", Param::from(tags.first())),
+            ("tenant", "=", self.tenant().into()),
+            ("agent", "=", filter.agent.as_ref().into()),
+            ("actor", "=", filter.actor.as_ref().into()),
+            ("session", "=", filter.session.as_ref().into()),
+            (STATUS, "=", filter.status.map(RunStatus::as_str).into()),
+            ("started_at", ">=", filter.since.into()),
+            ("started_at", "<", filter.until.into()),
+            ("updated_at", ">=", without_tags(filter.active_since).into()),
+            ("started_at", "<", without_tags(filter.active_until).into()),
+            (number, "<", before.into()),
+        ] {
+            if !matches!(value, Param::Null) {
+                values.push(value);
+                clauses += &format!(" AND {column} {operator} ?{}", values.len());
+            }
+        }
+        if let Some((_, others)) = tags.split_first() {
+            let another = format!(
+                "SELECT 1 FROM toolgate_run_tags u WHERE u.org = ?1 AND u.run = t.run AND {}",
+                filter.in_span("u")
+            );
+            // A run may have the tag in several minutes, and is listed for the first of them.
+            clauses += &format!(
+                " AND {} AND NOT EXISTS ({another} AND u.tag = t.tag AND u.minute < t.minute)",
+                filter.in_span("t")
+            );
+            for tag in others {
+                values.push(tag.into());
+                clauses += &format!(" AND EXISTS ({another} AND u.tag = ?{})", values.len());
+            }
+        }
+        let statement = format!(
+            "SELECT {COLUMNS} FROM {clauses} AND tombstone IS NULL ORDER BY {number} DESC LIMIT ?2"
+        );
+        let rows = sql.query(&statement, &values)?;
+        Ok(rows.into_iter().map(RunRow::read).collect())
+    }
+
+    /// A run's place in lists, whatever the rest of its row is like.
+    fn number_of(&self, sql: &mut dyn Sql, id: RunId) -> Result<i64, StoreError> {
+        let id = id.to_string();
+        let found = sql.first(
+            "SELECT no FROM toolgate_runs WHERE org = ?1 AND id = ?2 AND tenant = COALESCE(?3, tenant)",
+            params![self.org(), &id, self.tenant()],
+        )?;
+        found.ok_or(StoreError::NotFound { what: "run", id })?.int()
     }
 
     /// Cancels a run. Its pending calls are withdrawn, and its worker starts no further effect.

@@ -6,10 +6,10 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use super::{HOUR, Tally, tag};
+use super::{HOUR, MINUTE, Tally, Trouble, blocked_tag, tag, trouble_tag};
 use crate::journal::store::sql::{Access, Row, Sql, params};
 use crate::journal::{Store, StoreError};
-use crate::record::{Ending, Entry, Event, Intercept, Timestamp, Verdict};
+use crate::record::{Ending, Entry, Event, Intercept, RunId, Timestamp, Verdict};
 
 /// How many runs and events one step takes, which keeps its hold on the write lock short.
 const MAX_RUNS: u32 = 256;
@@ -20,6 +20,11 @@ const GAP_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_GAP: i64 = 10_000;
 const MAX_URL: usize = 200;
 const ENDED: &str = "(r.status IN ('finished', 'failed', 'cancelled') AND r.lease_until <= ?1)";
+/// The events that may count for something. The patterns only spare parsing the many that do not.
+const MAY_COUNT: &str = r#"(substr(body, 1, 64) LIKE '%"decided":%' OR substr(body, 1, 64) LIKE '%"checked":%'
+    OR substr(body, 1, 64) LIKE '%"lost":%' OR substr(body, 1, 64) LIKE '%"failed":%'
+    OR substr(body, 1, 128) LIKE '%"result":{"error":%' OR substr(body, 1, 128) LIKE '%"result":{"invalid":%'
+    OR body LIKE '%"ending":{"blocked":%')"#;
 
 impl Store {
     /// Takes a batch of new events, of every organisation, into what [`Store::activity`] and [`Store::runs`]
@@ -47,20 +52,22 @@ struct DueRun {
     has_ended: bool,
     /// How many of its events are in the tables.
     indexed: i64,
+    /// How many of them format version 1 has counted. It had fewer tags, so these are only tagged again.
+    counted: i64,
 }
 
 impl DueRun {
     fn select(
         sql: &mut dyn Sql,
-        indexed: &str,
+        progress: &str,
         source: &str,
         cursor: i64,
     ) -> Result<Vec<Self>, StoreError> {
         let statement = format!(
-            "SELECT r.no, r.org, r.tenant, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {indexed}
+            "SELECT r.no, r.org, r.tenant, r.id, r.events, CAST(CASE WHEN {ENDED} THEN 1 ELSE 0 END AS BIGINT), {progress}
              FROM {source} LIMIT ?3"
         );
-        let read = |mut row: Row| {
+        let read = |mut row: Row| -> Result<Self, StoreError> {
             Ok(Self {
                 no: row.int()?,
                 org: row.text()?,
@@ -69,13 +76,13 @@ impl DueRun {
                 events: row.int()?,
                 has_ended: row.flag()?,
                 indexed: row.int()?,
+                counted: row.int()?,
             })
         };
         let now = sql.now()?;
-        sql.query(&statement, params![now, cursor, MAX_RUNS])?
-            .into_iter()
-            .map(read)
-            .collect()
+        let rows = sql.query(&statement, params![now, cursor, MAX_RUNS])?;
+        // A row that does not read is for an audit to report, and must not stop the counting of all others.
+        Ok(rows.into_iter().flat_map(read).collect())
     }
 }
 
@@ -92,6 +99,7 @@ struct RunTag {
     org: String,
     tag: String,
     run: i64,
+    minute: i64,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -138,10 +146,10 @@ impl Step {
             "toolgate_index_watch w CROSS JOIN toolgate_runs r
              WHERE r.no = w.run AND w.run <= ?2 AND (r.events > w.events OR {ENDED})"
         );
-        let mut due = DueRun::select(sql, "w.events", &watched, step.cursor)?;
+        let mut due = DueRun::select(sql, "w.events, w.counted", &watched, step.cursor)?;
         due.extend(DueRun::select(
             sql,
-            "CAST(0 AS BIGINT)",
+            "CAST(0 AS BIGINT), CAST(0 AS BIGINT)",
             "toolgate_runs r WHERE r.no > ?2 ORDER BY r.no",
             step.cursor,
         )?);
@@ -176,53 +184,58 @@ impl Step {
 
     /// Counts the run's events that are not indexed yet, up to position `end`.
     fn add_events(&mut self, sql: &mut dyn Sql, run: &DueRun, end: i64) -> Result<(), StoreError> {
-        // The patterns only spare parsing the many events that count for nothing.
-        let rows = sql.query(
-            r#"SELECT body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 AND seq < ?3
-               AND (substr(body, 1, 64) LIKE '%"decided":%' OR body LIKE '%"ending":{"blocked":%')"#,
-            params![run.no, run.indexed, end],
-        )?;
-        // An event that does not read is for an audit to report, and must not stop the counting of all others.
-        for Entry { at, event } in rows.into_iter().filter_map(|mut row| row.json().ok()) {
-            match event {
-                Event::Decided(judged) => {
-                    let tool = &*judged.tool;
-                    let ruling = &judged.ruling;
-                    let verdict = Some(ruling.verdict);
-                    let tags = [
-                        tag(Some(tool), verdict),
-                        tag(Some(tool), None),
-                        tag(None, verdict),
-                    ];
-                    self.tags.extend(tags.map(|tag| RunTag {
-                        org: run.org.clone(),
-                        tag,
-                        run: run.no,
-                    }));
-                    self.count(run, at, Tally::Verdict, ruling.verdict.to_string());
-                    if ruling.verdict == Verdict::Deny {
-                        self.count(run, at, Tally::Denied, tool.to_owned());
-                    }
-                    if ruling.approval.is_none()
-                        && let Some(policy) = ruling.opinions.first()
-                        && let Some(shadow) = &ruling.shadow
-                        && policy.verdict() != shadow.verdict()
-                    {
-                        self.count(
-                            run,
-                            at,
-                            Tally::Shadow,
-                            format!("{tool} {} {}", policy.verdict(), shadow.verdict()),
-                        );
-                    }
-                }
-                Event::Exchanged(exchange) if let Some(name) = blocked_name(&exchange) => {
-                    self.count(run, at, Tally::Blocked, name);
-                }
-                _ => {}
+        let statement = format!(
+            "SELECT seq, body FROM toolgate_events WHERE run = ?1 AND seq >= ?2 AND seq < ?3 AND {MAY_COUNT}"
+        );
+        for mut row in sql.query(&statement, params![run.no, run.indexed, end])? {
+            // An event that does not read is for an audit to report, too.
+            let (Ok(seq), Ok(entry)) = (row.int::<i64>(), row.json::<Entry>()) else {
+                continue;
+            };
+            let mut marked = vec![run.no];
+            if let Event::Checked(evaluation) = &entry.event
+                && let Some(subject) = evaluation.run_id
+            {
+                marked.extend(number_of(sql, run, subject)?);
+            }
+            for tag in tags(&entry.event) {
+                self.tags.extend(marked.iter().map(|no| RunTag {
+                    org: run.org.clone(),
+                    tag: tag.clone(),
+                    run: *no,
+                    minute: entry.at.millis() / MINUTE,
+                }));
+            }
+            if seq >= run.counted {
+                self.count_event(run, entry);
             }
         }
         Ok(())
+    }
+
+    fn count_event(&mut self, run: &DueRun, Entry { at, event }: Entry) {
+        match event {
+            Event::Decided(judged) => {
+                let tool = &*judged.tool;
+                let ruling = &judged.ruling;
+                self.count(run, at, Tally::Verdict, ruling.verdict.to_string());
+                if ruling.verdict == Verdict::Deny {
+                    self.count(run, at, Tally::Denied, tool.to_owned());
+                }
+                if ruling.approval.is_none()
+                    && let Some(policy) = ruling.opinions.first()
+                    && let Some(shadow) = &ruling.shadow
+                    && policy.verdict() != shadow.verdict()
+                {
+                    let name = format!("{tool} {} {}", policy.verdict(), shadow.verdict());
+                    self.count(run, at, Tally::Shadow, name);
+                }
+            }
+            Event::Exchanged(exchange) if let Some(name) = blocked_name(&exchange) => {
+                self.count(run, at, Tally::Blocked, name);
+            }
+            _ => {}
+        }
     }
 
     fn count(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String) {
@@ -265,9 +278,20 @@ impl Step {
              AND NOT EXISTS (SELECT 1 FROM toolgate_runs r WHERE r.no = toolgate_index_watch.run)",
             params![now.minus(GAP_TIMEOUT)],
         )?;
-        for RunTag { org, tag, run } in &self.tags {
-            let statement = "INSERT INTO toolgate_run_tags (org, tag, run) VALUES (?1, ?2, ?3) ON CONFLICT DO NOTHING";
-            sql.execute(statement, params![org, tag, *run])?;
+        for RunTag {
+            org,
+            tag,
+            run,
+            minute,
+        } in &self.tags
+        {
+            // The run may have been erased since the step was read, and a tag may quote it.
+            sql.execute(
+                "INSERT INTO toolgate_run_tags (org, tag, run, minute)
+                 SELECT org, CAST(?2 AS TEXT), no, CAST(?4 AS BIGINT) FROM toolgate_runs
+                 WHERE org = ?1 AND no = ?3 AND tombstone IS NULL ON CONFLICT DO NOTHING",
+                params![org, tag, *run, *minute],
+            )?;
         }
         for (key, count) in &self.tallies {
             sql.execute(
@@ -278,6 +302,39 @@ impl Step {
         }
         Ok(true)
     }
+}
+
+/// What the filters find an event's run by.
+fn tags(event: &Event) -> Vec<String> {
+    let mut tags = Vec::new();
+    if let Some(trouble) = Trouble::of(event) {
+        tags.extend([trouble_tag(None), trouble_tag(Some(trouble))]);
+    }
+    match event {
+        Event::Decided(judged) => {
+            let tool = Some(&*judged.tool);
+            let verdict = Some(judged.ruling.verdict);
+            tags.extend([tag(tool, verdict), tag(tool, None), tag(None, verdict)]);
+        }
+        Event::Exchanged(exchange) if let Some(name) = blocked_name(exchange) => {
+            tags.push(blocked_tag(&name));
+        }
+        _ => {}
+    }
+    tags
+}
+
+/// The number of the run that an `evaluation` is about.
+fn number_of(
+    sql: &mut dyn Sql,
+    evaluation: &DueRun,
+    subject: RunId,
+) -> Result<Option<i64>, StoreError> {
+    let found = sql.first(
+        "SELECT no FROM toolgate_runs WHERE org = ?1 AND id = ?2 AND tenant = ?3",
+        params![&evaluation.org, &subject.to_string(), &evaluation.tenant],
+    )?;
+    found.map(|mut row| row.int()).transpose()
 }
 
 /// What a request is counted under, if it was blocked.

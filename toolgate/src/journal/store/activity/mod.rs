@@ -4,11 +4,16 @@
 //! it is sealed.
 
 mod index;
+mod limit_totals;
 mod run_previews;
 mod tallies;
+mod trouble;
 
 pub(super) use index::blocked_name;
+pub use limit_totals::LimitTotal;
+pub use run_previews::RunPreview;
 pub use tallies::{Activity, Disagreement, Ranked, VerdictCounts};
+pub use trouble::Trouble;
 
 #[cfg(doc)]
 use super::Store;
@@ -16,8 +21,10 @@ use crate::record::Verdict;
 
 /// Counts are kept for each hour, in milliseconds.
 const HOUR: i64 = 3_600_000;
+/// A run is marked once for each minute in which something happened.
+pub(super) const MINUTE: i64 = 60_000;
 
-/// What a row of `toolgate_tallies` counts.
+/// What a row of `toolgate_counts` counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Tally {
     /// Decisions, by verdict.
@@ -48,4 +55,14 @@ pub(super) fn tag(tool: Option<&str>, verdict: Option<Verdict>) -> String {
         tool.unwrap_or_default(),
         verdict.map_or("", Verdict::as_str)
     )
+}
+
+/// The mark of a run that had this trouble, or any. Unlike the mark of a call, it has no space.
+pub(super) fn trouble_tag(trouble: Option<Trouble>) -> String {
+    format!("!{}", trouble.map_or("", Trouble::as_str))
+}
+
+/// The mark of a run in which the request with this [`blocked_name`] was blocked. No tool's name starts like it.
+pub(super) fn blocked_tag(name: &str) -> String {
+    format!("!blocked {name}")
 }

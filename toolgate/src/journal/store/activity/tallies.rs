@@ -122,10 +122,14 @@ impl Store {
         self.run_on(Access::Read, move |sql, store| {
             let mut counts = Counts { sql, store, from };
             let mut hours = BTreeMap::<_, VerdictCounts>::new();
+            // A count that does not read is left out, so that the others still show.
             for mut row in counts.select("hour, name, total", Tally::Verdict, "")? {
-                let hour = Timestamp::from_millis(row.int::<i64>()?.saturating_mul(HOUR));
-                let verdict: Verdict = row.parsed()?;
-                hours.entry(hour).or_default().0[verdict as usize] += row.int::<u64>()?;
+                if let (Ok(hour), Ok(verdict), Ok(total)) =
+                    (row.int::<i64>(), row.parsed::<Verdict>(), row.int::<u64>())
+                {
+                    let hour = Timestamp::from_millis(hour.saturating_mul(HOUR));
+                    hours.entry(hour).or_default().0[verdict as usize] += total;
+                }
             }
             let blocked_total = counts
                 .select(
@@ -175,11 +179,13 @@ impl Counts<'_> {
         let rest = format!("GROUP BY name ORDER BY 2 DESC, 1 LIMIT {RANKED}");
         let mut ranking = Vec::new();
         for mut row in self.select("name, CAST(SUM(total) AS BIGINT), MAX(run_id)", kind, &rest)? {
-            ranking.push(Ranked {
-                what: read(&mut row)?,
-                count: row.int()?,
-                example: row.parsed()?,
-            });
+            if let (Ok(what), Ok(count), Ok(example)) = (read(&mut row), row.int(), row.parsed()) {
+                ranking.push(Ranked {
+                    what,
+                    count,
+                    example,
+                });
+            }
         }
         Ok(ranking)
     }

@@ -22,6 +22,8 @@ pub enum Change {
     EndpointAdded(Endpoint),
     /// An endpoint was revoked.
     EndpointRevoked(Endpoint),
+    /// An endpoint was taken out of the index.
+    EndpointRemoved(Endpoint),
     /// A token was made.
     TokenAdded {
         /// Whose it is.
@@ -143,6 +145,7 @@ impl fmt::Display for Change {
             Self::EndpointDeclared(endpoint) => write!(f, "declared the endpoint {endpoint}"),
             Self::EndpointAdded(endpoint) => write!(f, "added the endpoint {endpoint}"),
             Self::EndpointRevoked(endpoint) => write!(f, "revoked the endpoint {endpoint}"),
+            Self::EndpointRemoved(endpoint) => write!(f, "removed the endpoint {endpoint}"),
             Self::TokenAdded {
                 name,
                 tenant,

@@ -30,6 +30,10 @@ impl Settings {
         for entry in self.endpoints.values() {
             restate_endpoint(entry, &mut changes);
         }
+        // A revocation counts whoever signed it, so a removal that came after one needs signing again.
+        for endpoint in self.removed_endpoints.values() {
+            changes.push((now, Change::EndpointRemoved(endpoint.clone())));
+        }
         for (digest, token) in &self.tokens {
             restate_token(*digest, token, &mut changes);
         }

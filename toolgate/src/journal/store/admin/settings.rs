@@ -38,6 +38,8 @@ pub(crate) struct Settings {
     pub(crate) generation: i64,
     /// By their text.
     pub(crate) endpoints: BTreeMap<String, EndpointEntry>,
+    /// Those that were taken out and have not come back, likewise.
+    pub(super) removed_endpoints: BTreeMap<String, Endpoint>,
     /// The log's head as of the last change to those.
     pub(crate) endpoints_changed_at: Digest,
     /// By the digests of their secrets.
@@ -188,6 +190,12 @@ impl Settings {
             }
             Change::EndpointAdded(endpoint) => self.endpoint(endpoint, at).revoked_at = None,
             Change::EndpointRevoked(endpoint) => self.endpoint(endpoint, at).revoked_at = Some(at),
+            Change::EndpointRemoved(endpoint) => {
+                self.endpoints_changed_at = self.end().head;
+                self.endpoints.remove(&endpoint.to_string());
+                self.removed_endpoints
+                    .insert(endpoint.to_string(), endpoint);
+            }
             Change::TokenAdded {
                 name,
                 tenant,
@@ -273,6 +281,7 @@ impl Settings {
 
     fn endpoint(&mut self, endpoint: Endpoint, at: Timestamp) -> &mut EndpointEntry {
         self.endpoints_changed_at = self.end().head;
+        self.removed_endpoints.remove(&endpoint.to_string());
         self.endpoints
             .entry(endpoint.to_string())
             .or_insert(EndpointEntry {

@@ -39,6 +39,22 @@ CREATE INDEX toolgate_counts_by_tenant ON toolgate_counts (org, tenant, kind, ho
 INSERT INTO toolgate_counts SELECT org, kind, hour, '', name, total, run_id FROM toolgate_tallies;
 DROP TABLE toolgate_tallies;
 
+-- Tags now have times, and there are more of them. So every run that was counted is read again, for its tags alone.
+DROP TABLE toolgate_run_tags;
+CREATE TABLE toolgate_run_tags (
+    org TEXT COLLATE "C" NOT NULL,
+    tag TEXT COLLATE "C" NOT NULL,
+    run BIGINT NOT NULL,
+    minute BIGINT NOT NULL,
+    PRIMARY KEY (org, tag, run, minute)
+);
+CREATE INDEX toolgate_run_tags_by_run ON toolgate_run_tags (run);
+ALTER TABLE toolgate_index_watch ADD COLUMN counted BIGINT NOT NULL DEFAULT 0;
+UPDATE toolgate_index_watch SET counted = events, events = 0;
+INSERT INTO toolgate_index_watch (run, events, since, counted)
+SELECT r.no, 0, r.updated_at, r.events FROM toolgate_runs r CROSS JOIN toolgate_index_cursor c
+WHERE r.no <= c.run AND r.tombstone IS NULL AND NOT EXISTS (SELECT 1 FROM toolgate_index_watch w WHERE w.run = r.no);
+
 -- Nobody signed an answer that no worker has taken up yet, so it is asked for again.
 UPDATE toolgate_approvals SET answer = NULL;
 ALTER TABLE toolgate_approvals ADD COLUMN not_run_at BIGINT;

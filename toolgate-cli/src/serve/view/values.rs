@@ -1,0 +1,230 @@
+//! JSON values as trees. Each string stands alone, so that none can pass for another field or reorder its neighbours.
+
+use maud::{Markup, html};
+use serde_json::{Map, Value};
+use toolgate::record::Json;
+
+use super::text::{Address, Line, Lines, clipped, left_out, split};
+
+/// Past this depth a value is shown as JSON, since there is no room left to indent.
+const MAX_DEPTH: usize = 8;
+/// What a row counts for against a limit, beside its text.
+const ROW: usize = 16;
+/// A text up to this many bytes is a name or a subject, not a body.
+const SHORT: usize = 100;
+const GIST_FIELDS: usize = 3;
+const GIST_TEXT: usize = 48;
+
+/// The order of fields: what decides most about a call comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Destination,
+    Amount,
+    Short,
+    Nested,
+    Body,
+}
+
+fn ranked<'a>(
+    fields: &'a Map<String, Value>,
+    destinations: &[String],
+) -> Vec<(Rank, &'a String, &'a Value)> {
+    let rank = |name: &String, value: &Value| match value {
+        _ if destinations.contains(name) => Rank::Destination,
+        Value::Number(_) => Rank::Amount,
+        Value::String(text) if text.len() > SHORT || text.contains('\n') => Rank::Body,
+        Value::String(text) if text.parse::<f64>().is_ok_and(f64::is_finite) => Rank::Amount,
+        Value::Array(_) | Value::Object(_) => Rank::Nested,
+        _ => Rank::Short,
+    };
+    let fields = fields.iter();
+    let mut ranked: Vec<_> = fields
+        .map(|(name, value)| (rank(name, value), name, value))
+        .collect();
+    ranked.sort_by_key(|(rank, ..)| *rank);
+    ranked
+}
+
+struct Tree {
+    /// How many more characters may be shown.
+    room: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Place {
+    depth: usize,
+    is_destination: bool,
+}
+
+impl Tree {
+    fn value(&mut self, value: &Value, place: Place) -> Markup {
+        match value {
+            Value::String(text) => {
+                let (shown, rest) = self.take(text);
+                html! {
+                    span.string { @if place.is_destination { (Address(shown)) } @else { (Lines(shown)) } }
+                    (left_out(rest))
+                }
+            }
+            Value::Object(fields) if !fields.is_empty() && place.depth < MAX_DEPTH => {
+                self.fields(fields, &[], place)
+            }
+            Value::Array(items) if !items.is_empty() && place.depth < MAX_DEPTH => {
+                let rows = items.iter().enumerate();
+                self.rows(
+                    rows.map(|(at, item)| (format!("[{at}]"), item, false)),
+                    place,
+                )
+            }
+            other => {
+                let text = other.to_string();
+                let (shown, rest) = self.take(&text);
+                html! { (Lines(shown)) (left_out(rest)) }
+            }
+        }
+    }
+
+    fn fields(
+        &mut self,
+        fields: &Map<String, Value>,
+        destinations: &[String],
+        place: Place,
+    ) -> Markup {
+        let rows = ranked(fields, destinations).into_iter();
+        self.rows(
+            rows.map(|(rank, name, value)| (name.clone(), value, rank == Rank::Destination)),
+            place,
+        )
+    }
+
+    /// Each row is a name, its value, and whether that is a destination.
+    fn rows<'a>(
+        &mut self,
+        mut rows: impl ExactSizeIterator<Item = (String, &'a Value, bool)>,
+        place: Place,
+    ) -> Markup {
+        let mut shown = Vec::new();
+        while self.room > 0
+            && let Some((name, value, is_destination)) = rows.next()
+        {
+            let (name, rest) = self.take(&name);
+            let inner = Place {
+                depth: place.depth + 1,
+                is_destination: place.is_destination || is_destination,
+            };
+            shown.push(html! {
+                div.destination[is_destination] { dt { (Line(name)) (left_out(rest)) } dd { (self.value(value, inner)) } }
+            });
+            self.room = self.room.saturating_sub(ROW);
+        }
+        html! {
+            dl {
+                @for row in shown { (row) }
+                @if rows.len() > 0 { div { dt { "…" } dd.muted { (super::number(rows.len() as u64)) " more" } } }
+            }
+        }
+    }
+
+    fn take<'a>(&mut self, text: &'a str) -> (&'a str, &'a str) {
+        let (shown, rest) = split(text, self.room);
+        self.room -= shown.chars().count();
+        (shown, rest)
+    }
+}
+
+/// A call's arguments, with its `destinations` and amounts first, and about `limit` characters in all.
+pub(in crate::serve) fn arguments(args: &Value, destinations: &[String], limit: usize) -> Markup {
+    html! {
+        @match args.as_object() {
+            None => p.muted { "The caller sent no arguments that could be read." },
+            Some(fields) if fields.is_empty() => p.muted { "No arguments." },
+            Some(fields) => div.arguments { (Tree { room: limit }.fields(fields, destinations, Place::default())) },
+        }
+    }
+}
+
+/// A string's content, or other JSON as a tree.
+pub(in crate::serve) fn json(json: &Json, limit: usize) -> Markup {
+    // Decoding would round a number that does not fit 64 bits and drop a repeated key, so the text must survive it.
+    let is_exact = |value: &Value| Json::from(value).get().len() == json.get().len();
+    match json.decode::<Value>() {
+        Ok(value @ (Value::Array(_) | Value::Object(_))) if is_exact(&value) => {
+            html! { div.arguments.output tabindex="0" { (Tree { room: limit }.value(&value, Place::default())) } }
+        }
+        _ => block(&json.to_text(), limit),
+    }
+}
+
+/// Text as it is, in a box that scrolls.
+pub(in crate::serve) fn block(text: &str, limit: usize) -> Markup {
+    html! { pre tabindex="0" { (clipped(text, limit)) } }
+}
+
+/// A call's main arguments on one line, to tell it from others.
+pub(in crate::serve) fn gist(args: &Value, destinations: &[String]) -> Markup {
+    let fields = args.as_object().map(|fields| ranked(fields, destinations));
+    let fields = fields.unwrap_or_default();
+    html! {
+        span.main-arguments {
+            @for (index, (rank, name, value)) in fields.iter().take(GIST_FIELDS).enumerate() {
+                @if index > 0 { ", " }
+                span.muted { (Line(split(name, GIST_TEXT).0)) ": " }
+                (brief(value, *rank))
+            }
+            @if fields.len() > GIST_FIELDS { ", …" }
+        }
+    }
+}
+
+fn brief(value: &Value, rank: Rank) -> Markup {
+    match value {
+        Value::String(text) => {
+            let (shown, rest) = split(text, if rank == Rank::Body { GIST_TEXT } else { SHORT });
+            html! {
+                @if rank == Rank::Destination { (Address(shown)) } @else { (Line(shown)) }
+                @if !rest.is_empty() { "…" }
+            }
+        }
+        Value::Array(items) if let Some((first, others)) = items.split_first() => {
+            html! { (brief(first, rank)) @if !others.is_empty() { span.muted { " and " (others.len()) " more" } } }
+        }
+        Value::Object(_) => html! { "{…}" },
+        other => html! { (Line(&other.to_string())) },
+    }
+}
+
+/// Every string in a value, its keys too.
+pub(in crate::serve) fn strings(value: &Value) -> Vec<&str> {
+    match value {
+        Value::String(text) => vec![text],
+        Value::Array(items) => items.iter().flat_map(strings).collect(),
+        Value::Object(fields) => {
+            let keys = fields.keys().map(String::as_str);
+            keys.chain(fields.values().flat_map(strings)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_never_changes_a_value() {
+        for text in [r#"{"a":1,"a":2}"#, "[123456789012345678901234567890]"] {
+            let shown = json(&Json::parse(text).unwrap(), 100).0;
+            assert_eq!(shown, block(text, 100).0);
+        }
+    }
+
+    #[test]
+    fn a_limit_holds_for_the_whole_tree_and_says_what_is_left_out() {
+        let args = serde_json::json!({"rows": vec![""; 10_000]});
+        let shown = arguments(&args, &[], 200).0;
+        assert!(
+            shown.len() < 2000 && shown.contains("9,989 more"),
+            "{shown}"
+        );
+    }
+}
