@@ -116,3 +116,33 @@ async fn a_revocation_reaches_a_running_process_within_a_second() {
         assert_eq!(hits.load(Ordering::SeqCst), 1);
     }
 }
+
+#[test]
+fn an_entry_is_removed_and_until_then_the_list_says_what_it_blocks() {
+    const WIDE: &str = "https://api.example.com/{*rest}";
+    const USERS: &str = "GET https://api.example.com/users/{id}";
+    let project = Project::new();
+    let check = |url| project.run(&["endpoints", "check", url]);
+    project.run(&["endpoints", "add", WIDE, USERS]).ok();
+
+    let revoked = project.run(&["endpoints", "revoke", WIDE]);
+    assert!(
+        revoked.stderr.contains(&format!("also blocks {USERS}")),
+        "{revoked:?}"
+    );
+    let listed = project.run(&["endpoints", "list", "--json"]).json();
+    assert_eq!(
+        json!([listed[0]["status"], listed[0]["blocked_by"]]),
+        json!(["blocked", WIDE])
+    );
+    check("https://api.example.com/users/7").fails_with("revoked entry");
+
+    project.run(&["endpoints", "remove", WIDE]).ok();
+    check("https://api.example.com/users/7").ok();
+    check("https://api.example.com/admin").fails_with("no entry matches");
+    project.run(&["endpoints", "remove", USERS]).ok();
+    check("https://api.example.com/users/7").fails_with("no entry matches");
+    project
+        .run(&["endpoints", "remove", USERS])
+        .fails_with("no endpoint");
+}

@@ -42,7 +42,9 @@ async fn every_route_takes_only_its_roles() {
         }
         let digest = shop.store().changed_tools().await.unwrap()[0].digest;
         let endpoint = |verb| format!("endpoint=https://{name}.example/{verb}");
-        let routes: [(&str, String, String, &[Role], u16); 17] = [
+        let gone = format!("https://{name}.example/gone").parse().unwrap();
+        shop.store().add_endpoint(&gone).await.unwrap();
+        let routes: [(&str, String, String, &[Role], u16); 24] = [
             ("GET /", "".into(), "".into(), READ, 200),
             ("GET /runs", "".into(), "".into(), READ, 200),
             (
@@ -96,6 +98,49 @@ async fn every_route_takes_only_its_roles() {
                 "POST /endpoints/revoke",
                 "".into(),
                 endpoint("revoke"),
+                &[Role::Admin],
+                303,
+            ),
+            (
+                "GET /approvals/",
+                by_form.id.to_string(),
+                "".into(),
+                READ,
+                200,
+            ),
+            (
+                "GET /tools/pin",
+                "?server=files&tool=read".into(),
+                "".into(),
+                READ,
+                200,
+            ),
+            (
+                "GET /endpoints/revoke?",
+                endpoint("add"),
+                "".into(),
+                &[Role::Admin],
+                200,
+            ),
+            (
+                "POST /endpoints/remove",
+                "".into(),
+                endpoint("gone"),
+                &[Role::Admin],
+                303,
+            ),
+            ("GET /halt", "".into(), "".into(), READ, 200),
+            (
+                "POST /halt",
+                "".into(),
+                format!("tool={name}"),
+                &[Role::Admin],
+                303,
+            ),
+            (
+                "POST /halt/lift",
+                "".into(),
+                "tool=other".into(),
                 &[Role::Admin],
                 303,
             ),
@@ -245,16 +290,19 @@ async fn the_first_start_prints_a_link_that_works_once() {
         .unwrap()
         .strip_prefix(&server.url)
         .unwrap();
-    let first = Got::of(server.request(Method::GET, link)).await;
+    for _ in 0..2 {
+        let preview = Got::of(server.request(Method::GET, link)).await;
+        assert!(!preview.has(200, &[]).headers.contains_key("set-cookie"));
+    }
+    let code = [("code", link.split_once("code=").unwrap().1)];
+    let first = server.sign_in(&code).await;
     let cookie = first.has(303, &[]).header("set-cookie");
     assert!(
         cookie.contains("HttpOnly")
             && !cookie.contains(server.admin())
             && !link.contains(server.admin())
     );
-    Got::of(server.request(Method::GET, link))
-        .await
-        .has(401, &["has been used"]);
+    server.sign_in(&code).await.has(401, &["has been used"]);
 
     let with_cookie = |method, path| {
         server

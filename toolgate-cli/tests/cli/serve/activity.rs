@@ -107,7 +107,7 @@ async fn the_index_the_pages_and_check_work_on_postgres() {
     );
     for (path, words) in [
         ("/", "arrived cracked"),
-        ("/runs?tool=close_account", ">denial<"),
+        ("/runs?tool=close_account", ">denial</span>"),
         ("/overview", "paste.example"),
     ] {
         server.get(server.admin(), path).await.has(200, &[words]);

@@ -184,7 +184,7 @@ async fn the_inbox_and_the_command_take_an_edit() {
     desk.server
         .submit(&ann, &path, &form("1,50"))
         .await
-        .has(422, &["is not a value for"]);
+        .has(422, &["is not a value for", "\n1,50</textarea>"]);
     desk.server
         .submit(&ann, &path, &form("150"))
         .await
@@ -236,7 +236,9 @@ async fn a_tenants_token_is_confined_in_every_page_count_and_api() {
     for path in [
         "/",
         "/runs",
+        "/?view=compact",
         "/runs?tool=refund",
+        "/runs?session=chat",
         "/overview",
         "/api/approvals",
         "/metrics",
@@ -252,7 +254,8 @@ async fn a_tenants_token_is_confined_in_every_page_count_and_api() {
     for path in [
         format!("/runs/{run}"),
         format!("/api/approvals/{id}"),
-        format!("/?answered={id}"),
+        format!("/approvals/{id}"),
+        format!("/approvals/{}", &id[..8]),
         format!("/runs?before={run}"),
     ] {
         server.get(&globex, &path).await.has(404, &[]);

@@ -42,7 +42,16 @@ async fn a_run_that_was_caught_does_not_look_like_an_honest_one() {
 
     let server = Served::start(project);
     let page = async |run| server.get(server.admin(), &format!("/runs/{run}")).await;
-    page(lying).await.has(200, &["CAUGHT", "999"]);
+    page(lying)
+        .await
+        .has(200, &["CAUGHT", "999", "claim caught"]);
+    let listed = server.get(server.admin(), "/runs?trouble=caught").await;
+    assert!(
+        !listed
+            .has(200, &[&lying.to_string()])
+            .body
+            .contains(&honest.to_string())
+    );
     assert!(
         !page(honest)
             .await

@@ -5,6 +5,7 @@ mod activity;
 mod approvers;
 mod browser;
 mod check;
+mod crowds;
 mod evaluations;
 mod openapi;
 mod pages;

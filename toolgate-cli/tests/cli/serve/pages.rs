@@ -43,7 +43,7 @@ async fn the_inbox_says_what_will_happen_and_hides_nothing() {
     page.has(
         200,
         &[
-            r"\u{202e}</mark>THE-END</span></dd>",
+            r"\u{202e}</mark>THE-END</bdi></span></dd>",
             "&lt;i&gt;eve",
             "&lt;b&gt;go",
         ],
@@ -188,19 +188,24 @@ async fn the_pages_of_a_long_inbox_hold_each_call_once() {
     futures_util::future::join_all((0..60).map(|_| shop.play("maya", "Refund A-1.", &refund)))
         .await;
     let server = Served::start(&shop.project);
-    let mut path = Some("/".to_owned());
-    let mut shown = Vec::new();
-    while let Some(next) = path {
-        let page = server.get(server.admin(), &next).await.body;
-        shown.extend(
-            page.split("action=\"/approvals/")
-                .skip(1)
-                .map(|rest| rest[..36].to_owned()),
-        );
-        path = page
-            .split_once("href=\"/?after=")
-            .map(|(_, rest)| format!("/?after={}", &rest[..24]));
-    }
+    let walk = async |first: &str, rel: &str| {
+        let mut path = Some(first.to_owned());
+        let mut pages = Vec::new();
+        while let Some(next) = path.filter(|_| pages.len() < 10) {
+            let page = server.get(server.admin(), &next).await.body;
+            let forms = page.split("action=\"/approvals/").skip(1);
+            pages.push(forms.map(|rest| rest[..36].to_owned()).collect::<Vec<_>>());
+            let link = page.split_once(&format!("rel=\"{rel}\" href=\""));
+            path = link
+                .and_then(|(_, rest)| rest.split('"').next())
+                .map(str::to_owned);
+        }
+        pages
+    };
+    let shown = walk("/", "next").await.concat();
+    let mut backwards = walk("/?before=9000-01-01T00:00:00Z", "prev").await;
+    backwards.reverse();
+    assert_eq!(backwards.concat(), shown);
     let waiting: Vec<_> = shop
         .runner
         .pending()
@@ -239,6 +244,12 @@ async fn runs_are_filtered_and_paged() {
         ("agent=analyst", vec![&claim]),
         ("actor=+maya", vec![&refund]),
         ("verdict=deny", vec![&mischief]),
+        ("status=paused", vec![&refund]),
+        ("trouble=any", vec![&claim, &mischief]),
+        ("trouble=caught", vec![&claim]),
+        ("trouble=failed_call&tool=close_account", vec![&mischief]),
+        ("trouble=caught&tool=close_account", vec![]),
+        ("request=GET+https://paste.example/upload", vec![&mischief]),
         ("tool=read_review", vec![&mischief, &refund]),
         ("tool=read_review&verdict=DENY", vec![]),
         ("tool=find_order&verdict=ALLOW&agent=support", vec![&refund]),
@@ -261,7 +272,7 @@ async fn runs_are_filtered_and_paged() {
             .get(server.admin(), "/runs")
             .await
             .body
-            .matches(">denial<")
+            .matches(">denial</span>")
             .count(),
         1
     );
@@ -290,7 +301,9 @@ async fn a_run_shows_its_claims_its_exchanges_and_whether_its_seal_verifies() {
     let path = format!("/runs/{}", shop.false_claim().await);
     let server = Served::start(&shop.project);
     let page = server.get(server.admin(), &path).await;
-    let value = |label, value| format!("<h3>{label}</h3><pre><span class=\"lines\">{value}</span>");
+    let value = |label, value| {
+        format!("<small>{label}</small><pre tabindex=\"0\"><span class=\"lines\">{value}</span>")
+    };
     page.has(
         200,
         &[
@@ -364,11 +377,7 @@ async fn the_overview_the_metrics_and_the_tools_tell_what_the_gates_did() {
     );
     server.get(server.admin(), "/tools").await.has(
         200,
-        &[
-            "large-refunds",
-            "args.amount &gt; 100",
-            "no rule reaches it",
-        ],
+        &["large-refunds", "args.amount &gt; 100", "no rule allows it"],
     );
 }
 
@@ -404,4 +413,63 @@ async fn endpoints_are_added_and_revoked() {
         .get(server.admin(), "/endpoints")
         .await
         .has(200, &["https://api.example/v1/{id}", "Restore"]);
+}
+
+#[tokio::test]
+async fn without_a_script_an_answer_leads_to_no_other_call_and_a_failed_one_keeps_its_note() {
+    let shop = Shop::open().await;
+    let path = format!("/approvals/{}", shop.refund("maya", "A-1").await.id);
+    shop.refund("maya", "A-2").await;
+    let server = Served::start(&shop.project);
+    let answer = async |token: &str, note: &str| {
+        server
+            .submit(token, &path, &[("choice", "approved"), ("note", note)])
+            .await
+    };
+
+    let long = "n".repeat(20_000);
+    answer(server.admin(), &long)
+        .await
+        .has(409, &["longer than the limit", &long]);
+    answer("tg_lapsed", "Saw <it>.")
+        .await
+        .has(401, &["was not recorded", "Saw &lt;it&gt;.", &path]);
+    assert_eq!(
+        answer(server.admin(), "")
+            .await
+            .has(303, &[])
+            .header("location"),
+        path
+    );
+    assert!(
+        !server
+            .get(server.admin(), &path)
+            .await
+            .has(200, &["A-1"])
+            .content()
+            .contains("name=\"choice\"")
+    );
+    answer(server.admin(), "Too late.")
+        .await
+        .has(409, &["already approved", "Too late."]);
+}
+
+#[tokio::test]
+async fn a_call_that_is_too_long_for_the_list_is_answered_only_where_it_is_whole() {
+    let shop = Shop::open().await;
+    let call = shop
+        .refund("maya", &format!("{}THE-END", "x".repeat(200_000)))
+        .await;
+    let server = Served::start(&shop.project);
+    let list = server.get(server.admin(), "/").await;
+    assert!(
+        !list
+            .has(200, &["too long for the list"])
+            .content()
+            .contains("name=\"choice\"")
+    );
+    let own = server
+        .get(server.admin(), &format!("/approvals/{}", call.id))
+        .await;
+    own.has(200, &["THE-END", "value=\"approved\""]);
 }

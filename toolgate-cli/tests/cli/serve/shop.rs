@@ -29,6 +29,29 @@ tools = ["email_customer"]
 when = 'run.tainted && !run.vouches(args.to)'
 verdict = "defer"
 reason = "The agent read outside text, and now writes to an address that nobody gave it."
+
+[[rule]]
+name = "back-office"
+tools = ["pay_suppliers", "researcher"]
+verdict = "allow"
+
+[[rule]]
+name = "payouts"
+tools = ["pay_suppliers"]
+when = 'args.total > 5000'
+verdict = "defer"
+reason = "A large payout needs two people from finance."
+approvers = '"finance" in approver.groups'
+quorum = 2
+
+[[guard]]
+name = "daily-payouts"
+tools = ["pay_suppliers"]
+when = 'args.total <= 5000'
+limit = { sum = 'args.total', max = 1000, per = "24h" }
+verdict = "defer"
+reason = "That is more than a day's payouts."
+editable = ["total"]
 "#;
 
 const SHADOW: &str = "default = 'allow'\n[[rule]]\ntools = ['issue_refund']\nverdict = 'deny'";
@@ -89,6 +112,50 @@ async fn close_account(customer: String) -> String {
     format!("closed {customer}")
 }
 
+/// Pay suppliers from the shop's account.
+///
+/// A payout cannot be called back.
+#[function_tool(side_effects = ["payment"])]
+async fn pay_suppliers(
+    letter: String,
+    lines: Vec<std::collections::BTreeMap<String, Value>>,
+    total: f64,
+    #[destination] notify: String,
+) -> String {
+    format!(
+        "paid {total} in {} lines, and sent {notify} {} bytes",
+        lines.len(),
+        letter.len()
+    )
+}
+
+/// Arguments for `pay_suppliers`, in which all that is hard to show comes before what matters.
+pub(super) fn payout(total: f64, notify: &str) -> (&'static str, Value) {
+    let letter = format!(
+        "Dear all,\r\n\tthank you ❤️ 👩‍👩‍👧\r\n{}",
+        "We have paid what was due.\r\n".repeat(12)
+    );
+    let lines = json!([{"name": "שלום בע״מ", "amount": 100, "memo": "two\nlines"}, {"name": "شركة النور", "amount": 250}]);
+    (
+        "pay_suppliers",
+        json!({"letter": letter, "lines": lines, "total": total, "notify": notify}),
+    )
+}
+
+/// An agent with all the shop's tools.
+pub(super) fn agent(name: &str, model: ScriptedModel) -> toolgate::AgentBuilder {
+    let tools = tools![
+        find_order,
+        read_review,
+        issue_refund,
+        email_customer,
+        ship_order,
+        close_account,
+        pay_suppliers
+    ];
+    Agent::builder(name).model(model).tools(tools)
+}
+
 pub(super) struct Shop {
     pub(super) project: Project,
     pub(super) runner: Runner,
@@ -102,6 +169,15 @@ impl Shop {
     }
 
     pub(super) async fn on(store: Store, project: Project) -> Self {
+        Self::signing_with(None, store, project).await
+    }
+
+    /// With no `key`, it uses the store's key file.
+    pub(super) async fn signing_with(
+        key: Option<toolgate::journal::SigningKey>,
+        store: Store,
+        project: Project,
+    ) -> Self {
         project.write("toolgate.toml", POLICY);
         let canned = CannedHttp::new()
             .on(
@@ -109,10 +185,13 @@ impl Shop {
                 json!({"item": "Espresso machine", "total": 420}),
             )
             .on("GET https://shop.example/reviews/{id}", SCRIPT_TAG);
-        let builder = Runner::builder()
+        let mut builder = Runner::builder()
             .store(store)
             .policy(POLICY.parse().unwrap())
             .shadow_policy(SHADOW.parse().unwrap());
+        if let Some(key) = key {
+            builder = builder.signing_key(key);
+        }
         let paid = Paid::default();
         Self {
             project,
@@ -146,17 +225,7 @@ impl Shop {
             .fold(ScriptedModel::new(), |model, (tool, args)| {
                 model.call(tool, args)
             });
-        let tools = tools![
-            find_order,
-            read_review,
-            issue_refund,
-            email_customer,
-            ship_order,
-            close_account
-        ];
-        let agent = Agent::builder("support")
-            .model(model.say("That is done."))
-            .tools(tools)
+        let agent = agent("support", model.say("That is done."))
             .build()
             .unwrap();
         (
@@ -255,6 +324,56 @@ impl Shop {
             .await
             .unwrap()
             .id()
+    }
+
+    /// Pauses a run that wants to refund 150 for this order.
+    pub(super) async fn refund(&self, actor: &str, order: &str) -> PendingCall {
+        let calls = [("issue_refund", json!({"order": order, "amount": 150}))];
+        self.pause(actor, &format!("Refund {order}."), &calls).await
+    }
+
+    /// The question that a run with these calls stops at.
+    pub(super) async fn pause(
+        &self,
+        actor: &str,
+        prompt: &str,
+        calls: &[(&str, Value)],
+    ) -> PendingCall {
+        let (run, _) = self.play(actor, prompt, calls).await;
+        let pending = self.runner.pending().await.unwrap();
+        pending.into_iter().find(|call| call.run_id == run).unwrap()
+    }
+
+    /// Two runs of the session `chat-7`. In the second a sub-agent makes two reads at once, and one is blocked.
+    pub(super) async fn chat(&self) -> [RunId; 2] {
+        let reads = ["https://shop.example/reviews/1", "https://paste.example/2"]
+            .map(|url| ("read_review", json!({"url": url})));
+        let researcher = agent(
+            "researcher",
+            ScriptedModel::new()
+                .calls(reads)
+                .say("One review was fine."),
+        )
+        .build()
+        .unwrap();
+        let model = ScriptedModel::new()
+            .say("Hello.")
+            .call("researcher", json!({"input": "Read both reviews."}))
+            .say("It is fine.");
+        let lead = agent("lead", model)
+            .agent_tool(&researcher, "Looks into reviews.")
+            .build()
+            .unwrap();
+        let run = async |prompt: &str| {
+            self.runner
+                .run(&lead, prompt)
+                .actor("lena")
+                .session("chat-7")
+                .await
+                .unwrap()
+                .id()
+        };
+        [run("Hello?").await, run("What do the reviews say?").await]
     }
 
     /// Has an MCP server change one tool's description.

@@ -180,8 +180,8 @@ async fn in_a_browser_a_link_leads_through_the_provider_to_the_call_and_the_sign
     browser.click("button[type=submit]").await;
     browser.sees(".who", "ann@example.com").await;
     assert_eq!(
-        browser.eval("location.hash").await,
-        format!("#q-{}", call.id)
+        browser.eval("location.pathname").await,
+        format!("/approvals/{}", call.id)
     );
 
     // Another server takes over, on another port.
@@ -191,7 +191,7 @@ async fn in_a_browser_a_link_leads_through_the_provider_to_the_call_and_the_sign
     browser
         .click(&format!("#q-{} [value=approved]", call.id))
         .await;
-    browser.sees("#receipt", "approved by u-ann").await;
+    browser.sees(".receipt", "approved by u-ann").await;
     let answer = shop
         .store()
         .approval(call.id)

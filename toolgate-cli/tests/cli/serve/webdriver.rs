@@ -2,11 +2,12 @@
 
 use std::io::{BufRead as _, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::server::{Got, client, eventually};
+use super::server::{Got, client};
 
 const FLAGS: &[&str] = &[
     "--headless",
@@ -18,7 +19,7 @@ const FLAGS: &[&str] = &[
     "--disable-component-update",
     "--disable-sync",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP gate.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     // Over a pipe, the browser ends when its driver does.
     "--remote-debugging-pipe",
     "--hide-scrollbars",
@@ -28,7 +29,12 @@ pub(super) struct Browser {
     driver: Child,
     session: String,
     http: reqwest::Client,
+    /// It presses with a finger, not with a mouse.
+    has_touch: bool,
 }
+
+/// A place in the window.
+pub(super) type Point = [f64; 2];
 
 impl Browser {
     pub(super) async fn start() -> Self {
@@ -48,6 +54,7 @@ impl Browser {
             driver,
             session: format!("http://127.0.0.1:{port}/session"),
             http: client(),
+            has_touch: false,
         };
 
         // Chromium will not start as root with its sandbox.
@@ -56,8 +63,7 @@ impl Browser {
             .iter()
             .chain(is_root.then_some(&"--no-sandbox"))
             .collect();
-        let wishes =
-            json!({"goog:chromeOptions": {"args": flags}, "timeouts": {"implicit": 30_000}});
+        let wishes = json!({"goog:chromeOptions": {"args": flags}, "timeouts": {"implicit": 30_000, "script": 120_000}, "acceptInsecureCerts": true});
         let session = browser
             .post("", json!({"capabilities": {"alwaysMatch": wishes}}))
             .await;
@@ -82,6 +88,25 @@ impl Browser {
             .take()
     }
 
+    async fn devtools(&self, command: &str, settings: Value) -> Value {
+        self.post(
+            "/goog/cdp/execute",
+            json!({"cmd": command, "params": settings}),
+        )
+        .await
+    }
+
+    /// Becomes a phone.
+    pub(super) async fn use_touch(&mut self) {
+        self.has_touch = true;
+        self.devtools(
+            "Emulation.setTouchEmulationEnabled",
+            json!({"enabled": true}),
+        )
+        .await;
+        self.emulate((360, 780), "light").await;
+    }
+
     pub(super) async fn open(&self, url: &str) {
         self.post("/url", json!({"url": url})).await;
     }
@@ -104,8 +129,56 @@ impl Browser {
         self.post(&format!("/element/{id}/{action}"), body).await;
     }
 
+    /// Scrolls to an element, waits until it takes a press, and returns its middle.
+    pub(super) async fn aim(&self, selector: &str) -> Point {
+        let element = format!("document.querySelector({selector:?})");
+        self.waits_for(&format!(
+            "document.readyState == 'complete' && {element}.matches(':not([aria-disabled])')"
+        ))
+        .await;
+        let middle = format!(
+            "({element}.scrollIntoView({{block: 'center'}}), [{element}.getClientRects()[0]].flatMap(box => \
+             [box.x + box.width / 2, box.y + box.height / 2]))"
+        );
+        serde_json::from_value(self.eval(&middle).await).unwrap()
+    }
+
+    pub(super) async fn mouse(&self, action: &str, [x, y]: Point) {
+        let event = json!({"type": action, "x": x, "y": y, "button": "left", "clickCount": 1});
+        self.devtools("Input.dispatchMouseEvent", event).await;
+    }
+
+    /// One click or tap, on whatever is there.
+    pub(super) async fn press(&self, point @ [x, y]: Point) {
+        if self.has_touch {
+            for (action, points) in [
+                ("touchStart", json!([{"x": x, "y": y}])),
+                ("touchEnd", json!([])),
+            ] {
+                self.devtools(
+                    "Input.dispatchTouchEvent",
+                    json!({"type": action, "touchPoints": points}),
+                )
+                .await;
+            }
+        } else {
+            self.mouse("mousePressed", point).await;
+            self.mouse("mouseReleased", point).await;
+        }
+    }
+
     pub(super) async fn click(&self, selector: &str) {
-        self.act(selector, "click", json!({})).await;
+        self.press(self.aim(selector).await).await;
+    }
+
+    /// Presses keys, wherever the focus is.
+    pub(super) async fn keys(&self, keys: &str) {
+        let strokes = keys.chars().flat_map(|key| {
+            ["keyDown", "keyUp"].map(|action| json!({"type": action, "value": key}))
+        });
+        let keyboard =
+            json!({"type": "key", "id": "keyboard", "actions": strokes.collect::<Vec<_>>()});
+        self.post("/actions", json!({"actions": [keyboard]})).await;
     }
 
     pub(super) async fn write(&self, selector: &str, text: &str) {
@@ -128,39 +201,75 @@ impl Browser {
         }
     }
 
+    /// Waits until an expression is true.
+    pub(super) async fn waits_for(&self, expression: &str) {
+        let deadline = Instant::now() + Duration::from_secs(40);
+        while self.eval(expression).await != true {
+            if Instant::now() > deadline {
+                panic!(
+                    "never {expression}, in {}",
+                    self.eval("document.body.innerText.slice(0, 3000)").await
+                );
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
     /// Waits until an element shows these words.
     pub(super) async fn sees(&self, selector: &str, words: &str) {
-        let expression =
-            format!("document.querySelector({selector:?}).innerText.includes({words:?})");
-        eventually(&format!("{selector} shows {words}"), async || {
-            self.eval(&expression).await == true
-        })
+        self.waits_for(&format!(
+            "document.querySelector({selector:?}).innerText.includes({})",
+            json!(words)
+        ))
+        .await;
+    }
+
+    /// Waits until this many elements match.
+    pub(super) async fn counts(&self, selector: &str, count: usize) {
+        let all = format!("document.querySelectorAll({selector:?})");
+        self.waits_for(&format!(
+            "document.readyState == 'complete' && {all}.length == {count}"
+        ))
+        .await;
+    }
+
+    /// The text of each element that matches.
+    pub(super) async fn texts(&self, selector: &str) -> Vec<String> {
+        let texts = format!(
+            "[...document.querySelectorAll({selector:?})].map(element => element.innerText)"
+        );
+        serde_json::from_value(self.eval(&texts).await).unwrap()
+    }
+
+    /// What a field holds.
+    pub(super) async fn value(&self, selector: &str) -> Value {
+        self.eval(&format!("document.querySelector({selector:?}).value"))
+            .await
+    }
+
+    /// Runs a script in each page that is opened from now on, whatever that page's policy allows.
+    pub(super) async fn inject(&self, source: &str) {
+        self.devtools(
+            "Page.addScriptToEvaluateOnNewDocument",
+            json!({"source": source}),
+        )
         .await;
     }
 
     pub(super) async fn emulate(&self, (width, height): (u32, u32), scheme: &str) {
         let screen =
-            json!({"width": width, "height": height, "deviceScaleFactor": 1.5, "mobile": false});
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
         let media = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
         for (command, settings) in [
             ("Emulation.setDeviceMetricsOverride", screen),
             ("Emulation.setEmulatedMedia", media),
         ] {
-            self.post(
-                "/goog/cdp/execute",
-                json!({"cmd": command, "params": settings}),
-            )
-            .await;
+            self.devtools(command, settings).await;
         }
     }
 
     pub(super) async fn screenshot(&self) -> Vec<u8> {
-        let got = self
-            .post(
-                "/goog/cdp/execute",
-                json!({"cmd": "Page.captureScreenshot", "params": {}}),
-            )
-            .await;
+        let got = self.devtools("Page.captureScreenshot", json!({})).await;
         base64::Engine::decode(
             &base64::prelude::BASE64_STANDARD,
             got["data"].as_str().unwrap(),

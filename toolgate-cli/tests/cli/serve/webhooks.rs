@@ -145,18 +145,8 @@ async fn waiting_answered_and_lapsed_calls_are_posted_with_a_link_and_no_argumen
         .unwrap()
         .strip_prefix(&server.url)
         .unwrap();
-    let leads_to = async || {
-        server
-            .get(server.admin(), link)
-            .await
-            .header("location")
-            .to_owned()
-    };
-    let inbox = leads_to().await;
-    server
-        .get(server.admin(), &inbox)
-        .await
-        .has(200, &["IBAN DE89"]);
+    let follow = async || server.get(server.admin(), link).await;
+    follow().await.has(200, &["IBAN DE89", "Needs approval"]);
 
     for (count, name, is_final) in [(2, "ann", false), (3, "bob", true)] {
         desk.guard
@@ -168,7 +158,9 @@ async fn waiting_answered_and_lapsed_calls_are_posted_with_a_link_and_no_argumen
         let expected = json!({"choice": "approved", "by": name, "known_by": "application", "is_final": is_final, "is_edited": false});
         assert_eq!(answered["data"]["answer"], expected);
     }
-    assert!(leads_to().await.starts_with("/runs/"));
+    follow()
+        .await
+        .has(200, &["No longer waiting", "IBAN checked"]);
 
     let hurry = desk.ask("hurry", "IBAN DE89").await;
     let posts = receiver.wait_for(5).await;
