@@ -129,6 +129,10 @@ struct Arguments {
 }
 
 /// What happened to a call in one round of [`Guard::admit`].
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would cost every call an allocation"
+)]
 enum Round {
     Ended(Step),
     /// It was put to a person.
@@ -302,6 +306,11 @@ impl Guard {
     }
 }
 
+/// The arguments that the gates would see, or what the model would be told instead.
+pub(crate) fn check_arguments(tools: &Toolbox, request: &ToolCall) -> Result<Arc<Value>, String> {
+    read_arguments(tools, request).map(|(_, arguments)| arguments.judged)
+}
+
 /// Parses and validates a call's arguments, once. The error is written for the model.
 fn read_arguments<'a>(
     tools: &'a Toolbox,
@@ -332,7 +341,9 @@ fn read_arguments<'a>(
         .read(&request.arguments)
         .map_err(|problem| invalid(&problem))?;
     let decoded = match tool.0.relay {
-        Some(relay) => Box::new(relay(&request.arguments, &mut judged)),
+        Some(relay) => {
+            Box::new(relay(&request.arguments, &mut judged).map_err(|problem| invalid(&problem))?)
+        }
         None => (tool.0.decode)(&judged).map_err(|problem| invalid(&problem))?,
     };
     Ok((

@@ -25,8 +25,8 @@ pub(crate) type Entry =
 pub(crate) type Objection = Arc<dyn Fn() -> BoxFuture<'static, Standing> + Send + Sync>;
 
 /// From a call's arguments as written and as read, makes the text that another program is sent. It may change what
-/// the gates see to match.
-pub(crate) type Relay = fn(&str, &mut Value) -> String;
+/// the gates see to match, and refuses arguments that it cannot make match.
+pub(crate) type Relay = fn(&str, &mut Value) -> Result<String, String>;
 
 /// How a tool that is served from elsewhere stands when a call is judged.
 #[derive(Default)]
@@ -72,10 +72,12 @@ impl Output {
         let value = Json::encode(&value).map_err(|error| {
             Failure::Error(format!("the tool ran, but its output is not JSON: {error}"))
         })?;
-        Ok(Self {
-            value,
-            images: Vec::new(),
-        })
+        let (value, images) = value.without_pictures();
+        Ok(Self { value, images })
+    }
+
+    fn size(&self) -> usize {
+        self.value.get().len() + self.images.iter().map(Image::size).sum::<usize>()
     }
 }
 
@@ -237,9 +239,9 @@ impl Tool {
             Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
                 CallResult::Error(error)
             }
-            Ok(Output { value, images }) if value.get().len() <= MAX_OUTPUT => CallResult::Output {
-                value,
-                images,
+            Ok(output) if output.size() <= MAX_OUTPUT => CallResult::Output {
+                value: output.value,
+                images: output.images,
                 trust: self.spec().trusted_output.clone(),
             },
             _ => CallResult::Error(format!(

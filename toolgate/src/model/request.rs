@@ -1,5 +1,7 @@
 //! What a model is given for one turn.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::encoded::Encoded;
 use super::schemas::{OfferedTools, OutputSchema};
 use crate::http::Http;
@@ -10,13 +12,32 @@ use crate::tool::{Schema, ToolSpec};
 #[derive(Debug)]
 pub enum ModelClient {}
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Turn,
+    Summary,
+}
+
+/// What is known of a model's work on a request apart from its reply. It is paid for even if no reply comes.
+#[derive(Default)]
+pub(crate) struct Effort {
+    /// Attempts that the model answered, and that gave no turn.
+    pub(crate) failed_attempts: AtomicU64,
+    /// The tokens of a turn that was cut off.
+    pub(crate) cut_off_tokens: AtomicU64,
+    pub(crate) streamed_bytes: AtomicU64,
+}
+
 /// What a model is asked.
 pub struct ModelRequest<'a> {
     pub(crate) agent: &'a str,
+    pub(crate) purpose: Purpose,
     pub(crate) instructions: &'a str,
     pub(crate) messages: &'a [Message],
     /// How many of the session's messages were left out ahead of them.
     pub(crate) trimmed: usize,
+    /// How many times the conversation has been compacted.
+    pub(crate) compactions: u32,
     /// Where the messages start that the model has not been sent before.
     pub(crate) new_from: usize,
     pub(crate) first_turn: bool,
@@ -26,6 +47,7 @@ pub struct ModelRequest<'a> {
     pub(crate) http: &'a Http<ModelClient>,
     pub(crate) deltas: Option<&'a (dyn Fn(&str) + Sync)>,
     pub(crate) encoded: &'a mut Encoded,
+    pub(crate) effort: &'a Effort,
 }
 
 impl<'a> ModelRequest<'a> {
@@ -39,7 +61,12 @@ impl<'a> ModelRequest<'a> {
         self.instructions
     }
 
-    /// The conversation so far.
+    /// The runner wants a summary of old turns, which the one message holds, and no turn of the conversation.
+    pub fn is_for_summary(&self) -> bool {
+        self.purpose == Purpose::Summary
+    }
+
+    /// The conversation so far. It only grows at its end, until it is compacted.
     pub fn messages(&self) -> &'a [Message] {
         self.messages
     }
@@ -79,6 +106,9 @@ impl<'a> ModelRequest<'a> {
         if let Some(emit) = self.deltas
             && !text.is_empty()
         {
+            self.effort
+                .streamed_bytes
+                .fetch_add(text.len() as u64, Ordering::Relaxed);
             emit(text);
         }
     }

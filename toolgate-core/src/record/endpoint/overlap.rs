@@ -1,152 +1,103 @@
-//! How much of an entry another one blocks once it is revoked.
+//! What two entries both allow.
 
-use super::{Endpoint, HostPattern, Segment, path};
-
-/// How many of an entry's requests a revocation blocks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Overlap {
-    /// None of them.
-    None,
-    /// Some.
-    Part,
-    /// All.
-    Whole,
-}
+use super::{Endpoint, HostPattern, Segment};
 
 impl Endpoint {
-    /// How many of the requests that this entry matches are blocked by revoking `revoked`.
-    pub fn blocked_by(&self, revoked: &Self) -> Overlap {
-        if self.https != revoked.https || self.port != revoked.port {
-            return Overlap::None;
+    /// The entry that allows just the requests that both of these do, if there are any.
+    pub fn overlap(&self, other: &Self) -> Option<Self> {
+        if self.https != other.https || self.port != other.port {
+            return None;
         }
-        let methods = match (&self.method, &revoked.method) {
-            (_, None) => Overlap::Whole,
-            (None, Some(_)) => Overlap::Part,
-            (own, other) => whole_if(own == other),
+        let method = match (self.method(), other.method()) {
+            (Some(ours), Some(theirs)) if ours != theirs => return None,
+            (Some(method), _) | (_, Some(method)) => format!("{method} "),
+            (None, None) => String::new(),
         };
-        let paths = paths(&normalized(self), &normalized(revoked));
-        methods.min(hosts(&self.host, &revoked.host)).min(paths)
+        let (origin, _) = if other.host.covers(&self.host) {
+            self.origin_and_path()?
+        } else if self.host.covers(&other.host) {
+            other.origin_and_path()?
+        } else {
+            return None;
+        };
+        let path = self.shared_path(other)?.join("/");
+        format!("{method}{origin}/{path}").parse().ok()
     }
-}
 
-fn whole_if(is_same: bool) -> Overlap {
-    if is_same {
-        Overlap::Whole
-    } else {
-        Overlap::None
+    /// As they are written, without the slash between them.
+    fn origin_and_path(&self) -> Option<(&str, &str)> {
+        let url = self.text.rsplit(' ').next()?;
+        Some(match url.match_indices('/').nth(2) {
+            Some((slash, _)) => (&url[..slash], &url[slash + 1..]),
+            None => (url, ""),
+        })
     }
-}
 
-fn hosts(own: &HostPattern, revoked: &HostPattern) -> Overlap {
-    use HostPattern::{Exact, SubdomainsOf};
-    let (Exact(own_name) | SubdomainsOf(own_name)) = own;
-    let (Exact(revoked_name) | SubdomainsOf(revoked_name)) = revoked;
-    let own_name = own_name.trim_end_matches('.');
-    let revoked_name = revoked_name.trim_end_matches('.');
-    let is_below = |name: &str, domain: &str| name.ends_with(&format!(".{domain}"));
-    match (own, revoked) {
-        (Exact(_), Exact(_)) | (SubdomainsOf(_), SubdomainsOf(_)) if own_name == revoked_name => {
-            Overlap::Whole
-        }
-        (_, SubdomainsOf(_)) if is_below(own_name, revoked_name) => Overlap::Whole,
-        (SubdomainsOf(_), _) if is_below(revoked_name, own_name) => Overlap::Part,
-        _ => Overlap::None,
-    }
-}
-
-/// A revocation reaches every spelling of a path.
-fn normalized(endpoint: &Endpoint) -> Vec<Segment> {
-    let mut segments = Vec::new();
-    for segment in &endpoint.segments {
-        match segment {
-            Segment::Literal(text) => {
-                segments.extend(path::normalize(text).into_iter().map(Segment::Literal));
+    fn shared_path<'a>(&'a self, other: &'a Self) -> Option<Vec<&'a str>> {
+        let our_texts: Vec<_> = self.origin_and_path()?.1.split('/').collect();
+        let their_texts: Vec<_> = other.origin_and_path()?.1.split('/').collect();
+        let mut path = Vec::new();
+        for (at, pair) in self.segments.iter().zip(&other.segments).enumerate() {
+            match pair {
+                (Segment::Rest, _) => return Some([&path, their_texts.get(at..)?].concat()),
+                (_, Segment::Rest) => return Some([&path, our_texts.get(at..)?].concat()),
+                (Segment::One, _) => path.push(*their_texts.get(at)?),
+                (ours, theirs) if ours == theirs || *theirs == Segment::One => {
+                    path.push(*our_texts.get(at)?);
+                }
+                _ => return None,
             }
-            wildcard => segments.push(wildcard.clone()),
         }
+        (self.segments.len() == other.segments.len()).then_some(path)
     }
-    segments
 }
 
-fn paths(own: &[Segment], revoked: &[Segment]) -> Overlap {
-    match (own, revoked) {
-        ([], []) | (_, [Segment::Rest, ..]) => Overlap::Whole,
-        ([Segment::Rest, ..], _) => Overlap::Part,
-        ([first, own @ ..], [other, revoked @ ..]) => {
-            let here = match (first, other) {
-                (_, Segment::One) => Overlap::Whole,
-                (Segment::One, _) => Overlap::Part,
-                _ => whole_if(first == other),
-            };
-            here.min(paths(own, revoked))
+impl HostPattern {
+    fn covers(&self, other: &Self) -> bool {
+        let (Self::Exact(name) | Self::SubdomainsOf(name)) = other;
+        match self {
+            _ if self == other => true,
+            Self::Exact(_) => false,
+            Self::SubdomainsOf(domain) => name.ends_with(&format!(".{domain}")),
         }
-        _ => Overlap::None,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Admission, EndpointIndex};
     use super::*;
 
     #[test]
-    fn the_overlap_is_what_the_index_blocks() {
-        let combine = |methods: &[&str], hosts: &[&str], paths: &[&str]| {
-            let mut all = Vec::new();
-            for method in methods {
-                for host in hosts {
-                    all.extend(
-                        paths
-                            .iter()
-                            .map(|path| format!("{method} https://{host}{path}")),
-                    );
-                }
-            }
-            all
-        };
-        let entries = combine(
-            &["", "GET", "POST"],
-            &["a.test", "b.a.test", "*.a.test", "*.b.a.test"],
-            &[
-                "/",
-                "/u",
-                "/U/",
-                "/{id}",
-                "/u/{id}",
-                "/{*rest}",
-                "/u/{*rest}",
-            ],
-        );
-        let entries: Vec<Endpoint> = entries.iter().map(|text| text.parse().unwrap()).collect();
-        let requests = combine(
-            &["GET", "POST"],
-            &["a.test", "b.a.test", "c.a.test", "c.b.a.test"],
-            &["/", "/u", "/u/", "/U/", "/v", "/u/v", "/v/v", "/u/v/w"],
-        );
-        let requests = requests
-            .iter()
-            .map(|request| request.split_once(' ').unwrap());
-        let requests: Vec<_> = requests
-            .map(|(method, url)| (method, url.parse().unwrap()))
-            .collect();
-
-        for own in &entries {
-            let active = EndpointIndex::from_iter([own.clone()]);
-            let mut matched = requests.clone();
-            matched.retain(|(method, url)| active.check(method, url).is_allowed());
-            for revoked in &entries {
-                let mut index = EndpointIndex::default();
-                index.revoke(revoked.clone());
-                let answers = matched.iter().map(|(method, url)| index.check(method, url));
-                let expected = match answers
-                    .filter(|answer| *answer != Admission::Unlisted)
-                    .count()
-                {
-                    0 => Overlap::None,
-                    blocked if blocked == matched.len() => Overlap::Whole,
-                    _ => Overlap::Part,
-                };
-                assert_eq!(own.blocked_by(revoked), expected, "{own} by {revoked}");
+    fn the_overlap_has_the_narrower_method_host_and_path() {
+        for (one, other, both) in [
+            (
+                "https://*.a.test/{*rest}",
+                "https://b.a.test/{*rest}",
+                Some("https://b.a.test/{*rest}"),
+            ),
+            (
+                "GET http://a.test:81/{*rest}",
+                "http://a.test:81/x/{id}",
+                Some("GET http://a.test:81/x/{id}"),
+            ),
+            (
+                "http://a.test/{id}/y",
+                "http://a.test/x/{*rest}",
+                Some("http://a.test/x/y"),
+            ),
+            (
+                "http://a.test/",
+                "http://a.test/{*rest}",
+                Some("http://a.test/"),
+            ),
+            ("https://*.a.test/", "https://a.test/", None),
+            ("GET http://a.test/", "POST http://a.test/", None),
+            ("http://a.test/x", "http://a.test/x/y", None),
+            ("http://a.test/", "https://a.test/", None),
+        ] {
+            let [one, other] = [one, other].map(|text| text.parse::<Endpoint>().unwrap());
+            for overlap in [one.overlap(&other), other.overlap(&one)] {
+                assert_eq!(overlap.map(|entry| entry.to_string()).as_deref(), both);
             }
         }
     }
