@@ -146,3 +146,31 @@ fn an_entry_is_removed_and_until_then_the_list_says_what_it_blocks() {
         .run(&["endpoints", "remove", USERS])
         .fails_with("no endpoint");
 }
+
+#[tokio::test]
+async fn a_removal_fails_closed_for_a_stranger_and_outlasts_the_key_that_made_it() {
+    let project = Project::new();
+    let store = project.store().await;
+    let [old, new, stranger] = [(); 3].map(|()| toolgate::journal::SigningKey::generate().unwrap());
+    let [first, second] =
+        ["https://a.example/", "https://b.example/"].map(|text| text.parse().unwrap());
+    let with_key = async |key: &toolgate::journal::SigningKey| {
+        project.store().await.with_signing_key(key.clone())
+    };
+    let store = store.with_signing_key(old.clone());
+    store.add_endpoint(&first).await.unwrap();
+    store.add_endpoint(&second).await.unwrap();
+    store.remove_endpoint(&first).await.unwrap();
+
+    let untrusted = with_key(&stranger).await.trusting([old.public_key()]);
+    untrusted.remove_endpoint(&second).await.unwrap();
+    let retiring = with_key(&new).await.trusting([old.public_key()]);
+    retiring.retire_key(old.public_key()).await.unwrap();
+
+    let entries = with_key(&new).await.endpoints().await.unwrap();
+    let left: Vec<_> = entries
+        .iter()
+        .map(|entry| (&entry.endpoint, entry.revoked_at.is_some()))
+        .collect();
+    assert_eq!(left, [(&second, true)]);
+}

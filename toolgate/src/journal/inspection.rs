@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use super::sql::{blocking, params};
 use super::store::{Access, RunRow, Sql, check_run_mark, for_each_line};
 use super::{RunSummary, Store, StoreError};
-use crate::record::{Answer, CallId, Entry, PendingCall, RunId, RunState, Thread, ToolCall, Usage};
+use crate::record::{
+    Answer, CallId, Cost, Entry, PendingCall, RunId, RunState, Thread, ToolCall, Usage,
+};
 
 /// All that a store has of one run, from one snapshot. With a `problem`, none of it is to be believed.
 #[derive(Debug, Clone)]
@@ -19,6 +21,8 @@ pub struct Inspection {
     pub calls: BTreeMap<CallId, RequestedCall>,
     /// The tokens that it used.
     pub usage: Usage,
+    /// What its models cost, as [`RunRecord::cost`](super::RunRecord::cost) gives it.
+    pub cost: Option<Cost>,
     /// Why it does not verify, in the words of [`Store::verify`].
     pub problem: Option<String>,
     /// The position of the first event that does not follow from those before it, or from the run's row.
@@ -86,6 +90,7 @@ impl Store {
                 entries,
                 calls,
                 usage: state.usage,
+                cost: state.cost(),
                 untaken_answers,
                 cancelled_by: logged.or_else(|| row.cancelled_by.clone()),
                 is_interrupted: row.is_interrupted(kind, sql.now()?),

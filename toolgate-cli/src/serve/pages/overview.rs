@@ -5,8 +5,8 @@ use std::time::Duration;
 use axum::extract::{Query, State};
 use maud::{Markup, html};
 use serde::Deserialize;
-use toolgate::journal::{Ranked, VerdictCounts};
-use toolgate::record::Timestamp;
+use toolgate::journal::{Activity, Ranked, VerdictCounts};
+use toolgate::record::{Cost, Timestamp};
 
 use super::{Page, given};
 use crate::serve::App;
@@ -122,6 +122,7 @@ pub(in crate::serve) async fn show(
             } @else {
                 section.card.panel { h2 { "Verdicts over time" } (view::chart(&periods)) }
             }
+            @if !activity.costs.is_empty() || !activity.unpriced.is_empty() { (costs(&activity)) }
             div.panels {
                 (ranking("Most denied tools", Tone::Bad, &activity.denied, html! { "No call was denied." }, |denied| html! {
                     a href=(runs(&[("verdict", "DENY"), ("tool", &denied.what)])) { code { (Line(&denied.what)) } }
@@ -139,6 +140,27 @@ pub(in crate::serve) async fn show(
         }
     };
     view::framed(&app, &visitor, Section::Overview, None, content).await
+}
+
+fn costs(activity: &Activity) -> Markup {
+    let mut total = Cost::default();
+    let mut models: Vec<_> = activity.costs.iter().collect();
+    models.sort_by_key(|(_, cost)| std::cmp::Reverse(**cost));
+    for (_, cost) in &models {
+        total += **cost;
+    }
+    html! {
+        section.card.panel #cost {
+            h2 { "Cost: " @if !activity.unpriced.is_empty() { "at least " } (total) }
+            ol.ranking {
+                @for (model, cost) in models { li { code { (Line(model)) } strong { (cost) } } }
+                @for model in &activity.unpriced {
+                    li { code { (Line(&model.what)) } span.muted { "no price, requests: " (view::number(model.count)) } }
+                }
+            }
+            small { "In the currency of your prices. A runner that was given none records no cost." }
+        }
+    }
 }
 
 fn ranking<T>(

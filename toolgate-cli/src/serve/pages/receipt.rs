@@ -28,6 +28,8 @@ pub(super) fn of(record: &ApprovalRecord, destinations: &[String], now: Timestam
                     @if index == 0 { " was " } @else { ", then " }
                     @if answer.args.is_some() { "edited and " }
                     (answer.choice) " by " strong { (Line(&answer.by)) } " at " (view::minute(answer.at)) " UTC"
+                    @if answer.remember { ", for the rest of the session" }
+                    @if answer.vouch { ", vouching for its destinations" }
                 }
                 @if answers.is_empty() { " got no answer" }
                 ". " (what_follows(record, now)) " "
@@ -57,13 +59,13 @@ fn what_follows(record: &ApprovalRecord, now: Timestamp) -> Markup {
     }
 }
 
-/// What an approved call waits for.
+/// What an approved call waits for. A receipt stays on its page, so this must stay true after the call has run.
 pub(super) fn still_to_run(kind: RunKind) -> &'static str {
     match kind {
         RunKind::Session => {
-            "It has not run. Its client must send the call again, unless it is still waiting for this answer."
+            "That alone runs nothing. Its client must send the call again, unless it is still waiting for this answer."
         }
-        RunKind::Agent => "It has not run yet. It goes on when your program resumes the run.",
-        _ => "It has not run yet. It goes on if the program that asked is still waiting.",
+        RunKind::Agent => "It runs only once your program resumes the run.",
+        _ => "It runs only if the program that asked is still waiting.",
     }
 }

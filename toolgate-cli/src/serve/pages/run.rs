@@ -177,6 +177,7 @@ fn facts(run: &Inspection) -> Markup {
             @if let Some(Some(first)) = run.entries.first() { div { dt { "Started" } dd { (view::minute(first.at)) " UTC" } } }
             div { dt { "Policy" } dd.id { (Line(start.map_or("", |start| &start.policy.version))) } }
             @if tokens > 0 { div { dt { "Tokens" } dd { (view::number(tokens)) } } }
+            @if let Some(cost) = run.cost { div { dt { "Cost" } dd #cost { (cost) } } }
             div { dt { "Seal" } dd #seal {
                 @if run.problem.is_none() { (view::badge(Tone::Good, "verifies")) } @else { (view::badge(Tone::Bad, "does not verify")) }
             } }

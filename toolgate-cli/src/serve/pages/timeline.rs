@@ -8,8 +8,9 @@ use serde_json::Value;
 use toolgate::Message;
 use toolgate::journal::{Inspection, Trouble};
 use toolgate::record::{
-    Answer, Body, CallId, CallResult, Choice, ClaimOutcome, Content, Ending, Entry, Evaluation,
-    Event, ExitStatus, Intercept, Json, Judgement, Opinion, PendingKind, Reply, Thread, Timestamp,
+    Answer, Body, CallId, CallResult, Choice, ClaimOutcome, Compaction, Content, Ending, Entry,
+    Evaluation, Event, ExitStatus, Intercept, Json, Judgement, Opinion, PendingKind, Reply, Thread,
+    Timestamp,
 };
 
 use super::cards::Specs;
@@ -126,16 +127,19 @@ impl<'a> Timeline<'a> {
             | Event::Prompted { thread, .. }
             | Event::Replied { thread, .. }
             | Event::Disarmed { thread, .. }
+            | Event::Compacted { thread, .. }
+            | Event::Spent { thread, .. }
             | Event::Corrected { thread, .. } => return *thread,
             Event::Decided(judged) => judged.call,
             Event::Asked(pending) => pending.call,
             Event::Exchanged(exchange) => exchange.call?,
             Event::Accessed(access) => access.call,
             Event::Spawned(spawn) => spawn.call?,
-            Event::Exited(exit) => exit.call,
+            Event::Exited(exit) => exit.call?,
             Event::PartlyApproved { call, .. }
             | Event::Answered { call, .. }
             | Event::Began { call }
+            | Event::ReadOn { call, .. }
             | Event::Halted { call }
             | Event::Repeated { call, .. }
             | Event::Skipped { call, .. }
@@ -263,6 +267,26 @@ impl<'a> Timeline<'a> {
                 html! { "The next turn has made-up addresses, and was shown without them" },
                 quotation(text),
             ),
+            Event::Interjected { messages, .. } => item(
+                Tone::Info,
+                html! { strong { "Prompt" } ", while calls waited for a person" },
+                html! { @for each in messages { (self.message(each)) } },
+            ),
+            Event::Responded { output } => item(
+                Tone::Plain,
+                html! { strong { "Answered" } ", and calls still wait" },
+                answer(output),
+            ),
+            Event::Compacted { compaction, .. } => compacted(compaction),
+            Event::ReadOn { call, text } => item(
+                Tone::Plain,
+                html! { (self.name(*call, index)) " read more of an earlier output" },
+                folded("What it read", block(text)),
+            ),
+            Event::Spent { model, cost, .. } => note(
+                Tone::Plain,
+                html! { "A request to " code { (Line(model)) } @if let Some(cost) = cost { " cost " (cost) } @else { " has no price" } },
+            ),
             Event::MarkedPrivate { call } => note(
                 Tone::Plain,
                 html! { (tool(call)) " marked its result as private" },
@@ -308,7 +332,7 @@ impl<'a> Timeline<'a> {
             Event::Began { call } => note(Tone::Plain, html! { (tool(call)) " started" }),
             Event::Skipped { call, after } => note(
                 Tone::Bad,
-                html! { (tool(call)) " was not run, since " (tool(after)) " failed or was refused" },
+                html! { (tool(call)) " was not run, since " (tool(after)) " failed, was refused or still waited" },
             ),
             Event::Lost { call, cause } => note(
                 Tone::Bad,
@@ -355,7 +379,7 @@ impl<'a> Timeline<'a> {
                 } else {
                     Tone::Wait
                 },
-                html! { (self.name(exit.call, index)) ": the " (Line(&exit.to_string())) },
+                html! { @if let Some(call) = exit.call { (self.name(call, index)) ": the " } @else { "The " } (Line(&exit.to_string())) },
             ),
             Event::Checked(evaluation) => claims(evaluation),
             Event::Resumed { policy, .. } => note(
@@ -391,6 +415,21 @@ fn happened_at(entry: &Entry) -> Timestamp {
         Event::Answered { answer, .. } | Event::PartlyApproved { answer, .. } => answer.at,
         _ => entry.at,
     }
+}
+
+fn compacted(compaction: &Compaction) -> Option<Item> {
+    let window = &compaction.window;
+    let title = html! {
+        "The conversation was shortened to fit the " (view::number(window.tokens)) " tokens of " code { (Line(&window.model)) }
+    };
+    let body = html! {
+        p.muted {
+            "The model now gets tool output only from the latest " (compaction.outputs_kept) " messages, and "
+            (view::number(compaction.output_limit as u64)) " bytes of each. This record keeps all of it."
+        }
+        @if let Some(summary) = &compaction.summary { (folded("The summary of earlier messages", block(&summary.text))) }
+    };
+    item(Tone::Plain, title, body)
 }
 
 fn answer(output: &Json) -> Markup {

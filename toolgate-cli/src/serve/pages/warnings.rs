@@ -15,7 +15,7 @@ pub(super) fn of(call: &PendingCall, destinations: &[String]) -> Markup {
             p.notice.bad { strong { "A destination has a look-alike letter. " } "It is marked, with its code. It may not be the place that it seems to be." }
         }
         div.notice.wait {
-            strong { "Why it waits" }
+            strong { "Why a person is asked" }
             @for reason in &call.reasons {
                 p {
                     (Lines(&reason.text))
@@ -41,7 +41,7 @@ pub(super) fn limits(totals: &[LimitTotal], is_other_policy: bool) -> Markup {
         @for limit in totals {
             p.notice.wait.limit {
                 strong { "With this call the total is " (limit.total) ", and the limit is " (limit.max) ". " }
-                "Other calls have used " (limit.used) " in the last " (humantime::format_duration(limit.window))
+                "Other calls have used " (limit.used) " within " (humantime::format_duration(limit.window))
                 ", and this one adds " (limit.adds) "."
                 small {
                     "rule " code { (Line(&limit.rule)) }

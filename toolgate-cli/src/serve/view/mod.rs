@@ -101,6 +101,7 @@ pub(super) fn trouble_name(trouble: Trouble) -> &'static str {
         Trouble::Denied => "denial",
         Trouble::Blocked => "request blocked",
         Trouble::FailedCall => "call failed",
+        Trouble::Lost => "result lost",
         other => other.as_str(),
     }
 }

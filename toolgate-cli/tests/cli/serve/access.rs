@@ -208,7 +208,24 @@ async fn every_route_takes_only_its_roles() {
         let own = entries
             .iter()
             .filter(|entry| entry.endpoint.to_string().contains(name));
-        assert_eq!(own.count(), if role == Some(Role::Admin) { 2 } else { 0 });
+        let own: Vec<_> = own.map(|entry| entry.endpoint.to_string()).collect();
+        let paths: &[&str] = if role == Some(Role::Admin) {
+            &["add", "revoke"]
+        } else {
+            &["gone"]
+        };
+        let expected: Vec<_> = paths
+            .iter()
+            .map(|path| format!("https://{name}.example/{path}"))
+            .collect();
+        assert_eq!(own, expected);
+        let halts = shop.store().halts().await.unwrap();
+        assert_eq!(
+            halts
+                .iter()
+                .any(|halt| halt.scope.tool.as_deref() == Some(name)),
+            role == Some(Role::Admin)
+        );
     }
     Got::of(server.request(Method::GET, "/healthz"))
         .await

@@ -88,6 +88,30 @@ async fn a_run_that_commits_after_a_later_one_is_counted() {
 }
 
 #[tokio::test]
+async fn runs_that_format_1_has_counted_are_tagged_again_and_not_counted_again() {
+    let project = Project::new();
+    let released = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/formats/v1/toolgate.db"
+    );
+    std::fs::copy(released, project.path("old.db")).unwrap();
+    // Its first run, with one ALLOW, is in. Its second, with one DEFER, is watched and has no event in yet.
+    let indexed = "UPDATE toolgate_index_cursor SET run = 2; INSERT INTO toolgate_index_watch VALUES (2, 0, 0);
+                   INSERT INTO toolgate_run_tags VALUES ('default', ' ALLOW', 1);
+                   INSERT INTO toolgate_tallies SELECT org, 'verdict', 1, 'ALLOW', 1, id FROM toolgate_runs WHERE no = 1";
+    rusqlite::Connection::open(project.path("old.db"))
+        .unwrap()
+        .execute_batch(indexed)
+        .unwrap();
+
+    let store = Store::sqlite(project.path("old.db")).await.unwrap();
+    assert_eq!(counts(&store).await, [1, 1, 0]);
+    let mut search = RunFilter::default();
+    search.tool = Some("pay".into());
+    assert_eq!(store.runs(search).await.unwrap().len(), 2);
+}
+
+#[tokio::test]
 #[ignore = "needs Postgres"]
 async fn the_index_the_pages_and_check_work_on_postgres() {
     let url =
@@ -96,13 +120,15 @@ async fn the_index_the_pages_and_check_work_on_postgres() {
         .await
         .unwrap()
         .for_org("dashboard");
-    let shop = Shop::on(store, Project::new()).await;
+    let key = toolgate::journal::SigningKey::generate().unwrap();
+    let shop = Shop::signing_with(Some(key.clone()), store, Project::new()).await;
     each_event_counts_once(&shop).await;
     shop.large_refund().await;
 
     let server = Served::of(
         Served::command(&shop.project)
             .args(["--org", "dashboard"])
+            .env("TOOLGATE_SIGNING_KEY", key.secret_hex())
             .env("TOOLGATE_STORE", url),
     );
     for (path, words) in [

@@ -32,7 +32,7 @@ reason = "The agent read outside text, and now writes to an address that nobody 
 
 [[rule]]
 name = "back-office"
-tools = ["pay_suppliers", "researcher"]
+tools = ["pay_suppliers", "researcher", "read_manual"]
 verdict = "allow"
 
 [[rule]]
@@ -112,6 +112,12 @@ async fn close_account(customer: String) -> String {
     format!("closed {customer}")
 }
 
+/// Read the whole manual of the espresso machine.
+#[function_tool(side_effects = [])]
+async fn read_manual() -> String {
+    "Descale it monthly. ".repeat(4000)
+}
+
 /// Pay suppliers from the shop's account.
 ///
 /// A payout cannot be called back.
@@ -165,11 +171,7 @@ pub(super) struct Shop {
 impl Shop {
     pub(super) async fn open() -> Self {
         let project = Project::new();
-        Self::on(project.store().await, project).await
-    }
-
-    pub(super) async fn on(store: Store, project: Project) -> Self {
-        Self::signing_with(None, store, project).await
+        Self::signing_with(None, project.store().await, project).await
     }
 
     /// With no `key`, it uses the store's key file.
@@ -188,6 +190,7 @@ impl Shop {
         let mut builder = Runner::builder()
             .store(store)
             .policy(POLICY.parse().unwrap())
+            .price("scripted", toolgate::Price::per_million_tokens(3.0, 15.0))
             .shadow_policy(SHADOW.parse().unwrap());
         if let Some(key) = key {
             builder = builder.signing_key(key);
@@ -374,6 +377,41 @@ impl Shop {
                 .id()
         };
         [run("Hello?").await, run("What do the reviews say?").await]
+    }
+
+    /// Two runs of one session. The first reads on in a long output, and costs 0.0045. The second is compacted, pauses,
+    /// and answers its user meanwhile.
+    pub(super) async fn long_chat(&self) -> [RunId; 2] {
+        let mut paid_for = toolgate::record::Reply::text("Descale it.");
+        paid_for.usage.input_tokens = 1000;
+        paid_for.usage.output_tokens = 100;
+        let model = ScriptedModel::new()
+            .call("read_manual", json!({}))
+            .call(
+                "toolgate_read_output",
+                json!({"output": 2, "offset": 79_000}),
+            )
+            .reply(paid_for)
+            .call("issue_refund", json!({"order": "A-5", "amount": 150}))
+            .say("It still waits.");
+        let run = async |window: u64, prompt: &str| {
+            let tools = tools![read_manual, issue_refund];
+            let agent = Agent::builder("support")
+                .model(model.clone())
+                .tools(tools)
+                .max_context_tokens(window)
+                .build()
+                .unwrap();
+            self.runner
+                .run(&agent, prompt)
+                .session("chat-8")
+                .await
+                .unwrap()
+                .id()
+        };
+        let first = run(1_000_000, "How do I clean it?").await;
+        run(8000, "Refund A-5.").await;
+        [first, run(8000, "Any news?").await]
     }
 
     /// Has an MCP server change one tool's description.

@@ -112,7 +112,8 @@ impl Context {
             Event::Prompted {
                 thread: None,
                 messages,
-            } => self.prompt = last_user_text(messages),
+            }
+            | Event::Interjected { messages, .. } => self.prompt = last_user_text(messages),
             Event::Decided(judged) => {
                 let decision = judged.ruling.opinions.first().and_then(Opinion::decision);
                 self.policy_version = decision.map(|decision| decision.policy_version.clone());

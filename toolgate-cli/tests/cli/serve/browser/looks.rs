@@ -91,6 +91,7 @@ async fn every_page_fits_and_has_no_serious_fault_of_accessibility() {
     shop.mischief().await;
     let [_, nested] = shop.chat().await;
     let claim = shop.false_claim().await;
+    let [_, chat] = shop.long_chat().await;
     shop.change_a_tool().await;
     let answered = shop.refund("jonas", "B-7").await;
     shop.runner
@@ -109,6 +110,7 @@ async fn every_page_fits_and_has_no_serious_fault_of_accessibility() {
         ("nested", format!("/runs/{nested}")),
         ("claims", format!("/runs/{claim}")),
         ("paused", format!("/runs/{}", paused.run_id)),
+        ("chat", format!("/runs/{chat}")),
         ("overview", "/overview".into()),
         ("endpoints", "/endpoints".into()),
         (

@@ -39,7 +39,7 @@ async fn an_answer_shows_at_once_and_at_its_own_time_and_filters_go_by_when_thin
     for words in [
         "call_1 (order: A-1, amount: 150) was approved by ann",
         &given,
-        "has not run yet",
+        "runs only once your program resumes",
     ] {
         browser.sees("#untaken", words).await;
     }
@@ -211,5 +211,32 @@ async fn what_has_stopped_does_not_look_alive() {
     site.browser.sees("#status", "interrupted").await;
     site.go("/runs").await;
     site.browser.sees(".badges", "interrupted").await;
+    site.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium"]
+async fn cost_and_the_events_of_a_long_chat_are_shown() {
+    let site = Site::open().await;
+    let Site { shop, browser, .. } = &site;
+    let [first, second] = shop.long_chat().await;
+    site.go(&format!("/runs/{first}")).await;
+    assert_eq!(browser.texts("#cost").await, ["0.0045"]);
+    for words in [
+        "A request to scripted cost 0.0045",
+        "call_2 read more of an earlier output",
+    ] {
+        browser.sees("#timeline", words).await;
+    }
+    site.go(&format!("/runs/{second}")).await;
+    for words in [
+        "shortened to fit the 8,000 tokens",
+        "while calls waited for a person",
+        "Answered, and calls still wait",
+    ] {
+        browser.sees("#timeline", words).await;
+    }
+    site.go("/overview").await;
+    assert_eq!(browser.texts("#cost h2").await, ["Cost: 0.0045"]);
     site.close().await;
 }

@@ -18,11 +18,11 @@ const MAX_EVENTS: i64 = 8192;
 const GAP_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How many numbers of one gap are watched, the highest first.
 const MAX_GAP: i64 = 10_000;
-const MAX_URL: usize = 200;
+const MAX_NAME: usize = 200;
 const ENDED: &str = "(r.status IN ('finished', 'failed', 'cancelled') AND r.lease_until <= ?1)";
 /// The events that may count for something. The patterns only spare parsing the many that do not.
 const MAY_COUNT: &str = r#"(substr(body, 1, 64) LIKE '%"decided":%' OR substr(body, 1, 64) LIKE '%"checked":%'
-    OR substr(body, 1, 64) LIKE '%"lost":%' OR substr(body, 1, 64) LIKE '%"failed":%'
+    OR substr(body, 1, 64) LIKE '%"lost":%' OR substr(body, 1, 64) LIKE '%"failed":%' OR substr(body, 1, 64) LIKE '%"spent":%'
     OR substr(body, 1, 128) LIKE '%"result":{"error":%' OR substr(body, 1, 128) LIKE '%"result":{"invalid":%'
     OR body LIKE '%"ending":{"blocked":%')"#;
 
@@ -234,11 +234,22 @@ impl Step {
             Event::Exchanged(exchange) if let Some(name) = blocked_name(&exchange) => {
                 self.count(run, at, Tally::Blocked, name);
             }
+            Event::Spent { model, cost, .. } => {
+                let model = storable(&model);
+                match cost {
+                    Some(cost) => self.add(run, at, Tally::Cost, model, cost.billionths()),
+                    None => self.count(run, at, Tally::Unpriced, model),
+                }
+            }
             _ => {}
         }
     }
 
     fn count(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String) {
+        self.add(run, at, kind, name, 1);
+    }
+
+    fn add(&mut self, run: &DueRun, at: Timestamp, kind: Tally, name: String, amount: i64) {
         let key = TallyKey {
             org: run.org.clone(),
             tenant: run.tenant.clone(),
@@ -247,7 +258,7 @@ impl Step {
             name,
         };
         let count = self.tallies.entry(key).or_default();
-        count.total += 1;
+        count.total = count.total.saturating_add(amount);
         count.latest_run.clone_from(&run.id);
     }
 
@@ -296,7 +307,9 @@ impl Step {
         for (key, count) in &self.tallies {
             sql.execute(
                 "INSERT INTO toolgate_counts (org, kind, hour, name, total, run_id, tenant) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-                 ON CONFLICT (org, kind, hour, tenant, name) DO UPDATE SET total = toolgate_counts.total + ?5, run_id = ?6",
+                 ON CONFLICT (org, kind, hour, tenant, name) DO UPDATE SET run_id = ?6,
+                 total = CASE WHEN toolgate_counts.total > 9223372036854775807 - ?5 THEN 9223372036854775807
+                         ELSE toolgate_counts.total + ?5 END",
                 params![&key.org, key.kind.as_str(), key.hour, &key.name, count.total, &count.latest_run, &key.tenant],
             )?;
         }
@@ -339,12 +352,16 @@ fn number_of(
 
 /// What a request is counted under, if it was blocked.
 pub(in crate::journal::store) fn blocked_name(exchange: &Intercept) -> Option<String> {
-    let url = exchange
-        .url
-        .chars()
-        .take_while(|c| !matches!(c, '?' | '#' | '\0'));
-    let url: String = url.take(MAX_URL).collect();
+    let url = storable(exchange.url.split(['?', '#']).next().unwrap_or_default());
     matches!(exchange.ending, Ending::Blocked(_)).then(|| format!("{} {url}", exchange.method))
+}
+
+/// As much of a name as a database can index.
+fn storable(name: &str) -> String {
+    name.chars()
+        .take_while(|c| *c != '\0')
+        .take(MAX_NAME)
+        .collect()
 }
 
 fn watch(sql: &mut dyn Sql, run: i64, indexed: i64, now: Timestamp) -> Result<(), StoreError> {

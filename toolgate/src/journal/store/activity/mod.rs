@@ -35,6 +35,10 @@ enum Tally {
     Blocked,
     /// Calls on which the shadow policy differs, by tool and the two verdicts.
     Shadow,
+    /// What models cost, in billionths, by model.
+    Cost,
+    /// Requests to models that had no price, by model.
+    Unpriced,
 }
 
 impl Tally {
@@ -44,6 +48,8 @@ impl Tally {
             Self::Denied => "denied",
             Self::Blocked => "blocked",
             Self::Shadow => "shadow",
+            Self::Cost => "cost",
+            Self::Unpriced => "unpriced",
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{HOUR, Tally};
 use crate::journal::store::sql::{Access, Row, Sql, params};
 use crate::journal::{Store, StoreError};
-use crate::record::{RunId, Timestamp, Verdict};
+use crate::record::{Cost, RunId, Timestamp, Verdict};
 
 /// How many names a ranking has.
 const RANKED: u32 = 10;
@@ -34,6 +34,10 @@ pub struct Activity {
     pub blocked_total: u64,
     /// The ten most common ways in which a shadow policy differs.
     pub disagreements: Vec<Ranked<Disagreement>>,
+    /// What each model cost. Only a runner that was given prices records that.
+    pub costs: BTreeMap<String, Cost>,
+    /// How many requests such a runner made to each model that had no price.
+    pub unpriced: Vec<Ranked<String>>,
 }
 
 impl Activity {
@@ -138,7 +142,15 @@ impl Store {
                     "",
                 )?
                 .pop();
+            let mut costs = BTreeMap::<_, Cost>::new();
+            for mut row in counts.select("name, total", Tally::Cost, "")? {
+                if let (Ok(model), Ok(billionths)) = (row.text(), row.int()) {
+                    *costs.entry(model).or_default() += Cost::from_billionths(billionths);
+                }
+            }
             Ok(Activity {
+                costs,
+                unpriced: counts.rank(Tally::Unpriced, Row::text)?,
                 hours,
                 blocked_total: blocked_total.map_or(Ok(0), |mut row| row.int())?,
                 denied: counts.rank(Tally::Denied, Row::text)?,

@@ -14,8 +14,10 @@ pub enum Trouble {
     Denied,
     /// A request was blocked.
     Blocked,
-    /// A call failed, was not valid, or left no result.
+    /// A call failed, or was not valid.
     FailedCall,
+    /// An effect left no result, and may have happened.
+    Lost,
     /// The run stopped on an error.
     Error,
 }
@@ -28,6 +30,7 @@ impl Trouble {
         Self::Denied,
         Self::Blocked,
         Self::FailedCall,
+        Self::Lost,
         Self::Error,
     ];
 
@@ -46,8 +49,8 @@ impl Trouble {
             Event::Returned {
                 result: CallResult::Error(_) | CallResult::Invalid(_),
                 ..
-            }
-            | Event::Lost { .. } => Some(Self::FailedCall),
+            } => Some(Self::FailedCall),
+            Event::Lost { .. } => Some(Self::Lost),
             Event::Failed { .. } => Some(Self::Error),
             _ => None,
         }
@@ -61,6 +64,7 @@ impl Trouble {
             Self::Denied => "denied",
             Self::Blocked => "blocked",
             Self::FailedCall => "failed_call",
+            Self::Lost => "lost",
             Self::Error => "error",
         }
     }
