@@ -153,6 +153,9 @@ async fn main() -> anyhow::Result<()> {
     let filters = [
         "/runs?verdict=DENY",
         "/runs?tool=refund&verdict=DEFER",
+        "/runs?trouble=any",
+        "/runs?verdict=DENY&until=2020-01-01",
+        "/?q=refund&view=compact",
         "/runs?actor=user1",
         "/runs?tool=lookup&actor=user1",
     ];

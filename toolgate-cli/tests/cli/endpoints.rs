@@ -174,3 +174,21 @@ async fn a_removal_fails_closed_for_a_stranger_and_outlasts_the_key_that_made_it
         .collect();
     assert_eq!(left, [(&second, true)]);
 }
+
+#[tokio::test]
+async fn runs_that_start_at_once_declare_an_endpoint_once() {
+    let project = Project::new();
+    let store = project
+        .store()
+        .await
+        .with_signing_key(toolgate::journal::SigningKey::generate().unwrap());
+    let twice = ["https://a.example/"; 2].map(|text| text.parse().unwrap());
+    futures_util::future::try_join_all((0..16).map(|_| store.declare_endpoints(&twice)))
+        .await
+        .unwrap();
+    let changes = store.changes().await.unwrap();
+    let declared = changes
+        .iter()
+        .filter(|logged| logged.change.to_string().contains("a.example"));
+    assert_eq!(declared.count(), 1);
+}

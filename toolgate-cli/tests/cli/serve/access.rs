@@ -13,7 +13,7 @@ async fn every_route_takes_only_its_roles() {
     const READ: &[Role] = &[Role::Viewer, Role::Approver, Role::Admin];
     const ANSWER: &[Role] = &[Role::Approver, Role::Admin];
     let shop = Shop::open().await;
-    let server = Served::start(&shop.project);
+    let mut server = Served::start(&shop.project);
     let mut callers = vec![(None, None), (None, Some("tg_wrong".to_owned()))];
     for role in [Role::Viewer, Role::Check, Role::Approver, Role::Admin] {
         callers.push((
@@ -161,7 +161,11 @@ async fn every_route_takes_only_its_roles() {
             ("POST /logout", "".into(), "".into(), READ, 303),
         ];
         let has = |roles: &[Role]| role.is_some_and(|role| roles.contains(&role));
-        for (route, id, body, roles, success) in routes {
+        for (index, (route, id, body, roles, success)) in routes.into_iter().enumerate() {
+            // One server refuses only 20 bad tokens before it throttles.
+            if role.is_none() && index % 12 == 11 {
+                server = Served::start(&shop.project);
+            }
             let (method, path) = route.split_once(' ').unwrap();
             let request = server.request(method.parse().unwrap(), &format!("{path}{id}"));
             let request = request

@@ -379,7 +379,7 @@ impl Shop {
         [run("Hello?").await, run("What do the reviews say?").await]
     }
 
-    /// Two runs of one session. The first reads on in a long output, and costs 0.0045. The second is compacted, pauses,
+    /// Two runs of one session. The first reads on in a long output, and its last turn costs 0.0045. The second is compacted, pauses,
     /// and answers its user meanwhile.
     pub(super) async fn long_chat(&self) -> [RunId; 2] {
         let mut paid_for = toolgate::record::Reply::text("Descale it.");

@@ -1,8 +1,10 @@
 //! The stored endpoint index. Every change to it stays in the log of changes.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 
-use super::{Change, Store};
+use super::{Change, Settings, Store};
 use crate::journal::StoreError;
 use crate::record::{Digest, Endpoint, Overlap, Timestamp};
 
@@ -98,15 +100,14 @@ impl Store {
     ///
     /// There is no key to sign with, or the store cannot be written.
     pub async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
-        let settings = self.settings().await?;
-        let new = endpoints
-            .iter()
-            .filter(|endpoint| !settings.endpoints.contains_key(&endpoint.to_string()));
-        let changes: Vec<_> = new.cloned().map(Change::EndpointDeclared).collect();
-        if changes.is_empty() {
+        if declarations(&*self.settings().await?, endpoints).is_empty() {
             return Ok(());
         }
-        self.change_endpoints(changes).await
+        self.check_unconfined("a change to the endpoint index")?;
+        let endpoints = endpoints.to_vec();
+        // Many runs may start at once, and only the first to get the lock finds them new.
+        self.change(move |_, settings| Ok((declarations(settings, &endpoints), ())))
+            .await
     }
 
     async fn change_endpoints(&self, changes: Vec<Change>) -> Result<(), StoreError> {
@@ -124,4 +125,13 @@ impl Store {
         Ok((Some(revision) != known)
             .then(|| (revision, settings.endpoints.values().cloned().collect())))
     }
+}
+
+/// A declaration of each of the endpoints that the index lacks, once.
+fn declarations(settings: &Settings, endpoints: &[Endpoint]) -> Vec<Change> {
+    let mut seen = HashSet::new();
+    let new = endpoints.iter().filter(|endpoint| {
+        !settings.endpoints.contains_key(&endpoint.to_string()) && seen.insert(*endpoint)
+    });
+    new.cloned().map(Change::EndpointDeclared).collect()
 }

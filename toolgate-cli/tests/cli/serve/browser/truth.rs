@@ -221,7 +221,10 @@ async fn cost_and_the_events_of_a_long_chat_are_shown() {
     let Site { shop, browser, .. } = &site;
     let [first, second] = shop.long_chat().await;
     site.go(&format!("/runs/{first}")).await;
-    assert_eq!(browser.texts("#cost").await, ["0.0045"]);
+    let cost = async |run| shop.store().read_run(run).await.unwrap().cost().unwrap();
+    let mut total = cost(first).await;
+    assert_eq!(browser.texts("#cost").await, [total.to_string()]);
+    total += cost(second).await;
     for words in [
         "A request to scripted cost 0.0045",
         "call_2 read more of an earlier output",
@@ -237,6 +240,6 @@ async fn cost_and_the_events_of_a_long_chat_are_shown() {
         browser.sees("#timeline", words).await;
     }
     site.go("/overview").await;
-    assert_eq!(browser.texts("#cost h2").await, ["Cost: 0.0045"]);
+    assert_eq!(browser.texts("#cost h2").await, [format!("Cost: {total}")]);
     site.close().await;
 }
