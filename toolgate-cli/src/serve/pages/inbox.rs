@@ -146,12 +146,14 @@ async fn cards(
         .collect();
     for record in calls {
         let card = Card::load(app, visitor, record, specs).await?;
-        let whole = card.whole(&[]);
-        cards.push(if whole.0.len() <= MAX_CARD {
-            whole
-        } else {
-            card.stub()
-        });
+        // Text alone can show that a card is too long, with no need to build it.
+        let text: usize = view::strings(&record.call.args)
+            .iter()
+            .map(|text| text.len())
+            .sum();
+        let whole = (text <= MAX_CARD).then(|| card.whole(&[]));
+        let whole = whole.filter(|whole| whole.0.len() <= MAX_CARD);
+        cards.push(whole.unwrap_or_else(|| card.stub()));
     }
     Ok(html! { div.stack #questions data-live="merge" { @for card in cards { (card) } } })
 }
