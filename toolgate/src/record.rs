@@ -16,10 +16,10 @@ pub use toolgate_core::record::{
     ClaimOutcome, ClaimResult, Compaction, Content, Cost, Decision, Digest, Editable, Ending,
     Endpoint, EndpointIndex, EndpointSource, Entry, Evaluation, Event, EvidenceKind, Fault,
     GateAnswer, Image, Intercept, InvalidEndpoint, InvalidId, InvalidVerdict, Issue, Json,
-    Judgement, KnownBy, Leak, Message, Native, Opinion, OutputMarks, PendingCall, PendingKind,
-    PolicyRef, Price, Reason, Reply, Requirement, RuleMatch, Ruling, RunId, RunKind, RunStatus,
-    Seal, Start, StateType, Summary, Thread, Timestamp, ToolCall, ToolResult, ToolUse, Trust,
-    UnsafePath, Usage, Verdict, VerificationMode, Vouchable, Window, check_path, fold_name,
+    Judgement, KnownBy, Leak, Message, Native, Opinion, OutputMarks, Overlap, PendingCall,
+    PendingKind, PolicyRef, Price, Reason, Reply, Requirement, RuleMatch, Ruling, RunId, RunKind,
+    RunStatus, Seal, Start, StateType, Summary, Thread, Timestamp, ToolCall, ToolResult, ToolUse,
+    Trust, UnsafePath, Usage, Verdict, VerificationMode, Vouchable, Window, check_path, fold_name,
     is_same_person,
 };
 

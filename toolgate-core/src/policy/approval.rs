@@ -26,7 +26,7 @@ pub(super) struct WrittenApproval {
 /// The keys, checked and compiled.
 pub(super) struct ApprovalKeys {
     pub(super) approvers: Option<Condition>,
-    quorum: Option<u32>,
+    pub(super) quorum: Option<u32>,
     editable: Vec<Spanned<String>>,
     remember: bool,
     ttl: Option<Duration>,

@@ -54,6 +54,25 @@ pub struct RuleSummary {
     pub limited: bool,
     /// Whether it is a guard, which only narrows.
     pub guard: bool,
+    /// Its reason.
+    pub reason: String,
+    /// Its limit in words, such as `500 of args.amount in 1day, for each actor`.
+    pub limit: Option<String>,
+    /// The condition that an approver must meet.
+    pub approvers: Option<String>,
+    /// How many people must approve, if it says.
+    pub quorum: Option<u32>,
+}
+
+fn describe_limit(limit: &super::rules::Limit) -> String {
+    let max = limit.max.normalize();
+    let amount = match &limit.sum {
+        Some(sum) => format!("{max} of {}", sum.text),
+        None => format!("{max} calls"),
+    };
+    let window = humantime::format_duration(limit.window);
+    let key = limit.by.as_ref().map_or("actor", |by| &by.text);
+    format!("{amount} in {window}, for each {key}")
 }
 
 impl Rules {
@@ -69,6 +88,10 @@ impl Rules {
                 when: rule.when.as_ref().map(|when| when.text.clone()),
                 limited: rule.limit.is_some(),
                 guard: rule.kind == RuleKind::Guard,
+                reason: rule.reason.clone(),
+                limit: rule.limit.as_ref().map(describe_limit),
+                approvers: rule.approval.approvers.as_ref().map(|who| who.text.clone()),
+                quorum: rule.approval.quorum,
             });
         let requires_approval = tool.spec().requires_approval();
         let least = if requires_approval {

@@ -4,6 +4,7 @@ mod index;
 mod masking;
 mod overlap;
 mod path;
+mod revocation;
 mod syntax;
 mod tunnel;
 
@@ -15,6 +16,7 @@ use url::{Host, Url};
 
 pub use self::index::{Admission, EndpointIndex, EndpointSource};
 pub use self::path::{UnsafePath, check_path};
+pub use self::revocation::Overlap;
 pub use self::syntax::check_endpoint;
 use self::syntax::{Hosts, Parts, check_authority, split};
 

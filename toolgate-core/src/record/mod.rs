@@ -46,7 +46,8 @@ pub use decision::{
     Decision, Fault, GateAnswer, InvalidVerdict, Issue, Opinion, RuleMatch, Ruling, Verdict,
 };
 pub use endpoint::{
-    Admission, Endpoint, EndpointIndex, EndpointSource, InvalidEndpoint, UnsafePath, check_path,
+    Admission, Endpoint, EndpointIndex, EndpointSource, InvalidEndpoint, Overlap, UnsafePath,
+    check_path,
 };
 pub use event::{
     Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start,

@@ -8,6 +8,7 @@ mod clock;
 mod error;
 mod evaluations;
 mod export;
+mod inspection;
 mod key_file;
 mod keys;
 mod log;
@@ -26,12 +27,13 @@ pub use clock::Clock;
 pub use error::StoreError;
 pub use evaluations::RecordedEvaluation;
 pub use export::RunRecord;
+pub use inspection::{Inspection, RequestedCall};
 pub use keys::{APPROVER_KEYS_VARIABLE, Signer};
 pub use store::{
     Activity, ApprovalEvent, ApprovalRecord, Author, Bearer, Change, ChangedTool, Disagreement,
-    EndpointEntry, Erase, Erased, ErasurePlan, Halt, HaltScope, Inbox, Location, LoggedChange,
-    News, Notice, Person, PinnedTool, Prune, Pruned, Ranked, Restored, Retired, Role, RunFilter,
-    RunSummary, SignIn, Store, Subscription, Token, VerdictCounts,
+    EndpointEntry, Erase, Erased, ErasurePlan, Halt, HaltScope, Inbox, LimitTotal, Location,
+    LoggedChange, News, Notice, Person, PinnedTool, Prune, Pruned, Ranked, Restored, Retired, Role,
+    RunFilter, RunPreview, RunSummary, SignIn, Store, Subscription, Token, Trouble, VerdictCounts,
 };
 #[cfg(feature = "postgres")]
 pub use store::{Copied, PostgresUrl};

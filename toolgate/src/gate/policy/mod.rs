@@ -7,6 +7,7 @@ mod limits;
 mod servers;
 mod tables;
 mod terms;
+mod totals;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -219,7 +219,7 @@ impl ChargedCall {
 }
 
 /// The model may have chosen the key, and a database cannot index just any text.
-fn with_storable_key(charge: Charge) -> Charge {
+pub(super) fn with_storable_key(charge: Charge) -> Charge {
     if charge.key.len() > MAX_KEY || charge.key.contains('\0') {
         return with_hashed_key(&charge);
     }
@@ -233,7 +233,7 @@ fn with_hashed_key(charge: &Charge) -> Charge {
     }
 }
 
-fn charged_call(run: RunId, call: CallId) -> String {
+pub(super) fn charged_call(run: RunId, call: CallId) -> String {
     format!("{run}/{call}")
 }
 

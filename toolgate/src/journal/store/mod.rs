@@ -45,7 +45,9 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-pub use activity::{Activity, Disagreement, Ranked, VerdictCounts};
+pub use activity::{
+    Activity, Disagreement, LimitTotal, Ranked, RunPreview, Trouble, VerdictCounts,
+};
 pub use admin::{Author, Change, LoggedChange};
 pub use backup::Restored;
 #[cfg(feature = "postgres")]
