@@ -116,3 +116,79 @@ async fn a_revocation_reaches_a_running_process_within_a_second() {
         assert_eq!(hits.load(Ordering::SeqCst), 1);
     }
 }
+
+#[test]
+fn an_entry_is_removed_and_until_then_the_list_says_what_it_blocks() {
+    const WIDE: &str = "https://api.example.com/{*rest}";
+    const USERS: &str = "GET https://api.example.com/users/{id}";
+    let project = Project::new();
+    let check = |url| project.run(&["endpoints", "check", url]);
+    project.run(&["endpoints", "add", WIDE, USERS]).ok();
+
+    let revoked = project.run(&["endpoints", "revoke", WIDE]);
+    assert!(
+        revoked.stderr.contains(&format!("also blocks {USERS}")),
+        "{revoked:?}"
+    );
+    let listed = project.run(&["endpoints", "list", "--json"]).json();
+    assert_eq!(
+        json!([listed[0]["status"], listed[0]["blocked_by"]]),
+        json!(["blocked", WIDE])
+    );
+    check("https://api.example.com/users/7").fails_with("revoked entry");
+
+    project.run(&["endpoints", "remove", WIDE]).ok();
+    check("https://api.example.com/users/7").ok();
+    check("https://api.example.com/admin").fails_with("no entry matches");
+    project.run(&["endpoints", "remove", USERS]).ok();
+    check("https://api.example.com/users/7").fails_with("no entry matches");
+    project
+        .run(&["endpoints", "remove", USERS])
+        .fails_with("no endpoint");
+}
+
+#[tokio::test]
+async fn a_removal_fails_closed_for_a_stranger_and_outlasts_the_key_that_made_it() {
+    let project = Project::new();
+    let store = project.store().await;
+    let [old, new, stranger] = [(); 3].map(|()| toolgate::journal::SigningKey::generate().unwrap());
+    let [first, second] =
+        ["https://a.example/", "https://b.example/"].map(|text| text.parse().unwrap());
+    let with_key = async |key: &toolgate::journal::SigningKey| {
+        project.store().await.with_signing_key(key.clone())
+    };
+    let store = store.with_signing_key(old.clone());
+    store.add_endpoint(&first).await.unwrap();
+    store.add_endpoint(&second).await.unwrap();
+    store.remove_endpoint(&first).await.unwrap();
+
+    let untrusted = with_key(&stranger).await.trusting([old.public_key()]);
+    untrusted.remove_endpoint(&second).await.unwrap();
+    let retiring = with_key(&new).await.trusting([old.public_key()]);
+    retiring.retire_key(old.public_key()).await.unwrap();
+
+    let entries = with_key(&new).await.endpoints().await.unwrap();
+    let left: Vec<_> = entries
+        .iter()
+        .map(|entry| (&entry.endpoint, entry.revoked_at.is_some()))
+        .collect();
+    assert_eq!(left, [(&second, true)]);
+}
+
+#[tokio::test]
+async fn runs_that_start_at_once_declare_an_endpoint_once() {
+    let project = Project::new();
+    let store = project
+        .store()
+        .await
+        .with_signing_key(toolgate::journal::SigningKey::generate().unwrap());
+    let twice = ["https://a.example/"; 2].map(|text| text.parse().unwrap());
+    futures_util::future::try_join_all((0..16).map(|_| store.declare_endpoints(&twice)))
+        .await
+        .unwrap();
+    let changes = store.changes().await.unwrap();
+    let declared = changes
+        .iter()
+        .filter(|logged| logged.change.to_string().contains("a.example"));
+    assert_eq!(declared.count(), 1);
+}

@@ -13,7 +13,7 @@ async fn every_route_takes_only_its_roles() {
     const READ: &[Role] = &[Role::Viewer, Role::Approver, Role::Admin];
     const ANSWER: &[Role] = &[Role::Approver, Role::Admin];
     let shop = Shop::open().await;
-    let server = Served::start(&shop.project);
+    let mut server = Served::start(&shop.project);
     let mut callers = vec![(None, None), (None, Some("tg_wrong".to_owned()))];
     for role in [Role::Viewer, Role::Check, Role::Approver, Role::Admin] {
         callers.push((
@@ -42,7 +42,9 @@ async fn every_route_takes_only_its_roles() {
         }
         let digest = shop.store().changed_tools().await.unwrap()[0].digest;
         let endpoint = |verb| format!("endpoint=https://{name}.example/{verb}");
-        let routes: [(&str, String, String, &[Role], u16); 17] = [
+        let gone = format!("https://{name}.example/gone").parse().unwrap();
+        shop.store().add_endpoint(&gone).await.unwrap();
+        let routes: [(&str, String, String, &[Role], u16); 24] = [
             ("GET /", "".into(), "".into(), READ, 200),
             ("GET /runs", "".into(), "".into(), READ, 200),
             (
@@ -100,6 +102,49 @@ async fn every_route_takes_only_its_roles() {
                 303,
             ),
             (
+                "GET /approvals/",
+                by_form.id.to_string(),
+                "".into(),
+                READ,
+                200,
+            ),
+            (
+                "GET /tools/pin",
+                "?server=files&tool=read".into(),
+                "".into(),
+                READ,
+                200,
+            ),
+            (
+                "GET /endpoints/revoke?",
+                endpoint("add"),
+                "".into(),
+                &[Role::Admin],
+                200,
+            ),
+            (
+                "POST /endpoints/remove",
+                "".into(),
+                endpoint("gone"),
+                &[Role::Admin],
+                303,
+            ),
+            ("GET /halt", "".into(), "".into(), READ, 200),
+            (
+                "POST /halt",
+                "".into(),
+                format!("tool={name}"),
+                &[Role::Admin],
+                303,
+            ),
+            (
+                "POST /halt/lift",
+                "".into(),
+                "tool=other".into(),
+                &[Role::Admin],
+                303,
+            ),
+            (
                 "POST /check",
                 "".into(),
                 r#"{"goal": "look"}"#.into(),
@@ -116,7 +161,11 @@ async fn every_route_takes_only_its_roles() {
             ("POST /logout", "".into(), "".into(), READ, 303),
         ];
         let has = |roles: &[Role]| role.is_some_and(|role| roles.contains(&role));
-        for (route, id, body, roles, success) in routes {
+        for (index, (route, id, body, roles, success)) in routes.into_iter().enumerate() {
+            // One server refuses only 20 bad tokens before it throttles.
+            if role.is_none() && index % 12 == 11 {
+                server = Served::start(&shop.project);
+            }
             let (method, path) = route.split_once(' ').unwrap();
             let request = server.request(method.parse().unwrap(), &format!("{path}{id}"));
             let request = request
@@ -163,7 +212,24 @@ async fn every_route_takes_only_its_roles() {
         let own = entries
             .iter()
             .filter(|entry| entry.endpoint.to_string().contains(name));
-        assert_eq!(own.count(), if role == Some(Role::Admin) { 2 } else { 0 });
+        let own: Vec<_> = own.map(|entry| entry.endpoint.to_string()).collect();
+        let paths: &[&str] = if role == Some(Role::Admin) {
+            &["add", "revoke"]
+        } else {
+            &["gone"]
+        };
+        let expected: Vec<_> = paths
+            .iter()
+            .map(|path| format!("https://{name}.example/{path}"))
+            .collect();
+        assert_eq!(own, expected);
+        let halts = shop.store().halts().await.unwrap();
+        assert_eq!(
+            halts
+                .iter()
+                .any(|halt| halt.scope.tool.as_deref() == Some(name)),
+            role == Some(Role::Admin)
+        );
     }
     Got::of(server.request(Method::GET, "/healthz"))
         .await
@@ -245,16 +311,19 @@ async fn the_first_start_prints_a_link_that_works_once() {
         .unwrap()
         .strip_prefix(&server.url)
         .unwrap();
-    let first = Got::of(server.request(Method::GET, link)).await;
+    for _ in 0..2 {
+        let preview = Got::of(server.request(Method::GET, link)).await;
+        assert!(!preview.has(200, &[]).headers.contains_key("set-cookie"));
+    }
+    let code = [("code", link.split_once("code=").unwrap().1)];
+    let first = server.sign_in(&code).await;
     let cookie = first.has(303, &[]).header("set-cookie");
     assert!(
         cookie.contains("HttpOnly")
             && !cookie.contains(server.admin())
             && !link.contains(server.admin())
     );
-    Got::of(server.request(Method::GET, link))
-        .await
-        .has(401, &["has been used"]);
+    server.sign_in(&code).await.has(401, &["has been used"]);
 
     let with_cookie = |method, path| {
         server

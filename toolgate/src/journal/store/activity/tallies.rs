@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{HOUR, Tally};
 use crate::journal::store::sql::{Access, Row, Sql, params};
 use crate::journal::{Store, StoreError};
-use crate::record::{RunId, Timestamp, Verdict};
+use crate::record::{Cost, RunId, Timestamp, Verdict};
 
 /// How many names a ranking has.
 const RANKED: u32 = 10;
@@ -34,6 +34,10 @@ pub struct Activity {
     pub blocked_total: u64,
     /// The ten most common ways in which a shadow policy differs.
     pub disagreements: Vec<Ranked<Disagreement>>,
+    /// What each model cost. Only a runner that was given prices records that.
+    pub costs: BTreeMap<String, Cost>,
+    /// How many requests such a runner made to each model that had no price.
+    pub unpriced: Vec<Ranked<String>>,
 }
 
 impl Activity {
@@ -122,10 +126,14 @@ impl Store {
         self.run_on(Access::Read, move |sql, store| {
             let mut counts = Counts { sql, store, from };
             let mut hours = BTreeMap::<_, VerdictCounts>::new();
+            // A count that does not read is left out, so that the others still show.
             for mut row in counts.select("hour, name, total", Tally::Verdict, "")? {
-                let hour = Timestamp::from_millis(row.int::<i64>()?.saturating_mul(HOUR));
-                let verdict: Verdict = row.parsed()?;
-                hours.entry(hour).or_default().0[verdict as usize] += row.int::<u64>()?;
+                if let (Ok(hour), Ok(verdict), Ok(total)) =
+                    (row.int::<i64>(), row.parsed::<Verdict>(), row.int::<u64>())
+                {
+                    let hour = Timestamp::from_millis(hour.saturating_mul(HOUR));
+                    hours.entry(hour).or_default().0[verdict as usize] += total;
+                }
             }
             let blocked_total = counts
                 .select(
@@ -134,7 +142,15 @@ impl Store {
                     "",
                 )?
                 .pop();
+            let mut costs = BTreeMap::<_, Cost>::new();
+            for mut row in counts.select("name, total", Tally::Cost, "")? {
+                if let (Ok(model), Ok(billionths)) = (row.text(), row.int()) {
+                    *costs.entry(model).or_default() += Cost::from_billionths(billionths);
+                }
+            }
             Ok(Activity {
+                costs,
+                unpriced: counts.rank(Tally::Unpriced, Row::text)?,
                 hours,
                 blocked_total: blocked_total.map_or(Ok(0), |mut row| row.int())?,
                 denied: counts.rank(Tally::Denied, Row::text)?,
@@ -175,11 +191,13 @@ impl Counts<'_> {
         let rest = format!("GROUP BY name ORDER BY 2 DESC, 1 LIMIT {RANKED}");
         let mut ranking = Vec::new();
         for mut row in self.select("name, CAST(SUM(total) AS BIGINT), MAX(run_id)", kind, &rest)? {
-            ranking.push(Ranked {
-                what: read(&mut row)?,
-                count: row.int()?,
-                example: row.parsed()?,
-            });
+            if let (Ok(what), Ok(count), Ok(example)) = (read(&mut row), row.int(), row.parsed()) {
+                ranking.push(Ranked {
+                    what,
+                    count,
+                    example,
+                });
+            }
         }
         Ok(ranking)
     }
