@@ -136,14 +136,17 @@ async fn a_disk_that_fills_up_lets_no_effect_go_unrecorded() {
         .unwrap()
         .lines()
         .count();
-    let count = "SELECT COUNT(*) FROM toolgate_events WHERE body LIKE '%\"began\"%'";
-    let started: u32 = Connection::open(site.database())
-        .unwrap()
-        .query_row(count, [], |row| row.get(0))
-        .unwrap();
+    let database = Connection::open(site.database()).unwrap();
+    let count = |kind: &str| {
+        let statement = "SELECT COUNT(*) FROM toolgate_events WHERE body LIKE ?1";
+        let found = database.query_row(statement, [format!("%\"{kind}\"%")], |row| row.get(0));
+        found.map(|found: u32| found as usize).unwrap()
+    };
+    let (started, returned) = (count("began"), count("returned"));
+    // The start of the effect that was stopped may find room later. It then has no result, as after a kill.
     assert!(
-        effects > 0 && effects == started as usize,
-        "{effects} effects, {started} on record"
+        effects > 0 && returned <= effects && (effects..=effects + 1).contains(&started),
+        "{effects} effects, {started} starts and {returned} results on record"
     );
     assert_verifies(&site.runner("").await).await;
 }
