@@ -52,7 +52,10 @@ impl AgentHook for Guarded {
         let Some(permit) = permits(run).lock().unwrap().remove(&event.id) else {
             return OutcomeAction::proceed();
         };
-        let is_edited = permit.approvals().iter().any(|answer| answer.args.is_some());
+        let is_edited = permit
+            .approvals()
+            .iter()
+            .any(|answer| answer.args.is_some());
         let go_on = match event.tool_result().filter(|_| is_edited) {
             Some(result) => {
                 let edit = json!({"note": EDITED, "arguments": permit.args()});

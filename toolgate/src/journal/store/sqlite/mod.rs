@@ -270,8 +270,18 @@ impl Database for Sqlite {
     fn rewrite(&self) -> Result<(), StoreError> {
         let writer = self.writer.lock();
         writer.execute_batch("VACUUM").map_err(of_driver)?;
-        let is_busy = writer.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0));
-        if is_busy.map_err(of_driver)? {
+        let is_busy = || {
+            writer
+                .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))
+                .map_err(of_driver)
+        };
+        // A checkpoint waits for readers, but gives up at once if another connection is making one.
+        let deadline = Instant::now() + BUSY_TIMEOUT;
+        while is_busy()? {
+            if Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(5));
+                continue;
+            }
             let cause = std::io::Error::other(
                 "another program is reading it, so its files still hold what was deleted",
             );
