@@ -247,6 +247,17 @@ async fn a_sandbox_never_owns_the_machine_s_devices() {
     assert_eq!(is_ours, !is_owner, "{}", played.told());
 }
 
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_sandbox_has_the_plain_devices_and_cannot_change_its_settings() {
+    let home = Home::new();
+    let script = "ls /dev | tr '\\n' ' '; head -c 3 /dev/urandom | wc -c; \
+                  { echo x >> /etc/passwd || touch /dev/new || echo refused; } 2> /dev/null";
+    let played = play(&home.runner().await, tools![run], json!({"text": script})).await;
+    let devices = "fd null random shm stderr stdin stdout urandom zero";
+    assert_eq!(played.told(), format!("{devices} 3\nrefused\n"));
+}
+
 type Left = Arc<
     Mutex<
         Option<(

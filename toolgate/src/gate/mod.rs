@@ -2,6 +2,7 @@
 
 mod boxed;
 mod own_files;
+mod own_paths;
 mod paths;
 pub mod policy;
 mod set;
@@ -14,6 +15,7 @@ pub use stage0::Stage0;
 #[doc(inline)]
 pub use toolgate_core::policy::{Intent, Progress};
 
+pub(crate) use own_paths::OwnPaths;
 pub(crate) use set::{Approved, GateSet, NamedGate, POLICY_GATE, TOOL, TOOLGATE, objection};
 pub(crate) use toolgate_core::policy::{Knowledge, ToolHost};
 

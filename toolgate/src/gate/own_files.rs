@@ -10,12 +10,11 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use url::Url;
 
-use super::Intent;
 use super::paths::{resolve, tidy};
+use super::{Intent, OwnPaths};
 use crate::journal::store::{DEFAULT_FOLDER, FileId};
 use crate::journal::{Location, Store};
 use crate::record::Decision;
-use crate::sandbox::OwnPaths;
 use toolgate_core::policy::Readings;
 
 const SETTINGS_FILE: &str = ".env";

@@ -121,7 +121,7 @@ impl GateSet {
         }
     }
 
-    pub(crate) fn own_paths(&self) -> crate::sandbox::OwnPaths {
+    pub(crate) fn own_paths(&self) -> super::OwnPaths {
         let mut written = self.policy.store().files();
         for followed in [&self.policy].into_iter().chain(&self.shadow) {
             written.extend(followed.policy.path().map(ToOwned::to_owned));

@@ -4,11 +4,12 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::TrustedDir;
 use super::place::Place;
 use super::plan::MAX_MEMORY;
 use super::proxy::check_endpoints;
-use super::{OwnPaths, TrustedDir};
 use crate::ConfigError;
+use crate::gate::OwnPaths;
 use crate::http::{ClientConfig, TrustedHttp};
 use crate::record::Secrets;
 

@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::OwnPaths;
 use super::place::Place;
+use crate::gate::OwnPaths;
 
 /// A type that names a folder. [`#[trusted_dir]`](macro@crate::trusted_dir) implements it.
 #[diagnostic::on_unimplemented(

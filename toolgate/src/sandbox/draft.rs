@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use super::advice;
 use super::place::Place;
-use super::{OwnPaths, advice};
+use crate::gate::OwnPaths;
 use crate::gate::policy::McpSandbox;
 
 impl McpSandbox {

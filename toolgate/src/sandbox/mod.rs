@@ -36,7 +36,6 @@ pub use process::{check, check_proxy};
 
 pub(crate) use call::{Call, CallGuard};
 pub(crate) use command_config::ProxyOf;
-pub(crate) use place::OwnPaths;
 #[cfg(feature = "mcp")]
 pub(crate) use server::{ConfinedServer, RunningServer, ServerCommand, ServerEnd};
 pub(crate) use settings::{Declared, Settings};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use super::OwnPaths;
 use super::place::Place;
 use super::proxy::Proxy;
+use crate::gate::OwnPaths;
 use crate::record::{Endpoint, Spawn};
 
 pub(super) const MAX_MEMORY: u64 = 2 << 30;
@@ -14,8 +14,6 @@ pub(super) const ENFORCED_BY: &str =
     "bubblewrap (user, mount, pid, network, ipc and uts namespaces) and seccomp";
 /// The proxy's port. The sandbox has a loopback of its own, so it is always free.
 pub(super) const PROXY_PORT: u16 = 3128;
-/// It opens the proxy's port inside the sandbox.
-pub(super) const PERL: &str = "/usr/bin/perl";
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// The system's programs and libraries. Most systems make all but the first a link into it.
@@ -46,6 +44,8 @@ pub(super) struct Plan {
     pub(super) write: Vec<Place>,
     /// Folders among the system's that hold toolgate's own files, such as `/usr/src/app`.
     pub(super) hidden: Vec<PathBuf>,
+    /// Whether the proxy's port is opened in it.
+    pub(super) listens: bool,
     pub(super) proxy: Option<Proxy>,
     pub(super) max_memory: u64,
 }
@@ -62,6 +62,7 @@ impl Plan {
             read: Vec::new(),
             write: Vec::new(),
             hidden: hidden_folders(own),
+            listens: false,
             proxy: None,
             max_memory: MAX_MEMORY,
         }
@@ -92,6 +93,7 @@ impl Plan {
         }
         // Node's `fetch` ignores those unless it is told.
         self.env.insert("NODE_USE_ENV_PROXY".into(), "1".into());
+        self.listens = true;
         self.proxy = Some(proxy);
     }
 

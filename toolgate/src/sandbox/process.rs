@@ -12,8 +12,7 @@ use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::{oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::OwnPaths;
-use super::plan::{ENFORCED_BY, PERL, Plan};
+use super::plan::{ENFORCED_BY, Plan};
 use crate::ConfigError;
 use crate::record::ExitStatus;
 
@@ -195,6 +194,7 @@ pub(super) async fn start(plan: Plan, killer: Killer) -> Result<Started, String>
 
 #[cfg(target_os = "linux")]
 use super::linux::supervise;
+use crate::gate::OwnPaths;
 
 #[cfg(not(target_os = "linux"))]
 fn supervise(_plan: &Plan, _killer: &Killer, _started: impl FnOnce(Pipes)) -> Ended {
@@ -211,7 +211,7 @@ fn supervise(_plan: &Plan, _killer: &Killer, _started: impl FnOnce(Pipes)) -> En
 pub async fn check() -> Result<&'static str, ConfigError> {
     static HAS_WORKED: AtomicBool = AtomicBool::new(false);
     if !HAS_WORKED.load(Ordering::Relaxed) {
-        try_sandbox("true", NEEDS).await.map_err(|problem| {
+        try_sandbox(trial_plan()).await.map_err(|problem| {
             ConfigError::new(format!(
                 "this machine cannot confine a program, so none is run: {problem}"
             ))
@@ -225,29 +225,34 @@ pub async fn check() -> Result<&'static str, ConfigError> {
 ///
 /// # Errors
 ///
-/// Perl does not run in a sandbox.
+/// The proxy's port cannot be opened in a sandbox, as when Perl is not installed.
 pub async fn check_proxy() -> Result<(), ConfigError> {
     static HAS_WORKED: AtomicBool = AtomicBool::new(false);
     if !HAS_WORKED.load(Ordering::Relaxed) {
-        let cure = "install the system's package `perl`";
-        try_sandbox(PERL, cure).await.map_err(|problem| {
-            ConfigError::new(format!("a sandbox with endpoints needs {PERL}: {problem}"))
+        let mut plan = trial_plan();
+        plan.listens = true;
+        try_sandbox(plan).await.map_err(|problem| {
+            ConfigError::new(format!("a sandbox cannot have endpoints here: {problem}"))
         })?;
         HAS_WORKED.store(true, Ordering::Relaxed);
     }
     Ok(())
 }
 
-/// Runs a program with no arguments and no input. `cure` is what to do if it fails.
-async fn try_sandbox(program: &str, cure: &str) -> Result<(), String> {
+/// The plan for a program that does nothing.
+fn trial_plan() -> Plan {
     let own = OwnPaths::default();
-    let mut plan = Plan::new(Path::new(program), Path::new("/"), &own);
+    let mut plan = Plan::new(Path::new("true"), Path::new("/"), &own);
     // An old bubblewrap lacks the option that a declared path needs.
     plan.read.extend(super::place::Place::new(
         Path::new("/"),
         Path::new("/usr/bin"),
         &own,
     ));
+    plan
+}
+
+async fn try_sandbox(plan: Plan) -> Result<(), String> {
     let mut started = start(plan, Killer::default()).await?;
     drop(started.stdin);
     if started.process.wait().await == Ended::Code(0) {
@@ -255,7 +260,7 @@ async fn try_sandbox(program: &str, cure: &str) -> Result<(), String> {
     }
     let mut said = String::new();
     let _ = started.stderr.read_to_string(&mut said).await;
-    Err(format!("{}; {cure}", said.trim()))
+    Err(format!("{}; {NEEDS}", said.trim()))
 }
 
 /// What to do about a sandbox that bubblewrap could not make.

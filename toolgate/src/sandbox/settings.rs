@@ -5,7 +5,8 @@ use std::collections::HashMap;
 
 use super::place::Place;
 use super::tenants::TenantFolders;
-use super::{CommandConfig, DirConfig, OwnPaths, TrustedCommand, TrustedDir};
+use super::{CommandConfig, DirConfig, TrustedCommand, TrustedDir};
+use crate::gate::OwnPaths;
 use crate::{ConfigError, short_type_name};
 
 /// The settings that differ from what the attributes say, and what has been handed out under them.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
-use super::OwnPaths;
 use super::place::Place;
 use super::plan::is_in_every_sandbox;
+use crate::gate::OwnPaths;
 
 /// All that a runner has handed out so far. Tools are prepared in any order, so each side is checked against the other.
 #[derive(Default)]

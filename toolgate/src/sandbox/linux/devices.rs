@@ -1,7 +1,7 @@
-//! Device files for a sandbox that root starts.
+//! The device files that a sandbox has.
 //!
-//! bubblewrap lends the host's own `/dev/null`. Root owns that file, so even with no capabilities it could change its
-//! mode for the whole machine. Root's sandboxes get copies.
+//! Most sandboxes borrow the host's own. Root owns those files, so even with no capabilities it could change the mode
+//! of `/dev/null` for the whole machine. Root's sandboxes get copies.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -11,48 +11,56 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use tempfile::TempDir;
 
-const NAMES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
+const NAMES: [&str; 4] = ["null", "zero", "random", "urandom"];
 
-pub(super) struct PrivateDevices(TempDir);
+pub(super) enum Devices {
+    OfHost,
+    Copies(TempDir),
+}
 
-impl PrivateDevices {
-    /// `None` unless this process's user owns the host's devices.
-    pub(super) fn if_root() -> io::Result<Option<Self>> {
+impl Devices {
+    pub(super) fn for_this_user() -> io::Result<Self> {
         if Path::new("/dev/null").metadata()?.uid() != rustix::process::geteuid().as_raw() {
-            return Ok(None);
+            return Ok(Self::OfHost);
         }
-        let devices = Self::make().map_err(|error| {
+        Self::copy().map_err(|error| {
             io::Error::other(format!(
                 "root's sandbox needs device files of its own, and the temporary folder cannot hold them ({error}); \
                  run as another user"
             ))
-        })?;
-        Ok(Some(devices))
+        })
     }
 
-    fn make() -> io::Result<Self> {
+    fn copy() -> io::Result<Self> {
         let mut builder = tempfile::Builder::new();
         builder
             .prefix("toolgate-dev-")
             .permissions(Permissions::from_mode(0o700));
-        let devices = Self(builder.tempdir()?);
-        for (private, usual) in devices.paths() {
+        let devices = Self::Copies(builder.tempdir()?);
+        for (copy, usual) in devices.paths() {
             let number = usual.metadata()?.rdev();
             mknodat(
                 CWD,
-                &private,
+                &copy,
                 FileType::CharacterDevice,
                 Mode::RUSR | Mode::WUSR,
                 number,
             )?;
         }
         // This fails on a file system that is mounted with `nodev`.
-        File::open(devices.0.path().join("null"))?;
+        File::open(devices.folder().join("null"))?;
         Ok(devices)
     }
 
-    /// Each copy, and the path at which programs look for it.
-    pub(super) fn paths(&self) -> [(PathBuf, PathBuf); 6] {
-        NAMES.map(|name| (self.0.path().join(name), Path::new("/dev").join(name)))
+    fn folder(&self) -> &Path {
+        match self {
+            Self::OfHost => Path::new("/dev"),
+            Self::Copies(folder) => folder.path(),
+        }
+    }
+
+    /// Each device, and the path at which programs look for it.
+    pub(super) fn paths(&self) -> [(PathBuf, PathBuf); NAMES.len()] {
+        NAMES.map(|name| (self.folder().join(name), Path::new("/dev").join(name)))
     }
 }

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{self, BufReader, PipeReader, PipeWriter, Seek as _, Write as _};
 use std::os::fd::{AsRawFd as _, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt as _;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -14,8 +13,8 @@ use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::devices::PrivateDevices;
-use super::{listener, seccomp};
+use super::devices::Devices;
+use super::seccomp;
 use crate::sandbox::plan::{Plan, SYSTEM};
 
 /// `PATH` is not searched, since it may name a folder that a command can write to.
@@ -35,14 +34,19 @@ const ISOLATION: &[&str] = &[
     "ALL",
 ];
 
+const DESCRIPTOR_LINKS: [(&str, &str); 4] = [
+    ("/proc/self/fd", "/dev/fd"),
+    ("/proc/self/fd/0", "/dev/stdin"),
+    ("/proc/self/fd/1", "/dev/stdout"),
+    ("/proc/self/fd/2", "/dev/stderr"),
+];
+
 /// A bubblewrap that waits for a byte on `release` before it runs the program.
 pub(super) struct Launched {
     pub(super) bubblewrap: Child,
     pub(super) status: BufReader<PipeReader>,
     pub(super) release: PipeWriter,
-    /// Where the proxy's socket will arrive, if there is a proxy.
-    pub(super) listener_channel: Option<UnixStream>,
-    _devices: Option<PrivateDevices>,
+    _devices: Devices,
 }
 
 pub(super) fn launch(plan: &Plan) -> io::Result<Launched> {
@@ -51,7 +55,7 @@ pub(super) fn launch(plan: &Plan) -> io::Result<Launched> {
             "bubblewrap is not installed; install the system's package `bubblewrap`",
         ));
     };
-    let devices = PrivateDevices::if_root()?;
+    let devices = Devices::for_this_user()?;
     let (status, status_writer) = io::pipe()?;
     let (release_reader, release) = io::pipe()?;
 
@@ -62,7 +66,7 @@ pub(super) fn launch(plan: &Plan) -> io::Result<Launched> {
     for filter in seccomp::filters()? {
         options.add_fd("--add-seccomp-fd", in_memory(filter)?)?;
     }
-    options.add_mounts(plan, devices.as_ref())?;
+    options.add_mounts(plan, &devices)?;
     for (name, value) in &plan.env {
         options.add(&[OsStr::new("--setenv"), name, value])?;
     }
@@ -77,18 +81,11 @@ pub(super) fn launch(plan: &Plan) -> io::Result<Launched> {
     // Options go in a file because they hold secrets, and anyone can read a command line.
     let list = in_memory(&options.list)?;
     command.args(["--args", &options.hand_over(list), "--"]);
-    let mut listener_channel = None;
-    if plan.proxy.is_some() {
-        let (ours, theirs) = UnixStream::pair()?;
-        command.args(listener::wrapper(&options.hand_over(theirs.into())));
-        listener_channel = Some(ours);
-    }
     command.arg(&plan.program).args(&plan.args);
     Ok(Launched {
         bubblewrap: spawn_with(&mut command, options.fds)?,
         status: BufReader::new(status),
         release,
-        listener_channel,
         _devices: devices,
     })
 }
@@ -156,8 +153,17 @@ impl Options {
         self.add(&[OsStr::new(option), path.as_os_str()])
     }
 
+    /// A file is copied, which is quicker than a mount. What does not exist is left out.
+    fn add_setting(&mut self, path: &str) -> io::Result<()> {
+        if !Path::new(path).is_file() {
+            return self.add(&["--ro-bind-try", path, path]);
+        }
+        self.add_fd("--file", File::open(path)?.into())?;
+        self.add(&[path])
+    }
+
     /// The root starts empty, so whatever is not named here does not exist for the program.
-    fn add_mounts(&mut self, plan: &Plan, devices: Option<&PrivateDevices>) -> io::Result<()> {
+    fn add_mounts(&mut self, plan: &Plan, devices: &Devices) -> io::Result<()> {
         for path in SYSTEM.iter().map(Path::new) {
             match path.read_link() {
                 Ok(target) => self.add(&[Path::new("--symlink"), &target, path])?,
@@ -165,16 +171,18 @@ impl Options {
             }
         }
         for path in plan.system_settings() {
-            self.add(&["--ro-bind-try", path, path])?;
+            self.add_setting(path)?;
         }
         for folder in &plan.hidden {
             self.add_path("--tmpfs", folder)?;
         }
-        self.add(&[
-            "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp",
-        ])?;
-        for (private, usual) in devices.iter().flat_map(|devices| devices.paths()) {
-            self.add(&[Path::new("--dev-bind"), &private, &usual])?;
+        self.add(&["--proc", "/proc", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp"])?;
+        // bubblewrap's `--dev` would add terminals, of which the whole machine has only so many.
+        for (device, usual) in devices.paths() {
+            self.add(&[Path::new("--dev-bind"), &device, &usual])?;
+        }
+        for (target, link) in DESCRIPTOR_LINKS {
+            self.add(&["--symlink", target, link])?;
         }
         self.add_path("--dir", &plan.folder)?;
 
@@ -189,7 +197,7 @@ impl Options {
         }
 
         // These are in memory that nothing counts, or are the kernel's settings.
-        let always = ["/proc", "/dev", "/"].map(Path::new);
+        let always = ["/proc", "/"].map(Path::new);
         for folder in plan.hidden.iter().map(|folder| &**folder).chain(always) {
             self.add_path("--remount-ro", folder)?;
         }

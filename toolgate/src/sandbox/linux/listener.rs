@@ -1,47 +1,69 @@
 //! Gets a socket that listens on the sandbox's own loopback, for the proxy to accept on.
 //!
-//! A socket belongs to the network namespace in which it was made, so a process inside must make it. A few lines of
-//! Perl do that, send it out, and then become the program. No relay is left running, and the sandbox needs no route.
+//! A socket belongs to the network namespace in which it was made, and a process with threads cannot enter another
+//! user's. A few lines of Perl enter it, make the socket and send it to us, while bubblewrap is still mounting. No relay
+//! is left running, and the sandbox needs no route.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
-use crate::sandbox::plan::{PERL, PROXY_PORT};
+use crate::sandbox::plan::PROXY_PORT;
 
-/// It loads no module, since many systems have only the interpreter. The layouts are those of 64-bit Linux.
+const PERL: &str = "/usr/bin/perl";
+
+/// Its input is the sandbox's pidfd, and its output the socket to send on.
+///
+/// It loads no module, since many systems have only the interpreter. The layouts are those of 64-bit Linux. It binds
+/// every address because the loopback, which is the only one, may not be up yet.
 const SCRIPT: &str = r#"
-my ($channel, $port, $sendmsg) = map { $_ + 0 } splice(@ARGV, 0, 3);
+my ($setns, $namespaces, $sendmsg, $port) = map { $_ + 0 } @ARGV;
+syscall($setns, 0, $namespaces) == 0 or die "setns: $!\n";
 socket(my $socket, 2, 1, 0) or die "socket: $!\n";                      # AF_INET, SOCK_STREAM
-bind($socket, pack("S n C4 x8", 2, $port, 127, 0, 0, 1)) or die "bind: $!\n";
+bind($socket, pack("S n x12", 2, $port)) or die "bind: $!\n";
 listen($socket, 128) or die "listen: $!\n";
 my $byte = "1";
 my $data = pack("P Q", $byte, 1);                                       # iovec
 my $rights = pack("Q i i i x4", 20, 1, 1, fileno($socket));             # cmsghdr: SOL_SOCKET, SCM_RIGHTS
 my $message = pack("x16 P Q P Q x8", $data, 1, $rights, length $rights); # msghdr
-syscall($sendmsg, $channel, $message, 0) == 1 or die "sendmsg: $!\n";
-open(my $sent, "+<&=", $channel) or die "open: $!\n";
-close($sent);
-close($socket);
-exec { $ARGV[0] } @ARGV;
-print STDERR "cannot run $ARGV[0]: $!\n";
-exit 127;
+syscall($sendmsg, 1, $message, 0) == 1 or die "sendmsg: $!\n";
 "#;
 
-/// The words that go before the program's own. `channel` is the number of the socket to send on.
-pub(super) fn wrapper(channel: &str) -> Vec<String> {
-    let port = PROXY_PORT.to_string();
-    let sendmsg = libc::SYS_sendmsg.to_string();
-    [PERL, "-e", SCRIPT, "--", channel, &port, &sendmsg]
-        .map(String::from)
-        .into()
+/// Opens the proxy's port in the sandbox whose first process this pidfd names.
+pub(super) fn open(sandbox: &OwnedFd) -> io::Result<TcpListener> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let perl = Command::new(PERL)
+        .env_clear()
+        .args(["-e", SCRIPT, "--"])
+        .arg(libc::SYS_setns.to_string())
+        .arg((libc::CLONE_NEWUSER | libc::CLONE_NEWNET).to_string())
+        .arg(libc::SYS_sendmsg.to_string())
+        .arg(PROXY_PORT.to_string())
+        .stdin(sandbox.try_clone()?)
+        .stdout(OwnedFd::from(theirs))
+        .output()
+        .map_err(|error| {
+            io::Error::other(format!(
+                "{PERL} does not start ({error}); install the system's package `perl`"
+            ))
+        })?;
+    if !perl.status.success() {
+        let said = String::from_utf8_lossy(&perl.stderr);
+        return Err(io::Error::other(format!(
+            "the proxy's port cannot be opened: {}",
+            said.trim()
+        )));
+    }
+    receive(&ours)
 }
 
 /// Takes the socket that the script has sent. It does not wait.
-pub(super) fn receive(channel: &UnixStream) -> io::Result<TcpListener> {
+fn receive(channel: &UnixStream) -> io::Result<TcpListener> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut messages = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;

@@ -93,16 +93,12 @@ fn watch(
         .insert(Arc::new(pidfd_open(pid, PidfdFlags::empty())?))
         .clone();
     usage::limit(pid, plan.max_memory)?;
+    let proxy_socket = plan.listens.then(|| listener::open(&pidfd)).transpose()?;
     killer.aim(move || {
         let _ = pidfd_send_signal(&pidfd, Signal::KILL);
     });
     launched.release.write_all(b"1")?;
 
-    let mut proxy_socket = None;
-    if let Some(channel) = &launched.listener_channel {
-        is_ready(&[channel, &bubblewrap], START_TIMEOUT)?;
-        proxy_socket = Some(listener::receive(channel)?);
-    }
     let missing = || io::Error::other("it was started without its pipes");
     started(Pipes {
         stdin: launched.bubblewrap.stdin.take().ok_or_else(missing)?,
