@@ -74,31 +74,20 @@ impl Request {
                 tokio::time::sleep(HEARTBEAT).await;
             }
         };
+        let store = server.guard.store();
         let wait = async {
             // It is asked once for each person that a quorum needs.
             for _ in 0..Requirement::MAX_QUORUM {
                 if !self.connection.session.ask_approver(question).await? {
                     break;
                 }
-                if server
-                    .guard
-                    .store()
-                    .settled_answers(question)
-                    .await?
-                    .is_some()
-                {
+                if store.settled_answers(question).await?.is_some() {
                     return Ok(true);
                 }
             }
             while is_approval && let Some(left) = self.longest_wait().checked_sub(since.elapsed()) {
                 tokio::time::sleep(POLL.min(left)).await;
-                if server
-                    .guard
-                    .store()
-                    .settled_answers(question)
-                    .await?
-                    .is_some()
-                {
+                if store.settled_answers(question).await?.is_some() {
                     return Ok(true);
                 }
             }
