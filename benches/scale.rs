@@ -4,7 +4,7 @@ mod workload;
 
 use toolgate::prelude::*;
 use toolgate::record::ToolCall;
-use toolgate::testing::{CannedHttp, PolicyTest};
+use toolgate::testing::{CannedHttp, PolicyTest, ScriptedModel};
 use toolgate::{AgentBuilder, Tool, ToolSpec};
 use workload::{Repeater, agent, mebibytes, micros, read, run, runner};
 
@@ -43,6 +43,37 @@ async fn many_tools(count: usize) -> f64 {
             .await
     })
     .await
+}
+
+/// A private read whose output taints, and then so many mails to an address that stands in it.
+async fn mail_after_output(size: usize, mails: usize) -> f64 {
+    #[function_tool(side_effects = [], readers = ["$[*].email"])]
+    async fn customers(size: usize) -> Vec<Value> {
+        let row = |n| json!({"id": n, "email": format!("c{n}@a.test"), "note": "Said \"thanks\".\nSee https://a.test/n"});
+        (0..size / 100).map(row).collect()
+    }
+    #[function_tool(side_effects = ["communication"])]
+    async fn mail(#[recipient] to: String, number: usize) -> usize {
+        to.len() + number
+    }
+    let mut model = ScriptedModel::new().call("customers", json!({"size": size}));
+    for number in 0..mails {
+        model = model.call("mail", json!({"to": "c1@a.test", "number": number}));
+    }
+    // A picture in the answer makes the run index what it saw.
+    let answer = if mails > 0 {
+        "![a](https://a.test/n)"
+    } else {
+        "done"
+    };
+    let agent = Agent::builder("bench")
+        .model(model.say(answer))
+        .tools(tools![customers, mail])
+        .build()
+        .unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let runner = runner(Some(&folder)).await.build().await.unwrap();
+    micros(async { runner.run(&agent, "go").await.unwrap().finished().unwrap() }).await
 }
 
 /// A whole session on one runner, or one more run of it on another.
@@ -287,6 +318,18 @@ async fn main() {
     row("A read, bytes of trusted output", 1 << 20, async |size| {
         one_run(agent("read", 1, 1, size)).await
     })
+    .await;
+    row(
+        "A private read, bytes of tainting output",
+        1 << 20,
+        async |size| mail_after_output(size, 0).await,
+    )
+    .await;
+    row(
+        "The same, then five mails and a picture",
+        1 << 20,
+        async |size| mail_after_output(size, 5).await,
+    )
     .await;
     row("One run, calls", 1000, async |calls| {
         one_run(agent("read", calls, 10, 100)).await

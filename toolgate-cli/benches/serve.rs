@@ -1,4 +1,5 @@
-//! Times the real server over a store of a million events: each page's first screen, and `/check` beside `/healthz`.
+//! Times the real server over a store of a million events, and of a tenth of that: each page's first screen, a session's
+//! calls, and `/check` beside `/healthz`.
 
 mod shop;
 
@@ -13,7 +14,9 @@ use tokio::net::TcpStream;
 use toolgate::journal::RunFilter;
 use toolgate::prelude::*;
 
-const RUNS: usize = 100_000;
+const RUNS: [usize; 2] = [10_000, 100_000];
+/// The sizes of a session's outputs, and how many calls are made at each.
+const OUTPUTS: [(usize, usize); 3] = [(1000, 1000), (100_000, 100), (1_000_000, 20)];
 const CONNECTIONS: usize = 64;
 const VIEWS: usize = 7;
 const ROUNDS: usize = 3;
@@ -128,8 +131,49 @@ fn median(mut values: Vec<f64>) -> f64 {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let folder = tempfile::tempdir()?;
-    let (store, mut all) = (shop::fill(folder.path(), RUNS).await?, RunFilter::default());
+    for runs in RUNS {
+        let folder = tempfile::tempdir()?;
+        let store = shop::fill(folder.path(), runs).await?;
+        let started = Instant::now();
+        while store.index_activity().await? {}
+        println!("\nindexed from nothing in {:.1?}", started.elapsed());
+        let server = Server::start(folder.path())?;
+        time_pages(&server, &store).await?;
+        time_checks(&server, &store).await?;
+        time_sessions(&server).await?;
+    }
+    Ok(())
+}
+
+/// A read through the session API is two requests: the question, and the result.
+async fn time_sessions(server: &Server) -> anyhow::Result<()> {
+    const ROW: &str = "{\"order\": \"A-1\", \"paid\": true}\n";
+    let mut connection = TcpStream::connect(&server.address).await?;
+    let mut buffer = Vec::new();
+    println!();
+    for (size, calls) in OUTPUTS {
+        let route = format!("POST /api/sessions/{size}/calls");
+        let question = json!({"tool": "lookup", "args": {"order": "A-1"}});
+        let question = server.request(&route, &question.to_string());
+        let result = json!({"output": ROW.repeat(size / ROW.len())}).to_string();
+        let mut times = Vec::new();
+        for _ in 0..calls {
+            let started = Instant::now();
+            let answer = exchange(&mut connection, &question, &mut buffer).await?;
+            let answer: Value = serde_json::from_str(answer)?;
+            ensure!(answer["verdict"] == "ALLOW", "unexpected answer: {answer}");
+            let call = answer["call"].as_str().context("no call")?;
+            let result = server.request(&format!("{route}/{call}/result"), &result);
+            exchange(&mut connection, &result, &mut buffer).await?;
+            times.push(started.elapsed().as_secs_f64() * 1000.0);
+        }
+        println!("a session's read of {size} bytes: {:.2} ms", median(times));
+    }
+    Ok(())
+}
+
+async fn time_pages(server: &Server, store: &Store) -> anyhow::Result<()> {
+    let mut all = RunFilter::default();
     all.limit = Some(u32::MAX);
     let runs = store.runs(all).await?;
     let (events, run) = (
@@ -137,14 +181,10 @@ async fn main() -> anyhow::Result<()> {
         format!("/runs/{}", runs[0].id),
     );
     println!(
-        "{events} events in {RUNS} runs, {} of them waiting",
+        "{events} events in {} runs, {} of them waiting",
+        runs.len(),
         store.pending().await?.len()
     );
-    let started = Instant::now();
-    while store.index_activity().await? {}
-    println!("indexed from nothing in {:.1?}\n", started.elapsed());
-    let server = Server::start(folder.path())?;
-
     println!(
         "{:<44}{:>10}{:>10}{:>10}",
         "page (goal: under 100 ms)", "first", "median", "worst"
@@ -182,7 +222,10 @@ async fn main() -> anyhow::Result<()> {
             median(times)
         );
     }
+    Ok(())
+}
 
+async fn time_checks(server: &Server, store: &Store) -> anyhow::Result<()> {
     let check = |tool: &str, context: Value| {
         let body =
             json!({"goal": format!("Execute tool: {tool}"), "tools": [tool], "context": context});

@@ -3,6 +3,7 @@
 //! Such a value holds nothing that the model put into it. What a tool only gives back of the model's own writing does
 //! not count. Most runs never ask, so outputs are only held on to, and the first question indexes them.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Bound::{Included, Unbounded};
@@ -268,6 +269,12 @@ impl Index {
         }
         let source = step.call.as_deref().map(ToolUse::of);
         for_each_value_in(&output, &mut |value| {
+            let key = self.key(value);
+            // Most values come again and again, as the names of fields do.
+            let known = self.values.get(&key);
+            if known.is_some_and(|sighting| sighting.latest_step == self.next) {
+                return;
+            }
             let bones = skeleton(value);
             let is_models = arguments.contains(&bones)
                 || self.planted.contains(&self.hasher.hash_one(&bones))
@@ -277,13 +284,10 @@ impl Index {
             if is_models || is_cut_short {
                 return;
             }
-            let sighting = self
-                .values
-                .entry(self.key(value))
-                .or_insert_with(|| Sighting {
-                    first: source.clone(),
-                    latest_step: 0,
-                });
+            let sighting = self.values.entry(key).or_insert_with(|| Sighting {
+                first: source.clone(),
+                latest_step: 0,
+            });
             sighting.latest_step = self.next;
         });
     }
@@ -305,13 +309,17 @@ fn may_be_address(value: &str) -> bool {
 
 /// Where the first `http://` or `https://` is, in any letter case.
 fn find_web_scheme(text: &str) -> Option<std::ops::Range<usize>> {
-    text.match_indices("://").find_map(|(at, mark)| {
-        ["https", "http"].into_iter().find_map(|scheme| {
-            let start = at.checked_sub(scheme.len())?;
-            let is_there = text.get(start..at)?.eq_ignore_ascii_case(scheme);
-            is_there.then_some(start..at + mark.len())
+    const MARK: &str = "://";
+    let colons = text.match_indices(':').map(|(at, _)| at);
+    colons
+        .filter(|at| text[*at..].starts_with(MARK))
+        .find_map(|at| {
+            ["https", "http"].into_iter().find_map(|scheme| {
+                let start = at.checked_sub(scheme.len())?;
+                let is_there = text.get(start..at)?.eq_ignore_ascii_case(scheme);
+                is_there.then_some(start..at + MARK.len())
+            })
         })
-    })
 }
 
 fn without_scheme(value: &str) -> &str {
@@ -330,10 +338,17 @@ fn carries_data(value: &str) -> bool {
 
 /// The letters and digits of a value, by which it is known again after a tool has escaped or tidied it.
 fn skeleton(value: &str) -> String {
-    let value = without_scheme(value).replace("&amp;", "");
-    let decoded = percent_decode_str(&value).decode_utf8_lossy();
-    let letters = decoded.chars().filter(|c| c.is_alphanumeric());
-    letters.flat_map(char::to_lowercase).collect()
+    let mut value = Cow::Borrowed(without_scheme(value));
+    if value.contains('&') {
+        value = value.replace("&amp;", "").into();
+    }
+    let mut bones = percent_decode_str(&value).decode_utf8_lossy().into_owned();
+    bones.retain(char::is_alphanumeric);
+    if bones.is_ascii() {
+        bones.make_ascii_lowercase();
+        return bones;
+    }
+    bones.chars().flat_map(char::to_lowercase).collect()
 }
 
 fn for_each_value_in(json: &Value, visit: &mut impl FnMut(&str)) {
