@@ -3,6 +3,7 @@
 mod approvers;
 mod clock;
 mod cluster;
+mod commits;
 mod conformance;
 mod copy;
 mod erase;
@@ -14,6 +15,7 @@ mod notices;
 mod policies;
 mod postgres;
 mod prune;
+mod relay;
 mod restore;
 mod sign_ins;
 mod tenants;

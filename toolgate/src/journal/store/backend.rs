@@ -1,48 +1,115 @@
 //! The operations for which each driver has statements of its own: migrations, and the writes of a commit.
 
-use super::commit::{Committed, Lease, Line};
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::commit::{Commit, Committed, Lease, Line};
 use super::sql::{Param, params};
 use crate::journal::StoreError;
 use crate::record::{RunStatus, Seal, Start, Timestamp};
 
+/// One for each commit of a batch, in order: `None` if it was left out.
+pub(crate) type Results = Vec<Option<Committed>>;
+
 /// What SQLite and Postgres do differently inside a transaction.
 ///
-/// The writes take all the rows of a commit at once, so that Postgres needs one round trip for each kind.
+/// The writes take all the rows of a batch at once, so that Postgres needs one round trip for each.
 pub(crate) trait Backend {
     /// Takes the tables from this format version to the next.
     fn migrate_from(&mut self, version: usize) -> Result<(), StoreError>;
 
-    /// Stores runs, no two of which have one id, each with its first lease.
+    /// Stores the new runs, each with its first lease, and then the held runs' leases and seals.
     ///
-    /// Gives one result for each, in order: `None` if its id, or its position in its session, is taken.
-    fn insert_runs(&mut self, runs: &[NewRun<'_>]) -> Result<Vec<Option<Committed>>, StoreError>;
-
-    /// Renews or ends leases, and stores new seals.
-    ///
-    /// Gives one result for each, in order: `None` if the run's row no longer matches the lease.
-    fn update_runs(
-        &mut self,
-        updates: &[RunUpdate<'_>],
-    ) -> Result<Vec<Option<Committed>>, StoreError>;
+    /// A new run is left out if its id, or its position in its session, is taken. A held one is left out if its row
+    /// no longer matches its lease.
+    fn write_runs(&mut self, batch: &Batch<'_>) -> Result<Results, StoreError>;
 
     fn insert_events(&mut self, events: &[NewEvent<'_>]) -> Result<(), StoreError>;
 }
 
+/// The commits of one transaction, and the rows of their runs.
+pub(crate) struct Batch<'a> {
+    pub(super) commits: &'a [&'a Commit],
+    /// No two have one id.
+    pub(super) new_runs: Vec<NewRun<'a>>,
+    pub(super) updates: Vec<RunUpdate<'a>>,
+}
+
+impl<'a> Batch<'a> {
+    pub(super) fn new(org: &'a str, commits: &'a [&'a Commit], term: Duration) -> Self {
+        // A statement adds the time to it, which must not overflow.
+        let term = term.as_millis().min(i64::MAX as u128 / 2) as i64;
+        let mut new_runs = Vec::new();
+        let mut updates = Vec::new();
+        let mut ids = HashSet::new();
+        for (index, commit) in commits.iter().enumerate() {
+            let seal = commit.seal.as_ref().map(StoredSeal::new);
+            let lease_term = (!commit.release).then_some(term);
+            if let Some(lease) = commit.lease {
+                updates.push(RunUpdate {
+                    index,
+                    lease,
+                    lease_term,
+                    seal,
+                });
+                continue;
+            }
+            let Some(seal) = seal else { continue };
+            let start = &*commit.start;
+            if has_nul(start) {
+                tracing::error!(run_id = %start.run, "a run is refused, since its agent's or actor's name has a NUL");
+                continue;
+            }
+            let is_first_with_its_id = ids.insert(start.run);
+            if is_first_with_its_id {
+                new_runs.push(NewRun {
+                    index,
+                    org,
+                    start,
+                    id: start.run.to_string(),
+                    started_at: commit.started_at,
+                    seal,
+                    lease_term,
+                });
+            }
+        }
+        Self {
+            commits,
+            new_runs,
+            updates,
+        }
+    }
+}
+
+/// Postgres cannot store a NUL, and would fail the batch of every other run with it.
+fn has_nul(start: &Start) -> bool {
+    let actor = start.actor.as_ref().map(|actor| actor.id.as_str());
+    let names = [
+        Some(&*start.agent),
+        actor,
+        start.tenant.as_deref(),
+        start.session.as_deref(),
+    ];
+    names.into_iter().flatten().any(|name| name.contains('\0'))
+}
+
 /// A run's first commit.
 pub(crate) struct NewRun<'a> {
-    pub(super) org: &'a str,
+    /// The commit's place in its batch.
+    pub(super) index: usize,
+    org: &'a str,
     pub(super) start: &'a Start,
     /// The run's id as text.
     pub(super) id: String,
-    pub(super) started_at: Timestamp,
-    pub(super) updated_at: Timestamp,
-    pub(super) seal: StoredSeal<'a>,
-    pub(super) lease_until: Timestamp,
+    started_at: Timestamp,
+    seal: StoredSeal<'a>,
+    /// In milliseconds. `None` ends the lease.
+    lease_term: Option<i64>,
 }
 
 impl NewRun<'_> {
-    /// The parameters of each driver's statement.
-    pub(super) fn params(&self) -> [Param<'_>; 15] {
+    /// The parameters of each driver's statement. With no `now`, a server goes by its own time.
+    pub(super) fn params(&self, now: Option<Timestamp>) -> [Param<'_>; 15] {
         *params![
             self.org,
             &self.id,
@@ -51,13 +118,13 @@ impl NewRun<'_> {
             self.start.session.as_ref(),
             self.start.position,
             self.started_at,
-            self.updated_at,
+            now,
             self.seal.status.as_str(),
             self.seal.events,
             &self.seal.head,
             self.seal.key,
             self.seal.signature,
-            self.lease_until,
+            self.lease_term,
             self.start.tenant.as_deref().unwrap_or_default(),
         ]
     }
@@ -65,11 +132,13 @@ impl NewRun<'_> {
 
 /// A later commit of a run.
 pub(crate) struct RunUpdate<'a> {
+    /// The commit's place in its batch.
+    pub(super) index: usize,
     pub(super) lease: Lease,
-    pub(super) lease_until: Timestamp,
-    pub(super) now: Timestamp,
+    /// In milliseconds. `None` ends the lease.
+    lease_term: Option<i64>,
     /// `None` for a commit with no events, which only renews or ends its lease.
-    pub(super) seal: Option<StoredSeal<'a>>,
+    seal: Option<StoredSeal<'a>>,
 }
 
 impl RunUpdate<'_> {
@@ -79,15 +148,15 @@ impl RunUpdate<'_> {
         (status != self.lease.status).then_some(status)
     }
 
-    /// The parameters of each driver's statement. A null leaves its column as it is.
-    pub(super) fn params(&self) -> [Param<'_>; 10] {
+    /// As for a new run. A null in the seal or the status leaves its column as it is.
+    pub(super) fn params(&self, now: Option<Timestamp>) -> [Param<'_>; 10] {
         let seal = self.seal.as_ref();
         *params![
             self.lease.no,
             self.lease.epoch,
             self.lease.events,
-            self.lease_until,
-            seal.is_some().then_some(self.now),
+            self.lease_term,
+            now,
             seal.map(|seal| seal.events),
             seal.map(|seal| &seal.head),
             seal.map(|seal| seal.key),
@@ -98,7 +167,7 @@ impl RunUpdate<'_> {
 }
 
 /// A seal as a run's row has it, with the head as text.
-pub(super) struct StoredSeal<'a> {
+struct StoredSeal<'a> {
     status: RunStatus,
     events: u64,
     head: String,
@@ -107,7 +176,7 @@ pub(super) struct StoredSeal<'a> {
 }
 
 impl<'a> StoredSeal<'a> {
-    pub(super) fn new(seal: &'a Seal) -> Self {
+    fn new(seal: &'a Seal) -> Self {
         let Seal {
             status,
             events,

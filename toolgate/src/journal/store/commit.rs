@@ -12,11 +12,10 @@
 //!   always covers exactly the stored events.
 //! - A run that is refused does not fail the others in its transaction.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::{NewEvent, NewRun, RunUpdate, StoredSeal};
+use super::backend::{Batch, NewEvent, Results};
 use super::runs::lease_is_free;
 use super::sql::{Access, Row, Sql, params};
 use super::verified::{run_mark, session_mark};
@@ -86,12 +85,10 @@ impl Commit {
             || self.lines.iter().any(|line| line.mark != Mark::None)
     }
 
-    fn lease_until(&self, now: Timestamp, term: Duration) -> Timestamp {
-        if self.release {
-            Timestamp::default()
-        } else {
-            now.plus(term)
-        }
+    /// Whether it writes to more tables than those of runs and events.
+    fn changes_approvals(&self) -> bool {
+        let mut marks = self.lines.iter().map(|line| line.mark);
+        marks.any(|mark| !matches!(mark, Mark::None | Mark::StartsEffect))
     }
 }
 
@@ -126,27 +123,25 @@ impl Store {
         &self,
         commits: &[&Commit],
         term: Duration,
-    ) -> Result<Vec<Option<Committed>>, StoreError> {
+    ) -> Result<Results, StoreError> {
         let settings = self.last_settings().unwrap_or_default();
         settings.check_key(&self.signing_key()?, self.now())?;
+        let batch = Batch::new(self.org(), commits, term);
+        if !commits.iter().any(|commit| commit.changes_approvals())
+            && let Some(results) = self.database.write_at_once(self.clock.as_deref(), &batch)?
+        {
+            return Ok(results);
+        }
         self.transact(Access::Write, |sql, org| {
-            let now = sql.now()?;
-            let mut batch = Batch {
-                commits,
-                now,
-                term,
-                results: vec![None; commits.len()],
-            };
             // Every worker takes its locks in one order, so no two batches wait for each other: new runs, then held
             // ones, then their approvals.
-            batch.insert_new_runs(sql, org)?;
-            batch.update_held_runs(sql)?;
-            let events = batch.accepted_events();
+            let results = sql.write_runs(&batch)?;
+            let events = accepted_events(commits, &results);
             sql.insert_events(&events)?;
             for event in &events {
                 write_mark(sql, org, event)?;
             }
-            Ok(batch.results)
+            Ok(results)
         })
     }
 
@@ -196,96 +191,18 @@ impl Store {
     }
 }
 
-/// The commits of one transaction.
-struct Batch<'a> {
-    commits: &'a [&'a Commit],
-    now: Timestamp,
-    term: Duration,
-    /// One for each commit. It is `None` until the run's row has been written.
-    results: Vec<Option<Committed>>,
-}
-
-impl<'a> Batch<'a> {
-    fn insert_new_runs(&mut self, sql: &mut dyn Sql, org: &str) -> Result<(), StoreError> {
-        let mut indexes = Vec::new();
-        let mut runs = Vec::new();
-        let mut ids = HashSet::new();
-        for (index, commit) in self.commits.iter().enumerate() {
-            let (None, Some(seal)) = (commit.lease, &commit.seal) else {
-                continue;
-            };
-            let start = &*commit.start;
-            if has_nul(start) {
-                tracing::error!(run_id = %start.run, "a run is refused, since its agent's or actor's name has a NUL");
-                continue;
-            }
-            let is_first_with_its_id = ids.insert(start.run);
-            if !is_first_with_its_id {
-                continue;
-            }
-            indexes.push(index);
-            runs.push(NewRun {
-                org,
-                start,
-                id: start.run.to_string(),
-                started_at: commit.started_at,
-                updated_at: self.now,
-                seal: StoredSeal::new(seal),
-                lease_until: commit.lease_until(self.now, self.term),
-            });
-        }
-        self.keep_results(indexes, sql.insert_runs(&runs)?);
-        Ok(())
-    }
-
-    fn update_held_runs(&mut self, sql: &mut dyn Sql) -> Result<(), StoreError> {
-        let mut indexes = Vec::new();
-        let mut updates = Vec::new();
-        for (index, commit) in self.commits.iter().enumerate() {
-            let Some(lease) = commit.lease else { continue };
-            indexes.push(index);
-            updates.push(RunUpdate {
-                lease,
-                lease_until: commit.lease_until(self.now, self.term),
-                now: self.now,
-                seal: commit.seal.as_ref().map(StoredSeal::new),
-            });
-        }
-        self.keep_results(indexes, sql.update_runs(&updates)?);
-        Ok(())
-    }
-
-    fn keep_results(&mut self, indexes: Vec<usize>, results: Vec<Option<Committed>>) {
-        for (index, result) in indexes.into_iter().zip(results) {
-            self.results[index] = result;
+/// The events of the runs whose rows were written.
+fn accepted_events<'a>(commits: &[&'a Commit], results: &Results) -> Vec<NewEvent<'a>> {
+    let mut events = Vec::new();
+    for (commit, result) in commits.iter().zip(results) {
+        if let Some(committed) = result {
+            events.extend(commit.lines.iter().map(|line| NewEvent {
+                run: committed.lease.no,
+                line,
+            }));
         }
     }
-
-    /// The events of the runs whose rows were written.
-    fn accepted_events(&self) -> Vec<NewEvent<'a>> {
-        let mut events = Vec::new();
-        for (commit, result) in self.commits.iter().zip(&self.results) {
-            if let Some(committed) = result {
-                events.extend(commit.lines.iter().map(|line| NewEvent {
-                    run: committed.lease.no,
-                    line,
-                }));
-            }
-        }
-        events
-    }
-}
-
-/// Postgres cannot store a NUL, and would fail the batch of every other run with it.
-fn has_nul(start: &Start) -> bool {
-    let actor = start.actor.as_ref().map(|actor| actor.id.as_str());
-    let names = [
-        Some(&*start.agent),
-        actor,
-        start.tenant.as_deref(),
-        start.session.as_deref(),
-    ];
-    names.into_iter().flatten().any(|name| name.contains('\0'))
+    events
 }
 
 fn write_mark(sql: &mut dyn Sql, org: &str, event: &NewEvent<'_>) -> Result<(), StoreError> {

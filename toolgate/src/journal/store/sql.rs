@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use serde::de::DeserializeOwned;
 
-use super::backend::Backend;
+use super::backend::{Backend, Batch, Results};
 use crate::journal::{Clock, StoreError};
 use crate::record::Timestamp;
 
@@ -35,6 +35,17 @@ pub(crate) trait Database: Send + Sync {
         clock: Option<&dyn Clock>,
         work: Work<'_>,
     ) -> Result<(), StoreError>;
+
+    /// Writes a batch's runs and their events to disk as one transaction, in one round trip. It blocks.
+    ///
+    /// Gives `None`, and writes nothing, if the driver has no quicker way for this batch than [`Self::transact`].
+    fn write_at_once(
+        &self,
+        _clock: Option<&dyn Clock>,
+        _batch: &Batch<'_>,
+    ) -> Result<Option<Results>, StoreError> {
+        Ok(None)
+    }
 
     /// How many [`Access::Write`] transactions it has committed to disk.
     fn syncs(&self) -> u64;

@@ -4,6 +4,7 @@
 //! costs no run its lease.
 
 mod backend;
+mod batch;
 mod certificates;
 mod error;
 mod import;
@@ -18,15 +19,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Pool};
+use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool};
 use tokio::runtime::{Handle, Runtime};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use self::batch::RunsStatement;
 pub(super) use self::import::EmptyTable;
 use self::session::Sessions;
 pub(super) use self::transaction::Transaction;
 pub use self::url::PostgresUrl;
 pub(super) use self::url::is_scheme;
+use super::backend::{Batch, Results};
 use super::sql::{Access, Database, Work};
 use crate::journal::{Clock, StoreError};
 
@@ -79,12 +82,7 @@ impl Postgres {
         clock: Option<&dyn Clock>,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, StoreError>,
     ) -> Result<T, StoreError> {
-        let pool = if access == Access::Write {
-            &self.durable
-        } else {
-            &self.other
-        };
-        let client = self.handle.block_on(pool.get()).map_err(error::of_pool)?;
+        let client = self.connection(access)?;
         let mut transaction =
             Transaction::begin(&self.handle, &self.sessions, client, access, clock)?;
         let worked = work(&mut transaction);
@@ -93,6 +91,15 @@ impl Postgres {
             self.syncs.fetch_add(1, Ordering::Relaxed);
         }
         Ok(value)
+    }
+
+    fn connection(&self, access: Access) -> Result<Object, StoreError> {
+        let pool = if access == Access::Write {
+            &self.durable
+        } else {
+            &self.other
+        };
+        self.handle.block_on(pool.get()).map_err(error::of_pool)
     }
 }
 
@@ -149,6 +156,28 @@ impl Database for Postgres {
         work: Work<'_>,
     ) -> Result<(), StoreError> {
         self.in_transaction(access, clock, |transaction| work(transaction))
+    }
+
+    fn write_at_once(
+        &self,
+        clock: Option<&dyn Clock>,
+        batch: &Batch<'_>,
+    ) -> Result<Option<Results>, StoreError> {
+        let lines = batch.commits.iter().flat_map(|commit| &commit.lines);
+        if lines.map(|line| line.body.len()).sum::<usize>() > transaction::BATCH_BYTES {
+            return Ok(None);
+        }
+        let client = self.connection(Access::Write)?;
+        let statement = RunsStatement::new(batch, clock.map(Clock::now));
+        let rows = transaction::query_and_commit(
+            &self.handle,
+            &self.sessions,
+            client,
+            RunsStatement::TEXT,
+            &statement.with_events(),
+        )?;
+        self.syncs.fetch_add(1, Ordering::Relaxed);
+        statement.results(rows).map(Some)
     }
 
     fn syncs(&self) -> u64 {

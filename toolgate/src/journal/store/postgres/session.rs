@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use deadpool_postgres::{ClientWrapper, HookError};
+use futures_util::future::try_join;
 use parking_lot::Mutex;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Error, Row, SimpleQueryMessage};
@@ -14,10 +15,11 @@ use crate::journal::store::sql::Access;
 
 /// A frozen worker must not keep its locks. Every statement is written for an index, and a plan made while the tables
 /// were small would otherwise go on scanning them.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: [(&str, &str); 9] = [
     ("statement_timeout", "10s"),
     ("lock_timeout", "5s"),
     ("idle_in_transaction_session_timeout", "10s"),
+    ("default_transaction_isolation", "read committed"),
     ("enable_seqscan", "off"),
     ("enable_hashjoin", "off"),
     ("enable_mergejoin", "off"),
@@ -108,6 +110,28 @@ impl Sessions {
         let statement = client.prepare_cached(statement).await?;
         let params: Vec<_> = params.iter().map(erased).collect();
         client.query(&statement, &params).await
+    }
+
+    /// Runs a statement as a writing transaction of its own, in one round trip.
+    pub(super) async fn query_and_commit<P: ToSql + Sync>(
+        &self,
+        client: &ClientWrapper,
+        statement: &str,
+        params: &[P],
+    ) -> Result<Vec<Row>, Error> {
+        if !self.are_shared() {
+            return self.query(client, statement, params).await;
+        }
+        // The settings need a transaction around the statement. The driver sends each request when it is first polled,
+        // so the three leave in order, and none waits for an answer. If one fails, the COMMIT rolls back.
+        let begin = client.batch_execute(&self.begin_shared_write);
+        let query_and_commit = async {
+            let params = self.with_types(client, statement, params).await?;
+            let query = client.query_typed(statement, &params);
+            try_join(query, client.batch_execute("COMMIT")).await
+        };
+        let ((), (rows, ())) = try_join(begin, query_and_commit).await?;
+        Ok(rows)
     }
 
     /// Returns how many rows changed.

@@ -14,7 +14,7 @@ use crate::journal::{Clock, StoreError};
 use crate::record::{Digest, Timestamp};
 
 /// Many rows are sent in statements of about this many bytes, so that each keeps to the timeout.
-const BATCH_BYTES: usize = 4 << 20;
+pub(super) const BATCH_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -85,16 +85,11 @@ impl<'a> Transaction<'a> {
         exchange: impl AsyncFnOnce(&Object) -> Result<T, tokio_postgres::Error>,
     ) -> Result<T, StoreError> {
         let client = self.client.as_ref().ok_or_else(error::timed_out)?;
-        let answer = self
-            .runtime
-            .block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, exchange(client)).await });
-        let error = match answer {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => error::of_driver(error),
-            Err(_) => error::timed_out(),
-        };
-        self.state = State::Failed;
-        Err(error)
+        let answer = wait_for_answer(self.runtime, exchange(client));
+        if answer.is_err() {
+            self.state = State::Failed;
+        }
+        answer
     }
 
     /// Runs statements that have no parameters.
@@ -181,6 +176,39 @@ impl Sql for Transaction<'_> {
         let key = i64::from_be_bytes(std::array::from_fn(|index| digest.0[index]));
         self.execute("SELECT pg_advisory_xact_lock(?1::int8)", params![key])?;
         Ok(())
+    }
+}
+
+/// Runs one statement as a writing transaction of its own, in one round trip.
+///
+/// After an error it may have been committed or not, as after a `COMMIT` that got no answer.
+pub(super) fn query_and_commit<P: ToSql + Sync>(
+    runtime: &Handle,
+    sessions: &Sessions,
+    client: Object,
+    statement: &str,
+    params: &[P],
+) -> Result<Vec<Row>, StoreError> {
+    let answer = wait_for_answer(runtime, async {
+        let rows = sessions
+            .query_and_commit(&client, statement, params)
+            .await?;
+        rows.iter().map(read_row).collect()
+    });
+    if answer.is_err() {
+        // The connection's state is unknown, so it does not go back to the pool.
+        drop(Object::take(client));
+    }
+    answer
+}
+
+fn wait_for_answer<T>(
+    runtime: &Handle,
+    exchange: impl Future<Output = Result<T, tokio_postgres::Error>>,
+) -> Result<T, StoreError> {
+    match runtime.block_on(async { tokio::time::timeout(ANSWER_TIMEOUT, exchange).await }) {
+        Ok(answer) => answer.map_err(error::of_driver),
+        Err(_) => Err(error::timed_out()),
     }
 }
 

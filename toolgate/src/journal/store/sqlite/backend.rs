@@ -5,7 +5,7 @@ use rusqlite::params_from_iter;
 use super::error::of_driver;
 use super::transaction::Transaction;
 use crate::journal::store::Committed;
-use crate::journal::store::backend::{Backend, NewEvent, NewRun, RunUpdate};
+use crate::journal::store::backend::{Backend, Batch, NewEvent, Results};
 use crate::journal::store::sql::{Sql, params};
 use crate::journal::{FORMAT_VERSION, StoreError};
 
@@ -18,19 +18,21 @@ const MIGRATIONS: [&str; FORMAT_VERSION as usize] = [
 const INSERT_RUN: &str = "
     INSERT INTO toolgate_runs (epoch, org, id, agent, actor, session, position, started_at, updated_at,
                                status, events, head, seal_key, seal, lease_until, tenant)
-    VALUES (1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
+    VALUES (1, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, COALESCE(?8 + ?14, 0), ?15)
     ON CONFLICT DO NOTHING";
 
 /// Setting the status, even to what it is, writes one more page: that of its index. So this leaves it out.
 const UPDATE_RUN: &str = "
     UPDATE toolgate_runs
-    SET lease_until = ?4, updated_at = COALESCE(?5, updated_at), events = COALESCE(?6, events),
-        head = COALESCE(?7, head), seal_key = COALESCE(?8, seal_key), seal = COALESCE(?9, seal)
+    SET lease_until = COALESCE(?5 + ?4, 0), updated_at = IIF(?6 IS NULL, updated_at, ?5),
+        events = COALESCE(?6, events), head = COALESCE(?7, head), seal_key = COALESCE(?8, seal_key),
+        seal = COALESCE(?9, seal)
     WHERE no = ?1 AND epoch = ?2 AND events = ?3";
 
 const UPDATE_RUN_AND_STATUS: &str = "
     UPDATE toolgate_runs
-    SET lease_until = ?4, updated_at = ?5, events = ?6, head = ?7, seal_key = ?8, seal = ?9, status = ?10
+    SET lease_until = COALESCE(?5 + ?4, 0), updated_at = ?5, events = ?6, head = ?7, seal_key = ?8, seal = ?9,
+        status = ?10
     WHERE no = ?1 AND epoch = ?2 AND events = ?3";
 
 const INSERT_EVENT: &str =
@@ -43,36 +45,24 @@ impl Backend for Transaction<'_> {
             .map_err(of_driver)
     }
 
-    fn insert_runs(&mut self, runs: &[NewRun<'_>]) -> Result<Vec<Option<Committed>>, StoreError> {
-        let mut results = Vec::with_capacity(runs.len());
-        for run in runs {
-            let inserted = self.execute(INSERT_RUN, &run.params())?;
-            results.push(if inserted == 0 {
-                None
-            } else {
-                self.read_back(self.connection.last_insert_rowid())?
-            });
+    fn write_runs(&mut self, batch: &Batch<'_>) -> Result<Results, StoreError> {
+        let now = Some(self.now()?);
+        let mut results = vec![None; batch.commits.len()];
+        for run in &batch.new_runs {
+            if self.execute(INSERT_RUN, &run.params(now))? > 0 {
+                results[run.index] = self.read_back(self.connection.last_insert_rowid())?;
+            }
         }
-        Ok(results)
-    }
-
-    fn update_runs(
-        &mut self,
-        updates: &[RunUpdate<'_>],
-    ) -> Result<Vec<Option<Committed>>, StoreError> {
-        let mut results = Vec::with_capacity(updates.len());
-        for update in updates {
-            let params = update.params();
+        for update in &batch.updates {
+            let params = update.params(now);
             let [without_status @ .., _] = &params;
             let updated = match update.new_status() {
                 Some(_) => self.execute(UPDATE_RUN_AND_STATUS, &params)?,
                 None => self.execute(UPDATE_RUN, without_status)?,
             };
-            results.push(if updated == 0 {
-                None
-            } else {
-                self.read_back(update.lease.no)?
-            });
+            if updated > 0 {
+                results[update.index] = self.read_back(update.lease.no)?;
+            }
         }
         Ok(results)
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rusqlite::backup::Backup;
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ffi};
 
 use self::error::of_driver;
 use self::transaction::Transaction;
@@ -218,19 +218,40 @@ fn connect(path: &Path) -> rusqlite::Result<Connection> {
     )?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     cache_statements(&connection)?;
-    // Switching a new file to WAL does not wait for the busy timeout, and several processes may try at once.
-    let deadline = Instant::now() + BUSY_TIMEOUT;
-    while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
-        match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(5))
-            }
-            Some(ErrorCode::ReadOnly) => break,
-            _ => return Err(error),
-        }
+    // Several processes may try to switch a new file to WAL at once.
+    match retry_while_busy(|| connection.execute_batch("PRAGMA journal_mode = WAL")) {
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::ReadOnly) => {}
+        switched => switched?,
     }
     connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
     Ok(connection)
+}
+
+/// Gives [`BUSY_TIMEOUT`] to a statement for which SQLite does not wait by itself.
+fn retry_while_busy(mut attempt: impl FnMut() -> rusqlite::Result<()>) -> rusqlite::Result<()> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match attempt() {
+            Err(error) if is_busy(&error) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            result => return result,
+        }
+    }
+}
+
+fn is_busy(error: &rusqlite::Error) -> bool {
+    error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
+}
+
+/// Empties the write-ahead log. It waits for readers, but is busy at once if another connection makes a checkpoint.
+fn truncate_log(connection: &Connection) -> rusqlite::Result<()> {
+    let was_busy = connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))?;
+    if was_busy {
+        let busy = ffi::Error::new(ffi::SQLITE_BUSY);
+        return Err(rusqlite::Error::SqliteFailure(busy, None));
+    }
+    Ok(())
 }
 
 /// Each statement is written for an index, so it is planned once, and not again for each value that is bound to it.
@@ -270,27 +291,15 @@ impl Database for Sqlite {
     fn rewrite(&self) -> Result<(), StoreError> {
         let writer = self.writer.lock();
         writer.execute_batch("VACUUM").map_err(of_driver)?;
-        let is_busy = || {
-            writer
-                .query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))
-                .map_err(of_driver)
-        };
-        // A checkpoint waits for readers, but gives up at once if another connection is making one.
-        let deadline = Instant::now() + BUSY_TIMEOUT;
-        while is_busy()? {
-            if Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(5));
-                continue;
-            }
-            let cause = std::io::Error::other(
-                "another program is reading it, so its files still hold what was deleted",
-            );
-            return Err(StoreError::database(
-                cause,
+        match retry_while_busy(|| truncate_log(&writer)) {
+            Err(error) if is_busy(&error) => Err(StoreError::database(
+                std::io::Error::other(
+                    "another program is reading it, so its files still hold what was deleted",
+                ),
                 "close that program, and run this again",
-            ));
+            )),
+            truncated => truncated.map_err(of_driver),
         }
-        Ok(())
     }
 
     fn check_present(&self) -> Result<(), StoreError> {
