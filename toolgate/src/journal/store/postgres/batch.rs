@@ -22,7 +22,8 @@ pub(super) struct RunsStatement<'a> {
 impl<'a> RunsStatement<'a> {
     /// An event is stored only if its commit's key is among those of the rows that were written.
     ///
-    /// The keys are looked up in a JSON object, since a join would compare every event with every run.
+    /// The keys are looked up in a JSON object, since a join would compare every event with every run. With a
+    /// plain `r.no = u.no`, a plan made while there was one run would go on scanning them all.
     pub(super) const TEXT: &'static str = "
         WITH server AS (SELECT (date_part('epoch', clock_timestamp()) * 1000)::int8 AS now),
         inserted AS (
@@ -48,7 +49,7 @@ impl<'a> RunsStatement<'a> {
             FROM unnest($16::int8[], $17::int8[], $18::int8[], $19::int8[], $20::int8[], $21::int8[],
                         $22::text[], $23::text[], $24::text[], $25::text[], $26::text[])
                  AS u(no, epoch, events_before, term, now, events, head, seal_key, seal, status, key)
-            WHERE r.no = u.no AND r.epoch = u.epoch AND r.events = u.events_before
+            WHERE r.no = ANY (ARRAY[u.no]) AND r.epoch = u.epoch AND r.events = u.events_before
             RETURNING u.key, r.no, r.epoch, r.events, r.status, r.cancelled_by),
         written AS (SELECT * FROM inserted UNION ALL SELECT * FROM updated),
         numbers AS (SELECT jsonb_object_agg(key, no) AS by_key FROM written),
