@@ -33,6 +33,52 @@ impl Default for Budget {
     }
 }
 
+/// The room for a page that is about to be built.
+pub(super) struct Reserved {
+    pub(super) size: u64,
+    _share: Option<OwnedSemaphorePermit>,
+}
+
+impl Budget {
+    /// Takes the room for a page before it is built. `None` if even the whole budget would not hold it.
+    ///
+    /// Building takes several times a page's size, and the allocator keeps much of that. So a page that would be
+    /// refused must not be built at all. `size_within` gives its size, or `None` if that is more than its argument.
+    pub(super) fn reserve(
+        &self,
+        size_within: impl FnOnce(u64) -> Option<u64>,
+    ) -> Result<Option<Reserved>, Problem> {
+        let free = self.unread.available_permits() as u64;
+        match size_within(free.max(SMALL)) {
+            Some(size) => Ok(Some(Reserved {
+                size,
+                _share: self.share(size)?,
+            })),
+            None if free == u64::from(MAX_UNREAD) => Ok(None),
+            None => Err(full()),
+        }
+    }
+
+    /// Takes the share of an answer of this size, which is none for a small one.
+    fn share(&self, size: u64) -> Result<Option<OwnedSemaphorePermit>, Problem> {
+        if size <= SMALL {
+            return Ok(None);
+        }
+        // One answer that is larger than the whole budget is sent when it is alone.
+        let share = u32::try_from(size).map_or(MAX_UNREAD, |size| size.min(MAX_UNREAD));
+        let taken = self.unread.clone().try_acquire_many_owned(share);
+        taken.map(Some).map_err(|_| full())
+    }
+}
+
+fn full() -> Problem {
+    unavailable("too many large answers wait for their clients to read them; try again in a moment")
+}
+
+fn unavailable(detail: &str) -> Problem {
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+}
+
 /// A body that counts against the budget until its last byte is written or its connection is closed.
 struct Counted {
     bytes: Bytes,
@@ -53,16 +99,8 @@ pub(super) async fn within(
     let _turn = app.budget.building.acquire().await;
     let response = next.run(request).await;
     let size = response.body().size_hint().lower();
-    if size <= SMALL {
+    let Some(share) = app.budget.share(size)? else {
         return Ok(response);
-    }
-    // One answer that is larger than the whole budget is sent when it is alone.
-    let share = u32::try_from(size).map_or(MAX_UNREAD, |size| size.min(MAX_UNREAD));
-    let unavailable = |detail: &str| Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail);
-    let Ok(share) = app.budget.unread.clone().try_acquire_many_owned(share) else {
-        return Err(unavailable(
-            "too many large answers wait for their clients to read them; try again in a moment",
-        ));
     };
     let (head, body) = response.into_parts();
     let bytes = axum::body::to_bytes(body, usize::MAX).await;

@@ -54,7 +54,7 @@ pub(super) fn all(app: App) -> Router {
         .route("/approvals/{id}", view(get(question::show)))
         .route(
             "/approvals/{id}",
-            page(Role::Approver, post(question::answer)),
+            page(Role::Approver, budgeted(post(question::answer))),
         )
         .route("/runs", view(get(runs::show)))
         .route("/runs/{id}", view(get(run::show)))

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use maud::{Markup, html};
+use maud::{Markup, PreEscaped, html};
 use toolgate::journal::{ApprovalRecord, Role, StoreError};
-use toolgate::record::{Choice, Digest, PendingKind, RunKind, Timestamp};
+use toolgate::record::{Choice, Digest, PendingCall, PendingKind, RunKind, Timestamp};
 use toolgate::{Store, ToolSpec};
 
 use super::{answer_form, failure, receipt, warnings};
@@ -15,6 +15,8 @@ use crate::serve::problem::Problem;
 use crate::serve::view::{self, Line, Lines, Tone};
 
 const MAX_PROMPT: usize = 600;
+/// Where a card's arguments go. No other text can pass for it, since a `<` in text is escaped.
+const ARGUMENTS: &str = "<!--arguments-->";
 pub(super) const NEEDS_ROLE: &str = "answering needs the role `approver`";
 
 /// Every definition that a tool has had, by its digest.
@@ -30,6 +32,12 @@ impl Specs {
         self.0
             .get(&definition)
             .map_or(&[], |spec| &spec.destinations)
+    }
+
+    /// About how many bytes a call's arguments take on its card, or `None` if that is more than `most`.
+    pub(super) fn size_within(&self, call: &PendingCall, most: u64) -> Option<u64> {
+        let size = view::arguments_size(&call.args, self.destinations(call.definition), most);
+        (size <= most).then_some(size)
     }
 }
 
@@ -125,8 +133,30 @@ impl<'a> Card<'a> {
         self.rights.is_some()
     }
 
-    /// All of it, with its form filled in as in `fields`.
-    pub(super) fn whole(&self, fields: &[(String, String)]) -> Markup {
+    /// All of it, with an empty form.
+    pub(super) fn whole(&self) -> Markup {
+        PreEscaped(self.fill_in(self.outline(&[]).0, 0))
+    }
+
+    /// Writes the arguments, of about `size` bytes, into markup that holds this card's [`Self::outline`].
+    ///
+    /// Each template that wraps markup copies it. So they come last, and are written once.
+    pub(super) fn fill_in(&self, html: String, size: u64) -> String {
+        let Some((before, after)) = html.split_once(ARGUMENTS) else {
+            return html;
+        };
+        let call = &self.record.call;
+        let destinations = self.specs.destinations(call.definition);
+        let mut filled = String::with_capacity(html.len() + size as usize);
+        filled.push_str(before);
+        // Never cut: what is left out would be approved unseen.
+        view::write_arguments(&call.args, destinations, usize::MAX, &mut filled);
+        filled.push_str(after);
+        filled
+    }
+
+    /// All but its arguments, with its form filled in as in `fields`. It must go through [`Self::fill_in`].
+    pub(super) fn outline(&self, fields: &[(String, String)]) -> Markup {
         let record = self.record;
         let call = &record.call;
         let destinations = self.specs.destinations(call.definition);
@@ -139,8 +169,7 @@ impl<'a> Card<'a> {
             div.halves {
                 section {
                     h3 { @if call.kind == PendingKind::Approval { "The call" } @else { "What may have happened" } }
-                    // Never cut: what is left out would be approved unseen.
-                    (view::arguments(&call.args, destinations, usize::MAX))
+                    (PreEscaped(ARGUMENTS))
                 }
                 section {
                     h3 { "What the tool does" }
@@ -162,12 +191,28 @@ impl<'a> Card<'a> {
         })
     }
 
-    /// For a call that is too long for a list. It has no form, since it does not show all that would be approved.
+    /// For a call that is too long for a list.
     pub(super) fn stub(&self) -> Markup {
+        let id = self.record.call.id;
+        self.gist(html! {
+            "This call is too long for the list. " a href={ "/approvals/" (id) } { "Open it" } " to read all of it and answer."
+        })
+    }
+
+    /// For a call that is too long for a page of its own.
+    pub(super) fn too_long(&self) -> Markup {
+        let id = self.record.call.id;
+        self.gist(html! {
+            "This call is too long for a page. Read it with " code { "toolgate approvals show " (id) } ", and answer it there."
+        })
+    }
+
+    /// It has no form, since it does not show all that would be approved.
+    fn gist(&self, next: Markup) -> Markup {
         let call = &self.record.call;
         self.article(html! {
             div.halves.whole { p { (view::gist(&call.args, self.specs.destinations(call.definition))) } }
-            footer { p { "This call is too long for the list. " a href={ "/approvals/" (call.id) } { "Open it" } " to read all of it and answer." } }
+            footer { p { (next) } }
         })
     }
 

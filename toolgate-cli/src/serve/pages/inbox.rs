@@ -146,12 +146,8 @@ async fn cards(
         .collect();
     for record in calls {
         let card = Card::load(app, visitor, record, specs).await?;
-        // Text alone can show that a card is too long, with no need to build it.
-        let text: usize = view::strings(&record.call.args)
-            .iter()
-            .map(|text| text.len())
-            .sum();
-        let whole = (text <= MAX_CARD).then(|| card.whole(&[]));
+        let size = specs.size_within(&record.call, MAX_CARD as u64);
+        let whole = size.map(|_| card.whole());
         let whole = whole.filter(|whole| whole.0.len() <= MAX_CARD);
         cards.push(whole.unwrap_or_else(|| card.stub()));
     }

@@ -2,7 +2,7 @@
 
 use axum::Form;
 use axum::extract::{Path, State};
-use axum::response::{IntoResponse as _, Redirect, Response};
+use axum::response::{Html, IntoResponse as _, Redirect, Response};
 use maud::html;
 use toolgate::journal::ApprovalRecord;
 
@@ -30,6 +30,9 @@ pub(in crate::serve) async fn answer(
     Form(fields): Form<Vec<(String, String)>>,
 ) -> Result<Response, Problem> {
     let record = find(&app, &visitor, &id).await?;
+    app.store_for(&visitor)
+        .verify_run(record.call.run_id)
+        .await?;
     let recorded = async {
         let given = answer_form::read(fields.clone(), &record.call)?;
         given.record(&app, &id, &visitor).await
@@ -47,14 +50,13 @@ pub(in crate::serve) async fn answer(
     }
 }
 
-/// The question, if its run verifies as it is now.
+/// The question. Its run may have been changed since it was last verified.
 async fn find(app: &App, visitor: &Visitor, id: &str) -> Result<ApprovalRecord, Problem> {
     let store = app.store_for(visitor);
-    let record = store.approval(store.find_approval(id).await?).await?;
-    store.verify_run(record.call.run_id).await?;
-    Ok(record)
+    Ok(store.approval(store.find_approval(id).await?).await?)
 }
 
+/// Fails unless the question's run verifies as it is now.
 async fn page(
     app: &App,
     visitor: &Visitor,
@@ -62,7 +64,13 @@ async fn page(
     problem: Option<&Problem>,
     fields: &[(String, String)],
 ) -> Page {
-    let specs = Specs::load(&app.store_for(visitor)).await?;
+    let store = app.store_for(visitor);
+    let specs = Specs::load(&store).await?;
+    // This comes before the run is read, which for a large call takes as much memory as its page.
+    let room = app
+        .budget
+        .reserve(|most| specs.size_within(&record.call, most))?;
+    store.verify_run(record.call.run_id).await?;
     let card = Card::load(app, visitor, record, &specs).await?;
     let content = html! {
         div data-live="swap" #heading {
@@ -72,7 +80,9 @@ async fn page(
             }
         }
         @if let Some(problem) = problem { (view::problem(&problem.detail)) }
-        div.stack #questions { (card.whole(fields)) }
+        div.stack #questions { @if room.is_some() { (card.outline(fields)) } @else { (card.too_long()) } }
     };
-    view::framed(app, visitor, Section::Inbox, None, content).await
+    let Html(outline) = view::framed(app, visitor, Section::Inbox, None, content).await?;
+    let size = room.as_ref().map_or(0, |room| room.size);
+    Ok(Html(card.fill_in(outline, size)))
 }

@@ -15,7 +15,9 @@ pub(super) use self::chart::{bar, chart};
 pub(super) use self::diff::diff;
 pub(super) use self::frame::{CONTENT_POLICY, Section, bare, framed};
 pub(super) use self::text::{Address, Line, Lines, clipped, split};
-pub(super) use self::values::{arguments, block, gist, json, strings};
+pub(super) use self::values::{
+    arguments, arguments_size, block, gist, json, strings, write_arguments,
+};
 
 pub(super) const VERDICTS: [Verdict; 3] = [Verdict::Allow, Verdict::Defer, Verdict::Deny];
 

@@ -1,6 +1,6 @@
 //! JSON values as trees. Each string stands alone, so that none can pass for another field or reorder its neighbours.
 
-use maud::{Markup, html};
+use maud::{Markup, PreEscaped, Render as _, html};
 use serde_json::{Map, Value};
 use toolgate::record::Json;
 
@@ -10,6 +10,10 @@ use super::text::{Address, Line, Lines, clipped, left_out, split};
 const MAX_DEPTH: usize = 8;
 /// What a row counts for against a limit, beside its text.
 const ROW: usize = 16;
+/// About how many bytes of markup a row has, beside its text.
+const ROW_MARKUP: u64 = 100;
+/// How many bytes of a text are measured at a time.
+const PIECE: usize = 4096;
 /// A text up to this many bytes is a name or a subject, not a body.
 const SHORT: usize = 100;
 const GIST_FIELDS: usize = 3;
@@ -45,7 +49,9 @@ fn ranked<'a>(
     ranked
 }
 
-struct Tree {
+/// It writes into one buffer, since a copy at each level of a large value would take several times its size.
+struct Tree<'a> {
+    html: &'a mut String,
     /// How many more characters may be shown.
     room: usize,
 }
@@ -56,45 +62,45 @@ struct Place {
     is_destination: bool,
 }
 
-impl Tree {
-    fn value(&mut self, value: &Value, place: Place) -> Markup {
+impl Tree<'_> {
+    fn value(&mut self, value: &Value, place: Place) {
         match value {
             Value::String(text) => {
                 let (shown, rest) = self.take(text);
-                html! {
-                    span.string { @if place.is_destination { (Address(shown)) } @else { (Lines(shown)) } }
-                    (left_out(rest))
+                self.html.push_str("<span class=\"string\">");
+                if place.is_destination {
+                    Address(shown).render_to(self.html);
+                } else {
+                    Lines(shown).render_to(self.html);
                 }
+                self.html.push_str("</span>");
+                left_out(rest).render_to(self.html);
             }
             Value::Object(fields) if !fields.is_empty() && place.depth < MAX_DEPTH => {
-                self.fields(fields, &[], place)
+                self.fields(fields, &[], place);
             }
             Value::Array(items) if !items.is_empty() && place.depth < MAX_DEPTH => {
                 let rows = items.iter().enumerate();
                 self.rows(
                     rows.map(|(at, item)| (format!("[{at}]"), item, false)),
                     place,
-                )
+                );
             }
             other => {
                 let text = other.to_string();
                 let (shown, rest) = self.take(&text);
-                html! { (Lines(shown)) (left_out(rest)) }
+                Lines(shown).render_to(self.html);
+                left_out(rest).render_to(self.html);
             }
         }
     }
 
-    fn fields(
-        &mut self,
-        fields: &Map<String, Value>,
-        destinations: &[String],
-        place: Place,
-    ) -> Markup {
+    fn fields(&mut self, fields: &Map<String, Value>, destinations: &[String], place: Place) {
         let rows = ranked(fields, destinations).into_iter();
         self.rows(
             rows.map(|(rank, name, value)| (name.clone(), value, rank == Rank::Destination)),
             place,
-        )
+        );
     }
 
     /// Each row is a name, its value, and whether that is a destination.
@@ -102,8 +108,8 @@ impl Tree {
         &mut self,
         mut rows: impl ExactSizeIterator<Item = (String, &'a Value, bool)>,
         place: Place,
-    ) -> Markup {
-        let mut shown = Vec::new();
+    ) {
+        self.html.push_str("<dl>");
         while self.room > 0
             && let Some((name, value, is_destination)) = rows.next()
         {
@@ -112,17 +118,22 @@ impl Tree {
                 depth: place.depth + 1,
                 is_destination: place.is_destination || is_destination,
             };
-            shown.push(html! {
-                div.destination[is_destination] { dt { (Line(name)) (left_out(rest)) } dd { (self.value(value, inner)) } }
+            self.html.push_str(if is_destination {
+                "<div class=\"destination\">"
+            } else {
+                "<div>"
             });
+            html! { dt { (Line(name)) (left_out(rest)) } }.render_to(self.html);
+            self.html.push_str("<dd>");
+            self.value(value, inner);
+            self.html.push_str("</dd></div>");
             self.room = self.room.saturating_sub(ROW);
         }
-        html! {
-            dl {
-                @for row in shown { (row) }
-                @if rows.len() > 0 { div { dt { "…" } dd.muted { (super::number(rows.len() as u64)) " more" } } }
-            }
+        if rows.len() > 0 {
+            let more = super::number(rows.len() as u64);
+            html! { div { dt { "…" } dd.muted { (more) " more" } } }.render_to(self.html);
         }
+        self.html.push_str("</dl>");
     }
 
     fn take<'a>(&mut self, text: &'a str) -> (&'a str, &'a str) {
@@ -134,11 +145,78 @@ impl Tree {
 
 /// A call's arguments, with its `destinations` and amounts first, and about `limit` characters in all.
 pub(in crate::serve) fn arguments(args: &Value, destinations: &[String], limit: usize) -> Markup {
-    html! {
-        @match args.as_object() {
-            None => p.muted { "The caller sent no arguments that could be read." },
-            Some(fields) if fields.is_empty() => p.muted { "No arguments." },
-            Some(fields) => div.arguments { (Tree { room: limit }.fields(fields, destinations, Place::default())) },
+    let mut html = String::new();
+    write_arguments(args, destinations, limit, &mut html);
+    PreEscaped(html)
+}
+
+/// The same, at the end of `html`.
+pub(in crate::serve) fn write_arguments(
+    args: &Value,
+    destinations: &[String],
+    limit: usize,
+    html: &mut String,
+) {
+    match args.as_object() {
+        None => {
+            html! { p.muted { "The caller sent no arguments that could be read." } }.render_to(html)
+        }
+        Some(fields) if fields.is_empty() => html! { p.muted { "No arguments." } }.render_to(html),
+        Some(fields) => {
+            html.push_str("<div class=\"arguments\">");
+            Tree { html, room: limit }.fields(fields, destinations, Place::default());
+            html.push_str("</div>");
+        }
+    }
+}
+
+/// About how many bytes [`arguments`] makes of all of them. It keeps none of that markup, and stops once past `most`.
+///
+/// The text alone does not tell: a character that is marked takes up to a hundred bytes.
+pub(in crate::serve) fn arguments_size(args: &Value, destinations: &[String], most: u64) -> u64 {
+    let mut measure = Measure { bytes: 0, most };
+    for (name, value) in args.as_object().into_iter().flatten() {
+        measure.text(name, false);
+        measure.row(value, destinations.contains(name));
+    }
+    measure.bytes
+}
+
+struct Measure {
+    bytes: u64,
+    most: u64,
+}
+
+impl Measure {
+    fn row(&mut self, value: &Value, is_destination: bool) {
+        self.bytes += ROW_MARKUP;
+        match value {
+            Value::String(text) => self.text(text, is_destination),
+            Value::Array(items) => {
+                for item in items {
+                    self.row(item, is_destination);
+                }
+            }
+            Value::Object(fields) => {
+                for (name, field) in fields {
+                    self.text(name, false);
+                    self.row(field, is_destination);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn text(&mut self, mut text: &str, is_destination: bool) {
+        while !text.is_empty() && self.bytes <= self.most {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE));
+            let shown = if is_destination {
+                Address(piece).render()
+            } else {
+                Lines(piece).render()
+            };
+            self.bytes += shown.0.len() as u64;
+            text = rest;
         }
     }
 }
@@ -149,7 +227,13 @@ pub(in crate::serve) fn json(json: &Json, limit: usize) -> Markup {
     let is_exact = |value: &Value| Json::from(value).get().len() == json.get().len();
     match json.decode::<Value>() {
         Ok(value @ (Value::Array(_) | Value::Object(_))) if is_exact(&value) => {
-            html! { div.arguments.output tabindex="0" { (Tree { room: limit }.value(&value, Place::default())) } }
+            let mut tree = String::new();
+            Tree {
+                html: &mut tree,
+                room: limit,
+            }
+            .value(&value, Place::default());
+            html! { div.arguments.output tabindex="0" { (PreEscaped(tree)) } }
         }
         _ => block(&json.to_text(), limit),
     }

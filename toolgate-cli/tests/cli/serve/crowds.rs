@@ -29,13 +29,26 @@ async fn ask_and_stall(server: &Served, path: &str) -> (TcpStream, String) {
     (stream, String::from_utf8_lossy(&start[9..]).into_owned())
 }
 
-/// A shop in which the page at the returned path takes 9 MB.
-async fn with_large_page() -> (Shop, String) {
+/// A shop with a call that has this letter, and the path of its page.
+async fn with_letter(letter: String) -> (Shop, String) {
     let shop = Shop::open().await;
     let (tool, mut args) = super::shop::payout(2000.0, "ann@shop.example");
-    args["letter"] = json!("&".repeat(1_800_000));
+    args["letter"] = json!(letter);
     let call = shop.pause("maya", "Pay.", &[(tool, args)]).await;
     (shop, format!("/approvals/{}", call.id))
+}
+
+/// A shop in which the page at the returned path takes 9 MB.
+async fn with_large_page() -> (Shop, String) {
+    with_letter("&".repeat(1_800_000)).await
+}
+
+#[cfg(target_os = "linux")]
+fn peak_mib(server: &Served) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let (_, peak) = status.split_once("VmHWM:").unwrap();
+    let kib: u64 = peak.split_whitespace().next().unwrap().parse().unwrap();
+    kib >> 10
 }
 
 #[tokio::test]
@@ -84,6 +97,37 @@ async fn clients_that_do_not_read_hold_a_bounded_amount_and_small_pages_go_on() 
         server.get(server.admin(), &path).await.status == 200
     })
     .await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_crowd_that_asks_for_a_page_of_21_mb_does_not_have_it_built_for_each() {
+    let (shop, path) = with_letter("&".repeat(4_200_000)).await;
+    let mut command = Served::command(&shop.project);
+    // Each thread has memory of its own in the allocator, so the peak would depend on the machine.
+    command.env("TOKIO_WORKER_THREADS", "2");
+    let server = Served::of(command.args(["--header-timeout", "1h"]));
+    let stalled =
+        futures_util::future::join_all((0..60).map(|_| ask_and_stall(&server, &path))).await;
+    let held = stalled.iter().filter(|(_, status)| status == "200").count();
+    assert_eq!(held, 3);
+    let peak = peak_mib(&server);
+    assert!(peak < 350, "{peak} MiB");
+
+    // An answer that is refused gets the whole page back.
+    let refused = server.submit(server.admin(), &path, &[("choice", "maybe")]);
+    assert_eq!(refused.await.status, 503);
+}
+
+#[tokio::test]
+async fn a_call_whose_page_would_pass_64_mib_is_left_to_the_command() {
+    // Each of these is marked, in 50 bytes.
+    let (shop, path) = with_letter("\u{7f}".repeat(1_400_000)).await;
+    let server = Served::start(&shop.project);
+    let page = server.get(server.admin(), &path).await;
+    assert!(page.body.len() < 100_000, "{} bytes", page.body.len());
+    page.has(200, &["too long for a page", "toolgate approvals show"]);
+    assert!(!page.content().contains("value=\"approved\""));
 }
 
 #[tokio::test]
