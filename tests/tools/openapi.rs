@@ -155,6 +155,47 @@ async fn what_cannot_work_is_an_error_that_names_the_fix() {
     );
 }
 
+#[test]
+fn a_slip_in_a_description_is_an_error_and_drops_nothing() {
+    for (right, wrong, id, words) in [
+        (
+            "limit, in: query",
+            "limit, in: Query",
+            "orders/get",
+            r#"`limit` is in "Query""#,
+        ),
+        ("      - $ref", "      $ref", "deleteOrder", "not a list"),
+        (
+            "        required: true",
+            "        required: yes",
+            "POST /refunds",
+            "write `true` or `false`",
+        ),
+        (
+            "content:\n          application/json",
+            "Content:\n          application/json",
+            "updateOrder",
+            "no `content`",
+        ),
+    ] {
+        let error = Tools::from_openapi::<Api>(&SHOP.replace(right, wrong), [id]).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_key_is_no_argument_however_its_scheme_is_written() {
+    let scheme = "{type: apiKey, in: header, name: X-Api-Key}";
+    for description in [
+        SHOP.replace(scheme, &scheme.replace("header", "Header")),
+        SHOP.replace(scheme, "{$ref: '#/x-key'}") + "x-key: " + scheme,
+    ] {
+        let tools = Tools::from_openapi::<Api>(&description, ["orders/get"]).unwrap();
+        let arguments = json!(tools.definitions().unwrap()[0].spec()).to_string();
+        assert!(arguments.contains("X-Locale") && !arguments.contains("X-Api-Key"));
+    }
+}
+
 /// Every operation of each description becomes a tool, unless its body is one that no tool can send.
 #[tokio::test]
 #[ignore = "needs large public descriptions; run .ci/services openapi"]

@@ -65,3 +65,20 @@ fn line_endings_do_not_change_a_multi_line_string_in_a_policy() {
             .contains("1 expectation met")
     );
 }
+
+#[test]
+fn an_export_whose_header_has_its_keys_in_another_order_is_still_replayed() {
+    let project = Project::new();
+    project.write(
+        "toolgate.toml",
+        "default = 'allow'\n[tools.pay]\nside_effects = ['payment']",
+    );
+    let export = include_str!("../../../tests/formats/v1/run.jsonl");
+    let moved = export
+        .replacen(r#""format":1,"#, "", 1)
+        .replacen("}\n", ",\"format\":1}\n", 1);
+    assert!(!moved.starts_with(r#"{"format""#));
+    project.write("run.jsonl", moved);
+    let told = project.run(&["policy", "test", "run.jsonl"]).ok();
+    assert!(told.contains("went as recorded"), "{told}");
+}

@@ -261,7 +261,9 @@ impl RunRecord {
     }
 }
 
+/// A program that edits an export for a test may put the header's keys in another order.
 fn is_header(line: &str) -> bool {
     let line = line.trim_start_matches('\u{feff}').trim_start();
-    line.starts_with("{\"format\":")
+    // The first test also takes a damaged header, so that its error is about that.
+    line.starts_with("{\"format\":") || serde_json::from_str::<Header>(line).is_ok()
 }

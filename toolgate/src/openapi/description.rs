@@ -137,13 +137,15 @@ impl Description {
 
     /// The object itself, or the one that its `$ref` leads to.
     pub(super) fn resolve<'a>(&'a self, mut object: &'a Value) -> Result<&'a Value, String> {
-        for _ in 0..MAX_REFERENCES {
+        for _ in 0..=MAX_REFERENCES {
             match object["$ref"].as_str() {
                 Some(target) => object = self.referent(target)?,
                 None => return Ok(object),
             }
         }
-        Err("its references go round in a circle".into())
+        Err(format!(
+            "it has more than {MAX_REFERENCES} references in a row, or they go round in a circle"
+        ))
     }
 
     fn operations(&self) -> impl Iterator<Item = Found<'_>> {
@@ -237,9 +239,11 @@ impl Description {
     ) -> Result<Vec<Parameter>, String> {
         let mut parameters: Vec<Parameter> = Vec::new();
         // An operation's own come before its path's, which they replace.
-        for written in
-            listed(&found.operation["parameters"]).chain(listed(&found.item["parameters"]))
-        {
+        let lists = [&found.operation["parameters"], &found.item["parameters"]];
+        if !lists.iter().all(|list| list.is_array() || list.is_null()) {
+            return Err("its `parameters` are not a list".into());
+        }
+        for written in lists.into_iter().flat_map(listed) {
             let written = WrittenParameter::deserialize(self.resolve(written)?)
                 .map_err(|error| format!("a parameter does not read: {error}"))?;
             let name = &written.name;
@@ -252,10 +256,15 @@ impl Description {
                 "path" => Location::Path,
                 "query" => Location::Query,
                 "header" => Location::Header,
-                _ if !written.required => continue,
+                "cookie" if !written.required => continue,
+                "cookie" => {
+                    return Err(format!(
+                        "it needs the cookie `{name}`, which a tool cannot send"
+                    ));
+                }
                 other => {
                     return Err(format!(
-                        "it needs the {other} `{name}`, which a tool cannot send"
+                        "the parameter `{name}` is in {other:?}; write `path`, `query`, `header` or `cookie`"
                     ));
                 }
             };
@@ -304,10 +313,12 @@ impl Description {
             .into_iter()
             .flat_map(Map::values);
         schemes.any(|scheme| {
-            let is_named = scheme["name"]
-                .as_str()
-                .is_some_and(|name| name.eq_ignore_ascii_case(&parameter.name));
-            is_named && scheme["in"] == parameter.location.as_str()
+            let scheme = self.resolve(scheme).unwrap_or(scheme);
+            let says = |key: &str, text: &str| {
+                let written = scheme[key].as_str();
+                written.is_some_and(|written| written.trim().eq_ignore_ascii_case(text))
+            };
+            says("name", &parameter.name) && says("in", &parameter.location)
         })
     }
 
@@ -318,12 +329,20 @@ impl Description {
         arguments: &mut Arguments,
     ) -> Result<Option<Body>, String> {
         let written = self.resolve(&found.operation["requestBody"])?;
-        let is_required = written["required"] == true;
-        let Some(content) = written["content"]
-            .as_object()
-            .filter(|_| !matches!(found.method, "get" | "head"))
-        else {
+        if written.is_null() || matches!(found.method, "get" | "head") {
             return Ok(None);
+        }
+        let is_required = match &written["required"] {
+            Value::Null => false,
+            Value::Bool(is_required) => *is_required,
+            other => {
+                return Err(format!(
+                    "its body's `required` is {other}; write `true` or `false`"
+                ));
+            }
+        };
+        let Some(content) = written["content"].as_object() else {
+            return Err("its `requestBody` has no `content` that names media types".into());
         };
         let usable = content.iter().filter_map(|(media_type, media)| {
             Some((BodyFormat::of(media_type)?, media_type, media))
