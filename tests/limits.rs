@@ -2,10 +2,12 @@
 
 use axum::http::StatusCode;
 use axum::response::IntoResponse as _;
-use toolgate::journal::{Location, RunFilter};
+use toolgate::journal::{Bearer, HaltScope, Location, Person, Role, RunFilter};
+use toolgate::openapi::Operation;
 use toolgate::prelude::*;
+use toolgate::record::{Event, KnownBy};
 use toolgate::testing::{self, ScriptedModel};
-use toolgate::{Definition, Endpoint, ToolSpec};
+use toolgate::{Definition, Endpoint, GuardError, ToolSpec};
 
 use crate::http::{Api, all_of};
 use crate::support::{Effects, Server, agent, lookup, refund};
@@ -371,4 +373,207 @@ async fn a_secret_is_looked_for_within_its_bounds() {
             "{length}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_guards_session_is_limited() {
+    let guard = Guard::builder().policy("default = 'defer'".parse().unwrap());
+    let pay = ToolSpec::new("pay", "Pay.", json!({"type": "object"}), &["payment"]);
+    let guard = guard.store(Store::memory().unwrap()).tools([pay]);
+    let guard = guard.build().await.unwrap();
+    holds(512, "512 bytes", async |n| {
+        Ok(guard.session(x(n)).await.map(drop)?)
+    })
+    .await;
+    holds(512, "512 bytes", async |n| {
+        Ok(guard.session("a").actor(x(n)).await.map(drop)?)
+    })
+    .await;
+    holds(512, "512 bytes", async |n| {
+        Ok(guard.session("b").agent(x(n)).await.map(drop)?)
+    })
+    .await;
+    holds(256, "256 bytes", async |n| {
+        Ok(guard.session("c").tenant(x(n)).await.map(drop)?)
+    })
+    .await;
+
+    let session = guard.session("d").await.unwrap();
+    holds(256, "256 bytes", async |n| {
+        Ok(session.admit(&x(n), "{}").await.map(drop)?)
+    })
+    .await;
+    holds(512, "at most 512", async |n| {
+        Ok(session.admit_with_id(&x(n), "pay", "{}").await.map(drop)?)
+    })
+    .await;
+    holds(32 * MIB, "33554432 bytes", async |n| {
+        Ok(session.input(x(n)).await?)
+    })
+    .await;
+
+    let session = guard.session("e").await.unwrap();
+    for number in 1..=1001 {
+        let admitted = session.admit("pay", json!({"number": number})).await;
+        assert_eq!(
+            matches!(admitted, Err(GuardError::Full(1000))),
+            number > 1000
+        );
+    }
+}
+
+#[tokio::test]
+async fn what_an_operator_stores_is_limited() {
+    let (runner, _) = runner(ALLOW).await;
+    let store = runner.store();
+    let groups = |count: usize| (0..count).map(|n| format!("g{n}")).collect::<Vec<_>>();
+    holds(32, "32 groups", async |n| {
+        let groups = groups(n);
+        let groups: Vec<_> = groups.iter().map(String::as_str).collect();
+        Ok(store
+            .add_token_in_groups("ann", Role::Viewer, &groups)
+            .await
+            .map(drop)?)
+    })
+    .await;
+    holds(256, "1 to 256", async |n| {
+        Ok(store
+            .add_token_in_groups("bob", Role::Viewer, &[&x(n)])
+            .await
+            .map(drop)?)
+    })
+    .await;
+
+    let sign_in = async |groups: Vec<String>| {
+        let mut person = Person::new("cara", Role::Viewer, Default::default());
+        person.groups = groups;
+        let signed_in = store.sign_in(Bearer::Person(person), std::time::Duration::from_secs(60));
+        Ok(signed_in.await.map(drop)?)
+    };
+    holds(256, "256 groups", async |n| sign_in(groups(n)).await).await;
+    holds(16 << 10, "16384 bytes", async |n| sign_in(vec![x(n)]).await).await;
+
+    let halt = async |scope: HaltScope, reason: String| {
+        let store = store.acting_as("dan", KnownBy::TypedName);
+        Ok(store.halt(scope, Some(&reason)).await?)
+    };
+    let all = HaltScope::everything;
+    holds(512, "512 bytes", async |n| {
+        halt(all().agent(&x(n)), x(1)).await
+    })
+    .await;
+    holds(512, "512 bytes", async |n| {
+        halt(all().tool(&x(n)), x(1)).await
+    })
+    .await;
+    holds(4096, "4096 bytes", async |n| {
+        halt(all(), x(n - "dan".len())).await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_approvers_groups_are_limited() {
+    let answer = async |groups: Vec<String>| {
+        let (runner, _) = runner("default = 'defer'").await;
+        let model = ScriptedModel::new().call("refund", json!({"order": "A", "amount": 1}));
+        drop(runner.run(&agent(&model, tools![refund]), "go").await?);
+        let id = runner.pending().await?[0].id;
+        let answer = Answer::approve("ann").groups(groups);
+        Ok(runner.store().answer(id, answer).await.map(drop)?)
+    };
+    holds(256, "256 groups", async |n| {
+        answer((0..n).map(|n| n.to_string()).collect()).await
+    })
+    .await;
+    holds(16 << 10, "16384 bytes", async |n| answer(vec![x(n)]).await).await;
+}
+
+#[tokio::test]
+async fn a_rules_quorum_and_patterns_are_limited() {
+    let rule = |keys: String| Policy::parse(&format!("[[rule]]\nverdict = 'defer'\n{keys}"));
+    holds(32, "1 to 32", async |n| {
+        Ok(rule(format!("quorum = {n}")).map(drop)?)
+    })
+    .await;
+    let error = rule(r#"when = 'agent.matches("(a{1000}){1000}")'"#.into()).unwrap_err();
+    assert!(error.to_string().contains("10485760"), "{error}");
+
+    // Only an argument can hold a pattern that is longer than a condition.
+    let rule = "default = 'allow'\n[[rule]]\nverdict = 'deny'\ntools = ['take']\nwhen = 'agent.matches(args.value)'";
+    holds(4096, "4096 bytes", async |n| {
+        let (runner, effects) = runner(rule).await;
+        let model = ScriptedModel::new()
+            .call("take", json!({"value": x(n)}))
+            .say("done");
+        let outcome = runner.run(&agent(&model, tools![take]), "go").await?;
+        let record = runner.store().read_run(outcome.id()).await?;
+        let decided = record
+            .entries()
+            .iter()
+            .find(|entry| matches!(entry.event, Event::Decided(_)));
+        anyhow::ensure!(
+            !effects.all().is_empty(),
+            "{}",
+            format!("{decided:?}").replace("xx", "")
+        );
+        Ok(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_openapi_description_is_limited() {
+    let read =
+        |text: String| Ok(Tools::from_openapi::<Api>(&text, [Operation::new("a")]).map(drop)?);
+    let described = |parameter: &str, components: Value| {
+        let get = json!({"operationId": "a", "parameters": [{"$ref": format!("#/x/{parameter}")}]});
+        json!({"openapi": "3.1.0", "paths": {"/a": {"get": get}}, "x": components}).to_string()
+    };
+    let parameter = json!({"name": "q", "in": "query"});
+    let short = described("p", json!({"p": parameter}));
+    holds(64 * MIB, "67108864 bytes", async |n| {
+        read(short.clone() + &" ".repeat(n - short.len()))
+    })
+    .await;
+    holds(32, "32 references", async |n| {
+        let mut chain = json!({"p1": parameter});
+        for link in 2..=n {
+            chain[format!("p{link}")] = json!({"$ref": format!("#/x/p{}", link - 1)});
+        }
+        read(described(&format!("p{n}"), chain))
+    })
+    .await;
+}
+
+/// Show a picture with so many groups of four bytes of base64.
+#[function_tool(side_effects = [])]
+fn draw(groups: usize) -> toolgate::Image {
+    let mut bytes = b"\x89PNG\r\n\x1a\n".to_vec();
+    bytes.resize(groups * 3, 0);
+    toolgate::Image::from_bytes("image/png", &bytes)
+}
+
+#[tokio::test]
+async fn the_model_is_told_of_a_picture_past_the_limit() {
+    holds(5 * MIB / 4, "5 MiB", async |n| {
+        let model = ScriptedModel::new()
+            .call("draw", json!({"groups": n}))
+            .say("done");
+        let (runner, _) = runner(ALLOW).await;
+        drop(runner.run(&agent(&model, tools![draw]), "go").await?);
+        let told = model.tool_results().remove(0);
+        anyhow::ensure!(!told.contains("MiB"), told);
+        Ok(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_query_id_is_limited() {
+    holds(128, "at most 128", async |n| {
+        let claim = json!({"action_name": "a", "claimed_value": 1, "query_id": x(n)});
+        Ok(serde_json::from_value::<HandoffPayload>(json!({"claims": [claim]})).map(drop)?)
+    })
+    .await;
 }

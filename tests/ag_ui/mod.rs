@@ -162,3 +162,15 @@ async fn the_protocols_own_client_chats_reloads_and_approves() {
     crate::examples::node("client.cjs", &url).await;
     assert_eq!(desk.effects.all(), ["lookup A-1", "refund A-1 5"]);
 }
+
+#[tokio::test]
+async fn a_request_past_the_limit_starts_no_run() {
+    let desk = Desk::open("").await;
+    let message = json!({"id": "m", "role": "user", "content": "x".repeat(32 << 20)});
+    let (status, body) = post(desk.chat("ann"), json!({"messages": [message]})).await;
+    assert!(
+        status == 413 && body.contains("33554432 bytes"),
+        "{status}: {body:.200}"
+    );
+    assert_eq!(desk.model.requests(), 0);
+}

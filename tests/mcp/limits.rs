@@ -186,3 +186,23 @@ async fn a_remote_servers_answer_past_the_limit_does_not_reach_the_model() {
         told[0]
     );
 }
+
+#[tokio::test]
+async fn a_requests_id_and_its_tools_name_are_limited() {
+    let (runner, _) = runner(ALLOW_READS).await;
+    let ask = async |id: String, tool: String, words: &str| {
+        let mut wire = Wire::to(shop(&runner).await).await;
+        let params = json!({"name": tool, "arguments": {"order": "A"}});
+        wire.write(json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}))
+            .await;
+        let answer = wire.response().await.to_string();
+        ensure!(!answer.contains(words), answer);
+        Ok(())
+    };
+    // The limit is on the id as JSON, with its quotes.
+    holds(512, "512 bytes", async |n| {
+        ask(x(n - 2), "lookup".into(), "error").await
+    })
+    .await;
+    holds(256, "256 bytes", async |n| ask(x(1), x(n), "bytes").await).await;
+}

@@ -206,6 +206,65 @@ async fn a_pipe_and_a_huge_file_are_refused() {
     );
 }
 
+/// Write so many bytes.
+#[function_tool(side_effects = ["filesystem_modification"])]
+fn fill(#[inject] files: Dir<Workspace>, bytes: usize) -> std::io::Result<()> {
+    files.write("filled", vec![0; bytes])
+}
+
+/// Give a command an argument of so many bytes.
+#[cfg(target_os = "linux")]
+#[function_tool(side_effects = [])]
+async fn pass(#[inject] shell: Command<Shell>, bytes: usize) -> Result<String, CommandError> {
+    Ok(shell
+        .args(["-c", "echo ran", &"x".repeat(bytes)])
+        .output()
+        .await?
+        .text())
+}
+
+#[tokio::test]
+async fn a_write_a_path_and_a_listing_past_their_limits_are_refused() {
+    let home = Home::new();
+    let runner = home.runner().await;
+    let written = play(&runner, tools![fill], json!({"bytes": (32 << 20) + 1})).await;
+    assert!(written.told().contains("limit of 33554432 bytes"));
+    assert!(!home.path("workspace/filled").exists());
+
+    let read = ask(&runner, tools![view], "read", &"a".repeat(4097)).await;
+    assert!(
+        read.told().contains("limit of 4096 bytes"),
+        "{}",
+        read.told()
+    );
+
+    // A link is made sooner than a file, and a file can have only so many.
+    std::fs::create_dir(home.path("workspace/many")).unwrap();
+    let entry = |number: usize| home.path(&format!("workspace/many/{number}"));
+    for number in 0..100_001 {
+        match number % 1000 {
+            0 => std::fs::write(entry(number), "").unwrap(),
+            past => std::fs::hard_link(entry(number - past), entry(number)).unwrap(),
+        }
+    }
+    let listed = ask(&runner, tools![view], "list", "many").await;
+    assert!(listed.told().contains("limit of 100000 entries"));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_commands_arguments_are_limited() {
+    let home = Home::new();
+    let runner = home.runner().await;
+    // Each argument counts with one byte more.
+    let most = (128 << 10) - "-c echo ran  ".len();
+    for (bytes, words) in [(most, "ran"), (most + 1, "limit of 131072 bytes")] {
+        let played = play(&runner, tools![pass], json!({"bytes": bytes})).await;
+        assert!(played.told().contains(words), "{}", played.told());
+    }
+}
+
 #[tokio::test]
 async fn a_file_that_holds_a_secret_has_no_digest() {
     let home = Home::new();

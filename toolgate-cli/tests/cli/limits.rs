@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 use toolgate::journal::RunFilter;
 
 use crate::serve::server::{Got, Served, eventually};
-use crate::support::Project;
+use crate::support::{Project, Ran};
 
 const HEALTH: &str = "GET /healthz HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n";
 
@@ -225,4 +225,21 @@ fn names_and_files_are_limited() {
             .run(&["claims", "evaluate", "run.jsonl"])
             .fails_with("limit of 1 GiB");
     }
+}
+
+#[test]
+fn a_webhooks_url_and_secrets_are_limited() {
+    let project = Project::new();
+    let start = |url_length: usize, secrets: usize| {
+        let url = format!("{:x<url_length$}", "http://127.0.0.1/");
+        let secret = "whsec_MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=";
+        let mut command = Served::command(&project);
+        command.args(["--webhook", &url]);
+        command.env("TOOLGATE_WEBHOOK_SECRET", vec![secret; secrets].join(","));
+        command
+    };
+    Ran::of(&mut start(2049, 4)).fails_with("limit of 2048 bytes");
+    Ran::of(&mut start(2048, 5)).fails_with("at most 4 secrets");
+    // No call waits, so nothing is posted.
+    assert!(Served::of(&mut start(2048, 4)).url.starts_with("http://"));
 }
