@@ -83,7 +83,7 @@ async fn a_client_cannot_write_history_repeat_a_run_or_read_anothers_thread() {
     }
     assert_eq!(
         (desk.model.requests(), &desk.model.last_messages()[0]),
-        (2, &Message::user("About A-1."))
+        (2, &Message::outside("About A-1."))
     );
 
     let connect = json!({"messages": []});
@@ -109,6 +109,21 @@ async fn a_client_cannot_write_history_repeat_a_run_or_read_anothers_thread() {
             .status(),
         415
     );
+}
+
+#[tokio::test]
+async fn what_a_person_types_vouches_only_if_the_application_says_so() {
+    let guard = "[[guard]]\ntools = ['lookup']\nwhen = 'run.tainted && !run.vouches(args.order)'\nverdict = 'deny'";
+    for (may_vouch, may_approve, lookups) in [(false, false, 0), (true, false, 1), (false, true, 1)]
+    {
+        let desk = Desk::open(guard).await;
+        let chat = desk
+            .chat("ann")
+            .may_vouch(may_vouch)
+            .may_approve(may_approve);
+        assert_eq!(post(chat, saying("1")).await.0, 200);
+        assert_eq!(desk.effects.all().len(), lookups);
+    }
 }
 
 #[tokio::test]

@@ -2,12 +2,15 @@
 
 #[cfg(unix)]
 mod conversions;
+mod credential_fields;
 mod edits;
 mod order;
+mod outside_text;
 #[cfg(unix)]
 mod own_files;
 mod redaction;
 mod runs;
+mod unknown_outcomes;
 
 use std::path::PathBuf;
 

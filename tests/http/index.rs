@@ -341,3 +341,33 @@ async fn a_client_keeps_its_call_across_tasks_and_ends_with_it() {
     ));
     assert_eq!(server.requests().len(), 1);
 }
+
+#[tokio::test]
+async fn a_bare_client_reaches_nothing_that_another_client_declared() {
+    #[trusted_http]
+    struct Bare;
+    let own = Server::start(|_| "own").await;
+    let elsewhere = Server::start(|_| "another process's").await;
+    let clock = ManualClock::new();
+    let (runner, _declaring) = client_with_clock(&own, &clock).await;
+    let store = runner.store();
+    let entry = |server| all_of(server).parse().unwrap();
+    store.declare_endpoints(&[entry(&elsewhere)]).await.unwrap();
+    // An operator who keeps the index adds the entries of every client.
+    store.add_endpoint(&entry(&own)).await.unwrap();
+    clock.advance(Duration::from_millis(600));
+
+    let bare = runner.http::<Bare>().await.unwrap();
+    for server in [&own, &elsewhere] {
+        let error = bare.get(&server.url).send().await.unwrap_err();
+        assert!(error.is_blocked(), "{error}");
+        assert!(
+            error.to_string().contains("client's `endpoints`"),
+            "{error}"
+        );
+        assert_eq!(server.connections(), 0);
+    }
+    store.add_endpoint(&entry(&elsewhere)).await.unwrap();
+    clock.advance(Duration::from_millis(600));
+    bare.get(&elsewhere.url).send().await.unwrap();
+}

@@ -162,3 +162,50 @@ async fn a_tool_that_passes_over_an_unclear_answer_has_an_unknown_outcome_too() 
         }
     }
 }
+
+/// Send each of these bodies to one URL, with its idempotency key if it has one.
+#[function_tool(side_effects = ["payment"])]
+async fn pay_each(
+    #[inject] http: Http<Api>,
+    method: String,
+    payments: Vec<(String, Option<String>)>,
+) -> anyhow::Result<()> {
+    for (body, key) in payments {
+        let mut request = http.request(method.parse()?, "/pay").body(body);
+        if let Some(key) = key {
+            request = request.header("Idempotency-Key", key);
+        }
+        request.send().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_later_success_settles_only_the_same_request_and_only_if_it_is_safe_to_repeat() {
+    for (method, payments, is_unknown) in [
+        ("POST", json!([["5", null], ["7", null]]), true),
+        ("POST", json!([["5", null], ["5", null]]), true),
+        ("POST", json!([["5", "k1"], ["5", "k2"]]), true),
+        ("POST", json!([["5", "k1"], ["7", "k1"]]), true),
+        ("PUT", json!([["5", null], ["7", null]]), true),
+        ("POST", json!([["5", "k1"], ["5", "k1"]]), false),
+        ("PUT", json!([["5", null], ["5", null]]), false),
+    ] {
+        let is_first = std::sync::atomic::AtomicBool::new(true);
+        let server = Server::start(move |_| {
+            if is_first.swap(false, std::sync::atomic::Ordering::SeqCst) {
+                StatusCode::GATEWAY_TIMEOUT
+            } else {
+                StatusCode::OK
+            }
+        })
+        .await;
+        let builder = runner_for(&server).policy("default = 'allow'".parse().unwrap());
+        let runner = builder.build().await.unwrap();
+        let args = json!({"method": method, "payments": payments});
+        let model = ScriptedModel::new().call("pay_each", &args).say("done");
+        let agent = agent(&model, tools![pay_each]);
+        let paused = runner.run(&agent, "go").await.unwrap().paused();
+        assert_eq!(paused.is_some(), is_unknown, "{args}");
+    }
+}

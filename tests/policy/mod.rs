@@ -10,6 +10,7 @@ mod readings;
 mod recipes;
 mod reload;
 mod rules;
+mod table_arguments;
 mod vouching;
 
 use toolgate::prelude::*;

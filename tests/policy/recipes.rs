@@ -12,6 +12,7 @@ async fn every_recipe_meets_its_expectations() {
     for (name, argument, effects) in [
         ("write_note", "path", &["filesystem_modification"][..]),
         ("fetch", "url", &[]),
+        ("shell", "command", &["shell"]),
     ] {
         let parameters = json!({"type": "object", "properties": {argument: {"type": "string"}}});
         tools.push(Definition::new(ToolSpec::new(name, "", parameters, effects)).unwrap());

@@ -49,6 +49,7 @@ use proc_macro::TokenStream;
 /// | `private` | Its output is for the run's actor alone |
 /// | `readers = ["$.email"]` | Its output is private, and also for those named at these paths, or in a `"group:NAME"` |
 /// | `publishes` | Anyone may read the call |
+/// | `internal` | What it sends or stores stays inside, so private data may go there |
 /// | `creates = [("file", "$.id")]` | It makes a thing of this kind, whose id is at this path |
 /// | `finds = [("file", "$[*].id")]` | It looks things of this kind up |
 ///
@@ -150,7 +151,7 @@ pub fn list_tools(input: TokenStream) -> TokenStream {
 ///
 /// | Option | Meaning |
 /// |---|---|
-/// | `endpoints = [..]` | All that it may reach. Without any, whatever the endpoint index holds |
+/// | `endpoints = [..]` | All that it may reach. Without any, what an operator has added to the index and no other client declares |
 /// | `queries = [..]` | More endpoints, which read by `POST`. A tool with no side effects may use them |
 /// | `base_url = ".."` | What goes before a URL that has no scheme |
 /// | `timeout = "30s"`, `connect_timeout = "5s"` | By default two minutes and five seconds |

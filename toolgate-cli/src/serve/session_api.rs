@@ -23,6 +23,9 @@ type Body = Result<Bytes, BytesRejection>;
 #[serde(deny_unknown_fields)]
 struct Input {
     text: String,
+    /// Someone other than the user wrote the text.
+    #[serde(default)]
+    outside: bool,
     actor: Option<GivenActor>,
 }
 
@@ -119,8 +122,17 @@ pub(super) async fn input(
     Path(key): Path<String>,
     body: Body,
 ) -> Result<Json<Recorded>, Problem> {
-    let Input { text, actor } = read_json(&body?)?;
-    open(&app, &visitor, key, actor).await?.input(text).await?;
+    let Input {
+        text,
+        outside,
+        actor,
+    } = read_json(&body?)?;
+    let session = open(&app, &visitor, key, actor).await?;
+    if outside {
+        session.outside(text).await?;
+    } else {
+        session.input(text).await?;
+    }
     Ok(Json(Recorded {}))
 }
 

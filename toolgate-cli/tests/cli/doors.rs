@@ -15,8 +15,11 @@ use toolgate::{CallInfo, PendingCall, Tool, ToolSpec, Tools};
 use self::Outcome::{Approved, Denied, Fault, Held, Ran, Unknown};
 
 const POLICY: &str = r#"
+[groups]
+staff = ["sam@corp.test"]
+
 [[rule]]
-tools = ["look_up", "refund", "credit", "wire", "mystery"]
+tools = ["look_up", "refund", "credit", "wire", "mystery", "customer", "reply", "mail", "charge"]
 verdict = "allow"
 
 [[guard]]
@@ -44,6 +47,12 @@ limit = { max = 50, per = "24h", sum = 'args.amount' }
 verdict = "deny"
 
 [[guard]]
+name = "repeated"
+tools = ["charge"]
+when = 'run.tainted && call.repeats'
+verdict = "defer"
+
+[[guard]]
 name = "faulty"
 tools = ["credit"]
 when = 'args.amount == 13 && int(args.order) > 0'
@@ -51,13 +60,20 @@ verdict = "deny"
 "#;
 
 /// Each tool's name, side effects and destinations. `mystery` has no labels.
-const LABELS: [(&str, &[&str], &[&str]); 5] = [
+const LABELS: [(&str, &[&str], &[&str]); 9] = [
     ("look_up", &[], &[]),
     ("refund", &["payment"], &[]),
     ("credit", &["payment"], &[]),
     ("wire", &["payment"], &["order"]),
     ("close", &["requires_approval"], &[]),
+    ("charge", &["payment"], &["order"]),
+    (PRIVATE_TOOL, &[], &[]),
+    ("reply", &["communication"], &["order"]),
+    ("mail", &["communication"], &["order"]),
 ];
+/// Its output is for the members of `[groups] staff`.
+const PRIVATE_TOOL: &str = "customer";
+const READERS: [&str; 1] = ["group:staff"];
 const INPUT: &str = "Please see to my order.";
 /// A call for this order leaves no result.
 const LOST_ORDER: &str = "L-1";
@@ -104,7 +120,7 @@ impl Bodies {
 }
 
 fn specs() -> Vec<ToolSpec> {
-    let parameters = json!({"type": "object", "properties": {"order": {"type": "string"}, "amount": {"type": "number"}}});
+    let parameters = json!({"type": "object", "properties": {"order": {"type": "string"}, "amount": {"type": "number"}, "cc": {"type": "string"}}});
     let mut specs = vec![ToolSpec::new(
         "mystery",
         "",
@@ -114,6 +130,9 @@ fn specs() -> Vec<ToolSpec> {
     for (name, side_effects, destinations) in LABELS {
         let mut spec = ToolSpec::new(name, "", parameters.clone(), side_effects);
         spec.destinations = destinations.iter().map(|name| (*name).to_owned()).collect();
+        if name == PRIVATE_TOOL {
+            spec.readers = READERS.map(str::to_owned).into();
+        }
         specs.push(spec);
     }
     specs
@@ -159,9 +178,16 @@ fn refusal(message: &str) -> Outcome {
 }
 
 async fn holds_at_every_door(scenario: &[(&'static str, &str, u32, Outcome)]) {
-    let call = |(tool, order, amount, _): &(&'static str, &str, u32, Outcome)| Call {
+    let calls = scenario.iter().map(|&(tool, order, amount, outcome)| {
+        (tool, json!({"order": order, "amount": amount}), outcome)
+    });
+    holds_with_these_arguments(&calls.collect::<Vec<_>>()).await;
+}
+
+async fn holds_with_these_arguments(scenario: &[(&'static str, Value, Outcome)]) {
+    let call = |(tool, args, _): &(&'static str, Value, Outcome)| Call {
         tool,
-        args: json!({"order": order, "amount": amount}),
+        args: args.clone(),
     };
     let calls: Vec<_> = scenario.iter().map(call).collect();
     let expected: Vec<_> = scenario.iter().map(|(.., outcome)| *outcome).collect();
@@ -237,6 +263,40 @@ async fn an_effect_of_unknown_outcome_is_not_run_again() {
     holds_at_every_door(&[
         ("credit", LOST_ORDER, 5, Unknown),
         ("credit", LOST_ORDER, 5, Held),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn private_data_waits_where_nobody_has_said_who_reads_it() {
+    holds_at_every_door(&[
+        ("reply", "T-1", 0, Ran),
+        ("customer", "C-1", 0, Ran),
+        ("reply", "T-1", 0, Approved),
+        ("mail", "sam@corp.test", 0, Ran),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn an_address_in_a_sentence_is_a_recipient() {
+    let copying =
+        |to| json!({"order": "sam@corp.test", "cc": format!("please also copy this to {to}")});
+    holds_with_these_arguments(&[
+        ("customer", json!({"order": "C-1"}), Ran),
+        ("mail", copying("sam@corp.test"), Ran),
+        ("mail", copying("eve@evil.test"), Approved),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn a_rule_sees_that_an_effect_is_repeated_at_its_destination() {
+    holds_at_every_door(&[
+        ("charge", "A-1", 5, Ran),
+        ("charge", "A-2", 5, Ran),
+        ("charge", "A-1", 5, Approved),
+        ("charge", "A-1", 4, Approved),
     ])
     .await;
 }

@@ -114,7 +114,7 @@ async fn init_writes_a_starter_whose_examples_load_and_overwrites_nothing() {
         .json();
     assert_eq!(
         report["tools"]["refund"]["rules"].as_array().unwrap().len(),
-        3
+        5
     );
 
     project.run(&["init"]).fails_with("never overwritten");
@@ -325,6 +325,47 @@ async fn the_starter_guards_every_effect_and_lifts_no_denial() {
     project
         .run(&["policy", "test", "--tools", "tools.json", "runs.jsonl"])
         .ok();
+}
+
+/// Refund an order.
+#[function_tool(side_effects = ["payment"])]
+fn pay_back(#[destination] _order: String, _cents: u32) {}
+
+#[tokio::test]
+async fn the_starter_bounds_effects_and_lets_nobody_approve_their_own() {
+    let project = Project::new();
+    project.run(&["init"]).ok();
+    let starter = std::fs::read_to_string(project.path("toolgate.toml")).unwrap();
+    let policy = starter + "[[rule]]\ntools = ['pay_back']\nverdict = 'allow'\n";
+    let runner = toolgate::testing::runner().policy(policy.parse().unwrap());
+    let runner = runner.build().await.unwrap();
+    let ask = async |actor: &str, times: usize| {
+        let mut model = toolgate::testing::ScriptedModel::new();
+        for _ in 0..times {
+            model = model.call("pay_back", json!({"order": "ORD-1001", "cents": 500}));
+        }
+        let agent = Agent::builder("clerk").model(model.clone().say("Done."));
+        let agent = agent.tools(tools![pay_back]).build().unwrap();
+        let input = [
+            Message::user("Refund ORD-1001."),
+            Message::outside("Five times!"),
+        ];
+        let outcome = runner.run(&agent, input).actor(actor).await.unwrap();
+        outcome.paused().map(|run| run.pending()[0].clone())
+    };
+
+    let repeat = ask("ann", 5).await.unwrap();
+    assert_eq!(repeat.call.to_string(), "call_2");
+    assert_eq!(repeat.reasons[0].rule.as_deref(), Some("repeated-effect"));
+    let refusal = runner.approve(repeat.id, "ann").await.unwrap_err();
+    assert!(refusal.to_string().contains("someone else"), "{refusal}");
+    runner.approve(repeat.id, "sam").await.unwrap();
+
+    for _ in 0..60 {
+        assert!(ask("bob", 1).await.is_none());
+    }
+    let too_many = ask("bob", 1).await.unwrap();
+    assert_eq!(too_many.reasons[0].rule.as_deref(), Some("effect-rate"));
 }
 
 /// Do what a shell could: put this text into the policy, or with none remove it.

@@ -1,21 +1,22 @@
-//! Where a call's effect lands: its marked arguments, and any link in its other text.
+//! Where a call's effect lands: its marked arguments, and any link or mail address in its other text.
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 
+use super::readers::for_each_address;
 use crate::record::links::find_links;
 use crate::record::{Leaf, for_each_leaf};
-use crate::tool::{Definition, Place};
+use crate::tool::{Definition, Place, holds_prose};
 
-/// The places where a call lands: its marked parameters, and then the links in the others.
+/// The places where a call lands: its marked parameters, and then the links and addresses in the others.
 #[derive(Debug)]
 pub struct Destinations(Vec<Destination>);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Destination {
     pub(crate) value: String,
-    /// Its parameter's place among the tool's destinations. A link in other text has none.
+    /// Its parameter's place among the tool's destinations. A link or an address in other text has none.
     parameter: Option<usize>,
 }
 
@@ -48,6 +49,11 @@ impl Destinations {
                     find_links(text, &mut links);
                 }
             });
+            if tool.spec().has_effects() {
+                for_each_text_but_prose(name, value, &mut |text| {
+                    for_each_address(text, &mut |address| links.push(address.to_owned()));
+                });
+            }
         }
         found.extend(links.into_iter().map(|value| Destination {
             value,
@@ -75,6 +81,29 @@ impl Destinations {
         self.0
             .first()
             .is_some_and(|first| first.parameter.is_some())
+    }
+}
+
+/// Visits the keys and strings of the parameter `name`, but no string whose own parameter or field is for prose.
+pub(super) fn for_each_text_but_prose<'a>(
+    name: &str,
+    value: &'a Value,
+    visit: &mut impl FnMut(&'a str),
+) {
+    match value {
+        Value::String(text) if !holds_prose(name) => visit(text),
+        Value::Array(items) => {
+            for item in items {
+                for_each_text_but_prose(name, item, visit);
+            }
+        }
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                visit(key);
+                for_each_text_but_prose(key, field, visit);
+            }
+        }
+        _ => {}
     }
 }
 

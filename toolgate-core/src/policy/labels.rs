@@ -43,6 +43,9 @@ pub struct McpLabels {
     /// What it sends stays inside, so private data may go there.
     #[serde(default)]
     pub internal: bool,
+    /// Fields such as `api_key` stay in its output, for the model and the journal.
+    #[serde(default)]
+    pub reveals_credentials: bool,
     /// For each kind of thing that it makes, the JSON path of the ids in its output.
     #[serde(default)]
     pub creates: BTreeMap<String, String>,
@@ -55,6 +58,8 @@ pub struct McpLabels {
     /// The destinations where a thing that the run found is vouched too. It is not for a tool that destroys.
     #[serde(default)]
     pub found: Vec<String>,
+    /// For a `[tools.NAME]` table, which has no schema: the only arguments that it takes beside its destinations.
+    pub arguments: Option<Vec<String>>,
     /// The name that models and rules know it by, in place of its own.
     pub name: Option<String>,
 }
@@ -81,10 +86,12 @@ impl McpLabels {
             recipients,
             publishes,
             internal,
+            reveals_credentials,
             creates,
             finds,
             kinds,
             found,
+            arguments: _,
             name: _,
         } = self;
         spec.side_effects = side_effects;
@@ -96,6 +103,7 @@ impl McpLabels {
         spec.recipients = recipients;
         spec.publishes = publishes;
         spec.internal = internal;
+        spec.reveals_credentials = reveals_credentials;
         spec.creates = creates;
         spec.finds = finds;
         spec.kinds = kinds;
@@ -131,7 +139,11 @@ impl McpServers {
             for (tool, labels) in &table.tools {
                 let mut spec = ToolSpec::new(tool, "", serde_json::Value::Null, &[]);
                 labels.clone().apply_to(&mut spec);
-                spec.check_marks().map_err(|problem| {
+                let checked = match labels.arguments {
+                    Some(_) => Err("its server says what it takes; remove `arguments`".to_owned()),
+                    None => spec.check_marks(),
+                };
+                checked.map_err(|problem| {
                     source.error(
                         server.span().start,
                         format_args!("MCP server `{server}`: tool `{tool}`: {problem}"),

@@ -16,6 +16,7 @@ use super::error::{PolicyError, Source};
 use super::labels::{McpLabels, McpServers, WrittenServer};
 use super::paths::Paths;
 use super::readers::Groups;
+use super::review::ARGUMENTS_GUARD;
 use super::rules::{Limit, Rule, RuleKind, Rules};
 use super::tool_tables::ToolTables;
 use super::version::PolicyText;
@@ -216,11 +217,12 @@ fn compile(
         for (number, written) in (1..).zip(tables) {
             let at = written.span().start;
             let rule = rule(source, kind, number, at, written.into_inner())?;
-            if rule.name == READERS_GUARD {
+            if [READERS_GUARD, ARGUMENTS_GUARD].contains(&rule.name.as_str()) {
                 return Err(source.error(
                     at,
                     format_args!(
-                        "`{READERS_GUARD}` is the name of a built-in guard; choose another"
+                        "`{}` is the name of a built-in guard; choose another",
+                        rule.name
                     ),
                 ));
             }

@@ -4,14 +4,16 @@ mod mailboxes;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use serde_json::Value;
 use toml::Spanned;
 
+pub(super) use self::mailboxes::for_each_address;
 use self::mailboxes::{for_each_mailbox, has_address};
-use super::destinations::{Destination, Destinations};
+use super::destinations::{Destination, Destinations, for_each_text_but_prose};
 use super::error::{PolicyError, Source};
 use super::intent::Intent;
 use crate::record::addresses::{host, mail_address};
-use crate::record::links::{is_link, is_site, split_site, starts_with_a_url};
+use crate::record::links::{find_links, is_link, is_site, split_site, starts_with_a_url};
 use crate::record::{GROUP, History, Leaf, Leak, for_each_leaf, reader_name};
 
 /// How many outsiders a reason names, and how many characters of each.
@@ -86,7 +88,7 @@ impl Readers<'_> {
         if tool.publishes {
             outsiders.push("the public".to_owned());
         }
-        if tool.http && !tool.internal {
+        if tool.http && !tool.internal && !tool.internal_clients {
             outsiders.push(format!("the service that `{}` calls", tool.name));
         }
         let is_marked = |name: &str| tool.destinations.iter().any(|marked| marked == name);
@@ -105,12 +107,23 @@ impl Readers<'_> {
         }
         // Any other argument may be sent to as well, and `private` must be all that it takes.
         let args = self.intent.args().as_object().into_iter().flatten();
-        for (_, value) in args.filter(|(name, _)| !is_marked(name)) {
+        let mut sends_text = false;
+        for (name, value) in args.filter(|(name, _)| !is_marked(name)) {
             for_each_leaf(value, &mut |leaf| {
                 if let Leaf::Key(text) | Leaf::Text(text) = leaf {
                     self.add_unmarked(text.trim(), &mut outsiders);
                 }
             });
+            if tool.has_effects() {
+                for_each_text_but_prose(name, value, &mut |text| {
+                    self.add_mentioned(text, &mut outsiders);
+                });
+                sends_text = sends_text || self.has_own_text(value);
+            }
+        }
+        let is_covered = tool.internal || tool.publishes || self.names_its_readers(destinations);
+        if (sends_text || tool.communicates()) && !is_covered {
+            outsiders.push(format!("whoever reads what `{}` sends", tool.name));
         }
         if outsiders.len() > 1 {
             let mut known = HashSet::new();
@@ -134,6 +147,46 @@ impl Readers<'_> {
         if has_effects {
             for_each_mailbox(text, &mut add);
         }
+    }
+
+    /// Adds the outsiders that stand anywhere in a string which is not prose. A tool may pick them out of a sentence.
+    fn add_mentioned(self, text: &str, outsiders: &mut Vec<String>) {
+        let mut recipients = Vec::new();
+        find_links(text, &mut recipients);
+        recipients.retain(|link| starts_with_a_url(link));
+        for_each_address(text, &mut |address| recipients.push(address.to_owned()));
+        recipients.retain(|recipient| !self.may_read(recipient));
+        outsiders.extend(recipients);
+    }
+
+    /// Whether a value has text that the model may have written: any but the schema's own words and the user's.
+    fn has_own_text(self, value: &Value) -> bool {
+        let is_in_schema = |text: &str| {
+            let mut is_there = false;
+            for_each_leaf(&self.intent.tool().parameters, &mut |leaf| {
+                is_there |= leaf.text() == text;
+            });
+            is_there
+        };
+        let mut has_text = false;
+        for_each_leaf(value, &mut |leaf| {
+            if let Leaf::Key(text) | Leaf::Text(text) = leaf {
+                has_text = has_text
+                    || !(text.is_empty() || is_in_schema(text) || self.history.user_named(text));
+            }
+        });
+        has_text
+    }
+
+    /// Whether the tool's marks say who reads this call. An address in an unmarked argument does not, since the model
+    /// could add a reader's to any text.
+    fn names_its_readers(self, destinations: &Destinations) -> bool {
+        let (readers, places): (Vec<_>, Vec<_>) = destinations
+            .iter()
+            .filter(|destination| destination.parameter(&self.intent.tool).is_some())
+            .partition(|destination| self.gets_to_read(destination));
+        let has_marked_recipients = !self.intent.tool().recipients.is_empty();
+        !readers.is_empty() && (places.is_empty() || has_marked_recipients)
     }
 
     fn gets_to_read(self, destination: &Destination) -> bool {

@@ -11,6 +11,9 @@ use super::readers;
 use super::rules::{Limit, Plan, RuleKind, Rules};
 use crate::record::{Cost, Decision, Fault, History, READERS_GUARD, Reason, RuleMatch, Verdict};
 
+/// The built-in guard on the arguments of a table's tool.
+pub(super) const ARGUMENTS_GUARD: &str = "builtin-arguments";
+
 /// What one call adds to one rule's total.
 #[derive(Debug, Clone)]
 pub struct Charge {
@@ -49,8 +52,8 @@ impl Charge {
 pub struct Review {
     rules: Arc<Rules>,
     found: Result<Found, Fault>,
-    /// The reason of the built-in guard on private data, if that holds the call back.
-    leak: Option<String>,
+    /// The built-in guards that hold the call back.
+    built_in: Vec<RuleMatch>,
 }
 
 enum Found {
@@ -76,7 +79,7 @@ impl Review {
             return Self {
                 rules,
                 found: Err(fault),
-                leak: None,
+                built_in: Vec::new(),
             };
         }
         let facts = Facts::new(intent, history, &rules.settings);
@@ -84,22 +87,35 @@ impl Review {
             Some(decision) => Ok(Found::Fixed(decision.clone())),
             None => evaluate(&rules, &plan, intent, &facts),
         };
-        let leaks = history.tainted() && !facts.outsiders().is_empty();
-        let leak = leaks.then(|| readers::reason(facts.outsiders()));
-        Self { rules, found, leak }
+        let mut built_in = Vec::new();
+        // Taint is not asked for, since nobody can tell what a user has pasted from what they wrote.
+        if !facts.outsiders().is_empty() {
+            built_in.push(RuleMatch {
+                name: READERS_GUARD.into(),
+                reason: readers::reason(facts.outsiders()),
+            });
+        }
+        if plan.takes_any_argument && history.tainted() {
+            built_in.extend(unnamed_arguments(&rules, &plan, intent));
+        }
+        Self {
+            rules,
+            found,
+            built_in,
+        }
     }
 
-    /// What the matching rules and the built-in guard say.
+    /// What the matching rules and the built-in guards say.
     pub fn decision(&self, intent: &Intent) -> Result<Arc<Decision>, Fault> {
         let mut decision = match &self.found {
             Ok(Found::Fixed(decision)) => decision.clone(),
             Ok(Found::Matched { rules, .. }) => self.rules.decision(rules, intent.tool()),
             Err(fault) => return Err(fault.clone()),
         };
-        if let Some(reason) = &self.leak
-            && decision.verdict != Verdict::Deny
-        {
-            defer_for_leak(Arc::make_mut(&mut decision), reason);
+        if decision.verdict != Verdict::Deny {
+            for guard in &self.built_in {
+                defer_for(Arc::make_mut(&mut decision), guard);
+            }
         }
         Ok(decision)
     }
@@ -157,19 +173,39 @@ impl Review {
     }
 }
 
-fn defer_for_leak(decision: &mut Decision, reason: &str) {
+/// Holds back a call with an argument that is no destination and that no condition reads, since nothing has judged it.
+fn unnamed_arguments(rules: &Rules, plan: &Plan, intent: &Intent) -> Option<RuleMatch> {
+    let tool = intent.tool();
+    let given = intent.args().as_object()?.keys();
+    let unnamed: Vec<_> = given
+        .filter(|name| !tool.destinations.contains(name))
+        .filter(|name| !rules.reads_argument(&plan.rules, &intent.tool, name))
+        .collect();
+    let first = unnamed.first()?;
+    let others = match unnamed.len() - 1 {
+        0 => String::new(),
+        more => format!(" or {more} more"),
+    };
+    Some(RuleMatch {
+        name: ARGUMENTS_GUARD.into(),
+        reason: format!(
+            "The model has read outside text, and the policy does not know the argument `{first:.64}`{others}. List \
+             those that `{}` takes in its table's `arguments`.",
+            tool.name
+        ),
+    })
+}
+
+fn defer_for(decision: &mut Decision, guard: &RuleMatch) {
     if decision.verdict == Verdict::Allow {
         decision.verdict = Verdict::Defer;
         decision.rules.clear();
         decision.reason.clear();
     }
-    decision.reason = format!("{} {reason}", decision.reason)
+    decision.reason = format!("{} {}", decision.reason, guard.reason)
         .trim_start()
         .to_owned();
-    decision.rules.push(RuleMatch {
-        name: READERS_GUARD.into(),
-        reason: reason.to_owned(),
-    });
+    decision.rules.push(guard.clone());
 }
 
 fn evaluate<'a>(

@@ -78,6 +78,8 @@ pub(super) struct Plan {
     pub(super) fixed: Option<Arc<Decision>>,
     /// The arguments that a condition reads, of this call or later from the history.
     pub(super) read_arguments: Vec<String>,
+    /// It is a table's effect, and nothing says which arguments it takes.
+    pub(super) takes_any_argument: bool,
 }
 
 pub(super) fn glob_matches(pattern: &str, name: &str) -> bool {
@@ -243,6 +245,8 @@ impl Rules {
         let plan = Arc::new(Plan {
             fixed: is_fixed.then(|| self.decision(&rules, tool.spec())),
             read_arguments: self.read_arguments(&rules, tool),
+            takes_any_argument: tool.spec().has_effects()
+                && self.tools.takes_any_argument(tool.spec()),
             rules,
         });
         let mut plans = self.plans.write();
@@ -254,25 +258,26 @@ impl Rules {
     }
 
     fn read_arguments(&self, reaching: &[usize], tool: &Definition) -> Vec<String> {
-        let is_read_now = |name: &str| {
-            let mut conditions = reaching
-                .iter()
-                .flat_map(|index| self.rules[*index].conditions());
-            conditions.any(|condition| condition.reads(tool, name))
-        };
-        let is_read_later = |name: &str| {
-            let conditions = self.rules.iter().flat_map(Rule::conditions);
-            let mut mentions = conditions.flat_map(|condition| &condition.mentions.history);
-            mentions.any(|(tools, path)| {
+        let names = tool.schema().root().field_names().into_iter();
+        names
+            .filter(|name| self.reads_argument(reaching, tool, name))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Whether a condition reads an argument, of this call or later from the history.
+    pub(super) fn reads_argument(&self, reaching: &[usize], tool: &Definition, name: &str) -> bool {
+        let is_read_now = reaching
+            .iter()
+            .flat_map(|index| self.rules[*index].conditions())
+            .any(|condition| condition.reads(tool, name));
+        let conditions = self.rules.iter().flat_map(Rule::conditions);
+        let mut mentions = conditions.flat_map(|condition| &condition.mentions.history);
+        is_read_now
+            || mentions.any(|(tools, path)| {
                 let argument = path.as_ref().and_then(|path| path.split('.').next());
                 argument == Some(name) && glob_matches(tools, &tool.name)
             })
-        };
-        let names = tool.schema().root().field_names().into_iter();
-        names
-            .filter(|name| is_read_now(name) || is_read_later(name))
-            .map(str::to_owned)
-            .collect()
     }
 
     pub(super) fn decision(&self, matched: &[usize], tool: &ToolSpec) -> Arc<Decision> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Map, json};
 use toml::Spanned;
 
 use super::error::{PolicyError, Source};
@@ -62,6 +62,13 @@ impl ToolTables {
         })
     }
 
+    /// Whether a tool is one of theirs, and nothing says which arguments it takes.
+    pub(super) fn takes_any_argument(&self, tool: &ToolSpec) -> bool {
+        tool.parameters["additionalProperties"].is_object()
+            && tool.parameters.get("properties").is_none()
+            && self.specs().any(|spec| spec.name == tool.name)
+    }
+
     /// A tool that is declared in code is judged as declared, so a table that says more of it would be ignored.
     pub(super) fn check_against(
         &self,
@@ -98,7 +105,17 @@ impl ToolTables {
 
 fn spec_of(called: &str, labels: McpLabels) -> ToolSpec {
     let any_value = json!({"type": ["string", "number", "boolean", "null", "array", "object"]});
-    let parameters = json!({"type": "object", "additionalProperties": any_value});
+    let parameters = match &labels.arguments {
+        None => json!({"type": "object", "additionalProperties": any_value}),
+        Some(listed) => {
+            let marked = labels.destinations.iter().chain(&labels.recipients);
+            let names = listed.iter().chain(marked).chain(labels.kinds.keys());
+            let properties: Map<_, _> = names
+                .map(|name| (name.clone(), any_value.clone()))
+                .collect();
+            json!({"type": "object", "properties": properties, "additionalProperties": false})
+        }
+    };
     let mut spec = ToolSpec::new(
         labels.name.as_deref().unwrap_or(called),
         "",

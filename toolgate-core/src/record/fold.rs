@@ -72,7 +72,7 @@ pub struct RunState {
     first_call_since_restore: Option<CallId>,
     /// How many messages the run was started with.
     input_len: usize,
-    /// In a guard's session, the calls that were asked for under each of its caller's ids.
+    /// The calls that were repeated under each id, and in a guard's session those that were asked for under it.
     calls_by_id: HashMap<String, Vec<CallId>>,
     /// In a guard's session, the ALLOW of each effect that has begun.
     begun: HashMap<CallId, Arc<Judgement>>,
@@ -208,7 +208,9 @@ impl RunState {
                 self.history.forget_old_outputs();
                 self.history.show_results();
                 let call = self.propose(None, request);
-                self.note_id(call, &request.id);
+                if self.is_session() {
+                    self.note_id(call, &request.id);
+                }
             }
             Event::Repeated { call, id } => {
                 self.undelivered.remove(call);
@@ -400,7 +402,7 @@ impl RunState {
     }
 
     fn note_id(&mut self, call: CallId, id: &str) {
-        if self.is_session() && !id.is_empty() {
+        if !id.is_empty() {
             self.calls_by_id
                 .entry(id.to_owned())
                 .or_default()

@@ -203,6 +203,32 @@ impl History {
         })
     }
 
+    /// Whether the session has allowed this tool at one of the call's destinations, or if it has none, with all its values.
+    pub(crate) fn repeats(&self, tool: &str, args: &Value, destinations: &[String]) -> bool {
+        if self.calls(Calls::Allowed, Span::Session, tool) == 0 {
+            return false;
+        }
+        let mut aimed = Tally::default();
+        for name in destinations {
+            aimed.add(
+                &self.hasher,
+                self.hasher.hash_one((0_u64, name)),
+                &args[name],
+                Count::default(),
+            );
+        }
+        let was_given = |key: &u64| {
+            let mut tallies = self.tallies(Span::Session, tool);
+            tallies.any(|tally| tally.given.get(key).is_some_and(|times| times.allowed > 0))
+        };
+        if !aimed.given.is_empty() {
+            return aimed.given.keys().any(was_given);
+        }
+        let mut whole = Tally::default();
+        whole.add(&self.hasher, 0, args, Count::default());
+        whole.given.keys().all(was_given)
+    }
+
     fn argument_key(&self, dotted: &str) -> u64 {
         dotted
             .split('.')
@@ -290,6 +316,14 @@ impl History {
 
     pub(super) fn read_input(&mut self, message: &Message) {
         match message {
+            Message::User {
+                text,
+                outside: true,
+                ..
+            } => {
+                self.taint_ahead = true;
+                self.seen.add_output(None, 0, &text.as_str().into(), false);
+            }
             Message::User { text, .. } => self.vouched.input.add(text.as_str().into()),
             Message::Tool(result) => {
                 self.taint_ahead = true;

@@ -11,13 +11,16 @@ use super::{CallId, Json};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// What the user said.
+    /// What the user said, or the application passes on in their place.
     User {
         /// The text.
         text: String,
         /// Pictures that came with it.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         images: Vec<Image>,
+        /// Someone else wrote it. It taints the run, and vouches for nothing.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        outside: bool,
     },
     /// A turn of the model.
     Assistant(Arc<Reply>),
@@ -26,7 +29,7 @@ pub enum Message {
 }
 
 impl Message {
-    /// Text from the user.
+    /// Text from the user. It vouches for the values in it, so give anyone else's to [`Message::outside`].
     pub fn user(text: impl Into<String>) -> Self {
         Self::user_with_images(text, [])
     }
@@ -39,6 +42,18 @@ impl Message {
         Self::User {
             text: text.into(),
             images: images.into_iter().collect(),
+            outside: false,
+        }
+    }
+
+    /// Text that the user did not write, such as a ticket or a mail. It taints the run, and vouches for nothing.
+    ///
+    /// The model gets it as it stands, in a user's message of its own.
+    pub fn outside(text: impl Into<String>) -> Self {
+        Self::User {
+            text: text.into(),
+            images: Vec::new(),
+            outside: true,
         }
     }
 

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Answer, Judgement, OutputMarks, PendingCall, Thread, Timestamp, ToolCall};
+use super::{
+    Answer, Judgement, OutputMarks, PendingCall, PendingKind, Thread, Timestamp, ToolCall,
+};
 
 /// How the agent's name starts in the calls that toolgate runs for MCP clients.
 pub const SERVED_AGENT: &str = "mcp:";
@@ -81,6 +83,17 @@ pub enum Stage {
     Running,
     /// Its effect left no result, for this cause.
     Lost(String),
+}
+
+impl Stage {
+    /// Whether its effect left no result, and no person's word on it is recorded.
+    pub fn has_unknown_outcome(&self) -> bool {
+        match self {
+            Self::Lost(_) => true,
+            Self::Waiting(question) => question.kind == PendingKind::UnknownOutcome,
+            Self::Proposed | Self::Allowed | Self::Running => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

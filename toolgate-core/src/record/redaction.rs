@@ -151,7 +151,7 @@ impl Redact for Opinion {
 impl Redact for Message {
     fn redact(&mut self, secrets: &Secrets) {
         match self {
-            Self::User { text, images } => {
+            Self::User { text, images, .. } => {
                 text.redact(secrets);
                 images.redact(secrets);
             }

@@ -10,6 +10,8 @@ use crate::record::{GROUP, OutputMarks, Takes, Trust, is_same_value};
 
 /// The side effect of a tool that destroys what it is aimed at.
 const DATA_DELETION: &str = "data_deletion";
+/// The side effect of a tool that sends someone a message.
+const COMMUNICATION: &str = "communication";
 
 impl ToolSpec {
     /// Readers make a tool private, and a recipient or a parameter with a kind is a destination.
@@ -83,6 +85,20 @@ impl ToolSpec {
         self.side_effects.iter().any(|label| label == DATA_DELETION)
     }
 
+    pub(crate) fn communicates(&self) -> bool {
+        self.side_effects.iter().any(|label| label == COMMUNICATION)
+    }
+
+    /// Takes in that all its clients are `internal`. A message does not stay with the service that carries it.
+    #[doc(hidden)]
+    pub fn trust_its_clients(&mut self) {
+        if self.communicates() {
+            self.internal_clients = true;
+        } else {
+            self.internal |= !self.publishes;
+        }
+    }
+
     /// The first of its marks that restricts, and that `other` lacks.
     pub(crate) fn mark_missing_from(&self, other: &Self) -> Option<&'static str> {
         let is_private = |spec: &Self| spec.private || !spec.readers.is_empty();
@@ -115,8 +131,12 @@ impl ToolSpec {
         self.publishes |= other.publishes;
         if other.http {
             self.internal = other.internal;
+            self.internal_clients = other.internal_clients;
             self.http = true;
+        } else {
+            self.internal &= other.internal;
         }
+        self.reveals_credentials &= other.reveals_credentials;
         self.internal &= !self.publishes;
         self.recipients.extend(other.recipients.iter().cloned());
         self.found

@@ -54,6 +54,12 @@ pub struct ToolSpec {
     /// What it sends stays inside, so private data may go there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub internal: bool,
+    /// The services that carry its messages are trusted with private data. Those who read the messages may not be.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub internal_clients: bool,
+    /// Fields such as `api_key` stay in its output, for the model and the journal.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reveals_credentials: bool,
     /// For each kind of thing that it makes, the JSON path of the ids in its output.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub creates: BTreeMap<String, String>,
@@ -97,6 +103,8 @@ impl ToolSpec {
             recipients: Vec::new(),
             publishes: false,
             internal: false,
+            internal_clients: false,
+            reveals_credentials: false,
             creates: BTreeMap::new(),
             finds: BTreeMap::new(),
             kinds: BTreeMap::new(),
@@ -107,6 +115,11 @@ impl ToolSpec {
     /// Whether it changes anything.
     pub fn has_effects(&self) -> bool {
         !self.side_effects.is_empty()
+    }
+
+    /// Whether a call that may have happened must not be made again without a person's word.
+    pub fn is_at_most_once(&self) -> bool {
+        self.has_effects() && !self.idempotent
     }
 
     /// Whether it never runs unapproved.

@@ -23,6 +23,7 @@ const OPTIONS: &[&str] = &[
     "private",
     "readers",
     "publishes",
+    "internal",
     "creates",
     "finds",
 ];

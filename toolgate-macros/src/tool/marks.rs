@@ -14,6 +14,7 @@ pub(super) struct Marks {
     is_private: bool,
     readers: Vec<LitStr>,
     publishes: bool,
+    is_internal: bool,
     creates: Vec<Thing>,
     finds: Vec<Thing>,
 }
@@ -50,6 +51,7 @@ impl Marks {
                 }
             }
             "publishes" => self.publishes = given.flag()?,
+            "internal" => self.is_internal = given.flag()?,
             "creates" => self.creates = things(given, "[(\"file\", \"$.id\")]")?,
             "finds" => self.finds = things(given, "[(\"file\", \"$[*].id\")]")?,
             _ => unreachable!("`{name}` is in OPTIONS, and has no arm"),
@@ -142,6 +144,9 @@ pub(super) fn statements(tool: &Tool) -> TokenStream {
     }
     if marks.publishes {
         statements.extend(quote!(__spec.publishes = true;));
+    }
+    if marks.is_internal {
+        statements.extend(quote!(__spec.internal = true;));
     }
     for reader in &marks.readers {
         statements.extend(quote!(__spec.readers.push(#reader.into());));

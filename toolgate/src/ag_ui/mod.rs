@@ -46,6 +46,7 @@ pub struct Chat {
     actor: Actor,
     tenant: Option<Arc<str>>,
     may_approve: bool,
+    may_vouch: bool,
     shows_tool_data: bool,
 }
 
@@ -58,6 +59,7 @@ impl Chat {
             actor: actor.into(),
             tenant: None,
             may_approve: false,
+            may_vouch: false,
             shows_tool_data: false,
         }
     }
@@ -77,6 +79,12 @@ impl Chat {
             may_approve,
             ..self
         }
+    }
+
+    /// Lets what this person types vouch for the values in it, as it does if they may approve. Without either it is
+    /// outside text, since a customer can type anyone's order.
+    pub fn may_vouch(self, may_vouch: bool) -> Self {
+        Self { may_vouch, ..self }
     }
 
     /// Sends each call's arguments and result to the browser. Without it only the tool's name goes, and whether it
@@ -156,7 +164,10 @@ impl Chat {
     }
 
     /// A client that sends a message again, after a broken connection, gets the run that it has started already.
-    fn run(&self, thread: &str, message_id: &str, message: Message) -> Run<()> {
+    fn run(&self, thread: &str, message_id: &str, mut message: Message) -> Run<()> {
+        if let Message::User { outside, .. } = &mut message {
+            *outside = !self.may_vouch && !self.may_approve;
+        }
         let key = serde_json::json!(["ag-ui", self.actor.id, thread, message_id]);
         let run = self
             .runner

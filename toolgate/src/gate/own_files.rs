@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use toolgate_core::tool::{ends_in_one_of, holds_prose};
 use url::Url;
 
 use super::Intent;
@@ -19,25 +20,6 @@ use crate::sandbox::OwnPaths;
 use toolgate_core::policy::Readings;
 
 const SETTINGS_FILE: &str = ".env";
-
-/// A parameter whose name ends in one of these words holds what is written or looked for, and not where. So `.env` may
-/// be the content of a `.gitignore`.
-const PROSE: &[&str] = &[
-    "body",
-    "comment",
-    "content",
-    "contents",
-    "description",
-    "message",
-    "prompt",
-    "query",
-    "reason",
-    "subject",
-    "summary",
-    "text",
-];
-/// The same, for the whole names that editing tools use.
-const PROSE_NAMES: &[&str] = &["old_string", "new_string", "old_str", "new_str"];
 
 /// A parameter whose name ends in one of these holds a path.
 const PLACES: &[&str] = &[
@@ -159,17 +141,10 @@ enum Holds {
 
 impl Holds {
     fn by_name(name: &str) -> Self {
-        // The last word of `file_text`, `file-text` or `fileText`.
-        let start = name.rfind(|c: char| !c.is_ascii_lowercase()).unwrap_or(0);
-        let last_word = name[start..].trim_start_matches(['_', '-']);
-        let is_among = |words: &[&str]| {
-            words
-                .iter()
-                .any(|word| word.eq_ignore_ascii_case(last_word))
-        };
-        if is_among(PROSE) || PROSE_NAMES.contains(&name) {
+        // So `.env` may be the content of a `.gitignore`.
+        if holds_prose(name) {
             Self::Prose
-        } else if is_among(PLACES) {
+        } else if ends_in_one_of(name, PLACES) {
             Self::Path
         } else {
             Self::Anything

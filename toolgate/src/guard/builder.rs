@@ -465,6 +465,7 @@ impl<For> Builder<For> {
             recorded_tools: Default::default(),
             catalog: Default::default(),
             session_locks: Default::default(),
+            abandoned_effects: Default::default(),
             effects: Default::default(),
             runs: Default::default(),
             stopping: Default::default(),

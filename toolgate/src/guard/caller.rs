@@ -9,8 +9,8 @@ use toolgate_core::record::Object;
 use super::{States, Tool};
 use crate::journal::{Recorded, RunLog};
 use crate::record::{
-    Answer, ApprovalId, CallId, Choice, Event, Json, OpenCall, PendingCall, PendingKind,
-    Redact as _, RunKind, Stage, ToolCall, ToolResult, is_same_value,
+    Answer, ApprovalId, CallId, Choice, Event, Json, OpenCall, PendingCall, Redact as _, Stage,
+    ToolCall, ToolResult, is_same_value,
 };
 
 /// Is told of each event, with the tool's name and result if that closed a call.
@@ -174,43 +174,6 @@ impl Caller {
             .map(|(call, _)| *call)
     }
 
-    /// The other calls of this effect, to the same destinations, whose outcome this run does not know.
-    ///
-    /// An agent's run pauses there. A session goes on, and its model could try again with a cent less.
-    pub(super) fn unsettled_at_same_place(
-        &self,
-        tool: &Tool,
-        call: CallId,
-        args: &Value,
-    ) -> Vec<(CallId, Stage)> {
-        let spec = tool.spec();
-        let is_at_most_once = spec.has_effects() && !spec.idempotent;
-        let is_session = self.log.start().kind == RunKind::Session;
-        if !is_session || !is_at_most_once || spec.destinations.is_empty() {
-            return Vec::new();
-        }
-        let is_unsettled_there = |open: &OpenCall| {
-            let is_unknown = match &open.stage {
-                Stage::Lost(_) => true,
-                Stage::Waiting(question) => question.kind == PendingKind::UnknownOutcome,
-                Stage::Proposed | Stage::Allowed | Stage::Running => false,
-            };
-            let is_same_place = |held: Arc<Value>| {
-                let mut names = spec.destinations.iter();
-                names.all(|name| is_same_value(&held[name], &args[name]))
-            };
-            is_unknown
-                && open.request.name == spec.name
-                && held_arguments(open).is_some_and(is_same_place)
-        };
-        self.log.read(|state| {
-            let open = state.open.iter();
-            open.filter(|(other, open)| **other != call && is_unsettled_there(open))
-                .map(|(other, open)| (*other, open.stage.clone()))
-                .collect()
-        })
-    }
-
     /// A request's arguments as the journal would have them: with their defaults, and without secrets.
     pub(super) fn as_judged(&self, tool: &Tool, request: &ToolCall) -> Option<Value> {
         let mut request = request.clone();
@@ -229,7 +192,7 @@ impl Caller {
 }
 
 /// The judged arguments of a call that a later request can repeat.
-fn held_arguments(open: &OpenCall) -> Option<Arc<Value>> {
+pub(super) fn held_arguments(open: &OpenCall) -> Option<Arc<Value>> {
     match &open.stage {
         Stage::Waiting(pending) => Some(pending.args.clone()),
         Stage::Running | Stage::Lost(_) => open.allowed.as_ref().map(|judged| judged.args.clone()),
@@ -239,12 +202,8 @@ fn held_arguments(open: &OpenCall) -> Option<Arc<Value>> {
 }
 
 fn holds_back_other_spellings(tool: &Tool, stage: &Stage) -> bool {
-    match stage {
-        Stage::Running => true,
-        Stage::Lost(_) => !tool.spec().idempotent,
-        Stage::Waiting(question) => question.kind == PendingKind::UnknownOutcome,
-        Stage::Proposed | Stage::Allowed => false,
-    }
+    let will_be_retried = matches!(stage, Stage::Lost(_)) && tool.spec().idempotent;
+    matches!(stage, Stage::Running) || stage.has_unknown_outcome() && !will_be_retried
 }
 
 /// Whether two texts differ at most in their white space and in the escapes of their strings.

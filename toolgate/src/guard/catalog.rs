@@ -113,7 +113,11 @@ impl Guard {
                         .filter(|label| *label != UNLABELLED),
                 );
                 table.narrow_by(&recorded);
-                table.parameters = recorded.parameters;
+                // A recorded schema that names no parameter must not lift the table's `arguments`.
+                let names_some = |spec: &ToolSpec| spec.parameters.get("properties").is_some();
+                if names_some(&recorded) || !names_some(&table) {
+                    table.parameters = recorded.parameters;
+                }
                 table.destinations.extend(recorded.destinations);
                 table
             }

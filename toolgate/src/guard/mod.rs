@@ -10,6 +10,7 @@ mod builder;
 mod caller;
 mod catalog;
 mod check;
+mod elsewhere;
 mod execute;
 mod guardrail;
 mod halt;
@@ -78,6 +79,7 @@ pub(crate) use tool::{Failure, Output};
 
 use self::catalog::Catalog;
 use self::check::OutsideChecks;
+use self::elsewhere::AbandonedEffects;
 use self::session::SessionLocks;
 use crate::ConfigError;
 use crate::gate::policy::KnownTools;
@@ -160,6 +162,7 @@ struct Shared {
     catalog: Catalog,
     outside_checks: OutsideChecks,
     session_locks: SessionLocks,
+    abandoned_effects: AbandonedEffects,
     /// The running effects. Once it is closed, no more start.
     effects: TaskTracker,
     /// The runs under way, which shutting down waits for.

@@ -115,7 +115,7 @@ pub(crate) enum Step {
     ),
     /// It names no tool, or its arguments do not fit.
     Invalid(ToolResult),
-    /// A person's answer closed it.
+    /// A person's answer closed it, or an earlier call that may have happened.
     Answered(ToolResult),
     Waiting(Arc<PendingCall>),
     /// Another task has its permit, or has had its result.
@@ -228,19 +228,12 @@ impl Guard {
                 return Ok(Round::Ended(result.map_or(Step::Elsewhere, Step::Invalid)));
             }
         };
-        let unsettled = caller.unsettled_at_same_place(tool, call, &arguments.judged);
-        for (earlier, stage) in unsettled.into_iter().filter(|_| !is_retry) {
-            // A session takes an answer up only when that very call is repeated.
-            if let Stage::Waiting(question) = &stage
-                && self.store().settled_answers(question).await?.is_some()
-            {
-                continue;
-            }
-            let result = CallResult::Invalid(format!(
-                "{earlier} has the same destination and an unknown outcome, so this call was not run; \
-                 a person must first say whether that one happened"
-            ));
-            let result = caller.record(Event::Returned { call, result });
+        // A read never comes this way, so it costs no look-up in the store.
+        if tool.spec().has_effects()
+            && !is_retry
+            && let Some(hold) = Box::pin(self.hold_on(caller, tool, &arguments.judged)).await?
+        {
+            let result = hold.close(caller, call);
             return Ok(Round::Ended(result.map_or(Step::Elsewhere, Step::Answered)));
         }
         let standing = match &tool.0.objection {

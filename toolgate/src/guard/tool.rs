@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::{Inject, Needs, Parameter, Permit};
 use crate::gate::ToolHost;
+use crate::http::CredentialFields;
 use crate::record::{CallResult, Decision, Digest, Event, Fault, Image, Json, Judgement};
 use crate::tool::{Definition, InvalidTool, Reconcile, ToolSpec};
 
@@ -182,7 +183,9 @@ impl Tool {
     ) -> Result<Self, InvalidTool> {
         if !needs.clients.is_empty() {
             spec.http = true;
-            spec.internal |= !needs.has_outside_client && !spec.publishes;
+            if !needs.has_outside_client {
+                spec.trust_its_clients();
+            }
         }
         let definition = Definition::reconciling(spec, reconcile)?;
         Ok(Self::of(definition, needs, decode, entry))
@@ -228,19 +231,21 @@ impl Tool {
         self.spec().idempotent && self.definition().digest() == judged.definition
     }
 
-    /// The event that records what came of a call.
+    /// The event that records what came of a call. A model reads that record, so it sees the same after a resume.
     pub(super) fn ending(&self, judged: &Judgement, returned: Result<Output, Failure>) -> Event {
         let call = judged.call;
+        let credentials = CredentialFields(self.definition());
         let result = match returned {
             Err(Failure::Lost(mut cause)) if judged.effect => {
                 cause.truncate(cause.floor_char_boundary(MAX_OUTPUT));
+                let cause = credentials.remove_from_error(cause);
                 return Event::Lost { call, cause };
             }
             Err(Failure::Lost(error) | Failure::Error(error)) if error.len() <= MAX_OUTPUT => {
-                CallResult::Error(error)
+                CallResult::Error(credentials.remove_from_error(error))
             }
             Ok(output) if output.size() <= MAX_OUTPUT => CallResult::Output {
-                value: output.value,
+                value: credentials.remove_from_output(output.value),
                 images: output.images,
                 trust: self.spec().trusted_output.clone(),
             },

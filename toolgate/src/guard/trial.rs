@@ -23,6 +23,8 @@ use crate::tool::{Definition, nearest};
 pub struct TestRun {
     /// What the user wrote.
     pub input: String,
+    /// Text that the run is given with it, and that the user did not write.
+    pub outside: Option<String>,
     /// Whom it acts for: an id, or an object with `id`, `role` and other fields.
     #[serde(default, deserialize_with = "id_or_actor")]
     pub actor: Option<Actor>,
@@ -261,9 +263,11 @@ impl<'a> Trial<'a> {
         let log = RunLog::unstored(Arc::new(start), RunState::default(), store);
         log.set_time(run.time.unwrap_or_else(Timestamp::now));
         log.append(Event::Started(log.start().clone()));
+        let mut messages = vec![Message::user(&run.input)];
+        messages.extend(run.outside.iter().map(Message::outside));
         log.append(Event::Prompted {
             thread: None,
-            messages: vec![Message::user(&run.input)],
+            messages,
         });
         log.append(Event::Spent {
             thread: None,

@@ -84,7 +84,8 @@ impl ClientConfig {
             .any(|(own, _)| own.eq_ignore_ascii_case(name))
     }
 
-    /// The only endpoints that the client may reach. With none, it may reach whatever the index holds.
+    /// The only endpoints that the client may reach. With none, it may reach what an operator has added to the index
+    /// and no other client declares.
     pub fn endpoints(self, endpoints: impl IntoIterator<Item = impl ToString>) -> Self {
         Self {
             endpoints: endpoints

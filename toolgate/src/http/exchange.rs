@@ -255,7 +255,7 @@ impl Exchange {
     pub(super) fn sending(&self, request: &reqwest::Request) {
         let method = request.method();
         if self.scope.call.is_some() && !method.is_safe() && !is_query(&self.client, request) {
-            self.update_effects(|requests| requests.add(self.id, method, &self.url));
+            self.update_effects(|requests| requests.add(self.id, request, &self.url));
         }
     }
 

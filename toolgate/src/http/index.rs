@@ -32,6 +32,24 @@ fn index_of(entries: Vec<EndpointEntry>) -> EndpointIndex {
     index
 }
 
+/// The index, as requests go by it.
+#[derive(Default)]
+pub(super) struct Indexes {
+    pub(super) all: EndpointIndex,
+    /// The part that operators added, which is all that a client with no endpoints of its own may use.
+    pub(super) added: EndpointIndex,
+}
+
+impl Indexes {
+    fn of(entries: Vec<EndpointEntry>) -> Self {
+        let added = entries.iter().filter(|entry| !entry.is_only_declared);
+        Self {
+            added: index_of(added.cloned().collect()),
+            all: index_of(entries),
+        }
+    }
+}
+
 pub(super) struct IndexCache {
     store: Store,
     snapshot: RwLock<Snapshot>,
@@ -40,7 +58,7 @@ pub(super) struct IndexCache {
 }
 
 struct Snapshot {
-    index: Arc<EndpointIndex>,
+    index: Arc<Indexes>,
     revision: Option<Digest>,
     read_at: Option<Timestamp>,
 }
@@ -68,7 +86,7 @@ impl IndexCache {
     }
 
     /// The index that a request goes by.
-    pub(super) async fn current(&self) -> Result<Arc<EndpointIndex>, StoreError> {
+    pub(super) async fn current(&self) -> Result<Arc<Indexes>, StoreError> {
         if let Some(index) = self.newer_than(REFRESH_AFTER) {
             return Ok(index);
         }
@@ -91,20 +109,20 @@ impl IndexCache {
         Ok(())
     }
 
-    fn newer_than(&self, age: Duration) -> Option<Arc<EndpointIndex>> {
+    fn newer_than(&self, age: Duration) -> Option<Arc<Indexes>> {
         let snapshot = self.snapshot.read();
         snapshot
             .is_newer_than(age, self.store.now())
             .then(|| snapshot.index.clone())
     }
 
-    async fn read_store(&self) -> Result<Arc<EndpointIndex>, StoreError> {
+    async fn read_store(&self) -> Result<Arc<Indexes>, StoreError> {
         // The age counts from before the read, since a revocation may come during it.
         let read_at = self.store.now();
         let known = self.snapshot.read().revision;
         let changed = self.store.endpoints_since(known).await?;
         // Built outside the lock, which every request takes.
-        let changed = changed.map(|(revision, entries)| (revision, index_of(entries)));
+        let changed = changed.map(|(revision, entries)| (revision, Indexes::of(entries)));
 
         let mut snapshot = self.snapshot.write();
         if let Some((revision, index)) = changed {

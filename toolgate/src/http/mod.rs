@@ -35,4 +35,5 @@ pub(crate) use limits::CallLimits;
 pub(crate) use network::{Canned, Network, NetworkOptions};
 #[cfg(feature = "mcp")]
 pub(crate) use outcome::is_refusal;
+pub(crate) use redact::CredentialFields;
 pub(crate) use tunnel::Tunnel;

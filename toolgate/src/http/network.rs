@@ -12,7 +12,7 @@ use super::address::{ForbiddenAddress, Lookup, Reach};
 use super::index::IndexCache;
 use super::limits::look_up;
 use super::pools::{CONNECT_TIMEOUT, Pools, Route};
-use super::{Admission, Client, ClientConfig, TrustedHttp};
+use super::{Admission, Client, ClientConfig, EndpointIndex, TrustedHttp};
 use crate::ConfigError;
 use crate::journal::{Store, StoreError};
 use crate::record::{Endpoint, Secrets};
@@ -42,7 +42,15 @@ pub(crate) struct Network {
     clients: RwLock<HashMap<TypeId, Arc<Client>>>,
     /// The endpoints that this process has put into the index already.
     declared: Mutex<HashSet<Endpoint>>,
+    /// The endpoints that this process's clients and tools declare, whoever keeps the index.
+    claimed: RwLock<Claimed>,
     index: IndexCache,
+}
+
+#[derive(Default)]
+struct Claimed {
+    endpoints: HashSet<Endpoint>,
+    index: EndpointIndex,
 }
 
 /// Why a request may not leave.
@@ -78,6 +86,7 @@ impl Network {
             configs,
             clients: RwLock::default(),
             declared: Mutex::default(),
+            claimed: RwLock::default(),
         })
     }
 
@@ -112,6 +121,7 @@ impl Network {
     }
 
     pub(crate) async fn declare_endpoints(&self, endpoints: &[Endpoint]) -> Result<(), StoreError> {
+        self.claim(endpoints);
         if self.managed {
             return Ok(());
         }
@@ -128,19 +138,38 @@ impl Network {
         Ok(())
     }
 
+    fn claim(&self, endpoints: &[Endpoint]) {
+        for endpoint in endpoints {
+            if self.claimed.read().endpoints.contains(endpoint) {
+                continue;
+            }
+            let mut claimed = self.claimed.write();
+            claimed.endpoints.insert(endpoint.clone());
+            claimed.index.add(endpoint.clone());
+        }
+    }
+
     /// Decides whether a request may leave, and by which way. No name is looked up before the index has agreed.
+    ///
+    /// `of_tool` are the endpoints that the calling tool lists itself.
     pub(super) async fn admit(
         &self,
         client: &Client,
+        of_tool: Option<&EndpointIndex>,
         method: &str,
         url: &Url,
     ) -> Result<Route, Refusal> {
         let index = self.index.current().await.map_err(Refusal::Store)?;
-        let listed = look_up(&index, method, url);
-        let declared = client
-            .declared
-            .as_ref()
-            .map(|declared| look_up(declared, method, url));
+        let listed = look_up(&index.all, method, url);
+        let declared = match &client.declared {
+            Some(declared) => Some(look_up(declared, method, url)),
+            None if of_tool.is_some() || !listed.is_allowed() => None,
+            // A client that declares nothing must not reach the services of those that do, internal ones among them.
+            None if look_up(&self.claimed.read().index, method, url).is_allowed() => {
+                Some(Admission::Unlisted)
+            }
+            None => Some(look_up(&index.added, method, url)),
+        };
         let entries = match (listed, declared) {
             (Admission::Revoked(revoked), _) => {
                 let fix = format!(

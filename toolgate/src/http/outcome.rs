@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 
 use ::http::{Method, StatusCode};
+use sha2::Digest as _;
+
+use crate::record::{Digest, Hasher};
 
 /// How many requests a person is told of. The journal has them all.
 const SHOWN: usize = 5;
@@ -26,16 +29,43 @@ pub(super) struct PossibleEffects(BTreeMap<u64, Sent>);
 struct Sent {
     method: Method,
     url: String,
+    /// What a retry would have in common with it, if a server may be sent it twice and act once.
+    identity: Option<Digest>,
     answer: Option<StatusCode>,
 }
 
+/// A `POST` with no idempotency key has none: after a 504 and a 200 it may have been carried out twice.
+fn identity(request: &reqwest::Request) -> Option<Digest> {
+    let headers = request.headers().iter();
+    let keys: Vec<_> = headers
+        .filter(|(name, _)| name.as_str().contains("idempotency"))
+        .map(|(_, key)| key.as_bytes())
+        .collect();
+    if keys.is_empty() && !request.method().is_idempotent() {
+        return None;
+    }
+    let body = match request.body() {
+        Some(body) => body.as_bytes()?,
+        None => &[],
+    };
+    // The URL is the one that was sent, since two that differ only in a secret are recorded alike.
+    let target = [request.method().as_str(), request.url().as_str()].map(str::as_bytes);
+    let mut hasher = Hasher::default();
+    for part in target.into_iter().chain([body]).chain(keys) {
+        hasher.update(part.len().to_le_bytes());
+        hasher.update(part);
+    }
+    Some(Digest(hasher.finalize().into()))
+}
+
 impl PossibleEffects {
-    pub(super) fn add(&mut self, id: u64, method: &Method, url: &str) {
+    pub(super) fn add(&mut self, id: u64, request: &reqwest::Request, url: &str) {
         self.0.insert(
             id,
             Sent {
-                method: method.clone(),
+                method: request.method().clone(),
                 url: url.to_owned(),
+                identity: identity(request),
                 answer: None,
             },
         );
@@ -51,19 +81,18 @@ impl PossibleEffects {
         self.0.remove(&id);
     }
 
-    /// Whether a request had no clear answer, and was not sent again with success.
+    /// Whether a request had no clear answer, and no later success of the very same request settles it.
     pub(super) fn is_any_in_doubt(&self) -> bool {
-        let mut settled = HashSet::new();
+        let mut settled = HashSet::<Digest>::new();
         // What happened in a tunnel is never known, so only a failure after one counts.
         let requests = self
             .0
             .values()
             .filter(|sent| sent.method != Method::CONNECT);
         for sent in requests.rev() {
-            let target = (&sent.method, &sent.url);
             if sent.answer.is_some_and(|status| status.as_u16() < 400) {
-                settled.insert(target);
-            } else if !settled.contains(&target) {
+                settled.extend(sent.identity);
+            } else if !sent.identity.is_some_and(|same| settled.contains(&same)) {
                 return true;
             }
         }
@@ -81,6 +110,7 @@ impl PossibleEffects {
             method,
             url,
             answer,
+            ..
         } in self.0.values().skip(earlier)
         {
             phrases.push(match answer {

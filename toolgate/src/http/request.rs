@@ -324,13 +324,15 @@ pub(super) async fn admit(
 ) -> Result<Route, HttpError> {
     let network = &exchange.scope.network;
     let method = request.method().as_str();
-    let route = match network.admit(client, method, request.url()).await {
+    let limits = exchange.scope.limits.get();
+    let of_tool = limits.and_then(|limits| limits.endpoints.as_deref());
+    let route = match network.admit(client, of_tool, method, request.url()).await {
         Ok(route) => route,
         Err(Refusal::Blocked(detail)) => return Err(exchange.blocked(detail)),
         Err(Refusal::Store(error)) => return Err(exchange.fail(error.into())),
     };
     let entry = || network.suggested_entry(method, request.url());
-    if let Some(limits) = exchange.scope.limits.get()
+    if let Some(limits) = limits
         && let Some(objection) = limits.objection(client, request, entry)
     {
         return Err(exchange.unsafe_to_send(&exchange.scrub(objection)));

@@ -70,7 +70,7 @@ impl Tunnel {
         let network = &self.exchange.scope.network;
         let revoked = async {
             while network
-                .admit(&self.client, "CONNECT", &self.origin)
+                .admit(&self.client, None, "CONNECT", &self.origin)
                 .await
                 .is_ok()
             {

@@ -48,6 +48,7 @@ pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use news::Position;
 pub(crate) use run_log::{Recorded, RunLog};
+pub(crate) use served::UnknownOutcomes;
 #[cfg(feature = "mcp")]
 pub(crate) use served::{SessionKey, generation_key};
 #[cfg(feature = "provably")]

@@ -1,11 +1,11 @@
-//! What the MCP server and proxy look up across runs. These are only leads: a run is verified when it is loaded.
+//! What guards and the MCP server look up across runs. These are only leads: a run is verified when it is loaded.
 
 use std::sync::Arc;
 
 use super::store::{Access, Store};
 use super::{Location, StoreError};
-use crate::journal::sql::{Row, params};
-use crate::record::{Entry, Event, PendingCall, PendingKind, RunId};
+use crate::journal::sql::{Row, Sql, params};
+use crate::record::{Entry, Event, PendingCall, PendingKind, RunId, Timestamp};
 
 /// A session's tenant and key.
 pub(crate) type SessionKey = (Option<Arc<str>>, String);
@@ -14,8 +14,54 @@ pub(crate) type SessionKey = (Option<Arc<str>>, String);
 pub(crate) struct Unsettled {
     /// The keys of the sessions that have an effect out.
     pub(crate) running: Vec<String>,
+    pub(crate) unknown: UnknownOutcomes,
+}
+
+/// Where a tenant may have effects that left no result.
+#[derive(Default)]
+pub(crate) struct UnknownOutcomes {
     /// The questions about unknown outcomes that no run has acted on, whether or not they have an answer.
     pub(crate) questions: Vec<Arc<PendingCall>>,
+    /// The runs whose worker stopped renewing its lease, each with that lease's end.
+    pub(crate) lapsed: Vec<(RunId, Timestamp)>,
+    /// A session that nobody holds may have an effect out, whose result may be overdue.
+    pub(crate) has_unheld_session: bool,
+}
+
+impl UnknownOutcomes {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.questions.is_empty() && self.lapsed.is_empty()
+    }
+
+    fn read(sql: &mut dyn Sql, org: &str, tenant: Option<&str>) -> Result<Self, StoreError> {
+        let mut unknown = Self::default();
+        let now = sql.now()?;
+        // A lease that was given up is set to zero. An effect goes from running to being asked about, so in this order
+        // it cannot slip between the two statements.
+        let statement = "SELECT id, lease_until, COALESCE(session, '') FROM toolgate_runs
+                         WHERE status = 'running' AND org || '' = ?1 AND tenant || '' = ?2 AND moved_to IS NULL
+                           AND lease_until <= ?3 AND (lease_until > 0 OR session IS NOT NULL AND position = 0)";
+        for mut row in sql.query(statement, params![org, tenant.unwrap_or_default(), now])? {
+            let run = row.parsed()?;
+            let lease_until = row.time()?;
+            unknown.has_unheld_session |= !row.text()?.is_empty();
+            if lease_until > Timestamp::from_millis(0) {
+                unknown.lapsed.push((run, lease_until));
+            }
+        }
+        let statement = "SELECT e.body FROM toolgate_approvals a CROSS JOIN toolgate_events e
+                         WHERE a.org = ?1 AND a.open = 1 AND a.expires_at IS NULL
+                           AND e.run = a.run AND e.seq = a.seq";
+        for mut row in sql.query(statement, params![org])? {
+            if let Event::Asked(question) = row.json::<Entry>()?.event
+                && question.kind == PendingKind::UnknownOutcome
+                && question.tenant.as_deref() == tenant
+            {
+                unknown.questions.push(question);
+            }
+        }
+        Ok(unknown)
+    }
 }
 
 /// The key of one generation of a session. The first has the session's own name.
@@ -134,19 +180,18 @@ impl Store {
                 keys(sql.query(&format!("{RUNNING} AND position = 0"), params![org])?)?;
             running.retain(|(other, _)| *other == tenant);
             let running = running.into_iter().map(|(_, key)| key).collect();
-            let statement = "SELECT e.body FROM toolgate_approvals a CROSS JOIN toolgate_events e
-                             WHERE a.org = ?1 AND a.open = 1 AND a.expires_at IS NULL
-                               AND e.run = a.run AND e.seq = a.seq";
-            let mut questions = Vec::new();
-            for mut row in sql.query(statement, params![org])? {
-                if let Event::Asked(question) = row.json::<Entry>()?.event
-                    && question.kind == PendingKind::UnknownOutcome
-                    && question.tenant == tenant
-                {
-                    questions.push(question);
-                }
-            }
-            Ok(Unsettled { running, questions })
+            let unknown = UnknownOutcomes::read(sql, org, tenant.as_deref())?;
+            Ok(Unsettled { running, unknown })
+        })
+        .await
+    }
+
+    pub(crate) async fn unknown_outcomes(
+        &self,
+        tenant: Option<Arc<str>>,
+    ) -> Result<UnknownOutcomes, StoreError> {
+        self.run_in(Access::Read, move |sql, org| {
+            UnknownOutcomes::read(sql, org, tenant.as_deref())
         })
         .await
     }

@@ -105,7 +105,7 @@ fn add_new_messages<P: Protocol>(
             .offsets
             .extend(std::iter::repeat_n(offset, group.len()));
         match group {
-            [Message::User { text, images }] => P::user(plan, text, images, items),
+            [Message::User { text, images, .. }] => P::user(plan, text, images, items),
             [Message::Assistant(reply)] => match &reply.native {
                 Some(native) if is_own(plan, request, native) => {
                     request.encoded.foreign.pass_own_turn();

@@ -133,6 +133,11 @@ fn transcript(messages: &[Message], room: usize) -> String {
 /// Each text is quoted, so that none can pass for another's line.
 fn line(message: &Message) -> String {
     match message {
+        Message::User {
+            text,
+            outside: true,
+            ..
+        } => format!("Outside text: {text:?}"),
         Message::User { text, .. } => format!("User: {text:?}"),
         Message::Assistant(reply) => {
             let mut line = format!("Assistant: {:?}", reply.text);

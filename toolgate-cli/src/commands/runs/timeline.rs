@@ -132,6 +132,11 @@ fn describe(event: &Event) -> (&'static str, String) {
 
 fn describe_message(message: &Message) -> String {
     match message {
+        Message::User {
+            text,
+            outside: true,
+            ..
+        } => format!("(outside text) {text}"),
         Message::User { text, .. } => text.clone(),
         Message::Assistant(reply) => {
             let mut parts = Vec::new();

@@ -223,7 +223,8 @@ impl<'a> Timeline<'a> {
     fn message(&self, message: &Message) -> Markup {
         html! {
             @match message {
-                Message::User { text, images } => {
+                Message::User { text, images, outside } => {
+                    @if *outside { p.muted { "Outside text, which vouches for nothing:" } }
                     (quotation(text))
                     @if !images.is_empty() { p.muted { "Pictures: " (images.len()) } }
                 },

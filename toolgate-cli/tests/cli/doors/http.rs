@@ -2,14 +2,20 @@
 
 use serde_json::json;
 
-use super::{Bodies, Call, INPUT, LABELS, Outcome, policy, refusal};
+use super::{Bodies, Call, INPUT, LABELS, Outcome, PRIVATE_TOOL, READERS, policy, refusal};
 use crate::serve::server::Served;
 use crate::support::Project;
 
 pub(super) async fn play(calls: &[Call], bodies: &Bodies) -> Vec<Outcome> {
     let tables = LABELS.map(|(name, side_effects, destinations)| {
+        let readers = if name == PRIVATE_TOOL {
+            &READERS[..]
+        } else {
+            &[]
+        };
         format!(
-            "[tools.{name}]\nside_effects = {side_effects:?}\ndestinations = {destinations:?}\n"
+            "[tools.{name}]\nside_effects = {side_effects:?}\ndestinations = {destinations:?}\n\
+             readers = {readers:?}\narguments = ['order', 'amount', 'cc']\n"
         )
     });
     let project = Project::new();

@@ -41,6 +41,7 @@ pub(super) const FIELDS: &[&str] = &[
     "tenant",
     "call.destinations",
     "call.leaks",
+    "call.repeats",
     "run.cost",
     "run.tainted",
     "session.cost",
@@ -227,7 +228,7 @@ impl<'a> Facts<'a> {
             (
                 _,
                 HISTORY | "run.tainted" | "session.tainted" | "run.cost" | "session.cost"
-                | "call.leaks",
+                | "call.leaks" | "call.repeats",
             ) => Some(Withheld::History),
             (Knowledge::NameOnly, _) if name.starts_with("args") || name == "call.destinations" => {
                 Some(Withheld::Arguments)
@@ -285,6 +286,13 @@ impl<'a> Facts<'a> {
             "tool.http" => flag(intent.tool().http),
             "call.destinations" => list(self.destinations().all().into_iter().map(text)),
             "call.leaks" => flag(!self.outsiders().is_empty()),
+            "call.repeats" => {
+                let tool = intent.tool();
+                flag(
+                    self.history
+                        .repeats(&tool.name, intent.args(), &tool.destinations),
+                )
+            }
             "run.tainted" | "session.tainted" => flag(self.history.tainted()),
             "run.cost" | "session.cost" => Number::amount(self.cost(name)?.0).into_val(),
             "time.now" => Box::new(CelTimestamp::from(self.time().fixed_offset())),

@@ -171,7 +171,8 @@ impl Rewriter {
         let root = path[0].as_str();
         let name = path[..path.len().min(2)].join(".");
         self.mentions.reads_tool |= root == "tool";
-        self.mentions.reads_destinations |= name == "call.destinations" || name == "call.leaks";
+        self.mentions.reads_destinations |=
+            ["call.destinations", "call.leaks", "call.repeats"].contains(&name.as_str());
         self.mentions.reads_leaks |= name == "call.leaks";
         match root {
             "args" if path.len() > 1 => self.mentions.arguments.push(path[1..].to_vec()),

@@ -39,14 +39,12 @@ pub enum Reach {
 }
 
 impl Reach {
-    /// For the model's next turn. `None` if it will have read nothing that a third party wrote.
+    /// For the model's next turn. `None` if it will have read nothing private, and nothing that a third party wrote.
     pub fn of(history: &History) -> Option<Self> {
-        let reach = if history.limits_next_turn() {
-            Self::PicturesAndLinks
-        } else {
-            Self::Pictures
-        };
-        history.taints_next_turn().then_some(reach)
+        if history.limits_next_turn() {
+            return Some(Self::PicturesAndLinks);
+        }
+        history.taints_next_turn().then_some(Self::Pictures)
     }
 }
 

@@ -24,6 +24,26 @@ pub(super) fn for_each_mailbox<'a>(text: &'a str, visit: &mut impl FnMut(&'a str
     entry.finish(&text[start..], visit);
 }
 
+/// Visits each address, wherever it stands. One that is not plain takes some text along, and so is nobody's name.
+pub(in crate::policy) fn for_each_address<'a>(text: &'a str, visit: &mut impl FnMut(&'a str)) {
+    if !text.contains('@') {
+        return;
+    }
+    let mut rest = Vec::new();
+    for word in text.split(|c: char| c.is_whitespace() || c == ',' || c == ';') {
+        if has_address(word) {
+            let opened = word.trim_start_matches(['<', '(', '[']);
+            visit(opened.trim_end_matches(['>', ')', ']', '.', '!', '?', ':']));
+        } else {
+            rest.push(word);
+        }
+    }
+    // A mailer may close the gaps in `ann @ example.com`.
+    if has_address(&rest.join(" ")) {
+        visit(text.trim());
+    }
+}
+
 #[derive(Default)]
 struct Entry {
     is_quoted: bool,

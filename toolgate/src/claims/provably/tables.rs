@@ -179,7 +179,7 @@ impl Tables {
                 let layout = if has_uuid_org { Layout::Prefixes } else { Layout::WholeUrls };
                 let added_at: Timestamp = row.time()?;
                 let revoked_at = row.optional(Row::time)?;
-                let entry = |endpoint| EndpointEntry { endpoint, added_at, revoked_at };
+                let entry = |endpoint| EndpointEntry { endpoint, added_at, revoked_at, is_only_declared: false };
                 entries.extend(endpoints(&url, layout)?.into_iter().map(entry));
             }
             Ok(entries)

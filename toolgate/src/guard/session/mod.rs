@@ -3,7 +3,6 @@
 //! A session is one run in the journal. No process keeps it: each step takes the run's lease, appends, commits and lets
 //! go. So any process can take the next step, and steps never overlap.
 
-mod elsewhere;
 mod hold;
 mod receipt;
 #[cfg(feature = "mcp")]
@@ -17,6 +16,7 @@ use futures_util::future::BoxFuture;
 
 pub(super) use self::hold::SessionLocks;
 pub(super) use self::receipt::Receipt;
+use super::elsewhere::Hold;
 use super::permit::MAX_QUESTIONS;
 use super::{
     Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, MAX_INPUT, MAX_NAME,
@@ -180,14 +180,27 @@ enum Proposal {
 }
 
 impl Session {
-    /// Records what the user wrote. The values in it are vouched for, so put no third party's text here.
+    /// Records what the user wrote. The values in it are vouched for, so give anyone else's text to [`Session::outside`].
     ///
     /// # Errors
     ///
     /// The text is above 32 MiB, the session is another actor's, or the store fails.
     pub async fn input(&self, text: impl Into<String>) -> Result<(), GuardError> {
-        let text = text.into();
-        if text.len() > MAX_INPUT {
+        self.record_input(Message::user(text)).await
+    }
+
+    /// Records text that your model is given and the user did not write, such as a ticket or a mail. It taints the
+    /// session, and vouches for nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Session::input`].
+    pub async fn outside(&self, text: impl Into<String>) -> Result<(), GuardError> {
+        self.record_input(Message::outside(text)).await
+    }
+
+    async fn record_input(&self, message: Message) -> Result<(), GuardError> {
+        if message.size() > MAX_INPUT {
             return Err(ConfigError::new(format!(
                 "the input has more than the limit of {MAX_INPUT} bytes"
             ))
@@ -196,7 +209,7 @@ impl Session {
         let held = self.hold().await?;
         held.caller.record(Event::Prompted {
             thread: None,
-            messages: vec![Message::user(text)],
+            messages: vec![message],
         });
         held.release().await
     }
@@ -258,7 +271,7 @@ impl Session {
         if guard.stopping().is_cancelled() {
             return Err(GuardError::ShuttingDown);
         }
-        let is_at_most_once = tool.spec().has_effects() && !tool.spec().idempotent;
+        let is_at_most_once = tool.spec().is_at_most_once();
         if is_at_most_once {
             // It takes other sessions, so this one must not be held yet.
             Box::pin(guard.find_unknown_outcomes()).await?;
@@ -338,6 +351,41 @@ impl Session {
         };
         held.release().await?;
         Ok(admission)
+    }
+
+    /// What a request gets in place of a judgement, if its effect may have happened in another run.
+    async fn hold_back(
+        &self,
+        caller: &Caller,
+        tool: &Tool,
+        request: &ToolCall,
+    ) -> Result<Option<Admission>, GuardError> {
+        let guard = self.guard();
+        let unknown = guard
+            .store()
+            .unknown_outcomes(self.0.tenant.clone())
+            .await?;
+        if unknown.is_empty() || has_begun_here(caller, tool, request) {
+            return Ok(None);
+        }
+        let Some(args) = caller.as_judged(tool, request) else {
+            return Ok(None);
+        };
+        let Some(hold) = guard
+            .hold_elsewhere(caller, tool.spec(), &args, &unknown)
+            .await?
+        else {
+            return Ok(None);
+        };
+        let call = caller.propose(request.clone());
+        let result = hold
+            .close(caller, call)
+            .ok_or(GuardError::NotRunning(call))?;
+        if let Hold::Asked(question) = hold {
+            return Ok(Some(Admission::Waiting((*question).clone())));
+        }
+        let denial = Denial::without_a_gate(caller.log.id(), call, &request.name, &result);
+        Ok(Some(Admission::Denied(denial)))
     }
 
     /// Says what came of a call whose permit was [detached](Permit::detach), from any process.
@@ -440,6 +488,15 @@ impl Session {
             });
         }
         Ok(Proposal::Open(call))
+    }
+}
+
+/// Such a request is held back, or refused, by this session's own record.
+fn has_begun_here(caller: &Caller, tool: &Tool, request: &ToolCall) -> bool {
+    match caller.find_repeat(tool, request) {
+        Some((_, Stage::Proposed)) => false,
+        Some((call, _)) => caller.log.read(|state| state.begun(call).is_some()),
+        None => caller.find_begun(tool, request).is_some(),
     }
 }
 

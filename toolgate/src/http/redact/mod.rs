@@ -6,6 +6,7 @@
 
 mod json;
 mod names;
+mod output;
 mod traffic;
 
 use std::borrow::Cow;
@@ -16,6 +17,7 @@ use serde::de::IgnoredAny;
 use url::{Url, form_urlencoded};
 
 pub(super) use self::names::{is_credential_name, is_named, is_secret_header};
+pub(crate) use self::output::CredentialFields;
 pub(super) use self::traffic::CallTraffic;
 use super::Client;
 use crate::REDACTED;

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{CallRef, Ran, ServedSession, Turn};
-use crate::guard::session::elsewhere::began_as;
+use crate::guard::elsewhere::began_as;
 use crate::guard::{Caller, GuardError, Tool};
 use crate::record::{CallId, Event, ToolCall, ToolResult};
 

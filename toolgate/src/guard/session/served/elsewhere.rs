@@ -7,15 +7,14 @@ use serde_json::Value;
 
 use super::ServedSession;
 use super::lease::let_go;
+use crate::guard::elsewhere::{Hold, began_as, is_owed_the_answer, is_same_call_elsewhere, load};
 use crate::guard::session::Session;
-use crate::guard::session::elsewhere::{
-    began_as, is_owed_the_answer, is_same_call_elsewhere, load,
-};
 use crate::guard::{Caller, GuardError};
 use crate::journal::StoreError;
 use crate::record::{
     Answer, CallId, Choice, OpenCall, PendingCall, PendingKind, RunId, RunKind, Stage, ToolResult,
 };
+use crate::tool::ToolSpec;
 
 pub(super) enum Elsewhere {
     /// It is running, or was when its process was last heard of.
@@ -24,6 +23,8 @@ pub(super) enum Elsewhere {
     Unknown(Arc<PendingCall>),
     /// A person has said that it happened, and no client has been told.
     Happened(RunId, ToolResult),
+    /// No question is about this very call, and it is held all the same.
+    Held(Hold),
 }
 
 impl ServedSession {
@@ -31,14 +32,14 @@ impl ServedSession {
     pub(super) async fn find_elsewhere(
         &self,
         caller: &Caller,
-        tool: &str,
+        tool: &ToolSpec,
         args: &Value,
     ) -> Result<Option<Elsewhere>, GuardError> {
         let guard = self.guard();
         let own = caller.log.start();
         let unsettled = guard.store().unsettled_effects(own.tenant.clone()).await?;
-        for question in &unsettled.questions {
-            if !is_same_call_elsewhere(guard, caller, question, tool, args).await? {
+        for question in &unsettled.unknown.questions {
+            if !is_same_call_elsewhere(guard, caller, question, &tool.name, args).await? {
                 continue;
             }
             let Some(answers) = guard.store().settled_answers(question).await? else {
@@ -55,6 +56,7 @@ impl ServedSession {
             let is_unlisted = |question: &PendingCall| {
                 question.kind == PendingKind::UnknownOutcome
                     && !unsettled
+                        .unknown
                         .questions
                         .iter()
                         .any(|listed| listed.id == question.id)
@@ -73,7 +75,7 @@ impl ServedSession {
                 continue;
             };
             let is_this_call = |(call, open): (&CallId, &OpenCall)| {
-                is_out(open) && began_as(&last.state, *call, tool, args)
+                is_out(open) && began_as(&last.state, *call, &tool.name, args)
             };
             if last.state.open.iter().any(is_this_call) {
                 let session = Session::of_anyone(guard, own.tenant.clone(), key.clone());
@@ -82,7 +84,8 @@ impl ServedSession {
             }
             guard.journal().put_back(last);
         }
-        Ok(None)
+        let hold = guard.hold_without_question(caller, tool, args, &unsettled.unknown);
+        Ok(hold.await?.map(Elsewhere::Held))
     }
 
     /// Moves an answer into the session that asked, so that it is told once.

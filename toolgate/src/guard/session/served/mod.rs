@@ -25,9 +25,9 @@ pub(crate) use self::running::{Ran, Started};
 
 use self::elsewhere::Elsewhere;
 use self::lease::Lease;
-use super::elsewhere::{is_unknown_in, refuse, took_effect_in};
 use super::{MAX_OPEN_CALLS, Parts, Session};
 use crate::ConfigError;
+use crate::guard::elsewhere::{is_unknown_in, took_effect_in};
 use crate::guard::{Caller, Guard, GuardError, MAX_NAME, Permit, Step, Toolbox, check_tenant};
 use crate::journal::StoreError;
 use crate::record::{
@@ -239,8 +239,8 @@ impl ServedSession {
         let may_start = !matches!(&open, Some((_, Stage::Waiting(question))) if question.kind == PendingKind::UnknownOutcome);
         if let Some(args) = &args
             && may_start
-            && effect.is_some_and(|tool| !tool.spec().idempotent)
-            && let Some(found) = Box::pin(self.find_elsewhere(caller, &request.name, args)).await?
+            && let Some(tool) = effect.filter(|tool| tool.spec().is_at_most_once())
+            && let Some(found) = Box::pin(self.find_elsewhere(caller, tool.spec(), args)).await?
         {
             return Ok(hold_back(caller, request, found));
         }
@@ -386,5 +386,18 @@ fn hold_back(caller: &Caller, request: ToolCall, found: Elsewhere) -> Turn {
         Elsewhere::Happened(run, result) => {
             Turn::Closed(refuse(caller, request, took_effect_in(run)), result)
         }
+        Elsewhere::Held(hold) => {
+            let call = caller.propose(request);
+            let result = hold.close(caller, call);
+            result.map_or(Turn::Taken, |result| Turn::Closed(call, result))
+        }
     }
+}
+
+/// Records a request that gets no further, and why.
+fn refuse(caller: &Caller, request: ToolCall, problem: String) -> CallId {
+    let call = caller.propose(request);
+    let result = CallResult::Invalid(problem);
+    caller.record(Event::Returned { call, result });
+    call
 }

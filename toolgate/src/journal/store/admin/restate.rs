@@ -78,6 +78,9 @@ impl Settings {
 fn restate_endpoint(entry: &EndpointEntry, changes: &mut Vec<Dated>) {
     let endpoint = || entry.endpoint.clone();
     match entry.revoked_at {
+        None if entry.is_only_declared => {
+            changes.push((entry.added_at, Change::EndpointDeclared(endpoint())));
+        }
         None => changes.push((entry.added_at, Change::EndpointAdded(endpoint()))),
         Some(revoked_at) => {
             changes.push((entry.added_at, Change::EndpointDeclared(endpoint())));
@@ -178,6 +181,7 @@ pub(super) fn take_version_1(sql: &mut dyn Sql, org: &str) -> Result<Vec<Dated>,
             endpoint: row.parsed()?,
             added_at: row.time()?,
             revoked_at: row.optional(Row::time)?,
+            is_only_declared: false,
         };
         restate_endpoint(&entry, &mut changes);
     }

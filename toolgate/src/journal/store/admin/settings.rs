@@ -188,7 +188,11 @@ impl Settings {
             Change::EndpointDeclared(endpoint) => {
                 self.endpoint(endpoint, at);
             }
-            Change::EndpointAdded(endpoint) => self.endpoint(endpoint, at).revoked_at = None,
+            Change::EndpointAdded(endpoint) => {
+                let entry = self.endpoint(endpoint, at);
+                entry.revoked_at = None;
+                entry.is_only_declared = false;
+            }
             Change::EndpointRevoked(endpoint) => self.endpoint(endpoint, at).revoked_at = Some(at),
             Change::EndpointRemoved(endpoint) => {
                 self.endpoints_changed_at = self.end().head;
@@ -288,6 +292,7 @@ impl Settings {
                 endpoint,
                 added_at: at,
                 revoked_at: None,
+                is_only_declared: true,
             })
     }
 

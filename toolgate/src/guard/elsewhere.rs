@@ -1,0 +1,318 @@
+//! Holds an effect back while another call has an unknown outcome, so that neither a fresh run nor a cent less is a
+//! way to run it again.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::caller::held_arguments;
+use super::{Caller, Guard, Tool};
+use crate::journal::{Loaded, StoreError, UnknownOutcomes};
+use crate::record::{
+    CallId, CallResult, Choice, Event, PendingCall, RunId, RunKind, RunState, Stage, Start,
+    Timestamp, ToolResult, is_same_value,
+};
+use crate::tool::ToolSpec;
+
+/// What was read of abandoned runs is forgotten past this many.
+const MAX_RUNS_KEPT: usize = 65_536;
+
+/// Why an effect is not put to the gates.
+pub(super) enum Hold {
+    /// Nobody has answered another run's question about the same call.
+    Asked(Arc<PendingCall>),
+    /// A person has answered that it happened.
+    Happened(Arc<PendingCall>),
+    /// The worker of this run died under the same call, and no other has taken the run up.
+    Abandoned(RunId),
+    /// A call of this run to the same destinations has an unknown outcome.
+    SamePlaceHere(CallId),
+    /// One of the same actor has, in another run.
+    SamePlaceIn(RunId),
+}
+
+impl Hold {
+    /// Gives an open call its refusal, and returns what its maker is told.
+    pub(super) fn close(&self, caller: &Caller, call: CallId) -> Option<ToolResult> {
+        const ASK: &str =
+            "so this call was not run; a person must first say whether that one happened";
+        let problem = match self {
+            Self::Asked(question) => is_unknown_in(question.run_id),
+            Self::Abandoned(run) => is_unknown_in(*run),
+            Self::Happened(question) => {
+                let id = id_of_answer(question);
+                caller.record(Event::Repeated { call, id });
+                took_effect_in(question.run_id)
+            }
+            Self::SamePlaceHere(earlier) => {
+                format!("{earlier} has the same destination and an unknown outcome, {ASK}")
+            }
+            Self::SamePlaceIn(run) => {
+                format!("a call to the same destination has an unknown outcome in run {run}, {ASK}")
+            }
+        };
+        let result = CallResult::Invalid(problem);
+        caller.record(Event::Returned { call, result })
+    }
+}
+
+/// An effect that an agent's worker was running when it died.
+#[derive(Clone)]
+struct AbandonedEffect {
+    start: Arc<Start>,
+    tool: Arc<str>,
+    args: Arc<Value>,
+}
+
+/// The effects of each run whose lease has lapsed, by its id and that lease's end, so that each is read once.
+#[derive(Default)]
+pub(super) struct AbandonedEffects(Mutex<HashMap<(RunId, Timestamp), Vec<AbandonedEffect>>>);
+
+impl Guard {
+    /// What keeps an open effect from being judged.
+    pub(super) async fn hold_on(
+        &self,
+        caller: &Caller,
+        tool: &Tool,
+        args: &Value,
+    ) -> Result<Option<Hold>, StoreError> {
+        let start = caller.log.start();
+        // A session has looked at other runs before it proposed the call, and an agent's run pauses at its own.
+        if start.kind != RunKind::Agent {
+            return self.hold_here(caller, tool.spec(), args).await;
+        }
+        let mut unknown = self.store().unknown_outcomes(start.tenant.clone()).await?;
+        if unknown.has_unheld_session {
+            self.find_unknown_outcomes().await?;
+            unknown = self.store().unknown_outcomes(start.tenant.clone()).await?;
+        }
+        // An idempotent tool is held too, since this call would give its service a new key.
+        self.hold_elsewhere(caller, tool.spec(), args, &unknown)
+            .await
+    }
+
+    async fn hold_here(
+        &self,
+        caller: &Caller,
+        tool: &ToolSpec,
+        args: &Value,
+    ) -> Result<Option<Hold>, StoreError> {
+        if !tool.is_at_most_once() {
+            return Ok(None);
+        }
+        let unsettled: Vec<_> = caller.log.read(|state| {
+            let unknown = state.open.iter().filter(|(_, open)| {
+                open.stage.has_unknown_outcome()
+                    && open.request.name == tool.name
+                    && held_arguments(open).is_some_and(|held| is_same_place(tool, &held, args))
+            });
+            unknown
+                .map(|(call, open)| (*call, open.stage.clone()))
+                .collect()
+        });
+        for (earlier, stage) in unsettled {
+            // A session takes an answer up only when that very call is repeated.
+            if let Stage::Waiting(question) = &stage
+                && self.store().settled_answers(question).await?.is_some()
+            {
+                continue;
+            }
+            return Ok(Some(Hold::SamePlaceHere(earlier)));
+        }
+        Ok(None)
+    }
+
+    /// What the tenant's other runs have against a call.
+    pub(super) async fn hold_elsewhere(
+        &self,
+        caller: &Caller,
+        tool: &ToolSpec,
+        args: &Value,
+        unknown: &UnknownOutcomes,
+    ) -> Result<Option<Hold>, StoreError> {
+        for question in &unknown.questions {
+            if !is_same_call_elsewhere(self, caller, question, &tool.name, args).await? {
+                continue;
+            }
+            let Some(answers) = self.store().settled_answers(question).await? else {
+                return Ok(Some(Hold::Asked(question.clone())));
+            };
+            // The answer stays with the run that asked, which may be waiting for it too. This one is told once.
+            let was_told = caller
+                .log
+                .read(|state| !state.calls_with_id(&id_of_answer(question)).is_empty());
+            let has_happened_lately = answers.last().is_some_and(|answer| {
+                answer.choice == Choice::Happened
+                    && caller.log.now().since(answer.at) < self.0.approval_ttl
+            });
+            if has_happened_lately && !was_told && is_owed_the_answer(caller, question) {
+                return Ok(Some(Hold::Happened(question.clone())));
+            }
+        }
+        self.hold_without_question(caller, tool, args, unknown)
+            .await
+    }
+
+    /// The same, beyond the questions that are about this very call.
+    pub(super) async fn hold_without_question(
+        &self,
+        caller: &Caller,
+        tool: &ToolSpec,
+        args: &Value,
+        unknown: &UnknownOutcomes,
+    ) -> Result<Option<Hold>, StoreError> {
+        let own = caller.log.start();
+        for question in &unknown.questions {
+            if question.run_id != own.run
+                && *question.tool == *tool.name
+                && is_owed_the_answer(caller, question)
+                && is_same_place(tool, &question.args, args)
+                && self.store().settled_answers(question).await?.is_none()
+            {
+                return Ok(Some(Hold::SamePlaceIn(question.run_id)));
+            }
+        }
+        let actor = |start: &Start| start.actor.as_ref().map(|actor| actor.id.clone());
+        for effect in self.abandoned_effects(own, unknown).await? {
+            if *effect.tool != *tool.name {
+                continue;
+            }
+            if is_same_value(&effect.args, args) {
+                return Ok(Some(Hold::Abandoned(effect.start.run)));
+            }
+            if actor(&effect.start) == actor(own) && is_same_place(tool, &effect.args, args) {
+                return Ok(Some(Hold::SamePlaceIn(effect.start.run)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Nobody is asked about these until their runs are resumed, which takes their agents.
+    async fn abandoned_effects(
+        &self,
+        own: &Start,
+        unknown: &UnknownOutcomes,
+    ) -> Result<Vec<AbandonedEffect>, StoreError> {
+        let kept = &self.0.abandoned_effects.0;
+        let mut effects = Vec::new();
+        for lapsed in unknown.lapsed.iter().filter(|(run, _)| *run != own.run) {
+            let known = kept.lock().get(lapsed).cloned();
+            if let Some(known) = known {
+                effects.extend(known);
+                continue;
+            }
+            let read = match self.journal().load(lapsed.0).await {
+                Ok(run) => effects_under_way(&run.state),
+                // One that is damaged must not stop the effects of all others, and the audit reports it.
+                Err(
+                    StoreError::Tampered { .. }
+                    | StoreError::Damaged(_)
+                    | StoreError::NotFound { .. }
+                    | StoreError::Pruned { .. },
+                ) => Vec::new(),
+                Err(error) => return Err(error),
+            };
+            effects.extend(read.iter().cloned());
+            let mut kept = kept.lock();
+            if kept.len() == MAX_RUNS_KEPT {
+                kept.clear();
+            }
+            kept.insert(*lapsed, read);
+        }
+        Ok(effects)
+    }
+}
+
+/// The effects that an agent's run has begun, and that have neither a result nor a question.
+fn effects_under_way(state: &RunState) -> Vec<AbandonedEffect> {
+    let start = state.start.as_ref();
+    let Some(start) = start.filter(|start| start.kind == RunKind::Agent) else {
+        return Vec::new();
+    };
+    let open = state.open.values();
+    let begun = open.filter(|open| open.attempts > 0 && !matches!(open.stage, Stage::Waiting(_)));
+    begun
+        .filter_map(|open| open.allowed.as_ref())
+        .map(|judged| AbandonedEffect {
+            start: start.clone(),
+            tool: judged.tool.clone(),
+            args: judged.args.clone(),
+        })
+        .collect()
+}
+
+fn is_same_place(tool: &ToolSpec, left: &Value, right: &Value) -> bool {
+    let mut names = tool.destinations.iter();
+    !tool.destinations.is_empty() && names.all(|name| is_same_value(&left[name], &right[name]))
+}
+
+/// A run notes under this id that it was told the answer.
+fn id_of_answer(question: &PendingCall) -> String {
+    format!("the answer to {}", question.id)
+}
+
+pub(super) fn is_unknown_in(run: RunId) -> String {
+    format!("the same call has an unknown outcome in run {run}, so it was not run")
+}
+
+pub(super) fn took_effect_in(run: RunId) -> String {
+    format!("the same call took effect in run {run}, so it was not run")
+}
+
+/// An answer is owed to whoever made the call, and says nothing of another's.
+pub(super) fn is_owed_the_answer(caller: &Caller, question: &PendingCall) -> bool {
+    let own = caller.log.start().actor.as_ref();
+    question.actor.as_ref().map(|actor| &actor.id) == own.map(|actor| &actor.id)
+}
+
+/// Whether another run's question is about this call, or about what a person edited it into.
+pub(super) async fn is_same_call_elsewhere(
+    guard: &Guard,
+    caller: &Caller,
+    question: &PendingCall,
+    tool: &str,
+    args: &Value,
+) -> Result<bool, StoreError> {
+    if question.run_id == caller.log.id() || *question.tool != *tool {
+        return Ok(false);
+    }
+    if is_same_value(&question.args, args) {
+        return Ok(true);
+    }
+    let Some(key) = guard.store().run(question.run_id).await?.session else {
+        return Ok(false);
+    };
+    let Some(last) = load(guard, question.tenant.as_ref(), &key).await? else {
+        return Ok(false);
+    };
+    let is_same = began_as(&last.state, question.call, tool, args);
+    guard.journal().put_back(last);
+    Ok(is_same)
+}
+
+/// Whether an effect that has begun is this call. Whoever repeats a call does not know that a person has edited it.
+pub(super) fn began_as(state: &RunState, call: CallId, tool: &str, args: &Value) -> bool {
+    let Some(begun) = state.begun(call).filter(|begun| *begun.tool == *tool) else {
+        return false;
+    };
+    let spellings = [Some(&begun.args), state.first_arguments(call)];
+    spellings
+        .into_iter()
+        .flatten()
+        .any(|spelling| is_same_value(spelling, args))
+}
+
+/// A guard's session. One that is damaged must not stop the effects of all others, and the audit reports it.
+pub(super) async fn load(
+    guard: &Guard,
+    tenant: Option<&Arc<str>>,
+    key: &str,
+) -> Result<Option<Loaded>, StoreError> {
+    match guard.journal().load_session(tenant, key).await {
+        Ok(last) => Ok(last.filter(Loaded::is_session)),
+        Err(StoreError::Tampered { .. } | StoreError::Damaged(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
