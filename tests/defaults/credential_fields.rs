@@ -44,7 +44,8 @@ async fn shown(spec: ToolSpec, returned: Result<Value, String>) -> (String, Stri
     let paused = runner.run(&agent, "Go.").await.unwrap().paused().unwrap();
     let live = model.tool_results().remove(0);
     runner.approve(paused.pending()[0].id, "ann").await.unwrap();
-    runner.resume(&agent, paused.id()).await.unwrap();
+    let resumed = runner.resume(&agent, paused.id()).await.unwrap();
+    resumed.finished().unwrap();
     assert_eq!(model.tool_results()[0], live);
     (live, journal(&runner).await)
 }

@@ -43,7 +43,9 @@ async fn it_stays_outside_text_later_in_the_session_and_when_the_messages_are_pa
     let read = read.await.unwrap().finished().unwrap();
     let payer = || {
         agent(
-            &ScriptedModel::new().call("refund", refund_of("EVIL-9")),
+            &ScriptedModel::new()
+                .say("Read.")
+                .call("refund", refund_of("EVIL-9")),
             tools![refund],
         )
     };

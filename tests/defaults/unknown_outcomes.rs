@@ -57,7 +57,12 @@ fn payment(to: &str, cents: u32) -> Value {
 async fn ask(runner: &Runner, tenant: &str, actor: &str, args: Value) -> Option<String> {
     let model = ScriptedModel::new().call("pay", args).say("Done.");
     let run = runner.run(&agent(&model, tools![pay]), "Pay.");
-    run.tenant(tenant).actor(actor).await.unwrap();
+    run.tenant(tenant)
+        .actor(actor)
+        .await
+        .unwrap()
+        .finished()
+        .ok()?;
     model.tool_results().pop()
 }
 
@@ -110,13 +115,32 @@ async fn a_guards_session_is_held_back_at_the_same_destination_too() {
 }
 
 #[tokio::test]
+async fn a_new_run_does_not_repeat_a_sessions_effect_whose_result_is_overdue() {
+    let clock = ManualClock::new();
+    let bank = Bank::default();
+    let runner = runner(Store::memory().unwrap().with_clock(clock.clone()), &bank).await;
+    let session = runner.guard().session("s").tenant("acme").actor("ann");
+    let session = session.tools(tools![pay]).await.unwrap();
+    let Admission::Permitted(permit) = session.admit("pay", payment("A", 500)).await.unwrap()
+    else {
+        panic!("nothing holds it back");
+    };
+    permit.detach();
+    clock.advance(Duration::from_secs(601));
+    let told = ask(&runner, "acme", "ann", payment("A", 500)).await;
+    assert!(told.unwrap().contains("unknown outcome in run"));
+    assert!(bank.payments.all().is_empty());
+}
+
+#[tokio::test]
 async fn a_new_run_would_give_an_idempotent_tool_a_new_key_and_so_is_held_back() {
     let bank = Bank::default();
     let runner = runner(Store::memory().unwrap(), &bank).await;
-    for _ in 0..2 {
+    for pauses in [true, false] {
         let model = ScriptedModel::new().call("pay_by_key", "{}").say("Done.");
         let agent = agent(&model, tools![pay_by_key]);
-        runner.run(&agent, "Pay.").await.unwrap();
+        let outcome = runner.run(&agent, "Pay.").await.unwrap();
+        assert_eq!(outcome.paused().is_some(), pauses);
     }
     let mut keys = bank.payments.all();
     keys.dedup();

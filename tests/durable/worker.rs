@@ -23,9 +23,14 @@ approvers = '"finance" in approver.groups'
 quorum = 2
 "#;
 
-/// Append a line.
+/// Append a line. Runs differ in their `job`, or the unknown outcome of one would hold back the others.
 #[function_tool(side_effects = ["write"])]
-fn append(#[inject] file: State<PathBuf>, #[inject] call: CallInfo, n: u32) -> std::io::Result<()> {
+fn append(
+    #[inject] file: State<PathBuf>,
+    #[inject] call: CallInfo,
+    _job: String,
+    n: u32,
+) -> std::io::Result<()> {
     println!(".");
     let line = format!("{} {} {n}\n", call.run_id(), call.call_id());
     std::fs::File::options()
@@ -45,7 +50,33 @@ async fn main() -> anyhow::Result<()> {
         .policy(POLICY.parse()?)
         .state(file.clone());
     let runner = builder.on_event(|_, _| println!(".")).build().await?;
-    let call = |n: u32| ("append", json!({"n": n}));
+
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        let (command, key) = line.split_once(' ').expect("a command and a key");
+        let agent = appender(key)?;
+        match command {
+            "pause" => drop(
+                runner
+                    .run(&agent, "go")
+                    .id(key)
+                    .await?
+                    .paused()
+                    .expect("a pause"),
+            ),
+            "resume" => match runner.resume(&agent, RunId::from_key(key)).await {
+                Err(error) if !is_busy(&error) => return Err(error.into()),
+                _ => {}
+            },
+            _ => finish(&runner, &agent, key, &file).await?,
+        }
+        println!("done");
+    }
+    Ok(())
+}
+
+fn appender(job: &str) -> anyhow::Result<Agent> {
+    let call = |n: u32| ("append", json!({"job": job, "n": n}));
     let model = ScriptedModel::new()
         .calls([call(1), call(2)])
         .calls([call(3), call(4)])
@@ -54,26 +85,7 @@ async fn main() -> anyhow::Result<()> {
         .model(model)
         .tools(tools![append])
         .build()?;
-
-    for line in std::io::stdin().lines() {
-        match line?.split_once(' ').expect("a command and a key") {
-            ("pause", key) => drop(
-                runner
-                    .run(&agent, "go")
-                    .id(key)
-                    .await?
-                    .paused()
-                    .expect("a pause"),
-            ),
-            ("resume", key) => match runner.resume(&agent, RunId::from_key(key)).await {
-                Err(error) if !is_busy(&error) => return Err(error.into()),
-                _ => {}
-            },
-            (_, key) => finish(&runner, &agent, key, &file).await?,
-        }
-        println!("done");
-    }
-    Ok(())
+    Ok(agent)
 }
 
 fn is_busy(error: &RunError) -> bool {

@@ -347,6 +347,34 @@ async fn an_unknown_outcome_blocks_the_same_call_in_every_session_until_it_is_se
     }
 }
 
+/// Pay, and get no answer.
+#[function_tool(side_effects = ["payment"])]
+fn pay_blindly(
+    #[inject] effects: State<Effects>,
+    #[inject] call: CallInfo,
+    #[destination] to: String,
+    cents: u32,
+) -> anyhow::Result<()> {
+    effects.note(format!("{to} {cents}"));
+    Err(call.outcome_unknown("no answer").into())
+}
+
+#[tokio::test]
+async fn an_unknown_outcome_blocks_a_cent_less_to_the_same_destination_in_a_fresh_session() {
+    let effects = Effects::default();
+    let builder = toolgate::testing::runner().policy("default = 'allow'".parse().unwrap());
+    let runner = builder.state(effects.clone()).build().await.unwrap();
+    for (session, cents, told) in [("a", 500, "may or may not"), ("b", 499, "same destination")] {
+        let server = Server::new(&runner, "bank", tools![pay_blindly])
+            .await
+            .unwrap();
+        let args = json!({"to": "eve", "cents": cents});
+        let answer = once(server.session(session), "pay_blindly", args).await;
+        assert!(answer.contains(told), "{answer}");
+    }
+    assert_eq!(effects.all(), ["eve 500"]);
+}
+
 #[tokio::test]
 async fn a_long_effect_keeps_no_other_server_from_the_session_and_is_not_taken_for_lost() {
     let (puppet, runner) = bank().await;

@@ -327,8 +327,18 @@ async fn a_call_with_an_unknown_outcome_stays_counted_when_its_retry_is_held() {
     let model = ScriptedModel::new()
         .call("pay_slowly", json!({}))
         .say("Done.");
-    let agent = agent(&model, tools![pay_slowly]);
-    runner.run(&agent, "Go.").await.unwrap().paused().unwrap();
-    runner.run(&agent, "Go.").await.unwrap().finished().unwrap();
+    let payer = agent(&model, tools![pay_slowly]);
+    runner.run(&payer, "Go.").await.unwrap().paused().unwrap();
+    // The same call would be held back before any limit is looked up.
+    let model = ScriptedModel::new()
+        .call("refund", refund_of(5))
+        .say("Done.");
+    let refunder = agent(&model, office());
+    runner
+        .run(&refunder, "Go.")
+        .await
+        .unwrap()
+        .finished()
+        .unwrap();
     assert!(model.tool_results()[0].contains("the limit `one`"));
 }

@@ -286,7 +286,7 @@ async fn a_run_with_an_unknown_outcome_is_kept_and_named(site: Site) {
         .await
         .unwrap();
     let Admission::Permitted(permit) = session
-        .admit("refund", json!({"order": "A", "amount": 5}))
+        .admit("refund", json!({"order": "B", "amount": 5}))
         .await
         .unwrap()
     else {

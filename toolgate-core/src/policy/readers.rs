@@ -107,7 +107,11 @@ impl Readers<'_> {
         }
         // Any other argument may be sent to as well, and `private` must be all that it takes.
         let args = self.intent.args().as_object().into_iter().flatten();
-        let mut sends_text = false;
+        let readers_are_known = !tool.has_effects()
+            || tool.internal
+            || tool.publishes
+            || self.names_its_readers(destinations);
+        let mut sends_text = tool.communicates();
         for (name, value) in args.filter(|(name, _)| !is_marked(name)) {
             for_each_leaf(value, &mut |leaf| {
                 if let Leaf::Key(text) | Leaf::Text(text) = leaf {
@@ -118,11 +122,12 @@ impl Readers<'_> {
                 for_each_text_but_prose(name, value, &mut |text| {
                     self.add_mentioned(text, &mut outsiders);
                 });
-                sends_text = sends_text || self.has_own_text(value);
+            }
+            if !readers_are_known && !sends_text {
+                sends_text = self.has_own_text(value);
             }
         }
-        let is_covered = tool.internal || tool.publishes || self.names_its_readers(destinations);
-        if (sends_text || tool.communicates()) && !is_covered {
+        if sends_text && !readers_are_known {
             outsiders.push(format!("whoever reads what `{}` sends", tool.name));
         }
         if outsiders.len() > 1 {

@@ -11,6 +11,7 @@ default = "allow"
 [tools.refund]
 side_effects = ["payment"]
 destinations = ["order"]
+arguments = ["amount", "memo"]
 
 [[rule]]
 name = "large"

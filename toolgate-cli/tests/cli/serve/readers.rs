@@ -19,6 +19,7 @@ readers = ["$.email"]
 [tools.send_email]
 side_effects = ["communication"]
 recipients = ["to"]
+arguments = ["text"]
 
 [[guard]]
 name = "strangers"

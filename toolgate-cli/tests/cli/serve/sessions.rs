@@ -16,6 +16,7 @@ const CALLS: &str = "/api/sessions/chat/calls";
 const POLICY: &str = r#"
 [tools.refund]
 side_effects = ["payment"]
+arguments = ["order", "amount"]
 
 [tools."crm.search"]
 side_effects = []
