@@ -1,16 +1,13 @@
 //! The events that make up a run. Their JSON form is the stored format.
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    Answer, ApprovalId, CallId, Compaction, Cost, Digest, Evaluation, Image, Intercept, Json,
-    Message, OutputMarks, PendingCall, Reply, Ruling, RunId, Timestamp, ToolCall, ToolResult,
+    Actor, Answer, ApprovalId, CallId, Compaction, Cost, Digest, Evaluation, Image, Intercept,
+    Json, Message, OutputMarks, PendingCall, Reply, Ruling, RunId, Timestamp, ToolCall, ToolResult,
 };
 
 /// An event and its time: one link of a run's hash chain.
@@ -335,87 +332,6 @@ impl PolicyRef {
     }
 }
 
-/// Whom a run acts for.
-#[derive(Debug, Clone, PartialEq, Default, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Actor {
-    /// Their id in the application.
-    #[serde(default)]
-    pub id: String,
-    /// Their role.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub role: Option<String>,
-    /// The application's own fields.
-    #[serde(flatten)]
-    pub fields: BTreeMap<String, Value>,
-}
-
-impl Actor {
-    /// An actor with only an id.
-    pub fn new(id: impl Into<String>) -> Self {
-        Self {
-            id: id.into(),
-            ..Self::default()
-        }
-    }
-
-    /// Sets the role.
-    pub fn role(mut self, role: impl Into<String>) -> Self {
-        self.role = Some(role.into());
-        self
-    }
-
-    /// Adds one of their own addresses or accounts, to which private data may go. Their `id` and `email` count already.
-    ///
-    /// These are kept in the field `addresses`.
-    pub fn address(mut self, address: impl Into<String>) -> Self {
-        let address = Value::String(address.into());
-        match self.fields.entry("addresses".into()).or_default() {
-            Value::Array(known) => known.push(address),
-            none @ Value::Null => *none = vec![address].into(),
-            one => *one = vec![one.take(), address].into(),
-        }
-        self
-    }
-
-    /// The names under which they themselves receive things.
-    pub(crate) fn addresses(&self) -> impl Iterator<Item = &str> {
-        let fields = ["email", "addresses"]
-            .into_iter()
-            .filter_map(|name| self.fields.get(name));
-        let values = fields.flat_map(|field| {
-            field
-                .as_array()
-                .map_or(std::slice::from_ref(field), Vec::as_slice)
-        });
-        values.filter_map(Value::as_str).chain([self.id.as_str()])
-    }
-
-    /// Sets a field, which a policy reads as `actor.NAME`. The names `id` and `role` set those.
-    pub fn field(mut self, name: impl Into<String>, value: impl Into<Value>) -> Self {
-        let name = name.into();
-        let value = value.into();
-        match name.as_str() {
-            "id" => self.id = Json::from(&value).to_text().into_owned(),
-            "role" => self.role = Some(Json::from(&value).to_text().into_owned()),
-            _ => drop(self.fields.insert(name, value)),
-        }
-        self
-    }
-}
-
-impl From<&str> for Actor {
-    fn from(id: &str) -> Self {
-        Self::new(id)
-    }
-}
-
-impl From<String> for Actor {
-    fn from(id: String) -> Self {
-        Self::new(id)
-    }
-}
-
 /// A call as the gates saw it, and their ruling.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -482,99 +398,5 @@ impl Trust {
 impl Default for Trust {
     fn default() -> Self {
         Self::Whole(false)
-    }
-}
-
-/// Where a run stands.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum RunStatus {
-    /// A worker has it, or had it and died.
-    #[default]
-    Running,
-    /// It waits for people.
-    Paused,
-    /// It is a guard's session with no call under way, and takes more at any time.
-    Open,
-    /// It stopped on an error, and can be resumed.
-    Stopped,
-    /// It has its answer.
-    Finished,
-    /// It stopped on an error, for good.
-    Failed,
-    /// It was cancelled.
-    Cancelled,
-}
-
-impl RunStatus {
-    /// Whether nothing more can happen in the run.
-    pub fn is_final(self) -> bool {
-        matches!(self, Self::Finished | Self::Failed | Self::Cancelled)
-    }
-
-    /// Its name in lower case.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Running => "running",
-            Self::Paused => "paused",
-            Self::Open => "open",
-            Self::Stopped => "stopped",
-            Self::Finished => "finished",
-            Self::Failed => "failed",
-            Self::Cancelled => "cancelled",
-        }
-    }
-}
-
-impl fmt::Display for RunStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-impl FromStr for RunStatus {
-    type Err = serde::de::value::Error;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::deserialize(serde::de::value::StrDeserializer::new(
-            &text.to_ascii_lowercase(),
-        ))
-    }
-}
-
-/// A signature over the head of a run's chain.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Seal {
-    /// How many events it covers.
-    pub events: u64,
-    /// The hash of the last of them.
-    pub head: Digest,
-    /// The run's status at that point.
-    pub status: RunStatus,
-    /// The public key that is said to have signed, in hex. It only picks among the keys that a verifier trusts. A
-    /// working key has its certificate after it.
-    pub key: String,
-    /// The Ed25519 signature, in hex.
-    pub signature: String,
-}
-
-impl Seal {
-    /// A seal as it was stored. Nothing is checked.
-    pub fn new(
-        status: RunStatus,
-        events: u64,
-        head: Digest,
-        key: String,
-        signature: String,
-    ) -> Self {
-        Self {
-            events,
-            head,
-            status,
-            key,
-            signature,
-        }
     }
 }

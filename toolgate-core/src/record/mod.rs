@@ -1,5 +1,6 @@
 //! Plain data: ids, messages, decisions and events, and the fold that turns a run's events into its state.
 
+mod actor;
 pub(crate) mod addresses;
 mod amount;
 mod answer;
@@ -30,11 +31,13 @@ mod redaction;
 mod sandbox;
 mod secrets;
 mod seen;
+mod status;
 mod texts;
 mod time;
 mod vouch;
 pub(crate) mod words;
 
+pub use actor::Actor;
 pub use answer::{Answer, AnswerSignature, Choice, KnownBy};
 pub use approval::{Editable, PendingCall, PendingKind, Reason, Requirement};
 pub use approved::Vouchable;
@@ -50,8 +53,7 @@ pub use endpoint::{
     check_path,
 };
 pub use event::{
-    Actor, CallResult, Entry, Event, Judgement, PolicyRef, RunKind, RunStatus, Seal, Start,
-    StateType, Thread, Trust,
+    CallResult, Entry, Event, Judgement, PolicyRef, RunKind, Start, StateType, Thread, Trust,
 };
 pub use ids::{ApprovalId, CallId, Digest, InvalidId, RunId};
 pub use intercept::{Body, Content, Ending, Intercept};
@@ -60,6 +62,7 @@ pub use marks::OutputMarks;
 pub use message::{Image, Message, Native, Reply, ToolCall, ToolResult, Usage};
 pub use names::{fold_name, is_same_person};
 pub use sandbox::{Exit, ExitStatus, FileAccess, FileOperation, Fingerprint, Spawn};
+pub use status::{RunStatus, Seal};
 pub use time::Timestamp;
 
 pub use amount::{amount_of_float, float_of_amount, parse_amount};

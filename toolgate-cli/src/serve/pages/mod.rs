@@ -16,6 +16,7 @@ pub(super) mod run;
 pub(super) mod runs;
 pub(super) mod sign_in;
 mod timeline;
+mod timeline_items;
 pub(super) mod tools;
 mod warnings;
 

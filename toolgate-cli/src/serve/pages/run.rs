@@ -9,7 +9,8 @@ use toolgate::journal::{ApprovalRecord, Inspection, RecordedEvaluation, Trouble}
 use toolgate::record::{Choice, Entry, Event, RunKind, RunStatus, Start};
 
 use super::cards::Specs;
-use super::timeline::{Item, Timeline};
+use super::timeline::Timeline;
+use super::timeline_items::Item;
 use super::{Page, evaluations, given, receipt};
 use crate::serve::App;
 use crate::serve::access::Visitor;

@@ -4,39 +4,25 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use maud::{Markup, html};
-use serde_json::Value;
 use toolgate::Message;
 use toolgate::journal::{Inspection, Trouble};
 use toolgate::record::{
-    Answer, Body, CallId, CallResult, Choice, ClaimOutcome, Compaction, Content, Ending, Entry,
-    Evaluation, Event, ExitStatus, Intercept, Json, Judgement, Opinion, PendingKind, Reply, Thread,
-    Timestamp,
+    Answer, CallId, CallResult, Choice, Entry, Event, ExitStatus, Judgement, PendingKind, Reply,
+    Thread, Timestamp,
 };
 
 use super::cards::Specs;
+use super::timeline_items::{
+    Item, MAX_TEXT, answer, block, claims, compacted, decision, exchange, folded, item, json_text,
+    note, quotation,
+};
 use crate::serve::view::{self, Address, Line, Lines, Tone};
 
-/// How much of one value is shown. `toolgate audit export` gives all of it.
-const MAX_TEXT: usize = 8000;
 /// A page ends after the event that takes it past this many bytes.
 const MAX_PAGE: usize = 2 << 20;
 /// How many levels of sub-agents are set further in.
 const MAX_INDENT: usize = 3;
 const MAX_NAME: usize = 100;
-
-pub(super) struct Item {
-    pub(super) tone: Tone,
-    pub(super) title: Markup,
-    pub(super) body: Markup,
-}
-
-fn item(tone: Tone, title: Markup, body: Markup) -> Option<Item> {
-    Some(Item { tone, title, body })
-}
-
-fn note(tone: Tone, title: Markup) -> Option<Item> {
-    item(tone, title, html! {})
-}
 
 pub(super) struct Timeline<'a> {
     run: &'a Inspection,
@@ -416,136 +402,4 @@ fn happened_at(entry: &Entry) -> Timestamp {
         Event::Answered { answer, .. } | Event::PartlyApproved { answer, .. } => answer.at,
         _ => entry.at,
     }
-}
-
-fn compacted(compaction: &Compaction) -> Option<Item> {
-    let window = &compaction.window;
-    let title = html! {
-        "The conversation was shortened to fit the " (view::number(window.tokens)) " tokens of " code { (Line(&window.model)) }
-    };
-    let body = html! {
-        p.muted {
-            "The model now gets tool output only from the latest " (compaction.outputs_kept) " messages, and "
-            (view::number(compaction.output_limit as u64)) " bytes of each. This record keeps all of it."
-        }
-        @if let Some(summary) = &compaction.summary { (folded("The summary of earlier messages", block(&summary.text))) }
-    };
-    item(Tone::Plain, title, body)
-}
-
-fn answer(output: &Json) -> Markup {
-    match output.decode() {
-        Ok(Value::Null) => html! {},
-        Ok(Value::String(text)) => quotation(&text),
-        _ => view::json(output, MAX_TEXT),
-    }
-}
-
-fn decision(judged: &Judgement, destinations: &[String]) -> Option<Item> {
-    let ruling = &judged.ruling;
-    let enforced = ruling.opinions.first().map(Opinion::verdict);
-    let title = html! {
-        (view::verdict(ruling.verdict)) " " code { strong { (Line(&judged.tool)) } } " "
-        span.muted { (judged.call) " by " (Line(&judged.agent)) @if ruling.approval.is_some() { ", on a person's approval" } }
-    };
-    let body = html! {
-        (view::arguments(&judged.args, destinations, MAX_TEXT))
-        @for each in &ruling.opinions { (opinion(&each.gate, each)) }
-        @if let Some(shadow) = ruling.shadow.as_ref().filter(|shadow| Some(shadow.verdict()) != enforced) {
-            (opinion("shadow policy", shadow))
-        }
-    };
-    item(ruling.verdict.into(), title, body)
-}
-
-fn opinion(gate: &str, opinion: &Opinion) -> Markup {
-    html! {
-        p.muted {
-            (Line(gate)) ": "
-            @if let Some(decision) = opinion.decision() {
-                (decision.verdict) @for rule in &decision.rules { " · " code { (Line(&rule.name)) } }
-            } @else { "could not decide" }
-            @if !opinion.reason().is_empty() { " · " (Lines(opinion.reason())) }
-        }
-    }
-}
-
-fn exchange(intercept: &Intercept, by: Markup) -> Option<Item> {
-    let (tone, outcome, cause) = match (&intercept.ending, intercept.status) {
-        (Ending::Blocked(cause), _) => (Tone::Bad, "blocked".to_owned(), Some(cause)),
-        (Ending::Failed(cause), _) => (Tone::Bad, "failed".to_owned(), Some(cause)),
-        (_, Some(status @ ..400)) => (Tone::Plain, status.to_string(), None),
-        (_, status) => (
-            Tone::Wait,
-            status.map_or("no answer".to_owned(), |status| status.to_string()),
-            None,
-        ),
-    };
-    let title = html! {
-        (view::badge(tone, outcome)) " " code { (Line(&intercept.method)) " " (view::clipped(&intercept.url, 500)) } " "
-        span.muted { "by " (by) " · " (intercept.duration_us / 1000) " ms" }
-    };
-    let body = html! {
-        @if let Some(cause) = cause { p.muted { (Lines(cause)) } }
-        @if let Some(request) = &intercept.request { (http_body("Request", request)) }
-        @if let Some(response) = &intercept.response { (http_body("Response", response)) }
-    };
-    item(tone, title, body)
-}
-
-fn http_body(label: &str, body: &Body) -> Markup {
-    let unit = if body.size == 1 { "byte" } else { "bytes" };
-    let content = match &body.content {
-        Some(Content::Json(json)) => view::json(json, MAX_TEXT),
-        Some(Content::Text(text) | Content::Base64(text)) => block(text),
-        None => html! { p.muted { "The body was not kept." } },
-    };
-    folded(
-        format!("{label}, {} {unit}", view::number(body.size)),
-        content,
-    )
-}
-
-pub(super) fn claims(evaluation: &Evaluation) -> Option<Item> {
-    let tone = |outcome| match outcome {
-        ClaimOutcome::Pass => Tone::Good,
-        ClaimOutcome::Error => Tone::Wait,
-        ClaimOutcome::Caught => Tone::Bad,
-    };
-    let body = html! {
-        @for claim in &evaluation.per_claim {
-            div.claim {
-                p { (view::badge(tone(claim.result), claim.result.to_string())) " " code { (Line(&claim.action_name)) " " (Line(&claim.json_path)) } @if let Some(call) = claim.call { " " span.muted { (call) } } }
-                @for (label, value) in [("Claimed", &claim.claimed), ("Recorded", &claim.recorded)] {
-                    // As JSON, so that "5" and 5 differ.
-                    div { small { (label) } (block(value.as_ref().map_or("nothing", |value| value.get()))) }
-                }
-                @if let Some(detail) = &claim.detail { p.muted { (Lines(detail)) } }
-            }
-        }
-        @for error in &evaluation.errors { p.muted { (Lines(error)) } }
-    };
-    let overall = tone(evaluation.outcome);
-    item(
-        overall,
-        html! { (view::badge(overall, evaluation.outcome.to_string())) " " strong { "Claims were checked" } },
-        body,
-    )
-}
-
-fn quotation(text: &str) -> Markup {
-    html! { blockquote { (view::clipped(text, MAX_TEXT)) } }
-}
-
-fn block(text: &str) -> Markup {
-    view::block(text, MAX_TEXT)
-}
-
-/// Text that is meant to be JSON, and may not be.
-fn json_text(text: &str) -> Markup {
-    Json::parse(text).map_or_else(|_| block(text), |json| view::json(&json, MAX_TEXT))
-}
-
-fn folded(summary: impl maud::Render, content: Markup) -> Markup {
-    html! { details { summary { (summary) } (content) } }
 }

@@ -22,7 +22,7 @@ const RESULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a step waits for other processes' steps, beyond the time that one step's gates may take.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_RETRY: Duration = Duration::from_millis(1);
-const LONGEST_RETRY: Duration = Duration::from_millis(20);
+const LONGEST_RETRY: Duration = Duration::from_millis(5);
 
 /// Queues the steps of one session within this process, so that only other processes have to be polled for.
 #[derive(Default)]
@@ -77,6 +77,31 @@ impl Held<'_> {
     }
 }
 
+/// Tries again while another process has the session.
+pub(super) async fn patiently<T, F>(
+    guard: &Guard,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T, GuardError>
+where
+    F: Future<Output = Result<T, GuardError>>,
+{
+    let mut pauses = backon::ExponentialBuilder::new()
+        .with_min_delay(FIRST_RETRY)
+        .with_max_delay(LONGEST_RETRY)
+        .with_total_delay(Some(guard.gates().timeout.saturating_add(BUSY_TIMEOUT)))
+        .without_max_times()
+        .with_jitter()
+        .build();
+    loop {
+        match attempt().await {
+            Err(GuardError::Store(StoreError::Busy(_))) if let Some(pause) = pauses.next() => {
+                tokio::time::sleep(pause).await;
+            }
+            done => return done,
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum IfNew {
     Begin,
@@ -115,21 +140,7 @@ impl Session {
             .session_locks
             .lock((self.0.tenant.clone(), self.0.key.clone()))
             .await;
-        let mut pauses = backon::ExponentialBuilder::new()
-            .with_min_delay(FIRST_RETRY)
-            .with_max_delay(LONGEST_RETRY)
-            .with_total_delay(Some(guard.gates().timeout.saturating_add(BUSY_TIMEOUT)))
-            .without_max_times()
-            .with_jitter()
-            .build();
-        let log = loop {
-            match self.try_hold(if_new).await {
-                Err(GuardError::Store(StoreError::Busy(_))) if let Some(pause) = pauses.next() => {
-                    tokio::time::sleep(pause).await;
-                }
-                held => break held?,
-            }
-        };
+        let log = patiently(guard, || self.try_hold(if_new)).await?;
         let Some(log) = log else { return Ok(None) };
         let caller = guard.caller(log);
         self.close_leftovers(&caller).await?;

@@ -7,13 +7,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::BackoffBuilder as _;
 use serde::Serialize;
 
 use super::lease::let_go;
 use super::{Owner, ServedSession};
 use crate::ConfigError;
 use crate::guard::session::Session;
+use crate::guard::session::hold::patiently;
 use crate::guard::{Caller, Guard, GuardError};
 use crate::journal::{Loaded, RunLog, StoreError, generation_key};
 use crate::record::{
@@ -22,10 +22,6 @@ use crate::record::{
 };
 
 const IDLE: Duration = Duration::from_secs(30 * 60);
-/// How long a step waits for other processes' steps, beyond the time that one step's gates may take.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(30);
-const FIRST_RETRY: Duration = Duration::from_millis(1);
-const LONGEST_RETRY: Duration = Duration::from_millis(5);
 /// The agent of a generation that a reset begins.
 const RESET_AGENT: &str = "mcp:toolgate";
 /// Stands where a person's name would.
@@ -69,28 +65,6 @@ fn split_key(key: &str) -> (&str, u32) {
     let numbered = key.rsplit_once('#');
     let numbered = numbered.and_then(|(name, number)| Some((name, number.parse().ok()?)));
     numbered.unwrap_or((key, 1))
-}
-
-/// Tries again while another process has the session.
-async fn patiently<T, F>(guard: &Guard, mut attempt: impl FnMut() -> F) -> Result<T, GuardError>
-where
-    F: Future<Output = Result<T, GuardError>>,
-{
-    let mut pauses = backon::ExponentialBuilder::new()
-        .with_min_delay(FIRST_RETRY)
-        .with_max_delay(LONGEST_RETRY)
-        .with_total_delay(Some(guard.gates().timeout.saturating_add(BUSY_TIMEOUT)))
-        .without_max_times()
-        .with_jitter()
-        .build();
-    loop {
-        match attempt().await {
-            Err(GuardError::Store(StoreError::Busy(_))) if let Some(pause) = pauses.next() => {
-                tokio::time::sleep(pause).await;
-            }
-            done => return done,
-        }
-    }
 }
 
 impl ServedSession {
