@@ -55,9 +55,11 @@ impl<'a> RunsStatement<'a> {
         numbers AS (SELECT jsonb_object_agg(key, no) AS by_key FROM written),
         appended AS (
             INSERT INTO toolgate_events (run, seq, hash, body)
-            SELECT (by_key -> e.key)::int8, e.seq, e.hash, e.body
-            FROM numbers, unnest($27::text[], $28::int8[], $29::bytea[], $30::text[]) AS e(key, seq, hash, body)
-            WHERE jsonb_exists(by_key, e.key))
+            SELECT * FROM (
+                SELECT (by_key -> unnest($27::text[]))::int8 AS run,
+                       unnest($28::int8[]), unnest($29::bytea[]), unnest($30::text[])
+                FROM numbers) e
+            WHERE run IS NOT NULL)
         SELECT * FROM written";
 
     pub(super) fn new(batch: &'a Batch<'a>, now: Option<Timestamp>) -> Self {
