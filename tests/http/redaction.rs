@@ -114,6 +114,34 @@ async fn a_value_that_a_server_or_the_model_chose_erases_nothing_from_tool_outpu
 }
 
 #[tokio::test]
+async fn a_field_in_the_conversation_erases_nothing_once_it_has_been_sent_to_the_model() {
+    /// Read a ticket.
+    #[function_tool(side_effects = [])]
+    fn read_ticket() -> &'static str {
+        r#"My settings have "password": "ORD-12345678" in them."#
+    }
+    let server = Server::start(|seen| {
+        let call = |name| json!({"tool_calls": [{"id": name, "function": {"name": name, "arguments": "{}"}}]});
+        let turns = [call("read_ticket"), call("read_file"), json!({"content": FILE})];
+        json!({"choices": [{"message": turns[seen.number]}]}).to_string()
+    })
+    .await;
+    let agent = Agent::builder("test")
+        .model(ChatCompletions::new(&server.url, "m").unwrap())
+        .tools(tools![read_ticket, read_file])
+        .build()
+        .unwrap();
+    let runner = testing::runner().build().await.unwrap();
+    let run = runner.run(&agent, "go").await.unwrap().finished().unwrap();
+
+    let Message::Tool(file) = &run.messages()[4] else {
+        panic!("{:?}", run.messages())
+    };
+    assert_eq!(file.content.to_text(), FILE);
+    assert_eq!(run.output(), FILE);
+}
+
+#[tokio::test]
 async fn a_cookie_leaves_its_clients_record_only_and_an_honest_claim_on_it_passes() {
     let server = shop().await;
     let (runner, _) = client_for(&server).await;

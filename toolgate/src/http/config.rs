@@ -48,7 +48,18 @@ pub struct ClientConfig {
     secret_fields: Vec<String>,
     root_certificates: Option<PathBuf>,
     max_response_bytes: Option<u64>,
-    is_mcp: bool,
+    peer: Peer,
+}
+
+/// What a client talks to.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Peer {
+    #[default]
+    Api,
+    /// Its requests carry the conversation, which anyone may have written in.
+    Model,
+    /// Its responses carry a tool's own result, which says how the call went and is handed on unchanged.
+    Mcp,
 }
 
 /// Shows no URL, since its path or query may hold a secret.
@@ -188,7 +199,14 @@ impl ClientConfig {
     #[cfg(feature = "mcp")]
     pub(crate) fn for_mcp(self) -> Self {
         Self {
-            is_mcp: true,
+            peer: Peer::Mcp,
+            ..self
+        }
+    }
+
+    pub(crate) fn for_models(self) -> Self {
+        Self {
+            peer: Peer::Model,
             ..self
         }
     }
@@ -208,8 +226,7 @@ pub(crate) struct Client {
     pub(super) headers: HeaderMap,
     /// The one origin that its sensitive headers go to, if it has any.
     credential_origin: Option<Origin>,
-    /// Its responses carry a tool's own result, which says how the call went and is handed on unchanged.
-    pub(super) is_mcp: bool,
+    pub(super) peer: Peer,
     pub(super) secret_fields: Vec<String>,
     pub(super) max_response: u64,
     pub(super) pools: Arc<Pools>,
@@ -276,7 +293,7 @@ impl Client {
         Ok(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             credential_origin,
-            is_mcp: config.is_mcp,
+            peer: config.peer,
             declared: (!endpoints.is_empty()).then(|| endpoints.iter().cloned().collect()),
             queries: endpoints[config.endpoints.len()..]
                 .iter()

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use sha2::Digest as _;
 
+use super::config::Peer;
 use super::error::BlockedBy;
 use super::limits::is_query;
 use super::outcome::{PossibleEffects, is_refusal};
@@ -204,9 +205,13 @@ impl Exchange {
         let body = if body.is_empty() {
             None
         } else {
-            Some(describe(
-                &redactor.body(body, BodyKind::of(request.headers())),
-            ))
+            // A page that the model has read must not get to name the application's secrets.
+            let writer = match client.peer {
+                Peer::Model => Author::Server,
+                Peer::Api | Peer::Mcp => author,
+            };
+            let kind = BodyKind::of(request.headers());
+            Some(describe(&scope.redactor(client, writer).body(body, kind)))
         };
         let url = redactor.url(request.url());
         let method = request.method().to_string();
@@ -267,7 +272,7 @@ impl Exchange {
     pub(super) fn answered(&self, response: &reqwest::Response) -> Result<(), HttpError> {
         let status = response.status();
         // An MCP server's answer carries the tool's own result, which says how the call went.
-        if is_refusal(status) || (self.client.is_mcp && status.is_success()) {
+        if is_refusal(status) || (self.client.peer == Peer::Mcp && status.is_success()) {
             self.update_effects(|requests| requests.remove(self.id));
         } else {
             self.update_effects(|requests| requests.answered(self.id, status));

@@ -257,6 +257,7 @@ impl AgentConfig {
             network.secrets.learn(secret.expose_secret());
         }
         let config = ClientConfig::default()
+            .for_models()
             .endpoints(self.models.iter().flat_map(|model| &model.endpoints));
         let client = network.client_from("model", config.max_response_bytes(MAX_MODEL_RESPONSE))?;
         Box::pin(guard.prepare(self.tools.toolbox(), vec![client.clone()])).await?;

@@ -20,6 +20,7 @@ pub(super) use self::names::{is_credential_name, is_named, is_secret_header};
 pub(crate) use self::output::CredentialFields;
 pub(super) use self::traffic::CallTraffic;
 use super::Client;
+use super::config::Peer;
 use crate::REDACTED;
 use crate::record::{Json, Secrets};
 
@@ -31,7 +32,7 @@ const MIN_TOKEN: usize = 16;
 pub(super) enum Author {
     /// The code that made the request. It may be passing on what it got from others.
     Caller,
-    /// A response, a request that follows a redirect, or a confined program's request.
+    /// A response, a request that follows a redirect, a confined program's request, or a model's conversation.
     Server,
 }
 
@@ -132,7 +133,7 @@ impl Redactor<'_> {
 
     /// Where to note a secret field, so that it is also taken out of the tool's output.
     fn output(&self) -> Option<&CallTraffic> {
-        if self.client.is_mcp {
+        if self.client.peer == Peer::Mcp {
             None
         } else {
             self.traffic

@@ -62,21 +62,20 @@ pub(in crate::http) fn is_named(name: &str, named: &[String]) -> bool {
 }
 
 pub(in crate::http) fn is_credential_name(name: &str) -> bool {
-    // This runs for each key of each body, and the last letter rules out nearly every ending at once.
-    let Some(last) = letters(name).next_back() else {
+    // This runs for each key of each body, and the last three letters rule out nearly every name at once.
+    let mut backwards = letters(name).rev();
+    let [Some(last), Some(second), Some(third)] = [(); 3].map(|()| backwards.next()) else {
         return false;
     };
-    let ends_with = |ending: &&str| {
-        ending.as_bytes().last() == Some(&last)
-            && letters(name)
-                .rev()
-                .take(ending.len())
-                .eq(ending.bytes().rev())
+    let could_be = |known: &str| known.as_bytes().ends_with(&[third, second, last]);
+    let ends_with = |ending: &str| {
+        let tail = letters(name).rev().take(ending.len());
+        tail.eq(ending.bytes().rev())
     };
-    CREDENTIAL_ENDINGS.iter().any(ends_with)
-        || CREDENTIAL_NAMES
-            .iter()
-            .any(|known| letters(name).eq(known.bytes()))
+    let mut endings = CREDENTIAL_ENDINGS.iter();
+    let mut names = CREDENTIAL_NAMES.iter();
+    endings.any(|ending| could_be(ending) && ends_with(ending))
+        || names.any(|known| could_be(known) && same_name(known, name))
 }
 
 pub(super) fn is_secret_in_query(name: &str) -> bool {

@@ -50,12 +50,9 @@ impl CredentialFields<'_> {
     fn is_credential(self, name: &str, written: &str) -> bool {
         let length = written.trim_matches('"').len();
         if is_credential_name(name) {
-            return length
-                >= if written.starts_with('"') {
-                    1
-                } else {
-                    MIN_DIGITS
-                };
+            let is_string = written.starts_with('"');
+            let shortest = if is_string { 1 } else { MIN_DIGITS };
+            return length >= shortest;
         }
         // A tool that takes a `token` gives the cursor of its next page, which the model needs.
         let is_cursor = || self.0.spec().parameters["properties"].get(name).is_some();
