@@ -28,6 +28,11 @@ impl Place {
         Ok(self.scope(Store::open_existing(self.location()?).await?))
     }
 
+    /// The same for a command that only looks. It leaves a store of an earlier release as that release wrote it.
+    pub(crate) async fn open_to_read(&self) -> Result<Store, StoreError> {
+        Ok(self.scope(Store::open_to_read(self.location()?).await?))
+    }
+
     /// Opens the store, and creates it if need be: for commands that make sense before any agent has run.
     pub(crate) async fn open_or_create(&self) -> Result<Store, StoreError> {
         Ok(self.scope(Store::open(self.location()?).await?))

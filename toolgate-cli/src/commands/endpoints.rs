@@ -46,7 +46,7 @@ impl Command {
                 }
                 list(&store, |entry| endpoints.contains(&entry.endpoint), output).await
             }
-            Self::List => list(&place.open_existing().await?, |_| true, output).await,
+            Self::List => list(&place.open_to_read().await?, |_| true, output).await,
             Self::Revoke(entries) => {
                 let endpoints = entries.parse()?;
                 let store = place.open_existing().await?;
@@ -84,7 +84,7 @@ impl Command {
                 })
             }
             Self::Check { request } => {
-                check(&place.open_existing().await?, &request.join(" "), output).await
+                check(&place.open_to_read().await?, &request.join(" "), output).await
             }
         }
     }

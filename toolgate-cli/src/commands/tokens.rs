@@ -61,7 +61,7 @@ pub(crate) async fn run(command: Command, place: &Place, output: Output) -> anyh
             })
         }
         Command::List => {
-            let store = place.open_existing().await?;
+            let store = place.open_to_read().await?;
             note_unadopted(&store).await?;
             let tokens = store.tokens().await?;
             output.show(&tokens, || {

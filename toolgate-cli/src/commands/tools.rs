@@ -4,7 +4,7 @@ use crate::output::{Output, Table};
 use crate::place::Place;
 
 pub(crate) async fn run(place: &Place, output: Output) -> anyhow::Result<()> {
-    let tools = place.open_existing().await?.tools().await?;
+    let tools = place.open_to_read().await?.tools().await?;
     output.show(&tools, || {
         let mut table = Table::new(
             ["TOOL", "SIDE EFFECTS", "DESCRIPTION"],

@@ -116,3 +116,45 @@ async fn doctor_names_each_fault_and_creates_nothing() {
         assert!(!ran.stdout.contains("hunter2"), "{ran:?}");
     }
 }
+
+#[test]
+fn a_command_that_only_looks_leaves_a_released_store_as_it_is() {
+    let project = Project::new();
+    let released = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/formats/v1/toolgate.db"
+    );
+    std::fs::copy(released, project.path("old.db")).unwrap();
+    project.write("toolgate.toml", "default = 'allow'");
+    let run = |line: &str| {
+        let mut command = project.command(&line.split(' ').collect::<Vec<_>>());
+        command.args(["--store", "old.db"]);
+        Ran::of(command.env("TOOLGATE_SIGNING_KEY", "02".repeat(32))).ok()
+    };
+    let version_of = |file: &str| -> u32 {
+        let database = rusqlite::Connection::open(project.path(file)).unwrap();
+        let statement = "SELECT version FROM toolgate_format";
+        database.query_row(statement, [], |row| row.get(0)).unwrap()
+    };
+    let looks = [
+        "runs list --json",
+        "approvals list --json",
+        "endpoints list --json",
+        "tokens list --json",
+        "tools --json",
+        "mcp changes --json",
+        "mcp sessions --json",
+        "policy check",
+        "policy replay",
+        "audit verify",
+    ];
+
+    let before = looks.map(run);
+    run("audit export --since 2000-01-01 --output bundle.jsonl");
+    run("store backup backup.db");
+    assert_eq!([version_of("old.db"), version_of("backup.db")], [1, 1]);
+
+    run("doctor");
+    assert_eq!(version_of("old.db"), toolgate::journal::FORMAT_VERSION);
+    assert_eq!(looks.map(run), before);
+}

@@ -72,7 +72,7 @@ impl Options {
 }
 
 pub(super) async fn run(options: Options, place: &Place, output: Output) -> anyhow::Result<()> {
-    let store = place.open_existing().await?;
+    let store = place.open_to_read().await?;
     if let Some(run) = &options.run {
         let record = store.read_run(store.find_run(run).await?).await?;
         let mut to = options.open()?;

@@ -76,7 +76,7 @@ impl Command {
                 checkpoint, keys, ..
             } => verify_store(place, checkpoint.as_deref(), &keys, output).await,
             Self::Checkpoint(target) => {
-                let checkpoint = place.open_existing().await?.checkpoint().await?;
+                let checkpoint = place.open_to_read().await?.checkpoint().await?;
                 match target.output {
                     Some(file) => write_checkpoint(&file, &checkpoint),
                     None => output.json(&checkpoint),
@@ -111,7 +111,7 @@ impl Keys {
 }
 
 async fn list_changes(place: &Place, since: Option<Moment>, output: Output) -> anyhow::Result<()> {
-    let store = place.open_existing().await?;
+    let store = place.open_to_read().await?;
     let mut changes = store.changes().await?;
     changes.retain(|logged| since.is_none_or(|since| logged.at >= since.start(store.now())));
     output.show(&changes, || {
@@ -178,7 +178,7 @@ async fn verify_store(
     keys: &Keys,
     output: Output,
 ) -> anyhow::Result<()> {
-    let store = place.open_existing().await?;
+    let store = place.open_to_read().await?;
     let read = |file| input::json::<Checkpoint>(file, "a file from `toolgate audit checkpoint`");
     let checkpoint = checkpoint.map(read).transpose()?;
     if let Some(Checkpoint { org, .. }) = &checkpoint {

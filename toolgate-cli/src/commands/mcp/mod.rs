@@ -60,7 +60,7 @@ impl Command {
             Self::Logout(remote) => remote.logout(place, output).await,
             Self::Sessions => sessions::list(place, output).await,
             Self::Reset(reset) => reset.run(place, output).await,
-            Self::Changes => changes::list(&place.open_existing().await?, output).await,
+            Self::Changes => changes::list(&place.open_to_read().await?, output).await,
             Self::Accept {
                 server,
                 tool,

@@ -21,7 +21,7 @@ async fn open(place: &Place) -> anyhow::Result<(Guard, Option<String>)> {
     let (place, tenant) = place.split_tenant();
     let builder = GuardBuilder::settings_from_env()?.policy(Policy::builtin());
     Ok((
-        builder.store(place.open_existing().await?).build().await?,
+        builder.store(place.open_to_read().await?).build().await?,
         tenant,
     ))
 }

@@ -101,9 +101,9 @@ impl Command {
                 test::run(policy, tools, &runs, output).await
             }
             Self::Replay(policy) => {
-                replay::run(&policy.load()?, &place.open_existing().await?, output).await
+                replay::run(&policy.load()?, &place.open_to_read().await?, output).await
             }
-            Self::Suggest => suggest::run(&place.open_existing().await?, output).await,
+            Self::Suggest => suggest::run(&place.open_to_read().await?, output).await,
             Self::Accept {
                 version,
                 policy,
@@ -120,7 +120,7 @@ impl Command {
                 .await
             }
             Self::Show { version } => {
-                edits::show(&version, &place.open_existing().await?, output).await
+                edits::show(&version, &place.open_to_read().await?, output).await
             }
         }
     }
@@ -129,7 +129,7 @@ impl Command {
 /// The text that the policy waits to replace. A policy can be checked where there is no store, such as in CI.
 async fn waits_to_replace(policy: &Policy, place: &Place) -> Option<String> {
     policy
-        .waits_to_replace(&place.open_existing().await.ok()?)
+        .waits_to_replace(&place.open_to_read().await.ok()?)
         .await
         .ok()?
 }
@@ -156,7 +156,7 @@ impl ToolsFile {
         let mut specs: Vec<ToolSpec> = match &self.tools {
             Some(file) => input::json(file, "an array of tools, as from `toolgate tools --json`")?,
             None if place.is_unused()? => Vec::new(),
-            None => place.open_existing().await?.tools().await?,
+            None => place.open_to_read().await?.tools().await?,
         };
         let mut names = HashSet::new();
         for spec in &specs {

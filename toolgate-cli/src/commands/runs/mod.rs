@@ -73,7 +73,10 @@ pub(crate) struct Filter {
 
 impl Command {
     pub(crate) async fn run(self, place: &Place, output: Output) -> anyhow::Result<()> {
-        let store = place.open_existing().await?;
+        let store = match self {
+            Self::List(_) | Self::Show { .. } => place.open_to_read().await?,
+            _ => place.open_existing().await?,
+        };
         if matches!(self, Self::Resolve { .. }) {
             super::mcp::find_lost_calls(place).await;
         }

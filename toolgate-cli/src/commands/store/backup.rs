@@ -11,7 +11,7 @@ use crate::output::{Output, Progress, count};
 use crate::place::Place;
 
 pub(super) async fn backup(place: &Place, file: &Path, output: Output) -> anyhow::Result<()> {
-    let store = place.open_existing().await?;
+    let store = place.open_to_read().await?;
     Progress::during(store.backup_to(file)).await?;
     output.show(&json!({"backup": file}), || {
         [format!(

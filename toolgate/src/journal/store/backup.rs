@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::marks::{Marked, Marks};
 use super::sql::{Access, Sql, blocking, params};
 use super::sqlite::{self, companion};
-use super::{Change, IfMissing, Location, LogEnd, Store, StoredChange, create_private_folder};
+use super::{Change, Location, LogEnd, Opening, Store, StoredChange, create_private_folder};
 use crate::journal::{SigningKey, StoreError};
 use crate::record::{KnownBy, Timestamp};
 
@@ -249,7 +249,7 @@ fn restore(
         return Err(StoreError::Missing(backup.display().to_string()));
     }
     let location = Location::Sqlite(database.to_owned());
-    let replaced = Store::connect(location.clone(), IfMissing::Fail).ok();
+    let replaced = Store::connect(location.clone(), Opening::Migrate).ok();
     let replaced = replaced.map(|store| store.with_signing_key(key.clone()));
     let replaced = replaced.filter(|store| {
         store
@@ -266,13 +266,12 @@ fn restore(
         .map_err(failed)?
         .into_temp_path();
     sqlite::copy(backup, &copy)?;
-    let opened =
-        Store::connect(Location::Sqlite(copy.to_path_buf()), IfMissing::Fail).map_err(|error| {
-            match error {
-                StoreError::Missing(_) => StoreError::Missing(backup.display().to_string()),
-                other => other,
-            }
-        })?;
+    let opened = Store::connect(Location::Sqlite(copy.to_path_buf()), Opening::Migrate).map_err(
+        |error| match error {
+            StoreError::Missing(_) => StoreError::Missing(backup.display().to_string()),
+            other => other,
+        },
+    )?;
     let store = Store {
         marks: Arc::new(Marks::from_env(&location)),
         ..opened

@@ -94,11 +94,12 @@ use crate::record::Timestamp;
 
 const DEFAULT_ORG: &str = "default";
 
-/// What opening a store does if there is none.
+/// What opening a store may do to it.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum IfMissing {
-    Create,
-    Fail,
+enum Opening {
+    CreateOrMigrate,
+    Migrate,
+    LeaveAsItIs,
 }
 
 /// One organisation's runs, approvals, endpoint index and tool specs. It is cheap to clone.
@@ -137,7 +138,7 @@ struct Cache {
 impl Store {
     /// A store that lives and ends with this process, for tests and benchmarks.
     pub fn memory() -> Result<Self, StoreError> {
-        Self::connect(Location::Memory, IfMissing::Create)
+        Self::connect(Location::Memory, Opening::CreateOrMigrate)
     }
 
     /// Opens a SQLite file, and creates it if need be.
@@ -156,15 +157,22 @@ impl Store {
 
     /// Opens a store, and creates it if need be.
     pub async fn open(location: Location) -> Result<Self, StoreError> {
-        blocking(move || Self::connect(location, IfMissing::Create)).await
+        blocking(move || Self::connect(location, Opening::CreateOrMigrate)).await
     }
 
     /// Opens a store that must be there already.
     pub async fn open_existing(location: Location) -> Result<Self, StoreError> {
-        blocking(move || Self::connect(location, IfMissing::Fail)).await
+        blocking(move || Self::connect(location, Opening::Migrate)).await
     }
 
-    fn connect(location: Location, if_missing: IfMissing) -> Result<Self, StoreError> {
+    /// The same for a command that only looks, and so must not lock an earlier release out. An older SQLite store is
+    /// read through a temporary copy, and an older Postgres store is refused.
+    #[doc(hidden)]
+    pub async fn open_to_read(location: Location) -> Result<Self, StoreError> {
+        blocking(move || Self::connect(location, Opening::LeaveAsItIs)).await
+    }
+
+    fn connect(location: Location, opening: Opening) -> Result<Self, StoreError> {
         let keys = match location {
             Location::Memory => Keys {
                 own: Some(OwnKey::given(SigningKey::generate()?)),
@@ -174,7 +182,7 @@ impl Store {
         };
         let database: Arc<dyn Database> = match &location {
             Location::Memory => Arc::new(sqlite::Sqlite::memory()?),
-            Location::Sqlite(path) if if_missing == IfMissing::Fail && !path.exists() => {
+            Location::Sqlite(path) if opening != Opening::CreateOrMigrate && !path.exists() => {
                 return Err(StoreError::Missing(location.to_string()));
             }
             Location::Sqlite(path) => {
@@ -196,7 +204,7 @@ impl Store {
             author: Arc::default(),
             cache: Arc::default(),
         };
-        schema::migrate(store, if_missing)
+        schema::migrate(store, opening)
     }
 
     /// The same database as another organisation sees it. The first is `default`.

@@ -2,27 +2,32 @@
 
 use std::sync::Arc;
 
+use super::marks::Marks;
 use super::sql::{Access, Sql, params};
 use super::sqlite::Sqlite;
-use super::{IfMissing, Location, Store};
+use super::{Location, Opening, Store};
 use crate::journal::{FORMAT_VERSION, StoreError};
 
-pub(super) fn migrate(store: Store, if_missing: IfMissing) -> Result<Store, StoreError> {
+pub(super) fn migrate(store: Store, opening: Opening) -> Result<Store, StoreError> {
     // An up-to-date store is only read, so that opening it needs neither the write lock nor the right to write.
     let found = store.transact(Access::Read, |sql, _| version(sql))?;
     if found == FORMAT_VERSION {
         return Ok(store);
     }
-    if found == 0 && if_missing == IfMissing::Fail && !store.is_in_memory() {
+    if found == 0 && opening != Opening::CreateOrMigrate && !store.is_in_memory() {
         return Err(StoreError::Missing(store.location.to_string()));
+    }
+    if opening == Opening::LeaveAsItIs && !store.is_in_memory() {
+        return through_a_copy(store, found);
     }
     let Err(error) = store.transact(Access::Write, |sql, _| upgrade(sql)) else {
         return Ok(store);
     };
     match &*store.location {
         // An old backup that is read-only can still be audited.
-        Location::Sqlite(path) if if_missing == IfMissing::Fail => {
-            let copy = Sqlite::read_only_copy(path, upgrade).map_err(|_| error.clone())?;
+        Location::Sqlite(path) if opening == Opening::Migrate => {
+            let copy = Sqlite::temporary_copy(path, upgrade).and_then(Sqlite::read_only);
+            let copy = copy.map_err(|_| error.clone())?;
             tracing::warn!(
                 "an upgraded copy of the store is read, since the file cannot be upgraded: {error}"
             );
@@ -33,6 +38,21 @@ pub(super) fn migrate(store: Store, if_missing: IfMissing) -> Result<Store, Stor
         }
         _ => Err(error),
     }
+}
+
+fn through_a_copy(store: Store, found: u32) -> Result<Store, StoreError> {
+    let Location::Sqlite(path) = &*store.location else {
+        return Err(StoreError::Refused(format!(
+            "the store has format version {found}, and cannot be read until it is migrated; stop the workers of the \
+             earlier release, back it up, and run `toolgate doctor`"
+        )));
+    };
+    Ok(Store {
+        database: Arc::new(Sqlite::temporary_copy(path, upgrade)?),
+        // The real store would be behind a mark that the copy raised.
+        marks: Arc::new(Marks::none()),
+        ..store
+    })
 }
 
 fn upgrade(sql: &mut dyn Sql) -> Result<(), StoreError> {

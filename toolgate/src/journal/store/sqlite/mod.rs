@@ -104,8 +104,8 @@ impl Sqlite {
         Ok(opened)
     }
 
-    /// A temporary copy of a file, which takes no more writes after those of `prepare`.
-    pub(super) fn read_only_copy(
+    /// A copy of a file that lasts until it is dropped, with the writes of `prepare`.
+    pub(super) fn temporary_copy(
         path: &Path,
         mut prepare: impl FnMut(&mut dyn Sql) -> Result<(), StoreError>,
     ) -> Result<Self, StoreError> {
@@ -116,9 +116,13 @@ impl Sqlite {
             .and_then(|backup| backup.step(-1))
             .map_err(of_driver)?;
         Transaction::run(&copy, Access::Write, None, &mut prepare)?;
-        copy.execute_batch("PRAGMA query_only = ON")
-            .map_err(of_driver)?;
         Ok(Self::new(None, copy))
+    }
+
+    pub(super) fn read_only(self) -> Result<Self, StoreError> {
+        let refusing = self.writer.lock().execute_batch("PRAGMA query_only = ON");
+        refusing.map_err(of_driver)?;
+        Ok(self)
     }
 
     fn new(path: Option<PathBuf>, connection: Connection) -> Self {
