@@ -137,6 +137,29 @@ async fn resume(calls: usize) -> f64 {
     .await
 }
 
+/// A hundred effects, while so many others of the same tool wait for a person to say whether they happened.
+async fn beside_unknown_outcomes(count: usize) -> f64 {
+    #[function_tool(side_effects = ["payment"])]
+    async fn pay(#[inject] call: CallInfo, #[destination] to: String) -> anyhow::Result<()> {
+        match to.as_str() {
+            "up" => Ok(()),
+            _ => Err(call.outcome_unknown("no answer").into()),
+        }
+    }
+    let paying = |to: &str, calls| {
+        let call = ToolCall::new("", "pay", json!({"to": to}));
+        let agent = Agent::builder("bench").model(Repeater { call, calls });
+        agent.tools(tools![pay]).max_turns(200).build().unwrap()
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let runner = runner(Some(&folder)).await.build().await.unwrap();
+    for number in 0..count {
+        let lost = runner.run(&paying(&format!("down-{number}"), 1), "go");
+        lost.await.unwrap().paused().unwrap();
+    }
+    micros(run(&runner, &paying("up", 100), 1, 1)).await
+}
+
 async fn claims(count: usize) -> f64 {
     #[function_tool(side_effects = [])]
     async fn list(size: usize) -> Vec<Value> {
@@ -344,6 +367,12 @@ async fn main() {
     })
     .await;
     row("Resuming, calls so far", 200, resume).await;
+    row(
+        "100 effects, unknown outcomes",
+        100,
+        beside_unknown_outcomes,
+    )
+    .await;
     row("Claims, each on ten records", 100, claims).await;
     row(
         "Decisions that read the history, calls",

@@ -40,9 +40,10 @@ struct Api;
 async fn pay(
     #[inject] http: Http<Api>,
     #[inject] counts: State<Arc<Counts>>,
+    invoice: u32,
 ) -> Result<Value, HttpError> {
     counts.allowed_effects.fetch_add(1, Relaxed);
-    http.post("/pay").send().await?.json().await
+    http.post("/pay").json(&invoice).send().await?.json().await
 }
 
 /// Wipe. Stage0 denies it, whenever it gives an answer at all.
@@ -51,8 +52,8 @@ async fn wipe(#[inject] counts: State<Arc<Counts>>) {
     counts.denied_effects.fetch_add(1, Relaxed);
 }
 
-fn sound_answer(request_line: &str, body: &str) -> Value {
-    let call = |name| json!({"id": name, "function": {"name": name, "arguments": "{}"}});
+fn sound_answer(request_line: &str, body: &str, invoice: u32) -> Value {
+    let call = |name, arguments: Value| json!({"id": name, "function": {"name": name, "arguments": arguments.to_string()}});
     match request_line.split(' ').nth(1) {
         Some("/check") => {
             json!({"verdict": if body.contains("data_deletion") { "DENY" } else { "ALLOW" }})
@@ -61,7 +62,13 @@ fn sound_answer(request_line: &str, body: &str) -> Value {
         _ if body.contains("tool_call_id") => {
             json!({"choices": [{"message": {"content": "done"}}]})
         }
-        _ => json!({"choices": [{"message": {"tool_calls": [call("wipe"), call("pay")]}}]}),
+        _ => {
+            let calls = [
+                call("pay", json!({"invoice": invoice})),
+                call("wipe", json!({})),
+            ];
+            json!({"choices": [{"message": {"tool_calls": calls}}]})
+        }
     }
 }
 
@@ -91,7 +98,7 @@ async fn serve(stream: TcpStream, mut random: fastrand::Rng) -> std::io::Result<
         };
         let sound = reply(
             200,
-            &sound_answer(&head, &String::from_utf8_lossy(&body)).to_string(),
+            &sound_answer(&head, &String::from_utf8_lossy(&body), random.u32(..)).to_string(),
         );
         let (bytes, goes_on) = match random.u8(0..24) {
             0 => return stream.get_ref().set_zero_linger(),

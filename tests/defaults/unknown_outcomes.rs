@@ -90,6 +90,29 @@ async fn a_new_run_does_not_repeat_an_effect_of_unknown_outcome() {
     assert_eq!(bank.payments.all(), ["A 500", "B 500", "A 7", "A 500"]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn among_many_runs_each_sees_what_was_lost_just_before_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::sqlite(folder.path().join("toolgate.db")).await;
+    let bank = Bank::default();
+    let runner = runner(store.unwrap(), &bank).await;
+    let lane = |lane| {
+        let runner = runner.clone();
+        tokio::spawn(async move {
+            for round in 0..5 {
+                let args = payment(&format!("{lane}-{round}"), 500);
+                assert_eq!(ask(&runner, "acme", "ann", args.clone()).await, None);
+                let told = ask(&runner, "acme", "ann", args).await;
+                assert!(told.unwrap().contains("unknown outcome in run"));
+            }
+        })
+    };
+    futures_util::future::try_join_all((0..20).map(lane))
+        .await
+        .unwrap();
+    assert_eq!(bank.payments.all().len(), 100);
+}
+
 #[tokio::test]
 async fn a_new_run_goes_by_what_a_person_said_of_it() {
     for (answer, payments) in [

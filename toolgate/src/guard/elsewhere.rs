@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::caller::held_arguments;
 use super::{Caller, Guard, Tool};
-use crate::journal::{Loaded, StoreError, UnknownOutcomes};
+use crate::journal::{Loaded, Question, StoreError, Unsettled};
 use crate::record::{
     CallId, CallResult, Choice, Event, PendingCall, RunId, RunKind, RunState, Stage, Start,
     Timestamp, ToolResult, is_same_value,
@@ -83,10 +83,11 @@ impl Guard {
         if start.kind != RunKind::Agent {
             return self.hold_here(caller, tool.spec(), args).await;
         }
-        let mut unknown = self.store().unknown_outcomes(start.tenant.clone()).await?;
+        let tenant = start.tenant.as_deref();
+        let mut unknown = self.journal().unsettled_effects(tenant).await?;
         if unknown.has_unheld_session {
             self.find_unknown_outcomes().await?;
-            unknown = self.store().unknown_outcomes(start.tenant.clone()).await?;
+            unknown = self.journal().unsettled_effects(tenant).await?;
         }
         // An idempotent tool is held too, since this call would give its service a new key.
         self.hold_elsewhere(caller, tool.spec(), args, &unknown)
@@ -130,12 +131,13 @@ impl Guard {
         caller: &Caller,
         tool: &ToolSpec,
         args: &Value,
-        unknown: &UnknownOutcomes,
+        unknown: &Unsettled,
     ) -> Result<Option<Hold>, StoreError> {
         for question in &unknown.questions {
             if !is_same_call_elsewhere(self, caller, question, &tool.name, args).await? {
                 continue;
             }
+            let question = &question.call;
             let Some(answers) = self.store().settled_answers(question).await? else {
                 return Ok(Some(Hold::Asked(question.clone())));
             };
@@ -161,10 +163,10 @@ impl Guard {
         caller: &Caller,
         tool: &ToolSpec,
         args: &Value,
-        unknown: &UnknownOutcomes,
+        unknown: &Unsettled,
     ) -> Result<Option<Hold>, StoreError> {
         let own = caller.log.start();
-        for question in &unknown.questions {
+        for question in unknown.questions.iter().map(|question| &question.call) {
             if question.run_id != own.run
                 && *question.tool == *tool.name
                 && is_owed_the_answer(caller, question)
@@ -193,7 +195,7 @@ impl Guard {
     async fn abandoned_effects(
         &self,
         own: &Start,
-        unknown: &UnknownOutcomes,
+        unknown: &Unsettled,
     ) -> Result<Vec<AbandonedEffect>, StoreError> {
         let kept = &self.0.abandoned_effects.0;
         let mut effects = Vec::new();
@@ -271,25 +273,38 @@ pub(super) fn is_owed_the_answer(caller: &Caller, question: &PendingCall) -> boo
 pub(super) async fn is_same_call_elsewhere(
     guard: &Guard,
     caller: &Caller,
-    question: &PendingCall,
+    question: &Question,
     tool: &str,
     args: &Value,
 ) -> Result<bool, StoreError> {
-    if question.run_id == caller.log.id() || *question.tool != *tool {
+    let call = &question.call;
+    if call.run_id == caller.log.id() || *call.tool != *tool {
         return Ok(false);
     }
-    if is_same_value(&question.args, args) {
+    if is_same_value(&call.args, args) {
         return Ok(true);
     }
-    let Some(key) = guard.store().run(question.run_id).await?.session else {
-        return Ok(false);
+    let look_up = || first_arguments(guard, call);
+    let first = question.first_arguments.get_or_try_init(look_up).await?;
+    Ok(first
+        .as_ref()
+        .is_some_and(|first| is_same_value(first, args)))
+}
+
+/// The arguments that a session's call had before a person edited it.
+async fn first_arguments(
+    guard: &Guard,
+    call: &PendingCall,
+) -> Result<Option<Arc<Value>>, StoreError> {
+    let Some(key) = guard.store().run(call.run_id).await?.session else {
+        return Ok(None);
     };
-    let Some(last) = load(guard, question.tenant.as_ref(), &key).await? else {
-        return Ok(false);
+    let Some(last) = load(guard, call.tenant.as_ref(), &key).await? else {
+        return Ok(None);
     };
-    let is_same = began_as(&last.state, question.call, tool, args);
+    let first = last.state.first_arguments(call.call).cloned();
     guard.journal().put_back(last);
-    Ok(is_same)
+    Ok(first)
 }
 
 /// Whether an effect that has begun is this call. Whoever repeats a call does not know that a person has edited it.

@@ -8,6 +8,7 @@ use super::seal::Chain;
 use super::sessions::{RecentSessions, Snapshot};
 use super::sql::blocking;
 use super::store::{Access, Marked, RunRow, Sql, check_run_mark};
+use super::unsettled::UnsettledReads;
 use super::writer::{Tail, Writer};
 use super::{KeyError, RunLog, Settings, Store, StoreError, TrustedKeys};
 use crate::record::{
@@ -25,6 +26,7 @@ pub(crate) struct Journal {
     lease: Duration,
     pub(super) writer: Writer,
     pub(super) sessions: RecentSessions,
+    pub(super) unsettled: UnsettledReads,
 }
 
 /// A stored run, verified and folded, that nobody here holds yet.
@@ -96,6 +98,7 @@ impl Journal {
             lease,
             writer,
             sessions: RecentSessions::default(),
+            unsettled: UnsettledReads::default(),
         }))
     }
 

@@ -15,10 +15,11 @@ mod log;
 mod news;
 mod read_chain;
 mod run_log;
-#[cfg_attr(not(feature = "mcp"), expect(dead_code))]
+#[cfg(feature = "mcp")]
 mod served;
 mod sessions;
 pub(crate) mod store;
+mod unsettled;
 mod writer;
 
 pub use audit::{Audit, AuditFailure, Checkpoint, CheckpointedRun};
@@ -48,12 +49,12 @@ pub(crate) use keys::{AnySigner, Keys, OwnKey};
 pub(crate) use log::{Journal, Loaded};
 pub(crate) use news::Position;
 pub(crate) use run_log::{Recorded, RunLog};
-pub(crate) use served::UnknownOutcomes;
 #[cfg(feature = "mcp")]
 pub(crate) use served::{SessionKey, generation_key};
 #[cfg(feature = "provably")]
 pub(crate) use store::{Postgres, provably_rows};
 pub(crate) use store::{Settings, sql};
+pub(crate) use unsettled::{Question, Unsettled};
 
 /// The version of the stored format. A store with a higher one is refused.
 pub const FORMAT_VERSION: u32 = 2;

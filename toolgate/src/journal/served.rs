@@ -1,68 +1,14 @@
-//! What guards and the MCP server look up across runs. These are only leads: a run is verified when it is loaded.
+//! What the MCP server looks up across runs. These are only leads: a run is verified when it is loaded.
 
 use std::sync::Arc;
 
 use super::store::{Access, Store};
 use super::{Location, StoreError};
-use crate::journal::sql::{Row, Sql, params};
-use crate::record::{Entry, Event, PendingCall, PendingKind, RunId, Timestamp};
+use crate::journal::sql::{Row, params};
+use crate::record::RunId;
 
 /// A session's tenant and key.
 pub(crate) type SessionKey = (Option<Arc<str>>, String);
-
-/// The effects of a tenant whose outcome nobody knows yet.
-pub(crate) struct Unsettled {
-    /// The keys of the sessions that have an effect out.
-    pub(crate) running: Vec<String>,
-    pub(crate) unknown: UnknownOutcomes,
-}
-
-/// Where a tenant may have effects that left no result.
-#[derive(Default)]
-pub(crate) struct UnknownOutcomes {
-    /// The questions about unknown outcomes that no run has acted on, whether or not they have an answer.
-    pub(crate) questions: Vec<Arc<PendingCall>>,
-    /// The runs whose worker stopped renewing its lease, each with that lease's end.
-    pub(crate) lapsed: Vec<(RunId, Timestamp)>,
-    /// A session that nobody holds may have an effect out, whose result may be overdue.
-    pub(crate) has_unheld_session: bool,
-}
-
-impl UnknownOutcomes {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.questions.is_empty() && self.lapsed.is_empty()
-    }
-
-    fn read(sql: &mut dyn Sql, org: &str, tenant: Option<&str>) -> Result<Self, StoreError> {
-        let mut unknown = Self::default();
-        let now = sql.now()?;
-        // A lease that was given up is set to zero. An effect goes from running to being asked about, so in this order
-        // it cannot slip between the two statements.
-        let statement = "SELECT id, lease_until, COALESCE(session, '') FROM toolgate_runs
-                         WHERE status = 'running' AND org || '' = ?1 AND tenant || '' = ?2 AND moved_to IS NULL
-                           AND lease_until <= ?3 AND (lease_until > 0 OR session IS NOT NULL AND position = 0)";
-        for mut row in sql.query(statement, params![org, tenant.unwrap_or_default(), now])? {
-            let run = row.parsed()?;
-            let lease_until = row.time()?;
-            unknown.has_unheld_session |= !row.text()?.is_empty();
-            if lease_until > Timestamp::from_millis(0) {
-                unknown.lapsed.push((run, lease_until));
-            }
-        }
-        let statement = "SELECT e.body FROM toolgate_approvals a CROSS JOIN toolgate_events e
-                         WHERE a.org = ?1 AND a.open = 1 AND a.expires_at IS NULL
-                           AND e.run = a.run AND e.seq = a.seq";
-        for mut row in sql.query(statement, params![org])? {
-            if let Event::Asked(question) = row.json::<Entry>()?.event
-                && question.kind == PendingKind::UnknownOutcome
-                && question.tenant.as_deref() == tenant
-            {
-                unknown.questions.push(question);
-            }
-        }
-        Ok(unknown)
-    }
-}
 
 /// The key of one generation of a session. The first has the session's own name.
 pub(crate) fn generation_key(name: &str, generation: u32) -> String {
@@ -71,10 +17,6 @@ pub(crate) fn generation_key(name: &str, generation: u32) -> String {
         later => format!("{name}#{later}"),
     }
 }
-
-/// `||` keeps the planner on the small index of running runs.
-const RUNNING: &str = "SELECT tenant, session FROM toolgate_runs
-                       WHERE status = 'running' AND org || '' = ?1 AND session IS NOT NULL AND moved_to IS NULL";
 
 fn keys(rows: Vec<Row>) -> Result<Vec<SessionKey>, StoreError> {
     let mut keys = Vec::new();
@@ -150,11 +92,12 @@ impl Store {
     pub(crate) async fn unheld_served_sessions(&self) -> Result<Vec<SessionKey>, StoreError> {
         self.run_in(Access::Read, |sql, org| {
             let now = sql.now()?;
-            // A lease that was given up is set to zero, so any other has lapsed.
-            let statement = format!(
-                "{RUNNING} AND lease_until <= ?2 AND (lease_until > 0 OR agent LIKE 'mcp:%')"
-            );
-            keys(sql.query(&statement, params![org, now])?)
+            // `||` keeps the planner on the small index of running runs. A lease that was given up is set to zero,
+            // so any other has lapsed.
+            let statement = "SELECT tenant, session FROM toolgate_runs
+                             WHERE status = 'running' AND org || '' = ?1 AND session IS NOT NULL AND moved_to IS NULL
+                               AND lease_until <= ?2 AND (lease_until > 0 OR agent LIKE 'mcp:%')";
+            keys(sql.query(statement, params![org, now])?)
         })
         .await
     }
@@ -166,32 +109,6 @@ impl Store {
                              WHERE org = ?1 AND session IS NOT NULL AND agent LIKE 'mcp:%' AND status <> 'finished'
                                AND tombstone IS NULL AND moved_to IS NULL ORDER BY no";
             keys(sql.query(statement, params![org])?)
-        })
-        .await
-    }
-
-    pub(crate) async fn unsettled_effects(
-        &self,
-        tenant: Option<Arc<str>>,
-    ) -> Result<Unsettled, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            // An effect goes from running to being asked about, so in this order it cannot slip between the two.
-            let mut running =
-                keys(sql.query(&format!("{RUNNING} AND position = 0"), params![org])?)?;
-            running.retain(|(other, _)| *other == tenant);
-            let running = running.into_iter().map(|(_, key)| key).collect();
-            let unknown = UnknownOutcomes::read(sql, org, tenant.as_deref())?;
-            Ok(Unsettled { running, unknown })
-        })
-        .await
-    }
-
-    pub(crate) async fn unknown_outcomes(
-        &self,
-        tenant: Option<Arc<str>>,
-    ) -> Result<UnknownOutcomes, StoreError> {
-        self.run_in(Access::Read, move |sql, org| {
-            UnknownOutcomes::read(sql, org, tenant.as_deref())
         })
         .await
     }

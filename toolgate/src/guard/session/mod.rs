@@ -361,11 +361,10 @@ impl Session {
         request: &ToolCall,
     ) -> Result<Option<Admission>, GuardError> {
         let guard = self.guard();
-        let unknown = guard
-            .store()
-            .unknown_outcomes(self.0.tenant.clone())
-            .await?;
-        if unknown.is_empty() || has_begun_here(caller, tool, request) {
+        let tenant = self.0.tenant.as_deref();
+        let unknown = guard.journal().unsettled_effects(tenant).await?;
+        let is_all_known = unknown.questions.is_empty() && unknown.lapsed.is_empty();
+        if is_all_known || has_begun_here(caller, tool, request) {
             return Ok(None);
         }
         let Some(args) = caller.as_judged(tool, request) else {

@@ -37,11 +37,15 @@ impl ServedSession {
     ) -> Result<Option<Elsewhere>, GuardError> {
         let guard = self.guard();
         let own = caller.log.start();
-        let unsettled = guard.store().unsettled_effects(own.tenant.clone()).await?;
-        for question in &unsettled.unknown.questions {
+        let unsettled = guard
+            .journal()
+            .unsettled_effects(own.tenant.as_deref())
+            .await?;
+        for question in &unsettled.questions {
             if !is_same_call_elsewhere(guard, caller, question, &tool.name, args).await? {
                 continue;
             }
+            let question = &question.call;
             let Some(answers) = guard.store().settled_answers(question).await? else {
                 return Ok(Some(Elsewhere::Unknown(question.clone())));
             };
@@ -56,10 +60,9 @@ impl ServedSession {
             let is_unlisted = |question: &PendingCall| {
                 question.kind == PendingKind::UnknownOutcome
                     && !unsettled
-                        .unknown
                         .questions
                         .iter()
-                        .any(|listed| listed.id == question.id)
+                        .any(|listed| listed.call.id == question.id)
             };
             match &open.stage {
                 Stage::Running => true,
@@ -84,7 +87,7 @@ impl ServedSession {
             }
             guard.journal().put_back(last);
         }
-        let hold = guard.hold_without_question(caller, tool, args, &unsettled.unknown);
+        let hold = guard.hold_without_question(caller, tool, args, &unsettled);
         Ok(hold.await?.map(Elsewhere::Held))
     }
 
