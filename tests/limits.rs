@@ -577,3 +577,36 @@ async fn a_query_id_is_limited() {
     })
     .await;
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn the_links_in_a_path_are_limited() {
+    let folder = tempfile::tempdir().unwrap();
+    let link = |number: usize| {
+        folder
+            .path()
+            .canonicalize()
+            .unwrap()
+            .join(number.to_string())
+    };
+    for number in 1..=41 {
+        std::os::unix::fs::symlink(link(number - 1), link(number)).unwrap();
+    }
+    let policy = format!(
+        "[[rule]]\ntools = ['take']\nverdict = 'allow'\nwhen = 'under(args.value, {:?})'",
+        folder.path()
+    );
+    holds(40, "40 links", async |n| {
+        let (runner, effects) = runner(&policy).await;
+        let model = ScriptedModel::new()
+            .call("take", json!({"value": link(n)}))
+            .say("done");
+        runner
+            .run(&agent(&model, tools![take]), "go")
+            .await?
+            .finished()?;
+        anyhow::ensure!(!effects.all().is_empty(), "{}", model.tool_results()[0]);
+        Ok(())
+    })
+    .await;
+}

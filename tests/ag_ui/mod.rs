@@ -6,6 +6,7 @@ use toolgate::ag_ui::Chat;
 use toolgate::prelude::*;
 use toolgate::testing::{self, ScriptedModel};
 
+use crate::limits::{holds, x};
 use crate::support::{Effects, agent, lookup, refund};
 
 struct Desk {
@@ -45,7 +46,9 @@ impl Desk {
 
 /// The status, and the body.
 async fn post(chat: Chat, mut input: Value) -> (u16, String) {
-    input["threadId"] = "t".into();
+    if input["threadId"].is_null() {
+        input["threadId"] = "t".into();
+    }
     input["runId"] = "r".into();
     let request = Request::post("/").header("content-type", "application/json");
     let response = chat
@@ -65,6 +68,20 @@ fn saying(id: &str) -> Value {
 async fn approving(desk: &Desk) -> Value {
     let id = desk.runner.pending().await.unwrap()[0].id;
     json!({"messages": [], "resume": [{"interruptId": id, "status": "resolved", "payload": {"approved": true}}]})
+}
+
+#[tokio::test]
+async fn a_threads_id_is_limited() {
+    let desk = Desk::open("").await;
+    holds(512, "512 bytes", async |n| {
+        let mut input = saying("1");
+        input["threadId"] = x(n).into();
+        let (_, events) = post(desk.chat("ann"), input).await;
+        anyhow::ensure!(events.contains("It has shipped."), events);
+        Ok(())
+    })
+    .await;
+    assert_eq!(desk.model.requests(), 2);
 }
 
 #[tokio::test]

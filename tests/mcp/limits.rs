@@ -8,7 +8,8 @@ use toolgate::mcp::{Client, Listener, Server};
 use toolgate::prelude::*;
 
 use super::peer::{Peer, tool};
-use super::wire::{Wire, hello};
+use super::puppet::{Puppet, Speaks};
+use super::wire::{Wire, hello, text_of};
 use super::{ALLOW_READS, TOKEN, http_client, runner};
 use crate::limits::{holds, x};
 use crate::support::{lookup, refund};
@@ -205,4 +206,45 @@ async fn a_requests_id_and_its_tools_name_are_limited() {
     })
     .await;
     holds(256, "256 bytes", async |n| ask(x(1), x(n), "bytes").await).await;
+}
+
+#[tokio::test]
+async fn a_sessions_key_is_limited() {
+    let (runner, _) = runner(ALLOW_READS).await;
+    holds(500, "500 bytes", async |n| {
+        let server = shop(&runner).await.session(x(n));
+        Ok(server.listen(0, TOKEN).await.map(drop)?)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_servers_rounds_are_limited() {
+    holds(32, "32 times", async |rounds| {
+        let puppet = Puppet::start(Speaks::Stateless, json!([tool("look")])).await;
+        let (runner, _) =
+            runner(&(puppet.table("tools.look.side_effects = []") + ALLOW_READS)).await;
+        let mut wire = Wire::with_a_user(super::proxy(&runner, "peer").await).await;
+        wire.send_call("look", json!({})).await;
+        for _ in 1..rounds {
+            let question = json!({"method": "elicitation/create", "params": {"message": "Sure?"}});
+            let again =
+                json!({"resultType": "input_required", "inputRequests": {"sure": question}});
+            puppet.next().await.reply(again);
+            let id = wire.next().await["id"].take();
+            wire.write(json!({"jsonrpc": "2.0", "id": id, "result": {"action": "accept"}}))
+                .await;
+        }
+        let result = tokio::select! {
+            result = wire.result() => result,
+            posted = puppet.next() => {
+                posted.say("done");
+                wire.result().await
+            }
+        };
+        assert_eq!(puppet.calls(), 32);
+        ensure!(text_of(&result) == "done", "{result}");
+        Ok(())
+    })
+    .await;
 }

@@ -6,7 +6,7 @@ use toolgate::journal::HaltScope;
 use toolgate::mcp::{self, Server};
 use toolgate::prelude::*;
 use toolgate::record::PendingKind;
-use toolgate::testing::{self, ManualClock};
+use toolgate::testing::{self, ManualClock, ScriptedModel};
 
 use super::peer::{Peer, tool};
 use super::puppet::{Puppet, Speaks};
@@ -14,7 +14,7 @@ use super::wire::{Wire, text_of};
 use super::{ALLOW_READS, proxy, runner};
 use crate::durable::waiting::{eventually, until};
 use crate::support::postgres::Database;
-use crate::support::{Effects, lookup, refund};
+use crate::support::{Effects, agent, lookup, refund};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const LABELS: &str = "tools.look.side_effects = []
@@ -576,6 +576,36 @@ async fn an_unknown_outcome_blocks_the_same_call_in_a_guards_sessions_too() {
             matches!(admit("first", payment(5)).await, Admission::Denied(denial) if denial.message.contains("a person confirmed"))
         );
     }
+}
+
+#[tokio::test]
+async fn a_client_is_told_once_that_an_agents_effect_happened() {
+    /// Pay, and get no answer the first time.
+    #[function_tool(side_effects = ["payment"])]
+    fn pay_late(
+        #[inject] effects: State<Effects>,
+        #[inject] call: CallInfo,
+    ) -> anyhow::Result<&'static str> {
+        effects.note("paid");
+        match effects.all().len() {
+            1 => Err(call.outcome_unknown("no answer").into()),
+            _ => Ok("paid"),
+        }
+    }
+    let shop = Shop::new("default = 'allow'").await;
+    let model = ScriptedModel::new().call("pay_late", "{}");
+    let run = shop.runner.run(&agent(&model, tools![pay_late]), "Pay.");
+    let question = run.await.unwrap().paused().unwrap().pending()[0].id;
+    let answer = Answer::happened("ann");
+    shop.runner.answer(question, answer).await.unwrap();
+
+    let ask = async || {
+        let server = Server::new(&shop.runner, "shop", tools![pay_late]).await;
+        once(server.unwrap(), "pay_late", json!({})).await
+    };
+    assert!(ask().await.contains("took effect"));
+    assert_eq!(shop.effects.all().len(), 1);
+    assert_eq!(ask().await, "paid");
 }
 
 #[tokio::test]

@@ -433,6 +433,7 @@ async fn a_table_of_trusted_endpoints_is_honoured_in_both_layouts() {
     .await;
     let (listed, _) = exits(&mut example(folder.path(), "toolgate endpoints list"), 0).await;
     assert!(listed.contains("https://shop.example/{*rest}"), "{listed}");
+    assert!(listed.contains(" operator "), "{listed}");
 }
 
 const CALL_REF: &str = "0b000000-0000-4000-8000-000000000000";

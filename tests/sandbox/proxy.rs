@@ -8,6 +8,8 @@ use tokio_rustls::rustls;
 use toolgate::record::{Ending, Intercept};
 
 use super::*;
+use crate::durable::waiting::until;
+use crate::limits::{holds, x};
 use crate::support::Server;
 
 #[trusted_command(program = "sh", dir = Workspace, endpoints = ["https://replaced.test/{*rest}"])]
@@ -111,6 +113,67 @@ async fn plain_http_is_checked_by_method_and_path_and_recorded() {
             .told(),
         "served"
     );
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_body_is_limited_each_way() {
+    let home = Home::new();
+    let server = Server::start(|seen| x(seen.uri.query().map_or(0, |n| n.parse().unwrap()))).await;
+    let url = &server.url;
+    let runner = runner_for(&home, &format!("{url}/")).await;
+    let gets_through = async |arguments: String, size: usize| {
+        let arguments = format!("--output answer {arguments}; head -c 300 answer; wc -c <answer");
+        let played = curl(&runner, tools![run_online], &arguments).await;
+        let told = played.told();
+        anyhow::ensure!(
+            told.trim_start_matches('x').trim() == size.to_string(),
+            "{told}"
+        );
+        Ok(())
+    };
+    holds(32 << 20, "33554432 bytes", async |n| {
+        home.write("workspace/body", &x(n));
+        gets_through(format!("--data-binary @body {url}/"), 0).await
+    })
+    .await;
+    assert_eq!(server.requests().len(), 1);
+    holds(32 << 20, "33554432 bytes", async |n| {
+        gets_through(format!("{url}/?{n}"), n).await
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_connection_past_the_limit_waits_for_another_to_end() {
+    let home = Home::new();
+    let (full, is_full) = tokio::sync::watch::channel(false);
+    let server = Server::start_async(move |seen| {
+        let was_full = *is_full.borrow();
+        let mut is_full = is_full.clone();
+        async move {
+            // The request past the limit must not arrive while all the others are unanswered.
+            if seen.number == 32 && !was_full {
+                return "early";
+            }
+            is_full.wait_for(|is_full| *is_full).await.unwrap();
+            "."
+        }
+    })
+    .await;
+    let url = &server.url;
+    let runner = runner_for(&home, &format!("{url}/")).await;
+    let script = format!("for n in $(seq 33); do curl --silent {url}/ & done; wait");
+    let release = async {
+        until("32 are open", async || server.requests().len() >= 32).await;
+        full.send_replace(true);
+    };
+    let (played, ()) = tokio::join!(
+        play(&runner, tools![run_online], json!({"text": script})),
+        release
+    );
+    assert_eq!(played.told(), ".".repeat(33));
 }
 
 /// The proxy never looks into a tunnel, so a plain server can stand at its end.

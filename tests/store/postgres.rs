@@ -84,6 +84,9 @@ async fn a_store_of_version_1_is_upgraded_to_the_columns_that_sqlite_has() {
     database
         .execute("UPDATE toolgate_format SET version = 1")
         .await;
+    let looked = Store::open_to_read(database.url.parse().unwrap()).await;
+    assert!(looked.unwrap_err().to_string().contains("toolgate doctor"));
+    assert_eq!(database.count("toolgate_format WHERE version = 1").await, 1);
     open(&database.url).await.unwrap();
 
     let folder = tempfile::tempdir().unwrap();

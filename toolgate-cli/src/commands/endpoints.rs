@@ -177,7 +177,7 @@ async fn list(
     }
     output.show(&listed, || {
         let mut table = Table::new(
-            ["STATUS", "SINCE", "ENDPOINT"],
+            ["STATUS", "SOURCE", "SINCE", "ENDPOINT"],
             "The index is empty, so every request is blocked.",
         );
         for Listed {
@@ -188,8 +188,14 @@ async fn list(
         {
             let since = entry.revoked_at.unwrap_or(entry.added_at);
             let blocker = blocked_by.map(|blocker| format!(" (by {blocker})"));
+            let source = if entry.is_only_declared {
+                "client"
+            } else {
+                "operator"
+            };
             table.row([
                 status,
+                &source,
                 &since,
                 &format!("{}{}", entry.endpoint, blocker.unwrap_or_default()),
             ]);

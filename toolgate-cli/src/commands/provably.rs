@@ -42,11 +42,15 @@ impl Command {
                     .filter(|row| row.revoked_at.is_none())
                     .map(|row| row.endpoint)
                     .collect();
-                place
-                    .open_or_create()
-                    .await?
-                    .declare_endpoints(&active)
-                    .await?;
+                let store = place.open_or_create().await?;
+                // This leaves an entry that is revoked here as it is.
+                store.declare_endpoints(&active).await?;
+                for entry in store.endpoints().await? {
+                    let is_new = entry.is_only_declared && entry.revoked_at.is_none();
+                    if is_new && active.contains(&entry.endpoint) {
+                        store.add_endpoint(&entry.endpoint).await?;
+                    }
+                }
                 let total = format!(
                     "The table gives {}. One that is revoked here stays revoked.",
                     count(active.len(), "entry")

@@ -40,6 +40,8 @@ fn entries_are_added_checked_revoked_and_added_again() {
             .len(),
         2
     );
+    let listed = project.run(&["endpoints", "list"]).ok();
+    assert_eq!(listed.matches(" operator ").count(), 2, "{listed}");
     assert!(
         check("get", "https://api.example.com/users/7?full=1")
             .ok()

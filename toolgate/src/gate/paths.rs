@@ -82,7 +82,9 @@ impl Walk {
                     };
                     self.links += 1;
                     if self.links > MAX_LINKS {
-                        return Err(io::Error::other("its links go in a circle"));
+                        let problem =
+                            format!("it has more than {MAX_LINKS} links, or they go in a circle");
+                        return Err(io::Error::other(problem));
                     }
                     reached.pop();
                     self.step(reached, &target)?;

@@ -11,7 +11,7 @@ use super::caller::held_arguments;
 use super::{Caller, Guard, Tool};
 use crate::journal::{Loaded, Question, StoreError, Unsettled};
 use crate::record::{
-    CallId, CallResult, Choice, Event, PendingCall, RunId, RunKind, RunState, Stage, Start,
+    Answer, CallId, CallResult, Choice, Event, PendingCall, RunId, RunKind, RunState, Stage, Start,
     Timestamp, ToolResult, is_same_value,
 };
 use crate::tool::ToolSpec;
@@ -20,7 +20,7 @@ use crate::tool::ToolSpec;
 const MAX_RUNS_KEPT: usize = 65_536;
 
 /// Why an effect is not put to the gates.
-pub(super) enum Hold {
+pub(super) enum HeldBack {
     /// Nobody has answered another run's question about the same call.
     Asked(Arc<PendingCall>),
     /// A person has answered that it happened.
@@ -33,7 +33,7 @@ pub(super) enum Hold {
     SamePlaceIn(RunId),
 }
 
-impl Hold {
+impl HeldBack {
     /// Gives an open call its refusal, and returns what its maker is told.
     pub(super) fn close(&self, caller: &Caller, call: CallId) -> Option<ToolResult> {
         const ASK: &str =
@@ -77,7 +77,7 @@ impl Guard {
         caller: &Caller,
         tool: &Tool,
         args: &Value,
-    ) -> Result<Option<Hold>, StoreError> {
+    ) -> Result<Option<HeldBack>, StoreError> {
         let start = caller.log.start();
         // A session has looked at other runs before it proposed the call, and an agent's run pauses at its own.
         if start.kind != RunKind::Agent {
@@ -99,7 +99,7 @@ impl Guard {
         caller: &Caller,
         tool: &ToolSpec,
         args: &Value,
-    ) -> Result<Option<Hold>, StoreError> {
+    ) -> Result<Option<HeldBack>, StoreError> {
         if !tool.is_at_most_once() {
             return Ok(None);
         }
@@ -120,7 +120,7 @@ impl Guard {
             {
                 continue;
             }
-            return Ok(Some(Hold::SamePlaceHere(earlier)));
+            return Ok(Some(HeldBack::SamePlaceHere(earlier)));
         }
         Ok(None)
     }
@@ -132,39 +132,49 @@ impl Guard {
         tool: &ToolSpec,
         args: &Value,
         unknown: &Unsettled,
-    ) -> Result<Option<Hold>, StoreError> {
+    ) -> Result<Option<HeldBack>, StoreError> {
         for question in &unknown.questions {
             if !is_same_call_elsewhere(self, caller, question, &tool.name, args).await? {
                 continue;
             }
             let question = &question.call;
             let Some(answers) = self.store().settled_answers(question).await? else {
-                return Ok(Some(Hold::Asked(question.clone())));
+                return Ok(Some(HeldBack::Asked(question.clone())));
             };
-            // The answer stays with the run that asked, which may be waiting for it too. This one is told once.
-            let was_told = caller
-                .log
-                .read(|state| !state.calls_with_id(&id_of_answer(question)).is_empty());
-            let has_happened_lately = answers.last().is_some_and(|answer| {
-                answer.choice == Choice::Happened
-                    && caller.log.now().since(answer.at) < self.0.approval_ttl
-            });
-            if has_happened_lately && !was_told && is_owed_the_answer(caller, question) {
-                return Ok(Some(Hold::Happened(question.clone())));
+            if let Some(hold) = self.hold_after_answer(caller, question, &answers) {
+                return Ok(Some(hold));
             }
         }
         self.hold_without_question(caller, tool, args, unknown)
             .await
     }
 
-    /// The same, beyond the questions that are about this very call.
+    /// The answer stays with the run that asked, which may be waiting for it too. Another of its actor is told once.
+    pub(super) fn hold_after_answer(
+        &self,
+        caller: &Caller,
+        question: &Arc<PendingCall>,
+        answers: &[Answer],
+    ) -> Option<HeldBack> {
+        let was_told = caller
+            .log
+            .read(|state| !state.calls_with_id(&id_of_answer(question)).is_empty());
+        let has_happened_lately = answers.last().is_some_and(|answer| {
+            answer.choice == Choice::Happened
+                && caller.log.now().since(answer.at) < self.0.approval_ttl
+        });
+        let is_news = has_happened_lately && !was_told && is_owed_the_answer(caller, question);
+        is_news.then(|| HeldBack::Happened(question.clone()))
+    }
+
+    /// What other runs have against a call, beyond the questions that are about this very call.
     pub(super) async fn hold_without_question(
         &self,
         caller: &Caller,
         tool: &ToolSpec,
         args: &Value,
         unknown: &Unsettled,
-    ) -> Result<Option<Hold>, StoreError> {
+    ) -> Result<Option<HeldBack>, StoreError> {
         let own = caller.log.start();
         for question in unknown.questions.iter().map(|question| &question.call) {
             if question.run_id != own.run
@@ -173,7 +183,7 @@ impl Guard {
                 && is_same_place(tool, &question.args, args)
                 && self.store().settled_answers(question).await?.is_none()
             {
-                return Ok(Some(Hold::SamePlaceIn(question.run_id)));
+                return Ok(Some(HeldBack::SamePlaceIn(question.run_id)));
             }
         }
         let actor = |start: &Start| start.actor.as_ref().map(|actor| actor.id.clone());
@@ -182,10 +192,10 @@ impl Guard {
                 continue;
             }
             if is_same_value(&effect.args, args) {
-                return Ok(Some(Hold::Abandoned(effect.start.run)));
+                return Ok(Some(HeldBack::Abandoned(effect.start.run)));
             }
             if actor(&effect.start) == actor(own) && is_same_place(tool, &effect.args, args) {
-                return Ok(Some(Hold::SamePlaceIn(effect.start.run)));
+                return Ok(Some(HeldBack::SamePlaceIn(effect.start.run)));
             }
         }
         Ok(None)

@@ -98,7 +98,7 @@ impl<C: TrustedCommand> Command<C> {
         } else {
             plan.read.push(folder);
         }
-        // A client with no endpoints would reach the whole index.
+        // A client with no endpoints would reach all that an operator added.
         if let Some(scope) = scope.filter(|_| config.has_network()) {
             let client = scope.network.client::<ProxyOf<C>>()?;
             plan.set_proxy(Proxy::new(scope.clone(), client));

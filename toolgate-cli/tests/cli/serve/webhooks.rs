@@ -318,6 +318,19 @@ fn a_missing_secret_or_an_unsafe_url_stops_the_start_and_is_not_shown() {
         .fails_with("set both in the same place");
 }
 
+#[test]
+fn a_url_or_a_list_of_secrets_past_its_limit_stops_the_start() {
+    let project = Project::new();
+    let start = |url_bytes: usize, secrets: usize| {
+        let url = format!("{:x<url_bytes$}", "http://127.0.0.1:1/");
+        let mut command = Served::command(&project);
+        command.args(["--webhook", &url]);
+        Ran::of(command.env("TOOLGATE_WEBHOOK_SECRET", vec![SECRET; secrets].join(",")))
+    };
+    start(2049, 4).fails_with("2048 bytes");
+    start(2048, 5).fails_with("at most 4 secrets");
+}
+
 #[tokio::test]
 #[ignore = "needs the Python package standardwebhooks"]
 async fn the_real_library_verifies_each_signature() {

@@ -176,7 +176,7 @@ pub(super) fn under(
     if folder.is_empty() {
         return Err("the folder is empty");
     }
-    let unreadable = |_| "a path is empty or too long, or its links go in a circle";
+    let unreadable = |_| "a path must have 1 to 4096 bytes, and lead through at most 40 links";
     let folder = (paths.resolve)(&paths.folder.join(folder)).map_err(unreadable)?;
     let path = (paths.resolve)(Path::new(path)).map_err(unreadable)?;
     if intent.host == ToolHost::Other && path.depends_on_process {

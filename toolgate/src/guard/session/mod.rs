@@ -16,7 +16,7 @@ use futures_util::future::BoxFuture;
 
 pub(super) use self::hold::SessionLocks;
 pub(super) use self::receipt::Receipt;
-use super::elsewhere::Hold;
+use super::elsewhere::HeldBack;
 use super::permit::MAX_QUESTIONS;
 use super::{
     Admission, CallOutcome, Caller, Denial, Failure, Guard, GuardError, MAX_INPUT, MAX_NAME,
@@ -380,7 +380,7 @@ impl Session {
         let result = hold
             .close(caller, call)
             .ok_or(GuardError::NotRunning(call))?;
-        if let Hold::Asked(question) = hold {
+        if let HeldBack::Asked(question) = hold {
             return Ok(Some(Admission::Waiting((*question).clone())));
         }
         let denial = Denial::without_a_gate(caller.log.id(), call, &request.name, &result);

@@ -18,9 +18,8 @@ pub struct EndpointEntry {
     pub added_at: Timestamp,
     /// When it was revoked, if it is. It then blocks what it matches, whatever other entries say.
     pub revoked_at: Option<Timestamp>,
-    /// A client declared it, and no operator has added it.
-    #[serde(skip)]
-    pub(crate) is_only_declared: bool,
+    /// A client declared it, and no operator has added it. A client with no endpoints does not reach it.
+    pub is_only_declared: bool,
 }
 
 impl EndpointEntry {

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::ServedSession;
 use super::lease::let_go;
-use crate::guard::elsewhere::{Hold, began_as, is_owed_the_answer, is_same_call_elsewhere, load};
+use crate::guard::elsewhere::{
+    HeldBack, began_as, is_owed_the_answer, is_same_call_elsewhere, load,
+};
 use crate::guard::session::Session;
 use crate::guard::{Caller, GuardError};
 use crate::journal::StoreError;
@@ -23,8 +25,8 @@ pub(super) enum Elsewhere {
     Unknown(Arc<PendingCall>),
     /// A person has said that it happened, and no client has been told.
     Happened(RunId, ToolResult),
-    /// No question is about this very call, and it is held all the same.
-    Held(Hold),
+    /// It is refused for what is known of a call in another run.
+    Held(HeldBack),
 }
 
 impl ServedSession {
@@ -50,7 +52,7 @@ impl ServedSession {
                 return Ok(Some(Elsewhere::Unknown(question.clone())));
             };
             if is_owed_the_answer(caller, question)
-                && let Some(found) = self.take_answer(question, answers).await?
+                && let Some(found) = self.take_answer(caller, question, answers).await?
             {
                 return Ok(Some(found));
             }
@@ -94,7 +96,8 @@ impl ServedSession {
     /// Moves an answer into the session that asked, so that it is told once.
     async fn take_answer(
         &self,
-        question: &PendingCall,
+        repeater: &Caller,
+        question: &Arc<PendingCall>,
         answers: Vec<Answer>,
     ) -> Result<Option<Elsewhere>, GuardError> {
         let guard = self.guard();
@@ -105,7 +108,8 @@ impl ServedSession {
             .filter(|start| start.kind == RunKind::Session)
             .and_then(|start| start.session.clone())
         else {
-            return Ok(None);
+            let hold = guard.hold_after_answer(repeater, question, &answers);
+            return Ok(hold.map(Elsewhere::Held));
         };
         let caller = match guard.journal().take(run).await {
             Err(StoreError::Busy(_)) => return Ok(Some(Elsewhere::UnderWay)),
