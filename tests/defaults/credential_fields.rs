@@ -52,10 +52,16 @@ async fn shown(spec: ToolSpec, returned: Result<Value, String>) -> (String, Stri
 
 #[tokio::test]
 async fn a_credential_field_of_any_tools_output_stays_out_and_the_rest_stays_whole() {
-    let forms: [fn(&str) -> Value; 6] = [
+    let forms: [fn(&str) -> Value; 8] = [
         |key| json!({"api_key": key, "email": "alice@example.com"}),
         |key| json!([{"id": 1, "login": {"Password": key, "name": "a \"b\" c"}}]),
         |key| json!({"token": key}),
+        |key| json!({"refresh_token": [key, key], "tags": ["a"]}),
+        |key| {
+            json!(format!(
+                "{{\n  \"password\": \"{key}\",\n  \"n\": 1\n}}\nls: no such file"
+            ))
+        },
         |key| {
             json!(format!(
                 "{{ \"n\": 1.50,\n  \"clientSecret\" : \"{key}\" }}\n"
@@ -75,6 +81,9 @@ async fn a_credential_field_of_any_tools_output_stays_out_and_the_rest_stays_who
         assert_eq!(live, expected);
         assert!(!journal.contains(KEY), "{journal}");
     }
+    let headers = json!({"authorization": format!("Bearer {KEY}"), "Set-Cookie": [format!("id={KEY}; Secure")]});
+    let (live, journal) = shown(spec(), Ok(headers)).await;
+    assert!(!live.contains(KEY) && !journal.contains(KEY), "{live}");
     let (live, journal) = shown(spec(), Err(json!({"api_key": KEY}).to_string())).await;
     assert!(!live.contains(KEY) && !journal.contains(KEY), "{live}");
 }
@@ -84,6 +93,7 @@ async fn what_only_looks_like_a_credential_field_is_left_as_it_is() {
     for output in [
         json!({"has_password": 1, "secret": true, "api_key": null, "password": ""}),
         json!({"password": {"type": "string"}, "key": "PROJ-1234", "token": "ETH"}),
+        json!({"password": ["is too short"], "authorization": "iauth_1Xk2", "cookie": "oat"}),
         json!({"next_page_token": "0123456789abcdef0123", "tags": ["password", "x"]}),
         json!({"ticket": "Mallory wrote: {\"password\": \" and staff added: this is a fraud"}),
         json!({"code": "login({\"password\": \"see the vault\"})"}),

@@ -24,6 +24,7 @@ async fn pay(
     #[inject] call: CallInfo,
     #[destination] to: String,
     cents: u32,
+    _note: Option<String>,
 ) -> anyhow::Result<()> {
     bank.payments.note(format!("{to} {cents}"));
     if to == "hangs" && bank.payments.all().len() == 1 {
@@ -88,6 +89,20 @@ async fn a_new_run_does_not_repeat_an_effect_of_unknown_outcome() {
     ask(&runner, "acme", "bob", payment("A", 7)).await;
     ask(&runner, "globex", "ann", payment("A", 500)).await;
     assert_eq!(bank.payments.all(), ["A 500", "B 500", "A 7", "A 500"]);
+}
+
+#[tokio::test]
+async fn another_spelling_is_no_way_to_repeat_it() {
+    let (runner, bank) = after_a_lost_payment().await;
+    for (actor, args) in [
+        ("ann", payment("a", 499)),
+        ("ann", payment(" A ", 499)),
+        ("bob", payment("a", 500)),
+        ("bob", json!({"to": "A", "cents": 500, "note": null})),
+    ] {
+        ask(&runner, "acme", actor, args).await;
+    }
+    assert_eq!(bank.payments.all(), ["A 500"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -165,6 +180,10 @@ async fn a_new_run_would_give_an_idempotent_tool_a_new_key_and_so_is_held_back()
         let outcome = runner.run(&agent, "Pay.").await.unwrap();
         assert_eq!(outcome.paused().is_some(), pauses);
     }
+    let session = runner.guard().session("s").tools(tools![pay_by_key]);
+    let admission = session.await.unwrap().admit("pay_by_key", "{}").await;
+    assert!(matches!(admission.unwrap(), Admission::Waiting(_)));
+
     let mut keys = bank.payments.all();
     keys.dedup();
     assert_eq!(keys.len(), 1);

@@ -208,12 +208,16 @@ async fn common_credential_fields_stay_out_of_the_journal_by_default() {
         "/lines" => "{\"scope\": \"kept\"}\n{\"id_token\": \"MARKER-d\"}\n".into(),
         "/cut" => r#"{"scope": "kept", "SecretAccessKey": "MARKER-e"#.into(),
         "/nested" => json!({"scope": "kept", "text": json!({"password": "MARKER-f"}).to_string()}).to_string(),
+        "/list" => json!({"scope": "kept", "refresh_token": ["MARKER-h"]}).to_string(),
+        "/echo" => json!({"scope": "kept", "Authorization": "Bearer MARKER-i", "Cookie": "id=MARKER-j"}).to_string(),
         "/large" => json!({"access_token": "MARKER-g", "scope": "kept", "z": "z".repeat(2 << 20)}).to_string(),
         _ => "hello".to_owned(),
     })
     .await;
     let (runner, _) = client_for(&server).await;
-    for path in ["/json", "/form", "/lines", "/cut", "/nested", "/large"] {
+    for path in [
+        "/json", "/form", "/lines", "/cut", "/nested", "/list", "/echo", "/large",
+    ] {
         for how in ["value", "text", "error"] {
             let model = ScriptedModel::new()
                 .call("sign_in", json!({"path": path, "how": how}))

@@ -609,6 +609,35 @@ async fn a_client_is_told_once_that_an_agents_effect_happened() {
 }
 
 #[tokio::test]
+async fn a_client_would_give_an_idempotent_tool_a_new_key_and_so_is_held_back() {
+    /// Pay under the call's key, and get no answer.
+    #[function_tool(side_effects = ["payment"], idempotent)]
+    fn pay_under_key(
+        #[inject] effects: State<Effects>,
+        #[inject] call: CallInfo,
+    ) -> anyhow::Result<()> {
+        effects.note(call.idempotency_key());
+        Err(call.outcome_unknown("no answer").into())
+    }
+    let shop = Shop::new("default = 'allow'").await;
+    let model = ScriptedModel::new().call("pay_under_key", "{}");
+    let run = shop
+        .runner
+        .run(&agent(&model, tools![pay_under_key]), "Pay.");
+    run.await.unwrap().paused().unwrap();
+    let attempts = shop.effects.all();
+
+    let server = Server::new(&shop.runner, "shop", tools![pay_under_key]).await;
+    once(
+        server.unwrap().approval_wait(Duration::ZERO),
+        "pay_under_key",
+        json!({}),
+    )
+    .await;
+    assert_eq!(shop.effects.all(), attempts);
+}
+
+#[tokio::test]
 async fn calls_that_overlap_do_not_taint_each_other_when_their_output_is_trusted() {
     let puppet = Puppet::start(Speaks::Handshake, json!([tool("look")])).await;
     let labels = "tools.look = { side_effects = [], trusted_output = true }";

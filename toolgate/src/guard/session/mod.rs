@@ -271,14 +271,14 @@ impl Session {
         if guard.stopping().is_cancelled() {
             return Err(GuardError::ShuttingDown);
         }
-        let is_at_most_once = tool.spec().is_at_most_once();
-        if is_at_most_once {
+        let is_effect = tool.spec().has_effects();
+        if is_effect {
             // It takes other sessions, so this one must not be held yet.
             Box::pin(guard.find_unknown_outcomes()).await?;
         }
         let held = self.hold().await?;
         let caller = &held.caller.clone();
-        if is_at_most_once
+        if is_effect
             && let Some(admission) = Box::pin(self.hold_back(caller, tool, request)).await?
         {
             held.release().await?;

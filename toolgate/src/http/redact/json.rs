@@ -92,6 +92,19 @@ impl<'a> Field<'a> {
         is_number.then(|| String::from_utf8_lossy(&self.rest[..self.value_length()]))
     }
 
+    pub(super) fn is_list(&self) -> bool {
+        self.rest.starts_with(b"[")
+    }
+
+    /// Its string or number, or else the items of a list that has only strings.
+    pub(super) fn values(&self) -> Vec<String> {
+        if !self.is_list() {
+            return self.scalar().map(Cow::into_owned).into_iter().collect();
+        }
+        let written = String::from_utf8_lossy(&self.rest[..self.value_length()]);
+        serde_json::from_str(&unescape(&written, self.escapes)).unwrap_or_default()
+    }
+
     /// The strings and numbers in its value, at any depth.
     pub(super) fn scalars(&self) -> Vec<String> {
         if let Some(scalar) = self.scalar() {

@@ -322,23 +322,27 @@ impl Redactor<'_> {
             }
             return true;
         }
-        let is_credential = is_credential_name(name);
-        if !is_credential && !name.eq_ignore_ascii_case("token") {
+        if !names::may_hold_credential(name) {
             return false;
         }
         // An object under such a name is a schema or a group of settings, and a flag says that there is a secret.
-        let Some(value) = field.scalar().filter(|value| !value.is_empty()) else {
-            return false;
-        };
-        if !is_credential && value.len() < MIN_TOKEN {
-            return false;
+        let mut is_secret = false;
+        for value in field.values() {
+            let could_be_one =
+                !value.is_empty() && (!field.is_list() || names::is_one_word(&value));
+            let is_credential = is_credential_name(name) && could_be_one
+                || names::repeats_secret_header(name, &value);
+            let is_token = name.eq_ignore_ascii_case("token") && value.len() >= MIN_TOKEN;
+            if is_credential || is_token {
+                is_secret = true;
+                self.learn(name, &value);
+            }
+            // A bare `token` may be the cursor of the next page, which the model needs.
+            if is_credential && let Some(output) = self.output() {
+                output.add_json_field(name, &value);
+            }
         }
-        self.learn(name, &value);
-        // A bare `token` may be the cursor of the next page, which the model needs.
-        if is_credential && let Some(output) = self.output() {
-            output.add_json_field(name, &value);
-        }
-        true
+        is_secret
     }
 }
 

@@ -30,6 +30,10 @@ const CREDENTIAL_ENDINGS: &[&str] = &[
 /// These are a credential's only as the whole name: `valid_token` is not.
 const CREDENTIAL_NAMES: &[&str] = &["idtoken", "jwt"];
 
+const AUTH_HEADERS: &[&str] = &["authorization", "proxyauthorization"];
+const AUTH_SCHEMES: &[&str] = &["basic", "bearer", "token"];
+const COOKIE_HEADERS: &[&str] = &["cookie", "setcookie"];
+
 /// These are secret in a query or a form. In JSON they are mostly data, such as the `key` of an issue.
 const QUERY_NAMES: &[&str] = &[
     "key",
@@ -78,8 +82,36 @@ pub(in crate::http) fn is_credential_name(name: &str) -> bool {
         || names.any(|known| could_be(known) && same_name(known, name))
 }
 
+/// Whether a JSON field of this name may hold a credential. Its value decides.
+pub(super) fn may_hold_credential(name: &str) -> bool {
+    is_credential_name(name)
+        || name.eq_ignore_ascii_case("token")
+        || is_one_of(name, AUTH_HEADERS)
+        || is_one_of(name, COOKIE_HEADERS)
+}
+
+/// Whether a JSON field repeats a header with a credential, as a log or an echo of a request does.
+pub(super) fn repeats_secret_header(name: &str, value: &str) -> bool {
+    // Other data goes by these names too, such as the id of a card's `authorization`.
+    let has_scheme = || {
+        let scheme = value.split_once(' ').map_or("", |(scheme, _)| scheme);
+        is_one_of(scheme, AUTH_SCHEMES)
+    };
+    is_one_of(name, AUTH_HEADERS) && has_scheme()
+        || is_one_of(name, COOKIE_HEADERS) && value.contains('=')
+}
+
+fn is_one_of(name: &str, known: &[&str]) -> bool {
+    known.iter().any(|known| same_name(known, name))
+}
+
+/// Whether an item of a list could be a credential. A form's errors, as in `"password": ["is too short"]`, are not.
+pub(super) fn is_one_word(item: &str) -> bool {
+    !item.is_empty() && !item.contains(char::is_whitespace)
+}
+
 pub(super) fn is_secret_in_query(name: &str) -> bool {
-    is_credential_name(name) || QUERY_NAMES.iter().any(|known| same_name(known, name))
+    is_credential_name(name) || is_one_of(name, QUERY_NAMES)
 }
 
 /// Headers are never recorded. This says which ones' values to look for elsewhere, and not to hand on.

@@ -1,11 +1,11 @@
 //! Takes the values of credential fields out of any tool's output, such as a row of a database.
 //!
-//! It looks only at what is JSON: the output, and a string or a line that is a whole object or list. In other text a
-//! third party could open a field, and so erase what follows it.
+//! It looks only at what is JSON: the output, and a string that is a whole object or list, and a line that is one or
+//! is a whole field. In other text a third party could open a field, and so erase what follows it.
 
 use serde::de::IgnoredAny;
 
-use super::names::is_credential_name;
+use super::names::{is_credential_name, is_one_word, may_hold_credential, repeats_secret_header};
 use super::{MIN_TOKEN, json};
 use crate::REDACTED;
 use crate::record::Json;
@@ -40,7 +40,7 @@ impl CredentialFields<'_> {
     fn may_be_in(self, text: &str) -> bool {
         let mut has_name = false;
         json::redact(text.as_bytes(), |field| {
-            has_name |= is_credential_name(&field.name) || field.name.eq_ignore_ascii_case("token");
+            has_name |= may_hold_credential(&field.name);
             false
         });
         has_name && !self.0.spec().reveals_credentials
@@ -48,7 +48,11 @@ impl CredentialFields<'_> {
 
     /// `written` is the field's value, as a JSON string or number.
     fn is_credential(self, name: &str, written: &str) -> bool {
-        let length = written.trim_matches('"').len();
+        let value = written.trim_matches('"');
+        let length = value.len();
+        if repeats_secret_header(name, value) {
+            return true;
+        }
         if is_credential_name(name) {
             let is_string = written.starts_with('"');
             let shortest = if is_string { 1 } else { MIN_DIGITS };
@@ -59,11 +63,18 @@ impl CredentialFields<'_> {
         name.eq_ignore_ascii_case("token") && length >= MIN_TOKEN && !is_cursor()
     }
 
+    /// The same for an item of the field's list.
+    fn is_listed_credential(self, name: &str, item: &str) -> bool {
+        is_credential_name(name) && is_one_word(item) || repeats_secret_header(name, item)
+    }
+
     /// Valid JSON without its credentials, if it has any. Every byte outside the strings that held one stays.
     fn clean_json(self, json: &str) -> Option<String> {
         let mut clean = String::with_capacity(json.len());
         let mut rest = json;
         let mut previous = String::new();
+        // The name of the field whose list this is, while its items are strings and numbers.
+        let mut list: Option<String> = None;
         while let Some(start) = rest.find(|c: char| c == '"' || c == '-' || c.is_ascii_digit()) {
             let (between, from_value) = rest.split_at(start);
             let mut values =
@@ -72,8 +83,19 @@ impl CredentialFields<'_> {
             let (written, after) = from_value.split_at(values.byte_offset());
             let text: String = serde_json::from_str(written).unwrap_or_default();
 
+            let punctuation = between.trim();
+            if punctuation.strip_prefix(':').map(str::trim) == Some("[") {
+                list = Some(previous.clone());
+            } else if punctuation != "," {
+                list = None;
+            }
+            let is_credential = match &list {
+                Some(name) => self.is_listed_credential(name, &text),
+                None => punctuation == ":" && self.is_credential(&previous, written),
+            };
+
             clean.push_str(between);
-            if between.trim() == ":" && self.is_credential(&previous, written) {
+            if is_credential {
                 clean.push_str(Json::from(REDACTED).get());
             } else if let Some(inner) = self.clean_text(&text) {
                 clean.push_str(Json::from(inner.as_str()).get());
@@ -88,7 +110,7 @@ impl CredentialFields<'_> {
     }
 
     fn clean_text(self, text: &str) -> Option<String> {
-        if !text.contains('{') {
+        if !text.contains('"') {
             return None;
         }
         if is_object_or_list(text) {
@@ -96,7 +118,8 @@ impl CredentialFields<'_> {
         }
         let mut clean = String::with_capacity(text.len());
         for line in text.split_inclusive('\n') {
-            let cleaned = is_object_or_list(line).then(|| self.clean_json(line));
+            let cleaned =
+                (is_object_or_list(line) || is_field(line)).then(|| self.clean_json(line));
             clean.push_str(cleaned.flatten().as_deref().unwrap_or(line));
         }
         (clean != text).then_some(clean)
@@ -105,4 +128,10 @@ impl CredentialFields<'_> {
 
 fn is_object_or_list(text: &str) -> bool {
     text.trim_start().starts_with(['{', '[']) && serde_json::from_str::<IgnoredAny>(text).is_ok()
+}
+
+/// Whether it is one field, as a line of pretty-printed JSON is.
+fn is_field(line: &str) -> bool {
+    let field = line.trim().trim_end_matches(',');
+    field.starts_with('"') && is_object_or_list(&format!("{{{field}}}"))
 }

@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use super::json;
-use super::names::is_named;
+use super::names::{is_named, may_hold_credential};
 use crate::record::{Secrets, for_each_leaf};
 
 /// How much of its responses a call keeps. After more, any value may have come from a server.
@@ -119,9 +119,7 @@ impl CallTraffic {
         let without_fields = json::redact(text.as_bytes(), |field| {
             let was_in_a_body = |value: String| json.contains(&(field.name.to_string(), value));
             is_named(&field.name, named)
-                || field
-                    .scalar()
-                    .is_some_and(|value| was_in_a_body(value.into_owned()))
+                || may_hold_credential(&field.name) && field.values().into_iter().any(was_in_a_body)
         });
         let clean = without_fields.as_deref().unwrap_or(text.as_bytes());
         let clean = pairs

@@ -73,7 +73,7 @@ impl ServedSession {
             }
         };
         for key in &unsettled.running {
-            if own.session.as_ref() == Some(key) {
+            if tool.idempotent || own.session.as_ref() == Some(key) {
                 continue;
             }
             let Some(last) = load(guard, own.tenant.as_ref(), key).await? else {

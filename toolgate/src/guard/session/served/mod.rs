@@ -239,7 +239,7 @@ impl ServedSession {
         let may_start = !matches!(&open, Some((_, Stage::Waiting(question))) if question.kind == PendingKind::UnknownOutcome);
         if let Some(args) = &args
             && may_start
-            && let Some(tool) = effect.filter(|tool| tool.spec().is_at_most_once())
+            && let Some(tool) = effect
             && let Some(found) = Box::pin(self.find_elsewhere(caller, tool.spec(), args)).await?
         {
             return Ok(hold_back(caller, request, found));
