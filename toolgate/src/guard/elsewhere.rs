@@ -343,6 +343,7 @@ async fn first_arguments(
 }
 
 /// Whether an effect that has begun is this call. Whoever repeats a call does not know that a person has edited it.
+#[cfg(feature = "mcp")]
 pub(super) fn began_as(state: &RunState, call: CallId, tool: &str, args: &Value) -> bool {
     let Some(begun) = state.begun(call).filter(|begun| *begun.tool == *tool) else {
         return false;

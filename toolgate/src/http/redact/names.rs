@@ -1,5 +1,7 @@
 //! The names of fields and headers that hold secrets. Names are compared without their case, `_` and `-`.
 
+use std::sync::LazyLock;
+
 use ::http::header::HeaderName;
 
 /// A name that ends in one of these is a credential's, wherever it stands.
@@ -66,28 +68,31 @@ pub(in crate::http) fn is_named(name: &str, named: &[String]) -> bool {
 }
 
 pub(in crate::http) fn is_credential_name(name: &str) -> bool {
-    // This runs for each key of each body, and the last three letters rule out nearly every name at once.
-    let mut backwards = letters(name).rev();
-    let [Some(last), Some(second), Some(third)] = [(); 3].map(|()| backwards.next()) else {
-        return false;
-    };
-    let could_be = |known: &str| known.as_bytes().ends_with(&[third, second, last]);
-    let ends_with = |ending: &str| {
+    let ends_with = |ending: &&str| {
         let tail = letters(name).rev().take(ending.len());
         tail.eq(ending.bytes().rev())
     };
-    let mut endings = CREDENTIAL_ENDINGS.iter();
-    let mut names = CREDENTIAL_NAMES.iter();
-    endings.any(|ending| could_be(ending) && ends_with(ending))
-        || names.any(|known| could_be(known) && same_name(known, name))
+    CREDENTIAL_ENDINGS.iter().any(ends_with) || is_one_of(name, CREDENTIAL_NAMES)
 }
 
 /// Whether a JSON field of this name may hold a credential. Its value decides.
 pub(super) fn may_hold_credential(name: &str) -> bool {
-    is_credential_name(name)
-        || name.eq_ignore_ascii_case("token")
-        || is_one_of(name, AUTH_HEADERS)
-        || is_one_of(name, COOKIE_HEADERS)
+    const WHOLE_NAMES: [&[&str]; 3] = [&["token"], AUTH_HEADERS, COOKIE_HEADERS];
+    // This runs for each key of each body, and the last three letters rule out nearly every name at once.
+    static TAILS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+        let known = [CREDENTIAL_ENDINGS, CREDENTIAL_NAMES]
+            .into_iter()
+            .chain(WHOLE_NAMES);
+        known.flatten().map(|known| last_letters(known)).collect()
+    });
+    TAILS.contains(&last_letters(name))
+        && (is_credential_name(name) || WHOLE_NAMES.iter().any(|known| is_one_of(name, known)))
+}
+
+/// The last three letters, as one number.
+fn last_letters(name: &str) -> u32 {
+    let last = letters(name).rev().take(3);
+    last.fold(0, |number, letter| number << 8 | u32::from(letter))
 }
 
 /// Whether a JSON field repeats a header with a credential, as a log or an echo of a request does.

@@ -48,6 +48,9 @@ impl CredentialFields<'_> {
 
     /// `written` is the field's value, as a JSON string or number.
     fn is_credential(self, name: &str, written: &str) -> bool {
+        if !may_hold_credential(name) {
+            return false;
+        }
         let value = written.trim_matches('"');
         let length = value.len();
         if repeats_secret_header(name, value) {
