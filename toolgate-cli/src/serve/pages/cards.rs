@@ -228,6 +228,8 @@ impl<'a> Card<'a> {
                         (view::relative(call.created_at))
                         @if let Some(expiry) = call.expires_at.filter(|_| self.waits()) { " · lapses " (view::relative(expiry)) }
                     }
+                    // In the receipt, which takes the buttons' place, the second tap of a double one would follow it.
+                    @if !self.waits() { a.follow href={ "/runs/" (call.run_id) } { "Follow the run" } }
                 }
                 (content)
             }

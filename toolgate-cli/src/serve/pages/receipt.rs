@@ -32,8 +32,7 @@ pub(super) fn of(record: &ApprovalRecord, destinations: &[String], now: Timestam
                     @if answer.vouch { ", vouching for its destinations" }
                 }
                 @if answers.is_empty() { " got no answer" }
-                ". " (what_follows(record, now)) " "
-                a href={ "/runs/" (call.run_id) } { "Follow the run" }
+                ". " (what_follows(record, now))
             }
             @for note in answers.iter().filter_map(|answer| answer.note.as_ref()) { blockquote { (Lines(note)) } }
         }

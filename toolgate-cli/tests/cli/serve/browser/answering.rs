@@ -47,7 +47,7 @@ async fn an_approver_follows_the_link_approves_and_sees_the_run_finish() {
             "issue_refund (order: A-1042, amount: 420.0) was approved by admin",
         )
         .await;
-    browser.click(&on(&call, ".receipt a")).await;
+    browser.click(&on(&call, "a.follow")).await;
     browser.sees("#status", "paused").await;
     shop.runner
         .resume(&agent, call.run_id)
@@ -96,6 +96,7 @@ async fn a_double_press_answers_one_call() {
             .sees(&on(call, ".receipt"), "approved by admin")
             .await;
         browser.counts("[aria-busy]", 0).await;
+        browser.counts(&on(call, "footer :is(a, button)"), 0).await;
         assert_eq!(shop.runner.pending().await.unwrap(), calls[done + 1..]);
     }
     site.close().await;
