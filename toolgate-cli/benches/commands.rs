@@ -1,4 +1,5 @@
-//! Times each command on a store of a usual size and on one of ten times that, from its start to its exit.
+//! Times each command from its start to its exit: on a store of a usual size, on one with ten times the runs, and on one
+//! with a long log of changes, whose signatures most commands check first.
 //!
 //! With a server in `TOOLGATE_TEST_POSTGRES` whose database is empty, `store copy` is timed too, on the larger store.
 
@@ -16,6 +17,9 @@ use toolgate::record::RunStatus;
 use toolgate::testing::ScriptedModel;
 
 const RUNS: usize = 10_000;
+
+/// The runs and the endpoints of each store. Each endpoint is an entry in the log of changes.
+const SIZES: [(usize, usize); 3] = [(RUNS, 100), (RUNS * 10, 100), (RUNS, 10_000)];
 
 /// In the order in which they run. A word in capitals is replaced, and `> FILE` keeps the output for a later one.
 const COMMANDS: &[&str] = &[
@@ -62,10 +66,14 @@ async fn hang() {
     std::future::pending().await
 }
 
-/// Fills a folder, with an endpoint for every ten runs and a line of `runs.jsonl` for each. Returns what to replace.
-async fn prepare(folder: &Path, runs: usize) -> anyhow::Result<Vec<(&'static str, String)>> {
+/// Fills a folder, with a line of `runs.jsonl` for each run. Returns what to replace.
+async fn prepare(
+    folder: &Path,
+    runs: usize,
+    endpoints: usize,
+) -> anyhow::Result<Vec<(&'static str, String)>> {
     let store = shop::fill(folder, runs).await?;
-    let hosts = (0..runs / 10).map(|n| format!("https://host{n}.example/").parse());
+    let hosts = (0..endpoints).map(|n| format!("https://host{n}.example/").parse());
     store
         .declare_endpoints(&hosts.collect::<Result<Vec<_>, _>>()?)
         .await?;
@@ -128,9 +136,9 @@ fn time(folder: &Path, line: &str) -> anyhow::Result<f64> {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let mut columns = Vec::new();
-    for runs in [RUNS, RUNS * 10] {
+    for (runs, endpoints) in SIZES {
         let (folder, mut times) = (tempfile::tempdir()?, Vec::new());
-        let names = prepare(folder.path(), runs).await?;
+        let names = prepare(folder.path(), runs, endpoints).await?;
         for command in COMMANDS {
             match (*command, std::env::var("TOOLGATE_TEST_POSTGRES")) {
                 ("init", _) => fs::remove_file(folder.path().join("toolgate.toml"))?,
@@ -151,12 +159,15 @@ async fn main() -> anyhow::Result<()> {
         }
         columns.push(times);
     }
-    println!("| Command | ms at {RUNS} runs | ms at ten times that | Ratio |\n|---|---|---|---|");
-    for (command, (usual, large)) in COMMANDS.iter().zip(columns[0].iter().zip(&columns[1])) {
-        println!(
-            "| `{command}` | {usual:.0} | {large:.0} | {:.1} |",
-            large / usual
-        );
+    let headings =
+        SIZES.map(|(runs, endpoints)| format!("ms at {runs} runs, {endpoints} endpoints"));
+    println!("| Command | {} |\n|---|---|---|---|", headings.join(" | "));
+    for (row, command) in COMMANDS.iter().enumerate() {
+        let cells: Vec<_> = columns
+            .iter()
+            .map(|times| format!("{:.0}", times[row]))
+            .collect();
+        println!("| `{command}` | {} |", cells.join(" | "));
     }
     Ok(())
 }
