@@ -1,5 +1,6 @@
 //! Exported runs, played back under today's code and policy.
 
+use toolgate::record::Trust;
 use toolgate::testing::{CannedHttp, PolicyTest};
 use toolgate::{Tool, ToolSpec};
 
@@ -226,4 +227,28 @@ async fn a_call_is_compared_each_time_that_it_was_judged() {
     let stricter = POLICY.replace("run.tainted && !run.vouches(args.order)", "run.tainted");
     let found = difference(testing::replay(&export, &agent, stricter.parse().unwrap())).await;
     assert!(found.contains("was DEFER, and is now DENY"), "{found}");
+}
+
+#[tokio::test]
+async fn recorded_output_is_trusted_as_far_as_the_tool_is_today() {
+    let (runner, effects) = runner().await;
+    let model = script()
+        .call("latest_order", json!({}))
+        .call("refund", pay("B-2", 5))
+        .say("ok");
+    let agent = |is_trusted: bool| {
+        let mut spec = ToolSpec::new("latest_order", "", json!({"type": "object"}), &[]);
+        spec.trusted_output = Trust::Whole(is_trusted);
+        let latest_order = Tool::new(spec, async |_| anyhow::Ok("B-2")).unwrap();
+        named("test", &model).tools(latest_order).build().unwrap()
+    };
+    let run = finish(runner.run(&agent(true), "Refund my latest order.")).await;
+    assert_eq!(effects.all().len(), 1);
+    let export = export(&runner, run.id()).await;
+
+    testing::replay(&export, &agent(true), policy())
+        .await
+        .unwrap();
+    let found = difference(testing::replay(&export, &agent(false), policy())).await;
+    assert!(found.contains("was ALLOW, and is now DENY"), "{found}");
 }

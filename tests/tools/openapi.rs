@@ -196,6 +196,50 @@ fn a_key_is_no_argument_however_its_scheme_is_written() {
     }
 }
 
+#[test]
+fn a_header_that_the_client_declares_is_no_argument() {
+    #[trusted_http(headers = [("x-locale", "en")])]
+    struct InEnglish;
+
+    let tools = Tools::from_openapi::<InEnglish>(SHOP, ["orders/get"]).unwrap();
+    let arguments = json!(tools.definitions().unwrap()[0].spec()).to_string();
+    assert!(arguments.contains("fields") && !arguments.contains("X-Locale"));
+}
+
+#[tokio::test]
+async fn a_model_cannot_replace_a_header_that_is_set_at_run_time() {
+    let server = Server::start(|_| "{}".into_response()).await;
+    let runner = testing::runner()
+        .policy("default = 'allow'".parse().unwrap())
+        .client::<Api>(|client| {
+            client
+                .base_url(format!("{}/v1", server.url))
+                .header("x-locale", "en")
+        });
+    let model = ScriptedModel::new()
+        .call("orders_get", json!({"order.id": "1", "X-Locale": "no"}))
+        .call("orders_get", json!({"order.id": "1"}))
+        .say("ok");
+    let agent = agent(
+        &model,
+        Tools::from_openapi::<Api>(SHOP, ["orders/get"]).unwrap(),
+    );
+    drop(
+        runner
+            .build()
+            .await
+            .unwrap()
+            .run(&agent, "go")
+            .await
+            .unwrap(),
+    );
+
+    assert!(model.tool_results()[0].contains("the application sets it"));
+    let seen = server.requests();
+    let locales: Vec<_> = seen.iter().map(|seen| seen.header("x-locale")).collect();
+    assert_eq!(locales, [Some("en")]);
+}
+
 /// Every operation of each description becomes a tool, unless its body is one that no tool can send.
 #[tokio::test]
 #[ignore = "needs large public descriptions; run .ci/services openapi"]

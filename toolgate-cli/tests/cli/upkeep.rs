@@ -1,5 +1,7 @@
 //! `halt`, `store erase`, `store backup`, `store restore`, and the evidence that `audit` gives.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use toolgate::Answer;
 use toolgate::journal::SigningKey;
@@ -274,6 +276,32 @@ async fn an_answer_that_no_worker_has_taken_up_is_in_the_evidence() {
             .ok();
         assert!(exported.contains("annie"), "{exported}");
     }
+}
+
+#[tokio::test]
+async fn ocsf_has_only_the_steps_of_a_run_that_fall_in_the_period() {
+    let shop = Shop::open().await;
+    let model = refunding(500);
+    let run = shop.play(&model).await;
+    // Times are in milliseconds, and no step may share this one.
+    tokio::time::sleep(Duration::from_millis(2)).await;
+    let middle = shop.runner.store().now();
+    shop.cli(&format!("approvals approve {} --by bob", shop.waiting()))
+        .ok();
+    shop.resume(&model, &run).await.unwrap().finished().unwrap();
+
+    let export = |period: &str| {
+        shop.cli(&format!("audit export --format ocsf {period}"))
+            .ok()
+    };
+    let before = export(&format!("--since 1h --until {middle}"));
+    let after = export(&format!("--since {middle}"));
+    assert!(
+        before.contains("ann") && !before.contains("bob"),
+        "{before}"
+    );
+    assert!(after.contains("bob"), "{after}");
+    assert_eq!(before + &after, export("--since 1h"));
 }
 
 #[tokio::test]
